@@ -1,1 +1,1 @@
-"""Generating videos, scoring them and gating on the score."""
+"""The commands that generate and score videos: `generate`, `validate`, `compare`, `judge` and `nightly`."""

@@ -16,16 +16,16 @@ class GenerationSettings(PromptSettings):
     heading = "Generating"
 
     model_path: ModelPath
-    """A base model, as for `train`; an export or a snapshot; or the folder of a run."""
+    """The model to sample: a base model as for `train`, an export, a snapshot, or the folder of a run."""
     output_dir: Location
-    """Receives each mp4, and a .json of its settings beside it. A video that is there already is not made again."""
+    """The folder for each mp4 and a .json of its settings. A video that is already there is not generated again."""
     lora: LoraNames = ()
     """A LoRA of any trainer, as FILE[:STRENGTH], a folder, or owner/name[/FILE] on the Hub. May be repeated."""
     num_videos: int = Field(1, gt=0, le=MAX_VIDEOS_OF_A_PROMPT)
-    """Videos for each prompt, with the seeds from the prompt's own or from --seed upwards."""
+    """Number of videos for each prompt. Their seeds count up from the prompt's own seed, or from --seed."""
 
     @model_validator(mode="after")
-    def _has_a_prompt(self) -> Self:
+    def _check_has_prompt(self) -> Self:
         if not self.prompt and not self.prompt_file:
             raise ValueError("there is nothing to generate. Give --prompt or --prompt-file")
         return self
@@ -37,11 +37,11 @@ class GridSettings(PromptSettings):
     heading = "Comparing"
 
     output_dir: Location | None = None
-    """Receives report.html and the videos, which a later comparison reuses. Default: comparison/ in the run."""
+    """The folder for report.html and the videos, which later comparisons reuse. Default: comparison/ in the run."""
     strengths: Annotated[tuple[float, ...], CommaSeparated, Field(min_length=1)] = (1.0,)
-    """Show a LoRA at each of these, such as 0.6,1."""
+    """The strengths at which each LoRA snapshot is shown, such as 0.6,1."""
     steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
-    """The snapshots to show, such as 500,1000. Default: up to 8 that are evenly spaced, and the best."""
+    """The training steps whose snapshots are shown, such as 500,1000. Default: up to 8, evenly spaced, and the best."""
     model_path: ModelPath | None = None  # type: ignore[assignment]
     """The base model, if it has moved. Other weights are refused. Default: the one that the run was trained from."""
 
@@ -50,7 +50,7 @@ class ComparisonSettings(GridSettings):
     """The settings of `fvflow compare`, and its run."""
 
     run: Location
-    """The --output-dir of `fvflow train` or `fvflow run`. It may still be training."""
+    """The run to compare: the --output-dir of `fvflow train` or `fvflow run`. It may still be training."""
 
 
 class JudgingSettings(PromptSettings):
@@ -59,20 +59,20 @@ class JudgingSettings(PromptSettings):
     heading = "Judging"
 
     model_path: ModelPath
-    """A student's export or snapshot, or the folder of its run."""
+    """The student to judge: an export, a snapshot, or the folder of its run."""
     output_dir: Location
-    """Receives judgement.json, report.html and the videos. The teacher's are reused for the next student."""
+    """The folder for judgement.json, report.html and the videos. The teacher's videos are reused for other students."""
     teacher_path: ModelPath | None = None
     """Where the student's teacher is, if it has moved or the student names none. Other weights are refused."""
     max_prompts: PositiveInt = 8
-    """Without prompts of your own, take so many of the dataset's: those that were held out, if any were."""
+    """Number of the dataset's captions to use if you give no prompts. Held-out captions are preferred."""
     num_videos: int = Field(8, ge=2, le=MAX_VIDEOS_OF_A_PROMPT)
-    """Videos of each model for each prompt. The fewer, the more the scores owe to chance."""
+    """Number of videos from each model for each prompt. Fewer videos give noisier scores."""
     max_distance: NonNegativeFloat = 0.5
     """The student's energy distance must be under this share of the unguided teacher's at the same steps."""
     min_detail: NonNegativeFloat = 0.85
-    """The least share of the teacher's high-frequency energy."""
+    """Minimum detail (high-frequency energy) of the student's videos, as a share of the teacher's."""
     min_motion: NonNegativeFloat = 0.5
-    """The least share of the teacher's change from frame to frame."""
+    """Minimum motion (change from frame to frame) of the student's videos, as a share of the teacher's."""
     min_diversity: NonNegativeFloat = 0.5
-    """The least share of the teacher's distance between seeds."""
+    """Minimum diversity (distance between seeds) of the student's videos, as a share of the teacher's."""

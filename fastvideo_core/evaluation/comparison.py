@@ -1,4 +1,7 @@
-"""`fvflow compare`: a run's snapshots side by side, and which of them is best."""
+"""`fvflow compare`: generates the same prompts with a training run's snapshots, and picks the best snapshot.
+
+The best has the lowest held-out loss. Without held-out rows, it is the last one that copies no training clip.
+"""
 
 import json
 import math
@@ -42,23 +45,24 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.comparison_worker import ComparisonWorker
 
 _WORKER = "fastvideo_core.evaluation.comparison_worker:ComparisonWorker"
-_COLUMNS = 8
+_DEFAULT_SNAPSHOTS = 8
 _ROWS_OF_EACH_KIND = 2
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
-_VERSION = 1  # of losses and of latents' outlines
+_CACHE_VERSION = 1  # of the stored losses and outlines
 
+GridRequests = Mapping[tuple[int, float, int], VideoRequest]  # by step, strength and prompt
 Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level
 
 
 class GridCell(BaseModel, frozen=True):
     """One video of the grid. Step 0 is the base model."""
 
-    prompt: int  # its place among the prompts
+    prompt: int  # an index into the summary's prompts
     step: int
     strength: float
     video: str
-    nearest_clip: str | None = None  # among those that were trained on
-    likeness: float | None = None  # to that, from -1 to 1
+    nearest_clip: str | None = None  # the most similar training clip
+    likeness: float | None = None  # the correlation with that clip, from -1 to 1
     is_copy: bool = False
     metrics: dict[str, float] = {}  # those of --metrics
 
@@ -70,8 +74,8 @@ class ComparisonSummary(Summary):
 
     best_step: int
     best_snapshots: list[str]  # its folder, or a pair's two
-    command: str  # that generates with it
-    basis: str  # what that choice rests on
+    command: str  # generates videos with the best snapshot
+    basis: str  # explains how the best step was chosen
     warnings: list[str]
     prompts: list[dict[str, str]]  # each one's `text` and `origin`
     cells: list[GridCell]
@@ -97,7 +101,7 @@ class ComparisonSummary(Summary):
 
 
 class _PagePreview(VideoFeature):
-    """A small copy for the page. It is stored, since a grid has dozens, and each takes a while to encode."""
+    """A small copy of a video for the report. It is stored, since a grid has dozens, and each is slow to encode."""
 
     def compute(self, video: MeasuredVideo) -> str:
         return PreviewVideo.from_frames(video.frames, video.fps).video()
@@ -116,8 +120,8 @@ class ComparisonPlan:
     loss_keys: dict[int, str]  # by step
     outlines_key: str | None  # of the training clips
 
-    def requests(self, steps: set[int]) -> dict[tuple[int, float, int], VideoRequest]:
-        """Return the videos of these steps by step, strength and prompt, so that a worker seldom changes its model."""
+    def requests(self, steps: set[int]) -> GridRequests:
+        """Request the videos of these steps, in an order in which a worker seldom changes its model."""
         requests = {}
         for step, strength in product(sorted(steps), dict.fromkeys(self.settings.strengths)):
             model = self.run.model(step, strength)
@@ -139,17 +143,16 @@ def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonS
     """Take the losses, make the videos of the steps to show, and write comparison.json."""
     plan = executor.step("plan comparison", lambda: plan_comparison(ComparisonSettings.extract_from(settings)))
     run = plan.run
-    steps = {0, *(settings.steps or evenly_spaced(list(run.snapshots), _COLUMNS))}
+    steps = {0, *(settings.steps or evenly_spaced(list(run.snapshots), _DEFAULT_SNAPSHOTS))}
     requests = plan.requests(steps)
-    # A later round may need any case, also when all of these are stored.
+    # The best step is not known yet and may need any case, so the workers learn of all cases through step 0.
     expected = [*plan.requests({0}).values(), *plan.store.incomplete(list(requests.values()))]
     other_paths = [run.location, *(row.dataset for row in run.trained)]
-    with executor.pool(
-        video_workers(plan.store, expected, run.base, class_name=_WORKER, other_paths=other_paths)
-    ) as pool:
+    workers = video_workers(plan.store, expected, run.base, class_name=_WORKER, other_paths=other_paths)
+    with executor.pool(workers) as pool:
         losses = _measure_rows(plan, pool)
         if losses and not settings.steps:
-            requests = plan.requests(steps | {_lowest(losses)})
+            requests = plan.requests(steps | {_step_of_lowest_loss(losses)})
         generated = make_videos(pool, plan.store.incomplete(list(requests.values())), "compare")
     return executor.step("name the best step", lambda: _finish_comparison(plan, requests, losses, generated))
 
@@ -158,31 +161,32 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     run = open_run(settings.run, settings.cache, settings.model_path)
     settings = settings.model_copy(update={"model_path": run.base.name})
     output_dir = settings.output_dir or join(settings.run, "comparison")
-    check_result_folder(output_dir, COMPARISON_STORE, COMPARISON_FILE)
+    check_result_folder(output_dir, "`fvflow compare`", COMPARISON_STORE, COMPARISON_FILE)
     if missing := sorted({*settings.steps} - run.snapshots.keys()):
-        raise RequestError(
-            f"There is no snapshot of step {missing[0]}. Choose from {', '.join(map(str, run.snapshots))}."
-        )
+        available = ", ".join(map(str, run.snapshots))
+        raise RequestError(f"There is no snapshot of step {missing[0]}. Choose from {available}.")
     if not run.settings.lora_training and settings.strengths != (1,):
         raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
     cases = [
-        replace(case, number=at, seed=settings.seed + at if case.seed is None else case.seed)
-        for at, case in enumerate(_cases(settings, run))
+        replace(case, number=number, seed=settings.seed + number if case.seed is None else case.seed)
+        for number, case in enumerate(_cases(settings, run))
     ]
     sigmas = _noise_levels(run)
     required = {"preview": _PagePreview(), "outline": Outline(run.base.starts_from_pictures)}
     store = VideoStore.of(settings, join(output_dir, COMPARISON_STORE), required)
     steps = (0, *run.snapshots) if run.held_out else ()
     loss_keys = {step: _key_of_losses(settings, run, run.model(step).weights_key(), sigmas) for step in steps}
-    outlines_key = key_of(_VERSION, [row.key for row in run.trained]) if run.trained else None
+    outlines_key = key_of(_CACHE_VERSION, [row.key for row in run.trained]) if run.trained else None
     return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outlines_key)
 
 
 def _noise_levels(run: TrainedRun) -> list[float]:
-    """Spread the levels as training does. A run of one expert has only those on its side of the boundary."""
+    """Choose the losses' noise levels, spread as in training. One expert's run keeps to its side of the boundary."""
     shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
-    low, high = 0.0, 1.0
-    if run.expert and (boundary := run.base.family.boundary(run.base)):
+    low = 0.0
+    high = 1.0
+    boundary = run.base.family.boundary(run.base) if run.expert else None
+    if boundary:
         edge = apply_shift(boundary, 1 / shift)
         low, high = (edge, 1.0) if run.expert == "high" else (0.0, edge)
     return [apply_shift(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
@@ -192,11 +196,11 @@ def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights: str, 
     inputs = [weights, [row.key for row in run.held_out], sigmas, settings.transformer_precision, settings.seed]
     if run.keeps_first_frame:
         inputs.append("given the first frame")
-    return key_of(_VERSION, *inputs)
+    return key_of(_CACHE_VERSION, *inputs)
 
 
 def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
-    """Without prompts, held-out captions show what the model makes of new ones, and trained ones whether it copies."""
+    """Build the cases. Without prompts, held-out captions test new content, and trained captions test for copying."""
     if settings.prompt or settings.prompt_file:
         return [replace(case, origin="your prompt") for case in prompt_cases(settings, run.base)]
     if not run.trained:
@@ -208,20 +212,18 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
         check_student_settings(settings, run.base, student)
     held_out = evenly_spaced(run.held_out, _ROWS_OF_EACH_KIND)
     trained = evenly_spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
-    return [
-        _case_of(row, origin, settings, run.base)
-        for rows, origin in ((held_out, "a held-out caption"), (trained, "a training caption"))
-        for row in rows
-    ]
+    cases = [_case_from_row(row, "a held-out caption", settings, run.base) for row in held_out]
+    return cases + [_case_from_row(row, "a training caption", settings, run.base) for row in trained]
 
 
-def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
+def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
     with closing(open_dataset(row.dataset, version=row.version)) as dataset:
         caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
         fps = dataset.recipe.get("fps", fps)  # a row's own is its source's, before retiming
     geometry = model.geometry
     frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
-    height, width = settings.height or shape[-2] * geometry.spatial, settings.width or shape[-1] * geometry.spatial
+    height = settings.height or shape[-2] * geometry.spatial
+    width = settings.width or shape[-1] * geometry.spatial
     geometry.check_frames("--num-frames", frames)
     geometry.check_side("--height", height)
     geometry.check_side("--width", width)
@@ -239,15 +241,14 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> Losse
             losses = worker.losses(plan.settings, run.model(step), run.held_out, plan.sigmas, run.keeps_first_frame)
             plan.write(plan.loss_keys[step], losses)
         elif plan.outlines_key:
-            plan.write(
-                plan.outlines_key, worker.outlines(run.base, run.trained, Outline(run.base.starts_from_pictures))
-            )
+            outlines = worker.outlines(run.base, run.trained, Outline(run.base.starts_from_pictures))
+            plan.write(plan.outlines_key, outlines)
 
     def name(step: int | None) -> str:
         return "compare training clips" if step is None else f"compare step {step}, losses"
 
     stored = set(plan.store.storage.children())
-    keys = [(None, plan.outlines_key), *plan.loss_keys.items()]
+    keys = [(None, plan.outlines_key), *plan.loss_keys.items()]  # the job without a step computes the outlines
     pool.map(measure, [step for step, key in keys if key and f"{key}.json" not in stored], label="compare", name=name)
     return {step: plan.read(key) for step, key in plan.loss_keys.items()}
 
@@ -257,46 +258,45 @@ def _mean_loss(rows: Sequence[Sequence[float]]) -> float:
     return mean if math.isfinite(mean) else math.inf
 
 
-def _lowest(losses: Losses) -> int:
+def _step_of_lowest_loss(losses: Losses) -> int:
     return min((step for step in losses if step), key=lambda step: _mean_loss(losses[step]))
 
 
-def _cells(plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest]) -> list[GridCell]:
+def _cells(plan: ComparisonPlan, requests: GridRequests) -> list[GridCell]:
     store = plan.store
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
     clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
     cells = []
     for (step, strength, prompt), request in requests.items():
-        own = values[step, strength, prompt]
-        nearest = clips.nearest(own["outline"], values[0, strength, prompt]["outline"]) if clips else {}
-        metrics = video_metrics(own, store.chosen)
-        cells.append(
-            GridCell(prompt=prompt, step=step, strength=strength, video=store.mp4(request), metrics=metrics, **nearest)
-        )
+        features = values[step, strength, prompt]
+        nearest = clips.nearest(features["outline"], values[0, strength, prompt]["outline"]) if clips else {}
+        metrics = video_metrics(features, store.chosen)
+        video = store.mp4(request)
+        cells.append(GridCell(prompt=prompt, step=step, strength=strength, video=video, metrics=metrics, **nearest))
     return cells
 
 
 def _finish_comparison(
-    plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest], losses: Losses, generated: int
+    plan: ComparisonPlan, requests: GridRequests, losses: Losses, generated: int
 ) -> ComparisonSummary:
     cells = _cells(plan, requests)
     steps = sorted({cell.step for cell in cells})
     copies = [cell for cell in cells if cell.is_copy]
-    step, basis = _by_loss(losses) if losses else _by_copies(steps[1:], copies)
-    metrics = {at: mean_metrics(cell.metrics for cell in cells if cell.step == at) for at in steps}
+    best, basis = _choose_by_loss(losses) if losses else _choose_by_copies(steps[1:], copies)
+    metrics = {step: mean_metrics(cell.metrics for cell in cells if cell.step == step) for step in steps}
     summary = ComparisonSummary(
-        best_step=step,
-        best_snapshots=plan.run.places[step],
-        command="fvflow generate --model-path " + " --lora ".join(map(shlex.quote, plan.run.places[step])),
+        best_step=best,
+        best_snapshots=plan.run.snapshot_folders[best],
+        command="fvflow generate --model-path " + " --lora ".join(map(shlex.quote, plan.run.snapshot_folders[best])),
         basis=basis,
-        warnings=[*_copy_warning(copies, step), *_base_warning(losses, step)],
+        warnings=[*_copy_warning(copies, best), *_base_warning(losses, best)],
         prompts=[{"text": case.caption, "origin": case.origin} for case in plan.cases],
         cells=cells,
         generated=generated,
         reused=len({cell.video for cell in cells}) - generated,
         sigmas=plan.sigmas,
-        held_out_loss={at: [fmean(level) for level in zip(*rows, strict=True)] for at, rows in losses.items()},
+        held_out_loss={step: [fmean(level) for level in zip(*rows, strict=True)] for step, rows in losses.items()},
         run=plan.run.location,
         report=join(plan.output_dir, "report.html"),
         metrics=metrics if plan.store.chosen else {},
@@ -305,33 +305,37 @@ def _finish_comparison(
     return summary
 
 
-def _by_loss(losses: Losses) -> tuple[int, str]:
+def _choose_by_loss(losses: Losses) -> tuple[int, str]:
+    """Return the step with the lowest held-out loss, and an explanation of the choice."""
     steps = [step for step in losses if step]
-    best, count = _lowest(losses), len(losses[0])
+    best = _step_of_lowest_loss(losses)
+    count = len(losses[0])
     basis = (
-        f"It has the lowest loss on {count} held-out sample{'s' * (count > 1)}, at {len(losses[0][0])} noise levels: "
+        f"It has the lowest loss on {format_count(count, 'held-out sample')}, at {len(losses[0][0])} noise levels: "
         f"{_mean_loss(losses[best]):.4f}, against the base model's {_mean_loss(losses[0]):.4f}."
     )
     if count < 3:
-        basis += " So few cannot tell chance from a difference."
+        basis += " So few samples cannot tell a real difference from chance."
     elif tied := [str(step) for step in steps if step != best and _is_tied(losses[step], losses[best])]:
         basis += f" Within two standard errors, these steps are as good: {', '.join(tied)}."
     if best == steps[-1]:
         basis += " It is the last, so more steps may do better."
-    return best, f"{basis} The loss does not see looks, so watch its neighbours too."
+    return best, f"{basis} The loss does not measure visual quality, so watch the neighbouring steps too."
 
 
 def _is_tied(rows: Sequence[Sequence[float]], best: Sequence[Sequence[float]]) -> bool:
+    """Tell whether a step's losses are within two standard errors of the best step's, row by row."""
     gaps = [fmean(one) - fmean(other) for one, other in zip(rows, best, strict=True)]
     return all(map(math.isfinite, gaps)) and fmean(gaps) <= 2 * stdev(gaps) / math.sqrt(len(gaps))
 
 
-def _by_copies(steps: Sequence[int], copies: Sequence[GridCell]) -> tuple[int, str]:
+def _choose_by_copies(steps: Sequence[int], copies: Sequence[GridCell]) -> tuple[int, str]:
+    """Return the last step before the videos copy training clips, and an explanation of the choice."""
     before = [step for step in steps if all(step < cell.step for cell in copies)]
     reason = "It is the first, and already copies training clips"
     if before:
         reason = "It is the last before the videos copy training clips" if copies else "It is simply the last"
-    remedy = "That is a weak ground. To measure it, train with --held-out-samples."
+    remedy = "That is weak evidence. To measure which step is best, train with --held-out-samples."
     return (before or steps[:1])[-1], f"{reason}, since the run has no held-out loss. {remedy}"
 
 
@@ -347,6 +351,6 @@ def _copy_warning(copies: Sequence[GridCell], best: int) -> list[str]:
 
 
 def _base_warning(losses: Losses, best: int) -> list[str]:
-    is_worse = losses and _mean_loss(losses[best]) >= _mean_loss(losses[0])
-    said = "No snapshot has a lower held-out loss than the base model. Take earlier ones, or lower --learning-rate."
-    return [said] if is_worse else []
+    if not losses or _mean_loss(losses[best]) < _mean_loss(losses[0]):
+        return []
+    return ["No snapshot has a lower held-out loss than the base model. Take earlier ones, or lower --learning-rate."]

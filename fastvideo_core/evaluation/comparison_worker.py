@@ -1,4 +1,4 @@
-"""A comparison's work on a run's rows. The base model is loaded once for all LoRAs, videos and losses."""
+"""The worker of `fvflow compare`. It loads the base model once for all of a run's LoRAs, videos and losses."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -62,6 +62,6 @@ class ComparisonWorker(VideoWorker):
 
 
 def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[Row]:
-    for (location, version), places in groupby(rows, lambda row: (row.dataset, row.version)):
+    for (location, version), group in groupby(rows, lambda row: (row.dataset, row.version)):
         with closing(open_dataset(location, version=version)) as dataset:
-            yield from (dataset[place.position] for place in places)
+            yield from (dataset[row_location.position] for row_location in group)

@@ -1,4 +1,7 @@
-"""Telling whether a generated video is a copy of a training clip, by the correlation of their latents' outlines."""
+"""Detects generated videos that copy a training clip.
+
+Each video's latents are pooled to a small "outline", and two videos are alike if their outlines correlate.
+"""
 
 import base64
 from collections.abc import Sequence
@@ -12,9 +15,9 @@ from torch import Tensor
 
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 
-_OUTLINE = (3, 8, 8)  # latent frames, rows and columns
-_COPY = 0.8
-_ABOVE_THE_BASE = 0.1  # a given first frame, or a plain scene, makes the base model's video alike too
+_OUTLINE_SHAPE = (3, 8, 8)  # latent frames, rows and columns
+_MIN_COPY_LIKENESS = 0.8
+_MARGIN_OVER_BASE = 0.1  # a given first frame or a plain scene makes the base model's video alike too
 
 
 @dataclass
@@ -29,28 +32,27 @@ class Outline(VideoFeature):
 
     def of_latents(self, latents: Tensor) -> str:
         """Return the outline of normalised latents [C, t, h, w], scaled to length 1, as text for JSON."""
-        given = int(self.skips_first_frame and latents.shape[1] > 1)
-        pooled = F.adaptive_avg_pool3d(latents[:, given:].float().cpu(), _OUTLINE)
+        first_frame = int(self.skips_first_frame and latents.shape[1] > 1)
+        pooled = F.adaptive_avg_pool3d(latents[:, first_frame:].float().cpu(), _OUTLINE_SHAPE)
         outline = (pooled - pooled.mean(dim=(1, 2, 3), keepdim=True)).numpy()
         return base64.b64encode((outline / (np.linalg.norm(outline) or 1)).astype("<f2").tobytes()).decode()
 
 
-def _vector(outline: str) -> Any:
+def _decode_outline(outline: str) -> Any:
     return np.frombuffer(base64.b64decode(outline), "<f2").astype(np.float32)
 
 
 class TrainingClips:
-    """The outlines of a run's rows, each with its file's name."""
+    """The outlines of a run's training clips, from pairs of a file name and an outline."""
 
     def __init__(self, clips: Sequence[Sequence[str]]) -> None:
-        self._names, self._outlines = [name for name, _ in clips], np.stack([_vector(each) for _, each in clips])
+        self._names = [name for name, _ in clips]
+        self._outlines = np.stack([_decode_outline(outline) for _, outline in clips])
 
-    def nearest(self, outline: str, of_the_base: str) -> dict[str, Any]:
-        """`of_the_base` is the base model's video from the same prompt and noise."""
-        at = int((likeness := self._outlines @ _vector(outline)).argmax())
-        limit = max(_COPY, self._outlines[at] @ _vector(of_the_base) + _ABOVE_THE_BASE)
-        return {
-            "nearest_clip": self._names[at],
-            "likeness": float(likeness[at]),
-            "is_copy": bool(likeness[at] >= limit),
-        }
+    def nearest(self, outline: str, base_outline: str) -> dict[str, Any]:
+        """Find the most similar clip. `base_outline` is of the base model's video from the same prompt and noise."""
+        likenesses = self._outlines @ _decode_outline(outline)
+        index = int(likenesses.argmax())
+        likeness = likenesses[index]
+        limit = max(_MIN_COPY_LIKENESS, self._outlines[index] @ _decode_outline(base_outline) + _MARGIN_OVER_BASE)
+        return {"nearest_clip": self._names[index], "likeness": float(likeness), "is_copy": bool(likeness >= limit)}

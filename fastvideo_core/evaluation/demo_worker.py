@@ -1,4 +1,4 @@
-"""The scores that put the demo's result in proportion."""
+"""The worker of `fvflow demo`. It also computes control scores, which show what the trained model's SSIM is worth."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -15,11 +15,15 @@ class DemoWorker(VideoWorker):
     """Makes the untrained model's videos, and scores the controls with its VAE."""
 
     def controls(self, requests: Sequence[VideoRequest], videos: Sequence[str]) -> dict[str, float]:
-        """`videos` has the trained model's video for each of the requests. All must be of one size."""
+        """Return the mean SSIM of three controls: a wrong clip, a flat colour, and the VAE's reconstruction.
+
+        `videos` has the trained model's video for each of the requests. All must be of one size.
+        """
         settings = requests[0].settings
         model = requests[0].model
         vae = self.sampler(settings, model).encoder.vae
-        references = [read_clip(each.case.reference, settings.cache) for each in requests if each.case.reference]
+        clips = [request.case.reference for request in requests]
+        references = [read_clip(clip, settings.cache) for clip in clips if clip]
         scores: dict[str, list[float]] = {"ssim_wrong_clip": [], "ssim_flat": [], "ssim_reconstruction": []}
         with Decoders() as decoders:
             for video, reference in zip(videos, references, strict=True):

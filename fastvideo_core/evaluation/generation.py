@@ -1,4 +1,4 @@
-"""`fvflow generate`: videos from prompts. Each is named by all that decides it, so none is replaced or made twice."""
+"""`fvflow generate`: videos from prompts. File names hold the video's key, so no video is replaced or made twice."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ from fastvideo_core.summary import Block, Panel, Summary
 
 log = logging.getLogger(__name__)
 
-_NAME_LETTERS = 40
+_MAX_NAME_LENGTH = 40
 
 
 class GeneratedVideo(BaseModel, frozen=True):
@@ -51,28 +51,28 @@ class GenerationSummary(Summary):
     metrics: dict[str, float] = {}  # the mean of each of --metrics
 
     def describe(self) -> Iterator[Block]:
-        for each in self.videos:
-            yield f"{each.video} (was there already)" if each.reused else each.video
+        for video in self.videos:
+            yield f"{video.video} (was there already)" if video.reused else video.video
         yield from describe_metrics(self.metrics)
 
     def panels(self) -> Iterator[Panel]:
-        videos = [ScoredVideo(caption=each.prompt, video=each.video) for each in self.videos]
+        videos = [ScoredVideo(caption=video.prompt, video=video.video) for video in self.videos]
         yield videos_panel(videos, self.output_dir)
 
 
 @dataclass(frozen=True)
 class GenerationPlan:
-    """A request's model with its LoRAs, and its videos."""
+    """The model with its LoRAs, the requested videos, and those among them that still need work."""
 
     settings: GenerationSettings
     model: Model
     store: VideoStore
-    requests: list[VideoRequest]  # each one's label is the name of its files
+    requests: list[VideoRequest]  # each label is the stem of the video's file names
     pending: list[VideoRequest]
-    present: frozenset[str]  # the files of the output folder at the start
+    existing_files: frozenset[str]  # the files of the output folder at the start
 
     def was_there(self, request: VideoRequest) -> bool:
-        return f"{request.label}.mp4" in self.present
+        return f"{request.label}.mp4" in self.existing_files
 
     @property
     def pending_prompts(self) -> int:
@@ -84,6 +84,8 @@ def generate_prompts(settings: GenerationSettings, executor: Executor) -> Genera
 
 
 def generate_planned(plan: GenerationPlan, executor: Executor) -> GenerationSummary:
+    """Generate the plan's pending videos, each with a .json of its settings."""
+
     def write_settings(request: VideoRequest) -> None:
         if not plan.was_there(request):
             _write_settings(plan, request)
@@ -113,8 +115,8 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     settings = GenerationSettings.extract_from(settings)
     model = open_trained(settings.model_path, settings.cache)
     model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
-    for each in model.loras:
-        log.info("%s changes %s.", each.name, " and ".join(each.components(model.transformers)))
+    for lora in model.loras:
+        log.info("%s changes %s.", lora.name, " and ".join(lora.components(model.transformers)))
     prompts = prompt_cases(settings, model)
     check_video_count(len(prompts) * settings.num_videos)
     store = VideoStore.of(settings, join(settings.output_dir, HIDDEN_STORE), required={})
@@ -122,7 +124,7 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     by_name = dict[str, VideoRequest]()
     for prompt in prompts:
         first_seed = settings.seed if prompt.seed is None else prompt.seed
-        words = "-".join(re.findall(r"[^\W_]+", prompt.caption.lower()))[:_NAME_LETTERS].strip("-") or "video"
+        words = "-".join(re.findall(r"[^\W_]+", prompt.caption.lower()))[:_MAX_NAME_LENGTH].strip("-") or "video"
         for seed in range(first_seed, first_seed + settings.num_videos):
             case = replace(prompt, seed=seed)
             key = key_of_video(settings, model, weights, case)
@@ -131,8 +133,8 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
             by_name.setdefault(name, VideoRequest(key, name, settings, model, case, mp4=mp4))
     requests = list(by_name.values())
     with refusing_unwritable(settings.output_dir):
-        present = frozenset(Storage(settings.output_dir).children())
-        plan = GenerationPlan(settings, model, store, requests, store.incomplete(requests), present)
+        existing_files = frozenset(Storage(settings.output_dir).children())
+        plan = GenerationPlan(settings, model, store, requests, store.incomplete(requests), existing_files)
         _prepare_folder(plan)
     return plan
 
@@ -149,7 +151,7 @@ def _prepare_folder(plan: GenerationPlan) -> None:
     """Check that the videos can be written, before any weights load. A video that has lost its .json gets it back."""
     storage = Storage(plan.settings.output_dir)
     for request in plan.requests:
-        has_settings = f"{request.label}.json" in plan.present
+        has_settings = f"{request.label}.json" in plan.existing_files
         if plan.was_there(request) and not has_settings:
             _write_settings(plan, request)
         elif has_settings and not plan.was_there(request):
@@ -161,12 +163,12 @@ def _prepare_folder(plan: GenerationPlan) -> None:
 
 
 def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
-    """Refuse to replace a .json that is not the one of a video which has been deleted."""
+    """Refuse to overwrite a .json, unless fvflow wrote it for a video that has since been deleted."""
     name = f"{request.label}.json"
-    ours = {*reproduction_settings(request.settings, request.model, request.case), "solver", "vae_tiling"}
+    expected_fields = {*reproduction_settings(request.settings, request.model, request.case), "solver", "vae_tiling"}
     with suppress(ValueError):
         stored = json.loads(storage.read(name))
-        if isinstance(stored, dict) and stored.keys() | {"solver"} == ours:
+        if isinstance(stored, dict) and stored.keys() | {"solver"} == expected_fields:
             return
     raise RequestError(
         f"{join(storage.root, name)} was not written by fvflow, and is never overwritten. Move it, or choose another "

@@ -1,4 +1,8 @@
-"""`fvflow judge`: a student's videos against its teacher's as distributions, and a gate on the difference."""
+"""`fvflow judge`: tests whether a few-step student's videos are distributed like its teacher's.
+
+The student must be closer to the teacher than the teacher itself is at the student's few steps, and must keep enough of
+the teacher's detail, motion and diversity.
+"""
 
 import logging
 from collections import defaultdict
@@ -35,14 +39,15 @@ from fastvideo_core.summary import Block, Bullet, DataTable, ReportLink, Summary
 
 log = logging.getLogger(__name__)
 
-TEACHER = "teacher"
-GUIDED = "guided"
-UNGUIDED = "unguided"
-START = "start"
+# The candidates: the models that are sampled and scored.
+TEACHER = "teacher"  # at its full number of steps
+GUIDED = "guided"  # the teacher at the student's number of steps
+UNGUIDED = "unguided"  # the same without guidance
+START = "start"  # the student that this student's training started from
 STUDENT = "student"
 
 _MEASURES = {"detail": DETAIL, "motion": MOTION}
-_SHARES = (*_MEASURES, "diversity")
+_RELATIVE_SCORES = (*_MEASURES, "diversity")
 
 SeedLatents = NDArray[np.floating]  # [seeds, ...]
 
@@ -118,14 +123,14 @@ class JudgingSummary(Summary):
 
     def checked(self) -> Self:
         """Return the summary if the student passed, and otherwise raise a `WorkError` that carries it."""
-        if failed := [each.finding for each in self.criteria if not each.passed]:
+        if failed := [criterion.finding for criterion in self.criteria if not criterion.passed]:
             raise WorkError(f"The student did not pass: {'; '.join(failed)}. See {self.report}.", self)
         return self
 
 
 def _table_row(scores: CandidateScores) -> dict[str, str]:
     row = {"model": scores.label, "distance": f"{scores.energy_distance:.3f}"}
-    row |= {name: f"{getattr(scores, name):.2f}" for name in _SHARES}
+    row |= {name: f"{getattr(scores, name):.2f}" for name in _RELATIVE_SCORES}
     row |= {"passes": f"{scores.passes:.3g}", "seconds": f"{scores.seconds:.3g}"}
     return row | {f"mean {name}": f"{mean:.4g}" for name, mean in scores.metrics.items()}
 
@@ -141,25 +146,27 @@ def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary
 
 def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model = open_trained(settings.model_path, settings.cache)
-    if not (student := Student.of(model)):
+    student = Student.of(model)
+    if not student:
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
-    check_result_folder(settings.output_dir, JUDGEMENT_STORE, JUDGEMENT_FILE)
+    check_result_folder(settings.output_dir, "`fvflow judge`", JUDGEMENT_STORE, JUDGEMENT_FILE)
     store = VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES, needs_latents=True)
-    taught_by = model.metadata.teacher
-    taught = taught_by.model_dump(include={"guidance_scale", "negative_prompt"}, exclude_none=True) if taught_by else {}
-    is_open = {name for name, field in JudgingSettings.model_fields.items() if getattr(settings, name) == field.default}
-    settings = settings.model_copy(update={name: taught[name] for name in is_open & taught.keys()})
-    teacher = _teacher(model, settings)
-    few, scale = len(student.timesteps), settings.guidance_for(teacher).scale
+    if model.metadata.teacher:  # unless the flags say otherwise, the teacher is guided as it was in training
+        unset = {name for name in ("guidance_scale", "negative_prompt") if getattr(settings, name) is None}
+        settings = settings.model_copy(update=model.metadata.teacher.model_dump(include=unset, exclude_none=True))
+    teacher = _open_teacher(model, settings)
+    few_steps = len(student.timesteps)
+    scale = settings.guidance_for(teacher).scale
     candidates = {
         TEACHER: Candidate("teacher", teacher, settings.steps_for(teacher), scale),
-        GUIDED: Candidate(f"teacher at {few} steps", teacher, few, scale),
-        UNGUIDED: Candidate(f"teacher at {few} steps, unguided", teacher, few, 1),
-        **_start(model, settings),
-        STUDENT: Candidate("student", model, few, 1),
+        GUIDED: Candidate(f"teacher at {few_steps} steps", teacher, few_steps, scale),
+        UNGUIDED: Candidate(f"teacher at {few_steps} steps, unguided", teacher, few_steps, 1),
+        **_start_candidate(model, settings),
+        STUDENT: Candidate("student", model, few_steps, 1),
     }
-    has_prompts = settings.prompt or settings.prompt_file
-    with_prompts = settings if has_prompts else settings.model_copy(update=_captions(model, settings))
+    with_prompts = settings
+    if not settings.prompt and not settings.prompt_file:
+        with_prompts = settings.model_copy(update={"prompt": _dataset_prompts(model, settings)})
     cases = prompt_cases(with_prompts, model, with_teacher=True)
     requests = {name: _requests(name, candidate, cases, settings) for name, candidate in candidates.items()}
     return JudgingPlan(settings, store, candidates, requests)
@@ -168,23 +175,22 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
 def _requests(
     name: str, candidate: Candidate, cases: list[Case], settings: JudgingSettings
 ) -> list[list[VideoRequest]]:
+    """Request one candidate's videos, by prompt and seed."""
     weights = candidate.model.weights_key()
     settings = settings.model_copy(update={"guidance_scale": candidate.guidance_scale})
-
-    def request(prompt: int, seed: int) -> VideoRequest:
-        case = replace(_case_for(name, candidate, cases[prompt]), seed=seed)
-        key = key_of_video(settings, candidate.model, weights, case)
-        return VideoRequest(key, f"{name}, prompt {prompt}, seed {seed}", settings, candidate.model, case)
-
-    requests = []
+    requests: list[list[VideoRequest]] = [[] for _ in cases]
     for prompt, case in enumerate(cases):
-        first = settings.seed + prompt * settings.num_videos if case.seed is None else case.seed
-        requests.append([request(prompt, seed) for seed in range(first, first + settings.num_videos)])
+        first_seed = settings.seed + prompt * settings.num_videos if case.seed is None else case.seed
+        for seed in range(first_seed, first_seed + settings.num_videos):
+            seeded = replace(_case_for(name, candidate, case), seed=seed)
+            key = key_of_video(settings, candidate.model, weights, seeded)
+            label = f"{name}, prompt {prompt}, seed {seed}"
+            requests[prompt].append(VideoRequest(key, label, settings, candidate.model, seeded))
     return requests
 
 
 def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
-    """Steps, guidance and noise levels that were given are the teacher's. The others keep what defines them."""
+    """Adapt a case to a candidate. The user's steps and noise levels apply to the full teacher alone."""
     options = case.options
     steps = candidate.steps
     if name == TEACHER:
@@ -198,7 +204,7 @@ def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
     return replace(case, steps=steps, options=options)
 
 
-def _teacher(model: Model, settings: JudgingSettings) -> Model:
+def _open_teacher(model: Model, settings: JudgingSettings) -> Model:
     if model.metadata.base_model:
         return Origins.of(model, settings.cache).teacher("give --teacher-path", settings.teacher_path)
     if not settings.teacher_path:
@@ -206,7 +212,7 @@ def _teacher(model: Model, settings: JudgingSettings) -> Model:
     return open_model(settings.teacher_path, settings.cache)
 
 
-def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
+def _start_candidate(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
     """Return the student that this one was distilled from, if any: for Self-Forcing, its ODE initialisation."""
     if not model.metadata.base_model:
         return {}
@@ -221,7 +227,8 @@ def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
     return {START: Candidate("its start", start, len(student.timesteps), 1)} if student else {}
 
 
-def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, ...]]:
+def _dataset_prompts(model: Model, settings: JudgingSettings) -> tuple[str, ...]:
+    """Choose prompts among the captions of the student's dataset, the held-out ones if there are any."""
     from fastvideo_core.dataset.reader import open_dataset  # which imports torch
 
     if not model.metadata.data_path:
@@ -234,7 +241,7 @@ def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, .
     chosen = [captions[id] for id in model.metadata.held_out if id in captions] or captions.values()
     if not chosen:
         raise RequestError("The student's dataset has no captions. Give --prompt or --prompt-file.")
-    return {"prompt": tuple(evenly_spaced(sorted(set(chosen)), settings.max_prompts))}
+    return tuple(evenly_spaced(sorted(set(chosen)), settings.max_prompts))
 
 
 def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
@@ -242,7 +249,7 @@ def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
     scores = _scores(plan)
     criteria = list(_criteria(scores, plan.settings))
     summary = JudgingSummary(
-        passed=all(each.passed for each in criteria),
+        passed=all(criterion.passed for criterion in criteria),
         criteria=criteria,
         scores=scores,
         prompts=[seeds[0].case.caption for seeds in plan.requests[STUDENT]],
@@ -259,36 +266,36 @@ def _criteria(scores: Mapping[str, CandidateScores], settings: JudgingSettings) 
     student = scores[STUDENT]
     for name, share in ((UNGUIDED, settings.max_distance), (GUIDED, 1), (START, 1)):
         if rival := scores.get(name):
-            limit = f"{share:g} times " * (share != 1) + f"{rival.energy_distance:.3f} ({rival.label})"
+            factor = "" if share == 1 else f"{share:g} times "
+            limit = f"{factor}{rival.energy_distance:.3f} ({rival.label})"
             finding = f"energy distance {student.energy_distance:.3f}, which must be under {limit}"
             yield Criterion(name=name, passed=student.energy_distance < share * rival.energy_distance, finding=finding)
-    for name in _SHARES:
-        found, least = getattr(student, name), getattr(settings, f"min_{name}")
-        yield Criterion(
-            name=name, passed=found >= least, finding=f"{name} {found:.2f} of the teacher's, at least {least:g}"
-        )
+    for name in _RELATIVE_SCORES:
+        score = getattr(student, name)
+        minimum = getattr(settings, f"min_{name}")
+        finding = f"{name} {score:.2f} of the teacher's, at least {minimum:g}"
+        yield Criterion(name=name, passed=score >= minimum, finding=finding)
 
 
 def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
+    """Score every candidate, with its detail, motion and diversity as shares of the teacher's."""
     distances = defaultdict[str, list[float]](list)
     diversities = defaultdict[str, list[float]](list)
     for prompt in range(len(plan.requests[TEACHER])):
-        latents = {name: _latents(plan.store, prompts[prompt]) for name, prompts in plan.requests.items()}
-        for name, own in latents.items():
-            distances[name].append(energy_distance(own, latents[TEACHER]))
-            diversities[name].append(mean_distance(own, own))
+        by_candidate = {name: _latents(plan.store, prompts[prompt]) for name, prompts in plan.requests.items()}
+        for name, latents in by_candidate.items():
+            distances[name].append(energy_distance(latents, by_candidate[TEACHER]))
+            diversities[name].append(mean_distance(latents, latents))
     scores = {name: _absolute_scores(plan, name, distances[name], diversities[name]) for name in plan.candidates}
-    teachers = scores[TEACHER].model_dump(include=set(_SHARES))
-
-    def as_shares(own: CandidateScores) -> CandidateScores:
-        shares = {name: getattr(own, name) / whole if whole else 1.0 for name, whole in teachers.items()}
-        return own.model_copy(update=shares)
-
-    return {name: as_shares(own) for name, own in scores.items()}
+    teacher = scores[TEACHER].model_dump(include=set(_RELATIVE_SCORES))
+    for name, absolute in scores.items():
+        shares = {score: getattr(absolute, score) / whole if whole else 1.0 for score, whole in teacher.items()}
+        scores[name] = absolute.model_copy(update=shares)
+    return scores
 
 
 def _latents(store: VideoStore, seeds: list[VideoRequest]) -> SeedLatents:
-    """Round to float16, in which release 0.2.0 stored them, so that scores do not depend on a video's age."""
+    """Read one prompt's latents in float16, as release 0.2.0 stored them, so that old and new videos score alike."""
     return np.stack(concurrently(store.latents, seeds)).astype(np.float16)
 
 
@@ -297,7 +304,7 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
     requests = [request for seeds in plan.requests[name] for request in seeds]
     records = [record for record in concurrently(store.record, requests) if record]
     values = [store.values(request, record) for request, record in zip(requests, records, strict=True)]
-    measures = mean_metrics(video_metrics(each, _MEASURES) for each in values)
+    measures = mean_metrics(video_metrics(video_values, _MEASURES) for video_values in values)
     frames = requests[0].model.geometry.latent_shape(requests[0].case.window.frames, 0, 0)[1]
     return CandidateScores(
         label=plan.candidates[name].label,
@@ -311,7 +318,7 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
         seconds=median(record.seconds for record in records),  # the first includes loading
         device=records[-1].device,
         videos=[[store.mp4(request) for request in seeds] for seeds in plan.requests[name]],
-        metrics=mean_metrics(video_metrics(each, store.chosen) for each in values),
+        metrics=mean_metrics(video_metrics(video_values, store.chosen) for video_values in values),
     )
 
 
@@ -323,12 +330,12 @@ def _passes(candidate: Candidate, case: Case, latent_frames: int) -> float:
 
 
 def mean_distance(first: SeedLatents, second: SeedLatents) -> float:
-    """Return the mean RMS difference over all pairs of other seeds. Two samples of one seed are not independent."""
-    one, other = (each.reshape(len(each), -1).astype(np.float64) for each in (first, second))
+    """Return the mean RMS difference over all pairs of different seeds. Samples of one seed are not independent."""
+    one, other = (latents.reshape(len(latents), -1).astype(np.float64) for latents in (first, second))
     squares = np.square(one).sum(1)[:, None] + np.square(other).sum(1) - 2 * one @ other.T
     return float(np.sqrt(squares.clip(min=0) / one.shape[1])[~np.eye(len(one), dtype=bool)].mean())
 
 
 def energy_distance(first: SeedLatents, second: SeedLatents) -> float:
-    """Estimate it without bias: around 0, on either side, for two sets from one distribution, and above 0 otherwise."""
+    """Estimate the energy distance without bias: near 0 (either sign) for one distribution, and positive otherwise."""
     return 2 * mean_distance(first, second) - mean_distance(first, first) - mean_distance(second, second)

@@ -1,22 +1,18 @@
-"""The output folders of `validate`, `compare` and `judge`. Only files that fvflow wrote are replaced or removed."""
-
-from __future__ import annotations
+"""Guards the output folders of `validate`, `compare` and `judge`: only files that fvflow wrote are ever replaced."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import read_json_object
-
-if TYPE_CHECKING:
-    from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.cases import Case
 
 SCORES_FILE = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT_FILE = "judgement.json"  # a student's scores
@@ -28,17 +24,17 @@ JUDGEMENT_STORE = "samples"
 HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos have names of their own
 
 _SUMMARY_FIELDS = {"generated", "reused", "report"}
-_BASE = "base"  # the subfolder for the videos of the base model
-_PLANNED = ".fvflow-planned.json"  # names the videos of a validation until its scores do
-_VIDEO = re.compile(r"video_\d+(_beside_reference)?\.mp4")
+BASE_FOLDER = "base"  # the subfolder for the videos of the base model
+_PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos until ssim.json does
+_VIDEO_NAME = re.compile(r"video_\d+(_beside_reference)?\.mp4")
 
 
 def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case] = ()) -> None:
     """Remove an earlier validation's videos and scores, and refuse to overwrite anyone else's files."""
     inputs = {clip.file.url for case in cases for clip in case.clips}
-    planned = {location: _video_names(cases), join(location, _BASE): _video_names(base_cases)}
+    planned = {location: _video_names(cases), join(location, BASE_FOLDER): _video_names(base_cases)}
     with refusing_unwritable(location):
-        earlier = {folder: _own_files(Storage(folder)) for folder in planned}
+        earlier = {folder: _files_of_earlier_validation(Storage(folder)) for folder in planned}
         for folder, names in planned.items():
             _check_free(folder, names, earlier[folder], inputs)
         for folder, names in planned.items():
@@ -46,24 +42,24 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
             for name in sorted(earlier[folder], key=lambda name: not name.endswith(".mp4")):  # the records last
                 storage.delete(name)
             if names:
-                storage.write(_PLANNED, json.dumps(names).encode())
+                storage.write(_PLAN_FILE, json.dumps(names).encode())
                 storage.write(SCORES_FILE, b"{}")
 
 
-def check_result_folder(location: str, videos: str, summary: str) -> None:
+def check_result_folder(location: str, command: str, store_name: str, summary_file: str) -> None:
     """Refuse a folder that is someone else's, or in which a file of theirs has a name that the results need."""
-    names = Storage(location).children()
-    if not names or read_json_object(location, summary).keys() >= _SUMMARY_FIELDS:
-        return
-    in_the_way = {summary, "report.html"}.intersection(names) if videos in names else names
-    if in_the_way:
-        raise RequestError(f"{location} holds other files, such as {min(in_the_way)}. Choose another --output-dir.")
+
+    def is_ours(names: list[str]) -> bool:
+        is_finished = read_json_object(location, summary_file).keys() >= _SUMMARY_FIELDS
+        return is_finished or (store_name in names and summary_file not in names and "report.html" not in names)
+
+    Storage(location).check_is_ours(command, is_ours)
 
 
 def write_scores(location: str, scores: dict[str, Any]) -> None:
     storage = Storage(location)
     storage.write(SCORES_FILE, json.dumps(scores, indent=2).encode())
-    storage.delete(_PLANNED)
+    storage.delete(_PLAN_FILE)
 
 
 def video_digest(storage: Storage, name: str) -> str:
@@ -72,12 +68,12 @@ def video_digest(storage: Storage, name: str) -> str:
 
 @contextmanager
 def refusing_unwritable(location: str) -> Iterator[None]:
-    """Turn a failure to write to the output folder into a refusal."""
+    """Turn a failure to write to the output folder into a `RequestError`."""
     try:
         yield
     except storage_errors() as error:
         raise RequestError(
-            f"Cannot write to {location} ({describe_error(error)}). Choose a folder that you can write to as --output-dir."
+            f"Cannot write to {location} ({describe_error(error)}). Choose a writable folder as --output-dir."
         ) from None
 
 
@@ -86,18 +82,19 @@ def _video_names(cases: Sequence[Case]) -> list[str]:
     return names + [f"video_{case.number}_beside_reference.mp4" for case in cases if case.reference or case.rollout]
 
 
-def _check_free(folder: str, planned: list[str], own: set[str], inputs: set[str]) -> None:
-    foreign = set(Storage(folder).children()) - own
-    if planned and (taken := foreign.intersection([*planned, SCORES_FILE])):
+def _check_free(folder: str, planned: list[str], our_files: set[str], inputs: set[str]) -> None:
+    """Refuse to overwrite a file that is not ours, or to remove an earlier video that is now an input."""
+    conflicts = {*planned, SCORES_FILE}.intersection(Storage(folder).children()) - our_files
+    if planned and conflicts:
         raise RequestError(
-            f"{join(folder, min(taken))} was not written by fvflow, and is never overwritten. "
+            f"{join(folder, min(conflicts))} was not written by fvflow, and is never overwritten. "
             "Choose another --output-dir."
         )
-    if needed := inputs.intersection(join(folder, name) for name in own):
+    if needed := inputs.intersection(join(folder, name) for name in our_files):
         raise RequestError(f"{min(needed)} is a reference, and would be replaced. Choose another --output-dir.")
 
 
-def _own_files(storage: Storage) -> set[str]:
+def _files_of_earlier_validation(storage: Storage) -> set[str]:
     """Name the files that an earlier validation wrote here, and that nobody has replaced since."""
     present = set(storage.children())
     scores = _read_json(storage, SCORES_FILE) if SCORES_FILE in present else None
@@ -105,12 +102,12 @@ def _own_files(storage: Storage) -> set[str]:
     if is_finished:
         assert isinstance(scores, dict)
         videos = {name for video in scores["videos"] for name in _unchanged_files(storage, video, present)}
-    elif _PLANNED in present:
-        videos = set(_read_json(storage, _PLANNED) or ())
+    elif _PLAN_FILE in present:
+        videos = set(_read_json(storage, _PLAN_FILE) or ())
     else:  # an unfinished validation of an earlier release has only its empty scores
         videos = present if scores == {} else set()
-    records = {_PLANNED, SCORES_FILE} if is_finished or scores == {} else {_PLANNED}
-    return present & {*filter(_VIDEO.fullmatch, videos), *records}
+    records = {_PLAN_FILE, SCORES_FILE} if is_finished or scores == {} else {_PLAN_FILE}
+    return present & {*filter(_VIDEO_NAME.fullmatch, videos), *records}
 
 
 def _unchanged_files(storage: Storage, video: dict[str, Any], present: set[str]) -> list[str]:

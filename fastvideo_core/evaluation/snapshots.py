@@ -1,4 +1,4 @@
-"""What a training run's folder holds for a comparison: its snapshots, and the rows that it did and did not learn."""
+"""Opens a training run for `fvflow compare`: its base model, its snapshots, and its trained and held-out rows."""
 
 import logging
 from contextlib import suppress
@@ -24,7 +24,8 @@ from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_ROWS, _TRAINED_ROWS = 32, 256
+_MAX_HELD_OUT_ROWS = 32
+_MAX_TRAINED_ROWS = 256
 
 Exports = dict[int, tuple[str, ExportMetadata]]  # by step, each one's location and metadata
 
@@ -38,7 +39,7 @@ class TrainedRun:
     expert: str | None  # if only one of a model's two was trained
     base: Model  # with the metadata of the newest snapshot
     snapshots: dict[int, Model]  # by step
-    places: dict[int, list[str]]  # their folders, of which a pair has two
+    snapshot_folders: dict[int, list[str]]  # by step; a pair has two for each
     held_out: list[DatasetRow]
     trained: list[DatasetRow]  # a few hundred at the most
 
@@ -50,34 +51,40 @@ class TrainedRun:
     def model(self, step: int, strength: float = 1.0) -> Model:
         """Return a snapshot with its LoRAs at this strength. Step 0 is the base model."""
         model = self.snapshots[step] if step else self.base
-        return replace(model, loras=tuple(replace(each, strength=strength) for each in model.loras))
+        return replace(model, loras=tuple(replace(lora, strength=strength) for lora in model.loras))
 
 
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
+    """Open a training run, a pair of runs, or a pipeline's run. `base_model` is where a moved base model is now."""
     names = Storage(location).children()
     if SETTINGS not in names and "train" in names:
         return open_run(join(location, "train"), cache, base_model)
-    folders = [RunFolder(location)] if SETTINGS in names else [RunFolder(join(location, each)) for each in EXPERTS]
-    if not (stored := folders[0].read_json(SETTINGS)):
+    folders = [RunFolder(location)] if SETTINGS in names else [RunFolder(join(location, name)) for name in EXPERTS]
+    stored = folders[0].read_json(SETTINGS)
+    if not stored:
         raise RequestError(f"{location} is no training run. Give the --output-dir of `fvflow train` or `fvflow run`.")
-    known = stored.keys() & TrainSettings.extended_for(stored).model_fields
-    settings = TrainSettings.parse({name: stored[name] for name in known})
+    field_names = stored.keys() & TrainSettings.extended_for(stored).model_fields
+    settings = TrainSettings.parse({name: stored[name] for name in field_names})
     if settings.method.makes_student:
         raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
     check_pair_matches(location)
-    exports = [_exports(folder) for folder in folders]
-    if not (steps := sorted(set.intersection(*map(set, exports)))):
+    exports = [_exports_by_step(folder) for folder in folders]
+    steps = sorted(set.intersection(*map(set, exports)))
+    if not steps:
+        scope = " of both experts" if len(folders) > 1 else ""
         raise RequestError(
-            f"{location} has no snapshot yet{' of both experts' * (len(folders) > 1)}. Compare it when it has got "
+            f"{location} has no snapshot yet{scope}. Compare it when it has got "
             "further, or train with a smaller --snapshot-steps."
         )
     # Each expert's origins open the base model, since each knows only its own transformer.
-    origins = [Origins(*each[steps[-1]], cache) for each in exports]
+    origins = [Origins(*by_step[steps[-1]], cache) for by_step in exports]
     base = origins[0].base("give --model-path", base_model)
     for other in origins[1:]:
         other.base("give --model-path", base.name)
     base = replace(base, metadata=origins[0].metadata_with_dataset())
-    places = {step: [each[step][0] for each in exports] for step in _on_one_base(steps, exports, cache)}
+    snapshot_folders = {
+        step: [by_step[step][0] for by_step in exports] for step in _steps_on_current_base(steps, exports, cache)
+    }
 
     def snapshot(folders: list[str]) -> Model:
         if not settings.lora_training:
@@ -85,35 +92,43 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
         loras = [lora for folder in folders for lora in loras_of(repository_of(folder, cache), cache)]
         return replace(base, loras=tuple(loras))
 
-    snapshots = {step: snapshot(folders) for step, folders in places.items()}
+    snapshots = {step: snapshot(folders) for step, folders in snapshot_folders.items()}
     expert = settings.expert if len(folders) == 1 else None
-    return TrainedRun(location, settings, expert, base, snapshots, places, *_rows(folders, settings, cache))
+    held_out, trained = _sample_rows(folders, settings, cache)
+    return TrainedRun(location, settings, expert, base, snapshots, snapshot_folders, held_out, trained)
 
 
-def _exports(folder: RunFolder) -> Exports:
-    """A step's own folder outranks export/, which a longer run will replace."""
-    found = {name: folder.export_metadata(name) for name in sorted(folder.exports())}
-    return {each.steps: (folder.location(name), each) for name, each in found.items() if each.steps is not None}
+def _exports_by_step(folder: RunFolder) -> Exports:
+    """List a run's exports. A step's own folder is preferred to export/, which a longer run will replace."""
+    by_name = {name: folder.export_metadata(name) for name in sorted(folder.exports())}
+    return {
+        metadata.steps: (folder.location(name), metadata)
+        for name, metadata in by_name.items()
+        if metadata.steps is not None
+    }
 
 
-def _on_one_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:
+def _steps_on_current_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:
     """Leave out the snapshots from before `--on-change continue` gave the run another base model."""
-    bases = {step: [Origins(*each[step], cache).base_weights for each in exports] for step in steps}
+    bases = {step: [Origins(*by_step[step], cache).base_weights for by_step in exports] for step in steps}
     if others := [step for step in steps if bases[step] != bases[steps[-1]]]:
         log.warning("The snapshots up to step %d were trained on another base model, and are left out.", others[-1])
     return [step for step in steps if step not in others]
 
 
-def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tuple[list[DatasetRow], list[DatasetRow]]:
+def _sample_rows(
+    folders: list[RunFolder], settings: TrainSettings, cache: Cache
+) -> tuple[list[DatasetRow], list[DatasetRow]]:
     """Return the held-out rows and some that were trained on, as far as they are still there."""
     beginning = folders[0].read_json(BEGINNING) or {}
     versions = dict(enumerate(beginning.get("dataset_versions", ())))
     keys = dict(enumerate(key for key, _ in beginning.get("identity", {}).get("data", ())))
-    locations, datasets = [], []
+    locations = []
+    datasets = []
     try:
         for number, (recorded, _) in enumerate(settings.datasets):
             places = [relocate_with_run(recorded, settings.output_dir, folders[0].storage.root), recorded]
-            location, dataset = _found(places, versions.get(number), keys.get(number))
+            location, dataset = _find_dataset(places, versions.get(number), keys.get(number))
             locations.append(location)
             datasets.append(dataset)
     except RequestError as error:
@@ -128,20 +143,20 @@ def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tu
         for position, id in enumerate(dataset.ids()):
             rows = held_out if (source, position) in unseen else trained
             rows.append(DatasetRow(location, version, position, key_of(content, id)))
-    return list(evenly_spaced(held_out, _HELD_OUT_ROWS)), list(evenly_spaced(trained, _TRAINED_ROWS))
+    return list(evenly_spaced(held_out, _MAX_HELD_OUT_ROWS)), list(evenly_spaced(trained, _MAX_TRAINED_ROWS))
 
 
-def _found(places: list[str], version: int | None, key: str | None) -> tuple[str, Dataset]:
-    """Open the place that has the run's rows, or else the last, which is where they were."""
+def _find_dataset(places: list[str], version: int | None, key: str | None) -> tuple[str, Dataset]:
+    """Open the location that has the run's rows, or else the last one, which the run recorded."""
     for place in places[:-1]:
         with suppress(RequestError):
-            dataset = _opened(place, version)
+            dataset = _open_version(place, version)
             if dataset.content_key() == key:
                 return place, dataset
-    return places[-1], _opened(places[-1], version)
+    return places[-1], _open_version(places[-1], version)
 
 
-def _opened(location: str, version: int | None) -> Dataset:
+def _open_version(location: str, version: int | None) -> Dataset:
     with suppress(RequestError):  # `gc` has removed that version
         return open_dataset(location, version=version)
     return open_dataset(location)

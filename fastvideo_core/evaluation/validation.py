@@ -1,4 +1,4 @@
-"""`fvflow validate`: a video for each case, scored against its reference, and a gate on the mean SSIM."""
+"""`fvflow validate`: generates videos, scores each against its reference, and gates on the mean SSIM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.output_folders import HIDDEN_STORE, claim_folder, video_digest, write_scores
+from fastvideo_core.evaluation.output_folders import BASE_FOLDER, HIDDEN_STORE, claim_folder, video_digest, write_scores
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
@@ -20,7 +20,7 @@ from fastvideo_core.sampling.row_checks import check_student_settings, trigger_w
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_settings import ValidationSettings
-from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_reference, key_of_video
+from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore, key_of_reference, key_of_video
 
 if TYPE_CHECKING:
     from fastvideo_core.sampling.video_worker import VideoWorker
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ValidationPlan:
-    """The videos of a model, and any of the model that it was trained from."""
+    """The videos to generate with a model and, for comparison, with the model that it was trained from."""
 
     settings: ValidationSettings
     store: VideoStore
     requests: list[VideoRequest]
     base_requests: list[VideoRequest]
-    pending: list[VideoRequest]  # of both
+    pending: list[VideoRequest]  # the requests of both lists that still need work
 
 
 def validate_model(settings: ValidationSettings, executor: Executor) -> ValidationSummary:
@@ -64,12 +64,12 @@ def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPla
 
 def _requests(settings: ValidationSettings, model: Model, cases: Sequence[Case], label: str) -> list[VideoRequest]:
     weights = model.weights_key()
-
-    def request(case: Case) -> VideoRequest:
+    requests = []
+    for case in cases:
         key = key_of_video(settings, model, weights, case)
-        return VideoRequest(key, f"{label} {case.number}", settings, model, case, key_of_reference(settings, case))
-
-    return [request(case) for case in cases]
+        reference_key = key_of_reference(settings, case)
+        requests.append(VideoRequest(key, f"{label} {case.number}", settings, model, case, reference_key))
+    return requests
 
 
 def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequence[Case]) -> list[VideoRequest]:
@@ -101,7 +101,9 @@ def score_videos(plan: ValidationPlan, pool: Pool["VideoWorker"]) -> tuple[list[
     results = dict[str, VideoResult]()
 
     def publish(request: VideoRequest) -> None:
-        folder = join(plan.settings.output_dir, "base") if request.label in base_labels else plan.settings.output_dir
+        folder = (
+            join(plan.settings.output_dir, BASE_FOLDER) if request.label in base_labels else plan.settings.output_dir
+        )
         results[request.label] = _copy_from_store(plan.store, request, folder)
 
     make_videos(pool, plan.pending, "validate", publish)
@@ -113,7 +115,7 @@ def score_videos(plan: ValidationPlan, pool: Pool["VideoWorker"]) -> tuple[list[
 
 
 def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> VideoResult:
-    """Give a stored video its name in the folder, and describe it."""
+    """Copy a stored video into the output folder under its case's number, and return its result."""
     stem = f"video_{request.case.number}"
     copies = {"video": (store.mp4(request), f"{stem}.mp4")}
     if beside_reference := store.mp4_beside_reference(request):
@@ -124,8 +126,7 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
         storage.write(name, store.storage.read(name_of(source)))
         fields[field] = join(folder, name)
         fields["sha256"][name] = video_digest(storage, name)
-    record = store.record(request)
-    assert record is not None
+    record = store.record(request) or VideoRecord()
     values = store.values(request, record)
     if store.chosen:
         fields["metrics"] = video_metrics(values, store.chosen)
@@ -133,18 +134,16 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
 
 
 def finish_validation(
-    settings: ValidationSettings, videos: Sequence[VideoResult], of_the_base: Sequence[VideoResult] = ()
+    settings: ValidationSettings, videos: Sequence[VideoResult], base_videos: Sequence[VideoResult] = ()
 ) -> ValidationSummary:
-    """Judge the videos and write ssim.json, whether or not the gate passes."""
-    base = gate_videos(of_the_base, None)
-    if of_the_base:
-        write_scores(join(settings.output_dir, "base"), base.model_dump())
-    scores = {name_of(each.video): {"base_ssim_mean": each.ssim_mean} for each in of_the_base}
-    judged = gate_videos(
-        [each.model_copy(update=scores.get(name_of(each.video))) for each in videos], settings.min_ssim
-    )
+    """Apply the gate and write ssim.json, whether or not the gate passes."""
+    base = gate_videos(base_videos, None)
+    if base_videos:
+        write_scores(join(settings.output_dir, BASE_FOLDER), base.model_dump())
+    base_scores = {name_of(video.video): {"base_ssim_mean": video.ssim_mean} for video in base_videos}
+    videos = [video.model_copy(update=base_scores.get(name_of(video.video))) for video in videos]
     summary = ValidationSummary(
-        **dict(judged),
+        **dict(gate_videos(videos, settings.min_ssim)),
         output_dir=settings.output_dir,
         base_ssim_mean=base.ssim_mean,
         metrics=mean_metrics(video.metrics or {} for video in videos),

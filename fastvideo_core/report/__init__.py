@@ -1,1 +1,1 @@
-"""report.html: one self-contained page about a dataset, a training run, a validation or the nightly history."""
+"""Writes report.html, a self-contained page about a dataset, a training run, an evaluation or the nightly history."""

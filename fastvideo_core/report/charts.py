@@ -1,4 +1,4 @@
-"""Charts as SVG data URIs, in colours that suit a light page and a dark one."""
+"""Draws the report's charts as SVG data URIs, in colours that suit both a light and a dark page."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +16,8 @@ from fastvideo_core.media.encoding import data_uri
 Series = tuple[Sequence[float], Sequence[float]]
 
 _GREY = "#848c99"
-_DOTS_UP_TO = 40
-_LEAST_ON_LOG = 0.01
+_MAX_MARKED_POINTS = 40
+_LOG_AXIS_FLOOR = 0.01
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=["#5b6cf0", "#e8912d", "#1fa97f", "#d6568f", "#3aa6d0", "#9a6bdc"]),
     "axes.grid": True,
@@ -49,7 +49,7 @@ def lines(
     output = io.BytesIO()
     with _axes(output, size, x_label) as axes:
         for label, (x, y) in series.items():
-            axes.plot(x, y, label=label, linewidth=1.6, marker="o" if len(x) <= _DOTS_UP_TO else "")
+            axes.plot(x, y, label=label, linewidth=1.6, marker="o" if len(x) <= _MAX_MARKED_POINTS else "")
         values = [value for _, y in series.values() for value in y]
         if log and 0 < 30 * min(values) < max(values):
             axes.set_yscale("log")
@@ -68,28 +68,31 @@ def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
     output = io.BytesIO()
     with _axes(output, (5.4, 2.4), "channel") as axes:
         axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)
-        axes.errorbar(range(len(means)), means, [max(0, each) ** 0.5 for each in variances], fmt="o", markersize=5)
+        axes.errorbar(
+            range(len(means)), means, [max(0, variance) ** 0.5 for variance in variances], fmt="o", markersize=5
+        )
     return data_uri("image/svg+xml", output.getvalue())
 
 
-def histogram(kept: Sequence[float], dropped: Sequence[float], marks: Sequence[float], *, log: bool) -> str:
+def histogram(kept: Sequence[float], dropped: Sequence[float], thresholds: Sequence[float], *, log: bool) -> str:
     """Draw the counts of kept and dropped clips, with a line at each threshold."""
-    output, floor = io.BytesIO(), _LEAST_ON_LOG if log else -np.inf
-    values = [np.maximum(each, floor) for each in (kept, dropped)]
-    spanned = np.concatenate([*values, np.maximum(marks, floor)])
-    edges = np.histogram_bin_edges(np.log10(spanned) if log else spanned, 40)
+    output = io.BytesIO()
+    floor = _LOG_AXIS_FLOOR if log else -np.inf
+    values = [np.maximum(group, floor) for group in (kept, dropped)]
+    all_values = np.concatenate([*values, np.maximum(thresholds, floor)])
+    edges = np.histogram_bin_edges(np.log10(all_values) if log else all_values, 40)
+    if log:
+        edges = 10**edges * np.linspace(0.999, 1.001, 41)  # widened, so that rounding loses no value at either end
     with _axes(output, (5.4, 2.0), "") as axes:
-        axes.hist(
-            values, 10**edges * np.linspace(0.999, 1.001, 41) if log else edges, stacked=True, label=["kept", "dropped"]
-        )
+        axes.hist(values, edges, stacked=True, label=["kept", "dropped"])
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_locator(MaxNLocator(8))
         if log:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
-        for mark in marks:
-            axes.axvline(max(mark, floor), color="#d6568f", linestyle="--", label=f"threshold {mark:g}")
+        for threshold in thresholds:
+            axes.axvline(max(threshold, floor), color="#d6568f", linestyle="--", label=f"threshold {threshold:g}")
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
     return data_uri("image/svg+xml", output.getvalue())
 

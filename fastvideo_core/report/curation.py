@@ -1,4 +1,4 @@
-"""The contact sheet of a curation."""
+"""Gathers the values for the report's section on a curation: a contact sheet of its clips, and score histograms."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,39 +16,44 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 
 _CLIPS_ON_A_PAGE = 240
-_FIRST_OF_A_GROUP = 12
-_MOST_PAGES = 100  # of each group
+_CLIPS_ON_MAIN_PAGE = 12  # of each group that has further pages
+_MAX_PAGES = 100  # of each group
 
 
 def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    """Show the table as it is now, edits included. A long one goes on in `pages`, made one at a time."""
-    record = (stored := StoredTable(folder := CurationFolder(location))).record
-    if (table := folder.table()) is None:
+    """Group the table's clips by verdict, edits included. Long groups continue in `pages`, which are made lazily."""
+    folder = CurationFolder(location)
+    stored = StoredTable(folder)
+    record = stored.record
+    table = folder.table()
+    if table is None:
         raise RequestError(f"{location} has no {TABLE} yet. Run `fvflow curate` to its end.")
     rows = stored.rows(table)
-    clips, groups, previews = [row.clip for row in rows], defaultdict[str, list[CuratedClip]](list), Previews(folder)
-    by_id = {each.id: each for each in clips}
+    clips = [row.clip for row in rows]
+    groups = defaultdict[str, list[CuratedClip]](list)
+    previews = Previews(folder)
+    by_id = {clip.id: clip for clip in clips}
     for clip in clips:
         groups[clip.reason or "kept"].append(clip)
 
     def cards(shown: list[CuratedClip]) -> list[list[tuple[CuratedClip, str | None]]]:
-        """Give each clip its preview, and a copy the clip that is kept for it."""
-        sets = [[each, *filter(None, [by_id.get(each.duplicate_of) if not each.keep else None])] for each in shown]
-        return concurrently(lambda each: [(clip, previews.of(clip)) for clip in each], sets, 4)
+        """Pair each clip with its preview. A dropped duplicate is followed by the clip that was kept in its place."""
+        sets = []
+        for clip in shown:
+            original = None if clip.keep else by_id.get(clip.duplicate_of)
+            sets.append([clip, original] if original else [clip])
+        return concurrently(lambda members: [(clip, previews.of(clip)) for clip in members], sets, 4)
 
-    is_long, sheets = len(clips) > _CLIPS_ON_A_PAGE, list[dict[str, Any]]()
+    is_long = len(clips) > _CLIPS_ON_A_PAGE
+    sheets = list[dict[str, Any]]()
     for number, name in enumerate(sorted(groups, key=lambda name: (name != "kept", -len(groups[name]), name)), 1):
-        batches = (
-            list(in_batches(groups[name], _CLIPS_ON_A_PAGE))[:_MOST_PAGES]
-            if is_long and len(groups[name]) > _FIRST_OF_A_GROUP
-            else []
-        )
-        pages = {f"{number}-{at}.html": batch for at, batch in enumerate(batches, 1)}
-        first = groups[name][:_FIRST_OF_A_GROUP] if pages else groups[name]
-        unshown = len(groups[name]) - sum(map(len, batches)) if pages else 0
-        sheets.append(
-            {"name": name, "count": len(groups[name]), "cards": cards(first), "pages": pages, "unshown": unshown}
-        )
+        group = groups[name]
+        has_pages = is_long and len(group) > _CLIPS_ON_MAIN_PAGE
+        batches = list(in_batches(group, _CLIPS_ON_A_PAGE))[:_MAX_PAGES] if has_pages else []
+        pages = {f"{number}-{page}.html": batch for page, batch in enumerate(batches, 1)}
+        first = group[:_CLIPS_ON_MAIN_PAGE] if has_pages else group
+        unshown = len(group) - sum(map(len, batches)) if has_pages else 0
+        sheets.append({"name": name, "count": len(group), "cards": cards(first), "pages": pages, "unshown": unshown})
 
     def further_pages() -> Iterator[tuple[str, dict[str, Any]]]:
         for sheet in sheets:
@@ -56,11 +61,11 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
     kept = groups.get("kept", [])
     return {
-        "videos": len({each.file_name for each in clips}),
+        "videos": len({clip.file_name for clip in clips}),
         "clips": len(clips),
         "kept": len(kept),
-        "kept_seconds": sum(each.known_seconds for each in kept),
-        "edited": sum(bool(each.edits) for each in clips),
+        "kept_seconds": sum(clip.known_seconds for clip in kept),
+        "edited": sum(bool(clip.edits) for clip in clips),
         "is_complete": record.is_final and "failed" not in groups,
         "warnings": record.summary.get("warnings", []),
         "histograms": _histograms(clips, record.settings),
@@ -71,22 +76,19 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _histograms(clips: list[CuratedClip], settings: dict[str, Any]) -> dict[str, str]:
-    choice = ClipFilterSettings.parse(
-        {name: settings[name] for name in settings.keys() & ClipFilterSettings.model_fields}
-    )
-    drawn = {}
-    for name, bounds in {"seconds": (choice.min_seconds, None), **choice.bounds}.items():
-        scored = [
-            (each.keep, each.range and each.range.seconds if name == "seconds" else each.scores.get(name))
-            for each in clips
-            if each.scores
-        ]
-        kept, dropped = (
-            [value for keep, value in scored if keep == wanted and value is not None] for wanted in (True, False)
-        )
+    """Chart the clips' lengths and each of their scores, with the thresholds that they were filtered by."""
+    names = settings.keys() & ClipFilterSettings.model_fields
+    filters = ClipFilterSettings.parse({name: settings[name] for name in names})
+    histograms = {}
+    for name, bounds in {"seconds": (filters.min_seconds, None), **filters.bounds}.items():
+        kept: list[float] = []
+        dropped: list[float] = []
+        for clip in clips:
+            value = clip.range.seconds if name == "seconds" and clip.range else clip.scores.get(name)
+            if clip.scores and value is not None:
+                (kept if clip.keep else dropped).append(value)
         if kept or dropped:
-            marks = [each for each in bounds if each is not None]
-            drawn[name.capitalize()] = charts.histogram(
-                kept, dropped, marks, log=name in ("seconds", "motion", "sharpness")
-            )
-    return drawn
+            thresholds = [bound for bound in bounds if bound is not None]
+            is_log = name in ("seconds", "motion", "sharpness")
+            histograms[name.capitalize()] = charts.histogram(kept, dropped, thresholds, log=is_log)
+    return histograms

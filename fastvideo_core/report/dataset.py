@@ -1,4 +1,4 @@
-"""What the report says about a dataset. Only the manifest, the verdicts and a few rows are read."""
+"""Gathers the values for the report's section on a dataset. It reads only the manifest, the verdicts and a few rows."""
 
 import bisect
 import itertools
@@ -33,15 +33,22 @@ from fastvideo_core.sampling.results import Preview
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
-    manifest, status = mark_missing_or_resized(storage, existing_manifest(storage)), dataset_status(location)
-    warnings, previews, examples = list(status.warnings), [], {}
-    if (statistics := manifest.latent_statistics) and (warning := latent_statistics_warning(statistics)):
+    manifest = mark_missing_or_resized(storage, existing_manifest(storage))
+    status = dataset_status(location)
+    warnings = list(status.warnings)
+    previews = []
+    examples = {}
+    statistics = manifest.latent_statistics
+    warning = latent_statistics_warning(statistics) if statistics else None
+    if warning:
         warnings.append(warning)
     try:
-        examples = _examples(storage, manifest)
+        verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []
+        examples = first_of_each_kind(verdicts, lambda verdict: verdict["reason"], MAX_FILES_LISTED)
     except DamagedMetadataError as error:
         warnings.append(f"The samples that were left out cannot be listed: {error}.")
-    if manifest.request and (places := _places(manifest, settings.previews * settings.decodes_rows)):
+    places = _choose_rows(manifest, settings.previews if settings.decodes_rows else 0)
+    if manifest.request and places:
         try:
             previews = _previews(storage, manifest.request, places, settings.preview_frames)
         except (FvflowError, OSError) as error:
@@ -56,23 +63,18 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     }
 
 
-def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
-    verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []
-    return first_of_each_kind(verdicts, lambda verdict: verdict["reason"], MAX_FILES_LISTED)
-
-
-def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
+def _choose_rows(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
     """Choose rows from all over the dataset, each as its shard and its position there."""
     shards = [shard for shard in manifest.files.values() if not shard.is_validation and shard.state != "damaged"]
     starts = [0, *itertools.accumulate(shard.rows for shard in shards)]
-    found = ((bisect.bisect_right(starts, row) - 1, row) for row in evenly_spaced(range(starts[-1]), count))
-    return [(shards[at], row - starts[at]) for at, row in found]
+    located = ((bisect.bisect_right(starts, row) - 1, row) for row in evenly_spaced(range(starts[-1]), count))
+    return [(shards[index], row - starts[index]) for index, row in located]
 
 
 def _previews(
-    storage: Storage, request: StoredRequest, places: list[tuple[Shard, int]], most_frames: int
+    storage: Storage, request: StoredRequest, places: list[tuple[Shard, int]], max_frames: int
 ) -> list[Preview]:
-    """Its imports take seconds, which a report without previews is spared."""
+    """Decode the chosen rows. The imports are local because they take seconds, and many reports need none."""
     from fastvideo_core.dataset.parquet import ParquetRows
 
     @with_backoff
@@ -96,25 +98,24 @@ def _previews(
 
     settings = ScreeningSettings.stored(request.settings)
     model = open_model(settings.model_path, settings.cache)
-    samples = _samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
+    samples = _source_samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
     keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in places]
     with closing(ClipReader(settings.cache, settings.decode_timeout, 0)) as clips:
         previewer = Previewer(model.family.vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
         return [
-            previewer.preview(row, samples.get(row["id"]), key, most_frames)
-            for row, key in zip(rows, keys, strict=True)
+            previewer.preview(row, samples.get(row["id"]), key, max_frames) for row, key in zip(rows, keys, strict=True)
         ]
 
 
-def _samples(settings: ScreeningSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
-    """Return, by id, what the input makes of these files now. No other file is opened."""
+def _source_samples(settings: ScreeningSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
+    """Return, by id, the samples that these input files give now. No other file is opened."""
     if not file_names:
         return {}
     try:
         settings = settings.model_copy(update={"keep_columns": ()})
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
-        facts = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=settings.decode_timeout, retries=0)
+        file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
-        return {sample.id: sample for sample in screen(entries, settings, framing, facts).samples}
+        return {sample.id: sample for sample in screen(entries, settings, framing, file_info).samples}
     except (FvflowError, OSError):  # each preview says that its source is missing
         return {}

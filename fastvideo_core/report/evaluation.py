@@ -1,4 +1,4 @@
-"""What the report says about a validation, a comparison of snapshots, and a student beside its teacher."""
+"""Gathers the values for the report's sections on `fvflow validate`, `compare` and `judge`."""
 
 import json
 import math
@@ -28,7 +28,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.results import Preview, ScoredVideo
 from fastvideo_core.sampling.video_store import read_video_record
 
-_SEEDS = 2  # of each prompt, so that a lack of diversity shows
+_SEEDS_SHOWN = 2  # of each prompt, so that a lack of diversity shows
 
 
 class StoredScores(BaseModel):
@@ -64,7 +64,7 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
     summary = ComparisonSummary.model_validate(stored)
 
     def preview(cell: GridCell) -> str | None:
-        """The folder may have been moved since, or the store may lie outside it."""
+        """Look in the folder's own store, which may have been moved, and then where the video was recorded."""
         for store in (join(location, COMPARISON_STORE), parent(cell.video)):
             if record := read_video_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
                 return record.values.get("preview:1")
@@ -90,17 +90,17 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
     summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT_FILE)))
 
     def preview(video: str) -> str | None:
-        """The folder may have been moved since, or the store may lie outside it."""
+        """Look in the folder's own store, which may have been moved, and then where the video was recorded."""
         for store in (Storage(join(location, JUDGEMENT_STORE)), Storage(parent(video))):
             if store.size(name_of(video)):
                 return PreviewVideo.from_mp4(store.read(name_of(video))).video()
         return None
 
     rows = []
-    for prompt in evenly_spaced(range(len(summary.prompts)), math.ceil(settings.previews / _SEEDS)):
+    for prompt in evenly_spaced(range(len(summary.prompts)), math.ceil(settings.previews / _SEEDS_SHOWN)):
         seeds = [
             {name: preview(scores.videos[prompt][seed]) for name, scores in summary.scores.items()}
-            for seed in range(_SEEDS)
+            for seed in range(_SEEDS_SHOWN)
         ]
         rows.append({"prompt": summary.prompts[prompt], "seeds": seeds})
     return dict(summary, rows=rows, metrics=list(summary.scores["student"].metrics))
@@ -117,8 +117,8 @@ def _loss_charts(summary: ComparisonSummary) -> dict[str, str]:
         for level, sigma in enumerate(summary.sigmas)
     }
     return {
-        "Held-out loss": _by_step({"": (steps, means)}),
-        "Held-out loss by noise level, relative to the base model's": _by_step(relative),
+        "Held-out loss": _chart_by_step({"": (steps, means)}),
+        "Held-out loss by noise level, relative to the base model's": _chart_by_step(relative),
     }
 
 
@@ -127,11 +127,13 @@ def _metric_charts(summary: ComparisonSummary) -> dict[str, str]:
     for step, means in summary.metrics.items():
         for name, mean in means.items():
             by_name[name][step] = mean
-    return {f"Mean {name}": _by_step({"": (list(means), list(means.values()))}) for name, means in by_name.items()}
+    return {
+        f"Mean {name}": _chart_by_step({"": (list(means), list(means.values()))}) for name, means in by_name.items()
+    }
 
 
-def _by_step(series: Mapping[str, charts.Series]) -> str:
-    """Real losses differ by a few percent, which an axis from 0 would hide."""
+def _chart_by_step(series: Mapping[str, charts.Series]) -> str:
+    """Chart values by step, on an axis fitted to them. Losses differ by a few percent, which an axis from 0 hides."""
     values = [value for _, line in series.values() for value in line]
     margin = 0.1 * (max(values) - min(values)) or 0.01
     return charts.lines(series, "step", span=(min(values) - margin, max(values) + margin))

@@ -1,4 +1,4 @@
-"""What the report says about the nightly's history."""
+"""Gathers the values for the report's section on the nightly regression test: its history, charts and videos."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -14,13 +14,13 @@ from fastvideo_core.report.evaluation import StoredScores
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.results import Preview
 
-_RUNS = 90
-_POINTS = 100
+_MAX_RUNS = 90
+_MAX_CHART_POINTS = 100
 
 
 def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     folder = NightlyFolder(location)
-    results = folder.history(_RUNS)
+    results = folder.history(_MAX_RUNS)
     if not results:
         return {"results": []}
     latest = results[-1]
@@ -34,35 +34,34 @@ def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _loss_curves(folder: NightlyFolder, latest: NightlyResult) -> dict[str, str]:
+    """Chart each case's loss in the latest run and in its baseline."""
     if latest.evidence is None:
         return {}
-    compared = {"this run": latest.evidence}
-    if latest.baseline and (baseline := folder.result(latest.baseline)) and baseline.evidence:
-        compared["baseline"] = baseline.evidence
-    drawn = {}
-    for name in (name for name, case in latest.evidence.cases.items() if case.loss):
-        cases = {label: each.cases[name] for label, each in compared.items() if name in each.cases}
-        series = {
-            label: (bin_means(range(1, case.steps + 1), min(_POINTS, len(case.loss))), bin_means(case.loss, _POINTS))
-            for label, case in cases.items()
-            if case.loss
-        }
-        drawn[f"Loss of {name}"] = charts.lines(series, "step", log=True)
-    return drawn
+    baseline = folder.result(latest.baseline) if latest.baseline else None
+    baseline_cases = baseline.evidence.cases if baseline and baseline.evidence else {}
+    curves = {}
+    for name, latest_case in latest.evidence.cases.items():
+        series = {}
+        for label, case in (("this run", latest_case), ("baseline", baseline_cases.get(name))):
+            if case and case.loss:
+                steps = bin_means(range(1, case.steps + 1), min(_MAX_CHART_POINTS, len(case.loss)))
+                series[label] = (steps, bin_means(case.loss, _MAX_CHART_POINTS))
+        if latest_case.loss:
+            curves[f"Loss of {name}"] = charts.lines(series, "step", log=True)
+    return curves
 
 
 def _trends(results: list[NightlyResult]) -> dict[str, str]:
     """Chart the runs that had the newest one's device, precision and attention backend."""
-    measured = [(number - len(results), each.evidence) for number, each in enumerate(results, 1) if each.evidence]
+    measured = [(number - len(results), run.evidence) for number, run in enumerate(results, 1) if run.evidence]
     trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     for age, evidence in measured:
         if evidence.environment.key != measured[-1][1].environment.key:
             continue
         for name, case in evidence.cases.items():
             values = {"Final loss": case.final_loss, "Mean SSIM against the references": case.ssim_mean}
-            for title, value in (
-                values | {f"Throughput: {unit}": rate for unit, rate in case.throughput.items()}
-            ).items():
+            values |= {f"Throughput: {unit}": rate for unit, rate in case.throughput.items()}
+            for title, value in values.items():
                 if value is not None:
                     trends[title][name][0].append(age)
                     trends[title][name][1].append(value)
@@ -79,5 +78,5 @@ def _videos(folder: NightlyFolder, latest: NightlyResult, settings: ReportSettin
         if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES_FILE}"):
             videos = join(folder.storage.root, folder.work(latest.run), name, "validation")
             shown = StoredScores.read(videos).previews(videos, settings.previews)
-            previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)
+            previews += (replace(preview, file_name=f"{name}/{preview.file_name}") for preview in shown)
     return previews

@@ -1,9 +1,10 @@
-"""Finding what a folder holds, and writing the page about it."""
+"""`fvflow report`: finds the datasets, runs and evaluations in a folder, and renders them as one HTML page."""
 
 import base64
 import hashlib
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
@@ -34,10 +35,10 @@ from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
-_FOLDERS_SEARCHED = 50
-_SECTIONS = 8
+_MAX_FOLDERS_SEARCHED = 50
+_MAX_SECTIONS = 8
 
-# Each kind of folder, with the name in it that tells the kind.
+# For each kind of folder: the file that identifies it, and the function that gathers the values for its template.
 _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
     "nightly": (MARKER_FILE, nightly_section),
     "curation": (RECORD, curation_section),
@@ -62,58 +63,60 @@ class ReportSummary(Summary):
 
 def write_report(location: str, settings: ReportSettings) -> ReportSummary:
     """Write one self-contained page about whatever fvflow left in the folder."""
-    found = _find(location)
+    folders = _find_sections(location)
     file = settings.output_file or join(location, "report.html")
     target = Storage(parent(file))
     _check_ours(target, name_of(file))
     sections = list[dict[str, Any]]()
-    for kind, folder in found:
+    for kind, folder in folders:
         try:
-            sections.append({"kind": kind, "location": folder, "facts": _KINDS[kind][1](folder, settings)})
+            sections.append({"kind": kind, "location": folder, "data": _KINDS[kind][1](folder, settings)})
         except (ValueError, KeyError) as error:
             if isinstance(error, RequestError):
                 raise
             raise RequestError(f"A file of the {kind} in {folder} is damaged ({error!r}). Restore it.") from None
     now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _templates().get_template("page.html")
-    names = {
+    variables = {
         "name": name_of(location),
         "main_page": name_of(file),
         "pages_folder": f"{name_of(file).removesuffix('.html')}-clips",
     }
-    has_grid = not {"comparison", "judgement"}.isdisjoint(dict(found))
-    script = files(__package__).joinpath("templates/player.js").read_text() * has_grid
-    names |= {"script": script, "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}
+    has_grid = any(kind in ("comparison", "judgement") for kind, _ in folders)
+    script = files(__package__).joinpath("templates/player.js").read_text() if has_grid else ""
+    variables["script"] = script
+    variables["script_digest"] = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
-    def write(name: str, shown: list[dict[str, Any]]) -> bytes:
-        text = page.render(location=location, sections=shown, now=now, version=__version__, **names)
+    def write(name: str, page_sections: list[dict[str, Any]]) -> bytes:
+        text = page.render(location=location, sections=page_sections, now=now, version=__version__, **variables)
         data = text.encode(errors="backslashreplace")
         target.write(name, data)
         return data
 
     for number, section in enumerate(sections, 1):
-        for name, facts in section["facts"].get("pages", ()):
-            _check_ours(target, path := f"{names['pages_folder']}/{number}-{name}")
-            write(path, [section | {"kind": "clips", "facts": facts | {"prefix": f"{number}-"}}])
+        for name, page_data in section["data"].get("pages", ()):
+            path = f"{variables['pages_folder']}/{number}-{name}"
+            _check_ours(target, path)
+            write(path, [section | {"kind": "clips", "data": page_data | {"prefix": f"{number}-"}}])
     data = write(name_of(file), sections)
-    return ReportSummary(report=file, bytes=len(data), sections=[kind for kind, _ in found])
+    return ReportSummary(report=file, bytes=len(data), sections=[kind for kind, _ in folders])
 
 
-def _find(location: str) -> list[tuple[str, str]]:
-    """The kind and location of the folder, and of those directly in it, as `fvflow run` leaves them."""
+def _find_sections(location: str) -> list[tuple[str, str]]:
+    """Return (kind, location) for the folder itself and for its subfolders, as `fvflow run` leaves them."""
     folders = {location: _kinds_of(location)}
     if not {"nightly", "dataset", "curation"} & folders[location]:
-        inner = [name for name in Storage(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
-        folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
+        inner = [name for name in Storage(location).children() if not is_clutter(name)][:_MAX_FOLDERS_SEARCHED]
         if "train" in inner:  # which may be a pair of runs
-            folders |= {(run := join(location, "train", each)): _kinds_of(run) for each in EXPERTS}
+            inner += [f"train/{expert}" for expert in EXPERTS]
+        folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
     found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
     if not found:
         raise RequestError(
             f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
             "compare, judge, run, distill or nightly."
         )
-    return found[:_SECTIONS]
+    return found[:_MAX_SECTIONS]
 
 
 def _kinds_of(location: str) -> set[str]:
@@ -122,19 +125,18 @@ def _kinds_of(location: str) -> set[str]:
     has_manifests = RECORDS_FOLDER in names and storage.children(paths.MANIFESTS)  # a training run has that folder too
     if has_manifests or (paths.TRAINING in names and paths.holds_data(storage)):
         names.append(paths.MANIFESTS)
-    names += [RECORD] if RECORDS_FOLDER in names and storage.size(RECORD) else []
+    if RECORDS_FOLDER in names and storage.size(RECORD):
+        names.append(RECORD)
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 
 
 def _check_ours(storage: Storage, name: str) -> None:
+    """Refuse to overwrite a file that is not an earlier report."""
     if storage.size(name) is None:
         return
-    try:
-        with storage.open(name) as stream:
-            if _SIGNATURE in stream.read(1024):
-                return
-    except IsADirectoryError:
-        pass
+    with suppress(IsADirectoryError), storage.open(name) as stream:
+        if _SIGNATURE in stream.read(1024):
+            return
     raise RequestError(
         f"{storage.root}/{name} is not a report of fvflow's, and is never overwritten. Move it away, or name another "
         "file with `fvflow report --output-file`."

@@ -14,16 +14,16 @@ class ReportSettings(Settings):
     main_flags = ("output_file",)
 
     output_file: Location | None = None
-    """Where the page goes. Default: report.html in the folder itself."""
+    """The HTML file to write. Default: report.html in the folder that is reported on."""
     previews: NonNegativeInt = 6
-    """How many rows, and how many generated videos, are shown. At 0 no model is loaded."""
+    """Number of dataset rows, and of generated videos, to show. At 0 no model is loaded."""
     preview_frames: PositiveInt = 33
-    """The most frames that are decoded from a row."""
+    """Maximum number of frames to decode for the preview of a dataset row."""
 
     decodes_rows: ClassVar[bool] = True
 
 
 class ModelFreeReportSettings(ReportSettings):
-    """For a report that a flow's driver writes: it has the generated videos, and no stored rows."""
+    """Settings for a report that a flow's driver writes. It loads no model, so it shows no dataset rows."""
 
     decodes_rows = False

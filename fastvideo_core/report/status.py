@@ -1,4 +1,4 @@
-"""`fvflow status` on whichever folder it is given."""
+"""`fvflow status`: recognises what kind of folder it is given, and returns that folder's status."""
 
 from fastvideo_core.curation.folder import RECORD, CurationStatus, curation_status
 from fastvideo_core.dataset.status import DatasetStatus, dataset_status
@@ -16,11 +16,12 @@ _LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS}, "train": 
 
 
 def folder_status(location: str) -> FolderStatus:
-    """Describe a curation, a dataset or a training run. Of a pipeline's folder, the stage that it has reached."""
-    names = (storage := Storage(location)).children()
+    """Describe a curation, a dataset or a training run. For a pipeline, describe the stage that it has reached."""
+    storage = Storage(location)
+    names = storage.children()
     if SETTINGS in names:
         return training_status(location)
-    if any(each in names and Storage(join(location, each)).size(SETTINGS) for each in EXPERTS):
+    if any(expert in names and Storage(join(location, expert)).size(SETTINGS) for expert in EXPERTS):
         return pair_status(location)
     if RECORDS_FOLDER in names and storage.size(RECORD):
         return curation_status(location)
@@ -30,8 +31,9 @@ def folder_status(location: str) -> FolderStatus:
             return curation
     if "dataset" not in names:
         return dataset_status(location)
-    reached: FolderStatus = dataset_status(join(location, "dataset"))
-    for stage, marks in _LATER_STAGES.items():
-        if reached.state == "complete" and marks & {*Storage(folder := join(location, stage)).children()}:
-            reached = folder_status(folder)
-    return reached
+    status: FolderStatus = dataset_status(join(location, "dataset"))
+    for stage, markers in _LATER_STAGES.items():
+        folder = join(location, stage)
+        if status.state == "complete" and markers.intersection(Storage(folder).children()):
+            status = folder_status(folder)
+    return status

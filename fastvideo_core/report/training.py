@@ -1,4 +1,4 @@
-"""What the report says about a training run."""
+"""Gathers the values for the report's section on a training run: its charts, settings and validation videos."""
 
 import json
 import re
@@ -16,15 +16,16 @@ from fastvideo_core.report.evaluation import StoredScores
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.training.run_folder import SETTINGS, VALIDATION, RunFolder
 
-_POINTS = 300
-_VALIDATIONS = 100
+_MAX_CHART_POINTS = 300
+_MAX_VALIDATIONS = 100
+# By title, the metrics in each chart and their labels.
 _CHARTS = {
     "Loss": {"train_loss": "training", "held_out_loss": "held out"},
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
     "Seconds in a step": {"step_time": ""},
 }
-_STUDENTS_CHARTS = _CHARTS | {
+_DISTILLATION_CHARTS = _CHARTS | {
     "Loss": {"train_loss": "critic", "student_loss": "student", "held_out_loss": "critic, held out"},
     "Gradient norm": {"grad_norm": "critic", "student_grad_norm": "student"},
     "Learning rate": {"learning_rate": "critic", "student_learning_rate": "student"},
@@ -33,23 +34,25 @@ _STUDENTS_CHARTS = _CHARTS | {
 
 def metric_chart(title: str, metrics: Mapping[str, charts.Series]) -> str | None:
     """Draw one of a run's charts, such as "Loss", unless it has no values yet."""
-    labels = (_STUDENTS_CHARTS if "student_loss" in metrics else _CHARTS)[title]
+    labels = (_DISTILLATION_CHARTS if "student_loss" in metrics else _CHARTS)[title]
     series = {label: metrics[name] for name, label in labels.items() if name in metrics}
-    series = {label: (bin_means(x, _POINTS), bin_means(y, _POINTS)) for label, (x, y) in series.items()}
+    series = {
+        label: (bin_means(x, _MAX_CHART_POINTS), bin_means(y, _MAX_CHART_POINTS)) for label, (x, y) in series.items()
+    }
     return charts.lines(series, "step", log=title in ("Loss", "Gradient norm")) if series else None
 
 
 def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
     metrics = RunFolder(location).metrics()
-    drawn = {title: chart for title in _CHARTS if (chart := metric_chart(title, metrics))}
-    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
-    names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
+    all_charts = {title: metric_chart(title, metrics) for title in _CHARTS}
+    matches = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
+    names = [match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
     videos = join(location, VALIDATION)
-    validations = concurrently(lambda name: StoredScores.read(videos, name), evenly_spaced(names, _VALIDATIONS))
-    if ssim := {each.step or 0: each.ssim_mean for each in validations if each.ssim_mean is not None}:
+    validations = concurrently(lambda name: StoredScores.read(videos, name), evenly_spaced(names, _MAX_VALIDATIONS))
+    if ssim := {scores.step or 0: scores.ssim_mean for scores in validations if scores.ssim_mean is not None}:
         curve = list(ssim), list(ssim.values())
-        drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
+        all_charts["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
 
     return {
         "settings": json.loads(storage.read(SETTINGS)),
@@ -57,7 +60,7 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "step_time": median(metrics["step_time"].values) if "step_time" in metrics else None,
         "seconds": sum(metrics["step_time"].values) if "step_time" in metrics else None,
         "is_exported": is_exported(location),
-        "charts": drawn,
+        "charts": {title: chart for title, chart in all_charts.items() if chart},
         "previews": validations[-1].previews(videos, settings.previews) if validations else [],
         "previews_step": validations[-1].step if validations else None,
     }

@@ -1,1 +1,1 @@
-"""From noise to latents: schedules, a teacher's ODE solvers, and the samplers of models and of students."""
+"""Generating videos from a model: noise schedules, solvers, samplers, and the store of videos and their metrics."""

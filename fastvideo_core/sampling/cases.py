@@ -1,4 +1,7 @@
-"""What to generate, and what to compare each video with."""
+"""Plans the videos to generate. A case describes one video: its prompt, size, steps, given frames and reference.
+
+Cases come from a validation file, or from the clips that a model was trained on.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -30,15 +33,7 @@ from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionS
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.row_checks import (
-    check_row,
-    check_unguided,
-    check_unshifted,
-    check_video_count,
-    check_video_size,
-    fill_trigger_word,
-    trigger_word_of,
-)
+from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import ValidationSettings
 
@@ -48,6 +43,8 @@ _DEFAULT_CLIPS = 4
 
 
 class DatasetRow(NamedTuple):
+    """Where one row of a dataset is."""
+
     dataset: str
     version: int | None
     position: int
@@ -65,10 +62,10 @@ class Case:
     reference: Clip | None = None
     sources: Mapping[ConditionSource, Clip] = field(
         default_factory=dict, hash=False
-    )  # each picture is its clip's last frame
-    rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
-    first_row: DatasetRow | None = None  # whose own frames are given, in place of `sources`
-    seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
+    )  # given frames; each is its clip's last
+    rollout: tuple[str, int] | None = None  # a teacher's trajectory (dataset, row), for the noise and the reference
+    first_row: DatasetRow | None = None  # a dataset row whose frames are given, in place of `sources`
+    seed: int | None = None  # seeds torch's generator directly, as in diffusers. Default: derived from the caption
     origin: str = "a row of the validation file"
     size_origin: str = "the validation parquet's"
     options: PromptOptions = field(default_factory=PromptOptions)  # the prompt's own, which outrank the settings
@@ -90,8 +87,9 @@ class Case:
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """List the videos to generate. `student` is for a model that is still being made into one."""
     student = student or Student.of(model)
-    student = student and settings.adjusted(student)
-    settings.guidance_for(model)  # refuses what does not suit the model
+    if student:
+        student = settings.adjusted(student)
+    settings.guidance_for(model)  # refuses guidance scales that do not suit the model
     cases = [adapt_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases(student)]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
@@ -99,12 +97,12 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
 
 
 def adapt_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
-    """A student takes its own steps, and only a student is compared with a stored rollout."""
-    check_blocks(case.window, geometry, student)
-    if student and not geometry.conditions.required:  # it has learned from text alone
-        case = replace(case, sources={}, first_row=None)
+    """Give a student's case the student's steps. Only a student is compared with a stored rollout."""
     if not student:
         return replace(case, rollout=None)
+    check_blocks(case.window, geometry, student)
+    if not geometry.conditions.required:  # the student has learned from text alone
+        case = replace(case, sources={}, first_row=None)
     return replace(case, steps=len(student.timesteps))
 
 
@@ -112,90 +110,101 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
     """Refuse a length that a causal student cannot generate in whole blocks."""
     frames = geometry.latent_shape(window.frames, window.height, window.width)[1]
     if student and student.block_frames and frames % student.block_frames:
-        fitting = (frames - frames % student.block_frames + student.block_frames - 1) * geometry.temporal + 1
+        valid_frames = (frames - frames % student.block_frames + student.block_frames - 1) * geometry.temporal + 1
         raise RequestError(
-            f"{window.frames} frames are no whole number of the student's blocks. Give --num-frames {fitting}."
+            f"{window.frames} frames are no whole number of the student's blocks. Give --num-frames {valid_frames}."
         )
 
 
 class CasePlanner:
-    """Makes cases of rows, in the sizes of the flags, the dataset, the rows or the model."""
+    """Builds cases from validation rows. Sizes come from the flags, the dataset, the row or the model."""
 
     def __init__(self, settings: ValidationSettings, model: Model) -> None:
-        self._settings, self._model = settings, model
-        self._dataset = dataset = SourceDataset.find(settings.data_path, model.metadata, trigger_word_of(model))
-        windows, seed = (dataset.settings, dataset.settings.seed) if dataset else (WindowSettings(), settings.seed)
-        self._framing = Framing(windows, model.geometry, seed)
-        self._facts = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._settings = settings
+        self._model = model
+        self._dataset = SourceDataset.find(settings.data_path, model.metadata, row_checks.trigger_word_of(model))
+        if self._dataset:
+            self._framing = Framing(self._dataset.settings, model.geometry, self._dataset.settings.seed)
+        else:
+            self._framing = Framing(WindowSettings(), model.geometry, settings.seed)
+        self._file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
 
     def cases(self, student: Student | None) -> list[Case]:
         """Build one case for each row of the validation file, or else for the dataset's first clips."""
-        settings, dataset = self._settings, self._dataset
-        if file := settings.validation_dataset_file or (dataset and dataset.settings.validation_dataset_file):
+        settings = self._settings
+        dataset = self._dataset
+        file = settings.validation_dataset_file or (dataset and dataset.settings.validation_dataset_file)
+        if file:
             return self._cases_of_file(file, student)
         if dataset is None:
             raise RequestError("There is nothing to generate. Give --validation-dataset-file or --data-path.")
-        samples, what = dataset.trained_samples(self._framing, settings.cache)
-        if not (samples := samples[: settings.max_samples or _DEFAULT_CLIPS]):
+        samples, origin = dataset.trained_samples(self._framing, settings.cache)
+        if not samples:
             raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
         is_resized = settings.height or settings.width or settings.num_frames
         has_rollouts = dataset.settings.preprocess_task == "ode_trajectory" and not is_resized
-        places = {row.id: (dataset.root, at) for at, row in enumerate(dataset.rows())} if has_rollouts else {}
-        return [
-            replace(self.case(number, _row_of(each), each.clip), origin=what, rollout=places.get(each.id))
-            for number, each in enumerate(samples)
-        ]
+        rollouts = {row.id: (dataset.root, index) for index, row in enumerate(dataset.rows())} if has_rollouts else {}
+        cases = []
+        for number, sample in enumerate(samples[: settings.max_samples or _DEFAULT_CLIPS]):
+            video = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
+            case = self.case(number, ValidationRow(sample.file_name, sample.caption, video_path=video), sample.clip)
+            cases.append(replace(case, origin=origin, rollout=rollouts.get(sample.id)))
+        return cases
 
     def _cases_of_file(self, file: str, student: Student | None) -> list[Case]:
         settings = self._settings
         charset = settings.charset or (self._dataset.settings.charset if self._dataset else None)
         rows = read_validation_file(file, settings.cache, charset)[: settings.max_samples]
-        check_video_count(len(rows))
-        drawn = self._drawn_windows()
+        row_checks.check_video_count(len(rows))
+        trained_clips = self._random_windows()
         cases = []
         for number, row in enumerate(rows):
-            check_row(row, self._model, is_student=bool(student))
+            row_checks.check_row(row, self._model, is_student=bool(student))
             if student:
-                check_unguided(row)
-            trained = drawn.get(row.video_path.file) if row.video_path and row.video_path.file else None
-            cases.append(self.case(number, fill_trigger_word(row, self._model, settings.negative_prompt), trained))
+                row_checks.check_unguided(row)
+            trained = trained_clips.get(row.video_path.file) if row.video_path and row.video_path.file else None
+            cases.append(
+                self.case(number, row_checks.fill_trigger_word(row, self._model, settings.negative_prompt), trained)
+            )
         return cases
 
-    def _drawn_windows(self) -> dict[File, Clip]:
-        """If the dataset drew its windows at random, return the first of each file."""
+    def _random_windows(self) -> dict[File, Clip]:
+        """If the dataset chose its clips' windows at random, return the first window of each file."""
         if not self._dataset or not self._dataset.settings.do_temporal_sample:
             return {}
         clips = [sample.clip for sample in self._dataset.samples(self._framing, self._settings.cache)]
         return {clip.file: clip for clip in reversed(clips) if clip and not clip.is_excerpt}
 
     def case(self, number: int, row: ValidationRow, trained: Clip | None = None) -> Case:
-        """`trained` is the dataset's own sample of the row's reference."""
-        settings, framing, geometry = self._settings, self._framing, self._model.geometry
+        """Build the case of one row. `trained` is the clip that the dataset made of the row's reference video."""
+        settings = self._settings
+        framing = self._framing
+        geometry = self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
         if distilled_size := self._model.metadata.size:  # which need not be its dataset's
             default = replace(default, **distilled_size.model_dump())
         source = row.video_path or row.image_path
-        probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
-        if probe and source and source.file and not trained:
-            probe = with_frame_folder_rate(probe, source.file, settings.fps or row.fps or framing.fps)
+        probe = trained.probe if trained else None
+        if source and not trained:
+            probe = usable_probe(row, source, self._file_info)
+            if source.file:
+                probe = with_frame_folder_rate(probe, source.file, settings.fps or row.fps or framing.fps)
         if self._dataset and row.video_path and probe:
             # The score compares with what was trained on, so here the dataset's size outranks the row's.
-            fitting = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]
-            height, width = framing.size(probe)
-            default = (
-                trained.window
-                if trained
-                else Window(0, max(fitting, default=framing.frames), height, width, framing.fps)
-            )
+            lengths = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]
+            longest = max(lengths, default=framing.frames)
+            default = trained.window if trained else Window(0, longest, *framing.size(probe), framing.fps)
             row = replace(row, num_frames=None, height=None, width=None)
-        chosen = {name: value for name in ("num_frames", "height", "width") if (value := getattr(settings, name))}
-        size = checked_size(replace(row, **chosen), geometry, (default.frames, default.height, default.width))
+        flag_sizes = settings.model_dump(include={"num_frames", "height", "width"}, exclude_none=True)
+        size = checked_size(replace(row, **flag_sizes), geometry, (default.frames, default.height, default.width))
         fps = settings.fps or row.fps or default.fps
-        corrections = trained.window.corrections if trained else framing.corrections(probe) if probe else ()
-        window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
+        start = round(default.start * fps / default.fps)
+        window = Window(start, *size, fps, origin=default.origin, crop=default.crop)
+        if probe:
+            window = replace(window, corrections=trained.window.corrections if trained else framing.corrections(probe))
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
-        check_video_size(row.where, window, geometry)
-        check_unshifted(row, settings)
+        row_checks.check_video_size(row.where, window, geometry)
+        row_checks.check_unshifted(row, settings)
         options = replace(row.options, num_inference_steps=None) if settings.given_steps else row.options
         settings.with_options(options).guidance_for(self._model)  # refuses scales that do not go together
         steps = options.num_inference_steps or settings.steps_for(self._model)
@@ -221,40 +230,42 @@ class CasePlanner:
             raise RequestError(f"{row.where}: a video of one frame would only be its image. Raise its num_frames.")
         if is_required and not clip:
             raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path.")
-        is_wanted = window.frames > 1 and (row.image_path or self._model.starts_from_pictures)
+        is_requested = window.frames > 1 and (row.image_path or self._model.starts_from_pictures)
         sources = {}
-        if clip and (is_required or (is_wanted and conditions.accepts(FIRST_FRAME))):
+        if clip and (is_required or (is_requested and conditions.accepts(FIRST_FRAME))):
             sources[FIRST_FRAME] = replace(clip, window=replace(window, frames=1))
         if clip and conditions.requires(LAST_FRAME):
-            is_of_video = row.video_path and not row.last_image_path
-            sources[LAST_FRAME] = clip if is_of_video else self._last_frame(row, window)
+            is_from_reference = row.video_path and not row.last_image_path
+            sources[LAST_FRAME] = clip if is_from_reference else self._last_frame(row, window)
         return sources
 
     def _last_frame(self, row: ValidationRow, window: Window) -> Clip:
-        if not (source := row.last_image_path) or not source.file:
+        source = row.last_image_path
+        if not source or not source.file:
             raise RequestError(
                 f"{row.where} has no last frame, which FLF2V needs. Give --last-image, or a row's last_image_path."
             )
         if window.frames == 1:
             raise RequestError(f"{row.where}: a first and a last frame need more than one. Raise --num-frames.")
-        probe = usable_probe(row, source, self._facts)
+        probe = usable_probe(row, source, self._file_info)
         frames = 1 if probe.is_image else window.frames
-        own = Window(0, frames, window.height, window.width, window.fps, corrections=self._framing.corrections(probe))
-        return Clip(source.file, probe, own)
+        last_window = Window(
+            0, frames, window.height, window.width, window.fps, corrections=self._framing.corrections(probe)
+        )
+        return Clip(source.file, probe, last_window)
 
     def _size_origin(self, row: ValidationRow) -> str:
+        """Say where the case's size came from, to complete the sentence "The size is ..."."""
         default = "the dataset's" if self._dataset else "the model's own; for a dataset's, give --data-path"
-        default = "the one that it was distilled at" if self._model.metadata.size else default
-        origins = (
-            "the flags'" if getattr(self._settings, name) else "the row's" if getattr(row, name) else default
-            for name in ("width", "height", "num_frames")
-        )
-        return " and ".join(sorted(set(origins), key=lambda origin: (origin == default, origin)))
-
-
-def _row_of(sample: Sample) -> ValidationRow:
-    clip = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
-    return ValidationRow(sample.file_name, sample.caption, video_path=clip)
+        if self._model.metadata.size:
+            default = "the one that it was distilled at"
+        origins = set()
+        for name in ("width", "height", "num_frames"):
+            if getattr(self._settings, name):
+                origins.add("the flags'")
+            else:
+                origins.add("the row's" if getattr(row, name) else default)
+        return " and ".join(sorted(origins, key=lambda origin: (origin == default, origin)))
 
 
 @dataclass(frozen=True)
@@ -264,14 +275,16 @@ class SourceDataset:
     root: str
     manifest: Manifest  # the newest
     settings: ScreeningSettings
-    metadata: ExportMetadata  # of the export, if that was trained on it
+    metadata: ExportMetadata  # the sampled model's, if it was trained on this dataset
 
     @classmethod
     def find(cls, data_path: str | None, metadata: ExportMetadata, trigger_word: str | None) -> "SourceDataset | None":
-        """`metadata` and `trigger_word` are the sampled model's. Captions get that word, not the dataset's."""
-        if (location := data_path or metadata.data_path) is None:
+        """Open `data_path`, or else the model's training dataset. Captions get the model's `trigger_word`."""
+        location = data_path or metadata.data_path
+        if location is None:
             return None
-        manifest = read_manifest(Storage(root := paths.root_of(location)))
+        root = paths.root_of(location)
+        manifest = read_manifest(Storage(root))
         if manifest.request is None:
             if data_path:
                 raise RequestError(
@@ -279,46 +292,51 @@ class SourceDataset:
                 )
             log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", root)
             return None
-        is_own = metadata.data_path is not None and paths.root_of(metadata.data_path) == root
+        was_trained_on = metadata.data_path is not None and paths.root_of(metadata.data_path) == root
         settings = ScreeningSettings.stored(manifest.request.settings)
-        trained = read_version(Storage(root), metadata.data_version) if is_own and metadata.data_version else None
-        if trained and trained.request:  # a run on several datasets may have had a word for each
-            trigger_word = trained.request.settings.get("trigger_word")
-        if is_own or trigger_word:
+        version = (
+            read_version(Storage(root), metadata.data_version) if was_trained_on and metadata.data_version else None
+        )
+        if version and version.request:  # a run on several datasets may have had a word for each
+            trigger_word = version.request.settings.get("trigger_word")
+        if was_trained_on or trigger_word:
             settings = settings.model_copy(update={"trigger_word": trigger_word})
-        return cls(root, manifest, settings, metadata if is_own else ExportMetadata())
+        return cls(root, manifest, settings, metadata if was_trained_on else ExportMetadata())
 
     def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:
         shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
         storage = Storage(self.root)
-        return [
-            row
-            for index in map_small_requests(lambda each: Index.read(storage, each.index), shards)
-            for row in index.rows
-        ]
+        indexes = map_small_requests(lambda shard: Index.read(storage, shard.index), shards)
+        return [row for index in indexes for row in index.rows]
 
     def samples(self, framing: Framing, cache: Cache) -> list[Sample]:
-        known, _ = read_input_metadata(Storage(self.root), self.manifest)  # among them, what only decoding could reject
-        facts = FileInfoCache(cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
-        return list(screen(read_entries(self.settings, cache, known), self.settings, framing, facts).samples)
+        stored, _ = read_input_metadata(Storage(self.root), self.manifest)  # includes what decoding rejected
+        file_info = FileInfoCache(cache, stored, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        return list(screen(read_entries(self.settings, cache, stored), self.settings, framing, file_info).samples)
 
     def trained_samples(self, framing: Framing, cache: Cache) -> tuple[list[Sample], str]:
-        """Return the input's samples that are rows of the version that was trained on, and what to call them."""
-        rows, what = None, "a row of the dataset"
-        if (number := self.metadata.data_version) and (version := read_version(Storage(self.root), number)):
-            with suppress(DamagedMetadataError):  # `gc` has removed that version's
-                rows, what = self.rows(version), "a row that was trained on"
+        """Return the input's samples that the model was trained on, and a description of them for `Case.origin`."""
+        rows = None
+        origin = "a row of the dataset"
+        number = self.metadata.data_version
+        version = read_version(Storage(self.root), number) if number else None
+        if version:
+            with suppress(DamagedMetadataError):  # `gc` has removed that version's indexes
+                rows = self.rows(version)
+                origin = "a row that was trained on"
         with suppress(DamagedMetadataError):
             rows = rows or self.rows()
         held_out = set(self.metadata.held_out)
         samples = self.samples(framing, cache)
         if rows is None:
-            return [each for each in samples if each.id not in held_out], "a clip of the dataset's input"
-        # By content first, since clips may have been renamed or renumbered since.
+            return [sample for sample in samples if sample.id not in held_out], "a clip of the dataset's input"
+        # Match by content first, since clips may have been renamed or renumbered.
         trained = [row for row in rows if row.id not in held_out]
         contents = {row.input_key for row in trained}
         unseen = {(row.id, row.input_key) for row in rows if row.id in held_out}  # windows of a clip share a key
-        if same := [each for each in samples if each.input_key in contents and (each.id, each.input_key) not in unseen]:
-            return same, what
+        matches = [sample for sample in samples if sample.input_key in contents]
+        matches = [sample for sample in matches if (sample.id, sample.input_key) not in unseen]
+        if matches:
+            return matches, origin
         ids = {row.id for row in trained}
-        return [each for each in samples if each.id in ids], f"{what}, whose clip or caption has changed since"
+        return [sample for sample in samples if sample.id in ids], f"{origin}, whose clip or caption has changed since"

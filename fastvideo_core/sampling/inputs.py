@@ -1,4 +1,4 @@
-"""What a case's video is generated from and compared with: its conditions, its noise and its reference."""
+"""Loads what a video is generated from and compared with: its encoded prompt and images, its noise, its reference."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -28,8 +28,8 @@ from fastvideo_core.sampling.cases import Case
 
 def student_random_for(case: Case, seed: int) -> torch.Generator:
     """Return the generator of the noise between a student's steps, which must differ from its starting noise."""
-    chosen = seed if case.seed is None else case.seed
-    return torch.Generator().manual_seed(seed_of(chosen, case.caption, "causal noise"))
+    base_seed = seed if case.seed is None else case.seed
+    return torch.Generator().manual_seed(seed_of(base_seed, case.caption, "causal noise"))
 
 
 def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
@@ -37,11 +37,12 @@ def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
     if case.rollout:
         return read_trajectory(*case.rollout)[0]
     shape = geometry.latent_shape(case.window.frames, case.window.height, case.window.width)
-    chosen = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
-    return torch.randn(shape, generator=torch.Generator().manual_seed(chosen % 2**64))
+    noise_seed = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
+    return torch.randn(shape, generator=torch.Generator().manual_seed(noise_seed % 2**64))
 
 
 def read_trajectory(location: str, row: int) -> Tensor:
+    """Read the stored states [S, C, t, h, w] of one row of a rollout dataset."""
     states: Tensor = open_dataset(location)[row]["trajectory_latents"][0]
     return states.float()
 
@@ -56,30 +57,35 @@ def read_clip(clip: Clip, cache: Cache) -> Tensor:
 
 
 class ConditionEncoder:
-    """Encodes the captions and first frames of cases. It keeps only the VAE loaded."""
+    """Encodes the prompts and images of cases. The VAE and the image encoder stay loaded between cases."""
 
     def __init__(self, model: Model, device: torch.device, cache: Cache) -> None:
-        self._model, self._device, self._cache = model, device, cache
+        self._model = model
+        self._device = device
+        self._cache = cache
 
     @cached_property
     def vae(self) -> Vae:
         return self._model.family.vae(self._model, "fp32", self._device)
 
-    @property
+    @cached_property
     def image_encoder(self) -> ImageEncoder:
         return self._model.family.image_encoder(self._model, "fp32", self._device)
 
-    def texts(self, wanted: Iterable[str], precision: Precision) -> dict[str, Tensor]:
-        """Clean and encode the texts. Give all at once: the encoder is gone afterwards."""
+    def unload_image_encoder(self) -> None:
+        vars(self).pop("image_encoder", None)
+
+    def texts(self, texts: Iterable[str], precision: Precision) -> dict[str, Tensor]:
+        """Return each text's embedding. Pass all texts at once, since each call loads the text encoder anew."""
         precision = resolve_precision(precision, on_cuda=self._device.type == "cuda")
         encoder = self._model.family.text_encoder(self._model, precision, self._device)
-        texts = {text: encoder.encode([self._model.family.cleaned(text)])[0] for text in set(wanted)}
+        embeddings = {text: encoder.encode([self._model.family.cleaned(text)])[0] for text in set(texts)}
         del encoder
         release_memory()
-        return texts
+        return embeddings
 
     def pictures(self, case: Case) -> Tensor:
-        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A row holds them only as latents."""
+        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A dataset row's are decoded by the VAE."""
         if case.sources:
             return torch.cat([read_clip(clip, self._cache)[-1:] for clip in case.sources.values()])
         assert case.first_row
@@ -99,7 +105,7 @@ class ConditionEncoder:
         pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Add any given frames to the texts. Their uint8 `pictures` and their `features` default to the case's."""
+        """Combine the text embeddings with any given frames. `pictures` and `features` default to the case's own."""
         geometry = self._model.geometry
         if pictures is None and case.has_pictures:
             pictures = self.pictures(case)
@@ -109,7 +115,6 @@ class ConditionEncoder:
                 if condition.role == "features" and features is not None:
                     tensors[condition] = features
                 else:
-                    tensors[condition] = encode_pictures(condition, pictures[None], case.window.frames, self, geometry)[
-                        0
-                    ]
+                    batch = encode_pictures(condition, pictures[None], case.window.frames, self, geometry)
+                    tensors[condition] = batch[0]
         return Conditions(text, negative, tensors, case.window.fps)

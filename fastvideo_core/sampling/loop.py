@@ -1,4 +1,7 @@
-"""Flow matching in both directions: the one loop from noise to latents, and the loss of a noised video."""
+"""The flow-matching sampling loop, from noise to latents, and the ODE solvers that it steps with.
+
+The same loop records a teacher's trajectories for distillation. The flow-matching loss is here too.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,16 +24,18 @@ from fastvideo_core.models.velocities import load_velocity_model
 from fastvideo_core.sampling.schedule import Schedule, Stepping
 from fastvideo_core.sampling.settings import Guidance
 
-Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]  # of the named expert, for each branch of guidance
+# Takes an expert's name and one input for each branch of guidance, and predicts each input's velocity.
+Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]
 _BELOW_ONE = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma
-_FLOW: dict[str, Any] = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+_FLOW_MATCHING_CONFIG: dict[str, Any] = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 
 
 def guided_velocity(
     model: Model, velocities: Velocities, conditions: Conditions, guidance: Guidance, state: Tensor, timestep: float
 ) -> Tensor:
     """Return the velocity of the expert that works at the timestep, steered away from any negative prompt."""
-    expert, timesteps = model.expert_at(timestep / 1000), state.new_full([1], timestep)
+    expert = model.expert_at(timestep / 1000)
+    timesteps = state.new_full([1], timestep)
     videos = [model.family.condition(model, state, timesteps, branch) for branch in conditions.branches]
     scale = guidance.scale if expert == model.transformers[0] else guidance.low_noise_scale
     return model.family.guided_velocity(model, partial(velocities, expert), videos, scale)
@@ -49,14 +54,9 @@ def denoising_states(velocity: Callable[[Tensor, float], Tensor], noise: Tensor,
 
 @torch.no_grad()
 def sample_with_scheduler(
-    model: Model,
-    velocities: Velocities,
-    conditions: Conditions,
-    guidance: Guidance,
-    noise: Tensor,
-    stepping: Stepping,
+    model: Model, velocities: Velocities, conditions: Conditions, guidance: Guidance, noise: Tensor, stepping: Stepping
 ) -> Tensor:
-    """Sample on the device of the noise [C, t, h, w]."""
+    """Denoise `noise` [C, t, h, w] on its own device, and return the video's normalised latents."""
     scheduler = scheduler_for(model, stepping, noise)
     conditions = conditions.to(noise.device)
     velocity = partial(guided_velocity, model, velocities, conditions, guidance)
@@ -75,8 +75,12 @@ def flow_loss(velocity: Tensor, target: Tensor, given_frames: int) -> Tensor:
 
 
 def solve(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, schedule: Schedule) -> Tensor:
-    """Return the kept states, stacked. State i is the one at sigma i. `velocity` takes a state and its timestep."""
-    states = denoising_states(velocity, noise, rollout_scheduler(schedule))
+    """Roll out from noise, and stack the states that the schedule keeps. `velocity` takes a state and its timestep."""
+    scheduler: Any = _Multistep() if schedule.solver == "multistep" else _Euler()
+    scheduler.levels = list(schedule.sigmas[:-1])
+    scheduler.set_timesteps()
+    scheduler.timesteps = 1000 * torch.tensor(scheduler.levels, dtype=torch.float64)  # a rollout's are not rounded
+    states = denoising_states(velocity, noise, scheduler)
     return torch.stack([state.cpu() for index, state in enumerate(states) if index in schedule.kept])
 
 
@@ -84,11 +88,9 @@ class Teacher:
     """A model whose trajectories a student learns from."""
 
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0) -> None:
-        """The job has about so many `calls` of the model ahead of it, each for both branches of guidance.
-
-        Its largest video has so many `tokens`.
-        """
-        self._model, self._device = model, racer.device
+        """`calls` (each for both branches of guidance) and `tokens` (of the largest video) size the coming work."""
+        self._model = model
+        self._device = racer.device
         self._velocities = load_velocity_model(model, precision, racer, calls, tokens)
 
     @torch.inference_mode()
@@ -100,7 +102,7 @@ class Teacher:
 
 
 def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
-    """Return a scheduler that is ready for its first step from this noise [C, t, h, w]."""
+    """Build the solver as a diffusers scheduler, ready for its first step from this noise [C, t, h, w]."""
     if stepping.solver == "scheduler":
         tokens = model.geometry.tokens(noise.shape)
         scheduler = model.family.scheduler(model, stepping.steps, tokens, noise.device, stepping.flow_shift)
@@ -111,9 +113,9 @@ def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
             )
         return scheduler
     if stepping.solver == "unipc":
-        scheduler = _UniPC(**_FLOW)
+        scheduler = _UniPC(**_FLOW_MATCHING_CONFIG)
     elif stepping.solver == "dpm++":
-        scheduler = _DpmPlusPlus(**_FLOW)
+        scheduler = _DpmPlusPlus(**_FLOW_MATCHING_CONFIG)
     elif stepping.solver == "multistep":
         scheduler = _Multistep()
     else:
@@ -123,17 +125,8 @@ def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
     return scheduler
 
 
-def rollout_scheduler(schedule: Schedule) -> Any:
-    """Return a scheduler for a teacher's rollout, whose timesteps are not rounded."""
-    scheduler = _Multistep() if schedule.solver == "multistep" else _Euler()
-    scheduler.levels = list(schedule.sigmas[:-1])
-    scheduler.set_timesteps()
-    scheduler.timesteps = 1000 * torch.tensor(scheduler.levels, dtype=torch.float64)
-    return scheduler
-
-
 class _FixedLevels:
-    """Makes a scheduler step through our noise levels, in place of its own."""
+    """A mixin that makes a diffusers scheduler step through `levels` in place of its own noise levels."""
 
     levels: list[float]
     highest_sigma = 1.0
@@ -141,7 +134,7 @@ class _FixedLevels:
 
     def set_timesteps(self, num_inference_steps: int | None = None, device: Any = None) -> None:
         scheduler: Any = super()
-        scheduler.set_timesteps(len(self.levels), device=device)  # which forgets any earlier steps
+        scheduler.set_timesteps(len(self.levels), device=device)  # this also resets the solver's history
         scheduler.set_begin_index(0)
         levels = torch.tensor([*self.levels, 0], dtype=torch.float64)
         timesteps = 1000 * levels[:-1]
@@ -161,7 +154,7 @@ class _DpmPlusPlus(_FixedLevels, DPMSolverMultistepScheduler):  # type: ignore[m
 
 
 class _Euler(_FixedLevels, FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
-    """Steps by the levels themselves, where diffusers' own would first round them to float32."""
+    """Euler steps between the exact noise levels. diffusers' own scheduler would first round them to float32."""
 
     def step(self, velocity: Tensor, timestep: Any, state: Tensor) -> Any:
         index = self.step_index or 0
@@ -183,7 +176,7 @@ class _Multistep(_Euler):
     def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
         slope = velocity
         if index:
-            previous, present, following = sigmas[index - 1 : index + 2]
-            slope = velocity + (velocity - self._previous_velocity) * ((following - present) / (present - previous) / 2)
+            previous, current, following = sigmas[index - 1 : index + 2]
+            slope = velocity + (velocity - self._previous_velocity) * ((following - current) / (current - previous) / 2)
         self._previous_velocity = velocity
         return slope

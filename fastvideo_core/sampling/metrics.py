@@ -1,4 +1,4 @@
-"""What is measured of a generated video. Users' packages add metrics as entry points."""
+"""The metrics of generated videos: the built-in ones, and the interface that other packages implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -34,9 +34,9 @@ class VideoFeature(ABC):
     """Something that is computed from a video once, and stored beside it under a name and a version."""
 
     version: ClassVar[int] = 1
-    """Raise it when the same video would give another value."""
+    """Increase the version when the same video would give another value, so that stored values are not reused."""
     needs_reference: ClassVar[bool] = False
-    """Whether it reads `video.reference`. It is then left out for a video that has none."""
+    """Whether the feature reads `video.reference`. Such a feature is skipped for a video without a reference."""
 
     @abstractmethod
     def compute(self, video: MeasuredVideo) -> Any:
@@ -66,7 +66,9 @@ def compute_feature(name: str, feature: VideoFeature, video: MeasuredVideo) -> A
     except FvflowError:
         raise
     except Exception as error:
-        raise WorkError(f"The metric '{name}' failed ({describe_error(error)}). Mend it, or leave it out.") from error
+        raise WorkError(
+            f"The metric '{name}' failed ({describe_error(error)}). Fix the metric, or remove it from --metrics."
+        ) from error
 
 
 def detail(frames: Pixels) -> float:
@@ -74,8 +76,8 @@ def detail(frames: Pixels) -> float:
     energies = []
     for frame in frames:
         pixels = frame.astype(np.float32)
-        around = pixels[:-2, 1:-1] + pixels[2:, 1:-1] + pixels[1:-1, :-2] + pixels[1:-1, 2:]
-        energies.append(np.square(around - 4 * pixels[1:-1, 1:-1]).mean())
+        neighbours = pixels[:-2, 1:-1] + pixels[2:, 1:-1] + pixels[1:-1, :-2] + pixels[1:-1, 2:]
+        energies.append(np.square(neighbours - 4 * pixels[1:-1, 1:-1]).mean())
     return float(np.mean(energies))
 
 
@@ -97,7 +99,7 @@ class _Motion(Metric):
 
 @dataclass
 class _Ssim(Metric):
-    """Frames that the model was given prove nothing, so they are not scored."""
+    """SSIM against the reference. Frames that the model was given prove nothing, so they are not scored."""
 
     multiscale: bool
     needs_reference = True
@@ -124,10 +126,8 @@ class _LatentError(Metric):
 
 DETAIL = _Detail()
 MOTION = _Motion()
-SSIM = _Ssim(multiscale=False)
-MS_SSIM = _Ssim(multiscale=True)
-LATENT_ERROR = _LatentError()
 
-REFERENCE_METRICS = {"ssim": SSIM, "ms_ssim": MS_SSIM, "latent_error": LATENT_ERROR}  # what a validation measures
+# What a validation measures.
+REFERENCE_METRICS = {"ssim": _Ssim(multiscale=False), "ms_ssim": _Ssim(multiscale=True), "latent_error": _LatentError()}
 
 METRICS: Extensions[Metric] = Extensions("metric", Metric, __name__)  # type: ignore[type-abstract]

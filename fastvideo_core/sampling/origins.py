@@ -1,8 +1,12 @@
-"""What an export was trained from: its base model, teacher, first LoRAs and dataset, each checked by content."""
+"""Opens a trained model for sampling, and finds what it was trained from.
+
+An export's base model, teacher, initial LoRAs and dataset may have moved, so each is looked for in several locations
+and verified by its content.
+"""
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -63,32 +67,32 @@ class Origins:
 
     @cached_property
     def base_weights(self) -> Weights:
-        """It is empty for an earlier release's export that has been parted from its run."""
-        return self._metadata.base_weights or self._weights_by_the_run("base")
+        """The keys of the base model's transformers. Empty for an old export that was moved out of its run."""
+        return self._metadata.base_weights or self._weights_from_run_folder("base")
 
-    def base(self, remedy: str, given: str | None = None) -> Model:
-        """Open the base model. `given` is where the user says that it is, and `remedy` how to say so."""
-        return self._model("base model", self._base_name, self.base_weights, remedy, given)
+    def base(self, remedy: str, location: str | None = None) -> Model:
+        """Open the base model. `location` is where the user says it is, and `remedy` tells them how to say so."""
+        return self._find_model("base model", self._base_name, self.base_weights, remedy, location)
 
-    def teacher(self, remedy: str, given: str | None = None) -> Model:
-        """The same for a student's teacher. One that has learned from rollouts has its base model as that."""
+    def teacher(self, remedy: str, location: str | None = None) -> Model:
+        """Open a student's teacher, like `base`. A student that learned from rollouts was taught by its base model."""
         teacher = self._metadata.teacher
         if not teacher:
             # The rollouts may be another model's, which only the user can name.
-            return open_model(given, self._cache) if given else self.base(remedy)
-        weights = teacher.weights or self._weights_by_the_run("teacher")
-        return self._model("teacher", teacher.model_path or self._base_name, weights, remedy, given)
+            return open_model(location, self._cache) if location else self.base(remedy)
+        weights = teacher.weights or self._weights_from_run_folder("teacher")
+        return self._find_model("teacher", teacher.model_path or self._base_name, weights, remedy, location)
 
     def init_loras(self) -> list[LoraFile]:
         """Open the LoRAs that a student started from."""
         if self._metadata.init_lora_weights is not None:
-            return [self._lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
+            return [self._find_lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
         names = self._metadata.init_lora or []
-        recorded = self._identity.get("init_lora")
-        for places in (names, [self._moved(name) for name in names]):
+        recorded = self._start_record.get("init_lora")
+        for places in (names, [self._relocate(name) for name in names]):
             with suppress(RequestError):
                 loras = open_loras(places, self._cache)
-                if recorded in (None, [lora_identity(each) for each in loras]):
+                if recorded in (None, [lora_identity(lora) for lora in loras]):
                     return loras
         raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
 
@@ -97,36 +101,38 @@ class Origins:
         metadata = self._metadata
         key = metadata.data_key
         if key:
-            own = recorded_locations(self._export, key)
-            places = [*own, *remembered_locations(key, self._cache)]
+            recorded = recorded_locations(self._export, key)
+            places = [*recorded, *remembered_locations(key, self._cache)]
         elif path := metadata.data_path:
-            places = own = [path, self._moved(path), *self._dataset_of_last_attempt()]
+            places = recorded = [path, self._relocate(path), *self._dataset_of_last_attempt()]
         else:
             return metadata
-        present = list(filter(_has_files, dict.fromkeys(places)))
-        for place in present:
+        existing = list(filter(_has_files, dict.fromkeys(places)))
+        for place in existing:
             if not (key and metadata.data_version) or rows_key(place, metadata.data_version) == key:
                 return metadata.replace(data_path=place)
-        candidates = [*(place for place in own if place in present), *own, metadata.data_path]
+        candidates = [*(place for place in recorded if place in existing), *recorded, metadata.data_path]
         return metadata.replace(data_path=candidates[0], data_version=None)
 
-    def _model(self, role: str, name: str, weights: Weights, remedy: str, given: str | None) -> Model:
-        own = [given] if given else self._places(name, weights)
-        others = (
-            [] if given else [place for key in weights.values() for place in remembered_locations(key, self._cache)]
+    def _find_model(self, role: str, name: str, weights: Weights, remedy: str, location: str | None) -> Model:
+        """Open the first candidate location that holds `weights`. `role` names the model in errors."""
+        expected = [location] if location else self._model_locations(name, weights)
+        remembered = (
+            [] if location else [place for key in weights.values() for place in remembered_locations(key, self._cache)]
         )
-        changed, failure = None, ""
-        for place in dict.fromkeys([*own, *others]):
+        changed = None
+        failure = ""
+        for place in dict.fromkeys([*expected, *remembered]):
             try:
                 model = open_model(place, self._cache)
                 if has_weights(model, weights, self._cache):
                     return model
             except RequestError as error:
-                if given:
+                if location:
                     raise
                 failure = failure or f" {error}"
                 continue
-            if place in own:
+            if place in expected:
                 changed = changed or place
         if changed:
             raise RequestError(
@@ -138,13 +144,13 @@ class Origins:
             f"{remedy}.{failure}"
         )
 
-    def _places(self, name: str, weights: Weights) -> list[str]:
+    def _model_locations(self, name: str, weights: Weights) -> list[str]:
         recorded = [place for key in weights.values() for place in recorded_locations(self._export, key)]
         if not self._metadata.base_weights:
-            return [name, self._moved(name), *recorded]
+            return [name, self._relocate(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
-    def _lora(self, digest: str, strength: float) -> LoraFile:
+    def _find_lora(self, digest: str, strength: float) -> LoraFile:
         for place in [*recorded_locations(self._export, digest), *remembered_locations(digest, self._cache)]:
             with suppress(RequestError):
                 lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
@@ -154,47 +160,52 @@ class Origins:
 
     @cached_property
     def _run(self) -> tuple[str, dict[str, Any]]:
-        """The export's run and its settings, if it still lies in that."""
+        """The folder and the settings of the run that the export is in. Both are empty if it has been moved out."""
         for run in export_run_folders(self._export):
             if settings := read_json_object(run, RUN_SETTINGS):
                 return run, settings
         return "", {}
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
-        """What the run has recorded of its start. The first release did so only in its checkpoints."""
-        if not (run := self._run[0]):
+    def _start_record(self) -> dict[str, Any]:
+        """The keys of the inputs that the run started from. The first release stored them only in checkpoints."""
+        run, _ = self._run
+        if not run:
             return {}
         record = read_json_object(run, "beginning.json") or next(iter(read_checkpoint_metadata(run)), {})
         return dict(record.get("identity", {}))
 
-    def _moved(self, place: str) -> str:
+    def _relocate(self, place: str) -> str:
         run, settings = self._run
         return relocate_with_run(place, settings.get("output_dir", ""), run)
 
     def _dataset_of_last_attempt(self) -> list[str]:
-        """A run that is repeated after a move has the dataset's new location only in its settings."""
+        """Return the dataset in the run's settings. After a move and a resume, only they have its new location."""
         path = self._run[1].get("data_path")
-        keys = [key for key, _ in self._identity.get("data", [])]
+        keys = [key for key, _ in self._start_record.get("data", [])]
         if isinstance(path, str) and _has_files(path) and keys == [rows_key(path, self._metadata.data_version)]:
             return [path]
         return []
 
-    def _weights_by_the_run(self, role: str) -> Weights:
-        """A run records one key: its base model's, or one key of all three if its critic or teacher is another."""
-        if not (recorded := self._identity.get("base_weights")):
+    def _weights_from_run_folder(self, role: str) -> Weights:
+        """Recover the weights key of an old export's "base" or "teacher" from its run.
+
+        A run records one key: its base model's, or a combined key of base, critic and teacher if these differ.
+        """
+        recorded = self._start_record.get("base_weights")
+        if not recorded:
             return {}
-        component = "transformer_2" if self._identity.get("expert") == "low" else "transformer"
+        component = "transformer_2" if self._start_record.get("expert") == "low" else "transformer"
         base = self._base_name
         taught_by = self._metadata.teacher
         teacher = (taught_by.model_path if taught_by else None) or base
         critic = self._run[1].get("critic_path") or base
         if not taught_by or base == teacher == critic:
             return {component: recorded}
-        noted = [base, critic, teacher]
+        exported_names = [base, critic, teacher]
         last_used = [self._run[1].get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
         has_changed = False
-        for names in (noted, map(self._moved, noted), last_used, map(self._moved, last_used)):
+        for names in (exported_names, map(self._relocate, exported_names), last_used, map(self._relocate, last_used)):
             with suppress(RequestError):
                 keys = [open_model(name, self._cache).identity(component) for name in names]
                 if recorded == (keys[0] if len(set(keys)) == 1 else key_of(keys[0], keys[1:])):
@@ -217,11 +228,6 @@ def rows_key(dataset: str, version: int | None) -> str | None:
     return key_of([shard.content or shard.sha256 for shard in manifest.files.values() if not shard.is_validation])
 
 
-def weights_of_base(loras: Iterable[LoraFile]) -> dict[str, str]:
-    """Return the keys of the transformers that LoRAs were trained on, as far as their files say."""
-    return {component: key for lora in loras for component, key in lora.metadata.base_weights.items()}
-
-
 def _has_files(location: str) -> bool:
     with suppress(RequestError, PermissionError):
         return bool(Storage(location).children()) or Storage(location).size("") is not None
@@ -234,8 +240,9 @@ def open_trained(model_path: str, cache: Cache) -> Model:
     A LoRA's export gives its base model's transformer with that LoRA, since merged weights lose much of it in 16 bits.
     """
     newest = newest_exports(model_path) if _is_folder(model_path) else []
-    exports = [repository_of(each, cache) for each in newest or [model_path]]
-    export, names = exports[0], exports[0].names()
+    exports = [repository_of(location, cache) for location in newest or [model_path]]
+    export = exports[0]
+    names = exports[0].names()
     metadata = metadata_of(export)
     origins = Origins(export.pinned, metadata, cache)
     if not (metadata and any(name.endswith(DIFFUSERS_FILE) for name in names)):
@@ -244,14 +251,17 @@ def open_trained(model_path: str, cache: Cache) -> Model:
     if INDEX not in names:
         return _base_with_loras(exports, origins, cache)
     merged = replace(open_model(export.pinned, cache), metadata=origins.metadata_with_dataset())
-    if changed := _changed_transformer_files(merged):
-        return _as_merged(merged, f"Its {changed[0]} has been changed since it was written.")
+    written = merged.metadata.files or {}
+    weights = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
+    changed = changed_files(merged.name, weights) if _is_folder(merged.name) else []
+    if changed:
+        return _fall_back_to_merged(merged, f"Its {changed[0]} has been changed since it was written.")
     try:
-        return _unmerged(merged, _base_with_loras(exports, origins, cache))
+        return _with_separate_loras(merged, _base_with_loras(exports, origins, cache))
     except RequestError as error:
         if newest and not isinstance(error, MissingOriginError):
             raise RequestError(f"{error} For the merged model, which needs no base, give {export.pinned}.") from None
-        return _as_merged(merged, str(error))
+        return _fall_back_to_merged(merged, str(error))
 
 
 def loras_of(export: Repository, cache: Cache) -> list[LoraFile]:
@@ -266,13 +276,14 @@ def _is_folder(model_path: str) -> bool:
 
 
 def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cache) -> Model:
-    """`exports` are one, or the two of a pair that is still being trained."""
+    """Open the base model with the LoRAs of `exports`: one export, or one for each expert of an unfinished pair."""
     location = exports[0].pinned
     loras = [lora for export in exports for lora in loras_of(export, cache)]
     base = origins.base(
         f"run `fvflow generate --model-path BASE --lora {location}` once. That also tries the LoRA on any other base"
     )
-    if not has_weights(base, weights_of_base(loras), cache):
+    trained_on = {component: key for lora in loras for component, key in lora.metadata.base_weights.items()}
+    if not has_weights(base, trained_on, cache):
         raise RequestError(
             f"{base.name} is no longer the base model of both LoRAs of {location}: an expert's weights differ. Put "
             "those weights back, or train again. To use the LoRAs on it all the same, give each as --lora."
@@ -283,7 +294,7 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
     return replace(base, metadata=metadata, export=location, loras=tuple(loras))
 
 
-def _unmerged(merged: Model, base: Model) -> Model:
+def _with_separate_loras(merged: Model, base: Model) -> Model:
     """Take only the trained transformer from the base, since the user may have given the export another VAE."""
     trained = tuple({component for lora in base.loras for component in lora.components(base.transformers)})
     return replace(
@@ -295,14 +306,6 @@ def _unmerged(merged: Model, base: Model) -> Model:
     )
 
 
-def _changed_transformer_files(merged: Model) -> list[str]:
-    if not _is_folder(merged.name):
-        return []
-    written = merged.metadata.files or {}
-    weights = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
-    return changed_files(merged.name, weights)
-
-
-def _as_merged(merged: Model, reason: str) -> Model:
+def _fall_back_to_merged(merged: Model, reason: str) -> Model:
     log.warning("The merged weights of %s are sampled, in place of its base model and LoRA. %s", merged.name, reason)
     return replace(merged, why_merged=reason)

@@ -1,4 +1,4 @@
-"""The cases of prompts that a user types or lists, which have no references."""
+"""Turns the prompts of `--prompt` and `--prompt-file` into cases: descriptions of the videos to generate."""
 
 import logging
 import math
@@ -13,15 +13,8 @@ from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_valida
 from fastvideo_core.inputs.samples.selection import has_word
 from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, ConditionSource
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, CasePlanner, adapt_to_student
-from fastvideo_core.sampling.row_checks import (
-    check_row,
-    check_student_settings,
-    check_unguided,
-    check_video_count,
-    fill_trigger_word,
-    trigger_words,
-)
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 
@@ -29,27 +22,27 @@ log = logging.getLogger(__name__)
 
 
 def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool = False) -> list[Case]:
-    """Make a case of each prompt.
+    """Build one case for each prompt.
 
-    Sizes are the flags', or a row's, or those that the model was trained at in the shape of any first frame.
+    The size comes from the flags, the row, or else the model's training size in the aspect ratio of any first frame.
     `with_teacher` means that a student's teacher samples the cases too, so they may have its steps and guidance.
     """
-    settings.guidance_for(model)  # refuses what does not suit the model
+    settings.guidance_for(model)  # refuses guidance scales that do not suit the model
     student = Student.of(model)
     if student and not with_teacher:
-        check_student_settings(settings, model, student)
+        row_checks.check_student_settings(settings, model, student)
         student = settings.adjusted(student)
     rows = [ValidationRow("--prompt", prompt) for prompt in settings.prompt]
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
-    check_video_count(len(rows))
-    pictures = _pictures_of_flags(settings, model, is_student=bool(student))
+    row_checks.check_video_count(len(rows))
+    pictures = _images_from_flags(settings, model, is_student=bool(student))
     shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
     planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)
 
     cases = []
     for number, row in enumerate(rows):
-        check_row(row, model, is_student=bool(student))
+        row_checks.check_row(row, model, is_student=bool(student))
         if student and not with_teacher:
             _check_suits_student(row, student, settings)
         paths: dict[str, Any] = {
@@ -59,21 +52,21 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
         row = replace(row, **paths, video_path=None)
         if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
-        row = fill_trigger_word(row, model, settings.negative_prompt)
+        row = row_checks.fill_trigger_word(row, model, settings.negative_prompt)
         case = planner.case(number, row)
         if case.first_frame and not (settings.height or settings.width or row.height or row.width):
-            case = planner.case(number, _in_shape_of_first_frame(row, case, model))
+            case = planner.case(number, _match_aspect_ratio(row, case, model))
         if with_teacher and case.options.flow_shift is None:
             case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
         cases.append(adapt_to_student(case, model.geometry, student))
-    for word in trigger_words(model):
-        if lacking := sum(not has_word(case.caption, word) for case in cases):
-            log.warning("%d of the prompts lack the trigger word '%s'.", lacking, word)
+    for word in row_checks.trigger_words(model):
+        if count := sum(not has_word(case.caption, word) for case in cases):
+            log.warning("%d of the prompts lack the trigger word '%s'.", count, word)
     return cases
 
 
 def _check_suits_student(row: ValidationRow, student: Student, settings: PromptSettings) -> None:
-    check_unguided(row)
+    row_checks.check_unguided(row)
     steps = len(student.timesteps)
     if not settings.given_steps and row.options.num_inference_steps not in (None, steps):
         raise RequestError(
@@ -82,8 +75,8 @@ def _check_suits_student(row: ValidationRow, student: Student, settings: PromptS
         )
 
 
-def _in_shape_of_first_frame(row: ValidationRow, case: Case, model: Model) -> ValidationRow:
-    """Give the row the case's area, in the proportions of its first frame."""
+def _match_aspect_ratio(row: ValidationRow, case: Case, model: Model) -> ValidationRow:
+    """Size the row to the case's area, in the aspect ratio of its first frame."""
     assert case.first_frame
     probe = case.first_frame.probe
     multiple = model.geometry.multiple
@@ -92,22 +85,21 @@ def _in_shape_of_first_frame(row: ValidationRow, case: Case, model: Model) -> Va
     return replace(row, height=height, width=width)
 
 
-def _pictures_of_flags(
+def _images_from_flags(
     settings: PromptSettings, model: Model, *, is_student: bool
 ) -> dict[ConditionSource, Entry | None]:
-    """Return, for each source that the model takes, the file that its flag names. Refuse the other sources' flags."""
+    """Return the image, if any, that the flags give for each frame which the model can be conditioned on."""
     accepted = [source for source in SOURCES if model.geometry.conditions.accepts(source, is_student=is_student)]
     for source in SOURCES:
         if getattr(settings, source.setting) and source not in accepted:
             raise RequestError(
                 f"{model.name} {source.refusal}. Leave out {source.flag}, or use an {source.kind_of_model} model."
             )
-    return {source: _picture(getattr(settings, source.setting), source.flag) for source in accepted}
-
-
-def _picture(location: str | None, flag: str) -> Entry | None:
-    if not location:
-        return None
-    if not (file := stat(location)):
-        raise RequestError(f"The image {location} does not exist. Check {flag}.")
-    return Entry(name_of(location), (), file)
+    images: dict[ConditionSource, Entry | None] = dict.fromkeys(accepted)
+    for source in accepted:
+        if location := getattr(settings, source.setting):
+            file = stat(location)
+            if not file:
+                raise RequestError(f"The image {location} does not exist. Check {source.flag}.")
+            images[source] = Entry(name_of(location), (), file)
+    return images

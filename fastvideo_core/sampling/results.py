@@ -1,4 +1,4 @@
-"""The scores of a validation's videos, as ssim.json and --json hold them, and the means of any metrics."""
+"""The results of generated videos: their scores as ssim.json and --json hold them, and their previews for reports."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,23 +19,23 @@ from fastvideo_core.sampling.cases import Case
 from fastvideo_core.summary import Block, DataTable, Heading, InlineImages, Panel, Summary, format_count
 
 _VIDEOS_SHOWN = 4
-_MOST_KINDS = 20
+_MAX_GROUPS_LISTED = 20
 _TABLE_SCORES = {"ssim_mean", "base_ssim_mean", "ssim_min", "ms_ssim_mean"}
 
 
 @dataclass(frozen=True)
 class Preview:
-    """One card of a gallery."""
+    """One card of a gallery in a report or in Prefect's UI: a small video with its caption and scores."""
 
     caption: str
-    film: PreviewVideo | None = None
+    film: PreviewVideo | None = None  # the video, as one or more panes side by side
     labels: tuple[str, ...] = ()  # of the film's panes, from the left
     file_name: str = ""
     ssim: float | None = None
     base_ssim: float | None = None
     ssim_by_frame: Sequence[float] = ()  # without a first or last frame that the model was given
     strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
-    note: str = ""
+    note: str = ""  # a remark below the caption, such as why there is no video
 
     def blocks(self) -> Iterator[Block]:
         """Yield the card for a run's page."""
@@ -52,7 +52,7 @@ class Preview:
 
 
 class ScoredVideo(BaseModel):
-    """What a preview shows of a generated video."""
+    """A generated video's file, caption and scores: the fields that its preview needs."""
 
     caption: str
     video: str
@@ -62,7 +62,7 @@ class ScoredVideo(BaseModel):
     base_ssim_mean: float | None = None  # of the model that this one was trained from
 
     def preview(self, folder: str) -> Preview:
-        """`folder` is where the videos are now, which may have been moved since they were recorded."""
+        """Load the video's preview. It is looked for in `folder` first, since the results may have been moved."""
         card = Preview(self.caption, file_name=name_of(self.video), ssim=self.ssim_mean, base_ssim=self.base_ssim_mean)
         recorded = self.beside_reference or self.video
         parts = recorded.split("/")
@@ -90,7 +90,7 @@ def score_statistics(name: str, values: Sequence[float]) -> dict[str, Any]:
 
 
 def describe_ssim(scores: BaseModel) -> Iterator[str]:
-    """Describe the fields that `spread` gave."""
+    """Yield a line for SSIM and one for MS-SSIM, from the fields that `score_statistics` gives."""
     for metric, label in (("ssim", "SSIM"), ("ms_ssim", "MS-SSIM")):
         mean, lowest, highest = (getattr(scores, f"{metric}_{statistic}") for statistic in ("mean", "min", "max"))
         if mean is not None:
@@ -111,9 +111,8 @@ def mean_metrics(videos: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(values) for name, values in by_name.items()}
 
 
-def describe_metrics(means: Mapping[str, float]) -> Iterator[str]:
-    for name, mean in means.items():
-        yield f"{name}: mean {mean:.4g}"
+def describe_metrics(means: Mapping[str, float]) -> list[str]:
+    return [f"{name}: mean {mean:.4g}" for name, mean in means.items()]
 
 
 class VideoResult(ScoredVideo):
@@ -122,7 +121,7 @@ class VideoResult(ScoredVideo):
     tiled: bool  # whether it was decoded in tiles
     origin: str | None = None  # what the case is, such as a row that was trained on
     size: str | None = None  # width x height x frames
-    size_origin: str | None = None  # whose size that is
+    size_origin: str | None = None  # where that size came from, such as the flags or the dataset
     latent_error: float | None = None  # a student's relative distance from where its teacher ended
     ssim_min: float | None = None
     ssim_max: float | None = None
@@ -153,7 +152,7 @@ class VideoResult(ScoredVideo):
         return cls(caption=case.caption, origin=case.origin, size_origin=case.size_origin, **fields)
 
     @model_serializer(mode="wrap")
-    def _without_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _dump_set_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
 
 
@@ -179,8 +178,8 @@ class ValidationSummary(GateResult, Summary):
     metrics: dict[str, float] = {}  # the mean of each of --metrics
 
     def describe(self) -> Iterator[Block]:
-        kinds = Counter((video.origin, video.size, video.size_origin) for video in self.videos)
-        for (origin, size, size_origin), count in kinds.most_common(_MOST_KINDS):
+        groups = Counter((video.origin, video.size, video.size_origin) for video in self.videos)
+        for (origin, size, size_origin), count in groups.most_common(_MAX_GROUPS_LISTED):
             yield f"{format_count(count, 'video')} of {size}, each from {origin}. The size is {size_origin}."
         yield from describe_ssim(self)
         if self.base_ssim_mean is not None:
@@ -223,8 +222,7 @@ def gate_videos(videos: Sequence[VideoResult], min_ssim: float | None) -> GateRe
     scores: dict[str, Any] = {}
     for metric, statistic in product(("ssim", "ms_ssim"), ("mean", "min", "max")):
         name = f"{metric}_{statistic}"
-        scores[name] = score_statistics(
-            metric, [each for video in videos if (each := getattr(video, name)) is not None]
-        )[name]
+        values = [getattr(video, name) for video in videos if getattr(video, name) is not None]
+        scores[name] = score_statistics(metric, values)[name]
     passed = min_ssim is None or (scores["ssim_mean"] is not None and scores["ssim_mean"] >= min_ssim)
     return GateResult(passed=passed, min_ssim=min_ssim, **scores, videos=list(videos))

@@ -1,4 +1,4 @@
-"""Fitting a prompt to a model: filling in its trigger word, and refusing what it or any machine cannot do."""
+"""Checks that a model can generate a prompt as it was requested, and the filling in of the model's trigger word."""
 
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
 
 
 def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
+    """Refuse a prompt that has an image or a second guidance scale which the model does not take."""
     for source in SOURCES:
         if getattr(row, source.row_field) and not model.geometry.conditions.accepts(source, is_student=is_student):
             article = "an" if source.row_field[0] in "aeiou" else "a"
@@ -45,8 +46,8 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 
 def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:
-    """Refuse flags that do nothing where only a student samples."""
-    # The file beside a student's video names the default negative prompt of its release.
+    """Refuse flags that would have no effect when only a student samples."""
+    # Defaults are allowed, because the .json beside a student's video names its release's default negative prompt.
     defaults = ("", model.family.negative_prompt_of(model), ENGLISH_NEGATIVE_PROMPT)
     if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in defaults:
         raise RequestError(
@@ -81,19 +82,19 @@ def check_video_size(where: str, window: Window, geometry: Geometry) -> None:
 
 
 def trigger_words(model: Model) -> list[str]:
-    """List the different words of a model and its LoRAs."""
+    """List the distinct trigger words of a model and its LoRAs."""
     sources = [model.metadata, *(lora.metadata for lora in model.loras)]
-    return list(dict.fromkeys(each.trigger_word for each in sources if each.trigger_word))
+    return list(dict.fromkeys(metadata.trigger_word for metadata in sources if metadata.trigger_word))
 
 
 def trigger_word_of(model: Model) -> str | None:
-    """Return the model's word, if it has exactly one."""
+    """Return the model's trigger word, if it has exactly one."""
     words = trigger_words(model)
     return words[0] if len(words) == 1 else None
 
 
-def filled_text(text: str, model: Model, where: str) -> str:
-    """Put the model's word in the place of `[trigger]`, which is never encoded as text."""
+def _fill_placeholder(text: str, model: Model, where: str) -> str:
+    """Replace `[trigger]`, which must never be encoded as text, by the model's trigger word."""
     words = trigger_words(model)
     if len(words) > 1 and has_placeholder(text):
         raise RequestError(
@@ -105,10 +106,10 @@ def filled_text(text: str, model: Model, where: str) -> str:
 
 
 def fill_trigger_word(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:
-    """Fill the row's prompt and its negative prompt. `negative_prompt` is the one for a row that has none."""
+    """Replace `[trigger]` in the row's prompts. `negative_prompt` applies if the row has none of its own."""
     options = row.options
     if options.negative_prompt is not None:
-        options = replace(options, negative_prompt=filled_text(options.negative_prompt, model, row.where))
+        options = replace(options, negative_prompt=_fill_placeholder(options.negative_prompt, model, row.where))
     elif negative_prompt and has_placeholder(negative_prompt):
-        options = replace(options, negative_prompt=filled_text(negative_prompt, model, "--negative-prompt"))
-    return replace(row, caption=filled_text(row.caption, model, row.where), options=options)
+        options = replace(options, negative_prompt=_fill_placeholder(negative_prompt, model, "--negative-prompt"))
+    return replace(row, caption=_fill_placeholder(row.caption, model, row.where), options=options)

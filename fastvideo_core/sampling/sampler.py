@@ -1,8 +1,9 @@
-"""From a case to its latents, for validation, `generate`, `compare` and `judge` alike."""
+"""Samples the latents of a video and decodes them to frames, for every command that generates videos."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
@@ -37,19 +38,23 @@ from fastvideo_core.sampling.video_settings import SamplingSettings
 
 log = logging.getLogger(__name__)
 
-_PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so a batch costs a reload
+_PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so each batch costs a reload
 
 
 class Sampler:
-    """Samples some of `cases`, as one of so many `workers`. It loads each network on first use."""
+    """Samples the latents of `cases`, which it shares with other `workers`. Each network is loaded on first use."""
 
     def __init__(self, settings: SamplingSettings, model: Model, cases: Sequence[Case], workers: int = 1) -> None:
-        self._settings, self._model, self._cases, self.device = settings, model, cases, default_device()
+        self._settings = settings
+        self._model = model
+        self._cases = cases
+        self.device = default_device()
         self._precision = resolve_precision(settings.transformer_precision, on_cuda=self.device.type == "cuda")
         model.check_precision(self._precision)
         self.encoder = ConditionEncoder(model, self.device, settings.cache)
         self.racer = Racer(settings.variants, settings.cache, self.device)
-        self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
+        self._calls = sum(case.steps for case in cases) // workers
+        self._student = Student.of(model)
         self._embeddings = dict[str, Tensor]()  # of the current batch of prompts
         read_loras(model)  # so that a file which does not fit is refused before any weights load
 
@@ -57,7 +62,7 @@ class Sampler:
         return (model.name, model.loras) == (self._model.name, self._model.loras)
 
     def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
-        """Go on with a model that has the same encoders. One that differs only in its LoRAs is not loaded anew."""
+        """Switch to a model with the same encoders. If only the LoRAs differ, the transformer is not reloaded."""
         model.check_precision(self._precision)
         has_weights = self.has_weights_of(model)
         has_base = model.name == self._model.name
@@ -67,8 +72,8 @@ class Sampler:
             self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})
         if has_weights:
             return
-        may_stay = has_base and not self._student and "velocities" in vars(self)
-        if not (may_stay and self.velocities.swap_loras(model)):
+        can_swap_loras = has_base and not self._student and "velocities" in vars(self)
+        if not (can_swap_loras and self.velocities.swap_loras(model)):
             self._unload()
             release_memory()
 
@@ -81,15 +86,15 @@ class Sampler:
 
     @cached_property
     def velocities(self) -> VelocityModel:
-        if self._cases and not self._embeddings:  # now, since the text encoder would not fit beside the transformer
-            self._embedded(self._cases[0])
-        tokens = max(map(self._model.geometry.tokens, self._shapes()), default=0)
+        """The loaded transformers. The first prompts are encoded before, as the text encoder would not fit beside."""
+        if self._cases and not self._embeddings:
+            self._embeddings_for(self._cases[0])
+        tokens = max(map(self._model.geometry.tokens, self._latent_shapes()), default=0)
         return load_velocity_model(self._model, self._precision, self.racer, self._calls, tokens)
 
-    def _shapes(self) -> set[tuple[int, int, int, int]]:
-        """Return the shapes of the cases' latents."""
+    def _latent_shapes(self) -> set[tuple[int, int, int, int]]:
         windows = (case.window for case in self._cases)
-        return {self._model.geometry.latent_shape(each.frames, each.height, each.width) for each in windows}
+        return {self._model.geometry.latent_shape(window.frames, window.height, window.width) for window in windows}
 
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
         settings = self._settings.with_options(case.options)
@@ -97,7 +102,7 @@ class Sampler:
         guidance = settings.guidance_for(self._model)
         stepping = settings.stepping(self._model, case.steps, window.height, window.width)
         is_guided = guidance.scale > 1
-        text, negative = self._embedded(case)
+        text, negative = self._embeddings_for(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
             conditions = self.encoder.conditions(case, text, negative if is_guided else None)
@@ -106,9 +111,9 @@ class Sampler:
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         settings = self._settings.with_options(case.options)
         student = settings.adjusted(student)
-        text, _ = self._embedded(case)
+        text, _ = self._embeddings_for(case)
+        denoiser = self._student_denoiser  # loaded first, since its memory plan leaves room for the image encoder
         conditions = self.encoder.conditions(case, text, None)
-        denoiser = self._student_denoiser
         random = student_random_for(case, settings.seed)
         with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_student(self._model, denoiser, conditions, student, noise, random)
@@ -117,14 +122,15 @@ class Sampler:
         """Drop the transformers. The next case loads them again, which unlike moving them takes no host memory."""
         for name in ("velocities", "_student_denoiser"):
             vars(self).pop(name, None)
+        self.encoder.unload_image_encoder()  # or the next transformer's memory plan would count it twice
 
-    def _embedded(self, case: Case) -> tuple[Tensor, Tensor]:
+    def _embeddings_for(self, case: Case) -> tuple[Tensor, Tensor]:
         """Return the embeddings of the case's prompt and negative prompt. The next prompts are encoded with them."""
         prompt, negative = self._texts_of(case)
         if prompt not in self._embeddings or negative not in self._embeddings:
             pairs = list(dict.fromkeys(map(self._texts_of, [*self._cases, case])))
             first = pairs.index((prompt, negative))
-            batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # the next model starts over at the first
+            batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # wraps around, since the next model starts over
             if self._embeddings:  # a transformer may have been loaded since the last batch
                 self._embeddings = {}
                 self._unload()
@@ -139,11 +145,13 @@ class Sampler:
 
     @cached_property
     def _student_denoiser(self) -> Denoiser:
-        model, student, shapes = self._model, self._student, self._shapes()
+        model = self._model
+        student = self._student
+        shapes = self._latent_shapes()
         assert student
         tokens = max(map(model.geometry.tokens, shapes), default=0)
-        cached = (model.geometry.tokens(shape) * student.cached_frames(shape[1]) // shape[1] for shape in shapes)
-        is_offloaded = must_offload(model, self._precision, self.device, tokens, max(cached, default=0))
+        cached_tokens = (model.geometry.tokens(shape) * student.cached_frames(shape[1]) // shape[1] for shape in shapes)
+        is_offloaded = must_offload(model, self._precision, self.device, tokens, max(cached_tokens, default=0))
         device = torch.device("cpu") if is_offloaded else self.device
         transformer = load_module(model, "transformer", self._precision, device)
         apply_loras(transformer, read_loras(model)["transformer"])
@@ -156,7 +164,7 @@ class Sampler:
 
 @contextmanager
 def within_memory(case: Case) -> Iterator[None]:
-    """Turn a lack of memory into a refusal, which is not tried again."""
+    """Turn running out of memory into a `RequestError`, which is not retried."""
     try:
         yield
         return
@@ -169,14 +177,14 @@ def within_memory(case: Case) -> Iterator[None]:
     ) from None
 
 
+@dataclass(frozen=True)
 class VideoRenderer:
-    """Decodes latents. If that runs out of memory, `make_room` lets go of what else is on the device."""
+    """Decodes latents to frames, and loads the reference that they are scored against."""
 
-    def __init__(self, vae: Vae, geometry: Geometry, cache: Cache, make_room: Callable[[], None] | None = None) -> None:
-        self._vae = vae
-        self._geometry = geometry
-        self._cache = cache
-        self._make_room = make_room
+    vae: Vae
+    geometry: Geometry
+    cache: Cache
+    make_room: Callable[[], None] | None = None  # frees the device's other networks if decoding runs out of memory
 
     def render(self, case: Case, latents: Tensor, *, tiled: bool) -> tuple[MeasuredVideo, bool]:
         """Return the video with any reference, and whether it was decoded in tiles."""
@@ -185,14 +193,14 @@ class VideoRenderer:
         reference_latents = None
         if case.rollout:
             reference_latents = read_trajectory(*case.rollout)[-1]
-            reference = self._vae.decode(reference_latents, tiled=tiled)
+            reference = self.vae.decode(reference_latents, tiled=tiled)
         elif case.reference:
-            reference = read_clip(case.reference, self._cache)
+            reference = read_clip(case.reference, self.cache)
         video = MeasuredVideo(
             frames=as_pixels(frames),
             caption=case.caption,
             fps=case.window.fps,
-            generated=generated_frames(case, self._geometry),
+            generated=generated_frames(case, self.geometry),
             reference=None if reference is None else as_pixels(reference),
             latents=latents.float().numpy(),
             reference_latents=None if reference_latents is None else reference_latents.numpy(),
@@ -200,11 +208,11 @@ class VideoRenderer:
         return video, tiled
 
     def _decode(self, latents: Tensor, *, tiled: bool) -> tuple[Tensor, bool]:
-        """Tiles change the pixels a little, so they are the last resort."""
-        make_room = self._make_room
+        """Decode, and retry after running out of memory. Tiles change the pixels a little, so they come last."""
+        make_room = self.make_room
         while True:
             try:
-                return self._vae.decode(latents, tiled=tiled), tiled
+                return self.vae.decode(latents, tiled=tiled), tiled
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or (tiled and not make_room):
                     raise
@@ -229,10 +237,11 @@ def generated_frames(case: Case, geometry: Geometry) -> slice:
     return slice(None)
 
 
-def write_mp4(location: str, frames: Pixels, fps: float) -> None:
-    Storage(parent(location)).write(name_of(location), encode_mp4(frames, fps))
-
-
 def write_beside_reference(location: str, video: MeasuredVideo) -> None:
+    """Write an mp4 with the video on the left and its reference on the right."""
     assert video.reference is not None
     write_mp4(location, np.concatenate([video.frames, video.reference], axis=2), video.fps)
+
+
+def write_mp4(location: str, frames: Pixels, fps: float) -> None:
+    Storage(parent(location)).write(name_of(location), encode_mp4(frames, fps))

@@ -1,4 +1,4 @@
-"""The noise levels of a rollout, and which of its states a student needs."""
+"""The noise levels (sigmas) that sampling passes through: in a teacher's rollout, for a student, and for one video."""
 
 import logging
 import math
@@ -24,16 +24,20 @@ class Schedule:
     """The noise levels that a rollout passes through, and how it steps between them."""
 
     sigmas: tuple[float, ...]  # of every state, from the noise at 1 to the clean sample at 0
-    kept: tuple[int, ...]  # the states that are stored
-
+    kept: tuple[int, ...]  # the indices of the states that are stored
     solver: Solver = "euler"
 
     @classmethod
     def from_settings(cls, settings: RolloutSettings, default_shift: float = ROLLOUT_SHIFT) -> "Schedule":
-        steps, shift = settings.rollout_steps, settings.flow_shift or default_shift
-        marks = sorted({Fraction(each / 1000).limit_denominator(10_000) for each in settings.student_timesteps})[::-1]
-        levels = _even_levels(steps, marks) if settings.solver == "euler" else _fitted_levels(steps, marks, shift)
-        kept = range(steps + 1) if settings.keep_states == "all" else (*map(levels.index, marks), steps)
+        steps = settings.rollout_steps
+        shift = settings.flow_shift or default_shift
+        fractions = {Fraction(timestep / 1000).limit_denominator(10_000) for timestep in settings.student_timesteps}
+        student_levels = sorted(fractions, reverse=True)
+        if settings.solver == "euler":
+            levels = _even_levels(steps, student_levels)
+        else:
+            levels = _fitted_levels(steps, student_levels, shift)
+        kept = range(steps + 1) if settings.keep_states == "all" else (*map(levels.index, student_levels), steps)
         return cls(tuple(apply_shift(float(level), shift) for level in levels), tuple(kept), settings.solver)
 
     @property
@@ -42,25 +46,25 @@ class Schedule:
         return [1000 * self.sigmas[state] for state in self.kept]
 
 
-def _even_levels(steps: int, marks: Sequence[Fraction]) -> list[Fraction]:
-    """Make FastVideo's grid, which must happen to pass through the student's levels."""
-    if missed := [mark for mark in marks if (mark * steps).denominator != 1]:
-        unit = math.lcm(*(mark.denominator for mark in marks))
-        fitting = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
-        timesteps = ", ".join(f"{float(1000 * mark):g}" for mark in missed)
+def _even_levels(steps: int, student_levels: Sequence[Fraction]) -> list[Fraction]:
+    """Space the levels evenly, as FastVideo does. Refuse a number of steps that misses one of the student's levels."""
+    if missed := [level for level in student_levels if (level * steps).denominator != 1]:
+        unit = math.lcm(*(level.denominator for level in student_levels))
+        valid_counts = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
+        timesteps = ", ".join(f"{float(1000 * level):g}" for level in missed)
         raise RequestError(
             f"A rollout of {steps} steps misses the student's timesteps {timesteps}. "
-            f"Use --num-inference-steps {fitting}."
+            f"Use --num-inference-steps {valid_counts}."
         )
     return [1 - Fraction(step, steps) for step in range(steps + 1)]
 
 
-def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[Fraction]:
-    """Make even steps between each two of the student's levels.
+def _fitted_levels(steps: int, student_levels: Sequence[Fraction], shift: float) -> list[Fraction]:
+    """Space the levels evenly within each span between two of the student's levels.
 
-    Each further step goes where they are longest, in level and sigma together.
+    Each further step goes to the span whose steps are longest, measured before and after the shift together.
     """
-    spans = list(pairwise(sorted({Fraction(1), *marks, Fraction(0)}, reverse=True)))
+    spans = list(pairwise(sorted({Fraction(1), *student_levels, Fraction(0)}, reverse=True)))
     if steps < len(spans):
         raise RequestError(f"The student's timesteps need {len(spans)} steps. Use --num-inference-steps {len(spans)}.")
     lengths = [
@@ -68,13 +72,12 @@ def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[
     ]
     counts = [1] * len(spans)
     for _ in range(steps - len(spans)):
-        counts[max(range(len(spans)), key=lambda at: (lengths[at] / counts[at], at))] += 1
-    inner = (
-        high - (high - low) * Fraction(at, count)
-        for (high, low), count in zip(spans, counts, strict=True)
-        for at in range(count)
-    )
-    return [*inner, Fraction(0)]
+        coarsest = max(range(len(spans)), key=lambda span: (lengths[span] / counts[span], span))
+        counts[coarsest] += 1
+    levels = []
+    for (high, low), count in zip(spans, counts, strict=True):
+        levels += [high - (high - low) * Fraction(step, count) for step in range(count)]
+    return [*levels, Fraction(0)]
 
 
 @dataclass(frozen=True)
@@ -83,26 +86,26 @@ class Student:
 
     timesteps: tuple[float, ...]  # before the shift, falling
     flow_shift: float
-    block_frames: int | None = None  # if it is causal
-    window_frames: int | None = None  # the most that a causal one has seen in training. The first release noted none
+    block_frames: int | None = None  # latent frames in one block of a causal student
+    window_frames: int | None = None  # the longest context in a causal student's training; old exports lack it
 
     @classmethod
     def of(cls, model: Model) -> "Student | None":
-        """Return the student that the model or one of its LoRAs is an export of, or that it is published as, if any."""
+        """Return how the model is sampled if it, or one of its LoRAs, is an exported or published student."""
         published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
-        sources = (*(each.metadata for each in model.loras if each.strength), model.metadata)
-        stored = next((each.student for each in sources if each.student), published)
+        sources = (*(lora.metadata for lora in model.loras if lora.strength), model.metadata)
+        stored = next((metadata.student for metadata in sources if metadata.student), published)
         if not stored:
             return None
         fields: dict[str, Any] = stored | {"timesteps": tuple(stored["timesteps"])}
         return cls(**fields)
 
     def passes(self, latent_frames: int) -> float:
-        """Count the calls for a video, in passes over all its frames. Each block but the last is also cached."""
+        """Count a video's cost in passes over all its frames. Each block but the last takes one more, to be cached."""
         return len(self.timesteps) + (1 - self.block_frames / latent_frames if self.block_frames else 0)
 
     def cached_frames(self, latent_frames: int) -> int:
-        """Count the latent frames of a video whose keys and values it keeps at once."""
+        """Count the latent frames whose keys and values a causal student caches at once."""
         return min(latent_frames, self.window_frames or latent_frames) if self.block_frames else 0
 
     @property
@@ -115,16 +118,16 @@ def student_states(
     student_timesteps: Sequence[float] = STUDENT_TIMESTEPS,
     flow_shift: float = ROLLOUT_SHIFT,
 ) -> list[int]:
-    """Find the student's states, and then the clean sample, among a row's `trajectory_timesteps`."""
+    """Return the indices of the student's states, and then of the clean sample, in a row's `trajectory_timesteps`."""
     stored = [float(timestep) for timestep in timesteps]
     states = []
-    for wanted in (*(1000 * apply_shift(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):
-        distances = [abs(timestep - wanted) for timestep in stored]
+    for target in (*(1000 * apply_shift(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):
+        distances = [abs(timestep - target) for timestep in stored]
         state = distances.index(min(distances))
         if distances[state] > _LABEL_TOLERANCE:
-            if wanted != 1000 or stored[state] < 990:
+            if target != 1000 or stored[state] < 990:
                 raise RequestError(
-                    f"The trajectory has no state at timestep {wanted:.2f}; the nearest is {stored[state]:.2f}. "
+                    f"The trajectory has no state at timestep {target:.2f}; the nearest is {stored[state]:.2f}. "
                     "Use the student timesteps and the shift that it was rolled out for."
                 )
             _notice_lost_noise(round(stored[state], 2))
@@ -139,7 +142,7 @@ def _notice_lost_noise(timestep: float) -> None:
 
 @dataclass(frozen=True)
 class Stepping:
-    """How one video is sampled, apart from its guidance."""
+    """The solver and the noise levels with which one video is sampled."""
 
     solver: SamplingSolver
     steps: int

@@ -1,3 +1,5 @@
+"""The settings of classifier-free guidance, and of the teacher rollouts that distillation learns from."""
+
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Literal
@@ -38,20 +40,20 @@ class Guidance:
     """The scales of classifier-free guidance."""
 
     scale: float
-    low_noise_scale: float  # the second expert's
+    low_noise_scale: float  # for the low-noise expert of a model with two transformers
 
 
 class GuidanceSettings(Settings):
-    """What rollouts and validation share: the guidance, and the precisions of the networks that sample."""
+    """The guidance and the precisions, which teacher rollouts and generated videos share."""
 
     heading = "Sampling"
 
     guidance_scale: NonNegativeFloat | None = None
-    """Classifier-free guidance. Default: the model's own, 6 for Wan2.1 1.3B. At 1 the negative prompt is not used."""
+    """Classifier-free guidance scale; 1 turns guidance off. Default: the model's own, 6 for Wan2.1 1.3B."""
     guidance_scale_2: NonNegativeFloat | None = None
-    """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
+    """Guidance scale of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
     negative_prompt: str | None = None
-    """What guidance steers away from. Default: the one that the model's makers publish, which for Wan is Chinese."""
+    """Text that guidance steers away from. Default: the model's published negative prompt (Chinese for Wan)."""
     transformer_precision: PlainPrecision = "auto"
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
     text_encoder_precision: PlainPrecision = "auto"
@@ -62,14 +64,15 @@ class GuidanceSettings(Settings):
 
     def guidance(self, defaults: Defaults, experts: int) -> Guidance:
         """Complete the scales with a model's defaults, and refuse those that do not suit it."""
-        first, second = self.guidance_scale, self.guidance_scale_2
-        if second is not None and experts < 2:
+        scale = self.guidance_scale
+        scale_2 = self.guidance_scale_2
+        if scale_2 is not None and experts < 2:
             raise RequestError("This model has one transformer, so leave out --guidance-scale-2.")
-        if first is None:
-            return Guidance(defaults.guidance, defaults.low_noise_guidance if second is None else second)
-        if first <= 1 and second not in (None, first):
+        if scale is None:
+            return Guidance(defaults.guidance, defaults.low_noise_guidance if scale_2 is None else scale_2)
+        if scale <= 1 and scale_2 not in (None, scale):
             raise RequestError("--guidance-scale-2 needs a --guidance-scale above 1. Raise that, or leave this out.")
-        return Guidance(first, first if second is None else second)
+        return Guidance(scale, scale if scale_2 is None else scale_2)
 
 
 class RolloutSettings(GuidanceSettings):
@@ -78,15 +81,15 @@ class RolloutSettings(GuidanceSettings):
     heading = "Teacher rollouts"
 
     solver: Solver = "euler"
-    """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
+    """The rollout's ODE solver. multistep is of second order and needs fewer steps; see `fvflow calibrate`."""
     num_inference_steps: PositiveInt | None = None
-    """Steps in a rollout. Default: 48 for euler, and 24 for multistep."""
+    """Number of solver steps in a rollout. Default: 48 for euler, and 24 for multistep."""
     flow_shift: PositiveFloat | None = None
     """How far the rollout's steps crowd towards high noise. Default: the model's own, 5 for Wan2.1 1.3B."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = STUDENT_TIMESTEPS
     """The student's timesteps before the shift. The rollout must pass through each."""
     keep_states: Literal["student", "all"] = "student"
-    """Store the student's states and the clean sample, or every state, which FastVideo's trainer needs."""
+    """Which states to store: the student's and the clean sample, or all, which FastVideo's trainer needs."""
     block_frames: PositiveInt = 3
     """Latent frames in a block of the causal student. A trajectory must be a whole number of blocks."""
     save_trajectory_videos: bool = False

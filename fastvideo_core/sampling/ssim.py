@@ -1,4 +1,4 @@
-"""SSIM and MS-SSIM for each frame, at data range 1, with the library that FastVideo's own gates use."""
+"""Scores two videos frame by frame with SSIM and MS-SSIM, at data range 1, with the library that FastVideo uses."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -41,7 +41,7 @@ class SsimSummary(Summary):
 def ssim_by_frame(first: Pixels, second: Pixels, *, multiscale: bool = False) -> list[float]:
     """Compare two uint8 [T, H, W, 3] videos. Frames that are too small for MS-SSIM give an empty list."""
     if first.shape != second.shape:
-        sizes = " and ".join(f"{len(each)} frames of {each.shape[2]}x{each.shape[1]}" for each in (first, second))
+        sizes = " and ".join(f"{len(video)} frames of {video.shape[2]}x{video.shape[1]}" for video in (first, second))
         raise RequestError(
             f"The videos differ in length or size ({sizes}), so they have no SSIM. Cut and scale them alike."
         )
@@ -77,7 +77,8 @@ def compare_videos(first: str, second: str) -> SsimSummary:
 
 def read_video_file(decoders: Decoders, location: str) -> Tensor:
     """Decode a whole video to uint8 [T, 3, H, W]."""
-    if (file := stat(location)) is None:
+    file = stat(location)
+    if file is None:
         raise RequestError(f"{location} does not exist, or is not a file.")
     try:
         return read_all(decoders, make_readable(file, Cache()))

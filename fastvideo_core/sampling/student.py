@@ -1,4 +1,7 @@
-"""A few-step student's sampler, for its training and for its use: predict the clean video, and noise it afresh."""
+"""The sampler of a few-step student, in training and afterwards.
+
+Each step predicts the clean video and adds fresh noise to it. A causal student does so one block of frames at a time.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,9 +17,9 @@ from fastvideo_core.sampling.schedule import Student
 
 @dataclass(frozen=True)
 class Prediction:
-    """One block of several videos, or all their frames, and the call that gave it."""
+    """The clean latents predicted for one block of several videos, and the model's inputs that gave them."""
 
-    first: int  # its first latent frame
+    first: int  # the index of the block's first latent frame
     sigma: float
     inputs: list[DenoiserInput]
     clean: list[Tensor]  # each [C, t, h, w]
@@ -28,39 +31,44 @@ def add_noise(clean: Tensor, sigma: float, random: torch.Generator) -> Tensor:
 
 @dataclass(frozen=True)
 class StudentSampler:
-    """Samples one video for each of the `conditions`, all in one pass. It is for a single use."""
+    """Samples one video for each of the `conditions`, as one batch. Use it once: its cache fills as it samples."""
 
     model: Model
     denoiser: Denoiser
     student: Student
     conditions: Sequence[Conditions]
-    past: KVCache | None  # of a causal student
+    past: KVCache | None  # a causal student's keys and values of the finished blocks
 
     @classmethod
     def of(
         cls, model: Model, denoiser: Denoiser, student: Student, conditions: Sequence[Conditions]
     ) -> "StudentSampler":
-        block, window = student.block_frames, student.window_frames
-        return cls(model, denoiser, student, conditions, KVCache(window and window - block) if block else None)
+        past = None
+        if student.block_frames:
+            past = KVCache(student.window_frames - student.block_frames if student.window_frames else None)
+        return cls(model, denoiser, student, conditions, past)
 
     def blocks(
         self, noises: Sequence[Tensor], randoms: Sequence[torch.Generator], steps: Sequence[int] | None = None
     ) -> Iterator[Prediction]:
-        """Yield each block as it is finished, after all of the student's steps or after its number in `steps`."""
-        size, sigmas = self.student.block_frames, self.student.sigmas
-        blocks = list(zip(*(noise.split(size or noise.shape[1], dim=1) for noise in noises), strict=True))
+        """Yield each finished block. `steps` gives a number of steps for each block, in place of all the student's."""
+        block_frames = self.student.block_frames
+        sigmas = self.student.sigmas
+        blocks = list(zip(*(noise.split(block_frames or noise.shape[1], dim=1) for noise in noises), strict=True))
         for number, (states, count) in enumerate(zip(blocks, steps or repeat(None), strict=False), 1):
-            found = self.predict(states, sigmas[0])
+            prediction = self.predict(states, sigmas[0])
             for sigma in sigmas[1:count]:
-                pairs = zip(found.clean, randoms, strict=True)
-                found = self.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)
-            yield found
+                pairs = zip(prediction.clean, randoms, strict=True)
+                prediction = self.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)
+            yield prediction
             if number < len(blocks):
-                self.predict(found.clean, 0, remember=True)
+                self.predict(prediction.clean, 0, remember=True)
 
     @torch.no_grad()
     def predict(self, states: Sequence[Tensor], sigma: float, *, remember: bool = False) -> Prediction:
-        model, first = self.model, self.past.frames if self.past else 0
+        """Predict the clean latents of the next block. With `remember`, the block is added to the cache."""
+        model = self.model
+        first = self.past.frames if self.past else 0
         inputs = [
             model.family.condition(model, state, state.new_full([1], 1000 * sigma), conditions, first)
             for state, conditions in zip(states, self.conditions, strict=True)

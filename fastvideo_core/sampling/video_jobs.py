@@ -1,4 +1,4 @@
-"""Having a list of videos made on an executor's workers. Every command that samples goes through here."""
+"""Distributes video requests over an executor's workers. Every command that generates videos goes through here."""
 
 import os
 from collections import defaultdict
@@ -29,7 +29,7 @@ def video_workers(
     if requests and requests[0].settings.video_store:
         folders.add(store.root)
     for folder in filter(is_local, folders):
-        os.makedirs(folder, exist_ok=True)  # so that a worker which does not share it notices
+        os.makedirs(folder, exist_ok=True)  # lets a worker detect that it does not share this filesystem
     paths = {*folders, *other_paths}
     for request in requests:
         paths.update([request.model.name, *(lora.name for lora in request.model.loras)])
@@ -45,7 +45,7 @@ def make_videos(
     command: str,
     on_complete: Callable[[VideoRequest], None] = lambda request: None,
 ) -> int:
-    """Complete the requests in their order, and count the videos that were sampled for that.
+    """Complete the requests in order, and return how many videos had to be sampled.
 
     Requests for one video, such as two rows with one caption and different references, form one job.
     """

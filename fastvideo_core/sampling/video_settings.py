@@ -1,4 +1,4 @@
-"""The settings of sampling videos, and of a validation."""
+"""The settings shared by the commands that generate videos, and those of `fvflow validate`."""
 
 from dataclasses import replace
 from typing import Annotated, Self
@@ -24,7 +24,7 @@ def _not_blank(prompt: str) -> str:
     return prompt.strip()
 
 
-# Words without quotes must not become a prompt each.
+# One value for each flag, so that the words of an unquoted prompt do not become a prompt each.
 Prompts = Annotated[tuple[str, ...], each_as_text(_not_blank), ONE_VALUE_PER_FLAG]
 
 
@@ -42,24 +42,24 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     fps: PositiveFloat | None = None
     """Frame rate of the videos. Default: each prompt's own, or the dataset's, or the model's."""
     num_inference_steps: PositiveInt | None = None
-    """Sampling steps. Default: each row's own, or what the model's makers publish. A student has its own."""
+    """Number of sampling steps. Default: each prompt's own, or the model's published one. A student has its own."""
     flow_shift: PositiveFloat | None = None
     """How far the sampling steps crowd towards high noise. Default: what the model's makers publish."""
     solver: SamplingSolver | None = None
-    """How each step is taken; scheduler is the model's scheduler file, as diffusers runs it. Default: the makers'."""
+    """The ODE solver; scheduler runs the model's scheduler file as diffusers does. Default: the published solver."""
     sigmas: Sigmas = ()
     """The noise level before each step, such as 1,0.94,0.83,0.62, in place of a number of steps and a flow shift."""
     vae_tiling: bool = False
-    """Decode in tiles, to save memory. Default: only after running out of it."""
+    """Decode videos in tiles, to save memory. Default: only after decoding has run out of memory."""
     charset: Charset = None
-    """The encoding of the prompts' file, if it is not Unicode, such as gbk. Default: the dataset's."""
+    """Text encoding of the prompt file, if it is not Unicode, such as gbk. Default: the dataset's."""
     metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Also measure each video with these metrics: detail, motion, or those of installed packages."""
     video_store: Location | None = None
     """The folder that keeps videos and their metrics for reuse. Commands may share one. Default: in --output-dir."""
 
     @model_validator(mode="after")
-    def _of_a_possible_size(self) -> Self:
+    def _check_size(self) -> Self:
         if (self.height or 1) * (self.width or 1) * (self.num_frames or 1) > MAX_VIDEO_PIXELS:
             raise ValueError(
                 f"a video would be past the limit of {MAX_VIDEO_PIXELS:,} pixels. Lower --num-frames, --height or "
@@ -68,7 +68,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
         return self
 
     @model_validator(mode="after")
-    def _with_one_source_of_levels(self) -> Self:
+    def _check_sigmas_stand_alone(self) -> Self:
         if self.sigmas and self.num_inference_steps:
             raise ValueError("--sigmas has one level for each step. Leave out --num-inference-steps")
         if self.sigmas and self.flow_shift:
@@ -99,13 +99,13 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
         return Stepping(solver, steps, self.flow_shift or model.family.flow_shift(model, height, width))
 
     def adjusted(self, student: Student) -> Student:
-        """Return a student with any noise levels or flow shift that were given in the place of its own."""
+        """Return the student with its noise levels or flow shift overridden by these settings."""
         if self.sigmas:
             return replace(student, timesteps=tuple(1000 * sigma for sigma in self.sigmas), flow_shift=1.0)
         return replace(student, flow_shift=self.flow_shift or student.flow_shift)
 
     def with_options(self, options: PromptOptions) -> Self:
-        """Return the settings for one prompt, whose own options come first."""
+        """Return these settings, overridden by one prompt's own options."""
         return self.model_copy(update=options.given())
 
     def guidance_for(self, model: Model) -> Guidance:
@@ -114,18 +114,18 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
 
 
 class PromptSettings(SamplingSettings):
-    """Prompts that have no references."""
+    """The prompts and images that videos are generated from, for commands that use no reference videos."""
 
     heading = "Prompts"
 
     prompt: Prompts = ()
-    """What the video shows, in quotes. [trigger] stands for the model's trigger word. May be repeated."""
+    """A text prompt, in quotes. [trigger] stands for the model's trigger word. May be repeated."""
     prompt_file: Location | None = None
-    """Prompts as lines, a table, JSON, YAML or TOML. Each may have its own size, seed, guidance and images."""
+    """A file of prompts: lines, a table, JSON, YAML or TOML. Each may have its own size, seed, guidance and images."""
     image: Location | None = None
-    """The first frame, for a model that takes one. Without --height and --width, the video takes its shape."""
+    """An image for the first frame, if the model takes one. Without --height and --width, it sets the aspect ratio."""
     last_image: Location | None = None
-    """The last frame, for an FLF2V model."""
+    """An image for the last frame, for a first-and-last-frame (FLF2V) model."""
 
 
 class ValidationSettings(SamplingSettings):
@@ -134,9 +134,9 @@ class ValidationSettings(SamplingSettings):
     heading = "Validation"
 
     output_dir: Location
-    """Where the videos and ssim.json are written."""
+    """The folder for the generated videos and their scores, ssim.json."""
     validation_dataset_file: Location | None = None
-    """Prompts, with optional references. Default: the dataset's validation file, or else its first clips."""
+    """A file of prompts and optional reference videos. Default: the dataset's validation file, or its first clips."""
     data_path: Location | None = None
     """The dataset whose size, length and rate the references take. Default: the one that the export was trained on."""
     max_samples: PositiveInt | None = None

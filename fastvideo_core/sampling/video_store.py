@@ -1,10 +1,10 @@
-"""The store of generated videos. A video is known by a key of all that decides it, and is sampled once.
+"""The cache of generated videos. Each is stored under a hash of everything that decides it, and is sampled once.
 
 A store is a folder with up to three files for each key: KEY.mp4, the latents in KEY.safetensors, and KEY.json with the
 values of its metrics. A later metric is measured on the decoded latents, so it sees the same frames as the first did.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from safetensors.numpy import load, save
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently, content_digest
-from fastvideo_core.files.locations import join, name_of, parent, redact_url
+from fastvideo_core.files.locations import join, parent, redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
@@ -34,7 +34,7 @@ class VideoRequest:
     settings: SamplingSettings
     model: Model
     case: Case
-    reference_key: str | None = None  # of what the video is compared with
+    reference_key: str | None = None  # the key of the reference that the video is scored against
     mp4: str | None = None  # where the mp4 belongs, if not in the store
 
 
@@ -49,7 +49,7 @@ class VideoRecord(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_released_values(cls, stored: Any) -> Any:
+    def _upgrade_old_record(cls, stored: Any) -> Any:
         """Release 0.2.0 stored its values at the top level, without versions."""
         if not isinstance(stored, dict) or "values" in stored:
             return stored
@@ -59,7 +59,7 @@ class VideoRecord(BaseModel):
 
 
 def read_video_record(storage: Storage, key: str) -> VideoRecord | None:
-    """A damaged record counts as absent, so that it is made again."""
+    """Read a video's record. A damaged record counts as absent, so that it is made again."""
     try:
         return VideoRecord.model_validate_json(storage.read(f"{key}.json"))
     except (FileNotFoundError, ValidationError):
@@ -68,12 +68,12 @@ def read_video_record(storage: Storage, key: str) -> VideoRecord | None:
 
 @dataclass(frozen=True)
 class VideoStore:
-    """A store, and what one command wants to know of each of its videos."""
+    """A folder of generated videos, and the features that one command needs of each video."""
 
     root: str
-    required: Mapping[str, VideoFeature]  # by name, what the command's verdict rests on
+    required: Mapping[str, VideoFeature]  # by name, the features that the command's own result needs
     chosen: Mapping[str, VideoFeature]  # by name, the user's --metrics
-    needs_latents: bool = False  # whether the verdict reads them
+    needs_latents: bool = False  # whether the command reads the stored latents
 
     @classmethod
     def of(
@@ -123,19 +123,20 @@ class VideoStore:
     def values(self, request: VideoRequest, record: VideoRecord | None) -> dict[str, Any]:
         """Return the stored values of the wanted features, by name."""
         stored = record.values if record else {}
-        return {name: stored[entry] for name, entry in self._entries(request).items() if entry in stored}
+        return {name: stored[key] for name, key in self._value_keys(request).items() if key in stored}
 
     def missing_values(self, request: VideoRequest, record: VideoRecord | None) -> dict[str, str]:
-        """Return the features that are still to be computed: by name, each one's entry in the record."""
+        """Return the features that are still to be computed: by name, each one's key in `record.values`."""
         stored = record.values if record else {}
-        return {name: entry for name, entry in self._entries(request).items() if entry not in stored}
+        return {name: key for name, key in self._value_keys(request).items() if key not in stored}
 
     def feature(self, name: str) -> VideoFeature:
         return self.required.get(name) or self.chosen[name]
 
     def incomplete(self, requests: Sequence[VideoRequest]) -> list[VideoRequest]:
         """Return the requests that lack a file or a value. Each folder is listed once."""
-        files = _files_in({self.root, *(parent(request.mp4) for request in requests if request.mp4)})
+        folders = {self.root, *(parent(request.mp4) for request in requests if request.mp4)}
+        files = {join(folder, name) for folder in folders for name in Storage(folder).children()}
 
         def is_complete(request: VideoRequest) -> bool:
             needed = [self.mp4(request), self.mp4_beside_reference(request)]
@@ -143,36 +144,28 @@ class VideoStore:
                 needed.append(join(self.root, f"{request.key}.safetensors"))
             if not files.issuperset(filter(None, needed)):
                 return False
-            return not self._entries(request) or not self.missing_values(request, self.record(request))
+            return not self._value_keys(request) or not self.missing_values(request, self.record(request))
 
-        answers = concurrently(is_complete, requests)
-        return [request for request, is_done in zip(requests, answers, strict=True) if not is_done]
+        completeness = concurrently(is_complete, requests)
+        return [request for request, is_done in zip(requests, completeness, strict=True) if not is_done]
 
-    def _entries(self, request: VideoRequest) -> dict[str, str]:
-        entries = {}
+    def _value_keys(self, request: VideoRequest) -> dict[str, str]:
+        keys = {}
         for name, feature in {**self.required, **self.chosen}.items():
             if not feature.needs_reference:
-                entries[name] = f"{name}:{feature.version}"
+                keys[name] = f"{name}:{feature.version}"
             elif request.reference_key:
-                entries[name] = f"{name}:{feature.version}:{request.reference_key}"
-        return entries
-
-
-def file_exists(location: str) -> bool:
-    return Storage(parent(location)).size(name_of(location)) is not None
-
-
-def _files_in(folders: Iterable[str]) -> set[str]:
-    return {join(folder, name) for folder in folders for name in Storage(folder).children()}
+                keys[name] = f"{name}:{feature.version}:{request.reference_key}"
+        return keys
 
 
 def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
-    """Return the settings of `fvflow generate` that give the video again. A URL's query is left out of them."""
-    loras = [each.as_argument for each in model.loras]
+    """Return the settings with which `fvflow generate` reproduces the video. URLs lose their query string."""
+    loras = [lora.as_argument for lora in model.loras]
     description: dict[str, Any] = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
     description["image"] = None
     description |= {source.setting: redact_url(clip.file.url) for source, clip in case.sources.items()}
-    description |= _sampling(settings, model, case)
+    description |= _sampling_fields(settings, model, case)
     if Student.of(model):
         description["guidance_scale"] = 1.0
     elif settings.solver:
@@ -183,46 +176,46 @@ def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) 
 
 
 def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: Case) -> str:
-    """`weights` is the model's `weights_key`."""
+    """Hash everything that decides the video. `weights` is the model's `weights_key`."""
     content: dict[str, Any] = {"model_path": weights, "lora": None, "prompt": case.caption}
     content["image"] = case.first_row.key if case.first_row else None
     content |= {source.setting: content_digest(clip.file, settings.cache) for source, clip in case.sources.items()}
     if content["image"] and model.family.has_own_image_resizing(model):
         content["image_resizing"] = "makers"
-    content |= _sampling(settings, model, case)
-    content |= _of_validation_only(settings, case)
+    content |= _sampling_fields(settings, model, case)
+    content |= _validation_key_fields(settings, case)
     for name in ("prompt", "negative_prompt"):
         content[name] = model.family.cleaned(content[name])
     return key_of(model.family.sampling_version, content, settings.vae_tiling)
 
 
 def key_of_reference(settings: SamplingSettings, case: Case) -> str | None:
-    """Key the frames that the case's video is compared with, if it has any."""
+    """Hash the frames that the case's video is scored against, if it has a reference."""
     if case.rollout:
-        return _key_of_rollout(*case.rollout)
+        dataset, position = case.rollout
+        return key_of(rows_key(dataset, read_manifest(Storage(dataset)).version), position)
     if case.reference:
         return replace(case.reference, digest=content_digest(case.reference.file, settings.cache)).pixels_key
     return None
 
 
-def _key_of_rollout(dataset: str, position: int) -> str:
-    return key_of(rows_key(dataset, read_manifest(Storage(dataset)).version), position)
-
-
-def _of_validation_only(settings: SamplingSettings, case: Case) -> dict[str, Any]:
+def _validation_key_fields(settings: SamplingSettings, case: Case) -> dict[str, Any]:
     """Return what else decides a validation's video. It is empty for other videos, which keep their released keys."""
     content: dict[str, Any] = {}
     if case.seed is None:
         content["noise"] = [settings.seed, case.caption]
     if case.rollout:
-        content["rollout"] = _key_of_rollout(*case.rollout)
+        content["rollout"] = key_of_reference(settings, case)
     window = case.window
     if case.first_frame and (window.start_seconds or window.crop):
         content["image_window"] = [window.start_seconds, window.crop]
+    is_validation = case.reference is not None or case.seed is None
+    if case.sources and is_validation and window.corrections:
+        content["image_corrections"] = window.corrections
     return content
 
 
-def _sampling(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
+def _sampling_fields(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
     settings = settings.with_options(case.options)
     guidance = settings.guidance_for(model)
     return {
@@ -234,18 +227,18 @@ def _sampling(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
         "num_inference_steps": case.steps,
         "guidance_scale": guidance.scale,
         "guidance_scale_2": guidance.low_noise_scale if len(model.transformers) > 1 else None,
-        **_solver_and_levels(settings, model, case),
+        **_solver_fields(settings, model, case),
         "negative_prompt": settings.negative_prompt_for(model),
         **settings.model_dump(include={"transformer_precision", "text_encoder_precision"}),
     }
 
 
-def _solver_and_levels(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
-    """Leave out the solver "scheduler": release 0.2.0 sampled every video with it, and did not name it."""
+def _solver_fields(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
+    """Describe the solver and its levels. The solver "scheduler" is left out, as it was in release 0.2.0's keys."""
     if Student.of(model):
-        found: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
+        fields: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
     else:
         stepping = settings.stepping(model, case.steps, case.window.height, case.window.width)
         solver = None if stepping.solver == "scheduler" else stepping.solver
-        found = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
-    return {name: value for name, value in found.items() if value}
+        fields = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
+    return {name: value for name, value in fields.items() if value}

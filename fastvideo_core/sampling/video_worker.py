@@ -1,4 +1,4 @@
-"""The worker that makes all videos: it samples, decodes and measures whatever the store lacks of them."""
+"""The worker that generates videos. For each request it samples, decodes and measures whatever the store lacks."""
 
 import logging
 import time
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.devices import device_name, release_memory
@@ -22,13 +24,13 @@ from fastvideo_core.sampling.sampler import (
 )
 from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings
-from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore, file_exists
+from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore
 
 log = logging.getLogger(__name__)
 
 
 class VideoWorker:
-    """Completes requests in a store, as one of so many `workers` that share the `cases`.
+    """Completes video requests in a store. It is one of `workers` workers that share the `cases`.
 
     If there is a `base` model, its encoders and its VAE serve all models, and stay loaded between them.
     """
@@ -41,6 +43,7 @@ class VideoWorker:
         self._sampler: Sampler | None = None
 
     def sampler(self, settings: SamplingSettings, model: Model) -> Sampler:
+        """Return a sampler for the model, keeping whatever is loaded and can be reused."""
         if self._sampler and not self._base and not self._sampler.has_weights_of(model):
             self._sampler = None
             release_memory()
@@ -55,7 +58,7 @@ class VideoWorker:
         record = store.record(request)
         has_latents = record is not None and store.has_latents(request)
         record = record or VideoRecord()
-        if not has_latents and self._mp4_is_enough(request, record):
+        if not has_latents and self._can_measure_on_mp4(request, record):
             self._measure(request, record, self._read_mp4(request))
             return False
         with within_memory(request.case):
@@ -82,10 +85,10 @@ class VideoWorker:
         latents = torch.from_numpy(self._store.latents(request))
         video, record.tiled = renderer.render(request.case, latents, tiled=record.tiled or request.settings.vae_tiling)
         mp4 = self._store.mp4(request)
-        if not file_exists(mp4):
+        if not _file_exists(mp4):
             write_mp4(mp4, video.frames, video.fps)
         beside_reference = self._store.mp4_beside_reference(request)
-        if beside_reference and not file_exists(beside_reference):
+        if beside_reference and not _file_exists(beside_reference):
             write_beside_reference(beside_reference, video)
         return video
 
@@ -96,12 +99,12 @@ class VideoWorker:
         finally:
             self._store.write_record(request, record)
 
-    def _mp4_is_enough(self, request: VideoRequest, record: VideoRecord) -> bool:
-        """A video without latents is not sampled again for the user's metrics. A verdict never rests on its mp4."""
+    def _can_measure_on_mp4(self, request: VideoRequest, record: VideoRecord) -> bool:
+        """Tell whether only --metrics are missing. A command's own scores are never measured on the lossy mp4."""
         if self._store.needs_latents or request.reference_key:
             return False
         missing = self._store.missing_values(request, record)
-        return missing.keys().isdisjoint(self._store.required) and file_exists(self._store.mp4(request))
+        return missing.keys().isdisjoint(self._store.required) and _file_exists(self._store.mp4(request))
 
     def _read_mp4(self, request: VideoRequest) -> MeasuredVideo:
         log.warning("Some videos were stored without their latents, so their metrics are measured on the mp4.")
@@ -109,3 +112,7 @@ class VideoWorker:
             frames = as_pixels(read_video_file(decoders, self._store.mp4(request)))
         case = request.case
         return MeasuredVideo(frames, case.caption, case.window.fps, generated_frames(case, request.model.geometry))
+
+
+def _file_exists(location: str) -> bool:
+    return Storage(parent(location)).size(name_of(location)) is not None

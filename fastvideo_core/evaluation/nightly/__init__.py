@@ -1,1 +1,1 @@
-"""The nightly regression: what a run leaves as evidence, its baselines and history, and the comparison."""
+"""The nightly regression test, which trains small models and compares the results with a stored baseline."""

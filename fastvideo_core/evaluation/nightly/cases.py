@@ -1,4 +1,4 @@
-"""A case is one model and dataset that the nightly works through. These are the default ones."""
+"""The default cases of the nightly regression test. A case is one tiny model with its data and training settings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ _FRAMES = 9
 
 @dataclass(frozen=True)
 class NightlyCase:
-    """What a case was asked for. Its stages wrote to their usual folders, within one of its name."""
+    """One case of a nightly run, and its settings. Its stages write into a folder that has the case's name."""
 
     name: str
     settings: dict[str, Any]  # as stage.name
@@ -30,6 +30,7 @@ def write_tiny_clips(location: str) -> None:
 
 
 def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
+    """Return the settings of each default case, by name. `clips` is the folder that `write_tiny_clips` filled."""
     preprocess = {"input": clips, "max_height": SIZE, "max_width": SIZE, "num_frames": _FRAMES}
     validation = {"num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.4, "transformer_precision": "fp32"}
 
@@ -48,11 +49,13 @@ def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
 
 
 def _tiny_distillation(objective: str) -> dict[str, Any]:
-    """It is too short for the teacher's detail, but must come nearer to the teacher than the gate's other models.
+    """Return the settings of a short distillation.
 
-    In so short a run, a causal student does that by a safe margin only at one step.
+    It cannot reach the teacher's detail, but must come nearer to the teacher than the gate's other models. In so short
+    a run, a causal student does that by a safe margin only at one step.
     """
-    random, is_causal = np.random.default_rng(0), objective == "self_forcing"
+    random = np.random.default_rng(0)
+    is_causal = objective == "self_forcing"
     train: dict[str, Any] = {"objective": objective, "student_every": 2, "train_batch_size": 2}
     if is_causal:
         train |= {"student_timesteps": "1000", "guidance_scale": 3, "max_train_steps": 200, "block_frames": 1}

@@ -1,4 +1,4 @@
-"""What is kept of a nightly run, and what was concluded from it."""
+"""The records of the nightly regression test: a run's measurements (its evidence), its checks, and their tolerances."""
 
 import re
 from statistics import fmean
@@ -13,15 +13,16 @@ Status = Literal["passed", "regressed", "no_baseline"]
 Outcome = Literal["passed", "warning", "regressed"]
 
 EVIDENCE = "evidence.json"
-OVERFIT, GATE = "overfit", "gate"  # a run that fails one of these checks has not learned
+OVERFIT = "overfit"
+GATE = "gate"  # a run that fails one of these checks has not learned
 
 
-class _Stored(BaseModel):
+class _StoredModel(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
-class Environment(_Stored):
-    """What a run computed on and with."""
+class Environment(_StoredModel):
+    """The device, precisions and libraries that a run used."""
 
     device: str
     precision: str
@@ -30,20 +31,20 @@ class Environment(_Stored):
 
     @property
     def key(self) -> str:
-        """Which baseline applies. Versions are no part of it, so an upgrade is compared with what went before."""
+        """Selects the baseline. Versions are left out, so that an upgrade is compared with the runs before it."""
         readable = "-".join(re.findall(r"[a-z0-9]+", self.device.lower()))[:60]
         return f"{readable}-{key_of(self.device, self.precision, self.attention_backend)[:12]}"
 
 
-class EvidenceVideo(_Stored):
+class EvidenceVideo(_StoredModel):
     """A generated video and its prompt."""
 
     caption: str
     file: str  # within the evidence
 
 
-class CaseEvidence(_Stored):
-    """What is kept of one case."""
+class CaseEvidence(_StoredModel):
+    """The measurements and files that are kept of one case."""
 
     settings: dict[str, str]
     rows: int
@@ -54,16 +55,16 @@ class CaseEvidence(_Stored):
     ssim_mean: float | None = None  # against the references
     min_ssim: float | None = None
     throughput: dict[str, float] = {}
-    student: dict[str, float] = {}  # a distilled one's energy distance, detail, motion and diversity
-    criteria: list[tuple[bool, str]] = []  # whether it met each of its gate's, and the finding
+    student: dict[str, float] = {}  # a student's energy distance, detail, motion and diversity
+    criteria: list[tuple[bool, str]] = []  # for each criterion of a student's gate: whether it passed, and why
 
     @property
     def final_loss(self) -> float | None:
         return fmean(self.loss[-max(1, len(self.loss) // 10) :]) if self.loss else None
 
 
-class Evidence(_Stored):
-    """What is kept of one run. An accepted run's is a baseline."""
+class Evidence(_StoredModel):
+    """The measurements and files that are kept of one run. Those of an accepted run are a baseline."""
 
     run: str
     environment: Environment
@@ -75,7 +76,7 @@ class Evidence(_Stored):
         return [file for case in cases for file in (*case.tensors.values(), *(video.file for video in case.videos))]
 
 
-class NightlyCheck(_Stored):
+class NightlyCheck(_StoredModel):
     """One finding about one case."""
 
     case: str
@@ -87,13 +88,13 @@ class NightlyCheck(_Stored):
         return f"{self.case} {self.subject}: {self.finding}"
 
 
-class NightlyResult(_Stored):
+class NightlyResult(_StoredModel):
     """One run in the history."""
 
     run: str
     status: Status
     checks: list[NightlyCheck]
-    evidence: Evidence | None = None  # None if the run broke off
+    evidence: Evidence | None = None  # None if the run crashed
     baseline: str | None = None  # the run that it was compared with
     differences: dict[str, tuple[str, str]] = {}  # versions and settings: the baseline's, and this run's
     accepted: bool = False
@@ -106,18 +107,18 @@ class Tolerances(Settings):
     """How far a run may be from its baseline. A distance is the norm of the difference over the baseline's norm."""
 
     latents: NonNegativeFloat = 0.01
-    """The distance of each stored latent, text embedding and image feature."""
+    """Maximum distance of each stored latent, text embedding and image feature."""
     trajectories: NonNegativeFloat = 0.02
-    """The distance of each state of a trajectory."""
+    """Maximum distance of each state of a trajectory."""
     loss: NonNegativeFloat = 0.15
-    """The relative change of the mean loss in each fifth of the training."""
+    """Maximum relative change of the mean loss in each fifth of the training."""
     video_ssim: float = Field(0.9, ge=-1, le=1)
-    """The least SSIM between a generated video and the baseline's."""
+    """Minimum SSIM between a generated video and the baseline's."""
     video_latents: NonNegativeFloat = 0.2
-    """The distance between those two videos' latents."""
+    """Maximum distance between the latents of a generated video and of the baseline's."""
     motion: NonNegativeFloat = 0.5
-    """The relative change of how much a generated video moves."""
+    """Maximum relative change of how much a generated video moves."""
     student: NonNegativeFloat = 0.5
-    """The relative change of a distilled student's energy distance, detail, motion and diversity."""
+    """Maximum relative change of a distilled student's energy distance, detail, motion and diversity."""
     throughput: float = Field(0.3, ge=0, le=1)
     """The share of the baseline's speed that a stage may lose."""

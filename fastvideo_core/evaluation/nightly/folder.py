@@ -1,4 +1,4 @@
-"""The nightly's folder: each run's work, the baselines and the history."""
+"""The output folder of the nightly regression test, with its runs, baselines and history, and a run's summary."""
 
 import json
 import re
@@ -32,8 +32,8 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 MARKER_FILE = "fvflow-nightly.json"
 
-_RUN = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
-_NAMED = 3
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
+_MAX_CHECKS_NAMED = 3
 
 
 def new_run() -> str:
@@ -58,6 +58,7 @@ class NightlyFolder:
 
     @staticmethod
     def work(run: str) -> str:
+        """Return the folder of a run's datasets, models and videos, relative to the root."""
         return f"runs/{run}"
 
     def evidence_of(self, run: str) -> Storage:
@@ -67,13 +68,15 @@ class NightlyFolder:
         """Return the baseline that was accepted last for this environment, and its files."""
         folder = f"baselines/{environment.key}"
         for run in reversed(self.storage.children(folder)):
-            if _RUN.fullmatch(run) and (evidence := self._read(f"{folder}/{run}/{EVIDENCE}", Evidence)):
+            evidence = self._read(f"{folder}/{run}/{EVIDENCE}", Evidence) if _RUN_NAME.fullmatch(run) else None
+            if evidence:
                 return evidence, Storage(join(self.storage.root, folder, run))
         return None
 
     def accept(self, evidence: Evidence) -> None:
         """Store a new baseline, which counts once its last file is written. Earlier ones stay."""
-        source, folder = self.evidence_of(evidence.run), f"baselines/{evidence.environment.key}/{evidence.run}"
+        source = self.evidence_of(evidence.run)
+        folder = f"baselines/{evidence.environment.key}/{evidence.run}"
         for file in evidence.files:
             self.storage.write(f"{folder}/{file}", source.read(file))
         self.storage.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
@@ -84,17 +87,17 @@ class NightlyFolder:
     def runs(self) -> list[str]:
         """List the runs in the history, from the oldest."""
         names = (name.removesuffix(".json") for name in self.storage.children("history"))
-        return [name for name in names if _RUN.fullmatch(name)]
+        return [name for name in names if _RUN_NAME.fullmatch(name)]
 
     def result(self, run: str) -> NightlyResult | None:
         return self._read(f"history/{run}.json", NightlyResult)
 
-    def history(self, most: int) -> list[NightlyResult]:
-        return [result for result in concurrently(self.result, self.runs()[-most:]) if result]
+    def history(self, limit: int) -> list[NightlyResult]:
+        return [result for result in concurrently(self.result, self.runs()[-limit:]) if result]
 
     def prune(self, keep: int) -> None:
         """Delete the datasets, models and videos of all but the newest runs. History and baselines stay."""
-        for run in [name for name in self.storage.children("runs") if _RUN.fullmatch(name)][:-keep]:
+        for run in [name for name in self.storage.children("runs") if _RUN_NAME.fullmatch(name)][:-keep]:
             fs, path = filesystem(join(self.storage.root, self.work(run)))
             fs.rm(path, recursive=True)
 
@@ -161,7 +164,7 @@ def crashed_run_result(run: str, case: str, error: str) -> NightlyResult:
 
 
 def add_to_history(folder: NightlyFolder, result: NightlyResult, *, accept: bool) -> NightlyResult:
-    """Add a run to the history, and accept it if asked, unless it broke off or did not learn."""
+    """Add a run to the history. With `accept` it becomes the baseline, unless it crashed or did not learn."""
     has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
     if accept and result.evidence and has_learned:
         folder.accept(result.evidence)
@@ -183,8 +186,8 @@ def failure_message(result: NightlyResult, location: str, config: str | None = N
             f"There is no baseline for {environment.device} with {environment.attention_backend} attention at these "
             f"precisions, so nothing was compared. To store one, run again with --accept: {command}"
         )
-    named = "; ".join(map(str, regressed[:_NAMED]))
-    more = f"; and {len(regressed) - _NAMED} more" if len(regressed) > _NAMED else ""
+    named = "; ".join(map(str, regressed[:_MAX_CHECKS_NAMED]))
+    more = f"; and {len(regressed) - _MAX_CHECKS_NAMED} more" if len(regressed) > _MAX_CHECKS_NAMED else ""
     remedy = f"If the change is intended, run again with --accept: {command}"
     if not result.evidence or any(check.subject in (OVERFIT, GATE) for check in regressed):
         remedy = "A run like this cannot be accepted as a baseline."

@@ -143,7 +143,7 @@ def test_refusals(tmp_path, clips):
         ({"run": clips}, "is no training run"),
         ({"run": run, "strengths": 0.5}, "Only a LoRA has a strength"),
         ({"run": run, "steps": 1}, "Choose from 2"),
-        ({"run": run, "output_dir": clips}, "holds other files"),
+        ({"run": run, "output_dir": clips}, "holds files that `fvflow compare` did not write"),
     ]:
         with pytest.raises(RequestError, match=message):
             compare_snapshots(options)

@@ -81,7 +81,7 @@ def test_a_prompt_stays_text_on_the_page(run, tmp_path):
 def test_what_cannot_be_judged_is_refused(run, tmp_path):
     with pytest.raises(RequestError, match="no few-step student"):
         judge_student({"model_path": "tiny", "output_dir": tmp_path})
-    with pytest.raises(RequestError, match="holds other files"):
+    with pytest.raises(RequestError, match="holds files that `fvflow judge` did not write"):
         judge_student({"model_path": run, "output_dir": run})
     export = shutil.copytree(run / "export", tmp_path / "export")
     note = json.loads((export / "fvflow.json").read_text())

@@ -297,7 +297,7 @@ def test_compare_scores_an_expert_on_its_own_side_of_the_boundary(data, two_expe
 def test_compare_refuses_a_folder_in_which_it_would_replace_the_users_file(project, name):
     (project / "mine/cells").mkdir(parents=True)
     (project / "mine" / name).write_text("{}")
-    with pytest.raises(RequestError, match=f"holds other files, such as {name}"):
+    with pytest.raises(RequestError, match=f"holds files that `fvflow compare` did not write .*{name}"):
         comparison(project / "run", output_dir=project / "mine")
 
 

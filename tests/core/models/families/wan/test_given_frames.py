@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import pytest
@@ -18,6 +19,7 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
+from fastvideo_core.sampling.video_store import key_of_video
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.prompts import prepare_prompts
 from tests.support import reference
@@ -93,7 +95,7 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
         diffusers.WanImageToVideoPipeline.from_pretrained(root / layout),
     )
     reference.resize_like_wan(pipeline)
-    texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embedded(case)]
+    texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embeddings_for(case)]
     theirs = pipeline(
         **{name: Image.open(file) for name, file in files.items()},
         prompt_embeds=texts[0],
@@ -164,6 +166,23 @@ def test_another_last_frame_is_another_video(root, tmp_path):
         generate_from_prompts(settings)
     with pytest.raises(RequestError, match="takes no last frame"):
         generate_from_prompts(settings | {"model_path": "tiny-i2v", "last_image": root / "last.png"})
+
+
+def test_the_image_encoder_is_loaded_once_for_all_videos(root, tmp_path):
+    family = type(open_model("tiny-i2v", Cache()).family)
+    settings = {"model_path": "tiny-i2v", "output_dir": tmp_path, "prompt": "a disc", "image": root / "first.png"}
+    settings |= QUICK | {"height": 32, "width": 32, "num_frames": 5, "num_videos": 3}
+    with mock.patch.object(family, "image_encoder", autospec=True, side_effect=family.image_encoder) as load:
+        generate_from_prompts(settings)
+    assert load.call_count == 1
+
+
+def test_the_key_of_a_validation_video_covers_the_colour_correction_of_its_first_frame(root):
+    settings = GenerationSettings(model_path="tiny-i2v", output_dir=".", prompt="a disc", image=str(root / "first.png"))
+    model = open_model("tiny-i2v", Cache())
+    (case,) = prompt_cases(settings, model)
+    corrected = replace(case, window=replace(case.window, corrections=("bt709",)))
+    assert key_of_video(settings, model, "weights", case) != key_of_video(settings, model, "weights", corrected)
 
 
 def test_what_would_lose_a_given_frame_is_refused(root, tmp_path):
