@@ -1,1 +1,1 @@
-"""Models: what a `Family` provides, pinning and loading weights, LoRAs, exports, and the choice of fast variants."""
+"""Models: the `Family` interface, downloading and loading weights, LoRAs, exports, and choosing fast kernels."""

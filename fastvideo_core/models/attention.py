@@ -1,7 +1,7 @@
-"""The one place of attention.
+"""Attention for all denoisers, which compute it through `attend`.
 
-Every denoiser computes it through `attend`. This module also chooses torch's kernel for it, and lays out the tokens of
-several videos in one sequence, which may be split across ranks.
+This module also chooses torch's attention kernel, and handles sequences that pack several videos or are split across
+ranks.
 """
 
 import importlib.util
@@ -29,7 +29,7 @@ _KERNELS = {
     "flash3": SDPBackend.FLASH_ATTENTION,
 }
 _FALLBACKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for float32, and for shapes that a kernel refuses
-_SHORT = 2048  # tokens, at which stock's rounding is measured
+_ROUNDING_TOKENS = 2048  # the length at which the default kernel's rounding error is measured
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -43,13 +43,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def available_attention_kernels(device: torch.device) -> list[str]:
     """Name the attention kernels that can be tried on the device."""
-    has_third = importlib.util.find_spec("flash_attn_interface") is not None
-    return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_third)]
+    has_flash3 = importlib.util.find_spec("flash_attn_interface") is not None
+    return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_flash3)]
 
 
 @contextmanager
 def use_attention_kernel(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
-    """Prefer one of torch's kernels in the whole process, backward passes included. An absent one is ignored.
+    """Prefer one of torch's kernels in the whole process, backward passes included. An unavailable kernel is ignored.
 
     diffusers' backends for these kernels would not do: they have no fallback for the shapes and dtypes that a kernel
     refuses, and its FlashAttention 3 bypasses the operators whose results recomputation keeps.
@@ -59,7 +59,8 @@ def use_attention_kernel(variant: str, device: torch.device, *, only: bool = Fal
             if variant == "flash3":
                 attention.activate_flash_attention_impl("FA3")
                 stack.callback(attention.restore_flash_attention_impl)
-            stack.enter_context(attention.sdpa_kernel([_KERNELS[variant], *_FALLBACKS * (not only)], set_priority=True))
+            fallbacks = [] if only else _FALLBACKS
+            stack.enter_context(attention.sdpa_kernel([_KERNELS[variant], *fallbacks], set_priority=True))
         yield
 
 
@@ -68,64 +69,68 @@ def choose_attention(
 ) -> str:
     """Choose the kernel for self-attention on [tokens, heads, width]."""
     device = racer.device
-    suited = [STOCK, *available_attention_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
+    # float32 has only one fast kernel.
+    usable = [STOCK] if dtype == torch.float32 else [STOCK, *available_attention_kernels(device)]
 
-    def attended(variant: str, inputs: Tensor) -> list[Tensor]:
-        *given, gradient = (each[None].requires_grad_(trains) for each in inputs)
+    def run(variant: str, inputs: Tensor) -> list[Tensor]:
+        *qkv, gradient = (tensor[None].requires_grad_(trains) for tensor in inputs)
         with use_attention_kernel(variant, device, only=True), torch.set_grad_enabled(trains):
-            output = attend(*given)
-            return [output.detach(), *(torch.autograd.grad(output, given, gradient) if trains else ())]
+            output = attend(*qkv)
+            gradients = torch.autograd.grad(output, qkv, gradient) if trains else ()
+            return [output.detach(), *gradients]
 
-    def contestants() -> RaceCandidates:
+    def make_candidates() -> RaceCandidates:
         inputs = torch.randn(4, *shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
-        rounding = relative_error(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
-        return RaceCandidates({name: partial(attended, name, inputs) for name in suited}, rounding)
+        short = inputs[:, :_ROUNDING_TOKENS]
+        rounding = relative_error(run(STOCK, short), run(STOCK, short.float()))
+        return RaceCandidates({name: partial(run, name, inputs) for name in usable}, rounding)
 
-    return racer.choose("attention", [str(dtype), trains], shape, flops, contestants, suited=suited)
+    return racer.choose("attention", [str(dtype), trains], shape, flops, make_candidates, usable=usable)
 
 
 class Segments:
-    """Consecutive runs of tokens. Neighbours of equal length are computed as one batch."""
+    """Consecutive segments of a token sequence, such as its videos. Neighbours of equal length form one batch."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._groups = [(len(list(same)), length) for length, same in groupby(lengths)]
-        self.batch = len(lengths) if len(self._groups) == 1 else 0  # how many runs there are, if all are equal
+        self.batch = len(lengths) if len(self._groups) == 1 else 0  # the number of segments, or 0 if they differ
 
-    def map(self, function: Callable[..., Tensor], tokens: Sequence[Tensor], by_run: Sequence[Tensor] = ()) -> Tensor:
-        """Call `function` with each of `tokens` as [runs, length, ...], and those runs' rows of each of `by_run`."""
-        if self.batch:  # without naming their length, so that one compiled graph serves all
-            return function(*(each.unflatten(0, (self.batch, -1)) for each in tokens), *by_run).flatten(0, 1)
-        pieces = [each.split([count * length for count, length in self._groups]) for each in tokens]
-        rows = [each.split([count for count, _ in self._groups]) for each in by_run]
-        outputs = [
-            function(*(each[at].unflatten(0, group) for each in pieces), *(each[at] for each in rows)).flatten(0, 1)
-            for at, group in enumerate(self._groups)
-            if group[1]
-        ]
+    def map(self, function: Callable[..., Tensor], tokens: Sequence[Tensor], rows: Sequence[Tensor] = ()) -> Tensor:
+        """Call `function` with `tokens` as [segments, length, ...], and `rows`, which have a row for each segment."""
+        if self.batch:  # the length is not named, so that one compiled graph serves all lengths
+            return function(*(tensor.unflatten(0, (self.batch, -1)) for tensor in tokens), *rows).flatten(0, 1)
+        token_splits = [tensor.split([count * length for count, length in self._groups]) for tensor in tokens]
+        row_splits = [tensor.split([count for count, _ in self._groups]) for tensor in rows]
+        outputs = []
+        for index, (count, length) in enumerate(self._groups):
+            if length:
+                batches = [split[index].unflatten(0, (count, length)) for split in token_splits]
+                outputs.append(function(*batches, *(split[index] for split in row_splits)).flatten(0, 1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 class SequenceSlice:
-    """This rank's part of a sequence (Ulysses). Padding makes the parts equal, and no token ever attends to it."""
+    """This rank's slice of a sequence (Ulysses parallelism). Padding makes slices equal, and is never attended to."""
 
     def __init__(self, total: int, group: dist.ProcessGroup | None) -> None:
-        self._total, self._group = total, group
-        self._ranks, rank = (group.size(), group.rank()) if group else (1, 0)
+        self._total = total
+        self._group = group
+        self._ranks = group.size() if group else 1
         self._size = -(-total // self._ranks)
-        self._start = rank * self._size
+        self._start = group.rank() * self._size if group else 0
 
-    def of(self, tokens: Tensor) -> Tensor:
-        """Cut this rank's part from the whole sequence."""
-        return self._padded(tokens)[self._start : self._start + self._size] if self._group else tokens
+    def take(self, tokens: Tensor) -> Tensor:
+        """Cut this rank's slice from the whole sequence."""
+        return self._pad(tokens)[self._start : self._start + self._size] if self._group else tokens
 
-    def runs(self, lengths: Sequence[int]) -> Segments:
-        """Return what lies here of runs of these lengths. The padding counts as part of the last."""
+    def segments(self, lengths: Sequence[int]) -> Segments:
+        """Clip segments of the whole sequence to this slice. The padding counts as part of the last segment."""
         edges = [0, *accumulate(lengths[:-1]), self._size * self._ranks]
         clipped = [min(max(edge, self._start), self._start + self._size) for edge in edges]
         return Segments([end - start for start, end in pairwise(clipped)])
 
     def by_heads(self, tokens: Tensor) -> Tensor:
-        """Trade our tokens with all heads, [n, H, d], for all tokens with our heads, [N, H / ranks, d]."""
+        """Exchange this slice with all heads, [n, H, d], for all tokens with this rank's heads, [N, H / ranks, d]."""
         if not self._group:
             return tokens
         exchanged = _exchange(tokens.unflatten(1, (self._ranks, -1)).transpose(0, 1), self._group)
@@ -135,11 +140,11 @@ class SequenceSlice:
         """Undo `by_heads`."""
         if not self._group:
             return tokens
-        exchanged = _exchange(self._padded(tokens).unflatten(0, (self._ranks, -1)), self._group)
+        exchanged = _exchange(self._pad(tokens).unflatten(0, (self._ranks, -1)), self._group)
         return exchanged.transpose(0, 1).flatten(1, 2)
 
-    def gathered(self, tokens: Tensor) -> Tensor:
-        """Gather the whole sequence. Gradients reach only our own tokens, so the ranks' add up to the whole."""
+    def gather(self, tokens: Tensor) -> Tensor:
+        """Gather the whole sequence. Gradients reach only this rank's tokens, so all ranks' add up to the total."""
         if not self._group:
             return tokens
         parts = [torch.empty_like(tokens) for _ in range(self._ranks)]
@@ -147,12 +152,12 @@ class SequenceSlice:
         parts[self._group.rank()] = tokens
         return torch.cat(parts)[: self._total]
 
-    def _padded(self, tokens: Tensor) -> Tensor:
+    def _pad(self, tokens: Tensor) -> Tensor:
         return F.pad(tokens, (0, 0) * (tokens.ndim - 1) + (0, self._size * self._ranks - self._total))
 
 
 class _Exchange(torch.autograd.Function):
-    """Row i goes to rank i. It is its own adjoint."""
+    """An all-to-all that sends row i to rank i. Its backward pass is the same exchange."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:

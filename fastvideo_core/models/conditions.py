@@ -19,13 +19,13 @@ in_place: clean latent frames [C, n, h, w] that replace the first noisy ones. Th
 
 @dataclass(frozen=True)
 class ConditionSource:
-    """A picture that conditions are made from. Training takes it from the clip, and for sampling the user names it."""
+    """An image that conditions are made from. Training takes it from the clip, and for sampling the user names it."""
 
     name: str  # for messages
     frame: int  # its index among the clip's frames
-    setting: str  # that names its file. A row of prompts has the field `{setting}_path`
-    kind_of_model: str  # that takes it, for messages
-    refusal: str  # what a message says of a model that does not take it
+    setting: str  # the setting that names its file. A row of prompts has the field `{setting}_path`
+    kind_of_model: str  # for messages: the kind of model that takes the image
+    refusal: str  # for messages: describes a model that does not take the image
 
     @property
     def flag(self) -> str:
@@ -48,12 +48,12 @@ class Condition:
     sources: tuple[ConditionSource, ...]
     role: Role
     task: str  # the --preprocess-task whose rows serve it
-    part: str | None = None  # the part that stores it. None if it is cut from the row's own latents
-    columns: tuple[str, ...] = ()  # each schema has at most one of them
+    part: str | None = None  # the part that stores the tensor. None if it is cut from the row's own latents
+    columns: tuple[str, ...] = ()  # the columns that may hold the tensor. A schema has at most one of them
 
     @property
     def masked_frames(self) -> int:
-        """The number of latent frames, at the start of a video, that it leaves out of the loss."""
+        """The number of latent frames, at the start of a video, that the condition leaves out of the loss."""
         return 1 if self.role == "in_place" else 0
 
     @property
@@ -88,7 +88,7 @@ class ConditionSet:
 
     @property
     def optional(self) -> tuple[Condition, ...]:
-        """Those that fine-tuning gives to a share of its samples. A few-step student learns without them."""
+        """The conditions that fine-tuning gives to only some samples. A few-step student learns without them."""
         return tuple(condition for condition in self.declared if condition.is_optional)
 
     def requires(self, source: ConditionSource) -> bool:
@@ -102,5 +102,5 @@ class ConditionSet:
 
     @property
     def generated_frames(self) -> slice:
-        """The frames of a video that the model makes up itself, if it is given all its sources."""
+        """The frames that the model generates, leaving out any that it is given as images."""
         return slice(1 if self.accepts(FIRST_FRAME) else 0, -1 if self.accepts(LAST_FRAME) else None)

@@ -19,7 +19,7 @@ def resolve_precision(precision: Precision, *, on_cuda: bool, is_vae: bool = Fal
 
 
 def apply_shift(level: Level, shift: Any) -> Level:
-    """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
+    """Apply a flow shift to a noise level in [0, 1], which may be a number or a tensor, and return the sigma."""
     return shift * level / (1 + (shift - 1) * level)  # type: ignore[no-any-return]
 
 
@@ -27,17 +27,17 @@ def apply_shift(level: Level, shift: Any) -> Level:
 class Defaults:
     """A model's own values for the settings that a user leaves open."""
 
-    sampling_shift: float  # of rollouts and students, and of videos unless `Family.flow_shift` says otherwise
+    sampling_shift: float  # for rollouts and students, and for videos unless `Family.flow_shift` says otherwise
     guidance: float
     low_noise_guidance: float  # the second expert's, if there is one
-    training_shift: float | None  # None if its family draws the levels in a way of its own
+    training_shift: float | None  # None if `Family.training_sigma` draws the noise levels
     steps: int = 50
     caption_dropout: float = 0.1
-    solver: SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
+    solver: SamplingSolver = "scheduler"  # "scheduler" runs the model's scheduler file, as diffusers does
 
 
-FORMAT_1 = Defaults(5.0, 6.0, 6.0, 3.0)
-"""The first release gave these to every model, and what it stored keeps them."""
+FORMAT_1 = Defaults(sampling_shift=5.0, guidance=6.0, low_noise_guidance=6.0, training_shift=3.0)
+"""The first release used these defaults for every model. They still apply to the datasets and runs that it stored."""
 
 ENGLISH_NEGATIVE_PROMPT = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "

@@ -1,4 +1,4 @@
-"""What goes into a family's transformer, and the two forms in which it is run: for training, and for sampling."""
+"""The inputs of a transformer, and the two interfaces that run it: `Denoiser` to train, `VelocityModel` to sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,8 @@ from fastvideo_core.models.geometry import Geometry
 Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
 
 
-def run_block_directly(block: Any, *given: Any) -> Tensor:
-    output: Tensor = block.compute(*given)
+def run_block_directly(block: Any, *args: Any) -> Tensor:
+    output: Tensor = block.compute(*args)
     return output
 
 
@@ -64,14 +64,14 @@ class Conditions:
         return torch.cat([*self.with_role("in_place").values(), latents[:, self.masked_frames :]], dim=1)
 
     def frame_timesteps(self, timesteps: Tensor, frames: int) -> Tensor:
-        """If there are clean frames, turn a video's timestep [1] into one for each latent frame, with 0 for those."""
+        """Expand a video's timestep [1] to one for each latent frame, with 0 for clean frames, if there are any."""
         if not self.masked_frames:
             return timesteps
         return F.pad(timesteps.expand(frames - self.masked_frames), (self.masked_frames, 0))
 
 
 def row_conditions(row: Mapping[str, Any], geometry: Geometry) -> Conditions:
-    """Read from a stored row its text, and the conditions that a model requires."""
+    """Read a dataset row's text embedding, and the conditions that the model requires."""
     tensors = {condition: row[condition.column_in(row)] for condition in geometry.conditions.required}
     return Conditions(row["text_embedding"], None, tensors, row.get("fps"))
 
@@ -80,51 +80,53 @@ def row_conditions(row: Mapping[str, Any], geometry: Geometry) -> Conditions:
 class DenoiserInput:
     """One video as a transformer takes it. `Family.condition` makes it."""
 
-    latents: Tensor  # [C, t, h, w]: the state's channels, and then any of the condition
-    timesteps: Tensor  # float32 [n], for n equal spans of its frames
+    latents: Tensor  # [C, t, h, w]: the noisy latents' channels, and then any channels of conditions
+    timesteps: Tensor  # float32 [n]: the frames are split into n equal spans, with a timestep each
     text: Tensor  # [text_length, D]
     image: Tensor | None = None  # [tokens, D]
     fps: float | None = None  # for a model that takes it
 
     def cropped(self, frames: int, side: int) -> "DenoiserInput":
-        """Return its first frames and their top left corner, at its first timestep."""
+        """Return the top left corner of the first frames, at the first timestep."""
         return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
 
 
 class KVCache:
     """The keys and values of the frames that a causal student has finished, for videos of one size."""
 
-    def __init__(self, most_frames: int | None = None) -> None:
-        """Beyond `most_frames`, the oldest are dropped. Keys keep their positions, of which only differences count."""
-        self.frames, self._most_frames = 0, most_frames
+    def __init__(self, max_frames: int | None = None) -> None:
+        """Beyond `max_frames`, the oldest frames are dropped. Keys keep their positions, which are relative."""
+        self.frames = 0
+        self._max_frames = max_frames
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [videos, frames, a frame's tokens, heads, width]
 
-    def extended(self, layer: int, key: Tensor, value: Tensor, *, remember: bool) -> tuple[Tensor, Tensor]:
-        """Return a layer's keys and values, followed by these."""
-        if earlier := self.layers.get(layer):
-            key, value = torch.cat([earlier[0], key], dim=1), torch.cat([earlier[1], value], dim=1)
+    def extend(self, layer: int, key: Tensor, value: Tensor, *, remember: bool) -> tuple[Tensor, Tensor]:
+        """Return a layer's cached keys and values followed by the new ones. `remember` caches the result."""
+        if cached := self.layers.get(layer):
+            key = torch.cat([cached[0], key], dim=1)
+            value = torch.cat([cached[1], value], dim=1)
         if remember:
-            start = 0 if self._most_frames is None else max(0, key.shape[1] - self._most_frames)
+            start = 0 if self._max_frames is None else max(0, key.shape[1] - self._max_frames)
             self.layers[layer] = key[:, start:], value[:, start:]
         return key, value
 
     def before(self, frame: int) -> "KVCache":
-        """Return views of what it held then. It must not have dropped any since."""
-        earlier = KVCache()
-        earlier.frames = frame
-        earlier.layers = {layer: (key[:, :frame], value[:, :frame]) for layer, (key, value) in self.layers.items()}
-        return earlier
+        """Return a view of the cache as it was before a frame. No frames may have been dropped since."""
+        view = KVCache()
+        view.frames = frame
+        view.layers = {layer: (key[:, :frame], value[:, :frame]) for layer, (key, value) in self.layers.items()}
+        return view
 
 
 class DenoiserBlock(nn.Module):
-    """One layer of a denoiser, and the unit of sharding. Its `runner` calls its `compute`."""
+    """One layer of a denoiser, and the unit of sharding. Subclasses define `compute`, which `runner` calls."""
 
     def __init__(self) -> None:
         super().__init__()
         self.runner: Runner = run_block_directly
 
-    def forward(self, *given: Any) -> Tensor:
-        return self.runner(self, *given)
+    def forward(self, *args: Any) -> Tensor:
+        return self.runner(self, *args)
 
 
 class Denoiser(nn.Module, ABC):
@@ -133,18 +135,18 @@ class Denoiser(nn.Module, ABC):
     Sharded ranks call each block together, so the calls must not depend on the videos' sizes.
     """
 
-    blocks: nn.ModuleList  # of `Block`s
-    block_frames: int | None  # if it is causal
-    text_length: int  # the keys of its attention to the text
+    blocks: nn.ModuleList  # of `DenoiserBlock`s
+    block_frames: int | None  # the latent frames that a causal model generates at once. None if it is not causal
+    text_length: int  # the number of text tokens that it attends to
 
     @abstractmethod
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
     ) -> list[Tensor]:
-        """Return each video's velocity in float32. Videos of one size may follow `past`, to which `remember` adds."""
+        """Return each video's float32 velocity. Videos of one size may continue `past`, which `remember` extends."""
 
     def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
-        """Say how these blocks, or all, are run: recomputed, say, or compiled."""
+        """Set how the blocks at `layers`, or all blocks, are run: with recomputation, for example, or compiled."""
         for layer in range(len(self.blocks)) if layers is None else layers:
             self.blocks[layer].runner = runner  # type: ignore[assignment]
 
@@ -154,7 +156,7 @@ class Denoiser(nn.Module, ABC):
 
     @abstractmethod
     def stored_name(self, name: str) -> str:
-        """Return the name that one of its parameters has in diffusers' files."""
+        """Return the name that a parameter has in diffusers' files."""
 
     @abstractmethod
     def keeps_float32(self, name: str) -> bool:
@@ -166,7 +168,7 @@ class Denoiser(nn.Module, ABC):
 
 
 class VelocityModel(ABC):
-    """What a sampler calls."""
+    """A model's transformers, loaded for sampling."""
 
     @abstractmethod
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
@@ -174,4 +176,4 @@ class VelocityModel(ABC):
 
     @abstractmethod
     def swap_loras(self, model: Any) -> bool:
-        """Change to the LoRAs of a `Model` that is otherwise the same. False if it must be loaded anew for that."""
+        """Switch to the LoRAs of a `Model` with the same weights. Return False if that needs a reload."""

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.backends import cuda, cudnn
 
 Output = TypeVar("Output")
 
-_GRAPHS = 24  # for one function: with and without gradients, alone and in pairs, for one size and for any
+_MAX_GRAPHS = 24  # for one function: with and without gradients, alone and in pairs, with static and dynamic sizes
 _must_compile = ContextVar("must_compile", default=False)
 
 
@@ -35,10 +36,11 @@ def device_name(device: torch.device) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise torch's error, and also those of the CPU's allocator and of CUDA's libraries."""
-    signs = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
-    is_told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """Recognise out-of-memory errors from torch, from the CPU's allocator and from CUDA's libraries."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    messages = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
 
 
 def release_memory() -> None:
@@ -48,8 +50,9 @@ def release_memory() -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return what this process could still allocate on a GPU."""
-    (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
+    """Return the bytes that this process could still allocate on a GPU."""
+    free, total = torch.cuda.mem_get_info(device)
+    share = torch.cuda.get_per_process_memory_fraction(device.index)
     allowed = min(free + torch.cuda.memory_reserved(device), share * total)
     return int(allowed) - torch.cuda.memory_allocated(device)
 
@@ -57,40 +60,40 @@ def free_bytes(device: torch.device) -> int:
 @contextmanager
 def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
     """Make float32 arithmetic exact within the block. By default, CUDA rounds a convolution's factors to 10 bits."""
-    convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = convolutions.allow_tf32, products.allow_tf32
-    convolutions.allow_tf32, products.allow_tf32 = except_convolutions, False
+    previous = cudnn.allow_tf32, cuda.matmul.allow_tf32
+    cudnn.allow_tf32 = except_convolutions
+    cuda.matmul.allow_tf32 = False
     try:
         yield
     finally:
-        convolutions.allow_tf32, products.allow_tf32 = before
+        cudnn.allow_tf32, cuda.matmul.allow_tf32 = previous
 
 
-def relative_error(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
-    """Return the largest relative distance among pairs of tensors, or infinity if a value is not finite."""
-    found = [
+def relative_error(actual: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """Return the largest relative error among pairs of tensors, or infinity if a value is not finite."""
+    errors = [
         float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
-        for first, second in zip(ours, reference, strict=True)
+        for first, second in zip(actual, reference, strict=True)
     ]
-    return max(found) if all(map(math.isfinite, found)) else math.inf
+    return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
 def compile_with_fallback(function: Callable[..., Output]) -> Callable[..., Output]:
-    """Compile a function. If that fails, as on resuming without a compiler, torch warns and runs it as it is."""
+    """Compile a function. If that fails, as on resuming without a compiler, torch warns and runs it uncompiled."""
     graph = torch.compile(function)
 
-    def call(*given: Any) -> Output:
-        with torch._dynamo.config.patch(suppress_errors=not _must_compile.get(), recompile_limit=_GRAPHS):
-            return graph(*given)
+    def call(*args: Any) -> Output:
+        with torch._dynamo.config.patch(suppress_errors=not _must_compile.get(), recompile_limit=_MAX_GRAPHS):
+            return graph(*args)
 
     return call
 
 
 @contextmanager
 def raise_compile_errors() -> Iterator[None]:
-    """Raise a failure to compile, instead of warning of it."""
-    before = _must_compile.set(True)
+    """Make `compile_with_fallback` raise a compile error within this block, instead of warning."""
+    token = _must_compile.set(True)
     try:
         yield
     finally:
-        _must_compile.reset(before)
+        _must_compile.reset(token)

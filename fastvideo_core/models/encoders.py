@@ -1,4 +1,4 @@
-"""What a family's encoders can do, and the forms of their results. Each encoder takes and returns CPU tensors."""
+"""The interfaces of a family's encoders, which take and return CPU tensors, and the normalisation of latents."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -30,13 +30,13 @@ class ImageEncoder(Protocol):
 class Vae(Protocol):
     """Turns pixels into latents, and back."""
 
-    module: Any  # diffusers'
+    module: Any  # diffusers' autoencoder
 
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior's raw mean and deviation, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""
 
     def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
-        """Return the normalised latents by which uint8 [B, 3, H, W] condition videos of `length` frames.
+        """Encode first frames, uint8 [B, 3, H, W], as the normalised condition of videos of `length` frames.
 
         Only a model that has a condition with the role "channels" needs this.
         """
@@ -58,7 +58,7 @@ class PictureEncoders(Protocol):
 def encode_pictures(
     condition: Condition, pictures: Tensor, frames: int, encoders: PictureEncoders, geometry: Geometry
 ) -> Tensor:
-    """Return a condition, as rows store it, for a batch of videos of so many frames.
+    """Encode a condition, in the form that rows store, for a batch of videos that have `frames` frames.
 
     `pictures` is uint8 [B, N, 3, H, W], with one picture for each of the condition's N sources.
     """
@@ -75,7 +75,7 @@ def encode_pictures(
 
 def normalize(latents: Tensor, geometry: Geometry) -> Tensor:
     """Scale raw [..., C, t, h, w] to zero mean and unit variance."""
-    mean, std = _statistics(latents, geometry)
+    mean, std = _mean_and_std(latents, geometry)
     return (latents - mean) / std
 
 
@@ -86,15 +86,16 @@ def normalized_latents(row: Mapping[str, Any], geometry: Geometry) -> Tensor:
 
 
 def denormalize(latents: Tensor, geometry: Geometry) -> Tensor:
-    mean, std = _statistics(latents, geometry)
+    """Undo `normalize`."""
+    mean, std = _mean_and_std(latents, geometry)
     return latents * std + mean
 
 
-def _statistics(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+def _mean_and_std(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     mean, std = like.new_tensor([geometry.latents_mean, geometry.latents_std])[..., None, None, None]
     return mean, std
 
 
 def pad_text(embedding: Tensor, length: int) -> Tensor:
-    """Cut [L, D] to [length, D], or fill it up with zeros."""
+    """Cut [L, D] to [length, D], or pad it with zeros."""
     return F.pad(embedding[:length], (0, 0, 0, max(0, length - len(embedding))))

@@ -1,4 +1,8 @@
-"""The exports in a run's folder: which of them hold its newest weights, and which of their files fvflow wrote."""
+"""Reading exports, the folders of trained weights that a run writes.
+
+`ExportMetadata` is an export's `fvflow.json`. The functions find a run's newest export, and detect edited files.
+A pair is a run of a model with two experts: it holds one run for each expert, and an export that combines them.
+"""
 
 import hashlib
 import json
@@ -20,6 +24,7 @@ from fastvideo_core.models.lora.experts import EXPERTS, Expert
 log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
+METADATA_FILE = "fvflow.json"
 EXPORT = "export"
 EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 RUN_SETTINGS = "train_settings.json"
@@ -27,14 +32,11 @@ AWAITS_RESTART = "_fvflow/awaits_restart"  # marks a pair's second run, from the
 
 _SUMMARY = "summary.json"
 _SAMPLE_BYTES = 1 << 20
-
-METADATA_FILE = "fvflow.json"
-
-_ALWAYS_WRITTEN = {"checkpoint", "student", "adapter_only"}  # other programs read these without asking for them
+_ALWAYS_WRITTEN = {"checkpoint", "student", "adapter_only"}  # other programs expect these fields to exist
 
 
 class TeacherMetadata(BaseModel):
-    """The model that a student was distilled from, and how that was sampled."""
+    """The model that a student was distilled from, and its sampling settings."""
 
     model_path: str | None = None
     weights: dict[str, str] = {}  # the key of each transformer
@@ -58,8 +60,9 @@ class DiffusersSampling(BaseModel):
 
 
 class ExportMetadata(BaseModel):
-    """How an export was trained. Each field is optional, since earlier releases wrote fewer. It is empty for a model
-    that is no export. Fields that are not declared here are kept.
+    """How an export was trained. It is empty for a model that is not an export.
+
+    Every field is optional, since earlier releases wrote fewer. Fields that are not declared here are kept.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow")
@@ -69,12 +72,12 @@ class ExportMetadata(BaseModel):
     # What the run started from. Earlier releases wrote locations in place of names and content keys.
     base_model: str | None = None
     base_weights: dict[str, str] = {}  # the key of each transformer
-    loras_in_base: list[int] = []  # the checksums of the LoRAs that were merged into it
+    loras_in_base: list[int] = []  # the checksums of the LoRAs that were merged into the base model
     teacher: TeacherMetadata | None = None
     init_lora: list[str] | None = None
     init_lora_weights: list[tuple[str, float]] | None = None  # each one's digest and strength
 
-    # What it was trained on.
+    # The training data.
     data_key: str | None = None
     data_path: str | None = None  # written only by earlier releases. `Origins` fills it in
     data_version: int | None = None
@@ -82,10 +85,10 @@ class ExportMetadata(BaseModel):
     trained_on: str | None = None  # the keys of the footage, separated by spaces
     trigger_word: str | None = None
     first_frame_rate: float | None = None
-    size: VideoSize | None = None  # that a student was distilled at
+    size: VideoSize | None = None  # the size that a student was distilled at
 
-    # Its weights.
-    method_settings: dict[str, Any] = {}  # those that a user's training method declares
+    # The weights.
+    method_settings: dict[str, Any] = {}  # the settings that a user's training method declares
     expert: Expert | None = None
     steps: int | None = None
     checkpoint: int | None = None  # the checksum of the checkpoint of that step
@@ -94,7 +97,7 @@ class ExportMetadata(BaseModel):
     student: dict[str, Any] | None = None  # a `Student`'s fields. Content keys include them exactly as they are stored
     sampling: DiffusersSampling | None = None
 
-    # Its files.
+    # The files.
     adapter_only: bool = False
     original_digests: dict[str, str] = {}  # of the configs from which local paths were removed, by their new digests
     unused_files: dict[str, str] = {}  # the digests of the base model's files that were left out, by name
@@ -102,7 +105,7 @@ class ExportMetadata(BaseModel):
 
     @classmethod
     def from_stored(cls, stored: Any) -> Self:
-        """Read parsed JSON. The result is empty if that is missing or damaged."""
+        """Validate parsed JSON. The result is empty if the JSON is missing or damaged."""
         try:
             return cls.model_validate(stored)
         except ValidationError:
@@ -115,17 +118,15 @@ class ExportMetadata(BaseModel):
         """Return a copy with other values, which are validated."""
         return self.model_validate(self.model_dump(exclude_unset=True) | fields)
 
-    def to_stored(self) -> dict[str, Any]:
-        """Return the content of the file."""
-        given = self.model_dump(mode="json", exclude_defaults=True)
-        return given | self.model_dump(mode="json", include=_ALWAYS_WRITTEN)
-
     def write(self, export: Path) -> None:
-        (export / METADATA_FILE).write_text(json.dumps(self.to_stored(), indent=2))
+        """Write `fvflow.json` into an export's folder."""
+        stored = self.model_dump(mode="json", exclude_defaults=True)
+        stored |= self.model_dump(mode="json", include=_ALWAYS_WRITTEN)
+        (export / METADATA_FILE).write_text(json.dumps(stored, indent=2))
 
 
 class LoraMetadata(ExportMetadata):
-    """The header of a LoRA's file repeats some of its export's metadata, since the file travels alone."""
+    """The metadata in a LoRA file's header. It repeats some of the export's, since the file is shared alone."""
 
     step: int | None = None
     rank: int | None = None
@@ -133,7 +134,7 @@ class LoraMetadata(ExportMetadata):
 
 
 def read_json_object(folder: str, name: str) -> dict[str, Any]:
-    """Return a JSON file of a run or an export, or nothing if it is missing, damaged or someone else's to read."""
+    """Read a JSON file of a run or an export. Return {} if it is missing or damaged, or access is denied."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
         record = json.loads(Storage(folder).read(name))
         if isinstance(record, dict):
@@ -149,7 +150,7 @@ def read_metadata(export: str) -> ExportMetadata:
 def newest_exports(location: str) -> list[str]:
     """Return the folder with the newest weights of a run or a pipeline, or the two folders of an unfinished pair.
 
-    The list is empty if `location` is no run.
+    The list is empty if `location` is not a run.
     """
     names = Storage(location).children()
     if INDEX in names or METADATA_FILE in names:
@@ -165,17 +166,17 @@ def newest_exports(location: str) -> list[str]:
 
 
 def is_exported(run: str) -> bool:
-    """Whether the run's export/ has its last weights. It has older ones while a finished run is being extended."""
+    """Tell whether export/ has the run's final weights. It has older ones while a finished run is being extended."""
     metadata = read_metadata(join(run, EXPORT))
     experts = [join(run, expert) for expert in EXPERTS]
     if _is_run(run) or not _is_run(experts[0]):
         return bool(metadata) and Storage(run).size(_SUMMARY) is not None
-    checksums = [read_metadata(join(each, EXPORT)).weights_checksum for each in experts]
+    checksums = [read_metadata(join(expert, EXPORT)).weights_checksum for expert in experts]
     return all(map(is_exported, experts)) and metadata.weights_checksum == checksums
 
 
 def check_pair_matches(pair: str) -> None:
-    """Refuse to mix the experts of a pair whose restart has so far reached only the first."""
+    """Refuse to mix the experts of a pair if only the first has been restarted so far."""
     if Storage(join(pair, EXPERTS[1])).size(AWAITS_RESTART) is not None:
         raise RequestError(
             f"The run {pair} has been restarted, and its low-noise LoRA is still the earlier one. Repeat its "
@@ -184,11 +185,10 @@ def check_pair_matches(pair: str) -> None:
 
 
 def read_checkpoint_metadata(run: str) -> list[dict[str, Any]]:
-    """Return the notes of the run's checkpoints, the newest first."""
-    notes = [
-        read_json_object(run, f"checkpoints/{name}/checkpoint.json") for name in Storage(run).children("checkpoints")
-    ]
-    return sorted((note for note in notes if "step" in note), key=lambda note: -note["step"])
+    """Return the checkpoint.json of each of a run's checkpoints, the newest first."""
+    names = Storage(run).children("checkpoints")
+    checkpoints = [read_json_object(run, f"checkpoints/{name}/checkpoint.json") for name in names]
+    return sorted((item for item in checkpoints if "step" in item), key=lambda item: -item["step"])
 
 
 def _is_run(location: str) -> bool:
@@ -199,17 +199,17 @@ def _newest_export(run: str) -> str:
     if is_exported(run):
         return join(run, EXPORT)
     names = list(filter(EXPORT_NAME.fullmatch, Storage(run).children()))
-    found = concurrently(lambda name: read_metadata(join(run, name)).steps, names)
-    steps = {name: step for name, step in zip(names, found, strict=True) if step is not None}
+    export_steps = concurrently(lambda name: read_metadata(join(run, name)).steps, names)
+    steps = {name: step for name, step in zip(names, export_steps, strict=True) if step is not None}
     if not steps:
-        if EXPORT in names and not _is_run(run):  # another program's
+        if EXPORT in names and not _is_run(run):  # another program wrote the folder
             return join(run, EXPORT)
         raise RequestError(f"The run {run} has no export yet. Repeat its `fvflow train` command to finish it.")
     newest = max(steps, key=lambda name: (steps[name], name == EXPORT))
     if newest != EXPORT:
         log.warning("The run is unfinished, so its newest snapshot is used, of step %d.", steps[newest])
         return join(run, newest)
-    saved = max((note["step"] for note in read_checkpoint_metadata(run)), default=0)
+    saved = max((checkpoint["step"] for checkpoint in read_checkpoint_metadata(run)), default=0)
     if saved > steps[EXPORT]:
         raise RequestError(
             f"The run {run} has been trained on to step {saved}, and its export is still of step {steps[EXPORT]}. "
@@ -220,7 +220,7 @@ def _newest_export(run: str) -> str:
 
 
 def file_key(storage: Storage, name: str) -> str:
-    """Key a file by its size and its bytes. Of a large file, only the start, the middle and the end are read."""
+    """Hash a file's size and bytes. Of a large file, only the start, the middle and the end are read."""
     size = storage.size(name) or 0
     digest = hashlib.blake2b(str(size).encode(), digest_size=12)
     with storage.open(name) as stream:
@@ -238,7 +238,7 @@ def file_key(storage: Storage, name: str) -> str:
 
 
 def changed_files(export: str, written: Mapping[str, str]) -> list[str]:
-    """Name the files of an export that someone has edited or replaced. `written` has the keys that they had."""
+    """Name the files of an export that were edited or replaced. `written` has each file's original `file_key`."""
     storage = Storage(export)
 
     def has_changed(name: str) -> bool:

@@ -1,4 +1,7 @@
-"""Sizes and statistics, read from a model's configs."""
+"""The sizes of a model, which its family reads from the configs without torch.
+
+`Geometry` has the shapes of the inputs and outputs. `TransformerSize` estimates memory and operations.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,23 +18,23 @@ FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
 
 @dataclass(frozen=True)
 class Geometry:
-    """The shapes of what a model takes and gives."""
+    """The shapes of a model's inputs and outputs."""
 
-    spatial: int  # pixels to a latent's side
-    temporal: int  # frames to each latent frame after the first
-    patch: tuple[int, ...]
+    spatial: int  # the VAE's spatial compression: pixels per latent, along one side
+    temporal: int  # the VAE's temporal compression: frames per latent frame, after the first
+    patch: tuple[int, ...]  # the latent frames, rows and columns of one token
     latents_mean: tuple[float, ...]
     latents_std: tuple[float, ...]
-    text_length: int  # the most tokens of a caption
+    text_length: int  # the maximum number of tokens in a caption
     text_dim: int
-    native: tuple[int, int, int, float]  # the height, width, frames and fps that it was trained at
+    native: tuple[int, int, int, float]  # the height, width, frames and fps that the model was trained at
     conditions: ConditionSet = field(default_factory=ConditionSet)
-    image_tokens: int = 0  # that its image encoder makes of all of a sample's pictures
+    image_tokens: int = 0  # the length of the image encoder's output, for all of a sample's images together
     image_dim: int = 0
-    least_side: int = 0  # in pixels
-    takes_fps: bool = False  # then a row's `fps` is that of its latents, and otherwise that of its source
-    fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not stand for no caption
-    is_normalized: bool = False  # whether its `Vae` normalises by itself, which leaves a mean of 0 and a deviation of 1
+    least_side: int = 0  # the minimum height and width, in pixels
+    takes_fps: bool = False  # if so, a row's `fps` is that of its latents. Otherwise it is that of the source video
+    fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not mean "no caption"
+    is_normalized: bool = False  # whether the `Vae` normalises by itself, so that the mean is 0 and the deviation 1
 
     @property
     def task(self) -> str:
@@ -40,7 +43,7 @@ class Geometry:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """That task, and any other whose rows serve as well."""
+        """All tasks whose rows can train this model, with `task` first."""
         return (self.task, *(condition.task for condition in self.conditions.optional))
 
     @property
@@ -54,7 +57,7 @@ class Geometry:
 
     @property
     def multiple(self) -> int:
-        """Heights and widths are multiples of this."""
+        """The number of pixels that heights and widths must be a multiple of."""
         return self.spatial * self.patch[-1]
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
@@ -65,10 +68,11 @@ class Geometry:
         return math.prod(shape[-3:]) // math.prod(self.patch)
 
     def max_valid_frames(self, frames: int) -> int:
-        """Return the longest video that the VAE can take from so many frames."""
+        """Round a number of frames down to a length that the VAE can encode."""
         return frames - (frames - 1) % self.temporal
 
     def check_side(self, what: str, pixels: int) -> None:
+        """Refuse a height or width that the model cannot take. `what` names it in the message."""
         if 0 < pixels < self.least_side:
             raise RequestError(f"{what} is {pixels}, but this model needs at least {self.least_side}. Use that.")
         if pixels % self.multiple:
@@ -79,7 +83,9 @@ class Geometry:
             )
 
     def check_frames(self, what: str, frames: int) -> None:
-        if (below := self.max_valid_frames(frames)) != frames:
+        """Refuse a number of frames that the model cannot take. `what` names it in the message."""
+        below = self.max_valid_frames(frames)
+        if below != frames:
             raise RequestError(
                 f"{what} is {frames}, but this model needs {self.temporal}k+1 frames. "
                 f"Use {below} or {below + self.temporal}."
@@ -90,25 +96,25 @@ class Geometry:
 class BlockActivations:
     """The bytes that one block takes in a training pass."""
 
-    hidden: int  # its input, and likewise self-attention's output
-    whole: int  # what it keeps for the backward pass if nothing is recomputed
-    products: int  # the results of its matrix products and of attention
-    working: int  # what it needs besides while it runs
+    hidden: int  # the block's input, and likewise self-attention's output
+    whole: int  # all that is kept for the backward pass if nothing is recomputed
+    products: int  # the results of matrix products and of attention
+    working: int  # temporary memory while the block runs
 
 
 @dataclass(frozen=True)
 class TransformerSize(ABC):
-    """A transformer's shape and its counts of weights. Biases and norms are under a thousandth, and counted apart."""
+    """A transformer's shape and weight counts. Biases and norms are under a thousandth, and are counted separately."""
 
     layers: int
     heads: int
     head_width: int
-    block: int  # the weights in each
+    block: int  # the number of weights in each block
     outside_blocks: int
-    block_vectors: int  # the most weights in a block's biases, norms and modulation
-    block_tensors: int  # at the most
-    lora_tensors: int  # in a block, at the most
-    unused: int = field(default=0, kw_only=True)  # further weights, which only an export holds
+    block_vectors: int  # the maximum number of weights in a block's biases, norms and modulation
+    block_tensors: int  # the maximum number of tensors in a block
+    lora_tensors: int  # the maximum number of tensors that a LoRA adds to a block
+    unused: int = field(default=0, kw_only=True)  # weights that the denoiser leaves out, and only an export holds
 
     @property
     def width(self) -> int:
@@ -128,8 +134,8 @@ class TransformerSize(ABC):
 
     @abstractmethod
     def sampling_bytes(self, tokens: float, computing: int) -> int:
-        """Estimate the activations of a pass without gradients, at `computing` bytes a value."""
+        """Estimate the activations of a pass without gradients, at `computing` bytes per value."""
 
     @abstractmethod
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
-        """Estimate a training pass on so many `tokens`, which attend to `context` tokens of text and pictures."""
+        """Estimate one block's training pass on `tokens`, which attend to `context` tokens of text and images."""

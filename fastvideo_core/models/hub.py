@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub, and what this machine's caches already hold of it."""
+"""Downloads models from the Hugging Face Hub, and falls back on this machine's caches when the Hub is unreachable."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ from fastvideo_core.files.storage import Storage, copy_file
 log = logging.getLogger(__name__)
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_REFUSALS = (401, 403, 404)
+_DENIED_STATUSES = (401, 403, 404)
 _RATE_LIMITED = 429
 _RATE_LIMIT_SECONDS = 900  # three of the Hub's windows
 
@@ -33,28 +33,28 @@ class HubRepository:
     repo_id: str
     commit: str
     cache: Cache
-    sha256: dict[str, str | None]  # by file; the Hub knows it for large files only
+    sha256: dict[str, str | None]  # by file name. The Hub lists digests only for large files
 
     @classmethod
     def pin(cls, repo_id: str, revision: str, cache: Cache) -> "HubRepository":
-        """Resolve the revision to a commit. When the Hub cannot be reached, use the commit that it last had."""
+        """Resolve the revision to a commit. If the Hub cannot be reached, use the last commit that was cached."""
         key = f"hub:{repo_id}@{revision}"
-        known = cache.get(key)
-        if known and known["commit"] == revision:
-            return cls(repo_id, revision, cache, known["sha256"])
+        listing = cache.get(key)
+        if listing and listing["commit"] == revision:
+            return cls(repo_id, revision, cache, listing["sha256"])
         try:
-            known = _fetch_listing(repo_id, revision)
+            listing = _fetch_listing(repo_id, revision)
         except storage_errors() as error:
-            known = known or _cached_listing(repo_id, revision, cache)
-            if known is None or _status(error) in _REFUSALS:
+            listing = listing or _cached_listing(repo_id, revision, cache)
+            if listing is None or _http_status(error) in _DENIED_STATUSES:
                 raise _error_for_user(error, repo_id, revision) from None
-            if known["commit"] != revision:
+            if listing["commit"] != revision:
                 cause = "HF_HUB_OFFLINE is set" if hf.is_offline_mode() else "The Hub did not answer"
-                log.warning("%s; using %s at commit %s.", cause, repo_id, known["commit"])
+                log.warning("%s; using %s at commit %s.", cause, repo_id, listing["commit"])
         else:
-            cache.remember({key: known, f"hub:{repo_id}@{known['commit']}": known})
+            cache.remember({key: listing, f"hub:{repo_id}@{listing['commit']}": listing})
             _record_revision(repo_id, revision, _cache_dirs(cache)[0])
-        return cls(repo_id, known["commit"], cache, known["sha256"])
+        return cls(repo_id, listing["commit"], cache, listing["sha256"])
 
     @property
     def pinned(self) -> str:
@@ -76,7 +76,7 @@ class HubRepository:
                 return snapshot
 
         @with_backoff
-        def get(name: str) -> None:
+        def download(name: str) -> None:
             target = snapshots[0] / name
             source = snapshots[-1] / name
             if source.exists() and not target.exists():
@@ -85,9 +85,11 @@ class HubRepository:
             hf.hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=_cache_dirs(self.cache)[0])
 
         try:
-            concurrently(get, names)
+            concurrently(download, names)
         except Exception as error:
-            if is_storage_error(error) and (hf.is_offline_mode() or _status(error) in (*_REFUSALS, _RATE_LIMITED)):
+            if is_storage_error(error) and (
+                hf.is_offline_mode() or _http_status(error) in (*_DENIED_STATUSES, _RATE_LIMITED)
+            ):
                 raise _error_for_user(error, self.repo_id, self.commit) from None
             raise
         return snapshots[0]
@@ -103,7 +105,7 @@ def local_digest(path: Path, cache: Cache) -> str:
 
 
 def _cache_dirs(cache: Cache) -> list[Path]:
-    """List any cache that the user named, and then Hugging Face's own. Downloads go to the first."""
+    """List any cache folder that the user chose, and then Hugging Face's own. Downloads go to the first."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     default = Path(HF_HUB_CACHE).absolute()
@@ -121,21 +123,20 @@ def _snapshot_folders(repo_id: str, commit: str, cache: Cache) -> list[Path]:
 def _cached_commit(repo_id: str, revision: str, cache_dir: Path) -> str | None:
     from huggingface_hub.errors import RevisionResolutionError
 
+    resolve = hf.HfApi().resolve_revision
     with suppress(RevisionResolutionError):
-        return (
-            hf.HfApi().resolve_revision(repo_id, revision=revision, cache_dir=cache_dir, local_files_only=True).resolved
-        )
+        return resolve(repo_id, revision=revision, cache_dir=cache_dir, local_files_only=True).resolved
     return None
 
 
 def _cached_listing(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | None:
-    """List what `hf download`, or any library, has left. It may be only a part of the repository."""
+    """List the files that `hf download` or any library has cached. They may be only a part of the repository."""
     commits = (_cached_commit(repo_id, revision, cache_dir) for cache_dir in _cache_dirs(cache))
     for commit in filter(None, commits):
         sha256: dict[str, str | None] = {}
         for snapshot in _snapshot_folders(repo_id, commit, cache):
             for path in filter(Path.is_file, snapshot.rglob("*")):
-                blob = path.readlink().name if path.is_symlink() else ""  # a large file's is named by its digest
+                blob = path.readlink().name if path.is_symlink() else ""  # a large file's blob is named by its digest
                 sha256[path.relative_to(snapshot).as_posix()] = blob if _SHA256.fullmatch(blob) else None
         if sha256:
             return {"commit": commit, "sha256": sha256}
@@ -151,11 +152,11 @@ def _record_revision(repo_id: str, revision: str, cache_dir: Path) -> None:
             hf.HfApi().resolve_revision(repo_id, revision=revision, cache_dir=cache_dir)
 
 
-def _status(error: BaseException | None) -> int | None:
-    """Find the HTTP status, which the client may give only as the cause of a file that its cache lacks."""
+def _http_status(error: BaseException | None) -> int | None:
+    """Find an error's HTTP status. The client may give it only as the cause of a "not in the cache" error."""
     if error is None:
         return None
-    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+    return getattr(getattr(error, "response", None), "status_code", None) or _http_status(error.__cause__)
 
 
 def _error_for_user(error: BaseException, repo_id: str, revision: str) -> FvflowError:
@@ -165,7 +166,8 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
             f"{failure}: HF_HUB_OFFLINE is set, and the cache lacks files of it. Where there is a network, and with "
             f"the same HF_HOME, run `hf download {repo_id} --revision {revision}`."
         )
-    if (status := _status(error)) in _REFUSALS:
+    status = _http_status(error)
+    if status in _DENIED_STATUSES:
         return RequestError(
             f"{failure}, which answered {status}. Check the id and the revision. If the model is gated or private, "
             "accept its licence on its page, and set HF_TOKEN on every node to a token that may read it."
@@ -177,38 +179,38 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
     )
 
 
-def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:
+def _rate_limit_wait_seconds(attempt: tenacity.RetryCallState) -> float:
     """Read the wait from the Hub's RateLimit header, or from a mirror's Retry-After."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     error: Any = attempt.outcome and attempt.outcome.exception()
-    if (limit := parse_ratelimit_headers(error.response.headers)) and not limit.remaining:
+    limit = parse_ratelimit_headers(error.response.headers)
+    if limit and not limit.remaining:
         return limit.reset_in_seconds + 1
-    after = error.response.headers.get("Retry-After", "")
-    return int(after) + 1 if after.isdecimal() else min(60, 2.0**attempt.attempt_number)
+    retry_after = error.response.headers.get("Retry-After", "")
+    return int(retry_after) + 1 if retry_after.isdecimal() else min(60, 2.0**attempt.attempt_number)
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(lambda error: _status(error) == _RATE_LIMITED),
-    wait=_until_limit_lifts,
+    retry=tenacity.retry_if_exception(lambda error: _http_status(error) == _RATE_LIMITED),
+    wait=_rate_limit_wait_seconds,
     stop=tenacity.stop_before_delay(_RATE_LIMIT_SECONDS) | tenacity.stop_after_attempt(10),
     before_sleep=lambda attempt: log.warning("The Hub limits requests; waiting %.0f s.", attempt.upcoming_sleep),
     reraise=True,
 )
 @tenacity.retry(  # briefly, since a cached model can stand in
-    retry=tenacity.retry_if_exception(lambda error: (_status(error) or 0) >= 500),
+    retry=tenacity.retry_if_exception(lambda error: (_http_status(error) or 0) >= 500),
     wait=tenacity.wait_exponential(multiplier=0.5),
     stop=tenacity.stop_after_attempt(4),
     reraise=True,
 )
 def _fetch_listing(repo_id: str, revision: str) -> dict[str, Any]:
+    """Ask the Hub for a revision's commit, and for the digests of its files."""
     from huggingface_hub.errors import HFValidationError
 
     try:
         info = hf.HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
     except HFValidationError as error:
         raise RequestError(f"The model is neither a folder nor a Hub id. {error}") from None
-    return {
-        "commit": info.sha,
-        "sha256": {each.rfilename: each.lfs and each.lfs.sha256 for each in info.siblings or []},
-    }
+    sha256 = {file.rfilename: file.lfs and file.lfs.sha256 for file in info.siblings or []}
+    return {"commit": info.sha, "sha256": sha256}

@@ -35,7 +35,7 @@ _UNUSED_TENSORS = {
 _ALWAYS_UNUSED = r"\.(position_ids|inv_freq)$|\.norm_added_q\."
 
 # Fields that other programs write into a config.json, and that do not change the network.
-_INERT_FIELDS = {
+_IGNORED_FIELDS = {
     "clip_output",
     "dtype",
     "torch_dtype",
@@ -64,15 +64,15 @@ def empty_transformer(model: Model, component: str, device: torch.device | str =
 
 
 def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
-    """Load a component, frozen and in evaluation mode, as the class of this `name` or else of the model's index."""
-    library, indexed = model.index[component]
-    module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed)
+    """Load a component, frozen and in evaluation mode. `name` overrides the class that model_index.json gives."""
+    library, indexed_class = model.index[component]
+    module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed_class)
     options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
     folder = model.fetch([component]) / component
     if library == "transformers":
-        # It renames keys as it loads them, so only its report tells which are missing, misshapen or left over.
-        model.stored_tensors(component)
-        # On a GPU, it would swap layers for kernels that it fetches from the Hub.
+        # transformers renames keys on loading, so only its report tells which are missing, misshapen or left over.
+        model.stored_tensors(component)  # refuses quantised weights
+        # On a GPU, transformers would swap layers for kernels that it fetches from the Hub.
         options = {"dtype": DTYPES[precision], "use_kernels": False, "ignore_mismatched_sizes": True}
     else:
         _checked_tensors(model, component, folder)
@@ -101,7 +101,7 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
 
 @contextmanager
 def explain_out_of_memory(component: str, precision: Precision) -> Iterator[None]:
-    """Explain it if the GPU runs out of memory while a component is put on it."""
+    """Raise a `RequestError` if the GPU runs out of memory while a component is moved to it."""
     try:
         yield
     except torch.OutOfMemoryError:  # a smaller batch would not help
@@ -112,18 +112,20 @@ def explain_out_of_memory(component: str, precision: Precision) -> Iterator[None
 
 
 class WeightFiles:
-    """The stored weights of one transformer, by their names. Files that do not match their config are refused."""
+    """Reads a transformer's weights from its files, by name. Files that do not match their config are refused."""
 
     def __init__(self, model: Model, component: str) -> None:
         self._component = component
         self._folder = model.fetch([component]) / component
         self._stored = _checked_tensors(model, component, self._folder)
 
-    def check(self, wanted: Mapping[str, Tensor]) -> None:
+    def check(self, expected: Mapping[str, Tensor]) -> None:
         """Refuse the files unless they hold each of these weights, in its shape."""
-        present = wanted.keys() & self._stored.keys()
-        misshapen = [name for name in present if self._stored[name].shape != tuple(wanted[name].shape)]
-        _check_keys(self._component, self._folder, missing=wanted.keys() - present, misshapen=misshapen, unexpected=())
+        present = expected.keys() & self._stored.keys()
+        misshapen = [name for name in present if self._stored[name].shape != tuple(expected[name].shape)]
+        _check_keys(
+            self._component, self._folder, missing=expected.keys() - present, misshapen=misshapen, unexpected=()
+        )
 
     def unused(self) -> list[str]:
         """Name the stored weights that diffusers ignores, and without which FastVideo does not load an I2V model."""
@@ -137,10 +139,10 @@ class WeightFiles:
 
 
 def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, StoredTensor]:
-    """List the stored tensors of one of diffusers' components, after holding them to its config.json."""
+    """List the stored tensors of a diffusers component, after checking them against its config.json."""
     stored = model.stored_tensors(component)
     module_class = getattr(diffusers, model.index[component][-1])
-    config = read_config(folder / "config.json")  # the model's own may be cut to one block
+    config = read_config(folder / "config.json")  # `model.configs` may be cut to one block
     _check_fields(folder, config, module_class, model.geometry.text_length)
     with torch.device("meta"):
         module = module_class.from_config(config)
@@ -168,7 +170,8 @@ def _check_keys(
             "Download the model again."
         )
     unused = re.compile("|".join(filter(None, [_ALWAYS_UNUSED, _UNUSED_TENSORS.get(component)])))
-    if unknown := [name for name in unexpected if not unused.search(name)]:
+    unknown = [name for name in unexpected if not unused.search(name)]
+    if unknown:
         raise RequestError(
             f"{folder} holds {len(unknown)} tensors that its architecture has no place for, such as {min(unknown)}. "
             "Without them it would compute something else than it was trained to. Use a model without such "
@@ -177,12 +180,12 @@ def _check_keys(
 
 
 def _check_fields(folder: Path, config: dict[str, Any], module_class: type, text_length: int) -> None:
-    known = {*inspect.signature(module_class).parameters, *_INERT_FIELDS}
+    """Refuse a config that switches on a field which the module's class would silently ignore."""
+    supported = {*inspect.signature(module_class).parameters, *_IGNORED_FIELDS}
     for name, value in config.items():
-        is_about_the_file = name.startswith("_") or name.endswith("_version")
-        if name in known or is_about_the_file or (name, value) == ("text_len", text_length):
-            continue
-        if is_switched_on(value):
+        is_metadata = name.startswith("_") or name.endswith("_version")
+        is_supported = name in supported or is_metadata or (name, value) == ("text_len", text_length)
+        if not is_supported and is_switched_on(value):
             raise RequestError(
                 f"{folder / 'config.json'} sets {name} to {value}, which {module_class.__name__} does not implement. "
                 "Use another model, or delete that field if it does not change what the model computes."

@@ -1,4 +1,7 @@
-"""A pinned `Model`, and the `Family` that knows its kind. Each refers to the other, and neither needs torch."""
+"""`Model` is one version of a model's files and configs, and `Family` is the interface to its architecture.
+
+Each refers to the other, and neither imports torch.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,8 +41,8 @@ if TYPE_CHECKING:
 
 Feature = Literal["first frames", "rollouts", "students", "packing", "sequence parallelism", "fp8"]
 
-_NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
-_INERT_INDEX_FIELDS = ("workload_type",)
+_WEIGHT_SHARD = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
+_IGNORED_INDEX_FIELDS = ("workload_type",)
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,11 @@ class Model:
     index: dict[str, Any]
     files: dict[str, list[str]]  # by component
     configs: dict[str, dict[str, Any]]  # of the components that have weights
-    metadata: ExportMetadata  # empty unless it is an export
-    loras: tuple[LoraFile, ...] = ()  # that it is sampled with
-    export: str | None = None  # where the metadata is from, if that is not the repository
-    merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are in its weights
-    why_merged: str | None = None  # if it is a LoRA's export that cannot be sampled as base model and LoRA
+    metadata: ExportMetadata  # empty unless the model is an export
+    loras: tuple[LoraFile, ...] = ()  # the LoRAs to apply when sampling
+    export: str | None = None  # the folder that the metadata is from, if that is not the repository
+    merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are merged into the weights
+    why_merged: str | None = None  # why a LoRA's export cannot be sampled as base model plus LoRA, if it cannot
     unused_files: tuple[str, ...] = ()  # weights in the repository that nothing loads, and that `files` leaves out
 
     @property
@@ -71,12 +75,12 @@ class Model:
 
     @property
     def transformers(self) -> list[str]:
-        """The one transformer's component, or the high-noise and the low-noise expert's."""
+        """The component name of the only transformer, or those of the high-noise and the low-noise expert."""
         return [name for name in ("transformer", "transformer_2") if name in self.files]
 
     @property
     def starts_from_pictures(self) -> bool:
-        """Whether it is given its reference's first frame: it needs one, or has been trained with them."""
+        """Whether validation gives the model a first frame: it requires one, or was trained with first frames."""
         return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.metadata.first_frame_rate)
 
     def expert_at(self, sigma: float) -> str:
@@ -85,21 +89,22 @@ class Model:
 
     @property
     def has_weights(self) -> bool:
-        """Whether it has more than its configs."""
+        """Whether the repository has weights, and not only configs."""
         return any(name.endswith(".safetensors") for names in self.files.values() for name in names)
 
     def with_one_block(self, component: str) -> Model:
-        """Return the model with a transformer cut off after its first block, which then stands for all in a trial."""
+        """Return the model with a transformer cut to its first block, for measuring speed or memory."""
         return replace(self, configs=self.configs | {component: self.configs[component] | {"num_layers": 1}})
 
     def fetch(self, components: Iterable[str]) -> Path:
         """Return the model's folder on this machine, with at least these components in it."""
-        return self.repository.fetch([INDEX, *(name for each in components for name in self._names(each))])
+        names = [name for component in components for name in self._file_names(component)]
+        return self.repository.fetch([INDEX, *names])
 
     def check_complete(self) -> None:
         """Refuse a model that lacks a file, going by the list of files alone."""
         for component in self.files:
-            self._names(component)
+            self._file_names(component)
         self._check_local_weights(self.transformers)
 
     def check_precision(self, precision: str) -> None:
@@ -111,10 +116,10 @@ class Model:
             )
 
     def identity(self, *components: str, recorded: str | None = None) -> str:
-        """Key the components' weights and configs, whatever their location or the version that saved them.
+        """Hash the components' weights and configs, regardless of their location or the version that saved them.
 
-        Datasets of earlier releases have keys in which an encoder's unused files count too. If the `recorded` key is
-        such a key of these weights, it is returned. In a transformer's key they still count, since runs resume by it.
+        In datasets of earlier releases, the key also covered an encoder's unused files. If `recorded` is such a key
+        for these weights, it is returned. A transformer's key still covers unused files, since runs resume by it.
         """
         key = self._key(components, with_unused=self.transformers)
         if recorded not in (None, key) and recorded == self._key(components, with_unused=components):
@@ -125,7 +130,7 @@ class Model:
     def unused_digests(self, component: str, *, may_download: bool = True) -> dict[str, str]:
         """Return the digests of a component's unused files, by name. An export has them in its metadata instead."""
         folder = f"{component}/"
-        digests = {name: each for name, each in self.metadata.unused_files.items() if name.startswith(folder)}
+        digests = {name: digest for name, digest in self.metadata.unused_files.items() if name.startswith(folder)}
         names = [name for name in self.unused_files if name.startswith(folder) and _is_keyed(name)]
         if names and not may_download and isinstance(self.repository, FileRepository):  # the Hub lists its digests
             root = self.repository.fetch([])
@@ -135,11 +140,11 @@ class Model:
         return digests
 
     def weights_key(self) -> str:
-        """Key what it samples with, LoRAs included. The files of a local folder are hashed once."""
-        encoders = [each for components in self.family.encoder_components.values() for each in components]
+        """Hash everything that sampling loads, LoRAs included. The files of a local folder are hashed once."""
+        encoders = chain.from_iterable(self.family.encoder_components.values())
         self._check_local_weights([*self.transformers, *encoders])
-        names = [INDEX, *(name for component in self.files.values() for name in component)]
-        loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
+        names = [INDEX, *chain.from_iterable(self.files.values())]
+        loras = [[lora.digest(), lora.config, lora.strength, lora.expert] for lora in self.loras if lora.strength]
         return key_of(self.repository.content_key(names), self.metadata.student, loras)
 
     def stored_tensors(self, component: str) -> dict[str, StoredTensor]:
@@ -168,28 +173,32 @@ class Model:
         return tensors
 
     def _key(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
-        # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
+        # Exporting removes local paths from a tokenizer's config, which must not change the tokenizer's key.
         originals = self.metadata.original_digests
         parts = []
         for component in components:
-            names = list(filter(_is_keyed, self._names(component)))
+            names = list(filter(_is_keyed, self._file_names(component)))
             digests = dict(zip(names, self.repository.digests(names), strict=True))
-            if component in with_unused and (unused := self.unused_digests(component)):
+            unused = self.unused_digests(component) if component in with_unused else {}
+            if unused:
                 digests = dict(sorted((digests | unused).items()))
             config = self.configs.get(component, {})
             settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
             parts.append([settings, [originals.get(digest, digest) for digest in digests.values()]])
         return key_of(parts)
 
-    def _names(self, component: str) -> list[str]:
+    def _file_names(self, component: str) -> list[str]:
+        """List a component's files. Refuse the model if any are missing."""
         names = self.files.get(component, [])
-        if not names or (component in self.family.weighted and not any(n.endswith(".safetensors") for n in names)):
+        has_safetensors = any(name.endswith(".safetensors") for name in names)
+        if not names or (component in self.family.weighted and not has_safetensors):
             raise RequestError(
                 f"The model {self.name} has no files for its {component}, or no safetensors among them. "
                 "Finish downloading it; pickled .bin weights are never loaded."
             )
-        if missing := sorted({each for name in names for each in _companions(name)}.difference(names)):
-            raise RequestError(f"The model {self.name} lacks {missing[0]}. Finish downloading it.")
+        missing = {shard for name in names for shard in _sibling_shards(name)}.difference(names)
+        if missing:
+            raise RequestError(f"The model {self.name} lacks {min(missing)}. Finish downloading it.")
         return names
 
 
@@ -200,7 +209,7 @@ def host_bytes(model: Model, precision: Precision) -> int:
 
 
 def shifted_scheduler(model: Model, flow_shift: float | None) -> Any:
-    """Load diffusers' scheduler. A `flow_shift` replaces its own, also one that follows the video's size."""
+    """Load diffusers' scheduler. A `flow_shift` replaces the scheduler's shift, even a size-dependent one."""
     import diffusers
 
     name = model.index["scheduler"][1]
@@ -221,7 +230,7 @@ def shifted_scheduler(model: Model, flow_shift: float | None) -> Any:
 
 
 def pipeline_class(model: Model, classes: Collection[str], fields: Collection[str] = ()) -> str | None:
-    """Return the class that the index names, if any. Refuse any class or field but these."""
+    """Return the pipeline class in model_index.json, if any. Refuse classes and fields other than the listed ones."""
     name: str | None = model.index.get("_class_name")
     if name is not None and name not in classes:
         raise RequestError(
@@ -229,7 +238,7 @@ def pipeline_class(model: Model, classes: Collection[str], fields: Collection[st
             f"implement. Use a model for one of {', '.join(classes)}."
         )
     for field, value in model.index.items():
-        is_known = field.startswith("_") or field in fields or field in _INERT_INDEX_FIELDS
+        is_known = field.startswith("_") or field in fields or field in _IGNORED_INDEX_FIELDS
         if not is_known and not _is_component(value) and is_switched_on(value):
             raise RequestError(
                 f"The {INDEX} of {model.name} sets {field} to {value}, which fvflow does not implement. Use another "
@@ -239,30 +248,30 @@ def pipeline_class(model: Model, classes: Collection[str], fields: Collection[st
 
 
 def _is_component(value: Any) -> bool:
-    """A component is given as its library and its class, or as two nulls."""
-    return isinstance(value, list) and len(value) >= 2 and all(isinstance(each, str | None) for each in value[:2])
+    """Tell whether a value of model_index.json is a component: a library and a class, or two nulls."""
+    return isinstance(value, list) and len(value) >= 2 and all(isinstance(item, str | None) for item in value[:2])
 
 
 class Family(ABC):
-    """All that is known of one kind of model: a folder in `families/` with a `FAMILY`, or an entry point.
+    """The interface to one architecture, such as Wan: a folder in `families/` with a `FAMILY`, or an entry point.
 
-    It holds no state, since it travels to workers inside a `Model`. The methods up to `original_name` run on the
+    A family holds no state, since it travels to workers inside a `Model`. The methods up to `original_name` run on the
     driver, and must not import torch.
     """
 
-    name: str  # for people. Datasets record it
+    name: str  # shown to users, and stored in datasets
     supports: Collection[Feature] = ()  # besides fine-tuning from text, in full or as a LoRA, and sampling
-    obstacles: Mapping[Feature, str] = {}  # why it lacks the others
-    classes: Mapping[str, str]  # by component, the classes in model_index.json by which its models are told
+    obstacles: Mapping[Feature, str] = {}  # why each other feature is unsupported
+    classes: Mapping[str, str]  # by component, the classes in model_index.json that identify the family's models
     weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
-    encoder_components: Mapping[str, Sequence[str]]  # behind "text", "vae" and "clip"; the last has the weights
+    encoder_components: Mapping[str, Sequence[str]]  # for "text", "vae" and "clip". The last of each has the weights
     advice: str  # a sentence for a user whose model is refused
-    negative_prompt: str  # its makers'. Callers use `negative_prompt_of`
+    negative_prompt: str  # the authors' default. Callers use `negative_prompt_of`
     guided_passes: int = 2  # of the transformer, in each step of `guided_velocity`
     sampling_version: int = 1  # raise it when the same settings give another video, so that stored ones are not reused
-    blocks_name: str = "blocks"  # of the transformer's list of blocks, and of the denoiser's
+    blocks_name: str = "blocks"  # the attribute with the list of blocks, in the transformer and in the denoiser
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
-    # Whether its makers load a LoRA as `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignore alpha. diffusers
+    # Whether the authors load a LoRA as `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignore alpha. diffusers
     # and ComfyUI must read that form too: both files of an export then have it.
     has_original_lora_form: bool = False
     image_layers: Sequence[str] = ()  # parts of the names of the layers that only a model with an image encoder has
@@ -282,22 +291,22 @@ class Family(ABC):
 
     @abstractmethod
     def defaults(self, model: Model) -> Defaults:
-        """Return the shift, guidance, steps and solver that its makers publish. Callers use `model.defaults`."""
+        """Return the shift, guidance, steps and solver that the authors publish. Callers use `model.defaults`."""
 
     def negative_prompt_of(self, model: Model) -> str:
-        """Return the negative prompt that its makers publish for this model."""
+        """Return the negative prompt that the authors publish for this model."""
         return self.negative_prompt
 
     def flow_shift(self, model: Model, height: int, width: int) -> float:
-        """Return the shift with which its makers sample a video of this size."""
+        """Return the shift with which the authors sample a video of this size."""
         return model.defaults.sampling_shift
 
     def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
-        """Return the sigma before each step, as its makers space them. The last step ends at 0."""
+        """Return the sigma before each step, as the authors space them. The last step ends at 0."""
         return [apply_shift(1 - step / steps, flow_shift) for step in range(steps)]
 
     def cleaned(self, text: str) -> str:
-        """Return a prompt as its makers give it to the tokenizer. Callers of `text_encoder` apply this."""
+        """Clean a prompt as the authors do before tokenising it. Callers of `text_encoder` apply this."""
         return text
 
     def needs_cleaning(self, text: str) -> bool:
@@ -305,7 +314,7 @@ class Family(ABC):
         return self.cleaned(text) != text
 
     def has_own_image_resizing(self, model: Model) -> bool:
-        """Tell whether `image_encoder` resizes pictures otherwise than `stock_image_encoder`."""
+        """Tell whether `image_encoder` resizes images differently from `stock_image_encoder`."""
         return False
 
     def boundary(self, model: Model) -> float | None:
@@ -313,12 +322,12 @@ class Family(ABC):
         return None
 
     def published_student(self, model: Model) -> dict[str, Any] | None:
-        """Return the fields of a `Student`, if the model is published as a few-step one. Refuse an unknown pipeline."""
+        """Return the fields of a `Student`, if the model is published as a few-step model. Refuse unknown pipelines."""
         return None
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
         """Name the parts, beside the text, of the rows that a task such as t2v or i2v makes for the model."""
-        stored = (each.part for each in model.geometry.conditions.declared if each.task == task)
+        stored = (condition.part for condition in model.geometry.conditions.declared if condition.task == task)
         return ("latent", *filter(None, stored))
 
     @abstractmethod
@@ -334,11 +343,11 @@ class Family(ABC):
 
     @abstractmethod
     def decoding_bytes(self, model: Model, tokens: int) -> int:
-        """Estimate the GPU memory in which the VAE decodes a video of so many tokens, in tiles."""
+        """Estimate the GPU memory that the VAE needs to decode a video of `tokens` tokens, in tiles."""
 
     @abstractmethod
     def vae_flops(self, model: Model, pixels: int) -> tuple[float, float]:
-        """Estimate the operations that encode a video of so many pixels, and those that decode it."""
+        """Estimate the operations to encode a video of `pixels` pixels in all, and to decode it."""
 
     @abstractmethod
     def original_name(self, name: str) -> str:
@@ -352,26 +361,26 @@ class Family(ABC):
         raise NotImplementedError
 
     def stock_image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
-        """Load it with the repository's image processor, which diffusers and FastVideo use."""
+        """Load the image encoder with the repository's image processor, as diffusers and FastVideo do."""
         return self.image_encoder(model, precision, device)
 
     @abstractmethod
     def vae(
         self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> Vae:
-        """Load the VAE. With a `racer`, its first clips choose a variant, for a job of about so many `clips`."""
+        """Load the VAE. With a `racer`, it picks its fastest variant on first use, for a job of about `clips` clips."""
 
     @abstractmethod
     def decoder_class(self) -> type[nn.Module]:
-        """Return the module that the VAE calls again and again while it decodes, so that a hook can interrupt it."""
+        """Return the module that the VAE calls repeatedly while it decodes, so that a hook can interrupt decoding."""
 
     @abstractmethod
     def condition(
         self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
     ) -> DenoiserInput:
-        """Make the denoiser's input for the prompt, from a float32 state [C, t, h, w] on the conditions' device.
+        """Build the denoiser's input from float32 noisy latents [C, t, h, w] on the conditions' device.
 
-        The state begins at latent frame `first`, and may end before the conditions do.
+        The latents begin at latent frame `first`, and may end before the conditions do.
         """
 
     @abstractmethod
@@ -388,7 +397,7 @@ class Family(ABC):
         """Run diffusers' own forward pass on videos of one size. Every other pass must agree with it."""
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
-        """Draw a noise level for a sample of so many tokens, if the model's defaults have no `training_shift`."""
+        """Draw a noise level for a sample of `tokens` tokens, if the model's defaults have no `training_shift`."""
         raise NotImplementedError
 
     def guided_velocity(
@@ -398,14 +407,14 @@ class Family(ABC):
         videos: Sequence[DenoiserInput],
         scale: float,
     ) -> Tensor:
-        """Guide one step as its makers do. `videos` has the prompt's branch, and then any negative prompt's."""
+        """Apply guidance as the authors do. `videos` has the prompt's branch, and then any negative prompt's."""
         prompted, *negative = predict(videos)
         return negative[0] + scale * (prompted - negative[0]) if negative else prompted
 
     def scheduler(
         self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
     ) -> Any:
-        """Return diffusers' scheduler, set up as the model's pipeline does it for a video of so many tokens.
+        """Return diffusers' scheduler, set up as the model's pipeline does for a video of `tokens` tokens.
 
         It serves `--solver scheduler`. A `flow_shift` replaces the scheduler's own.
         """
@@ -424,13 +433,14 @@ class Family(ABC):
 
 
 def _is_keyed(name: str) -> bool:
-    """A config is keyed by its values instead, and an index says nothing that its shards do not."""
+    """Tell whether a file's digest counts in a key. A config's values count instead, and an index adds nothing."""
     return not name.endswith(("/config.json", ".index.json"))
 
 
-def _companions(name: str) -> list[str]:
-    """If the file is one of several that share a component's weights, name all of them and their index."""
-    if not (match := _NUMBERED.fullmatch(name)):
+def _sibling_shards(name: str) -> list[str]:
+    """If the file is one shard of a component's weights, name all the shards and their index."""
+    match = _WEIGHT_SHARD.fullmatch(name)
+    if not match:
         return []
     stem, count = match.groups()
     numbered = (f"{stem}-{number + 1:05d}-of-{count}.safetensors" for number in range(int(count)))

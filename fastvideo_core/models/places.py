@@ -1,6 +1,7 @@
-"""Where the models, LoRAs and datasets that exports name by content are on this machine.
+"""Records where the base models, LoRAs and datasets of exports are on this machine.
 
-An export is made to be shared, so it holds no location. Its run's folder records them, and so does the cache.
+An export is made to be shared, so it names them only by content key. The run's folder and the cache map each key to
+its locations.
 """
 
 import json
@@ -17,7 +18,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import HUB_ID, CombinedRepository
 
 _RECORD = "_fvflow/places.json"
-_MOST_PLACES = 8  # for one key
+_MAX_LOCATIONS = 8  # for one key
 
 
 def is_public(model_path: str) -> bool:
@@ -31,9 +32,9 @@ def shared_name(model_path: str) -> str:
 
 
 def transformer_keys(model: Model, components: Iterable[str], cache: Cache) -> dict[str, str]:
-    """Key some of a model's transformers by content, and remember where they are."""
+    """Return the content key of each of these transformers, and remember the model's location under those keys."""
     keys = {component: model.identity(component) for component in components}
-    if not isinstance(model.repository, CombinedRepository):  # whose name is an export's, and not the base model's
+    if not isinstance(model.repository, CombinedRepository):  # its name is the export's, and not the base model's
         remember_locations(dict.fromkeys(keys.values(), model.name), cache)
     return keys
 
@@ -43,24 +44,24 @@ def has_weights(model: Model, weights: Mapping[str, str], cache: Cache) -> bool:
     return weights.keys() <= set(model.transformers) and transformer_keys(model, weights, cache) == weights
 
 
-def remember_locations(places: Mapping[str, str], cache: Cache) -> None:
-    """Note in the cache where the content of each key is."""
-    names = {f"places:{key}": place for key, place in places.items()}
-    known = cache.recall(names)
-    cache.remember({name: _newest_first([place], known.get(name, [])) for name, place in names.items()})
+def remember_locations(locations: Mapping[str, str], cache: Cache) -> None:
+    """Store in the cache the location of each content key."""
+    names = {f"places:{key}": location for key, location in locations.items()}
+    cached = cache.recall(names)
+    cache.remember({name: _newest_first([location], cached.get(name, [])) for name, location in names.items()})
 
 
-def record_locations(run: str, places: Mapping[str, str], cache: Cache) -> None:
-    """Note the same in a run's folder too. A path from the run still holds when a project is moved as a whole."""
-    remember_locations(places, cache)
-    before = read_json_object(run, _RECORD)
-    record = dict(before)
-    for key, place in places.items():
-        spellings = [place]
-        if os.path.isabs(run) and os.path.isabs(place):
-            spellings.insert(0, f"./{os.path.relpath(place, run)}")
-        record[key] = _newest_first(spellings, before.get(key, []))
-    if record != before:
+def record_locations(run: str, locations: Mapping[str, str], cache: Cache) -> None:
+    """Store locations in the cache and in a run's folder. Relative paths are added, which survive moving a project."""
+    remember_locations(locations, cache)
+    previous = read_json_object(run, _RECORD)
+    record = dict(previous)
+    for key, location in locations.items():
+        spellings = [location]
+        if os.path.isabs(run) and os.path.isabs(location):
+            spellings.insert(0, f"./{os.path.relpath(location, run)}")
+        record[key] = _newest_first(spellings, previous.get(key, []))
+    if record != previous:
         Storage(run).write(_RECORD, json.dumps(record, indent=2).encode())
 
 
@@ -73,26 +74,26 @@ def export_run_folders(export: str) -> list[str]:
 
 
 def recorded_locations(export: str, key: str) -> list[str]:
-    """Return where the export's own run has had the content of this key."""
-    places = []
+    """Return the locations that the export's run has recorded for a content key."""
+    locations = []
     for run in export_run_folders(export):
-        for place in read_json_object(run, _RECORD).get(key, []):
-            places.append(join(run, place) if place.startswith("./") else place)
-    return places
+        for location in read_json_object(run, _RECORD).get(key, []):
+            locations.append(join(run, location) if location.startswith("./") else location)
+    return locations
 
 
 def remembered_locations(key: str, cache: Cache) -> list[str]:
-    """Return where any command on this machine has seen the content of this key."""
-    places: list[str] = cache.get(f"places:{key}") or []
-    return places
+    """Return the locations at which any command on this machine has seen a content key."""
+    locations: list[str] = cache.get(f"places:{key}") or []
+    return locations
 
 
-def relocate_with_run(place: str, run_then: str, run_now: str) -> str:
-    """Return where a place is now if it has moved together with a run."""
-    if not all(map(os.path.isabs, (place, run_then, run_now))):
-        return place
-    return join(run_now, os.path.relpath(place, run_then))
+def relocate_with_run(location: str, old_run: str, new_run: str) -> str:
+    """Return a location's new path, assuming that it was moved together with the run."""
+    if not all(map(os.path.isabs, (location, old_run, new_run))):
+        return location
+    return join(new_run, os.path.relpath(location, old_run))
 
 
 def _newest_first(new: list[str], old: list[str]) -> list[str]:
-    return list(dict.fromkeys([*new, *old]))[:_MOST_PLACES]
+    return list(dict.fromkeys([*new, *old]))[:_MAX_LOCATIONS]

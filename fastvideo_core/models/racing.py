@@ -1,4 +1,8 @@
-"""Choosing a hot path's variant: each runs briefly against the stock one, and the fastest that agrees is remembered."""
+"""Chooses the fastest variant of a computation, such as attention or the VAE's encoder, by a short benchmark.
+
+That benchmark is called a race. It drops the variants whose results differ from the stock (default) one's, times the
+rest, and caches the winner. `variants.py` lists the variants of each computation, which is called a path.
+"""
 
 import logging
 import math
@@ -25,20 +29,20 @@ log = logging.getLogger(__name__)
 
 Trial = Callable[[], Sequence[Tensor]]  # runs one variant on the race's input
 
-_REPAID_SECONDS = 300  # of a worker's time in the path. A race that compiles takes about a minute
+_MIN_JOB_SECONDS = 300  # a job that spends less in a path does not repay a race, which takes a minute if it compiles
 _NOMINAL_FLOPS = {"cuda": 2e14, "cpu": 1e11}
 _ROUNDS = 3
-_MARGIN = 1.03  # by which a variant must beat those listed before it, which are simpler
-_ROUNDINGS = 3  # two results that each round as stock does lie 1.4 times its rounding apart, and that figure varies
-_LEAST_ROUNDING = 1e-5  # float32's, after many layers
+_MIN_SPEEDUP = 1.03  # by which a variant must beat those listed before it, which are simpler
+_TOLERANCE = 3  # in stock's rounding errors. Two equally exact results lie about 1.4 apart, and that figure varies
+_MIN_ROUNDING = 1e-5  # float32's rounding error, after many layers
 
 
 @dataclass(frozen=True)
 class RaceCandidates:
-    """The variants in a race, and how far stock's own result lies from a more exact one."""
+    """The variants to race."""
 
     trials: Mapping[str, Trial]  # with stock first
-    rounding: float
+    rounding: float  # the relative error of stock's result, against a more exact one
 
 
 class Racer:
@@ -54,58 +58,56 @@ class Racer:
 
     def pinned(self, path: str) -> str | None:
         """Name the variant that the user asked for, if any."""
-        pins = dict(each.split("=") for each in self._overrides if "=" in each)
+        pins = dict(override.split("=") for override in self._overrides if "=" in override)
         return pins.get(path, STOCK if STOCK in self._overrides else None)
 
     def choose(
         self,
         path: str,
-        model: Any,
+        speed_factors: Any,
         shape: Sequence[int],
         flops: float,
-        contestants: Callable[[], RaceCandidates],
+        make_candidates: Callable[[], RaceCandidates],
         default: str = STOCK,
-        suited: Sequence[str] | None = None,
+        usable: Sequence[str] | None = None,
     ) -> str:
-        """Name the variant of a path to use: the pinned one, the winner of a race, or else `default`.
+        """Name the variant of a path to use: the user's choice, the winner of a race, or else `default`.
 
-        `model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path.
-        `suited` are the variants that can run here, if not all.
+        `speed_factors` is everything besides `shape` that the speeds depend on, and `flops` is what this worker's job
+        spends in the path. `usable` lists the variants that can run here, if not all can.
         """
         chosen = self.pinned(path)
-        suited = suited or VARIANTS[path]
-        if chosen and chosen not in suited:
-            log.warning("%s=%s cannot run here, so it is not used. These can: %s.", path, chosen, ", ".join(suited))
+        usable = usable or VARIANTS[path]
+        if chosen and chosen not in usable:
+            log.warning("%s=%s cannot run here, so it is not used. These can: %s.", path, chosen, ", ".join(usable))
             chosen = default
-        if not chosen and len(suited) > 1:
-            chosen = self._winner(path, [model, suited], list(shape), flops, contestants)
+        is_worthwhile = RACE in self._overrides or flops / _NOMINAL_FLOPS[self.device.type] > _MIN_JOB_SECONDS
+        if not chosen and len(usable) > 1 and is_worthwhile:
+            key = "race:" + key_of(path, [speed_factors, usable], list(shape), _machine(self.device))
+            with self._node_lock(key):
+                result = self._cached_race(path, list(shape), make_candidates, key)
+            if result:
+                self.races.append(result)
+                chosen = result.chosen
         self.chosen[path] = chosen or default
         return self.chosen[path]
 
-    def _winner(
-        self, path: str, model: Any, shape: list[int], flops: float, contestants: Callable[[], RaceCandidates]
-    ) -> str | None:
-        is_asked = RACE in self._overrides
-        is_repaid = is_asked or flops / _NOMINAL_FLOPS[self.device.type] > _REPAID_SECONDS
-        if not is_repaid:
-            return None
-        key = "race:" + key_of(path, model, shape, _machine(self.device))
-        with self._node_lock(key):
-            stored = None if is_asked else self._cache.get(key)
-            if not stored:
-                log.warning(
-                    "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
-                )
-                try:
-                    stored = self._race(path, shape, contestants(), key).model_dump()
-                    self._cache.remember({key: stored})
-                except (RuntimeError, MemoryError) as error:  # as when its fp32 copy does not fit. The job still may
-                    log.warning("The race of %s could not be held (%s).", path, _first_line(error))
-                release_memory()
-        if not stored:
-            return None
-        self.races.append(RaceResult.model_validate(stored))
-        return self.races[-1].chosen
+    def _cached_race(
+        self, path: str, shape: list[int], make_candidates: Callable[[], RaceCandidates], key: str
+    ) -> RaceResult | None:
+        """Return a race's result from the cache, or else hold the race. Return None if the race fails."""
+        stored = None if RACE in self._overrides else self._cache.get(key)
+        if stored:
+            return RaceResult.model_validate(stored)
+        log.warning("The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device))
+        result = None
+        try:
+            result = self._race(path, shape, make_candidates(), key)
+            self._cache.remember({key: result.model_dump()})
+        except (RuntimeError, MemoryError) as error:  # the race's fp32 copy may not fit, although the job does
+            log.warning("The race of %s could not be held (%s).", path, _first_line(error))
+        release_memory()
+        return result
 
     @contextmanager
     def _node_lock(self, key: str) -> Iterator[None]:
@@ -118,41 +120,41 @@ class Racer:
         finally:
             lock.release()
 
-    def _race(self, path: str, shape: list[int], contestants: RaceCandidates, key: str) -> RaceResult:
-        expected = contestants.trials[STOCK]()
-        limit = _ROUNDINGS * max(contestants.rounding, _LEAST_ROUNDING)
+    def _race(self, path: str, shape: list[int], candidates: RaceCandidates, key: str) -> RaceResult:
+        expected = candidates.trials[STOCK]()
+        limit = _TOLERANCE * max(candidates.rounding, _MIN_ROUNDING)
         results = {STOCK: VariantResult(variant=STOCK, error=0)}
-        for name, trial in list(contestants.trials.items())[1:]:
+        for name, trial in list(candidates.trials.items())[1:]:
             results[name] = result = self._try_variant(name, trial, expected, f"{key}:{name}")
             if result.error is not None and result.error > limit:
-                result.dropped = f"it is off by {result.error:.1e}, and stock by {contestants.rounding:.1e}"
+                result.dropped = f"it is off by {result.error:.1e}, and stock by {candidates.rounding:.1e}"
                 result.error = result.error if math.isfinite(result.error) else None
             if result.dropped:
                 log.warning("The %s variant of %s is not used: %s.", name, path, result.dropped)
 
         times: dict[str, list[float]] = {name: [] for name, result in results.items() if not result.dropped}
         for _ in range(_ROUNDS):
-            for name, taken in times.items():
-                taken.append(self._timed(contestants.trials[name]))
+            for name, seconds in times.items():
+                seconds.append(self._time_trial(candidates.trials[name]))
         chosen = STOCK
         best = 1.0
-        for name, taken in times.items():
-            results[name].speed = speed = median(times[STOCK]) / median(taken)
-            if speed > _MARGIN * best:
+        for name, seconds in times.items():
+            results[name].speed = speed = median(times[STOCK]) / median(seconds)
+            if speed > _MIN_SPEEDUP * best:
                 chosen = name
                 best = speed
         return RaceResult(
             path=path,
             device=device_name(self.device),
             shape=shape,
-            rounding=contestants.rounding,
+            rounding=candidates.rounding,
             variants=list(results.values()),
             chosen=chosen,
             seconds=median(times[chosen]),
         )
 
     def _try_variant(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> VariantResult:
-        """Try a variant. One that ends the process, or leaves the GPU unusable, leaves a mark for the next attempt."""
+        """Run a variant once and measure its error. If it crashes the process or the GPU, a cached mark bars it."""
         if self._cache.get(key):
             return VariantResult(
                 variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
@@ -170,7 +172,7 @@ class Racer:
         self._cache.remember({key: False})
         return result
 
-    def _timed(self, trial: Trial) -> float:
+    def _time_trial(self, trial: Trial) -> float:
         self._synchronize()
         started = time.perf_counter()
         trial()
@@ -187,6 +189,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def _machine(device: torch.device) -> list[Any]:
+    """List the properties of this machine that a race's result depends on."""
     compilers = [shutil.which(os.environ.get(name, default)) for name, default in (("CC", "gcc"), ("CXX", "g++"))]
     kernels = torch.backends.cudnn.version() if device.type == "cuda" else torch.get_num_threads()
     return [device_name(device), torch.__version__, kernels, compilers, package_version()]

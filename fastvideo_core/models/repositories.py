@@ -31,7 +31,7 @@ class Repository(Protocol):
     def names(self) -> list[str]: ...
 
     def stamp(self) -> str:
-        """Return a key that changes whenever a file does, without reading much of any."""
+        """Return a key that changes whenever any file does. Large files are not read for it."""
 
     def content_key(self, names: Sequence[str]) -> str:
         """Return a key that changes whenever one of these files does. Nothing is downloaded for it."""
@@ -44,9 +44,11 @@ class Repository(Protocol):
 
 
 def open_repository(model_path: str, cache: Cache) -> Repository:
+    """Open a Hub id, an archive or a folder."""
     if match := HUB_ID.fullmatch(model_path):
         return HubRepository.pin(f"{match['owner']}/{match['name']}", match["revision"] or "main", cache)
-    if archives.is_archive(name_of(model_path)) and (archive := stat(model_path)):
+    archive = stat(model_path) if archives.is_archive(name_of(model_path)) else None
+    if archive:
         return FileRepository(model_path, cache, archive)
     if is_local(model_path) and not os.path.isdir(model_path):
         raise RequestError(f"The model {model_path} is not a folder. Give a folder, a Hub id (owner/name) or a URL.")
@@ -107,26 +109,26 @@ class FileRepository:
 
 @dataclass(frozen=True)
 class CombinedRepository:
-    """A model of which some components come from another one."""
+    """A model whose components come from two repositories."""
 
-    own: Repository
+    main: Repository
     other: Repository
-    borrowed: tuple[str, ...]  # the components that are the other's
+    borrowed: tuple[str, ...]  # the components that come from `other`
 
     @property
     def pinned(self) -> str:
-        return self.own.pinned
+        return self.main.pinned
 
     def names(self) -> list[str]:
-        own = [name for name in self.own.names() if not self._is_borrowed(name)]
-        return sorted([*own, *filter(self._is_borrowed, self.other.names())])
+        main_names = [name for name in self.main.names() if not self._is_borrowed(name)]
+        return sorted([*main_names, *filter(self._is_borrowed, self.other.names())])
 
     def stamp(self) -> str:
-        return key_of(self.own.stamp(), self.other.stamp())
+        return key_of(self.main.stamp(), self.other.stamp())
 
     def content_key(self, names: Sequence[str]) -> str:
-        own = [name for name in names if not self._is_borrowed(name)]
-        return key_of(self.own.content_key(own), self.other.content_key(list(filter(self._is_borrowed, names))))
+        main_names = [name for name in names if not self._is_borrowed(name)]
+        return key_of(self.main.content_key(main_names), self.other.content_key(list(filter(self._is_borrowed, names))))
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Components must be fetched one at a time, since they lie in two folders."""
@@ -136,7 +138,7 @@ class CombinedRepository:
         return self._source(names).digests(names)
 
     def _source(self, names: Sequence[str]) -> Repository:
-        return self.other if any(map(self._is_borrowed, names)) else self.own
+        return self.other if any(map(self._is_borrowed, names)) else self.main
 
     def _is_borrowed(self, name: str) -> bool:
         return name.partition("/")[0] in self.borrowed

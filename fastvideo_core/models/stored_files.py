@@ -1,4 +1,4 @@
-"""What a model's files hold, going by their names, headers and configs. No weights are read, and no torch is needed."""
+"""Inspects a model's weight files by their names and headers: which are loaded, and whether they are quantised."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _QUANTISATION_KEY = re.compile(
 
 
 class StoredTensor(NamedTuple):
-    """One entry of a header."""
+    """One tensor in the header of a safetensors file."""
 
     path: Path
     dtype: str  # as safetensors names it, such as BF16
@@ -57,7 +57,7 @@ def weight_files(library: str, folder: Path) -> list[Path]:
 
 
 def unused_weight_files(repository: Repository, component: str, library: str, names: Sequence[str]) -> list[str]:
-    """Pick out those of a component's files that no library loads: variants such as fp16, and second sets of shards."""
+    """List a component's weight files that its library never loads: variants such as fp16, and extra sets of shards."""
     weights = [name for name in names if name.endswith(".safetensors") or ".safetensors.index." in name]
     first = f"{component}/{_first_weight_file(library, lambda name: f'{component}/{name}' in names)}"
     if first not in names:  # the component is incomplete, which is refused when it is needed
@@ -70,6 +70,7 @@ def unused_weight_files(repository: Repository, component: str, library: str, na
 
 
 def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """List the tensors of safetensors files by name, without reading any weights."""
     tensors = {}
     for path in paths:
         try:
@@ -85,11 +86,9 @@ def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 def quantisation_signs(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
     """Describe whatever shows that a component is quantised."""
     signs = [f"{tensor.path.name} has {name}" for name, tensor in tensors.items() if _QUANTISATION_KEY.search(name)]
-    signs += [
-        f"{name} is stored as {tensor.dtype}"
-        for name, tensor in tensors.items()
-        if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES
-    ]
+    for name, tensor in tensors.items():
+        if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES:
+            signs.append(f"{name} is stored as {tensor.dtype}")
     if config.get("quantization_config"):
         signs.append("its config.json has a quantization_config")
     return signs

@@ -1,4 +1,8 @@
-"""The hot paths, the names of their variants, and what a race between them found. It needs no torch."""
+"""The names of the variants that --variants chooses among, and the results of benchmarking them. It needs no torch.
+
+A path is a costly computation, such as attention, and a variant is one implementation of it. The default variant is
+called stock, and the benchmark that compares the variants is called a race.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -25,24 +29,24 @@ VARIANTS = {
 
 
 class VariantResult(BaseModel):
-    """How one variant did."""
+    """One variant's result in a race."""
 
     variant: str
-    speed: float | None = None  # against stock
-    error: float | None = None  # the relative distance from stock's result
-    dropped: str | None = None  # why
+    speed: float | None = None  # relative to stock
+    error: float | None = None  # relative to stock's result
+    dropped: str | None = None  # why the variant is not used
 
 
 class RaceResult(BaseModel):
-    """The variants of one path, on one device and at one shape."""
+    """The result of racing the variants of one path, on one device and at one shape."""
 
     path: str
     device: str
     shape: list[int]
-    rounding: float  # the relative distance of stock's result from a more exact one
+    rounding: float  # the relative error of stock's result, against a more exact one
     variants: list[VariantResult]
     chosen: str
-    seconds: float  # that it took
+    seconds: float  # of one call of the chosen variant
 
 
 def _checked_overrides(overrides: Sequence[str]) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""A model's transformers, loaded for sampling."""
+"""Loads a model's transformers for sampling. If one does not fit the GPU, its blocks are offloaded to host memory."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -19,18 +19,19 @@ log = logging.getLogger(__name__)
 
 
 class DenoiserVelocities(VelocityModel):
-    """Samples with the family's denoiser. Weights that it does without never reach the device."""
+    """Samples with the family's denoiser. Weights that the denoiser leaves out never reach the device."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
         self._is_offloaded = must_offload(model, precision, device, tokens)
-        self._precision, self._device = precision, device
-        self._undo: Callable[[], None] = lambda: None
+        self._precision = precision
+        self._device = device
+        self._remove_loras: Callable[[], None] = lambda: None
         self._transformer = load_module(model, "transformer", precision, torch.device("cpu"))
         self.swap_loras(model)
 
     def swap_loras(self, model: Model) -> bool:
-        self._undo()
-        self._undo = apply_loras(self._transformer, read_loras(model)["transformer"])
+        self._remove_loras()
+        self._remove_loras = apply_loras(self._transformer, read_loras(model)["transformer"])
         with explain_out_of_memory("transformer", self._precision):
             self._denoiser = model.family.denoiser(self._transformer)
             if self._is_offloaded:
@@ -47,33 +48,33 @@ class DenoiserVelocities(VelocityModel):
 def load_velocity_model(
     model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
 ) -> VelocityModel:
-    """Load the transformers for sampling, in a job of about so many guided `calls`.
+    """Load the transformers for sampling, in a job of about `calls` guided steps.
 
-    The job's largest video has so many `tokens`. At 0, it has the model's own size.
+    `tokens` is the size of the job's largest video, and 0 means the model's native size.
     """
-    own = model.family.velocity_model(model, precision, racer, calls, tokens)
-    return own or DenoiserVelocities(model, precision, racer.device, tokens)
+    specialised = model.family.velocity_model(model, precision, racer, calls, tokens)
+    return specialised or DenoiserVelocities(model, precision, racer.device, tokens)
 
 
 def random_video(
     model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
 ) -> DenoiserInput:
-    """Make an input of so many latent frames, rows and columns, on which to try the model."""
+    """Make a random input for trying out the model. `sides` are its latent frames, rows and columns."""
     random = torch.Generator().manual_seed(seed)
     geometry = model.geometry
 
-    def drawn(*shape: int) -> Tensor:
+    def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random).to(device)
 
-    state = drawn(geometry.channels, *sides)
+    state = randn(geometry.channels, *sides)
     shapes = {"channels": tuple(state.shape), "features": (geometry.image_tokens, geometry.image_dim)}
-    tensors = {condition: drawn(*shapes[condition.role]) for condition in geometry.conditions.required}
-    conditions = Conditions(drawn(geometry.text_length, geometry.text_dim), None, tensors)
+    tensors = {condition: randn(*shapes[condition.role]) for condition in geometry.conditions.required}
+    conditions = Conditions(randn(geometry.text_length, geometry.text_dim), None, tensors)
     return model.family.condition(model, state, state.new_full([spans], 700.0), conditions)
 
 
 def must_offload(model: Model, precision: Precision, device: torch.device, tokens: int, cached_tokens: int = 0) -> bool:
-    """Decide whether the blocks wait in host memory, and say so if they do. The arguments are `needed_bytes`'s."""
+    """Decide whether to keep the blocks in host memory, and warn if so. The arguments are those of `needed_bytes`."""
     if device.type != "cuda" or needed_bytes(model, precision, tokens, cached_tokens) <= free_bytes(device):
         return False
     log.warning("The transformer does not fit this GPU in %s, so its blocks wait in host memory.", precision)
@@ -81,10 +82,10 @@ def must_offload(model: Model, precision: Precision, device: torch.device, token
 
 
 def needed_bytes(model: Model, precision: Precision, tokens: int, cached_tokens: int = 0) -> int:
-    """Estimate the GPU memory for one transformer at work, beside the VAE and any image encoder.
+    """Estimate the GPU memory for sampling with one transformer, including the VAE and any image encoder.
 
-    The largest video has so many `tokens`, or the model's own size at 0. A causal student keeps the keys and values
-    of `cached_tokens`.
+    `tokens` is the size of the largest video, and 0 means the model's native size. A causal student also keeps the keys
+    and values of `cached_tokens`.
     """
     geometry = model.geometry
     if not tokens:
@@ -98,8 +99,9 @@ def needed_bytes(model: Model, precision: Precision, tokens: int, cached_tokens:
 
 
 def _image_encoder_bytes(model: Model) -> int:
-    """Count the layers of a vision transformer, which is loaded in float32."""
-    if not (config := model.configs.get("image_encoder")):
+    """Estimate the weights of the image encoder, a vision transformer that is loaded in float32."""
+    config = model.configs.get("image_encoder")
+    if not config:
         return 0
     width = config["hidden_size"]
     weights: int = config["num_hidden_layers"] * width * (4 * width + 2 * config["intermediate_size"])

@@ -69,7 +69,7 @@ def test_a_file_of_the_model_that_is_cut_short_is_named(doctor, tmp_path):
 
 def test_a_step_that_computes_wrongly_fails(doctor, two_experts, monkeypatch):
     assert not doctor("--model-path", two_experts)
-    monkeypatch.setattr(denoiser, "_rotated", lambda heads, _: heads)
+    monkeypatch.setattr(denoiser, "_rotate", lambda heads, _: heads)
     assert list(doctor("--model-path", two_experts)) == ["training"]
 
 

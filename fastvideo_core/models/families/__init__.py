@@ -1,4 +1,4 @@
-"""One folder for each model family, found by listing this one. Nothing else names a model's classes."""
+"""Opens a model and finds its family. Each subfolder implements one family, and nothing else names its classes."""
 
 import importlib
 import pkgutil
@@ -26,12 +26,12 @@ DEFAULT_FAMILY = FAMILIES["wan"]
 """The family that `init` suggests, and that of a dataset which names none."""
 TINY_MODELS = {name: folder for family in FAMILIES.values() for name, folder in family.tiny_models.items()}
 
-_OF_USERS = Extensions("family", Family)  # type: ignore[type-abstract]
+_PLUGINS = Extensions("family", Family)  # type: ignore[type-abstract]
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
 
 
 def repository_of(model_path: str, cache: Cache) -> Repository:
-    """Pin the files of a model, or of an export that is a LoRA alone."""
+    """Open the files of a model, of a tiny model, or of an export that holds only a LoRA."""
     tiny = TINY_MODELS.get(model_path)
     return FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
 
@@ -40,7 +40,7 @@ def metadata_of(repository: Repository) -> ExportMetadata:
     """Return how an export was trained. It is empty for any other model."""
     if METADATA_FILE not in repository.names():
         return ExportMetadata()
-    stored = _config(repository.fetch([METADATA_FILE]) / METADATA_FILE)
+    stored = _read_model_config(repository.fetch([METADATA_FILE]) / METADATA_FILE)
     check_format_version(stored, repository.pinned)
     metadata = ExportMetadata.from_stored(stored)
     if stored and not metadata:
@@ -49,7 +49,7 @@ def metadata_of(repository: Repository) -> ExportMetadata:
 
 
 def open_model(model_path: str, cache: Cache) -> Model:
-    """Pin a model, fetch its configs and find its family. No weights are read."""
+    """Fetch a model's configs and find its family. No weights are read."""
     repository = repository_of(model_path, cache)
     names = repository.names()
     metadata = metadata_of(repository)
@@ -64,30 +64,25 @@ def open_model(model_path: str, cache: Cache) -> Model:
             f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "
             "whose name ends in -Diffusers; for a training run, its export folder."
         )
-    index = _config(repository.fetch([INDEX]) / INDEX)
+    index = _read_model_config(repository.fetch([INDEX]) / INDEX)
     classes = {name: value[-1] for name, value in index.items() if isinstance(value, list) and value and value[-1]}
-    family = _family_of(model_path, classes)
-    config_names = {each: f"{each}/config.json" for each in family.weighted if f"{each}/config.json" in names}
+    family = _find_family(model_path, classes)
+    config_names = {component: f"{component}/config.json" for component in family.weighted}
+    config_names = {component: name for component, name in config_names.items() if name in names}
     folder = repository.fetch([INDEX, *config_names.values()])
-    configs = {each: _config(folder / name) for each, name in config_names.items() if each in classes}
-    files, unused = {}, list[str]()
+    configs = {
+        component: _read_model_config(folder / name) for component, name in config_names.items() if component in classes
+    }
+    files = {}
+    unused: list[str] = []
     for component in classes:
-        own = [name for name in names if name.startswith(f"{component}/") and name.endswith(_USED_SUFFIXES)]
-        unused += unused_weight_files(repository, component, index[component][0], own)
-        files[component] = [name for name in own if name not in unused]
-    merged_loras = list(metadata.loras_in_base)
+        component_files = [name for name in names if name.startswith(f"{component}/") and name.endswith(_USED_SUFFIXES)]
+        unused += unused_weight_files(repository, component, index[component][0], component_files)
+        files[component] = [name for name in component_files if name not in unused]
+    merged = tuple(metadata.loras_in_base)
     if has_lora and isinstance(metadata.weights_checksum, int):
-        merged_loras.append(metadata.weights_checksum)
-    model = Model(
-        family,
-        repository,
-        index,
-        files,
-        configs,
-        metadata,
-        merged_loras=tuple(merged_loras),
-        unused_files=tuple(unused),
-    )
+        merged += (metadata.weights_checksum,)
+    model = Model(family, repository, index, files, configs, metadata, merged_loras=merged, unused_files=tuple(unused))
     try:
         _ = model.geometry
     except KeyError as error:
@@ -95,22 +90,25 @@ def open_model(model_path: str, cache: Cache) -> Model:
     return model
 
 
-def _family_of(model_path: str, classes: dict[str, Any]) -> Family:
-    """Return the family that has these classes, or say how the model differs from the nearest one."""
-    known = list[Family]()
-    for family in chain(FAMILIES.values(), map(_OF_USERS.load, _OF_USERS.names)):  # a broken one harms only later ones
+def _find_family(model_path: str, classes: dict[str, Any]) -> Family:
+    """Return the family that has these classes. If none does, say how the model differs from the nearest family."""
+    families = list[Family]()
+    # Plug-ins are loaded one at a time, so a broken plug-in affects only the families after it.
+    for family in chain(FAMILIES.values(), map(_PLUGINS.load, _PLUGINS.names)):
         if family.classes.items() <= classes.items():
             return family
-        known.append(family)
-    nearest = max(known, key=lambda each: (len(each.classes.items() & classes.items()), each is DEFAULT_FAMILY))
+        families.append(family)
+    nearest = max(
+        families, key=lambda candidate: (len(candidate.classes.items() & classes.items()), candidate is DEFAULT_FAMILY)
+    )
     component, expected = next(pair for pair in nearest.classes.items() if pair not in classes.items())
     raise RequestError(
         f"Cannot use {model_path}: its {component} is {classes.get(component)}, not {expected}. {nearest.advice} "
-        f"The known families are {', '.join(each.name for each in known)}."
+        f"The known families are {', '.join(candidate.name for candidate in families)}."
     )
 
 
-def _config(path: Path) -> dict[str, Any]:
+def _read_model_config(path: Path) -> dict[str, Any]:
     try:
         return read_config(path)
     except RequestError as error:

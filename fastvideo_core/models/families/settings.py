@@ -1,3 +1,5 @@
+"""The settings that every command with a model shares."""
+
 import os
 from typing import Annotated
 
@@ -13,8 +15,9 @@ from fastvideo_core.models.variants import VariantOverrides
 
 
 def _model_location(name: str) -> str:
-    """Make a path absolute. A name that could be one is a Hub id only if its first part is not a folder here."""
-    match = HUB_ID.fullmatch(name := trim_location(name))
+    """Make a path absolute. A name such as owner/name is a Hub id only if its first part is not a local folder."""
+    name = trim_location(name)
+    match = HUB_ID.fullmatch(name)
     by_name = name in TINY_MODELS or (match and not os.path.isdir(match["owner"]))
     return name if by_name and not os.path.isfile(os.path.join(name, INDEX)) else absolute(name)
 
@@ -23,7 +26,7 @@ ModelPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_model_locat
 
 
 class ModelSettings(Settings):
-    """Which model a command works with, and what all work with one needs."""
+    """Which model a command uses, where it is cached, and how it is run."""
 
     heading = "Model"
 
@@ -32,9 +35,9 @@ class ModelSettings(Settings):
     cache_dir: Location | None = None
     """Where downloads and file metadata are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42
-    """All randomness derives from this."""
+    """Seed from which all random numbers derive."""
     variants: VariantOverrides = ()
-    """stock, race, or pins such as attention=flash. Default: the winners of a race here, if the job repays one."""
+    """Kernels to use: stock, race (benchmark all), or choices such as attention=flash. Default: race if it pays off."""
 
     @property
     def cache(self) -> Cache:

@@ -1,4 +1,4 @@
-"""Adding the LoRAs that a user names to a model, so that none takes effect twice."""
+"""Adds the LoRAs that a user names to a model, and makes sure that none of them takes effect twice."""
 
 import logging
 from collections.abc import Sequence
@@ -17,69 +17,71 @@ from fastvideo_core.models.places import has_weights
 log = logging.getLogger(__name__)
 
 
-def with_loras(model: Model, given: Sequence[LoraFile], cache: Cache) -> Model:
-    """Return the model with these LoRAs. One that it has already takes the strength that is given."""
-    given = distinct_loras(model, given, cache)
-    kept = [own for own in model.loras if not any(_are_same(own, lora, model, cache) for lora in given)]
-    for own in kept:
-        for lora in given:
-            if _are_of_one_run(own, lora) and _overlap(own, lora, model):
+def with_loras(model: Model, loras: Sequence[LoraFile], cache: Cache) -> Model:
+    """Return the model with these LoRAs added. A LoRA that the model already has takes the new strength."""
+    loras = distinct_loras(model, loras, cache)
+    kept = [existing for existing in model.loras if not any(_are_same(existing, lora, model, cache) for lora in loras)]
+    for existing in kept:
+        for lora in loras:
+            if _are_from_same_run(existing, lora) and _share_a_transformer(existing, lora, model):
                 raise RequestError(
                     f"{lora.name} is another step of the LoRA that --model-path brings, and the two would add up. "
                     f"Give --model-path {parent(lora.name)} for that step alone, or for both, the base model "
                     "and each as --lora."
                 )
-    return replace(model, loras=(*kept, *given))
+    return replace(model, loras=(*kept, *loras))
 
 
-def distinct_loras(model: Model, given: Sequence[LoraFile], cache: Cache) -> list[LoraFile]:
-    """Return each of the LoRAs once. Refuse one that has two strengths, or that is merged into the model's weights."""
+def distinct_loras(model: Model, loras: Sequence[LoraFile], cache: Cache) -> list[LoraFile]:
+    """Remove duplicate LoRAs. Refuse a LoRA that has two strengths, or that is merged into the model's weights."""
     distinct: list[LoraFile] = []
-    for lora in given:
+    for lora in loras:
         if _is_merged(lora, model, cache):
             raise RequestError(
                 f"The LoRA {lora.name} is merged into the weights of {model.name} already, and would take effect "
                 "twice. Leave it out, or give its base model as --model-path."
             )
-        twin = next((each for each in distinct if _are_same(each, lora, model, cache)), None)
-        if twin is None:
-            _check_base(lora, model, cache)
+        duplicate = next((other for other in distinct if _are_same(other, lora, model, cache)), None)
+        if duplicate is None:
+            _warn_of_other_base(lora, model, cache)
             distinct.append(lora)
-        elif (twin.strength, twin.expert) != (lora.strength, lora.expert):
-            raise RequestError(f"{twin.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
+        elif (duplicate.strength, duplicate.expert) != (lora.strength, lora.expert):
+            raise RequestError(f"{duplicate.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
     return distinct
 
 
 def _is_merged(lora: LoraFile, model: Model, cache: Cache) -> bool:
     if model.merged_loras:
-        return not _keys(lora, cache).isdisjoint(model.merged_loras)
-    # The first release noted no checksum, so only the file's place tells.
-    is_exports_own = parent(lora.name) == model.name and name_of(lora.name) in (DIFFUSERS_FILE, COMFYUI_FILE)
-    return is_exports_own and bool(model.metadata) and not model.loras
+        return not _identifiers(lora, cache).isdisjoint(model.merged_loras)
+    # The first release stored no checksum, so only the file's location tells.
+    is_in_export = parent(lora.name) == model.name and name_of(lora.name) in (DIFFUSERS_FILE, COMFYUI_FILE)
+    return is_in_export and bool(model.metadata) and not model.loras
 
 
-def _check_base(lora: LoraFile, model: Model, cache: Cache) -> None:
-    """The user has named both, and LoRAs are often meant for a fine-tune of their base, so this is only told."""
+def _warn_of_other_base(lora: LoraFile, model: Model, cache: Cache) -> None:
+    """Warn if the LoRA was trained on other weights. It is no error: LoRAs are often used on a fine-tune."""
     weights = lora.metadata.base_weights
     if weights and model.has_weights and not has_weights(model, weights, cache):
         log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
 
 
-def _overlap(one: LoraFile, other: LoraFile, model: Model) -> bool:
+def _share_a_transformer(one: LoraFile, other: LoraFile, model: Model) -> bool:
     return not set(one.components(model.transformers)).isdisjoint(other.components(model.transformers))
 
 
 def _are_same(one: LoraFile, other: LoraFile, model: Model, cache: Cache) -> bool:
-    return _overlap(one, other, model) and not _keys(one, cache).isdisjoint(_keys(other, cache))
+    return _share_a_transformer(one, other, model) and not _identifiers(one, cache).isdisjoint(
+        _identifiers(other, cache)
+    )
 
 
-def _are_of_one_run(one: LoraFile, other: LoraFile) -> bool:
+def _are_from_same_run(one: LoraFile, other: LoraFile) -> bool:
     exports = parent(one.name), parent(other.name)
     return all(map(is_export_folder, exports)) and parent(exports[0]) == parent(exports[1])
 
 
-def _keys(lora: LoraFile, cache: Cache) -> set[str | int]:
-    """Return what a LoRA is known by, in either of its two formats: its files' digests, and its weights' checksum."""
+def _identifiers(lora: LoraFile, cache: Cache) -> set[str | int]:
+    """Return the identifiers of a LoRA in either of its two formats: its files' digests, and its weights' checksum."""
     if isinstance(lora.metadata.weights_checksum, int):
         return {lora.digest(), lora.metadata.weights_checksum}
     keys: set[str | int] = {lora.digest()}
@@ -92,11 +94,11 @@ def _keys(lora: LoraFile, cache: Cache) -> set[str | int]:
     if not metadata:
         return keys
     checksum = metadata.weights_checksum
-    if isinstance(checksum, list):  # a pair's
+    if isinstance(checksum, list):  # the export of two experts has a checksum for each
         checksum = checksum[1 if name_of(lora.name).startswith(EXPERTS[1]) else 0]
     if checksum is not None:
         keys.add(checksum)
-    twin = join(folder, name_of(lora.name).replace(DIFFUSERS_FILE, COMFYUI_FILE))
-    if stat(twin):
-        keys.add(open_loras([twin], cache)[0].digest())
+    comfyui_file = join(folder, name_of(lora.name).replace(DIFFUSERS_FILE, COMFYUI_FILE))
+    if stat(comfyui_file):
+        keys.add(open_loras([comfyui_file], cache)[0].digest())
     return keys

@@ -1,4 +1,4 @@
-"""Changes to a weight that are more than a LoRA's two matrices: DoRA, LoHa, LoKr, GLoRA, OFT and BOFT."""
+"""The formulas of adapters that change a weight by more than a LoRA's two matrices: DoRA, LoHa, LoKr, GLoRA and OFT."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,23 +11,15 @@ Factors = Mapping[str, Tensor]  # by their roles in a LoRA's file
 
 
 class Factorisation(NamedTuple):
-    """One way to store a change."""
+    """One way to store a change to a weight, as a few small tensors called factors."""
 
     # Gives the unscaled change [out, in] from the factors and the weight [out, in]. KeyError if a factor is missing.
     formula: Callable[[Factors, Tensor], Tensor]
-    rank: Callable[[Factors], int | None]  # by which alpha is divided. None if the change is not scaled
+    rank: Callable[[Factors], int | None]  # gives the divisor of alpha, or None if the change is not scaled
 
 
 def _product(factors: Factors, left: str, right: str) -> Tensor:
     return factors[left].flatten(1) @ factors[right].flatten(1)
-
-
-def _lora(factors: Factors, _: Tensor) -> Tensor:
-    return _product(factors, "up", "down")
-
-
-def _loha(factors: Factors, _: Tensor) -> Tensor:
-    return _product(factors, "hada_w1_a", "hada_w1_b") * _product(factors, "hada_w2_a", "hada_w2_b")
 
 
 def _lokr(factors: Factors, _: Tensor) -> Tensor:
@@ -36,10 +28,6 @@ def _lokr(factors: Factors, _: Tensor) -> Tensor:
         for name in ("lokr_w1", "lokr_w2")
     )
     return torch.kron(first, second)
-
-
-def _lokr_rank(factors: Factors) -> int | None:
-    return next((len(factors[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in factors), None)
 
 
 def _glora(factors: Factors, weight: Tensor) -> Tensor:
@@ -69,12 +57,24 @@ def _oft(factors: Factors, weight: Tensor) -> Tensor:
 
 
 def oft_rotations(blocks: Tensor, limit: float) -> Tensor:
-    """Turn OFT's stored blocks [..., n, n] into rotations. Its alpha is a `limit` to their norm, unless it is 0."""
+    """Turn OFT's stored blocks [..., n, n] into rotations. `limit` is OFT's alpha, which caps their norm unless 0."""
     skew = blocks - blocks.mT
     if 0 < limit < skew.norm():
         skew = skew * limit / skew.norm()
     identity = torch.eye(skew.shape[-1])
     return (identity + skew) @ (identity - skew).inverse()
+
+
+def _lora(factors: Factors, _: Tensor) -> Tensor:
+    return _product(factors, "up", "down")
+
+
+def _loha(factors: Factors, _: Tensor) -> Tensor:
+    return _product(factors, "hada_w1_a", "hada_w1_b") * _product(factors, "hada_w2_a", "hada_w2_b")
+
+
+def _lokr_rank(factors: Factors) -> int | None:
+    return next((len(factors[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in factors), None)
 
 
 LORA = Factorisation(_lora, lambda factors: len(factors["down"]))
@@ -85,7 +85,7 @@ OFT = Factorisation(_oft, lambda _: None)
 
 
 def factorisation_of(role: str) -> Factorisation:
-    """Return the method that a factor belongs to."""
+    """Return the factorisation that has a factor of this role."""
     if role in ("down", "up"):
         return LORA
     if role in ("oft_blocks", "rescale"):
@@ -94,14 +94,19 @@ def factorisation_of(role: str) -> Factorisation:
 
 
 class WeightChange(nn.Module):
-    """Computes a change from its factors when it is needed. Kept whole, the changes would be as large as the model."""
+    """Computes a change from its factors on demand. Stored whole, the changes would be as large as the model."""
 
     def __init__(
-        self, method: Factorisation, factors: Factors, scale: float, strength: float, magnitude: Tensor | None = None
+        self,
+        factorisation: Factorisation,
+        factors: Factors,
+        scale: float,
+        strength: float,
+        magnitude: Tensor | None = None,
     ) -> None:
         """`magnitude` is DoRA's: the norm that each row [out, 1] or each column [1, in] has after the change."""
         super().__init__()
-        self._formula = method.formula
+        self._formula = factorisation.formula
         self._scale = scale
         self._strength = strength
         self._roles = list(factors)
@@ -122,7 +127,7 @@ class WeightChange(nn.Module):
 
 
 class ChangedLinear(nn.Linear):
-    """A linear layer that adds the changes' output to its own. Added to 16-bit weights, they would be rounded away."""
+    """A linear layer that adds the changes' output to its own. Merged into 16-bit weights, they would round away."""
 
     def __init__(self, layer: nn.Linear, changes: Sequence[WeightChange]) -> None:
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
@@ -131,5 +136,5 @@ class ChangedLinear(nn.Linear):
         self.changes = nn.ModuleList(changes).to(layer.weight.device)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        change = torch.stack([each(self.weight) for each in self.changes]).sum(0)
+        change = torch.stack([weight_change(self.weight) for weight_change in self.changes]).sum(0)
         return super().forward(tokens) + F.linear(tokens, change.to(tokens.dtype))

@@ -1,4 +1,4 @@
-"""From what a user names, FILE[:STRENGTH][:EXPERT], to pinned LoRA files. Nothing here needs torch."""
+"""Resolves the values of --lora, FILE[:STRENGTH][:EXPERT], to files, and reads their headers. It needs no torch."""
 
 import logging
 import os
@@ -31,37 +31,41 @@ LoraSource = File | tuple[HubRepository, str]
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui_lora.safetensors"
-PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+PEFT_FILE = "adapter_model.safetensors"
+_PEFT_CONFIG = "adapter_config.json"
 
-_CHOICE = re.compile(r"(?P<place>.+?)(:(?P<strength>[-+]?(\d+\.?\d*|\.\d+)))?(:(?P<expert>high|low|both))?", re.DOTALL)
-_ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<name>.+))?")
+_ARGUMENT = re.compile(
+    r"(?P<place>.+?)(:(?P<strength>[-+]?(\d+\.?\d*|\.\d+)))?(:(?P<expert>high|low|both))?", re.DOTALL
+)
+_HUB_FILE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<name>.+))?")
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*")
-_NAMED = 8
+_MAX_LISTED_FILES = 8  # in an error message
 _PEFT_PREFIX = "base_model.model."
 _BOUNDARY_TIMESTEPS = ("875", "900")  # between the two experts of the T2V and of the I2V model
 
 
 def expert_file_name(file: str, expert: Expert) -> str:
-    """Name a file of a pair."""
+    """Name one expert's LoRA file in the export of two experts."""
     return f"{expert}_noise_{file}"
 
 
-def _split(given: str) -> tuple[str, str | None, Any]:
-    match = None if os.path.exists(given) else _CHOICE.fullmatch(given)
-    return (match["place"], match["strength"], match["expert"]) if match else (given, None, None)
+def _split_argument(argument: str) -> tuple[str, str | None, Any]:
+    """Split a value of --lora into its location, strength and expert."""
+    match = None if os.path.exists(argument) else _ARGUMENT.fullmatch(argument)
+    return (match["place"], match["strength"], match["expert"]) if match else (argument, None, None)
 
 
-def _located(given: str) -> str:
-    """Make a path absolute. A name is on the Hub only if its first part is not a folder here."""
-    place, *rest = _split(trim_location(given))
+def _absolute_argument(argument: str) -> str:
+    """Make the path in a value of --lora absolute. It is a Hub id only if its first part is not a local folder."""
+    place, *rest = _split_argument(trim_location(argument))
     place = _HUB_PAGE.sub(r"\1@\2/\3", place)
-    match = _ON_THE_HUB.fullmatch(place)
+    match = _HUB_FILE.fullmatch(place)
     if not match or os.path.isdir(place.partition("/")[0]) or match["repository"].endswith(".safetensors"):
         place = absolute(place)
     return ":".join(filter(None, [place, *rest]))
 
 
-LoraNames = Annotated[tuple[str, ...], each_as_text(_located)]
+LoraNames = Annotated[tuple[str, ...], each_as_text(_absolute_argument)]
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,9 @@ class LoraFile:
     cache: Cache
     strength: float = 1.0
     expert: Expert | None = None  # None if it is for both
-    metadata: LoraMetadata = field(default_factory=LoraMetadata)  # what fvflow wrote into it
-    config: dict[str, Any] = field(default_factory=dict)  # its settings, in PEFT's names
-    doubtful_expert: Expert | None = None  # one that its name may or may not mean
+    metadata: LoraMetadata = field(default_factory=LoraMetadata)  # what fvflow wrote into the header
+    config: dict[str, Any] = field(default_factory=dict)  # the LoRA's settings, in PEFT's names
+    doubtful_expert: Expert | None = None  # an expert that the file's name may or may not mean
     is_declared_for_both: bool = False  # by the user's :both
     _warnings: set[str] = field(default_factory=set, compare=False, repr=False)
 
@@ -87,13 +91,13 @@ class LoraFile:
 
     def path(self) -> Path:
         """Return the file on this machine."""
-        return _fetched(self.source, self.cache)
+        return _fetch(self.source, self.cache)
 
     def digest(self) -> str:
         return local_digest(self.path(), self.cache)
 
     def components(self, transformers: Sequence[str]) -> Sequence[str]:
-        """Name those of a model's transformers that it changes."""
+        """Select the transformers that this LoRA changes."""
         if len(transformers) == 1:
             return transformers
         if self.expert:
@@ -106,39 +110,43 @@ class LoraFile:
         return transformers
 
     def warn_once(self, message: str) -> None:
-        """Log a warning about the file, which is read several times."""
+        """Log a warning only once, although the file is read several times."""
         if message not in self._warnings:
             self._warnings.add(message)
             log.warning("%s", message)
 
 
-class _Found(NamedTuple):
+class _UnopenedLora(NamedTuple):
     """A LoRA's file, before it is opened."""
 
     name: str
     source: LoraSource
-    peft_config: LoraSource | None  # the adapter_config.json that belongs to it
-    siblings: Collection[str] = ()  # the names of the files that are known to lie around it
+    peft_config: LoraSource | None  # the adapter_config.json that belongs to the file
+    siblings: Collection[str] = ()  # the other files of its Hub repository
 
 
-def open_loras(given: Sequence[str], cache: Cache) -> list[LoraFile]:
-    """Find the files that `LoraNames` name, and read their headers. A folder may give a pair."""
-    requests = [(_files(place, cache), strength, expert) for place, strength, expert in map(_split, given)]
-    names = {_plain(name) for files, _, _ in requests for file in files for name in (file.name, *file.siblings)}
+def open_loras(arguments: Sequence[str], cache: Cache) -> list[LoraFile]:
+    """Find the files that values of --lora name, and read their headers. A folder may hold one for each expert."""
+    requests = [
+        (_find_files(place, cache), strength, expert) for place, strength, expert in map(_split_argument, arguments)
+    ]
+    all_files = [file for files, _, _ in requests for file in files]
+    names = {_decoded_path(name) for file in all_files for name in (file.name, *file.siblings)}
 
     def exists(name: str) -> bool:
         return name in names or (os.path.isabs(name) and os.path.isfile(name))
 
-    choices = []
+    loras = []
     for files, strength, expert in requests:
-        found = [_opened(file, cache, float(strength or 1), exists) for file in files]
+        opened = [_open_lora(file, cache, float(strength or 1), exists) for file in files]
         if expert == "both":
-            found = [replace(each, expert=None, doubtful_expert=None, is_declared_for_both=True) for each in found]
+            opened = [replace(lora, expert=None, doubtful_expert=None, is_declared_for_both=True) for lora in opened]
         elif expert:
-            of_this_expert = [each for each in found if expert in (each.expert, each.doubtful_expert)]  # of a pair
-            found = [replace(each, expert=expert) for each in of_this_expert or found]
-        choices += found
-    return choices
+            # Of a folder with a file for each expert, only that expert's file is used.
+            matching = [lora for lora in opened if expert in (lora.expert, lora.doubtful_expert)]
+            opened = [replace(lora, expert=expert) for lora in matching or opened]
+        loras += opened
+    return loras
 
 
 def lora_identity(lora: LoraFile) -> list[Any]:
@@ -148,7 +156,7 @@ def lora_identity(lora: LoraFile) -> list[Any]:
 
 def check_experts(loras: Sequence[LoraFile], transformers: Sequence[str]) -> None:
     """Refuse a pair of LoRAs on a model with one transformer, where the two would add up."""
-    by_expert = {each.expert: each for each in loras if each.expert and each.strength}
+    by_expert = {lora.expert: lora for lora in loras if lora.expert and lora.strength}
     if len(transformers) == 1 and len(by_expert) == len(EXPERTS):
         raise RequestError(
             f"{by_expert['high'].name} and {by_expert['low'].name} are for two experts, and the model has only one "
@@ -156,31 +164,32 @@ def check_experts(loras: Sequence[LoraFile], transformers: Sequence[str]) -> Non
         )
 
 
-def _opened(file: _Found, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraFile:
-    header, keys = _header(file.name, _fetched(file.source, cache))
+def _open_lora(file: _UnopenedLora, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraFile:
+    """Read a file's header, and work out which expert it is for."""
+    header, keys = _read_header(file.name, _fetch(file.source, cache))
     metadata = LoraMetadata.from_stored(header_json(file.name, header, "fvflow"))
     config_source = file.peft_config or _config_of_renamed(file.name, keys)
-    peft_config = read_config(_fetched(config_source, cache)) if config_source else {}
+    peft_config = read_config(_fetch(config_source, cache)) if config_source else {}
     config = read_lora_config(file.name, header, peft_config)
-    choice = LoraFile(file.name, file.source, cache, strength, metadata.expert, metadata, config)
-    second = [key for key in keys if key.startswith(SECOND_TRANSFORMER)]
-    if second:  # diffusers' keys name each tensor's expert
-        return replace(choice, expert="low" if len(second) == len(keys) else None)
-    mark = expert_mark(_plain(file.name), exists)
+    lora = LoraFile(file.name, file.source, cache, strength, expert=metadata.expert, metadata=metadata, config=config)
+    second_expert_keys = [key for key in keys if key.startswith(SECOND_TRANSFORMER)]
+    if second_expert_keys:  # diffusers' keys name each tensor's expert
+        return replace(lora, expert="low" if len(second_expert_keys) == len(keys) else None)
+    mark = expert_mark(_decoded_path(file.name), exists)
     if not mark or not mark.is_certain:
         mark = _mark_in_header(header) or mark
-    if choice.expert or not mark:
-        return choice
-    return replace(choice, expert=mark.expert) if mark.is_certain else replace(choice, doubtful_expert=mark.expert)
+    if lora.expert or not mark:
+        return lora
+    return replace(lora, expert=mark.expert) if mark.is_certain else replace(lora, doubtful_expert=mark.expert)
 
 
-def _plain(name: str) -> str:
+def _decoded_path(name: str) -> str:
     """Return a location without what a URL adds to the file's path: its query, and percent-encoding."""
     return unquote(redact_url(name)) if is_http(name) else name
 
 
 def _mark_in_header(metadata: Mapping[str, str]) -> ExpertMark | None:
-    """musubi-tuner records the timesteps that it trained on."""
+    """Infer the expert from the range of training timesteps, which musubi-tuner records."""
     if metadata.get("ss_min_timestep") in _BOUNDARY_TIMESTEPS:
         return ExpertMark("high", is_certain=True)
     if metadata.get("ss_max_timestep") in _BOUNDARY_TIMESTEPS:
@@ -196,65 +205,72 @@ def _config_of_renamed(name: str, keys: Sequence[str]) -> File | None:
     return stat(join(parent(name), _PEFT_CONFIG))
 
 
-def _files(place: str, cache: Cache) -> list[_Found]:
-    if match := _ON_THE_HUB.fullmatch(place):
+def _find_files(place: str, cache: Cache) -> list[_UnopenedLora]:
+    """Find the LoRA files at a location: a file, a folder, a run or a Hub id."""
+    if match := _HUB_FILE.fullmatch(place):
         hub = HubRepository.pin(match["repository"], match["revision"] or "main", cache)
-        return _files_on_the_hub(place, hub, match["name"] or "")
+        return _find_hub_files(place, hub, match["name"] or "")
     locations = [place]
     if not stat(place):
         children = [] if is_http(place) else Storage(place).children()
-        if children and DIFFUSERS_FILE not in children and (exports := newest_exports(place)):  # a run
-            return [file for export in exports for file in _files(export, cache)]
-        locations = [join(place, name) for name in _chosen(place, children)]
+        exports = newest_exports(place) if children and DIFFUSERS_FILE not in children else []
+        if exports:  # the folder is a run
+            return [file for export in exports for file in _find_files(export, cache)]
+        locations = [join(place, name) for name in _pick_lora_files(place, children)]
     found = []
     for location in locations:
         source = stat(location)
         if not source:
             raise RequestError(f"The LoRA {location} cannot be read. Check that it is a file, and no broken link.")
         config = stat(join(parent(location), _PEFT_CONFIG)) if name_of(location) == PEFT_FILE else None
-        found.append(_Found(location, source, config))
+        found.append(_UnopenedLora(location, source, config))
     return found
 
 
-def _files_on_the_hub(place: str, hub: HubRepository, wanted: str) -> list[_Found]:
+def _find_hub_files(place: str, hub: HubRepository, wanted: str) -> list[_UnopenedLora]:
     names = hub.names()
-    below = [name for name in names if name.startswith(f"{wanted}/".lstrip("/"))]
+    folder_files = [name for name in names if name.startswith(f"{wanted}/".lstrip("/"))]
     siblings = [f"{hub.pinned}/{name}" for name in names]
     found = []
-    for name in [wanted] if wanted in names else _chosen(place, below):
+    for name in [wanted] if wanted in names else _pick_lora_files(place, folder_files):
         config = name.replace(PEFT_FILE, _PEFT_CONFIG)
         has_config = name.endswith(PEFT_FILE) and config in names
-        found.append(_Found(f"{hub.pinned}/{name}", (hub, name), (hub, config) if has_config else None, siblings))
+        found.append(
+            _UnopenedLora(f"{hub.pinned}/{name}", (hub, name), (hub, config) if has_config else None, siblings)
+        )
     return found
 
 
-def _chosen(place: str, names: Sequence[str]) -> list[str]:
-    """Pick a folder's one LoRA, or its pair."""
+def _pick_lora_files(place: str, names: Sequence[str]) -> list[str]:
+    """Pick a folder's only LoRA, or its one LoRA for each expert."""
     names = [name for name in names if name.endswith(".safetensors") and not name_of(name).startswith(".")]
-    usual = [name for name in names if name.endswith((DIFFUSERS_FILE, PEFT_FILE))] or names
-    if len(usual) == 1:
-        return usual
-    marks = [expert_mark(name, usual.__contains__) for name in usual]
-    if len(usual) == 2 and {mark.expert for mark in marks if mark and mark.is_certain} == {*EXPERTS}:
-        return usual
+    candidates = [name for name in names if name.endswith((DIFFUSERS_FILE, PEFT_FILE))] or names
+    if len(candidates) == 1:
+        return candidates
+    marks = [expert_mark(name, candidates.__contains__) for name in candidates]
+    if len(candidates) == 2 and {mark.expert for mark in marks if mark and mark.is_certain} == {*EXPERTS}:
+        return candidates
     if not names:
         raise RequestError(
             f"There is no LoRA at {place}. Give a .safetensors file, a folder with one, or owner/name/FILE on the Hub."
         )
-    raise RequestError(f"{place} holds several files ({', '.join(names[:_NAMED])}). Add the name of one to it.")
-
-
-def _fetched(source: LoraSource, cache: Cache) -> Path:
-    if not isinstance(source, File):
-        return source[0].fetch([source[1]]) / source[1]
-    if is_local(source.url):
-        return Path(source.url)
-    return cache.get_or_create(
-        f"loras/{source.fingerprint}{Path(name_of(source.url)).suffix}", partial(download, source)
+    raise RequestError(
+        f"{place} holds several files ({', '.join(names[:_MAX_LISTED_FILES])}). Add the name of one to it."
     )
 
 
-def _header(name: str, path: Path) -> tuple[dict[str, str], list[str]]:
+def _fetch(source: LoraSource, cache: Cache) -> Path:
+    """Return the file on this machine, downloading it if necessary."""
+    if not isinstance(source, File):
+        hub, name = source
+        return hub.fetch([name]) / name
+    if is_local(source.url):
+        return Path(source.url)
+    suffix = Path(name_of(source.url)).suffix
+    return cache.get_or_create(f"loras/{source.fingerprint}{suffix}", partial(download, source))
+
+
+def _read_header(name: str, path: Path) -> tuple[dict[str, str], list[str]]:
     """Return the file's metadata and its keys."""
     try:
         with safe_open(path, "numpy") as file:

@@ -1,4 +1,4 @@
-"""How trainers spell the keys of a LoRA's file, and the settings in its header or adapter_config.json. No torch."""
+"""Parses the tensor names and the settings of LoRA files, which each trainer spells differently. It needs no torch."""
 
 import json
 import math
@@ -46,14 +46,14 @@ _RSLORA_NAMES = ("use_rslora", "rslora", "rs_lora")
 _NESTED_NAMES = ("lora_config", "peft_config", "adapter_config", "ss_network_args")
 
 # The fields of PEFT's configs that we apply, or that the file's tensors already reflect.
-_UNDERSTOOD = re.compile(
+_SUPPORTED_FIELDS = re.compile(
     r"r|(lora_)?alpha|(rank|alpha)_pattern|use_rslora|use_dora|lora_bias|bias|modules_to_save|(target|exclude)_modules"
     r"|layers_(to_transform|pattern)|use_effective_conv2d|decompose_(both|factor)|fan_in_fan_out|ensure_weight_tying"
     # These matter only in training, or only beside another field that is refused.
     r"|\w+_dropout(_scale)?|init_weights|(eva|runtime|velora)_config|megatron_core|qalora_group_size"
     r"|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|\w+_version|_\w+"
 )
-_UNDERSTOOD_VALUES = {
+_SUPPORTED_VALUES = {
     "peft_type": ("LORA", "LOHA", "LOKR"),
     # The other initialisations, such as PiSSA, change the base model's weights too.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
@@ -61,14 +61,14 @@ _UNDERSTOOD_VALUES = {
 
 
 class LoraKey(NamedTuple):
-    """A key, without what trainers put before a layer's name."""
+    """A tensor's name, split into the layer that the tensor changes and its role, such as "down" or "alpha"."""
 
     layer: str  # as the file spells it
     role: str
 
 
 def parse_key(key: str) -> LoraKey | None:
-    """Split a key, or return None if it has no role that we know."""
+    """Split a tensor's name and drop any trainer's prefix. Return None if the role is unknown."""
     match = _KEY.fullmatch(_PREFIXES.sub("", _WRAPPERS.sub("", key.removeprefix(SECOND_TRANSFORMER))))
     return LoraKey(match["layer"], match.lastgroup) if match and match.lastgroup else None
 
@@ -84,7 +84,9 @@ def read_lora_config(name: str, metadata: Mapping[str, str], peft_config: Mappin
     config = {key.removeprefix("transformer."): value for key, value in stored.items()}
     for key, value in config.items():
         field = key.rpartition(".")[2]  # diffusers puts the component's name before it
-        if is_switched_on(value) and not (_UNDERSTOOD.fullmatch(field) or value in _UNDERSTOOD_VALUES.get(field, ())):
+        if is_switched_on(value) and not (
+            _SUPPORTED_FIELDS.fullmatch(field) or value in _SUPPORTED_VALUES.get(field, ())
+        ):
             raise RequestError(
                 f"The LoRA {name} was made with {field} = {value}, which fvflow does not implement. Merge it into "
                 "its base model with PEFT, and give that as --model-path."
@@ -94,16 +96,16 @@ def read_lora_config(name: str, metadata: Mapping[str, str], peft_config: Mappin
 
 def header_json(name: str, metadata: Mapping[str, str], entry: str) -> dict[str, Any]:
     """Return the object that an entry of the header holds, or an empty one if there is no such entry."""
-    value = _parsed(metadata.get(entry, "{}"))
+    value = _parse_value(metadata.get(entry, "{}"))
     if not isinstance(value, dict):
         raise RequestError(f"The {entry} in the header of the LoRA {name} is damaged. Download the file again.")
     return value
 
 
 def component_config(config: Mapping[str, Any], component: str) -> dict[str, Any]:
-    """Return the settings for one component. diffusers may store others for each."""
-    own = {key.partition(".")[2]: value for key, value in config.items() if key.startswith(f"{component}.")}
-    return own or dict(config)
+    """Return the LoRA's settings for one component. diffusers may store different settings for each."""
+    specific = {key.partition(".")[2]: value for key, value in config.items() if key.startswith(f"{component}.")}
+    return specific or dict(config)
 
 
 def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable[str], rank: int) -> float:
@@ -127,7 +129,7 @@ def lookup_by_pattern(
     layer_names = list(layer_names)
     try:
         for pattern, value in dict(config.get(field) or {}).items():
-            if any(re.match(rf"(.*\.)?({pattern})$", each) for each in layer_names):
+            if any(re.match(rf"(.*\.)?({pattern})$", layer) for layer in layer_names):
                 return value
     except (re.error, TypeError, ValueError) as error:
         raise RequestError(f"The {field} of the LoRA {name} is damaged ({error}). Download it again.") from None
@@ -135,11 +137,11 @@ def lookup_by_pattern(
 
 
 def _plain_entries(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """Read the entries that trainers put in a header under names of their own. Others only describe the file."""
-    entries = [(key, _parsed(text)) for key, text in metadata.items()]
+    """Read the settings that trainers put into a header under their own names. Other entries only describe the file."""
+    entries = [(key, _parse_value(text)) for key, text in metadata.items()]
     for key, value in list(entries):
         if key in _NESTED_NAMES and isinstance(value, dict):
-            entries += [(inner, _parsed(each)) for inner, each in value.items()]
+            entries += [(inner_key, _parse_value(inner_value)) for inner_key, inner_value in value.items()]
     config: dict[str, Any] = {}
     alphas = {key: value for key, value in entries if key in _ALPHA_NAMES and value}  # kohya's 0 means the rank
     if alphas:
@@ -155,8 +157,8 @@ def _plain_entries(metadata: Mapping[str, str]) -> dict[str, Any]:
     return config
 
 
-def _parsed(value: Any) -> Any:
-    """A header holds only text, which trainers write as JSON or with Python's `str`."""
+def _parse_value(value: Any) -> Any:
+    """Parse a header's value, which trainers write as JSON or with Python's `str`."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))

@@ -1,4 +1,4 @@
-"""A LoRA's tensors by the layers that they change, whichever trainer named them, and their use on a network.
+"""Reads a LoRA's tensors, matches them to a model's layers whichever trainer named them, and applies them.
 
 diffusers' converters are not used: they drop keys that they do not know, ignore some alphas, and need every layer.
 """
@@ -38,11 +38,11 @@ from fastvideo_core.models.lora.formats import (
 )
 from fastvideo_core.models.model import Model
 
-warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of a second LoRA, which is meant
+warnings.filterwarnings("ignore", "Already found a `peft_config`")  # peft warns of a second LoRA, which is intended
 
 # For these roles, the last part of the changed parameter's name. For all others, it is the layer's weight.
 _PARAMETER_OF_ROLE = {"diff_b": "bias", "diff_m": "modulation"}
-_WHOLE_ROLES = ("diff", "diff_b", "diff_m", "set_weight")  # whose tensor has the parameter's own shape
+_WHOLE_ROLES = ("diff", "diff_b", "diff_m", "set_weight")  # these tensors have the shape of the parameter
 
 
 class LoraMatrices(NamedTuple):
@@ -82,112 +82,118 @@ class _Target(NamedTuple):
     is_linear_weight: bool
 
 
-def read_lora(choice: LoraFile, model: Model, component: str) -> LoraWeights:
-    """Read a LoRA that changes nothing but this transformer."""
-    found = _LoraReader(choice, model, component).read()
-    if others := sorted(found.keys() - {component}):
+def read_lora(lora: LoraFile, model: Model, component: str) -> LoraWeights:
+    """Read a LoRA to train from. It may change nothing but this transformer."""
+    by_component = _LoraReader(lora, model, component).read()
+    others = sorted(by_component.keys() - {component})
+    if others:
         raise RequestError(
-            f"{choice.name} changes the {others[0]}, which are not trained. Such a LoRA serves only "
+            f"{lora.name} changes the {others[0]}, which are not trained. Such a LoRA serves only "
             "`fvflow generate --lora`."
         )
-    return found.get(component, LoraWeights())
+    return by_component.get(component, LoraWeights())
 
 
 def read_loras(model: Model) -> dict[str, list[LoraWeights]]:
-    """Read the LoRAs that a model is sampled with, by component. One at strength 0 is checked, and left out."""
+    """Read the LoRAs that a model is sampled with, by component. A LoRA at strength 0 is checked, and left out."""
     check_experts(model.loras, model.transformers)
-    found: dict[str, list[LoraWeights]] = {component: [] for component in (*model.transformers, *_adapters(model))}
-    for choice in model.loras:
+    by_component: dict[str, list[LoraWeights]] = {
+        component: [] for component in (*model.transformers, *_text_connectors(model))
+    }
+    for lora in model.loras:
         changed: dict[str, LoraWeights] = {}
-        for transformer in choice.components(model.transformers):
-            changed |= _LoraReader(choice, model, transformer).read()
-        if choice.strength:
+        for transformer in lora.components(model.transformers):
+            changed |= _LoraReader(lora, model, transformer).read()
+        if lora.strength:
             for component, weights in changed.items():
-                found[component].append(weights)
-    return found
+                by_component[component].append(weights)
+    return by_component
 
 
-def _adapters(model: Model) -> list[str]:
+def _text_connectors(model: Model) -> list[str]:
     """Name diffusers' networks between the text encoder and the transformer, which a LoRA may change too."""
     components = model.family.encoder_components["text"]
-    return [each for each in components if each in model.configs and model.index[each][0] != "transformers"]
+    return [name for name in components if name in model.configs and model.index[name][0] != "transformers"]
 
 
 class _LoraReader:
-    """Refuses a file unless every one of its keys fits the model. No weights of the model are needed."""
+    """Reads one LoRA for one transformer, and refuses it unless every key fits. The model's weights are not needed."""
 
-    def __init__(self, choice: LoraFile, model: Model, transformer: str) -> None:
-        self._choice = choice
+    def __init__(self, lora: LoraFile, model: Model, transformer: str) -> None:
+        self._lora = lora
         self._model = model
         self._transformer = transformer
         self._targets = self._targets_in(transformer, prefix="")
-        for component in _adapters(model):
+        for component in _text_connectors(model):
             self._targets |= self._targets_in(component, prefix=f"{component}.")
         self._spellings = defaultdict[_Target, set[str]](set)  # the file's names for each target's layer
 
     def read(self) -> dict[str, LoraWeights]:
         """Return what changes, by component."""
-        found = defaultdict[str, LoraWeights](LoraWeights)
+        by_component = defaultdict[str, LoraWeights](LoraWeights)
         for target, tensors in self._tensors_by_target().items():
-            self._add(found[target.component], target, tensors)
-        return dict(found)
+            self._add_changes(by_component[target.component], target, tensors)
+        return dict(by_component)
 
     def _targets_in(self, component: str, prefix: str) -> dict[str, _Target]:
+        """List a component's parameters, under diffusers' names and under the authors'."""
         network = empty_transformer(self._model, component)
         linear = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, nn.Linear)}
-        return {
-            lookup_name(spelled): _Target(component, name, tuple(parameter.shape), name in linear)
-            for name, parameter in network.named_parameters()
-            for spelled in (prefix + name, self._model.family.original_name(prefix + name))
-        }
+        targets = {}
+        for name, parameter in network.named_parameters():
+            for spelling in (prefix + name, self._model.family.original_name(prefix + name)):
+                targets[lookup_name(spelling)] = _Target(component, name, tuple(parameter.shape), name in linear)
+        return targets
 
     def _tensors_by_target(self) -> dict[_Target, dict[str, Tensor]]:
         """Group the file's tensors by the parameter that they change, and then by their role."""
-        choice, model = self._choice, self._model
+        lora = self._lora
+        model = self._model
         grouped = defaultdict[_Target, dict[str, Tensor]](dict)
-        unknown, without_input = [], []
-        for key, tensor in self._own_tensors().items():
+        unknown = []
+        image_keys = []
+        for key, tensor in self._load_tensors().items():
             parsed = parse_key(key)
-            target = parsed and self._target_of(*parsed)
+            target = parsed and self._find_target(*parsed)
             if parsed and target:
                 self._check_values(key, tensor, parsed.role, is_repeated=parsed.role in grouped[target])
                 grouped[target][parsed.role] = tensor.float()
                 self._spellings[target].add(parsed.layer)
-            elif parsed and not model.geometry.image_tokens and any(each in key for each in model.family.image_layers):
-                without_input.append(key)
+            elif parsed and not model.geometry.image_tokens and any(part in key for part in model.family.image_layers):
+                image_keys.append(key)
             else:
                 unknown.append(key)
         if unknown or not grouped:
-            unknown = unknown or without_input
+            unknown = unknown or image_keys
             raise RequestError(
-                f"{len(unknown):,} keys of the LoRA {choice.name} match nothing in {model.name}, such as "
+                f"{len(unknown):,} keys of the LoRA {lora.name} match nothing in {model.name}, such as "
                 f"{min(unknown, default='none')}. Use the model that it was trained on. Whole models, quantised "
                 "LoRAs and changes to the text encoder cannot be applied."
             )
-        if without_input:
-            choice.warn_once(
-                f"{len(without_input):,} keys of the LoRA {choice.name} are for image layers, which this model does "
+        if image_keys:
+            lora.warn_once(
+                f"{len(image_keys):,} keys of the LoRA {lora.name} are for image layers, which this model does "
                 "not have. The rest is applied."
             )
         return grouped
 
-    def _own_tensors(self) -> dict[str, Tensor]:
-        """Leave out the other expert's tensors, if the file holds both."""
-        tensors = load_file(self._choice.path())
-        second = {key for key in tensors if key.startswith(SECOND_TRANSFORMER)}
-        if len(second) in (0, len(tensors)) or len(self._model.transformers) == 1:
+    def _load_tensors(self) -> dict[str, Tensor]:
+        """Load the file's tensors. If it holds both experts' tensors, leave out those of the other expert."""
+        tensors = load_file(self._lora.path())
+        second_expert_keys = {key for key in tensors if key.startswith(SECOND_TRANSFORMER)}
+        if len(second_expert_keys) in (0, len(tensors)) or len(self._model.transformers) == 1:
             return tensors
         is_second = self._transformer == self._model.transformers[1]
-        return {key: tensor for key, tensor in tensors.items() if (key in second) == is_second}
+        return {key: tensor for key, tensor in tensors.items() if (key in second_expert_keys) == is_second}
 
-    def _target_of(self, layer: str, role: str) -> _Target | None:
+    def _find_target(self, layer: str, role: str) -> _Target | None:
         target = self._targets.get(lookup_name(f"{layer}.{_PARAMETER_OF_ROLE.get(role, 'weight')}"))
         if target or role in _PARAMETER_OF_ROLE:
             return target
         return self._targets.get(lookup_name(layer))  # a parameter that is no layer's weight, named in full
 
     def _check_values(self, key: str, tensor: Tensor, role: str, *, is_repeated: bool) -> None:
-        name = self._choice.name
+        name = self._lora.name
         if is_repeated:
             raise RequestError(
                 f"The LoRA {name} holds {key} twice, under different names. Save each adapter in a file of its own."
@@ -200,9 +206,9 @@ class _LoraReader:
                 "damaged: use an earlier snapshot, or download it again."
             )
 
-    def _add(self, weights: LoraWeights, target: _Target, tensors: dict[str, Tensor]) -> None:
+    def _add_changes(self, weights: LoraWeights, target: _Target, tensors: dict[str, Tensor]) -> None:
         """Turn one parameter's tensors into its changes."""
-        strength = self._choice.strength
+        strength = self._lora.strength
         whole = {role: tensors.pop(role) for role in _WHOLE_ROLES if role in tensors}
         for role, value in whole.items():
             self._check_shape(target, value.shape)
@@ -211,45 +217,45 @@ class _LoraReader:
         if whole and not tensors and magnitude is None and bias is None:
             return
         if alpha is not None and alpha.numel() != 1:
-            raise self._incomplete(target)
-        method = self._checked_method(target, tensors)
-        if method is OFT:
+            raise self._incomplete_error(target)
+        factorisation = self._checked_factorisation(target, tensors)
+        if factorisation is OFT:
             tensors["oft_blocks"] = oft_rotations(tensors["oft_blocks"], 0 if alpha is None else float(alpha))
-        config = component_config(self._choice.config, target.component)
+        config = component_config(self._lora.config, target.component)
         if magnitude is None and config.get("use_dora"):
             raise RequestError(
-                f"The LoRA {self._choice.name} was made with use_dora, but lacks the magnitude of {target.name}. "
+                f"The LoRA {self._lora.name} was made with use_dora, but lacks the magnitude of {target.name}. "
                 "Save it again with its lora_magnitude_vector tensors."
             )
-        scale = self._scale(target, method, tensors, alpha, config)
+        scale = self._scale(target, factorisation, tensors, alpha, config)
         layer = target.name.removesuffix(".weight")
-        if method is LORA and magnitude is None and target.is_linear_weight:
+        if factorisation is LORA and magnitude is None and target.is_linear_weight:
             weights.pairs[layer] = LoraMatrices(tensors["down"].flatten(1), tensors["up"].flatten(1), strength * scale)
         else:
-            change = WeightChange(method, tensors, scale, strength, self._checked_magnitude(target, magnitude))
+            change = WeightChange(factorisation, tensors, scale, strength, self._checked_magnitude(target, magnitude))
             weights.differences.setdefault(target.name, []).append(change)
         if bias is not None:
-            bias_target = self._target_of(min(self._spellings[target]), "diff_b")
+            bias_target = self._find_target(min(self._spellings[target]), "diff_b")
             if not bias_target:
-                raise self._other_size(target)
+                raise self._size_error(target)
             self._check_shape(bias_target, bias.shape)
             weights.differences.setdefault(bias_target.name, []).append(Difference(bias, strength * scale))
 
-    def _checked_method(self, target: _Target, factors: Factors) -> Factorisation:
-        """Find the factors' method, and try its formula on their shapes alone."""
-        methods = set(map(factorisation_of, factors))
-        if len(methods) != 1:
-            raise self._incomplete(target)
-        method = methods.pop()
+    def _checked_factorisation(self, target: _Target, factors: Factors) -> Factorisation:
+        """Find the factorisation of these factors, and check their shapes by running its formula on the meta device."""
+        factorisations = set(map(factorisation_of, factors))
+        if len(factorisations) != 1:
+            raise self._incomplete_error(target)
+        factorisation = factorisations.pop()
         weight = torch.empty(target.shape[0], math.prod(target.shape[1:]), device="meta")
         try:
-            change = method.formula({role: tensor.to("meta") for role, tensor in factors.items()}, weight)
+            change = factorisation.formula({role: tensor.to("meta") for role, tensor in factors.items()}, weight)
         except KeyError:
-            raise self._incomplete(target) from None
+            raise self._incomplete_error(target) from None
         except (RuntimeError, IndexError):
-            raise self._other_size(target) from None
+            raise self._size_error(target) from None
         self._check_shape(target, change.shape)
-        return method
+        return factorisation
 
     def _checked_magnitude(self, target: _Target, magnitude: Tensor | None) -> Tensor | None:
         """Return DoRA's norms as [out, 1] or as [1, in]."""
@@ -257,44 +263,49 @@ class _LoraReader:
             return None
         shaped = magnitude.reshape(len(torch.atleast_1d(magnitude)), -1)
         if shaped.shape not in ((target.shape[0], 1), (1, math.prod(target.shape[1:]))):
-            raise self._other_size(target)
+            raise self._size_error(target)
         return shaped
 
     def _scale(
-        self, target: _Target, method: Factorisation, factors: Factors, alpha: Tensor | None, config: dict[str, Any]
+        self,
+        target: _Target,
+        factorisation: Factorisation,
+        factors: Factors,
+        alpha: Tensor | None,
+        config: dict[str, Any],
     ) -> float:
-        """A layer's own alpha wins over the header's."""
+        """Return the factor by which a layer's change is scaled. The layer's own alpha wins over the header's."""
         layer = target.name.removesuffix(".weight")
         names = [layer, f"{target.component}.{layer}", self._model.family.original_name(layer)]
         names += sorted(self._spellings[target])
-        rank = method.rank(factors)
-        if method is LOKR and config.get("peft_type") == "LOKR":  # unlike LyCORIS, PEFT scales whole factors too
-            rank = lookup_by_pattern(self._choice.name, config, "rank_pattern", names, config.get("r"))
+        rank = factorisation.rank(factors)
+        if factorisation is LOKR and config.get("peft_type") == "LOKR":  # unlike LyCORIS, PEFT scales whole factors too
+            rank = lookup_by_pattern(self._lora.name, config, "rank_pattern", names, config.get("r"))
         if not rank:
             return 1.0
         if alpha is not None:
             return (float(alpha) or rank) / rank  # kohya's 0 means the rank
-        return configured_scale(self._choice.name, config, names, rank)
+        return configured_scale(self._lora.name, config, names, rank)
 
     def _check_shape(self, target: _Target, shape: Sequence[int]) -> None:
-        """Tables and convolutions may be stored flattened."""
+        """Refuse a tensor that does not fit its parameter. Tables and convolutions may be stored flattened."""
         fits = tuple(shape) == target.shape if target.is_linear_weight else math.prod(shape) == math.prod(target.shape)
         if not fits:
-            raise self._other_size(target)
+            raise self._size_error(target)
 
-    def _other_size(self, target: _Target) -> RequestError:
+    def _size_error(self, target: _Target) -> RequestError:
         return RequestError(
-            f"The LoRA {self._choice.name} is for a model of another size than {self._model.name}: {target.name} does "
+            f"The LoRA {self._lora.name} is for a model of another size than {self._model.name}: {target.name} does "
             "not fit. Use the model that it was trained on."
         )
 
-    def _incomplete(self, target: _Target) -> RequestError:
-        return RequestError(f"The LoRA {self._choice.name} has only a part of {target.name}. Download it again.")
+    def _incomplete_error(self, target: _Target) -> RequestError:
+        return RequestError(f"The LoRA {self._lora.name} has only a part of {target.name}. Download it again.")
 
 
 @torch.no_grad()
 def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None]:
-    """Give one of diffusers' networks the LoRAs, and return what takes them off again.
+    """Apply LoRAs to a diffusers network, and return a function that removes them again.
 
     They stay layers of their own: merged into weights of 16 bits, much of a small change would be rounded away.
     """
@@ -324,29 +335,30 @@ def _apply_differences(network: nn.Module, loras: Sequence[LoraWeights]) -> Call
     for lora in loras:
         for name, changes in lora.differences.items():
             by_parameter[name] += changes
-    values_before: dict[str, Tensor] = {}
-    layers_before: dict[str, nn.Linear] = {}
+    original_values: dict[str, Tensor] = {}
+    original_layers: dict[str, nn.Linear] = {}
     for name, changes in by_parameter.items():
         parameter = network.get_parameter(name)
         layer_name = name.rpartition(".")[0]
         layer = network.get_submodule(layer_name)
         merged = changes
         if isinstance(layer, nn.Linear) and parameter is layer.weight:
-            merged = [each for each in changes if isinstance(each, Difference)]
-            if computed := [each for each in changes if isinstance(each, WeightChange)]:
-                layers_before[layer_name] = layer
+            merged = [change for change in changes if isinstance(change, Difference)]
+            if computed := [change for change in changes if isinstance(change, WeightChange)]:
+                original_layers[layer_name] = layer
                 network.set_submodule(layer_name, ChangedLinear(layer, computed))
         if merged:
-            values_before[name] = parameter.to("cpu", copy=True)
+            original_values[name] = parameter.to("cpu", copy=True)
             parameter.add_(torch.stack([change(parameter) for change in merged]).sum(0))
 
     @torch.no_grad()
     def undo() -> None:
-        for layer_name, layer in layers_before.items():
-            changed = network.get_submodule(layer_name)
-            layer.weight, layer.bias = changed.weight, changed.bias  # type: ignore[assignment]
+        for layer_name, layer in original_layers.items():
+            changed: Any = network.get_submodule(layer_name)
+            layer.weight = changed.weight
+            layer.bias = changed.bias
             network.set_submodule(layer_name, layer)
-        for name, value in values_before.items():
+        for name, value in original_values.items():
             network.get_parameter(name).copy_(value)
 
     return undo

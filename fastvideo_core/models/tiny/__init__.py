@@ -1,1 +1,1 @@
-"""The clips that the tiny models learn, and the released ones' weights, which stay here since exports link to them."""
+"""The tiny models for tests and the demo. Their weights must stay in this folder, since exports link to them."""

@@ -1,4 +1,8 @@
-"""The demo's clips and settings, and what counts as having learned them."""
+"""The demo's clips, its settings, and the test of whether the tiny model has learned the clips.
+
+Each clip shows a disc that crosses a drifting texture, whose strong contrast makes a flat image score poorly. The
+demo's textures are kept out of `random_scene`, so the tiny transformer was not pretrained on them or on their names.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +14,10 @@ from numpy.typing import NDArray
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
 
-SIZE, FRAMES, FPS = 64, 17, 16
-MARGIN = 0.2
+SIZE = 64
+FRAMES = 17
+FPS = 16
+MARGIN = 0.2  # of SSIM, by which a trained model must beat the controls
 
 Field = NDArray[np.float64]
 
@@ -27,7 +33,8 @@ COLOURS = {
     "orange": (250, 165, 60),
     "pink": (250, 175, 205),
 }
-DARK, LIGHT = list(COLOURS)[:5], list(COLOURS)[5:]
+DARK = list(COLOURS)[:5]
+LIGHT = list(COLOURS)[5:]
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 # Each maps coordinates, in radians of the texture's period, to a field whose sign picks the colour.
@@ -63,7 +70,8 @@ class Scene:
     def render(self, frames: int, size: int = 64) -> NDArray[np.uint8]:
         """Return RGB frames, [frames, size, size, 3]."""
         time, y, x = np.mgrid[:frames, :size, :size].astype(np.float64)
-        x, y = x - size / 2 + self.offset[0], y - size / 2 + self.offset[1]
+        x = x - size / 2 + self.offset[0]
+        y = y - size / 2 + self.offset[1]
         step_x, step_y = DIRECTIONS[self.direction]
         radians = 2 * np.pi / self.period
         field = TEXTURES[self.texture]((x + 0.4 * step_x * time) * radians, (y + 0.4 * step_y * time) * radians)
@@ -74,6 +82,7 @@ class Scene:
 
 
 def _blend(under: NDArray[np.float64], colour: tuple[int, int, int], field: Field) -> Field:
+    """Paint a colour over `under` where the field is positive, with a soft edge."""
     weight = (1 + np.tanh(field))[..., None] / 2
     return np.asarray(under * (1 - weight) + np.array(colour) * weight)
 
@@ -87,7 +96,8 @@ DEMO_SCENES = (
 
 
 def random_scene(rng: np.random.Generator, textures: Sequence[str] = PRETRAINING_TEXTURES) -> Scene:
-    dark, light = str(rng.choice(DARK)), str(rng.choice(LIGHT))
+    dark = str(rng.choice(DARK))
+    light = str(rng.choice(LIGHT))
     return Scene(
         texture=str(rng.choice(textures)),
         dark=dark,
@@ -144,6 +154,5 @@ def config(clips: str) -> dict[str, Any]:
 
 def has_learned(ssim: float, controls: Mapping[str, float]) -> bool:
     """Tell whether the score is clearly above those that a model could get without learning the clips."""
-    return (
-        ssim >= max(controls["ssim_untrained"], controls["ssim_wrong_clip"]) + MARGIN and ssim > controls["ssim_flat"]
-    )
+    best_control = max(controls["ssim_untrained"], controls["ssim_wrong_clip"])
+    return ssim >= best_control + MARGIN and ssim > controls["ssim_flat"]

@@ -1,4 +1,4 @@
-"""LTX-2 and LTX-2.3, for video without audio. Files that need torch are imported only by the methods that use them."""
+"""The family of LTX-2 and LTX-2.3, for video without audio. Modules that need torch are imported on first use."""
 
 from __future__ import annotations
 
@@ -33,20 +33,25 @@ _OBSTACLES: dict[Feature, str] = {
     "sequence parallelism": "diffusers' forward pass is run whole on each rank",
 }
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0")
-_LORA_LAYERS = {  # those that Lightricks' own LoRAs change
-    "self_attention": tuple(f"attn1.{each}" for each in _PROJECTIONS),
-    "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
+_LORA_LAYERS = {  # the layers that Lightricks' own LoRAs change
+    "self_attention": tuple(f"attn1.{name}" for name in _PROJECTIONS),
+    "cross_attention": tuple(f"attn2.{name}" for name in _PROJECTIONS),
 }
 
 
 class Ltx2(Family):
     """LTX-2's video branch. Exports keep the audio branch as it was."""
 
-    name, supports, obstacles = "LTX-2", _SUPPORTS, _OBSTACLES
-    classes, encoder_components, weighted = _CLASSES, _ENCODERS, (*_CLASSES, "audio_vae", "vocoder")
+    name = "LTX-2"
+    supports = _SUPPORTS
+    obstacles = _OBSTACLES
+    classes = _CLASSES
+    encoder_components = _ENCODERS
+    weighted = (*_CLASSES, "audio_vae", "vocoder")
     advice = "Use LTX-2 or LTX-2.3 in diffusers format."
     negative_prompt = configs.NEGATIVE_PROMPT
-    blocks_name, lora_layers = "transformer_blocks", _LORA_LAYERS
+    blocks_name = "transformer_blocks"
+    lora_layers = _LORA_LAYERS
     has_original_lora_form = True
     sampling_version = 2
     guided_passes = 3
@@ -56,15 +61,11 @@ class Ltx2(Family):
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(configs.text_encoder_weights)
     original_name = staticmethod(configs.original_name)
-    published_student = staticmethod(configs.check_pipeline)  # none is published under a class of its own
+    published_student = staticmethod(configs.check_pipeline)  # no LTX-2 student has a pipeline class of its own
     vae_flops = staticmethod(configs.vae_flops)
     decoding_bytes = staticmethod(configs.decoding_bytes)
-
-    def transformer_size(self, model: Model, component: str = "transformer") -> configs.Ltx2Size:
-        return configs.Ltx2Size.of(model.configs[component])
-
-    def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
-        return configs.noise_levels(steps, flow_shift)
+    transformer_size = staticmethod(configs.transformer_size)
+    noise_levels = staticmethod(configs.noise_levels)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.models.families.ltx2.encoders import GemmaEncoder

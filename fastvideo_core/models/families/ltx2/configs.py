@@ -1,10 +1,11 @@
-"""What an LTX-2 model's configs say of it, and Lightricks' own names for the layers that diffusers has renamed."""
+"""All that is computed from an LTX-2 model's configs without torch: its geometry, defaults and memory estimates.
+
+This module also translates diffusers' layer names to those of Lightricks, the model's authors.
+"""
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import Defaults
@@ -28,11 +29,11 @@ NEGATIVE_PROMPT = (
 
 _NATIVE = 512, 768, 121, 24.0
 _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
-_LAST_LEVEL = 0.1
+_LAST_SIGMA = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
 
 # From diffusers' names to Lightricks', which ComfyUI and most trainers use.
-_IN_THE_TRANSFORMER = {
+_TRANSFORMER_NAMES = {
     "proj_in": "patchify_proj",
     "time_embed": "adaln_single",
     "prompt_adaln": "prompt_adaln_single",
@@ -45,7 +46,7 @@ _IN_THE_TRANSFORMER = {
     "norm_q": "q_norm",
     "norm_k": "k_norm",
 }
-_IN_THE_CONNECTORS = {
+_CONNECTOR_NAMES = {
     "connectors.text_proj_in": "text_embedding_projection.aggregate_embed",
     "connectors.video_text_proj_in": "text_embedding_projection.video_aggregate_embed",
     "connectors.audio_text_proj_in": "text_embedding_projection.audio_aggregate_embed",
@@ -57,14 +58,20 @@ _IN_THE_CONNECTORS = {
 }
 
 _TIME_FEATURES = 256
-_ENCODING, _DECODING = 45, 19  # operations for a pixel, by the square of the VAE's first width
-_TILE_SIDE = 512  # diffusers'
-_VAE_WEIGHTS, _TILE_COPIES, _PIXEL_COPIES = 18_700, 0.06, 2  # above a trace, for cuDNN's workspace
+_ENCODE_FLOPS = 45  # per pixel and per squared width of the VAE's first block
+_DECODE_FLOPS = 19
+_TILE_SIDE = 512  # of diffusers' tiled decoding, in pixels
+# The factors of `decoding_bytes`. They exceed what a trace showed, to leave room for cuDNN's workspace.
+_VAE_WEIGHTS = 18_700
+_TILE_COPIES = 0.06
+_PIXEL_COPIES = 2
 
 
-def log_shift(tokens: int, fewest: int = 1024, most: int = 4096, low: float = 0.95, high: float = 2.05) -> float:
-    """Return the logarithm of the shift for a video: on a line through two points, which goes on beyond them."""
-    return low + (high - low) * (tokens - fewest) / (most - fewest)
+def log_shift(
+    tokens: int, low_tokens: int = 1024, high_tokens: int = 4096, low: float = 0.95, high: float = 2.05
+) -> float:
+    """Return the logarithm of a video's flow shift. It is linear in the tokens, also beyond the two given points."""
+    return low + (high - low) * (tokens - low_tokens) / (high_tokens - low_tokens)
 
 
 def is_2_3(model: Model) -> bool:
@@ -75,7 +82,8 @@ def is_2_3(model: Model) -> bool:
 def geometry(model: Model) -> Geometry:
     transformer = model.configs["transformer"]
     temporal, spatial, _ = transformer["vae_scale_factors"]
-    channels, projects_text = model.configs["vae"]["latent_channels"], transformer.get("use_prompt_embeddings", True)
+    channels = model.configs["vae"]["latent_channels"]
+    projects_text = transformer.get("use_prompt_embeddings", True)
     return Geometry(
         spatial=spatial,
         temporal=temporal,
@@ -104,13 +112,13 @@ def defaults(model: Model) -> Defaults:
     )
 
 
-def noise_levels(steps: int, flow_shift: float) -> list[float]:
-    """Shift even levels, and stretch them so that the last step starts at 0.1."""
+def noise_levels(model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
+    """Shift evenly spaced noise levels, and stretch them so that the last step starts at 0.1."""
     if steps == 1:
         return [1.0]
     # The share of the clean video at each level. Unlike 1 - sigma, this keeps its precision under a large shift.
     signals = [step / (step + flow_shift * (steps - step)) for step in range(steps)]
-    return [1 - (1 - _LAST_LEVEL) * signal / signals[-1] for signal in signals]
+    return [1 - (1 - _LAST_SIGMA) * signal / signals[-1] for signal in signals]
 
 
 def check_pipeline(model: Model) -> None:
@@ -121,18 +129,20 @@ def check_pipeline(model: Model) -> None:
 def check_trainable(model: Model, component: str) -> None:
     check_pipeline(model)
     config = model.configs[component]
-    obstacles = {
-        "its tokens span several latents": set(model.geometry.patch) != {1},
-        "its weights are quantised": config.get("quantization_config"),
-        "it has other channels than its VAE": config["in_channels"] != model.geometry.channels,
-    }
-    for obstacle in (reason for reason, holds in obstacles.items() if holds):
-        raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
+    if set(model.geometry.patch) != {1}:
+        obstacle = "its tokens span several latents"
+    elif config.get("quantization_config"):
+        obstacle = "its weights are quantised"
+    elif config["in_channels"] != model.geometry.channels:
+        obstacle = "it has other channels than its VAE"
+    else:
+        return
+    raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
 
 
 def original_name(name: str) -> str:
     """Translate a name in the transformer, or one in the connectors that begins with `connectors.`."""
-    renamed = _IN_THE_CONNECTORS if name.startswith("connectors.") else _IN_THE_TRANSFORMER
+    renamed = _CONNECTOR_NAMES if name.startswith("connectors.") else _TRANSFORMER_NAMES
     return re.sub(rf"({'|'.join(map(re.escape, renamed))})\b", lambda match: renamed[match[0]], name)
 
 
@@ -142,35 +152,6 @@ class Ltx2Size(TransformerSize):
 
     has_gates: bool = field(kw_only=True)  # on each attention's heads
     modulates_text: bool = field(kw_only=True)
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Ltx2Size":
-        heads, head_width, layers = config["num_attention_heads"], config["attention_head_dim"], config["num_layers"]
-        width, audio = heads * head_width, config["audio_num_attention_heads"] * config["audio_attention_head_dim"]
-        has_gates = config.get("gated_attn", False)
-        modulates_text = config.get("cross_attn_mod", False)
-        projects_text = config.get("use_prompt_embeddings", True)
-        audio_gates = config["audio_num_attention_heads"] * (3 * audio + width) * has_gates
-
-        def outside(own: int, channels: int) -> int:
-            outputs = [9, 4, 1, 2] if modulates_text else [6, 4, 1]  # of each embedder of the timestep, in widths
-            times = sum(_TIME_FEATURES + (1 + each) * own for each in outputs)
-            text: int = (config["caption_channels"] + own) * projects_text
-            return own * (2 * channels + times + text)
-
-        return cls(
-            layers,
-            heads,
-            head_width,
-            block=16 * width**2 + 2 * heads * width * has_gates,
-            outside_blocks=outside(width, config["in_channels"]) + outside(audio, config["audio_in_channels"]),
-            block_vectors=40 * (width + audio),
-            block_tensors=36 + 4 * has_gates + 2 * modulates_text,
-            lora_tensors=16,
-            unused=layers * (20 * audio**2 + 4 * audio * width + audio_gates),
-            has_gates=has_gates,
-            modulates_text=modulates_text,
-        )
 
     def lora_block(self, rank: int) -> int:
         return 16 * rank * self.width
@@ -183,7 +164,7 @@ class Ltx2Size(TransformerSize):
         return int(tokens * self.width * (20 * computing + 16))
 
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
-        """The factors are those of a trace of diffusers' block, in tensors of the video's and of the text's size."""
+        """The factors come from a trace of diffusers' block. They count tensors of the video's and the text's size."""
         hidden = tokens * self.width * computing
         text = context * self.width * computing
         in_float32 = tokens * self.width * 4  # as the norms keep their inputs
@@ -202,10 +183,43 @@ class Ltx2Size(TransformerSize):
         return BlockActivations(hidden, whole, products, working=10 * hidden)
 
 
+def transformer_size(model: Model, component: str = "transformer") -> Ltx2Size:
+    config = model.configs[component]
+    heads = config["num_attention_heads"]
+    width = heads * config["attention_head_dim"]
+    audio = config["audio_num_attention_heads"] * config["audio_attention_head_dim"]
+    has_gates = config.get("gated_attn", False)
+    modulates_text = config.get("cross_attn_mod", False)
+    audio_gates = config["audio_num_attention_heads"] * (3 * audio + width) if has_gates else 0
+
+    def outside_blocks(branch_width: int, channels: int) -> int:
+        outputs = [9, 4, 1, 2] if modulates_text else [6, 4, 1]  # of each timestep embedder, in widths
+        times = sum(_TIME_FEATURES + (1 + output) * branch_width for output in outputs)
+        text: int = config["caption_channels"] + branch_width if config.get("use_prompt_embeddings", True) else 0
+        return branch_width * (2 * channels + times + text)
+
+    return Ltx2Size(
+        layers=config["num_layers"],
+        heads=heads,
+        head_width=config["attention_head_dim"],
+        block=16 * width**2 + 2 * heads * width * has_gates,
+        outside_blocks=outside_blocks(width, config["in_channels"])
+        + outside_blocks(audio, config["audio_in_channels"]),
+        block_vectors=40 * (width + audio),
+        block_tensors=36 + 4 * has_gates + 2 * modulates_text,
+        lora_tensors=16,
+        unused=config["num_layers"] * (20 * audio**2 + 4 * audio * width + audio_gates),
+        has_gates=has_gates,
+        modulates_text=modulates_text,
+    )
+
+
 def text_encoder_weights(model: Model) -> int:
     """Count Gemma's language model, and the connectors."""
-    gemma, connectors = model.configs["text_encoder"]["text_config"], model.configs["connectors"]
-    width, heads = gemma["hidden_size"], gemma["num_attention_heads"] + gemma["num_key_value_heads"]
+    gemma = model.configs["text_encoder"]["text_config"]
+    connectors = model.configs["connectors"]
+    width = gemma["hidden_size"]
+    heads = gemma["num_attention_heads"] + gemma["num_key_value_heads"]
     layer = width * (2 * heads * gemma["head_dim"] + 3 * gemma["intermediate_size"])
     count: int = gemma["num_hidden_layers"] * layer + gemma["vocab_size"] * width
 
@@ -221,12 +235,13 @@ def text_encoder_weights(model: Model) -> int:
 
 def vae_flops(model: Model, pixels: int) -> tuple[float, float]:
     width: int = model.configs["vae"]["block_out_channels"][0]
-    return _ENCODING * width**2 * pixels, _DECODING * width**2 * pixels
+    return _ENCODE_FLOPS * width**2 * pixels, _DECODE_FLOPS * width**2 * pixels
 
 
 def decoding_bytes(model: Model, tokens: int) -> int:
     """Add up the VAE's weights, one tile's activations, and the pixels. A tile has all the frames."""
-    geometry, width = model.geometry, model.configs["vae"]["block_out_channels"][0]
+    geometry = model.geometry
+    width = model.configs["vae"]["block_out_channels"][0]
     pixels = tokens * geometry.temporal * geometry.spatial**2
     tile = min(pixels, _TILE_SIDE**2 * geometry.native[2])
     return 4 * int(_VAE_WEIGHTS * width**2 + _TILE_COPIES * width * tile + _PIXEL_COPIES * 3 * pixels)

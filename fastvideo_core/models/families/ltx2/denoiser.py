@@ -1,7 +1,7 @@
-"""LTX-2's transformer under diffusers' own forward pass, with its audio branch cut off.
+"""LTX-2's transformer without its audio branch, and the noise levels and guidance that Lightricks uses with it.
 
-That pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio layers are left
-out. They are nearly a third of the weights.
+diffusers' forward pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio
+layers can be left out. They are nearly a third of the weights.
 """
 
 import re
@@ -28,13 +28,14 @@ from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, is_2_3, log_shift
 from fastvideo_core.models.model import Model, shifted_scheduler
 
-_OF_AUDIO = re.compile("audio|a2v|av_cross|keyframes")  # or of other inputs that are never given
-_LEFT_OUT = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
+_AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # keyframes are never given either
+_AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
 
-_ENDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
-_UNIFORM_SHARE, _LEAST = 0.1, 1e-3
+_NORMAL_BOUNDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
+_UNIFORM_SHARE = 0.1  # of the training noise levels, which are drawn uniformly
+_MIN_SIGMA = 1e-3
 _RESCALED_SHARE = 0.7
-_LINE = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+_SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # the points of `log_shift`
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class PerturbedInput(DenoiserInput):
 
 def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> Tensor:
     """Call the transformer's `forward` on one video."""
-    latents, text = video.latents, video.text[None]
+    latents = video.latents
+    text = video.text[None]
     audio_text_width = text.shape[2] if config.use_prompt_embeddings else config.audio_cross_attention_dim
     output: Tensor = forward(
         latents.flatten(1).T[None],
@@ -65,16 +67,18 @@ def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> 
 
 
 class Ltx2Denoiser(Denoiser):
-    """A `Denoiser` that stands in for an `LTX2VideoTransformer3DModel`, with its modules and their names."""
+    """A `Denoiser` that imitates an `LTX2VideoTransformer3DModel`, so that diffusers' `forward` can run on it."""
 
-    text_length, block_frames = TEXT_LENGTH, None
+    text_length = TEXT_LENGTH
+    block_frames = None
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        _adopt(self, stock)
-        self.config, self.prompt_modulation = stock.config, stock.prompt_modulation
-        self.gradient_checkpointing = False  # each block's runner sees to that
-        self.transformer_blocks = nn.ModuleList(map(_Block, stock.transformer_blocks))
+        _share_members(self, original)
+        self.config = original.config
+        self.prompt_modulation = original.prompt_modulation
+        self.gradient_checkpointing = False  # each block's runner handles recomputation
+        self.transformer_blocks = nn.ModuleList(map(_Block, original.transformer_blocks))
 
     @property
     def blocks(self) -> nn.ModuleList:  # type: ignore[override]
@@ -90,34 +94,36 @@ class Ltx2Denoiser(Denoiser):
         return False
 
     def is_trainable(self, name: str) -> bool:
-        return not _OF_AUDIO.search(name)
+        return not _AUDIO_PARAMETER.search(name)
 
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
     ) -> list[Tensor]:
-        return [velocity(partial(LTX2VideoTransformer3DModel.forward, self), self.config, each) for each in videos]
+        return [velocity(partial(LTX2VideoTransformer3DModel.forward, self), self.config, video) for video in videos]
 
 
 class _Block(DenoiserBlock):
+    """An `LTX2VideoTransformerBlock` without its audio layers."""
+
     get_mod_params = staticmethod(LTX2VideoTransformerBlock.get_mod_params)
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        _adopt(self, stock)
-        vars(self).update({name: value for name, value in vars(stock).items() if isinstance(value, bool)})
-        for name in _LEFT_OUT:
+        _share_members(self, original)
+        vars(self).update({name: value for name, value in vars(original).items() if isinstance(value, bool)})
+        for name in _AUDIO_LAYERS:
             setattr(self, name, _Silence())
         self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
-        for attention in (stock.attn1, stock.attn2):
+        for attention in (original.attn1, original.attn2):
             attention.set_processor(_AttentionProcessor())
             attention.norm_q = _NormWithoutAutocast(attention.norm_q)
             attention.norm_k = _NormWithoutAutocast(attention.norm_k)
 
-    def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return self.runner(self, hidden_states, given), given["audio_hidden_states"]
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self.runner(self, hidden_states, kwargs), kwargs["audio_hidden_states"]
 
-    def compute(self, hidden_states: Tensor, given: dict[str, Any]) -> Tensor:
-        output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **given)[0]
+    def compute(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **kwargs)[0]
         return output
 
 
@@ -154,9 +160,9 @@ class _AttentionProcessor:
 class _NormWithoutAutocast(nn.RMSNorm):
     """Keeps its input's dtype, as in Lightricks' sampling. CUDA's autocast would give float32, at twice the memory."""
 
-    def __init__(self, stock: nn.RMSNorm) -> None:
-        super().__init__(list(stock.normalized_shape), stock.eps, device="meta")
-        self.weight = stock.weight
+    def __init__(self, original: nn.RMSNorm) -> None:
+        super().__init__(list(original.normalized_shape), original.eps, device="meta")
+        self.weight = original.weight
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -164,36 +170,38 @@ class _NormWithoutAutocast(nn.RMSNorm):
 
 
 class _Silence(nn.Module):
+    """Replaces an audio layer, and returns zeros."""
+
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.zeros_like(hidden_states)
 
 
-def _adopt(module: nn.Module, stock: nn.Module) -> None:
-    for name, part in (*stock.named_children(), *stock.named_parameters(recurse=False)):
+def _share_members(module: nn.Module, original: nn.Module) -> None:
+    """Give `module` the children and parameters of diffusers' module, under the same names."""
+    for name, part in (*original.named_children(), *original.named_parameters(recurse=False)):
         setattr(module, name, part)
 
 
 def training_sigma(tokens: int, random: torch.Generator) -> Tensor:
-    """Draw as Lightricks' trainer does: mostly from a logit-normal that is stretched to reach 0 and 1."""
+    """Draw a noise level as Lightricks' trainer does: mostly from a logit-normal, stretched to reach 0 and 1."""
     choice, uniform = torch.rand(2, generator=random, dtype=torch.float64).unbind()
     if choice < _UNIFORM_SHARE:
-        return uniform.mul(1 - _LEAST).add(_LEAST).float()
-    drawn, low, high = (
-        torch.cat([torch.special.ndtri(uniform)[None], uniform.new_tensor(_ENDS)]) + log_shift(tokens)
-    ).sigmoid()
-    stretched: Tensor = _LEAST + ((drawn - low) / (high - low) - _LEAST).abs()  # mirrored at its lower end
+        return uniform.mul(1 - _MIN_SIGMA).add(_MIN_SIGMA).float()
+    normals = torch.cat([torch.special.ndtri(uniform)[None], uniform.new_tensor(_NORMAL_BOUNDS)])
+    drawn, low, high = (normals + log_shift(tokens)).sigmoid()
+    stretched: Tensor = _MIN_SIGMA + ((drawn - low) / (high - low) - _MIN_SIGMA).abs()  # mirrored at its lower end
     return stretched.clamp(max=1).float()
 
 
 def scheduler(model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None) -> Any:
     """Set up the model's own scheduler as diffusers' pipeline does, with a shift that grows with the tokens."""
-    found = shifted_scheduler(model, flow_shift)
-    shift = log_shift(tokens, *(found.config[name] for name in _LINE))
+    instance = shifted_scheduler(model, flow_shift)
+    shift = log_shift(tokens, *(instance.config[name] for name in _SHIFT_FIELDS))
     if steps == 1:  # one level cannot be stretched to end elsewhere, and would become NaN
-        found.register_to_config(shift_terminal=None)
-    found.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=device)
-    found.set_begin_index(0)
-    return found
+        instance.register_to_config(shift_terminal=None)
+    instance.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=device)
+    instance.set_begin_index(0)
+    return instance
 
 
 def guided_velocity(
@@ -204,7 +212,7 @@ def guided_velocity(
 ) -> Tensor:
     """Steer away from the negative prompt and from a perturbed pass, and then rescale.
 
-    Without a negative prompt's branch there is no guidance of any kind, as distilled models need it.
+    Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need.
     """
     if len(videos) == 1:
         return predict(videos)[0]
@@ -213,7 +221,7 @@ def guided_velocity(
     prompted, negative, perturbed = predict([*videos, perturbed_video])
     guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
 
-    # Guidance raises the contrast of the predicted clean video, most of which is taken back.
+    # Guidance raises the contrast of the predicted clean video. Undo most of that.
     sigma = video.timesteps / 1000
     prompted_clean = video.latents - sigma * prompted
     guided_clean = video.latents - sigma * guided

@@ -1,4 +1,4 @@
-"""LTX-2's text encoder and VAE."""
+"""LTX-2's text encoder, which is Gemma followed by connector layers, and its VAE."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,10 +19,12 @@ from fastvideo_core.models.model import Model
 
 
 class GemmaEncoder:
-    """A `TextEncoder` that gives the connectors' output for video, in which learned registers fill up the caption."""
+    """A `TextEncoder` that returns the video connector's output, in which learned registers pad the caption."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._model, self._precision, self._device = model, precision, device
+        self._model = model
+        self._precision = precision
+        self._device = device
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -41,22 +43,23 @@ class GemmaEncoder:
         return len(self._tokens(caption)) > TEXT_LENGTH
 
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
-        return list(map(self._encoded, captions))
+        return list(map(self._encode_caption, captions))
 
     def _tokens(self, caption: str) -> list[int]:
-        """Truncation would be a state of the tokenizer, which threads share. Gemma adds no token at the end."""
+        """Tokenise without truncation, which is a state that threads would share. Gemma adds no token at the end."""
         tokens: list[int] = self._tokenizer(caption.strip(), verbose=False).input_ids
         return tokens
 
     @torch.inference_mode()
-    def _encoded(self, caption: str) -> Tensor:
-        """The pipeline pads on the left, and masks that. Gemma is spared the padding; only the connectors need it."""
-        (gemma, connectors), places = self._modules, torch.arange(TEXT_LENGTH, device=self._device)[None]
-        tokens = places.new_tensor([self._tokens(caption)[:TEXT_LENGTH]])
+    def _encode_caption(self, caption: str) -> Tensor:
+        """Encode one caption. The pipeline pads on the left and masks that, but only the connectors need padding."""
+        gemma, connectors = self._modules
+        positions = torch.arange(TEXT_LENGTH, device=self._device)[None]
+        tokens = positions.new_tensor([self._tokens(caption)[:TEXT_LENGTH]])
         padding = TEXT_LENGTH - tokens.shape[1]
-        states = gemma.model(tokens, position_ids=places[:, padding:], output_hidden_states=True, use_cache=False)
+        states = gemma.model(tokens, position_ids=positions[:, padding:], output_hidden_states=True, use_cache=False)
         hidden = F.pad(torch.stack(states.hidden_states, dim=-1).flatten(2), (0, 0, padding, 0))
-        embedding: Tensor = connectors(hidden, (places >= padding).long())[0][0]
+        embedding: Tensor = connectors(hidden, (positions >= padding).long())[0][0]
         return embedding.float().cpu()
 
 
@@ -64,7 +67,8 @@ class Ltx2Vae:
     """A `Vae` whose latents are always normalised, as in FastVideo's rows for this model."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self.module, self._precision = load_module(model, "vae", precision, device), precision
+        self.module = load_module(model, "vae", precision, device)
+        self._precision = precision
         self._mean = self.module.latents_mean.float().view(-1, 1, 1, 1)
         self._deviation = self.module.latents_std.float().view(-1, 1, 1, 1) / self.module.config.scaling_factor
 
@@ -82,7 +86,7 @@ class Ltx2Vae:
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         raw = (latents.to(self.module.device) * self._deviation + self._mean)[None].to(self.module.dtype)
         timestep = raw.new_zeros(1) if self.module.config.timestep_conditioning else None
-        self.module.use_tiling = tiled  # only here: it would change what encoding gives too
+        self.module.use_tiling = tiled  # only while decoding, since tiling would change the encoder's output too
         try:
             return to_bytes(self.module.decode(raw, timestep).sample[0].transpose(0, 1)).cpu()
         finally:

@@ -1,11 +1,11 @@
-"""Wan2.1 and Wan2.2. The files that need torch are imported only by the methods that use them."""
+"""The family of Wan2.1 and Wan2.2. Modules that need torch are imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.models.families.wan import configs, names, sizes
+from fastvideo_core.models.families.wan import configs, names
 from fastvideo_core.models.model import Family, Feature
 
 if TYPE_CHECKING:
@@ -26,8 +26,11 @@ _TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v
 class Wan(Family):
     """Wan's T2V, I2V, TI2V and FLF2V models, with one transformer or two experts."""
 
-    name, supports = "Wan", get_args(Feature)
-    classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
+    name = "Wan"
+    supports = get_args(Feature)
+    classes = _CLASSES
+    encoder_components = _ENCODERS
+    tiny_models = _TINY
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
     negative_prompt = configs.NEGATIVE_PROMPT
@@ -43,23 +46,21 @@ class Wan(Family):
     flow_shift = staticmethod(configs.flow_shift)
     noise_levels = staticmethod(configs.noise_levels)
     check_trainable = staticmethod(configs.check_trainable)
-    text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    text_encoder_weights = staticmethod(configs.text_encoder_weights)
     original_name = staticmethod(names.original_name)
     published_student = staticmethod(configs.published_student)
-    vae_flops = staticmethod(sizes.vae_flops)
-    decoding_bytes = staticmethod(sizes.decoding_bytes)
+    vae_flops = staticmethod(configs.vae_flops)
+    decoding_bytes = staticmethod(configs.decoding_bytes)
+    transformer_size = staticmethod(configs.transformer_size)
 
     def boundary(self, model: Model) -> float | None:
         return model.index.get("boundary_ratio")
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
-        """Wan's models share their VAE, so one without I2V's conditions can still make i2v rows for another."""
+        """Wan's models share their VAE, so a T2V model can still make i2v rows for another model."""
         if task != "i2v":
             return super().parts(model, task)
         return ("latent", "condition", "clip") if model.geometry.image_tokens else ("latent", "condition")
-
-    def transformer_size(self, model: Model, component: str = "transformer") -> sizes.WanSize:
-        return sizes.WanSize.of(model.configs[component], model.geometry.image_tokens)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.models.families.wan.encoders import Umt5Encoder
@@ -67,7 +68,7 @@ class Wan(Family):
         return Umt5Encoder(model, precision, device)
 
     def has_own_image_resizing(self, model: Model) -> bool:
-        """The tiny model was trained with its image processor."""
+        """Published models use Wan's own resizing. The tiny model was trained with its image processor."""
         return bool(model.geometry.image_tokens) and configs.published_as(model) is not None
 
     def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:

@@ -1,9 +1,13 @@
-"""What a Wan model's configs say of it: its geometry, its defaults, its pipeline, and whether it can be trained."""
+"""All that is computed from a Wan model's configs without torch: its geometry, defaults and memory estimates.
+
+The defaults and the cleaning of prompts follow `generate.py`, `wan/configs` and the README of Wan2.1 and Wan2.2.
+"""
 
 import html
 import json
+import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -17,7 +21,7 @@ from fastvideo_core.models.conditions import (
     ConditionSet,
 )
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults, apply_shift
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.geometry import BlockActivations, Geometry, TransformerSize
 from fastvideo_core.models.model import Model, pipeline_class
 
 TEXT_LENGTH = 512
@@ -26,10 +30,11 @@ Published = Literal[
     "2.1 T2V 1.3B", "2.1 T2V 14B", "2.1 I2V 14B", "2.1 FLF2V", "2.2 T2V A14B", "2.2 I2V A14B", "2.2 TI2V 5B"
 ]
 
-_HEADS_OF_SMALLEST = 12
+_HEADS_OF_1_3B = 12
 _HEADS_OF_14B = 40
 # As in FastVideo, Wan2.1 trains at shift 3, and its T2V models roll out at 5.
 _DEFAULTS: dict[Published | None, Defaults] = {
+    # sampling shift, guidance, low-noise guidance, training shift
     "2.1 T2V 1.3B": Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="unipc"),
     "2.1 T2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=50, solver="unipc"),
     "2.1 I2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=40, solver="unipc"),
@@ -43,26 +48,20 @@ _DEFAULTS: dict[Published | None, Defaults] = {
 _NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
 _NATIVE_OF_FLF2V = 720, 1280, 81, 16.0
 
+# The configs of the models that `fvflow init` suggests, as far as they differ from the tiny model's.
 _FULL_WIDTH = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
-_COMMON = {
-    "vae": {"base_dim": 96},
-    "text_encoder": {
-        "vocab_size": 256384,
-        "d_model": 4096,
-        "d_kv": 64,
-        "d_ff": 10240,
-        "num_layers": 24,
-        "num_heads": 64,
-    },
-}
+_UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 SUGGESTED = {
-    f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": _COMMON
-    | {"transformer": _FULL_WIDTH | {"num_attention_heads": heads, "ffn_dim": ffn, "num_layers": layers}}
-    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", _HEADS_OF_SMALLEST, 8960, 30))
+    f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": {
+        "vae": {"base_dim": 96},
+        "text_encoder": _UMT5_XXL,
+        "transformer": _FULL_WIDTH | {"num_attention_heads": heads, "ffn_dim": ffn, "num_layers": layers},
+    }
+    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", _HEADS_OF_1_3B, 8960, 30))
 }
 
 # The pipeline classes under which Wan models are published.
-_GUIDED = (
+_GUIDED_PIPELINES = (
     "WanPipeline",
     "WanImageToVideoPipeline",
     "WanVideoToVideoPipeline",
@@ -94,7 +93,7 @@ NEGATIVE_PROMPT = (
 _CAMERA_SHAKE = "镜头晃动，"
 _CAMERA_CUT = "镜头切换，"
 
-_HIGHEST_OF_UNIPC = 0.9990000128746033  # 0.999 in float32
+_UNIPC_MAX_SIGMA = 0.9990000128746033  # 0.999 in float32
 _PIXELS_BETWEEN_480P_AND_720P = 600_000
 
 # Printable ASCII but "&", with single dashes or accented letters between it. Garbled encodings have runs of those.
@@ -102,9 +101,19 @@ _ALWAYS_KEPT = re.compile("[ -%'-~]*(?:[\u2013\u2014\u2026à-ÿ](?:[ -%'-~]+|\\Z
 # Curly quotes, full-width ASCII and line breaks, which never survive. They are the usual reasons for a change.
 _ALWAYS_REPLACED = re.compile("[\u2018-\u201f\uff01-\uff5e\r\n\t]")
 
+_ENCODE_FLOPS = 530  # per pixel and per squared width of the VAE's first block
+_DECODE_FLOPS = 900
+_TILE_SIDE = 256  # of diffusers' tiled decoding, in pixels
+# The factors of `decoding_bytes`. They exceed what a trace showed, to leave room for cuDNN's workspace.
+_VAE_WEIGHTS = 14_000
+_TILE_COPIES = 70
+_PIXEL_COPIES = 5
+
 
 def geometry(model: Model) -> Geometry:
-    vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")
+    vae = model.configs["vae"]
+    transformer = model.configs["transformer"]
+    image = model.configs.get("image_encoder")
     pictures = 2 if transformer.get("pos_embed_seq_len") else 1
     halvings = vae.get("temperal_downsample", [False, True, True])
     spatial = 2 ** len(halvings) * (vae.get("patch_size") or 1)
@@ -138,7 +147,7 @@ def _conditions(model: Model) -> ConditionSet:
 
 
 def published_as(model: Model) -> Published | None:
-    """Tell by its architecture which of Wan's models it is, or is a fine-tune of. The tiny models are none of them."""
+    """Identify by its architecture the published model that this is, or was fine-tuned from. None for a tiny model."""
     conditions = model.geometry.conditions.declared
     is_i2v = FIRST_FRAME_LATENTS in conditions
     if len(model.transformers) > 1:
@@ -150,7 +159,7 @@ def published_as(model: Model) -> Published | None:
     heads = model.configs["transformer"]["num_attention_heads"]
     if heads == _HEADS_OF_14B:
         return "2.1 I2V 14B" if is_i2v else "2.1 T2V 14B"
-    return "2.1 T2V 1.3B" if heads == _HEADS_OF_SMALLEST else None
+    return "2.1 T2V 1.3B" if heads == _HEADS_OF_1_3B else None
 
 
 def defaults(model: Model) -> Defaults:
@@ -162,30 +171,33 @@ def defaults(model: Model) -> Defaults:
 
 def shift_of_scheduler_file(model: Model) -> float:
     name = "scheduler/scheduler_config.json"
-    is_there = name in model.files.get("scheduler", ())
-    scheduler = json.loads((model.repository.fetch([name]) / name).read_bytes()) if is_there else {}
+    has_file = name in model.files.get("scheduler", ())
+    scheduler = json.loads((model.repository.fetch([name]) / name).read_bytes()) if has_file else {}
     return float(scheduler.get("flow_shift", 5.0))
 
 
 def check_trainable(model: Model, component: str) -> None:
     check_pipeline(model)
-    config, sizes = model.configs[component], model.geometry
-    taken, known = config["in_channels"], (sizes.channels, 2 * sizes.channels + sizes.temporal)
-    obstacles = {
-        f"it takes {taken} channels, which is neither T2V nor I2V": taken not in known,
-        "its patches span several frames": sizes.patch[0] != 1,
-        "its weights are quantised": config.get("quantization_config"),
-        "it needs image features and has no image_encoder": config.get("image_dim") and not sizes.image_tokens,
-        "its image encoder does not suit its pos_embed_seq_len": config.get("pos_embed_seq_len")
-        not in (None, 0, sizes.image_tokens),
-    }
-    for obstacle in (reason for reason, holds in obstacles.items() if holds):
-        raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
+    config = model.configs[component]
+    sizes = model.geometry
+    if config["in_channels"] not in (sizes.channels, 2 * sizes.channels + sizes.temporal):
+        obstacle = f"it takes {config['in_channels']} channels, which is neither T2V nor I2V"
+    elif sizes.patch[0] != 1:
+        obstacle = "its patches span several frames"
+    elif config.get("quantization_config"):
+        obstacle = "its weights are quantised"
+    elif config.get("image_dim") and not sizes.image_tokens:
+        obstacle = "it needs image features and has no image_encoder"
+    elif config.get("pos_embed_seq_len") not in (None, 0, sizes.image_tokens):
+        obstacle = "its image encoder does not suit its pos_embed_seq_len"
+    else:
+        return
+    raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
 
 
 def check_pipeline(model: Model) -> str | None:
-    """Return the model's pipeline class. Refuse one that we do not implement."""
-    name = pipeline_class(model, (*_GUIDED, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
+    """Return the model's pipeline class. Refuse a class that fvflow does not implement."""
+    name = pipeline_class(model, (*_GUIDED_PIPELINES, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
     # FastVideo goes by the class in the transformer's own config, whatever the index calls it.
     transformer = model.configs["transformer"].get("_class_name", _TRANSFORMER)
     if transformer != _TRANSFORMER and (transformer, name) != (_CAUSAL_TRANSFORMER, _CAUSAL_DMD):
@@ -219,7 +231,7 @@ def published_student(model: Model) -> dict[str, Any] | None:
 
 
 def negative_prompt(model: Model) -> str:
-    """Wan2.1's models that are given pictures have additions. Wan2.2's have none."""
+    """Return the authors' negative prompt. Wan2.1's models that take images add terms to it, and Wan2.2's do not."""
     name = published_as(model)
     if name is None:  # the tiny models' tokenizer has no Chinese
         return ENGLISH_NEGATIVE_PROMPT
@@ -243,11 +255,12 @@ def flow_shift(model: Model, height: int, width: int) -> float:
 
 def noise_levels(model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
     """Space the levels evenly, and shift them. Only Wan's UniPC starts below 1."""
-    highest = _HIGHEST_OF_UNIPC if solver == "unipc" else 1.0
+    highest = _UNIPC_MAX_SIGMA if solver == "unipc" else 1.0
     return [apply_shift(highest * (1 - step / steps), flow_shift) for step in range(steps)]
 
 
 def cleaned(text: str) -> str:
+    """Clean a prompt as Wan's tokenizer does: apply ftfy's repairs, unescape HTML, and collapse whitespace."""
     import ftfy  # its import is slow, and most commands never need it
 
     repaired = html.unescape(html.unescape(ftfy.fix_text(text)))
@@ -260,9 +273,86 @@ def needs_cleaning(text: str) -> bool:
         return True
     if _ALWAYS_KEPT.fullmatch(text):
         return False
-    return bool(_ALWAYS_REPLACED.search(text)) or _is_changed(text)
+    return bool(_ALWAYS_REPLACED.search(text)) or _cleaning_changes(text)
 
 
 @lru_cache(maxsize=2**20)  # a plan asks about each caption several times
-def _is_changed(text: str) -> bool:
+def _cleaning_changes(text: str) -> bool:
     return cleaned(text) != text
+
+
+@dataclass(frozen=True)
+class WanSize(TransformerSize):
+    """The size of a `WanTransformer3DModel`."""
+
+    ffn_width: int
+    has_image_attention: bool
+    image_tokens: int
+
+    def lora_block(self, rank: int) -> int:
+        return 2 * rank * ((9 + 2 * self.has_image_attention) * self.width + self.ffn_width)
+
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
+        context = TEXT_LENGTH + self.image_tokens
+        products = 2 * (tokens * (6 * self.width + 2 * self.ffn_width) + 2 * context * self.width) * self.width
+        return self.layers * products, self.layers * 4 * tokens * (tokens + context) * self.width
+
+    def sampling_bytes(self, tokens: float, computing: int) -> int:
+        return int(tokens * (3 * self.ffn_width * computing + self.width * (8 * computing + 8)))
+
+    def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
+        hidden = tokens * self.width * computing
+        context_bytes = context * self.width * computing
+        ffn = tokens * self.ffn_width * computing
+        # A block keeps twice the feed-forward width and 14 times the model's in the computing precision, and 8 times in
+        # float32, of which half serve only the modulation's own gradients.
+        in_float32 = 4 * tokens * self.width * (4 if is_lora else 8)
+        whole = 2 * ffn + (14 + self.has_image_attention) * hidden + in_float32 + 4 * context_bytes
+        products = (ffn + 7 * hidden + 2 * context_bytes) * (2 if is_lora else 1) + 2 * hidden
+        return BlockActivations(hidden, whole, products, working=2 * ffn + 2 * hidden)
+
+
+def transformer_size(model: Model, component: str = "transformer") -> WanSize:
+    config = model.configs[component]
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    image_dim = config.get("image_dim") or 0
+    has_image_attention = bool(config.get("added_kv_proj_dim"))
+    patch_values = (config["in_channels"] + config["out_channels"]) * math.prod(config["patch_size"])
+    embedded_values = patch_values + config["freq_dim"] + config["text_dim"] + image_dim
+    return WanSize(
+        layers=config["num_layers"],
+        heads=config["num_attention_heads"],
+        head_width=config["attention_head_dim"],
+        block=(10 if has_image_attention else 8) * width**2 + 2 * width * config["ffn_dim"],
+        outside_blocks=width * (embedded_values + 8 * width) + image_dim**2,
+        block_vectors=30 * width,
+        block_tensors=32,
+        lora_tensors=24,
+        ffn_width=config["ffn_dim"],
+        has_image_attention=has_image_attention,
+        image_tokens=model.geometry.image_tokens,
+    )
+
+
+def text_encoder_weights(model: Model) -> int:
+    config = model.configs["text_encoder"]
+    layer = config["d_model"] * (4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"])
+    count: int = config["num_layers"] * layer + config["vocab_size"] * config["d_model"]
+    return count
+
+
+def vae_flops(model: Model, pixels: int) -> tuple[float, float]:
+    config = model.configs["vae"]
+    patches = pixels / (config.get("patch_size") or 1) ** 2
+    width = config.get("base_dim", 96)
+    return _ENCODE_FLOPS * width**2 * patches, _DECODE_FLOPS * (config.get("decoder_base_dim") or width) ** 2 * patches
+
+
+def decoding_bytes(model: Model, tokens: int) -> int:
+    """Add up the VAE's weights, one tile's activations, and the pixels."""
+    config = model.configs["vae"]
+    geometry = model.geometry
+    width = config.get("decoder_base_dim") or config.get("base_dim", 96)
+    tile = (_TILE_SIDE // (config.get("patch_size") or 1)) ** 2
+    pixels = tokens * math.prod(geometry.patch) * geometry.temporal * geometry.spatial**2
+    return 4 * int(_VAE_WEIGHTS * width**2 + _TILE_COPIES * width * tile + _PIXEL_COPIES * 3 * pixels)

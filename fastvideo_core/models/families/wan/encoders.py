@@ -1,8 +1,7 @@
-"""Wan's text encoder and image encoder."""
+"""Wan's text encoder, UMT5, and its image encoder, CLIP."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,17 @@ from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
 
-# Captions share a call only if that pads them by little: this share of its length, and this many tokens.
-_MOST_PADDING, _FREE_PADDING = 0.04, 3
+# Captions share a batch only if that pads them by at most this share of the batch's length, plus this many tokens.
+_MAX_PADDING_SHARE = 0.04
+_FREE_PADDING = 3
 
 
 def load_tokenizer(model: Model) -> Any:
     folder = model.fetch(["tokenizer"]) / "tokenizer"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
     # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
-    if (stored := folder / "tokenizer.json").exists():
+    stored = folder / "tokenizer.json"
+    if stored.exists():
         tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
     return tokenizer
 
@@ -36,36 +37,38 @@ class Umt5Encoder:
     """A `TextEncoder` whose embeddings have their end token and no padding."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._model, self._precision, self._device = model, precision, device
+        self._model = model
+        self._precision = precision
+        self._device = device
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
+    def _tokenizer_and_module(self) -> tuple[Any, Any]:
         return load_tokenizer(self._model), load_module(self._model, "text_encoder", self._precision, self._device)
 
     @cached_property
-    def _counter(self) -> Any:
-        """A tokenizer of its own, since truncation is a state of the tokenizer and another thread may be encoding."""
+    def _counting_tokenizer(self) -> Any:
+        """A second tokenizer, since truncation is a state of the tokenizer and another thread may be encoding."""
         return load_tokenizer(self._model)
 
     def is_truncated(self, caption: str) -> bool:
-        return len(self._counter(caption, verbose=False).input_ids) > TEXT_LENGTH
+        return len(self._counting_tokenizer(caption, verbose=False).input_ids) > TEXT_LENGTH
 
     @torch.inference_mode()
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
-        tokenizer, module = self._loaded
+        tokenizer, module = self._tokenizer_and_module
         ids = tokenizer(list(captions), truncation=True, max_length=TEXT_LENGTH).input_ids
-        waiting, encoded = sorted(range(len(ids)), key=lambda at: -len(ids[at])), dict[int, Tensor]()
+        waiting = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
+        encoded = {}
         while waiting:
-            shortest = (1 - _MOST_PADDING) * len(ids[waiting[0]]) - _FREE_PADDING
-            batch = list(takewhile(lambda at: len(ids[at]) >= shortest, waiting))  # noqa: B023 - used at once
+            min_length = (1 - _MAX_PADDING_SHARE) * len(ids[waiting[0]]) - _FREE_PADDING
+            batch = [index for index in waiting if len(ids[index]) >= min_length]
             waiting = waiting[len(batch) :]
-            padded = pad_sequence([torch.tensor(ids[at]) for at in batch], batch_first=True, padding_value=-1)
+            padded = pad_sequence([torch.tensor(ids[index]) for index in batch], batch_first=True, padding_value=-1)
             padded = padded.to(module.device)
             hidden = module(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
-            encoded |= {
-                at: states[: len(ids[at])].clone() for at, states in zip(batch, hidden.float().cpu(), strict=True)
-            }
-        return [encoded[at] for at in range(len(ids))]
+            for index, states in zip(batch, hidden.float().cpu(), strict=True):
+                encoded[index] = states[: len(ids[index])].clone()
+        return [encoded[index] for index in range(len(ids))]
 
 
 class _WanImageProcessor(transformers.CLIPImageProcessorPil):  # type: ignore[misc]
@@ -83,16 +86,16 @@ class _WanImageProcessor(transformers.CLIPImageProcessorPil):  # type: ignore[mi
 
 
 class ClipEncoder:
-    """An `ImageEncoder` that gives CLIP's last but one hidden state."""
+    """An `ImageEncoder` that returns CLIP's second-to-last hidden state."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device, *, is_stock: bool = False) -> None:
         """With `is_stock`, pictures are resized as the repository's image processor says."""
         folder = model.fetch(["image_processor"]) / "image_processor"
         # Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed.
-        kind = transformers.CLIPImageProcessorPil
+        processor_class = transformers.CLIPImageProcessorPil
         if model.family.has_own_image_resizing(model) and not is_stock:
-            kind = _WanImageProcessor
-        self.processor = kind.from_pretrained(folder, local_files_only=True)
+            processor_class = _WanImageProcessor
+        self.processor = processor_class.from_pretrained(folder, local_files_only=True)
         without_projection = model.index["image_encoder"][-1].removesuffix("WithProjection")
         self.module = load_module(model, "image_encoder", precision, device, without_projection)
 

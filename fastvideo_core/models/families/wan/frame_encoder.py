@@ -1,7 +1,7 @@
-"""Wan2.1's VAE encoder as a stream of frames through its own layers, which allows two savings.
+"""A faster way to run the encoder of Wan2.1's VAE: frames stream through its layers a few at a time.
 
-Convolutions can be Winograd's. And a video may stop early, its last frame standing for all that follow: each causal
-convolution then lengthens the part that varies by only two frames.
+This allows two savings. Convolutions can use Winograd's algorithm. And a video that ends in identical frames can stop
+early, since each causal convolution lengthens the part that varies by only two frames.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,10 +17,10 @@ from fastvideo_core.models.devices import compile_with_fallback
 
 Chunks = Iterator[Tensor]  # each [frames, H, W, C]
 
-_FEWEST_CHANNELS = 16  # below this, Winograd's transforms cost more than they save
-_VALUES_AT_ONCE = 1 << 16  # in a CPU's cache
+_MIN_WINOGRAD_CHANNELS = 16  # below this, Winograd's transforms cost more than they save
+_VALUES_AT_ONCE = 1 << 16  # as many as fit a CPU's cache
 
-TILE = 4
+TILE = 4  # the outputs of one Winograd tile, along each axis
 _SPAN = TILE + 2
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. These round far less than the usual 1 and 2
 _POINTWISE = [0, 0], [1, 1], [1, 1], _SPAN**3  # a convolution's padding, stride, dilation and groups
@@ -28,68 +28,70 @@ _POINTWISE = [0, 0], [1, 1], [1, 1], _SPAN**3  # a convolution's padding, stride
 
 def is_supported(vae: Any) -> bool:
     """Tell whether a VAE has only layers that `FrameEncoder` knows."""
-    known = (wan.WanResidualBlock, wan.WanAttentionBlock, wan.WanResample)
-    return not vae.config.patch_size and all(type(layer) in known for layer in vae.encoder.down_blocks)
+    supported = (wan.WanResidualBlock, wan.WanAttentionBlock, wan.WanResample)
+    return not vae.config.patch_size and all(type(layer) in supported for layer in vae.encoder.down_blocks)
 
 
 class FrameEncoder:
     """The encoder of a Wan2.1 VAE, run a few frames at a time."""
 
     def __init__(self, vae: Any, *, winograd: int = 0, chunk: int = TILE, compiles: bool = False) -> None:
-        """`winograd` is the tiles in a block of its work, or 0 for torch's convolutions, which take `chunk` frames."""
+        """`winograd` is the tiles to transform at once, or 0 for torch's convolutions, which take `chunk` frames."""
         self._chunk = TILE if winograd else chunk
-        self._activate, self._add = (_compiled(each) if compiles else each for each in (_activate, _add))
-        self._encoder, self._last = vae.encoder, vae.quant_conv
+        self._activate = _compile_for_rows(_activate) if compiles else _activate
+        self._add = _compile_for_rows(_add) if compiles else _add
+        self._encoder = vae.encoder
+        self._quant_conv = vae.quant_conv
         middle = self._encoder.mid_block
         paired = zip(middle.attentions, middle.resnets[1:], strict=True)
         self._layers = [*self._encoder.down_blocks, middle.resnets[0], *chain.from_iterable(paired)]
-        self._fast = {
-            layer: Winograd(layer.weight, layer.bias, winograd)
-            for layer in self._encoder.modules()
-            if winograd and isinstance(layer, nn.Conv3d) and layer.kernel_size == (3, 3, 3) and layer.bias is not None
-            if min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
-        }
-        self._weights = {
-            layer: layer.weight.contiguous(memory_format=torch.channels_last_3d)
-            for layer in self._encoder.modules()
-            if isinstance(layer, nn.Conv3d) and layer not in self._fast
-        }
+        self._winograd: dict[nn.Module, Winograd] = {}
+        self._weights: dict[nn.Module, Tensor] = {}
+        for layer in self._encoder.modules():
+            if not isinstance(layer, nn.Conv3d):
+                continue
+            is_wide = min(layer.in_channels, layer.out_channels) >= _MIN_WINOGRAD_CHANNELS
+            if winograd and is_wide and layer.kernel_size == (3, 3, 3) and layer.bias is not None:
+                self._winograd[layer] = Winograd(layer.weight, layer.bias, winograd)
+            else:
+                self._weights[layer] = layer.weight.contiguous(memory_format=torch.channels_last_3d)
 
     def encode(self, frames: Iterable[Tensor], length: int) -> Tensor:
         """Return the posterior's means and then its log variances, [2C, t, h, w], for frames [3, H, W] in [-1, 1].
 
-        If there are fewer than `length`, the last stands for the rest.
+        If there are fewer than `length` frames, the last frame counts as repeated.
         """
         scratch: dict[Any, Tensor] = {}
 
         def convolution(layer: Any, norm: Any = None) -> _Convolution:
-            if fast := self._fast.get(layer):
-                return _WinogradConvolution(norm, fast, scratch)
+            if winograd := self._winograd.get(layer):
+                return _WinogradConvolution(norm, winograd, scratch)
             return _DirectConvolution(self._weights[layer], layer.bias, norm, self._activate)
 
-        def chunked(stream: Chunks, repeats: int) -> Chunks:
-            return _chunked(stream, repeats, length, self._chunk)
+        def rechunk(stream: Chunks, repeats: int) -> Chunks:
+            return _rechunk(stream, repeats, length, self._chunk)
 
         stream: Chunks = (frame.permute(1, 2, 0)[None] for frame in frames)
-        stream = map(_with_bias(convolution(self._encoder.conv_in)), chunked(stream, 2))
+        stream = map(_with_bias(convolution(self._encoder.conv_in)), rechunk(stream, 2))
         for layer in self._layers:
             if isinstance(layer, wan.WanResidualBlock):
                 pair = convolution(layer.conv1, layer.norm1), convolution(layer.conv2, layer.norm2)
-                stream = map(_residual(*pair, layer.conv_shortcut, self._add), chunked(stream, 4))
+                stream = map(_residual(*pair, layer.conv_shortcut, self._add), rechunk(stream, 4))
             elif isinstance(layer, wan.WanAttentionBlock):
                 stream = map(_on_channels_first(layer), stream)
             else:
-                stream = map(_halved_in_space(layer.resample), stream)
+                stream = map(_downsample_space(layer.resample), stream)
                 if layer.mode == "downsample3d":
-                    stream, length = _halved_in_time(layer.time_conv, chunked(stream, 3)), (length + 1) // 2
-        stream = map(_with_bias(convolution(self._encoder.conv_out, self._encoder.norm_out)), chunked(stream, 2))
-        return torch.cat(list(chunked(map(_on_channels_first(self._last), stream), length))).permute(3, 0, 1, 2)
+                    stream = _downsample_time(layer.time_conv, rechunk(stream, 3))
+                    length = (length + 1) // 2
+        stream = map(_with_bias(convolution(self._encoder.conv_out, self._encoder.norm_out)), rechunk(stream, 2))
+        return torch.cat(list(rechunk(map(_on_channels_first(self._quant_conv), stream), length))).permute(3, 0, 1, 2)
 
 
-def _chunked(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
-    """Yield `size` frames at a time. A stream that is short of `length` repeats its last up to `repeats` times."""
+def _rechunk(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
+    """Yield `size` frames at a time. A stream shorter than `length` repeats its last frame up to `repeats` times."""
 
-    def continued() -> Chunks:
+    def with_repeats() -> Chunks:
         count = 0
         for chunk in stream:
             count += len(chunk)
@@ -97,7 +99,7 @@ def _chunked(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
         yield from repeat(chunk[-1:], min(repeats, length - count))
 
     waiting: list[Tensor] = []
-    for chunk in continued():
+    for chunk in with_repeats():
         if not waiting and len(chunk) == size:
             yield chunk
             continue
@@ -113,34 +115,35 @@ def _chunked(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
 class _Convolution(Protocol):
     """A causal 3x3x3 convolution, after a norm and SiLU if there is one. It remembers its last two input frames."""
 
-    bias: Tensor | None  # what its output still lacks. Whoever reads that next adds it, which saves a pass
+    bias: Tensor | None  # not yet added to the output. The next layer adds it, which saves a pass over memory
 
-    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor: ...
+    def __call__(self, chunk: Tensor, pending_bias: Tensor | None = None) -> Tensor: ...
 
 
 class _DirectConvolution:
-    def __init__(self, weight: Tensor, bias: Tensor | None, norm: Any, activate: Callable[..., None]) -> None:
-        self._weight, self.bias, self._activate = weight, bias, activate
-        self._gain = norm and norm.gamma.flatten() * norm.scale
-        self._earlier: Tensor | None = None
+    """A `_Convolution` that uses torch's kernel."""
 
-    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor:
+    def __init__(self, weight: Tensor, bias: Tensor | None, norm: Any, activate: Callable[..., None]) -> None:
+        self._weight = weight
+        self.bias = bias
+        self._activate = activate
+        self._gain = norm and norm.gamma.flatten() * norm.scale
+        self._previous_frames: Tensor | None = None
+
+    def __call__(self, chunk: Tensor, pending_bias: Tensor | None = None) -> Tensor:
         inputs = chunk.new_empty(2 + len(chunk), *chunk.shape[1:])
-        inputs[:2] = 0 if self._earlier is None else self._earlier
+        inputs[:2] = 0 if self._previous_frames is None else self._previous_frames
         if self._gain is None:
             inputs[2:] = chunk
         else:
-            bias = torch.zeros_like(self._gain) if lacking is None else lacking.detach()
-            self._activate(_rows(chunk), _rows(inputs[2:]), bias, self._gain)
-        self._earlier = inputs[-2:].clone()
+            bias = torch.zeros_like(self._gain) if pending_bias is None else pending_bias.detach()
+            self._activate(chunk.flatten(0, 2), inputs[2:].flatten(0, 2), bias, self._gain)
+        self._previous_frames = inputs[-2:].clone()
         return F.conv3d(inputs[None].permute(0, 4, 1, 2, 3), self._weight, padding=(0, 1, 1))[0].permute(1, 2, 3, 0)
 
 
-def _rows(chunk: Tensor) -> Tensor:
-    return chunk.flatten(0, 2)
-
-
 def _activate(source: Tensor, target: Tensor, bias: Tensor, gain: Tensor) -> None:
+    """Add the bias, apply Wan's RMS norm and SiLU, and write the result to `target`."""
     values = source.float() + bias
     target.copy_(F.silu(values / values.norm(dim=-1, keepdim=True).clamp(min=1e-12) * gain))
 
@@ -149,12 +152,13 @@ def _add(target: Tensor, other: Tensor, bias: Tensor) -> None:
     target.add_(other).add_(bias)
 
 
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+def _compile_for_rows(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function of two tensors of rows and of vectors, with one graph for each number of channels."""
     graph = compile_with_fallback(function)
 
     def call(first: Tensor, second: Tensor, *vectors: Tensor) -> None:
-        first, second = first.detach(), second.detach()  # no longer views, whose bases would count as inputs
+        first = first.detach()
+        second = second.detach()  # no longer views, whose bases would count as inputs
         for rows in (first, second):
             torch._dynamo.maybe_mark_dynamic(rows, 0)
             torch._dynamo.mark_static(rows, 1)
@@ -164,25 +168,30 @@ def _compiled(function: Callable[..., None]) -> Callable[..., None]:
 
 
 class _WinogradConvolution:
+    """A `_Convolution` that uses Winograd's algorithm."""
+
     bias: Tensor | None = None
 
-    def __init__(self, norm: Any, fast: "Winograd", scratch: dict[Any, Tensor]) -> None:
-        self._norm, self._fast, self._scratch = norm, fast, scratch
-        self._earlier: Tensor | None = None
+    def __init__(self, norm: Any, winograd: "Winograd", scratch: dict[Any, Tensor]) -> None:
+        self._norm = norm
+        self._winograd = winograd
+        self._scratch = scratch
+        self._previous_frames: Tensor | None = None
 
-    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor:
-        chunk = chunk if lacking is None else chunk + lacking
+    def __call__(self, chunk: Tensor, pending_bias: Tensor | None = None) -> Tensor:
+        chunk = chunk if pending_bias is None else chunk + pending_bias
         count, height, width, channels = chunk.shape
         if chunk.shape[1:] not in self._scratch:  # shared by the layers of one size, and its border stays zero
             sides = (side + -side % TILE + 2 for side in (height, width))
             self._scratch[chunk.shape[1:]] = chunk.new_zeros(TILE + 2, *sides, channels)
         padded = self._scratch[chunk.shape[1:]]
-        if self._earlier is None:
-            self._earlier = torch.zeros_like(padded[:2])
-        padded[:2], padded[2 + count :] = self._earlier, 0
+        if self._previous_frames is None:
+            self._previous_frames = torch.zeros_like(padded[:2])
+        padded[:2] = self._previous_frames
+        padded[2 + count :] = 0
         self._activate(chunk, padded[2 : 2 + count, 1 : 1 + height, 1 : 1 + width])
-        self._earlier.copy_(padded[count : count + 2])
-        return self._fast(padded)[:count, :height, :width]
+        self._previous_frames.copy_(padded[count : count + 2])
+        return self._winograd(padded)[:count, :height, :width]
 
     def _activate(self, chunk: Tensor, target: Tensor) -> None:
         if self._norm is None:
@@ -209,7 +218,7 @@ def _residual(
         if second.bias is None:
             return output.add_(chunk)
         output = output.contiguous()
-        add(_rows(output), _rows(chunk), second.bias.detach())
+        add(output.flatten(0, 2), chunk.flatten(0, 2), second.bias.detach())
         return output
 
     return block
@@ -219,13 +228,14 @@ def _on_channels_first(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], 
     return lambda chunk: layer(chunk.permute(3, 0, 1, 2)[None])[0].permute(1, 2, 3, 0)
 
 
-def _halved_in_space(resample: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _downsample_space(resample: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda chunk: resample(chunk.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def _halved_in_time(layer: Any, stream: Chunks) -> Chunks:
-    """The first frame passes as it is. Frame k after it comes from frames 2k - 2, 2k - 1 and 2k."""
-    weight, window = layer.weight.flatten(2).transpose(1, 2).flatten(1), list[Tensor]()
+def _downsample_time(layer: Any, stream: Chunks) -> Chunks:
+    """Downsample in time. The first frame passes unchanged, and frame k comes from frames 2k - 2, 2k - 1 and 2k."""
+    weight = layer.weight.flatten(2).transpose(1, 2).flatten(1)
+    window = list[Tensor]()
     for frame in chain.from_iterable(stream):
         window.append(frame)
         if len(window) == 1:
@@ -235,20 +245,25 @@ def _halved_in_time(layer: Any, stream: Chunks) -> Chunks:
             window = [frame]
 
 
-def _evaluation(terms: int) -> Tensor:
+def _evaluation_matrix(terms: int) -> Tensor:
     """Return the [6, terms] matrix from a polynomial's coefficients to its values at the points."""
     rows = [[point**power for power in range(terms)] for point in _POINTS]
     return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
 
 
 class Winograd:
-    """One 3x3x3 convolution, computed by Winograd's transforms."""
+    """A 3x3x3 convolution by Winograd's F(4, 3) along each axis: 216 products for 64 outputs, in place of 1,728.
+
+    A CPU's ordinary convolution already runs near its peak, so only fewer multiplications can beat it.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor, tiles_at_once: int = 64) -> None:
         """`weight` is [out, in, 3, 3, 3]. Too few tiles spend their time reading weights; too many leave the cache."""
-        self._tiles_at_once, self._weight, self._bias = tiles_at_once, weight, bias
-        self._into = torch.linalg.inv(_evaluation(_SPAN)).T.contiguous().to(weight)
-        self._out_of = _evaluation(TILE).T.contiguous().to(weight)
+        self._tiles_at_once = tiles_at_once
+        self._weight = weight
+        self._bias = bias
+        self._input_transform = torch.linalg.inv(_evaluation_matrix(_SPAN)).T.contiguous().to(weight)
+        self._output_transform = _evaluation_matrix(TILE).T.contiguous().to(weight)
         self._products: _Products | None = None
 
     def __call__(self, padded: Tensor) -> Tensor:
@@ -256,8 +271,8 @@ class Winograd:
         tiles = padded.unfold(1, _SPAN, TILE).unfold(2, _SPAN, TILE).permute(1, 2, 0, 4, 5, 3)
         rows, columns = tiles.shape[:2]
         output = padded.new_empty(TILE, rows, TILE, columns, TILE, len(self._bias))
-        across = _even_part(columns, self._tiles_at_once)
-        down = _even_part(rows, self._tiles_at_once // across)
+        across = _even_part_size(columns, self._tiles_at_once)
+        down = _even_part_size(rows, self._tiles_at_once // across)
         if not self._products or self._products.tiles != down * across:
             self._products = _Products(self._weight, down * across)
         buffers = padded.new_empty(2, _SPAN**3 * down * across * max(self._weight.shape[:2]))
@@ -272,23 +287,23 @@ class Winograd:
         """Turn [m, n, 6, 6, 6, in] to [m, n, 4, 4, 4, out], back and forth between two buffers."""
         values = first[: tiles.numel()]
         values.view(tiles.shape).copy_(tiles)
-        values = products(_along_each_axis(self._into, values, products.tiles, second, first))
-        return _along_each_axis(self._out_of, values, products.tiles, second, first).view(
-            *tiles.shape[:2], *[TILE] * 3, -1
-        )
+        values = products(_along_each_axis(self._input_transform, values, products.tiles, second, first))
+        output = _along_each_axis(self._output_transform, values, products.tiles, second, first)
+        return output.view(*tiles.shape[:2], TILE, TILE, TILE, -1)
 
 
 class _Products:
-    """For each of a tile's 216 places, its channels times that place's matrix: a grouped convolution of size 1.
+    """Multiplies the channels at each of a tile's 216 positions by that position's matrix, as a grouped convolution.
 
-    That takes it to oneDNN. A batched product would go to MKL, which uses no AVX-512 on AMD's CPUs.
+    A convolution runs on oneDNN. A batched product would run on MKL, which uses no AVX-512 on AMD's CPUs.
     """
 
     def __init__(self, weight: Tensor, tiles: int) -> None:
-        self.tiles, kernel = tiles, _evaluation(3)
+        self.tiles = tiles
+        kernel = _evaluation_matrix(3)
         along_all = torch.kron(kernel, torch.kron(kernel, kernel)).to(weight)
         self._weight = (along_all @ weight.flatten(0, 1).flatten(1).T).view(-1, weight.shape[1], 1, 1)
-        if weight.is_cpu and torch.backends.mkldnn.is_available():  # which would otherwise rearrange it in every call
+        if weight.is_cpu and torch.backends.mkldnn.is_available():  # or oneDNN would reorder the weight in every call
             shape = [1, _SPAN**3 * weight.shape[1], tiles, 1]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *_POINTWISE, shape)
 
@@ -302,12 +317,13 @@ class _Products:
 
 
 def _along_each_axis(matrix: Tensor, values: Tensor, tiles: int, free: Tensor, other: Tensor) -> Tensor:
-    """The result lies in `free`. `values` may lie in `other`, which is overwritten."""
+    """Transform a tile's three axes, into `free`. `other`, which may hold `values`, is overwritten."""
     size = len(matrix)
-    for done in (tiles, tiles * size, tiles * size * size):
+    for batch in (tiles, tiles * size, tiles * size * size):
         result = free[: len(values) // _SPAN * size]
-        torch.bmm(matrix.expand(done, -1, -1), values.view(done, _SPAN, -1), out=result.view(done, size, -1))
-        values, free, other = result, other, free
+        torch.bmm(matrix.expand(batch, -1, -1), values.view(batch, _SPAN, -1), out=result.view(batch, size, -1))
+        values = result
+        free, other = other, free
     return values
 
 
@@ -316,6 +332,6 @@ def _starts(total: int, size: int) -> list[int]:
     return [min(start, total - size) for start in range(0, total, size)]
 
 
-def _even_part(total: int, most: int) -> int:
-    """Return the size of the fewest near-equal parts of at most `most`."""
-    return -(-total // -(-total // most))
+def _even_part_size(total: int, max_size: int) -> int:
+    """Split `total` into the fewest near-equal parts of at most `max_size`, and return their size."""
+    return -(-total // -(-total // max_size))

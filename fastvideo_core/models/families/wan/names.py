@@ -1,4 +1,4 @@
-"""Wan's own names for the layers that diffusers has renamed. ComfyUI and most trainers use them."""
+"""Translates diffusers' names for Wan's layers to the authors' names, which ComfyUI and most trainers use."""
 
 import re
 
@@ -6,15 +6,15 @@ _PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_p
 _ATTENTIONS = {"attn1": "self_attn", "attn2": "cross_attn"}
 
 LORA_LAYERS = {
-    "self_attention": tuple(f"attn1.{each}" for each in list(_PROJECTIONS)[:4]),
-    "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
+    "self_attention": tuple(f"attn1.{name}" for name in list(_PROJECTIONS)[:4]),
+    "cross_attention": tuple(f"attn2.{name}" for name in _PROJECTIONS),
     "feed_forward": ("ffn.net.0.proj", "ffn.net.2"),
 }
 # Parts of the names, diffusers' and Wan's own, of the layers that only a model with an image encoder has.
 IMAGE_LAYERS = ("add_k_proj", "add_v_proj", "norm_added_k", "image_embedder", "k_img", "v_img", "img_emb")
-_IN_A_BLOCK = _ATTENTIONS | _PROJECTIONS | {"net.0.proj": "0", "net.2": "2", "norm2": "norm3"}
-_IN_A_BLOCK |= {"norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
-_ELSEWHERE = {
+_BLOCK_NAMES = _ATTENTIONS | _PROJECTIONS | {"net.0.proj": "0", "net.2": "2", "norm2": "norm3"}
+_BLOCK_NAMES |= {"norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
+_OTHER_NAMES = {
     "condition_embedder.time_embedder.linear_1": "time_embedding.0",
     "condition_embedder.time_embedder.linear_2": "time_embedding.2",
     "condition_embedder.text_embedder.linear_1": "text_embedding.0",
@@ -31,5 +31,5 @@ _ELSEWHERE = {
 
 
 def original_name(name: str) -> str:
-    renamed = _IN_A_BLOCK if name.startswith("blocks.") else _ELSEWHERE
+    renamed = _BLOCK_NAMES if name.startswith("blocks.") else _OTHER_NAMES
     return re.sub(rf"\b({'|'.join(map(re.escape, renamed))})\b", lambda match: renamed[match[0]], name)

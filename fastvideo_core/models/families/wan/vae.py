@@ -1,4 +1,4 @@
-"""Wan's VAE."""
+"""Wan's VAE. It encodes with diffusers' own code or with a faster variant that is checked to give the same latents."""
 
 import logging
 from collections.abc import Iterator
@@ -22,71 +22,74 @@ from fastvideo_core.models.variants import STOCK, VARIANTS, WINOGRAD
 
 log = logging.getLogger(__name__)
 
-_PROBE = (17, 3, 32, 32)
+_CHECK_CLIP_SHAPE = (17, 3, 32, 32)  # of the clip on which a variant is compared with diffusers
 _TOLERANCE = {torch.float32: 5e-5, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_RACED = {"cuda": (17, 720, 1280), "cpu": (9, 64, 112)}  # a race's frames, and its most rows and columns
+_RACE_SIZE = {"cuda": (17, 720, 1280), "cpu": (9, 64, 112)}  # a race's frames, and its maximum height and width
 _FLOPS = 540  # for each pixel and squared base channel: Wan2.1's encoder takes 155 TFLOP for 77 frames of 832x480
-_PLAIN = "streamed-4"
+_DEFAULT_STREAMED = "streamed-4"
 
 
 class WanVae:
-    """A `Vae` that encodes by the fastest way that agrees with diffusers' own."""
+    """A `Vae` that encodes with the fastest variant that agrees with diffusers' own (the stock variant)."""
 
     def __init__(
         self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> None:
-        self._model, self._geometry, self._precision = model, model.geometry, precision
+        self._model = model
+        self._geometry = model.geometry
+        self._precision = precision
         self.module = load_module(model, "vae", precision, device)
         self._racer = racer
         self._clips = clips
         self._may_use_winograd = racer is not None
         self._encoders: dict[str, FrameEncoder] = {}
-        self._wanted = WINOGRAD if WINOGRAD in self._suited() else STOCK
+        self._preferred = WINOGRAD if WINOGRAD in self._usable_variants() else STOCK
 
     @cached_property
     def variant(self) -> str:
         """The variant that is in use."""
-        if self._wanted not in self._suited() or not self._agrees(self._wanted):
+        if self._preferred not in self._usable_variants() or not self._matches_stock(self._preferred):
             return STOCK
-        return self._wanted
+        return self._preferred
 
     @torch.inference_mode()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        self._choose(*frames.shape[1:])
-        with self._arithmetic(self.variant):
+        self._choose_variant(*frames.shape[1:])
+        with self._cudnn_settings(self.variant):
             posterior = DiagonalGaussianDistribution(self._moments(self.variant, frames.to(self.module.device)))
         return posterior.mean.float().cpu(), posterior.std.float().cpu()
 
     @torch.inference_mode()
     def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
         """Encode each first frame followed by zeros up to `length` frames, of which the last may be given too."""
-        self._choose(length, *first_frames.shape[1:])
-        pictures, streaming = self._input(first_frames), self._for_conditions
-        with self._arithmetic(self.variant):
+        self._choose_variant(length, *first_frames.shape[1:])
+        pictures = self._to_pixels(first_frames)
+        variant = self._condition_variant
+        with self._cudnn_settings(self.variant):
             if last_frames is not None and length > 1:
                 videos = F.pad(pictures[:, None], (0, 0) * 3 + (0, length - 1))
-                videos[:, -1] = self._input(last_frames)
-                if streaming:
-                    means = torch.stack([self._encoder(streaming).encode(video, length) for video in videos])
+                videos[:, -1] = self._to_pixels(last_frames)
+                if variant:
+                    means = torch.stack([self._encoder(variant).encode(video, length) for video in videos])
                 else:
-                    means = self._stock(videos.transpose(1, 2))
-            elif streaming:
-                means = torch.stack([self._condition(streaming, picture, length) for picture in pictures])
+                    means = self._encode_stock(videos.transpose(1, 2))
+            elif variant:
+                means = torch.stack([self._encode_image(variant, picture, length) for picture in pictures])
             else:
-                means = self._stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1)))
+                means = self._encode_stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1)))
         return normalize(means[:, : self._geometry.channels].float().cpu(), self._geometry)
 
     @torch.inference_mode()
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         raw = denormalize(latents.float(), self._geometry)[None].to(self.module.device, self.module.dtype)
-        self.module.use_tiling = tiled  # only here: it would change what encoding gives too
+        self.module.use_tiling = tiled  # only while decoding, since tiling would change the encoder's output too
         try:
             return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
         finally:
             self.module.use_tiling = False
             self.module.clear_cache()
 
-    def _suited(self) -> list[str]:
+    def _usable_variants(self) -> list[str]:
         """Name the variants that can run. Winograd's is written for a CPU, and would round too much in 16 bits."""
         kinds = {STOCK, "channels"}
         if is_supported(self.module):
@@ -95,56 +98,64 @@ class WanVae:
                 kinds.add("winograd")
         return [name for name in VARIANTS["vae"] if name.partition("-")[0] in kinds]
 
-    def _choose(self, frames: int, _channels: int, height: int, width: int) -> None:
-        racer, self._racer = self._racer, None
+    def _choose_variant(self, frames: int, _channels: int, height: int, width: int) -> None:
+        """Choose the variant on the first call, for clips of this size."""
+        racer = self._racer
         if not racer:
             return
-        config, suited = self._model.configs["vae"], self._suited()
+        self._racer = None
+        config = self._model.configs["vae"]
+        usable = self._usable_variants()
         pixels = frames * height * width / (config.get("patch_size") or 1) ** 2
         flops = self._clips * pixels * _FLOPS * config.get("base_dim", 96) ** 2
-        length, rows, columns = _RACED[racer.device.type]
+        length, rows, columns = _RACE_SIZE[racer.device.type]
         shape = [length if frames > 1 else 1, min(height, rows), min(width, columns)]
-        raced = suited
-        if racer.device.type == "cpu" and WINOGRAD in suited:  # there, nothing else has come near it
-            raced = [name for name in suited if name.startswith((STOCK, "winograd"))]
-        model, contestants = [config, self._precision], partial(self._contestants, raced, shape)
-        self._wanted = racer.choose("vae", model, shape, flops, contestants, self._wanted, suited)
+        raced = usable
+        if racer.device.type == "cpu" and WINOGRAD in usable:  # on a CPU, no other variant has come near Winograd's
+            raced = [name for name in usable if name.startswith((STOCK, "winograd"))]
+        make_candidates = partial(self._race_candidates, raced, shape)
+        factors = [config, self._precision]
+        self._preferred = racer.choose("vae", factors, shape, flops, make_candidates, self._preferred, usable)
         racer.chosen["vae"] = self.variant
-        self._encoders = {name: each for name, each in self._encoders.items() if name == self.variant}
+        self._encoders = {name: encoder for name, encoder in self._encoders.items() if name == self.variant}
 
-    def _contestants(self, names: list[str], shape: list[int]) -> RaceCandidates:
+    def _race_candidates(self, names: list[str], shape: list[int]) -> RaceCandidates:
         random = torch.Generator().manual_seed(0)
         clip = torch.randint(256, (1, shape[0], 3, *shape[1:]), generator=random, dtype=torch.uint8)
-        clip, rounding = clip.to(self.module.device), 0.0
+        clip = clip.to(self.module.device)
+        rounding = 0.0
 
         def trial(name: str, frames: Tensor = clip) -> list[Tensor]:
-            with self._arithmetic(name):
+            with self._cudnn_settings(name):
                 return list(self._moments(name, frames).chunk(2, dim=1))
 
         if self._precision != "fp32":
-            small, exact = clip[:, :5, :, :128, :128], WanVae(self._model, "fp32", self.module.device)
+            small = clip[:, :5, :, :128, :128]
+            exact = WanVae(self._model, "fp32", self.module.device)
             with without_tf32():
                 expected = exact._moments(STOCK, small).chunk(2, dim=1)
             rounding = relative_error(trial(STOCK, small), expected)
         return RaceCandidates({name: partial(trial, name) for name in names}, rounding)
 
     @contextmanager
-    def _arithmetic(self, variant: str) -> Iterator[None]:
+    def _cudnn_settings(self, variant: str) -> Iterator[None]:
         """Set TF32 and, for any variant but stock, let cuDNN time its own kernels once for each shape."""
-        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, variant != STOCK
+        previous = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = variant != STOCK
         try:
             with without_tf32(except_convolutions=self._precision == "tf32"):
                 yield
         finally:
-            torch.backends.cudnn.benchmark = before
+            torch.backends.cudnn.benchmark = previous
 
     def _moments(self, variant: str, frames: Tensor) -> Tensor:
         """Return the means and then the log variances, for uint8 [B, T, 3, H, W] on the device."""
         if _is_streamed(variant):
-            return torch.stack([self._encoder(variant).encode(map(self._input, clip), len(clip)) for clip in frames])
-        return self._stock(self._input(frames).transpose(1, 2), channels_last=variant != STOCK)
+            encoder = self._encoder(variant)
+            return torch.stack([encoder.encode(map(self._to_pixels, clip), len(clip)) for clip in frames])
+        return self._encode_stock(self._to_pixels(frames).transpose(1, 2), channels_last=variant != STOCK)
 
-    def _stock(self, videos: Tensor, *, channels_last: bool = False) -> Tensor:
+    def _encode_stock(self, videos: Tensor, *, channels_last: bool = False) -> Tensor:
         for layer in self.module.encoder.modules():
             if isinstance(layer, nn.Conv3d):
                 layout = torch.channels_last_3d if channels_last else torch.contiguous_format
@@ -158,42 +169,46 @@ class WanVae:
 
     def _encoder(self, variant: str) -> FrameEncoder:
         if variant not in self._encoders:
-            kind, size = variant.partition("-")[0], int(variant.partition("-")[2])
-            self._encoders[variant] = (
-                FrameEncoder(self.module, winograd=size)
-                if kind == "winograd"
-                else FrameEncoder(self.module, chunk=size, compiles=kind == "compiled")
-            )
+            kind, size = variant.split("-")
+            if kind == "winograd":
+                self._encoders[variant] = FrameEncoder(self.module, winograd=int(size))
+            else:
+                self._encoders[variant] = FrameEncoder(self.module, chunk=int(size), compiles=kind == "compiled")
         return self._encoders[variant]
 
-    def _input(self, frames: Tensor) -> Tensor:
+    def _to_pixels(self, frames: Tensor) -> Tensor:
         return to_signed(frames.to(self.module.device)).to(self.module.dtype)
 
-    def _condition(self, variant: str, picture: Tensor, length: int) -> Tensor:
+    def _encode_image(self, variant: str, picture: Tensor, length: int) -> Tensor:
+        """Encode an image followed by zeros. The streamed encoder repeats the one zero frame that it is given."""
         return self._encoder(variant).encode([picture, torch.zeros_like(picture)][:length], length)
 
     @cached_property
-    def _for_conditions(self) -> str | None:
-        """The streamed variant for conditions, if there is one. It skips their zeros, so it always wins."""
+    def _condition_variant(self) -> str | None:
+        """The streamed variant for conditions, if one is usable. It skips their zero frames, so it is the fastest."""
         if _is_streamed(self.variant):
             return self.variant
-        return _PLAIN if is_supported(self.module) and self._agrees(_PLAIN) else None
+        return _DEFAULT_STREAMED if is_supported(self.module) and self._matches_stock(_DEFAULT_STREAMED) else None
 
     @torch.inference_mode()
     @without_tf32()
-    def _agrees(self, variant: str) -> bool:
-        """Tell whether on these very weights a variant gives what stock does, for a clip and for a condition."""
+    def _matches_stock(self, variant: str) -> bool:
+        """Tell whether a variant gives stock's latents with these weights, both for a clip and for a condition."""
         if not _is_streamed(variant):
             return True
-        clip = self._input(torch.randint(256, _PROBE, generator=torch.Generator().manual_seed(0), dtype=torch.uint8))
-        stock = self._stock(torch.stack([clip, F.pad(clip[:1], (0, 0) * 3 + (0, len(clip) - 1))]).transpose(1, 2))
-        ours = torch.stack(
-            [self._encoder(variant).encode(clip, len(clip)), self._condition(variant, clip[0], len(clip))]
+        random = torch.Generator().manual_seed(0)
+        clip = self._to_pixels(torch.randint(256, _CHECK_CLIP_SHAPE, generator=random, dtype=torch.uint8))
+        length = len(clip)
+        first_frame_only = F.pad(clip[:1], (0, 0) * 3 + (0, length - 1))
+        expected = self._encode_stock(torch.stack([clip, first_frame_only]).transpose(1, 2))
+        actual = torch.stack(
+            [self._encoder(variant).encode(clip, length), self._encode_image(variant, clip[0], length)]
         )
-        error = float((ours - stock)[:, : self._geometry.channels].abs().max())
-        if not error <= _TOLERANCE[self.module.dtype]:
-            log.warning("The faster VAE encoder is off by %.1e on these weights, so the stock one is used.", error)
-        return error <= _TOLERANCE[self.module.dtype]
+        error = float((actual - expected)[:, : self._geometry.channels].abs().max())
+        if error <= _TOLERANCE[self.module.dtype]:
+            return True
+        log.warning("The faster VAE encoder is off by %.1e on these weights, so the stock one is used.", error)
+        return False
 
 
 def _is_streamed(variant: str) -> bool:

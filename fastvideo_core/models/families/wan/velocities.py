@@ -1,4 +1,7 @@
-"""Wan's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
+"""Runs Wan's transformers for sampling, with diffusers' forward pass (the stock variant) or a faster variant.
+
+A "paired" variant runs both branches of guidance in one batch, and a "compiled" variant uses torch.compile.
+"""
 
 import copy
 import math
@@ -30,61 +33,70 @@ class WanVelocityModel(VelocityModel):
     """A `VelocityModel` of Wan's one transformer or two experts."""
 
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int, tokens: int) -> None:
-        self._model, self._racer, self._calls = model, racer, calls
-        self._experts = Experts(model, precision, racer.device, tokens)
+        self._model = model
+        self._racer = racer
+        self._calls = calls
+        self._experts = _Experts(model, precision, racer.device, tokens)
         self._forwards: dict[str, _Forward] = {}
-        self._attention, self._variant, self._raced_tokens = STOCK, "", 0
+        self._attention = STOCK
+        self._variant = ""
+        self._raced_tokens = 0
 
     def swap_loras(self, model: Model) -> bool:
         if self._experts.are_offloaded:
             return False
         self._experts.change_loras(read_loras(model))
-        self._forwards.clear()  # which hold on to layers that peft has wrapped or unwrapped
+        self._forwards.clear()  # they refer to layers that peft has since wrapped or unwrapped
         return True
 
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         shape = videos[0].latents.shape
-        if not self._variant:  # the first latents' shape decides for all
-            self._choose(list(shape[1:]), len(videos))
+        if not self._variant:  # the first call's shape decides for all calls
+            self._choose_variant(list(shape[1:]), len(videos))
         variant = self._variant
-        if self._model.geometry.tokens(shape) > self._raced_tokens:  # a pair of these may not fit
+        if self._model.geometry.tokens(shape) > self._raced_tokens:  # a paired batch of larger videos may not fit
             variant = "compiled" if "compiled" in variant else STOCK
-        transformer = self._experts.bring(component)
+        transformer = self._experts.activate(component)
         if component not in self._forwards:
             self._forwards[component] = _Forward(transformer)
         with use_attention_kernel(self._attention, self._racer.device):
             return self._forwards[component](variant, videos)
 
-    def _choose(self, sides: list[int], branches: int) -> None:
-        config, transformer = self._model.configs["transformer"], self._experts.bring("transformer")
-        self._raced_tokens = tokens = self._model.geometry.tokens(sides)
-        flops = self._calls * branches * sum(self._model.family.transformer_size(self._model).forward_flops(tokens))
-        heads, dtype = (config["num_attention_heads"], config["attention_head_dim"]), _dtype(transformer)
-        self._attention = choose_attention(self._racer, (tokens, *heads), dtype, flops, trains=False)
+    def _choose_variant(self, sides: list[int], branches: int) -> None:
+        """Choose the attention kernel and the variant, for latents of these frames, rows and columns."""
+        model = self._model
+        config = model.configs["transformer"]
+        transformer = self._experts.activate("transformer")
+        dtype = _dtype(transformer)
+        self._raced_tokens = model.geometry.tokens(sides)
+        flops = self._calls * branches * sum(model.family.transformer_size(model).forward_flops(self._raced_tokens))
+        attention_shape = self._raced_tokens, config["num_attention_heads"], config["attention_head_dim"]
+        self._attention = choose_attention(self._racer, attention_shape, dtype, flops, trains=False)
 
-        suited = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches the blocks
-
-        def contestants() -> RaceCandidates:
-            short, device = _first_blocks(transformer), self._racer.device
-            videos = [random_video(self._model, sides, device, seed) for seed in range(branches)]
-            forward, small = _Forward(short), [each.cropped(1, _SMALL_SIDE) for each in videos]
+        def make_candidates() -> RaceCandidates:
+            short = _first_blocks(transformer)
+            forward = _Forward(short)
+            videos = [random_video(model, sides, self._racer.device, seed) for seed in range(branches)]
+            small = [video.cropped(1, _SMALL_SIDE) for video in videos]
             rounding = relative_error(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
             names = [name for name in VARIANTS["sampling"] if branches > 1 or "paired" not in name]
             return RaceCandidates({name: partial(forward, name, videos) for name in names}, rounding)
 
+        usable = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches offloaded blocks
+        factors = [config, str(dtype), self._attention]
+        shape = [branches, *sides]
         with use_attention_kernel(self._attention, self._racer.device):
-            model, shape = [config, str(dtype), self._attention], [branches, *sides]
-            self._variant = self._racer.choose("sampling", model, shape, flops, contestants, suited=suited)
+            self._variant = self._racer.choose("sampling", factors, shape, flops, make_candidates, usable=usable)
 
 
 class _Forward:
-    """One transformer in every variant. They share its weights."""
+    """Runs one transformer in any variant. The variants share its weights."""
 
     def __init__(self, transformer: Any) -> None:
         self._transformer = transformer
 
     def __call__(self, variant: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        forward = self._compiled if "compiled" in variant else partial(stock_velocities, self._transformer)
+        forward = self._run_compiled if "compiled" in variant else partial(stock_velocities, self._transformer)
         return forward(videos) if "paired" in variant else [forward([video])[0] for video in videos]
 
     @cached_property
@@ -93,7 +105,7 @@ class _Forward:
         denoiser.run_blocks(denoiser.compiled(run_block_directly))
         return denoiser
 
-    def _compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+    def _run_compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         dtype = _dtype(self._transformer)
         with torch.autocast(videos[0].latents.device.type, dtype, enabled=dtype != torch.float32):
             velocities: list[Tensor] = self._denoiser(videos)
@@ -101,16 +113,20 @@ class _Forward:
 
 
 def stock_velocities(transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-    def stacked(name: str) -> Tensor | None:
+    """Run diffusers' own forward pass on videos of one size."""
+
+    def stack(name: str) -> Tensor | None:
         tensors = [getattr(video, name) for video in videos]
         return None if tensors[0] is None else torch.stack(tensors).to(_dtype(transformer))
 
-    timesteps, image = torch.stack([video.timesteps for video in videos]), stacked("image")
-    if (spans := timesteps.shape[1]) > 1:  # it takes one for a video, or one for each token
+    timesteps = torch.stack([video.timesteps for video in videos])
+    image = stack("image")
+    spans = timesteps.shape[1]
+    if spans > 1:  # diffusers takes one timestep for a video, or one for each token
         tokens = math.prod(videos[0].latents.shape[1:]) // math.prod(transformer.config.patch_size)
         timesteps = timesteps.repeat_interleave(tokens // spans, dim=1)
     image = None if image is None else split_end_frame_features(image, transformer.condition_embedder)
-    return list(transformer(stacked("latents"), timesteps.squeeze(1), stacked("text"), image).sample.float())
+    return list(transformer(stack("latents"), timesteps.squeeze(1), stack("text"), image).sample.float())
 
 
 def _dtype(transformer: Any) -> torch.dtype:
@@ -126,20 +142,22 @@ def _first_blocks(transformer: Any) -> Any:
     return short
 
 
-class Experts:
-    """The transformers, of which only the one last called is on the device: two of 14B do not fit beside activations.
+class _Experts:
+    """Keeps only the expert in use on the device, since two transformers of 14B do not fit beside their activations.
 
-    Where not even one fits, its blocks wait in host memory, and each is fetched while the one before it works.
+    If not even one fits, its blocks stay in host memory, and each is fetched while the previous one runs.
     """
 
     def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
-        """The largest video that they are to sample has so many `tokens`."""
-        loras = read_loras(model)  # first, since they may be refused
+        """`tokens` is the size of the largest video to sample."""
+        loras = read_loras(model)  # before the slow loading, since they may be refused
         first, *others = model.transformers
         self.are_offloaded = must_offload(model, precision, device, tokens)
         self.by_component = {first: load_module(model, first, precision, _HOST if self.are_offloaded else device)}
         self.by_component |= {name: load_module(model, name, precision, _HOST) for name in others}
-        self._precision, self._device, self._undo = precision, device, list[Callable[[], None]]()
+        self._precision = precision
+        self._device = device
+        self._lora_removers: list[Callable[[], None]] = []
         self.change_loras(loras)
         self._on_device: str | None = first
         if self.are_offloaded:
@@ -147,16 +165,17 @@ class Experts:
                 expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
 
     def change_loras(self, loras: Mapping[str, Sequence[LoraWeights]]) -> None:
-        """Put these in the place of any others. That is not possible once the blocks wait in host memory."""
-        for undo in self._undo:
+        """Replace the experts' LoRAs. This is not possible once the blocks are offloaded."""
+        for undo in self._lora_removers:
             undo()
-        self._undo = [apply_loras(expert, loras[name]) for name, expert in self.by_component.items()]
+        self._lora_removers = [apply_loras(expert, loras[name]) for name, expert in self.by_component.items()]
 
-    def bring(self, component: str) -> Any:
-        """Return an expert, having swapped it onto the device."""
+    def activate(self, component: str) -> Any:
+        """Swap an expert onto the device, and return it."""
         expert = self.by_component[component]
         if component != self._on_device and not self.are_offloaded:
-            self._on_device, other = None, next(each for each in self.by_component.values() if each is not expert)
+            self._on_device = None
+            other = next(module for module in self.by_component.values() if module is not expert)
             with explain_out_of_memory(component, self._precision):
                 for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
                     leaving.to(_HOST)
