@@ -112,6 +112,7 @@ class StagedSummary(Summary):
 
     output_dir: str
     stages: dict[str, Summary] = {}
+        failed_stage: str | None = None
     top_level: tuple[str, ...] = ()  # the stages whose fields --json has at its top level, and not under their names
 
     def describe(self) -> Iterator[Block]:
@@ -120,8 +121,8 @@ class StagedSummary(Summary):
             yield from stage.describe()
 
     def rerun_advice(self) -> RerunAdvice:
-        stages = list(self.stages.values())
-        return stages[-1].rerun_advice() if stages else RerunAdvice()
+        failed = self.stages.get(self.failed_stage or "")
+        return failed.rerun_advice() if failed else RerunAdvice()
 
     def all_warnings(self) -> list[str]:
         return [warning for stage in self.stages.values() for warning in stage.all_warnings()]

@@ -1,1 +1,1 @@
-"""The order of the tasks, and the command line."""
+"""The Prefect flows, one module for each deployment, with their settings and the `fvflow` command line."""

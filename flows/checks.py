@@ -1,10 +1,12 @@
-"""The checks and the dry run of a whole config. They need neither Prefect, Ray nor any weights."""
+"""Checks the config of `fvflow run` or `fvflow distill` up front, so that no mistake shows only after hours.
+
+The checks and the dry runs here need neither Prefect, Ray nor any weights.
+"""
 
 from collections.abc import Callable
 
 from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.detect import read_entries
@@ -19,11 +21,10 @@ from fastvideo_core.preprocess.parts.recipe import check_task
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.schedule import Schedule
-from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
+from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.summary import Summary
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.common_settings import video_shape
-from fastvideo_core.training.settings import TrainSettings
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -36,36 +37,33 @@ def check_pipeline(settings: PipelineSettings, model: Model) -> None:
 
 
 def check_stages(settings: PipelineSettings, model: Model) -> None:
-    """`model` is the one that is trained."""
+    """Check each stage's settings against `model`, the model that is trained."""
     dataset = settings.preprocess
     if settings.curate:
         require_opencv()
-    full_latent_shape(dataset, model)
+    full_latent_shape(dataset, model)  # raises if the size does not suit the model
     check_task(dataset.preprocess_task, model)
     if not settings.curate:
-        check_small_input(dataset)
+        _check_small_input(dataset)
     trains_on_dataset = dataset.output_dir in dict(settings.train.datasets)
     check_request(settings.train, model, dataset.preprocess_task if trains_on_dataset else None)
-    check_sampling(settings.validation, model)
+    _check_sampling(settings.validation, model)
     if settings.compare:
-        check_sampling(settings.compare, model)
+        _check_sampling(settings.compare, model)
         if settings.train.method.makes_student:
             raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
 
 
-def check_prompt_files(settings: PipelineSettings, model: Model | None = None) -> None:
-    model = model or open_model(settings.train.model_path, settings.train.cache)
-    check_prompts(settings.preprocess, settings.train, settings.validation, settings.compare, model)
-
-
 def check_distillation(settings: DistillSettings, model: Model) -> None:
     shapes = _dataset_shapes(settings, model)
-    if rollouts := settings.rollouts:
-        Schedule.from_settings(rollouts)
-        open_model(rollouts.model_path, rollouts.cache).check_complete()
+    if settings.rollouts:
+        Schedule.from_settings(settings.rollouts)
+        open_model(settings.rollouts.model_path, settings.rollouts.cache).check_complete()
     for name, run in reversed(settings.runs_for_preflight.items()):  # first the one that the user asked for
-        check_student_run(run, model, shapes[name])
-    check_sampling(settings.judge, model)
+        check_request(run, open_model(run.model_path, run.cache))
+        frames = video_shape(run, model.geometry, shapes[name])[1]
+        check_blocks(run, {min(frames, run.num_latent_t or frames)})
+    _check_sampling(settings.judge, model)
     if settings.judge.prompt_file:
         read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
 
@@ -113,48 +111,38 @@ def forecast_distillation(settings: DistillSettings) -> Summary:
 
 
 def full_latent_shape(dataset: DatasetSettings, model: Model) -> Shape:
-    """Return the latents' shape at a dataset's full size and length. One that the model cannot take is refused."""
+    """Return the latents' shape at a dataset's full size and length. Refuse a size that the model cannot take."""
     framing = Framing(dataset, model.geometry, dataset.seed)
     return model.geometry.latent_shape(framing.frames, framing.height, framing.width)
 
 
-def check_small_input(dataset: DatasetSettings) -> None:
+def _check_small_input(dataset: DatasetSettings) -> None:
     """Check that the input suits the task, if it is only a few small lists. Listing a large one would take long."""
-    files = [stat(each) for each in dataset.input]
-    if all(each and 0 <= each.size <= _SMALL_LIST_BYTES and not is_archive(each.url) for each in files):
+    files = [stat(location) for location in dataset.input]
+    if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
         uses_clips(read_entries(dataset, dataset.cache), dataset)
 
 
-def check_student_run(run: TrainSettings, model: Model, dataset_shape: Shape) -> None:
-    """Check a run of a distillation, whose dataset will have latents of `dataset_shape`."""
-    check_request(run, open_model(run.model_path, run.cache))
-    frames = video_shape(run, model.geometry, dataset_shape)[1]
-    check_blocks(run, {min(frames, run.num_latent_t or frames)})
-
-
-def check_sampling(settings: SamplingSettings, model: Model) -> None:
-    settings.guidance_for(model)
+def _check_sampling(settings: SamplingSettings, model: Model) -> None:
+    settings.guidance_for(model)  # raises if the guidance does not suit the model
     model.geometry.check_frames("num_frames", settings.num_frames or 1)
     model.geometry.check_side("height", settings.height or 0)
     model.geometry.check_side("width", settings.width or 0)
 
 
-def check_prompts(
-    dataset: DatasetSettings,
-    train: TrainSettings,
-    validation: ValidationSettings,
-    compare: ComparisonSettings | None,
-    model: Model,
-) -> None:
-    """Refuse now what the stages that sample would refuse after training. `model` is the one that is trained."""
+def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
+    """Check the prompts and images that will be used for sampling during and after the training of `model`."""
+    dataset = settings.preprocess
+    train = settings.train
+    compare = settings.compare
     rows: list[ValidationRow] = []
-    for stage in (dataset, train, validation):
+    for stage in (dataset, train, settings.validation):
         if stage.validation_dataset_file:
             rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
     if compare:
         rows += [ValidationRow("compare's prompt", prompt) for prompt in compare.prompt]
-    if compare and compare.prompt_file:
-        rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
+        if compare.prompt_file:
+            rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
 
     is_student = train.method.makes_student
     trains_only_on_dataset = dict(train.datasets).keys() == {dataset.output_dir}
@@ -167,6 +155,7 @@ def check_prompts(
             fill_trigger_placeholder(
                 row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
             )
-    for image in (compare.image, compare.last_image) if compare else ():
+    images = (compare.image, compare.last_image) if compare else ()
+    for image in images:
         if image and not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

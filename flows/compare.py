@@ -1,4 +1,4 @@
-"""for each snapshot: held-out loss, and a video for each prompt -> the best step."""
+"""The flow of `fvflow compare`: it measures each snapshot's held-out loss, samples videos, and names the best step."""
 
 from fastvideo_core.api import compare_with_page
 from fastvideo_core.summary import Summary

@@ -1,4 +1,4 @@
-"""scan -> embed -> caption -> clips.csv."""
+"""The flow of `fvflow curate`: it scans raw footage, embeds and captions the clips, and writes clips.csv."""
 
 from fastvideo_core.curation.clip import CurationSummary
 from fastvideo_core.curation.run import curate_footage

@@ -1,4 +1,7 @@
-"""The pipeline on the tiny model and four generated clips, with the scores that put its result in proportion."""
+"""The flow of `fvflow demo`: the whole pipeline on the tiny model and four generated clips.
+
+It also computes control scores, such as the untrained model's SSIM, which show whether the model has learned.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +47,7 @@ class DemoSummary(Summary):
 
 @flow(name="demo")
 def demo(settings: DemoSettings) -> DemoSummary:
-    """The whole DAG, offline."""
+    """Run the whole pipeline on the tiny model, offline."""
     with ray_executor(settings) as executor:
         executor.cluster.start()
         clips = executor.step("generate clips", lambda: tiny.write_clips(join(settings.output_dir, "clips")))
@@ -63,7 +66,7 @@ def demo(settings: DemoSettings) -> DemoSummary:
 
 
 def _score_controls(untrained: ValidationSettings, videos: list[str], executor: Executor) -> dict[str, float]:
-    """Validate the untrained model, and compare the trained model's `videos` with what it has not learned."""
+    """Return the untrained model's SSIM, and that of the other controls for the trained model's `videos`."""
     model = open_model(untrained.model_path, untrained.cache)
     plan = executor.step("plan validation", lambda: plan_validation(untrained, model))
     with executor.pool(video_workers(plan.store, plan.requests, class_name=_WORKER)) as pool:

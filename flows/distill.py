@@ -1,4 +1,7 @@
-"""preprocess -> for a causal student: roll out -> initialise -> distil -> judge."""
+"""The flow of `fvflow distill`: it encodes prompts, distils a few-step student, and judges it against its teacher.
+
+A causal student is first initialised on rollouts of the teacher.
+"""
 
 import json
 
@@ -27,6 +30,6 @@ def distill(settings: DistillSettings) -> StagedSummary:
 def _write_prompts(settings: DistillSettings) -> None:
     storage = Storage(parent(settings.prompts_file))
     name = name_of(settings.prompts_file)
-    listed = json.dumps([{"caption": prompt} for prompt in settings.prompts], indent=0).encode()
-    if storage.size(name) is None or storage.read(name) != listed:  # a newer file would be read again
-        storage.write(name, listed)
+    content = json.dumps([{"caption": prompt} for prompt in settings.prompts], indent=0).encode()
+    if storage.size(name) is None or storage.read(name) != content:  # a newer file would be read again
+        storage.write(name, content)

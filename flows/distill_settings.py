@@ -1,4 +1,4 @@
-"""The config of `fvflow distill`."""
+"""The config of `fvflow distill`, and the rules by which each stage gets its input from the stages before it."""
 
 from typing import Any, Self
 
@@ -20,9 +20,10 @@ _STAGES: dict[str, type[Settings]] = {
     "judge": JudgeSettings,
 }
 _PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"
-_SIZES = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}  # train's, and a dataset's
-_FOR_ROLLOUTS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
-_FOR_ODE_INIT = {
+# For each size that train may give, the dataset's key for it.
+_SIZE_KEYS = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}
+_ROLLOUT_KEYS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
+_ODE_INIT_KEYS = {
     *LayoutSettings.model_fields,
     *"lora_training lora_rank lora_alpha lora_layers base_precision mixed_precision block_frames num_latent_t".split(),
     *"on_change stall_seconds wandb_mode tracker_project_name".split(),
@@ -30,18 +31,19 @@ _FOR_ODE_INIT = {
 
 
 class DistillSettings(StagedSettings):
-    """The stages from prompts to a judged student. What `train` says of the student also reaches those before it."""
+    """The stages from prompts to a judged student. The student's settings in `train` also reach earlier stages."""
 
-    stages, main_flags = _STAGES, ("prompts", *_STAGES)
+    stages = _STAGES
+    main_flags = ("prompts", *_STAGES)
 
     output_dir: Location
-    """Receives dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""
+    """The folder for dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""
     prompts: Prompts = ()
     """A few prompts, in place of the input of preprocess."""
     preprocess: PreprocessSettings
     """The settings of `fvflow preprocess`: a file of prompts as its input, and the videos' size."""
     rollouts: PreprocessSettings | None = None
-    """For self_forcing, how the teacher's rollouts differ from that, as in max_samples or solver."""
+    """For self_forcing, the settings in which the teacher's rollouts differ from preprocess, such as solver."""
     ode_init: TrainFlowSettings | None = None
     """For self_forcing, the settings of `fvflow train` that initialise the student on the rollouts."""
     train: TrainFlowSettings
@@ -51,10 +53,11 @@ class DistillSettings(StagedSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _chain_stages(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        sections = Sections(cls, given)
+    def _chain_stages(cls, values: Any) -> Any:
+        """Decide which stages run, and fill in each section's folders and the settings that it takes from others."""
+        if not isinstance(values, dict):
+            return values
+        sections = Sections(cls, values)
         top = sections.top
         sections.require("model_path", "output_dir", "prompts" if top.get("prompts") else "preprocess")
         for name in cls.stages:
@@ -63,12 +66,12 @@ class DistillSettings(StagedSettings):
 
         # The other stages follow from the student's settings, so those are read first.
         train = {"objective": "dmd", "output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
-        student = TrainFlowSettings.parse({"model_path": top["model_path"]} | train | sections.own("train"))
+        student = TrainFlowSettings.parse({"model_path": top["model_path"]} | train | sections.explicit("train"))
         if not student.method.few_step:
             raise ValueError(f"{student.objective} distils no student. Give train the objective dmd or self_forcing")
-        size = {key: getattr(student, name) for name, key in _SIZES.items() if getattr(student, name)}
+        size = {key: getattr(student, name) for name, key in _SIZE_KEYS.items() if getattr(student, name)}
         source = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
-        rollouts = source | sections.own("preprocess") | size
+        rollouts = source | sections.explicit("preprocess") | size
         dataset = source | size | {"preprocess_task": "text_only", "output_dir": train["data_path"]}
         train["data_path"] = sections.fill("preprocess", **dataset)
 
@@ -77,20 +80,19 @@ class DistillSettings(StagedSettings):
         if student.method.causal and (top.get("ode_init") or not has_start):
             export = _fill_ode_init(sections, student, rollouts)
             train["init_lora" if student.lora_training else "model_path"] = export
-        elif unused := next((name for name in ("rollouts", "ode_init") if top.get(name)), None):
+        elif top.get("rollouts") or top.get("ode_init"):
+            unused = "rollouts" if top.get("rollouts") else "ode_init"
             raise ValueError(f"'{unused}' makes the start of a self_forcing student that names none itself. Remove it")
         run = sections.fill("train", **train)
         sections.fill("judge", output_dir=sections.folder("judgement"), model_path=join(run, "export"))
         return top
 
     @model_validator(mode="after")
-    def _trains(self) -> Self:
+    def _check_stages_connect(self) -> Self:
         if self.prompts and self.preprocess.input != [self.prompts_file]:
             raise ValueError("preprocess has an input of its own, and would not read the prompts. Remove one")
-        if self.ode_init and join(self.ode_init.output_dir, "export") not in (
-            self.train.model_path,
-            *self.train.init_lora,
-        ):
+        starts = (self.train.model_path, *self.train.init_lora)
+        if self.ode_init and join(self.ode_init.output_dir, "export") not in starts:
             raise ValueError("train has a start of its own, and would not use what ode_init makes. Remove one")
         if any(stage.dry_run for stage in self.runs.values()):
             raise ValueError("dry_run would leave nothing to judge. Remove it, or use `fvflow distill --dry-run`")
@@ -120,20 +122,21 @@ class DistillSettings(StagedSettings):
 
     @property
     def runs_for_preflight(self) -> dict[str, TrainFlowSettings]:
-        """The runs as they can be checked and sized at once: without the export that one makes for the other."""
+        """The training runs, with the initial model in place of the export that `ode_init` has not written yet."""
         start = self.ode_init.model_dump(include={"model_path", "init_lora"}) if self.ode_init else {}
         return {name: run.model_copy(update=start) for name, run in self.runs.items()}
 
     @classmethod
     def chained_keys(cls, section: str) -> set[str]:
-        return {"input", "preprocess_task", "objective"} | (
-            set(cls.stages[section].model_fields) if section in ("rollouts", "ode_init") else set()
-        )
+        keys = {"input", "preprocess_task", "objective"}
+        if section in ("rollouts", "ode_init"):
+            keys.update(cls.stages[section].model_fields)
+        return keys
 
     @classmethod
     def shown_keys(cls, section: str) -> tuple[str, ...]:
         shown = {
-            "preprocess": tuple(_SIZES.values()),
+            "preprocess": tuple(_SIZE_KEYS.values()),
             "train": ("objective", "student_timesteps", *TrainFlowSettings.main_flags),
         }
         return shown.get(section, super().shown_keys(section))
@@ -141,13 +144,13 @@ class DistillSettings(StagedSettings):
 
 def _fill_ode_init(sections: Sections, student: TrainFlowSettings, dataset: dict[str, Any]) -> str:
     """Fill in the teacher's rollouts of `dataset` and the run that learns them. Return that run's export."""
-    rollouts = dataset | student.model_dump(include=_FOR_ROLLOUTS, exclude_defaults=True)
+    rollouts = dataset | student.model_dump(include=_ROLLOUT_KEYS, exclude_defaults=True)
     rollouts |= {"output_dir": sections.folder("rollouts"), "preprocess_task": "ode_trajectory"}
     if student.warp_denoising_step is False:
         rollouts["flow_shift"] = 1.0
     if student.teacher_path:
         rollouts["model_path"] = student.teacher_path
-    run = student.model_dump(include=_FOR_ODE_INIT, exclude_defaults=True)
+    run = student.model_dump(include=_ODE_INIT_KEYS, exclude_defaults=True)
     run |= {"objective": "ode_init", "export_adapter_only": student.lora_training}
     run |= {"output_dir": sections.folder("ode_init"), "data_path": sections.fill("rollouts", **rollouts)}
     return join(sections.fill("ode_init", **run), "export")

@@ -1,4 +1,4 @@
-"""What all our flows have in common."""
+"""The `flow` decorator of all our flows. It adds to Prefect's own the run's page, progress and signal handling."""
 
 import functools
 import os
@@ -18,39 +18,38 @@ from tasks.runtime.processes import turn_off_telemetry
 from tasks.runtime.signals import command_signal_handler
 from tasks.ui.page import show_failure, show_summary, show_warnings
 from tasks.ui.progress import Bar
-from tasks.ui.runs import clear_artifacts, shown, watched_runs
+from tasks.ui.runs import clear_artifacts, publish_to_page, watched_runs
 from tasks.ui.terminal import keep_logs_printable
 
-Given = TypeVar("Given", bound=Settings)
+FlowSettings = TypeVar("FlowSettings", bound=Settings)
 
 
 class FlowResult(dict[str, Any]):
     """What a flow returns: the fields of its summary. Our own callers take the typed `summary`."""
 
-    summary: Summary
-
-    @classmethod
-    def of(cls, summary: Summary) -> "FlowResult":
-        result = cls(summary.as_dict())
-        result.summary = summary
-        return result
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(summary.as_dict())
+        self.summary = summary
 
 
 def flow(
     name: str, *, shows_stages: bool = False
-) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Given], FlowResult]]:
-    """Make a flow of a function that returns a summary. The flow shows that, or an error's, on the run's page."""
+) -> Callable[[Callable[[FlowSettings], Summary]], prefect.Flow[[FlowSettings], FlowResult]]:
+    """Make a Prefect flow of a function that returns a summary, which is then shown on the run's page.
 
-    def decorate(function: Callable[[Given], Summary]) -> prefect.Flow[[Given], FlowResult]:
+    With `shows_stages`, the page also repeats the logs and artifacts of the flow's subflows.
+    """
+
+    def decorate(function: Callable[[FlowSettings], Summary]) -> prefect.Flow[[FlowSettings], FlowResult]:
         @functools.wraps(function)
-        def run(settings: Given) -> FlowResult:
+        def run(settings: FlowSettings) -> FlowResult:
             turn_off_telemetry()  # a worker does not go through our command line
             keep_logs_printable()
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None
             stage = flow_run.name if flow_run.name.isidentifier() else name  # Prefect's own names have a hyphen
-            with shown(stage, flow_run.id, shows_stages=shows_stages):
+            with publish_to_page(stage, flow_run.id, shows_stages=shows_stages):
                 if flow_run.run_count > 1:
                     clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
                 if watched_runs():
@@ -66,7 +65,7 @@ def flow(
                     raise
                 show_summary(summary)
                 show_warnings()
-                return FlowResult.of(summary)
+                return FlowResult(summary)
 
         # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)
@@ -76,24 +75,25 @@ def flow(
 
 
 def _refuse_relative_paths(settings: Settings) -> None:
-    """A worker runs each attempt in a temporary folder, and deletes it with whatever was written there."""
-    here = os.getcwd()
-    if not (here.endswith("prefect") and os.path.samefile(os.path.dirname(here), tempfile.gettempdir())):
+    """Refuse relative paths under a Prefect worker, which runs in a temporary folder and then deletes it."""
+    working_dir = os.getcwd()
+    if not (working_dir.endswith("prefect") and os.path.samefile(os.path.dirname(working_dir), tempfile.gettempdir())):
         return
-    for name, value in _texts("settings", settings.model_dump()):
-        if value == here or value.startswith(here + os.sep):
+    for name, value in _string_settings("settings", settings.model_dump()):
+        if value == working_dir or value.startswith(working_dir + os.sep):
             raise RequestError(
                 f"{name} is the relative path {os.path.relpath(value)}, and a worker runs in a temporary folder that "
                 "it deletes afterwards. Give an absolute path or a URL."
             )
 
 
-def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+def _string_settings(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yield each string within nested settings, with the name of its setting."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, dict):
         for key, inner in value.items():
-            yield from _texts(key, inner)
+            yield from _string_settings(key, inner)
     elif isinstance(value, list | tuple):
         for inner in value:
-            yield from _texts(name, inner)
+            yield from _string_settings(name, inner)

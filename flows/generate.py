@@ -1,4 +1,4 @@
-"""for each prompt and seed: generate."""
+"""The flow of `fvflow generate`: it generates a video for each prompt and seed on Ray actors."""
 
 from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
 from flows.flow import flow

@@ -1,4 +1,4 @@
-"""for the teacher and the student, and each prompt: sample and measure -> gate."""
+"""The flow of `fvflow judge`: it samples a distilled student and its teacher, and fails if they differ too much."""
 
 from fastvideo_core.api import judge_with_page
 from fastvideo_core.evaluation.judging import JudgingSummary

@@ -1,4 +1,8 @@
-"""From scratch: fine-tunes for T2V and I2V, a rollout and two students -> compare -> record -> notify."""
+"""The flow of `fvflow nightly`, a regression test of the whole system, and the config of its cases.
+
+It runs each case (fine-tunes, a rollout, distillations) from scratch, compares the results with the baseline, adds them
+to the history, and notifies someone if they regressed.
+"""
 
 from pathlib import Path
 from typing import Any, Self, cast
@@ -48,9 +52,9 @@ from tasks.executor import ray_executor, task
 from tasks.runtime.prefect_server import is_embedded
 from tasks.settings import ClusterSettings
 
-_TASKS = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
-_NAMES = (*_TASKS, *DISTILLED)
-_CHOSEN_FOR_THE_USER = ("output_dir", "data_path", "ray_address")
+_TASK_OF_CASE = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
+_CASE_NAMES = (*_TASK_OF_CASE, *DISTILLED)
+_RESERVED_KEYS = ("output_dir", "data_path", "ray_address")
 _INSPECTOR = "fastvideo_core.evaluation.nightly.inspector:Inspector"
 
 
@@ -66,26 +70,26 @@ class NightlyConfig(Settings):
 
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
-        """Read the config, with every output below `work`, which is new, so that nothing is reused or resumed."""
+        """Read the user's config, or take the tiny cases. All output goes to the new folder `work`, to reuse none."""
         values = read_config(Path(settings.config), cls) if settings.config else {}
-        if not values.keys() & _NAMES:
+        if not values.keys() & _CASE_NAMES:
             values |= tiny_cases(join(work, "clips"))
         cluster = settings.model_dump(include=set(ClusterSettings.model_fields), exclude_none=True)
-        for name in values.keys() & _NAMES:
+        for name in values.keys() & _CASE_NAMES:
             _check_case(name, values[name])
             values[name] = cluster | values[name] | _fixed_settings(name, values[name], join(work, name))
         return cls.parse(values)
 
     @property
     def names(self) -> list[str]:
-        return [name for name in _NAMES if getattr(self, name)]
+        return [name for name in _CASE_NAMES if getattr(self, name)]
 
     @property
     def trained(self) -> dict[str, PipelineSettings]:
         return {name: stages for name in TRAINED if (stages := getattr(self, name))}
 
     def check(self, name: str) -> None:
-        """Refuse what the case's config shows to be wrong, so that no other case runs in vain."""
+        """Check a case's settings before any case runs, so that no time is spent in vain."""
         case = getattr(self, name)
         first = case.train if name in TRAINED else case
         model = open_model(first.model_path, first.cache)
@@ -101,12 +105,13 @@ class NightlyConfig(Settings):
         return any(location in dataset.input for dataset in datasets if dataset)
 
     def case(self, name: str, validation_seconds: float | None = None) -> NightlyCase:
+        """Describe a finished case for the comparison with the baseline."""
         stages = getattr(self, name)
         if name == ROLLOUT:
-            return NightlyCase(name, _flat(preprocess=stages))
+            return NightlyCase(name, _flatten(preprocess=stages))
         if name in DISTILLED:
-            return NightlyCase(name, _flat(**stages.datasets, **stages.runs, judge=stages.judge))
-        settings = _flat(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
+            return NightlyCase(name, _flatten(**stages.datasets, **stages.runs, judge=stages.judge))
+        settings = _flatten(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
         return NightlyCase(name, settings, stages.validation.min_ssim, validation_seconds)
 
 
@@ -114,9 +119,9 @@ def _check_case(name: str, case: Any) -> None:
     if not isinstance(case, dict):
         raise RequestError(f"'{name}' in the nightly's config must hold keys and values, indented below it.")
     for section in (case, *(value for value in case.values() if isinstance(value, dict))):
-        if chosen := [key for key in section if Settings.field_name(str(key)) in _CHOSEN_FOR_THE_USER]:
+        if reserved := [key for key in section if Settings.field_name(str(key)) in _RESERVED_KEYS]:
             raise RequestError(
-                f"Remove {chosen[0]} from '{name}' in the nightly's config. Every run starts from scratch in a new "
+                f"Remove {reserved[0]} from '{name}' in the nightly's config. Every run starts from scratch in a new "
                 "folder below --output-dir, on the Ray of --ray-address."
             )
 
@@ -124,7 +129,7 @@ def _check_case(name: str, case: Any) -> None:
 def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, Any]:
     """Return what a case's name decides: its folder, and its task or its objective."""
     if name == ROLLOUT:
-        return {"output_dir": join(folder, "dataset"), "preprocess_task": _TASKS[name]}
+        return {"output_dir": join(folder, "dataset"), "preprocess_task": _TASK_OF_CASE[name]}
     fixed: dict[str, Any] = {"output_dir": folder}
     train = case.get("train") or {}
     preprocess = case.get("preprocess")
@@ -132,11 +137,12 @@ def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, A
         fixed["train"] = train | {"objective": name}
     if name in TRAINED and isinstance(preprocess, dict):
         has_both_ends = name == "i2v" and preprocess.get("preprocess_task") == "flf2v"
-        fixed["preprocess"] = preprocess | {"preprocess_task": "flf2v" if has_both_ends else _TASKS[name]}
+        fixed["preprocess"] = preprocess | {"preprocess_task": "flf2v" if has_both_ends else _TASK_OF_CASE[name]}
     return fixed
 
 
-def _flat(**stages: Settings) -> dict[str, Any]:
+def _flatten(**stages: Settings) -> dict[str, Any]:
+    """Return the stages' settings as one dict, with keys such as `train.seed`."""
     dumps = {stage: settings.model_dump(mode="json", exclude={"ray_address"}) for stage, settings in stages.items()}
     return {f"{stage}.{name}": value for stage, dump in dumps.items() for name, value in dump.items()}
 
@@ -144,38 +150,43 @@ def _flat(**stages: Settings) -> dict[str, Any]:
 @flow(name="nightly")
 def nightly(settings: NightlySettings) -> NightlySummary:
     """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
-    folder, run = NightlyFolder(settings.output_dir), new_run()
+    folder = NightlyFolder(settings.output_dir)
+    run = new_run()
     work = join(settings.output_dir, folder.work(run))
     config = NightlyConfig.of(settings, work)
-    block = load_block(settings.notify) if settings.notify else None
+    block = _load_notification_block(settings.notify) if settings.notify else None
     folder.claim()
 
-    cases, cause, doing = list[NightlyCase](), None, "nightly"
+    cause = None
+    current_case = "nightly"  # the case to blame for a crash
     try:
         with ray_executor(settings) as executor:
             executor.cluster.start()
             clips = join(work, "clips")
             if config.reads(clips):
                 executor.step("generate clips", lambda: write_tiny_clips(clips))
-            for doing in config.names:
-                config.check(doing)
-            for doing in config.names:
-                cases.append(_run_case(doing, config))
-            doing = "nightly"
-            given = settings.output_dir, config.tolerances, settings.gate_throughput
-            with executor.pool(WorkerSpec[Any](_INSPECTOR, lambda _: given, [work])) as pool:
+            for current_case in config.names:
+                config.check(current_case)
+            cases = []
+            for current_case in config.names:
+                cases.append(_run_case(current_case, config))
+            current_case = "nightly"
+            arguments = settings.output_dir, config.tolerances, settings.gate_throughput
+            with executor.pool(WorkerSpec[Any](_INSPECTOR, lambda _: arguments, [work])) as pool:
                 (result,) = pool.map(
                     lambda worker, job: worker.judge(run, job), [cases], label="compare", name=lambda _: "compare"
                 )
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
-        result, cause = crashed_run_result(run, doing, describe_error(error)), error
+        result = crashed_run_result(run, current_case, describe_error(error))
+        cause = error
 
     result, summary = _record_run(folder, result, settings)
     if message := failure_message(result, settings.output_dir, settings.config):
         if block:
-            unsent = notify(block, f"fvflow nightly: {result.status}", message)
-            summary = summary.model_copy(update={"warnings": [*summary.warnings, *unsent]})
-        raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
+            warnings = notify(block, f"fvflow nightly: {result.status}", message)
+            summary = summary.model_copy(update={"warnings": [*summary.warnings, *warnings]})
+        error_class = RequestError if isinstance(cause, RequestError) else WorkError
+        raise error_class(message, summary) from cause
     return cast(NightlySummary, summary)
 
 
@@ -183,7 +194,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
 def _record_run(
     folder: NightlyFolder, result: NightlyResult, settings: NightlySettings
 ) -> tuple[NightlyResult, NightlySummary]:
-    """Return the result as it was entered, and the run's summary."""
+    """Add the result to the history, prune old runs and write the report. Return the stored result and a summary."""
     result = add_to_history(folder, result, accept=settings.accept)
     summary = NightlySummary.of(result, folder.storage.root)
     try:
@@ -195,6 +206,8 @@ def _record_run(
 
 
 def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
+    """Run a case's stages as subflows."""
+
     def run(stage: Any, settings: Any) -> None:
         stage.with_options(flow_run_name=f"{name} {stage.name}")(settings)
 
@@ -205,19 +218,20 @@ def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
         try:
             run(distill, getattr(config, name))
         except WorkError as error:
-            if "judge" not in error.summary:  # a failed gate becomes a check among the others
+            if "judge" not in error.summary:  # a failed judgement is reported later, along with all other checks
                 raise
         return config.case(name)
-    stages, seconds = config.trained[name], dict[str, float]()
+    stages = config.trained[name]
+    seconds: dict[str, float] = {}
     run(preprocess, stages.preprocess)
     run(train, stages.train)
-    with timed(seconds, "validation"):  # the gate becomes one check among the others, which are all made
+    with timed(seconds, "validation"):  # without the gate: the SSIM is checked later, along with all else
         run(validate, stages.validation.model_copy(update={"min_ssim": None}))
     return config.case(name, seconds["validation"])
 
 
-def load_block(slug: str) -> quote:
-    """Before the work, so that a wrong name is not found on the one night that it matters."""
+def _load_notification_block(slug: str) -> quote:
+    """Load a notification block. This comes first, so that a wrong name is found before the night of a failure."""
     if is_embedded():
         raise RequestError("--notify needs the Prefect server that holds the block. Set PREFECT_API_URL.")
     try:
@@ -233,7 +247,7 @@ def load_block(slug: str) -> quote:
 
 @task(name="notify")
 def notify(block: Any, subject: str, body: str) -> list[str]:
-    """Returns warnings. They name only the error's type, since its text may hold the secret address."""
+    """Send a notification, and return any warnings. They name only the error's type: its text may hold a secret URL."""
     try:
         with block.raise_on_failure():
             block.notify(body, subject)

@@ -1,4 +1,4 @@
-"""curate -> preprocess -> train -> validate -> compare; and how any flow of stages runs them."""
+"""The flow of `fvflow run` (curate, preprocess, train, validate, compare), and the loop that runs a flow's stages."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -51,20 +51,21 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
     """
     summary = StagedSummary(output_dir=settings.output_dir, stages={}, top_level=("validate",))
     key = stages_key(settings)
-    seen = ListingRecord(settings.output_dir)
+    listings = ListingRecord(settings.output_dir)
     for name, stage in settings.stages_in_order.items():
         try:
-            with seen.recording() if name in _SAMPLING_STAGES else nullcontext():
+            with listings.recording() if name in _SAMPLING_STAGES else nullcontext():
                 result = _FLOW_OF_STAGE[name].with_options(flow_run_name=name)(stage).summary
             summary.stages[name] = result
             if isinstance(result, CurationSummary):
                 result.check_any_kept()
         except FvflowError as error:
+            summary.failed_stage = name
             if error.result:
                 summary.stages[name] = error.result
                 if failure_at_top_level:
                     summary.top_level += (name,)
             error.result = summary
             raise
-    record_stages(settings, key, seen, summary)
+    record_stages(settings, key, listings, summary)
     return summary

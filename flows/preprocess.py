@@ -1,4 +1,4 @@
-"""download -> filter -> for each shard: encode -> rollout -> flush -> commit."""
+"""The flows of `fvflow preprocess` and `fvflow rerun`, which encode an input into the shards of a dataset."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,12 @@ def rerun(settings: RerunSettings) -> BuildSummary:
     return _build(settings.merge_with_stored(), settings.shard)
 
 
-def _build(settings: PreprocessSettings, only: Sequence[str]) -> BuildSummary:
+def _build(settings: PreprocessSettings, named_shards: Sequence[str]) -> BuildSummary:
     with ray_executor(settings) as executor:
         return preprocess_dataset(
             settings,
             executor,
-            only=only,
+            only=named_shards,
             may_be_unchanged=not is_embedded(),  # a command checks before it starts its own Prefect
             previews=settings.previews if watched_runs() else 0,
             show=show_panel,

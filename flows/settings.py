@@ -1,4 +1,7 @@
-"""The parameters of each flow."""
+"""The parameters of each flow: the library's settings together with those of the cluster.
+
+`StagedSettings` is the base of a config that has a section for each stage, such as that of `fvflow run`.
+"""
 
 import copy
 import os
@@ -22,7 +25,6 @@ from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import (
     ClusterSettings,
     RaySettings,
-    ShardSettings,
     allow_single_values,
     fields_of,
     fold_form,
@@ -31,9 +33,9 @@ from tasks.settings import (
 
 
 class StagedSettings(ClusterSettings, ModelSettings):
-    """Settings whose top level reaches each stage."""
+    """A config with a section for each stage of a flow. Every section inherits the keys at the top level."""
 
-    stages: ClassVar[Mapping[str, type[Settings]]]  # by section
+    stages: ClassVar[Mapping[str, type[Settings]]]  # the settings class of each section
 
     output_dir: Location
 
@@ -49,7 +51,7 @@ class StagedSettings(ClusterSettings, ModelSettings):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Ask only once for what the stages inherit, and fill in no default that would override it."""
+        """Shape the form in Prefect's UI: ask once for what stages inherit, and add no default that overrides it."""
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         for name in cls.stages:
             field = schema["properties"][name]
@@ -61,64 +63,70 @@ class StagedSettings(ClusterSettings, ModelSettings):
             stage["required"] = [key for key in stage["required"] if key not in hidden | cls.chained_keys(name)]
             main = [key for key in ("input", *cls.shown_keys(name)) if key in fields]
             main = [key for key in main if key != "validation_dataset_file" or name == "preprocess"]
-            own = {key: value for key, value in field.items() if key != "$ref"} | {"title": name}
+            attributes = {key: value for key, value in field.items() if key != "$ref"} | {"title": name}
             form = allow_single_values(fold_form(stage, main, hidden))
             if "anyOf" in field:
                 choices = [{"type": "null", "title": "No"}, form | {"title": "Yes"}]
-                choices += [{"type": "boolean", "title": "With defaults"}] if name == "compare" else []
-                schema["properties"][name] = own | {"anyOf": choices}
+                if name == "compare":
+                    choices.append({"type": "boolean", "title": "With defaults"})
+                schema["properties"][name] = attributes | {"anyOf": choices}
             else:
-                schema["properties"][name] = form | own
+                schema["properties"][name] = form | attributes
         schema["required"] = ["model_path", "output_dir"]
         schema.update(fold_form(schema, cls.main_flags))
         return schema
 
     @classmethod
     def chained_keys(cls, section: str) -> set[str]:
-        """Name the keys that a section may get from another."""
-        return {"objective", "block_frames"} | ({"input"} if section == "preprocess" else set())
+        """Name the keys that a section may get from another section, and that the form therefore must not require."""
+        return {"objective", "block_frames", "input"} if section == "preprocess" else {"objective", "block_frames"}
 
     @classmethod
     def shown_keys(cls, section: str) -> tuple[str, ...]:
+        """Name the keys of a section that the form shows without unfolding."""
         return cls.stages[section].main_flags
 
 
 class Sections:
-    """The values of a config, while its sections are filled in."""
+    """The raw values of a staged config, while the inherited and derived keys of its sections are filled in."""
 
-    def __init__(self, kind: type[StagedSettings], given: Mapping[Any, Any]) -> None:
-        self._kind = kind
-        self.top = {kind.field_name(str(key)): value for key, value in unfold_form(given).items()}
+    def __init__(self, settings_class: type[StagedSettings], values: Mapping[Any, Any]) -> None:
+        self._class = settings_class
+        self.top = {settings_class.field_name(str(key)): value for key, value in unfold_form(values).items()}
 
     def require(self, *names: str) -> None:
-        self._kind.check_keys(self.top)
-        if absent := [name for name in names if not self.top.get(name)]:
-            raise ValueError(f"the config needs {' and '.join(absent)}")
+        self._class.check_keys(self.top)
+        if missing := [name for name in names if not self.top.get(name)]:
+            raise ValueError(f"the config needs {' and '.join(missing)}")
 
     def folder(self, name: str) -> str:
         return join(absolute(str(self.top["output_dir"])), name)
 
-    def own(self, name: str) -> dict[str, Any]:
-        """Return what a section says itself."""
-        own = self.top.get(name) or {}
-        own = own.model_dump() if isinstance(own, Settings) else own
-        if not isinstance(own, dict):
+    def explicit(self, name: str) -> dict[str, Any]:
+        """Return the keys that the user wrote in a section."""
+        section = self.top.get(name) or {}
+        section = section.model_dump() if isinstance(section, Settings) else section
+        if not isinstance(section, dict):
             raise ValueError(f"'{name}' must hold keys and values, indented below it")
-        if own.get("ray_address", self.top.get("ray_address")) != self.top.get("ray_address"):
+        if section.get("ray_address", self.top.get("ray_address")) != self.top.get("ray_address"):
             raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
-        return {self._kind.stages[name].field_name(str(key)): value for key, value in unfold_form(own).items()}
+        return {self._class.stages[name].field_name(str(key)): value for key, value in unfold_form(section).items()}
 
     def fill(self, name: str, /, **chained: Any) -> str:
-        """Lay a section's own values over the `chained` ones and the top level's, and return its output folder."""
-        inherited = {key: value for key, value in self.top.items() if key in self._kind.stages[name].model_fields}
-        self.top[name] = inherited | chained | self.own(name)
+        """Complete a section, and return its output folder. Its own keys override `chained`, then the top level's."""
+        inherited = {key: value for key, value in self.top.items() if key in self._class.stages[name].model_fields}
+        self.top[name] = inherited | chained | self.explicit(name)
         return absolute(str(self.top[name]["output_dir"]))
 
 
-class PreprocessSettings(ShardSettings, DatasetSettings):
+class PreprocessSettings(ClusterSettings, DatasetSettings):
     """A dataset's settings, and the cluster that builds it."""
 
+    heading = "Cluster"
     main_flags = ("preprocess_task", "max_height", "max_width", "num_frames", "train_fps", "validation_dataset_file")
+
+    previews: NonNegativeInt = 4
+    """How many new rows are decoded into previews for the run's page on a Prefect server."""
 
 
 class CurateSettings(ClusterSettings, CurationSettings):
@@ -167,9 +175,10 @@ class RerunSettings(ClusterSettings):
     main_flags = ("shard",)
 
     output_dir: Location
-    """The dataset."""
+    """The folder or URL of the dataset."""
     shard: Annotated[list[Name], ONE_VALUE_PER_FLAG] = Field(default_factory=list)
-    """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: redo all known to be."""
+    """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: redo all known bad ones.
+    """
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
     cache_dir: Location | None = None
@@ -188,7 +197,7 @@ class VerifySettings(RaySettings):
     """Which dataset to check, and how many actors do it."""
 
     output_dir: Location
-    """The dataset."""
+    """The folder or URL of the dataset."""
     workers: PositiveInt | None = None
     """How many actors check shards, up to 16 at a time each. They take no GPU. Default: one for each node."""
 
@@ -213,13 +222,14 @@ _STAGES: dict[str, type[Settings]] = {
 
 
 class PipelineSettings(StagedSettings):
-    """The settings of all stages. The top level reaches each, and each one's input is the last one's output."""
+    """The settings of all stages. Each stage inherits the top level, and reads the output of the stage before it."""
 
-    stages, main_flags = _STAGES, tuple(_STAGES)
+    stages = _STAGES
+    main_flags = tuple(_STAGES)
     aliases: ClassVar[Mapping[str, str]] = {"validate": "validation"}
 
     output_dir: Location
-    """Receives any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
+    """The folder for any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
     curate: CurateSettings | None = None
     """The settings of `fvflow curate`, for raw footage. Only its input is required."""
     preprocess: PreprocessSettings
@@ -233,15 +243,19 @@ class PipelineSettings(StagedSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _chain_stages(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        top = (sections := Sections(cls, given)).top
+    def _chain_stages(cls, values: Any) -> Any:
+        """Fill in each section's output folder, and its input from the stage before it."""
+        if not isinstance(values, dict):
+            return values
+        sections = Sections(cls, values)
+        top = sections.top
         for name in ("train", "validation"):
             if top.get(name) is False:
                 raise ValueError(f"a run always has its {name} stage. Remove `{name}: false`, or use single commands")
         sections.require("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
-        table = top.get("curate") and join(sections.fill("curate", output_dir=sections.folder("curation")), "clips.csv")
+        table = None
+        if top.get("curate"):
+            table = join(sections.fill("curate", output_dir=sections.folder("curation")), "clips.csv")
         dataset = sections.fill("preprocess", output_dir=sections.folder("dataset"))
         if table and not top["preprocess"].get("input"):
             top["preprocess"]["input"] = table
@@ -252,7 +266,8 @@ class PipelineSettings(StagedSettings):
         run = sections.fill("train", output_dir=sections.folder("train"), data_path=dataset, **from_rollouts)
         export = join(run, "export")
         shared_store = {}
-        if (wanted := top.get("compare")) or wanted == {}:
+        wanted = top.get("compare")
+        if wanted or wanted == {}:
             top["compare"] = {} if wanted is True else wanted
             comparison = sections.fill("compare", output_dir=sections.folder("comparison"), run=run, model_path=None)
             shared_store["video_store"] = top["compare"].get("video_store") or join(comparison, COMPARISON_STORE)
@@ -263,7 +278,7 @@ class PipelineSettings(StagedSettings):
         return top
 
     @model_validator(mode="after")
-    def _trains(self) -> Self:
+    def _check_stages_connect(self) -> Self:
         if self.curate and join(self.curate.output_dir, "clips.csv") not in self.preprocess.input:
             raise ValueError("preprocess has an input of its own, and would not read what curate keeps. Remove one")
         if self.train.dry_run:
@@ -271,9 +286,10 @@ class PipelineSettings(StagedSettings):
         return self
 
     def as_trial(self, samples: int) -> "PipelineSettings":
-        """Return the settings that take so many samples through every stage. Only their rows are kept for later."""
+        """Return the settings of a trial on a few samples. The full run reuses its rows, and nothing else."""
         root = join(self.output_dir, TRIAL)
-        run, held_out = join(root, "train"), min(self.train.held_out_samples, samples // 4)
+        run = join(root, "train")
+        held_out = min(self.train.held_out_samples, samples // 4)
         changes: dict[str, dict[str, Any]] = {
             "preprocess": {"max_samples": samples},
             "train": {"output_dir": run, "max_train_epochs": 1.0, "held_out_samples": held_out, "on_change": "restart"},
@@ -281,7 +297,7 @@ class PipelineSettings(StagedSettings):
             "compare": {"output_dir": join(root, "comparison"), "run": run, "steps": (), "strengths": (1.0,)},
         }
         changes["validation"] |= {"max_samples": 1, "min_ssim": None, "video_store": None}
-        stages = {name: own.model_copy(update=changes[name]) for name in changes if (own := getattr(self, name))}
+        stages = {name: stage.model_copy(update=changes[name]) for name, stage in self if name in changes and stage}
         return self.model_copy(update=stages | {"output_dir": root})
 
     @property
@@ -301,10 +317,10 @@ class PipelineSettings(StagedSettings):
 
     @property
     def effective_validation(self) -> ValidateSettings:
-        """The last stage's settings. Unless they say otherwise, it compares this pipeline's export with its base."""
+        """The validation's settings. By default, this pipeline's export is compared with its base model."""
         stage = self.validation
-        is_open = stage.compare_with_base is None and stage.model_path == join(self.train.output_dir, "export")
-        return stage.model_copy(update={"compare_with_base": True}) if is_open else stage
+        uses_default = stage.compare_with_base is None and stage.model_path == join(self.train.output_dir, "export")
+        return stage.model_copy(update={"compare_with_base": True}) if uses_default else stage
 
 
 class NightlySettings(ClusterSettings):
@@ -314,7 +330,7 @@ class NightlySettings(ClusterSettings):
     main_flags = ("accept", "config")
 
     output_dir: Location
-    """Holds the baselines, the history, report.html and the newest runs: new, empty, or written by the nightly."""
+    """The folder for the baselines, the history, report.html and the newest runs. It must hold no other files."""
     accept: bool = False
     """Store this run as the baseline for this device, precision and attention backend."""
     config: Location | None = None
@@ -340,6 +356,6 @@ class ServeSettings(Settings):
     deployments: Location | None = None
     """Your own prefect.yaml, which is deployed at every start. Default: ours, keeping what you changed in the UI."""
     limit: PositiveInt = 1
-    """How many runs go on at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
+    """How many flow runs execute at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
     nightly: bool | None = None
     """Turn the nightly's schedule on, or off with --no-nightly. Default: as you left it, and off at first."""

@@ -1,4 +1,4 @@
-"""download -> train."""
+"""The flow of `fvflow train`: it checks the settings, and then runs the training under torchrun."""
 
 import logging
 
@@ -26,16 +26,18 @@ def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
     with ray_executor(settings) as executor:
         model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
         executor.step("check training", lambda: check_request(settings, model))
-        pinned = TrainSettings.extract_from(settings.model_copy(update={"model_path": model.name}))
+        # The model's name has the resolved revision, so that every rank and every retry loads the same weights.
+        resolved = TrainSettings.extract_from(settings.model_copy(update={"model_path": model.name}))
         if settings.dry_run:
             from fastvideo_core.training.forecast import forecast_training  # it imports torch
 
-            return executor.step("forecast training", lambda: forecast_training(pinned))
-        summaries = [_trained(each, executor.cluster, settings.retries) for each in split_into_runs(pinned, model)]
-    return combine_runs(pinned, summaries)
+            return executor.step("forecast training", lambda: forecast_training(resolved))
+        summaries = [_launch_run(run, executor.cluster, settings.retries) for run in split_into_runs(resolved, model)]
+    return combine_runs(resolved, summaries)
 
 
-def _trained(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSummary:
+def _launch_run(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSummary:
+    """Launch one run. If it runs out of GPU memory, resume it with a smaller memory plan, while there is one."""
     with report_checkpoint_on_signal(settings):
         while True:
             try:

@@ -1,7 +1,8 @@
-"""The results of commands that have nothing to do, found without Prefect, Ray or torch.
+"""Answers a command that has nothing left to do, without starting Prefect or Ray or importing torch.
 
-A dataset and a table of clips know by themselves whether they are up to date. The stages after them would have to
-start their workers to find out, so `run` and `distill` record their results with the listings that those rest on.
+A dataset and a table of clips know by themselves whether they are up to date. The later stages would have to start
+their workers to find out. So `run` and `distill` record those stages' results, together with listings of the files that
+they depend on, and return the record for as long as the listings and the settings are unchanged.
 """
 
 from collections import deque
@@ -25,11 +26,11 @@ from fastvideo_core.version import package_version
 from flows.settings import StagedSettings
 from tasks.ui.terminal import plain_lines
 
-_RECORD = ".fvflow-result.json"
+_RESULT_FILE = ".fvflow-result.json"
 
 
 class RecordedSummary(Summary):
-    """What a stage would say if it ran again."""
+    """The stored summary of a stage, as the stage would report it if it ran again."""
 
     fields: dict[str, Any]
     lines: list[str]
@@ -69,7 +70,7 @@ def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
 
 def _unchanged_stages(settings: StagedSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
-    recorded = storage.size(_RECORD) and last_result.load_result(storage, _RECORD, stages_key(settings))
+    recorded = storage.size(_RESULT_FILE) and last_result.load_result(storage, _RESULT_FILE, stages_key(settings))
     if not recorded:
         return None
     stages = {}
@@ -82,7 +83,7 @@ def _unchanged_stages(settings: StagedSettings) -> Summary | None:
 
 
 def stages_key(settings: StagedSettings) -> str:
-    """Key the settings, and each model and LoRA that the flow does not make itself."""
+    """Return a content key of the settings, and of each model and LoRA that the flow does not make itself."""
     models = [open_model(path, settings.cache) for path in settings.input_models]
     weights = [[model.name, model.weights_key()] for model in models]
     first_run = next(stage for stage in settings.stages_in_order.values() if isinstance(stage, TrainSettings))
@@ -90,23 +91,23 @@ def stages_key(settings: StagedSettings) -> str:
     return key_of("stages", package_version(), settings.model_dump(mode="json"), weights, loras)
 
 
-def record_stages(settings: StagedSettings, key: str, seen: ListingRecord, summary: StagedSummary) -> None:
-    """Record the results from training on. `seen` has the files that the stages after training have read."""
+def record_stages(settings: StagedSettings, key: str, listings: ListingRecord, summary: StagedSummary) -> None:
+    """Record the results of training and later stages. `listings` has the files that the stages after training read."""
     recorded = {}
     for name, stage in settings.stages_in_order.items():
         if isinstance(stage, CurationSettings | DatasetSettings):
             continue
         datasets = dict(stage.datasets) if isinstance(stage, TrainSettings) else {}
-        with seen.recording():
+        with listings.recording():
             for folder in (*datasets, dict(stage)["output_dir"]):
-                deque(tree(folder), maxlen=0)
-        repeat = _of_a_repeat(summary.stages[name])
+                deque(tree(folder), maxlen=0)  # listing the folder adds it to the record
+        repeat = _repeat_summary(summary.stages[name])
         recorded[name] = {"fields": repeat.as_dict(), "lines": list(plain_lines(repeat.describe()))}
-    last_result.save_result(Storage(settings.output_dir), _RECORD, key, seen, recorded)
+    last_result.save_result(Storage(settings.output_dir), _RESULT_FILE, key, listings, recorded)
 
 
-def _of_a_repeat(summary: Summary) -> Summary:
-    """A repeat of a stage trains no step and generates no video."""
+def _repeat_summary(summary: Summary) -> Summary:
+    """Return the summary that the stage would give if it ran again, training no step and generating no video."""
     fields = dict(summary)
     if "resumed_from" in fields:
         return summary.model_copy(update={"resumed_from": fields["steps"]})

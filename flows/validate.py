@@ -1,4 +1,4 @@
-"""download -> for each prompt: generate and score -> gate."""
+"""The flow of `fvflow validate`: it generates and scores a video for each prompt, and fails if the SSIM is too low."""
 
 from fastvideo_core.evaluation.validation import validate_model
 from fastvideo_core.sampling.results import ValidationSummary

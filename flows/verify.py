@@ -1,4 +1,4 @@
-"""for each few shards: fetch and check -> mark the damaged ones."""
+"""The flow that checks a dataset's shards on Ray actors, and marks the damaged ones for `fvflow rerun`."""
 
 from fastvideo_core.dataset.verify import Verification, verify_dataset
 from flows.flow import flow

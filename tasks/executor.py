@@ -1,4 +1,4 @@
-"""The executor of flows: workers are Ray actors, and each step and job is a Prefect task run."""
+"""The executor that flows use: workers are Ray actors, and each step and job is a Prefect task run."""
 
 import functools
 from collections import deque
@@ -15,15 +15,14 @@ from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec, can_retry
-from fastvideo_core.process.meter import Meter
 from tasks.runtime.cluster import Cluster, ray_cluster
 from tasks.runtime.pool import ActorPool
 from tasks.settings import ClusterSettings, RaySettings
-from tasks.ui.progress import Bar
+from tasks.ui.progress import show_progress
 
 
 def task(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., Any]]:
-    """Storage decides what is finished, so Prefect neither caches nor stores results."""
+    """Make a Prefect task that neither caches nor stores its result, since the storage decides what is finished."""
     shared: dict[str, Any] = {
         "task_run_name": name,
         "cache_policy": NO_CACHE,
@@ -36,28 +35,22 @@ def task(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., 
 class RayExecutor(Executor):
     """Runs a stage within a flow. Ray is started or joined only when the stage has a job for a worker."""
 
-    def __init__(self, cluster: Cluster, resources: ClusterSettings) -> None:
+    def __init__(self, cluster: Cluster, settings: RaySettings) -> None:
         self.cluster = cluster
-        self._resources = resources
+        self._settings = settings  # only some flows' settings have `workers` and `gpus_per_worker`
 
     def step(self, kind: str, function: Callable[[], Result], name: str | None = None) -> Result:
         result: Result = _prefect_task(kind, 0)(name or kind, lambda attempt: function()).unquote()
         return result
 
-    @contextmanager
-    def progress(
-        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
-    ) -> Iterator[Meter]:
-        with Bar(label, total, under_way) as bar:
-            yield bar.meter
+    progress = staticmethod(show_progress)
 
     def start(self, spec: WorkerSpec[Worker], jobs: int) -> ActorPool[Worker]:
-        workers = self._resources.workers
+        workers = getattr(self._settings, "workers", None)
         if not workers and spec.cpus_each:
             workers = max(1, self.cluster.cpus() // spec.cpus_each)
-        gpus = self._resources.gpus_per_worker if spec.uses_gpu else 0
-        resources = ClusterSettings(workers=workers, gpus_per_worker=gpus)
-        return ActorPool(self.cluster, resources, spec, jobs)
+        gpus = getattr(self._settings, "gpus_per_worker", None) if spec.uses_gpu else 0
+        return ActorPool(self.cluster, ClusterSettings(workers=workers, gpus_per_worker=gpus), spec, jobs)
 
     def outcomes(
         self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int
@@ -74,20 +67,17 @@ class RayExecutor(Executor):
 
 @contextmanager
 def ray_executor(settings: RaySettings) -> Iterator[RayExecutor]:
-    """A flow within another shares the outer one's cluster."""
-    resources = ClusterSettings(
-        workers=getattr(settings, "workers", None), gpus_per_worker=getattr(settings, "gpus_per_worker", None)
-    )
+    """Open an executor on the Ray that `settings` name. A flow within another shares the outer flow's cluster."""
     with ray_cluster(settings) as cluster:
-        yield RayExecutor(cluster, resources)
+        yield RayExecutor(cluster, settings)
 
 
 def submit_in_window(
     submit: Callable[[Job], PrefectFuture[Any]], jobs: Iterable[Job], window: int
 ) -> Iterator[tuple[Job, Any]]:
-    """Yield each job with its task's result or exception, as they end. Thousands of pending tasks would stall Prefect.
+    """Run at most `window` jobs at once, and yield each with its task's result or exception as it ends.
 
-    The caller may change a deque of jobs on the way.
+    Thousands of pending tasks would stall Prefect. If `jobs` is a deque, the caller may change it on the way.
     """
     waiting = jobs if isinstance(jobs, deque) else deque(jobs)
     running: dict[Any, tuple[Job, Any]] = {}

@@ -1,12 +1,13 @@
 """The settings of Ray and its actors, which the flows add to the library's, and their form in Prefect's UI.
 
-A form shows the few common fields, and folds the others away under `more`.
+Prefect builds the form from a JSON schema. The functions here reshape that schema, so that the form shows the few
+common fields and folds the others away under `more`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, GetJsonSchemaHandler, PositiveInt, field_validator, model_validator
 
 from fastvideo_core.config.settings import Name, Settings
 from fastvideo_core.files import limits
@@ -14,8 +15,8 @@ from fastvideo_core.files import limits
 Schema = dict[str, Any]
 
 _MORE = "more"
-_FEWEST_TO_FOLD = 4
-_ABOUT = ("title", "description", "default", "position")
+_MIN_FIELDS_TO_FOLD = 4
+_ANNOTATION_KEYS = ("title", "description", "default", "position")
 
 
 class RaySettings(Settings):
@@ -35,8 +36,8 @@ class RaySettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_a_form(cls, given: Any) -> Any:
-        return unfold_form(given) if isinstance(given, Mapping) else given
+    def _unfold(cls, submitted: Any) -> Any:
+        return unfold_form(submitted) if isinstance(submitted, Mapping) else submitted
 
 
 class ClusterSettings(RaySettings):
@@ -51,19 +52,10 @@ class ClusterSettings(RaySettings):
 
     @field_validator("gpus_per_worker")
     @classmethod
-    def _not_a_sliver(cls, share: float | None) -> float | None:
+    def _check_gpu_share(cls, share: float | None) -> float | None:
         if share and share < limits.MIN_GPU_SHARE:
             raise ValueError(f"it must be 0, or at least {limits.MIN_GPU_SHARE}")
         return share
-
-
-class ShardSettings(ClusterSettings):
-    """What the flow that builds shards shows of them."""
-
-    heading = "Cluster"
-
-    previews: NonNegativeInt = 4
-    """How many new rows are decoded again for the run's page on a Prefect server."""
 
 
 def fields_of(schema: Schema) -> dict[str, Schema]:
@@ -73,49 +65,54 @@ def fields_of(schema: Schema) -> dict[str, Schema]:
 
 
 def fold_form(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) -> Schema:
-    """Show the required fields and `main`. Every field stays valid as a key of its own, which the UI does not show."""
+    """Return a schema whose form shows the required fields and `main`, omits `hidden`, and folds the rest away.
+
+    Every field stays valid as a top-level key, through `patternProperties`, which the UI does not show.
+    """
     fields = fields_of(schema)
     shown = [name for name in dict.fromkeys([*schema.get("required", ()), *main]) if name not in hidden]
     rest = [name for name in fields if name not in shown and name not in hidden]
-    if len(rest) < _FEWEST_TO_FOLD:
-        shown, rest = shown + rest, []
+    if len(rest) < _MIN_FIELDS_TO_FOLD:
+        shown = shown + rest
+        rest = []
     properties = {name: fields[name] for name in shown}
     if rest:
-        others = {"type": "object", "properties": _in_order({name: fields[name] for name in rest})}
+        others = {"type": "object", "properties": _with_positions({name: fields[name] for name in rest})}
         choices = [{"type": "null", "title": "Defaults"}, others | {"title": "Show", "additionalProperties": False}]
-        about = {"title": "More settings", "description": f"{len(rest)} others, which most runs leave alone."}
-        properties[_MORE] = about | {"anyOf": choices, "default": None}
+        annotations = {"title": "More settings", "description": f"{len(rest)} others, which most runs leave alone."}
+        properties[_MORE] = annotations | {"anyOf": choices, "default": None}
     unlisted = {f"^{name}$": field for name, field in fields.items() if name not in shown}
     names = {}
     if not schema.get("additionalProperties"):
         names["propertyNames"] = {"enum": [*fields, _MORE]}  # so that a wrong key is answered with the right ones
-    return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
+    return schema | names | {"properties": _with_positions(properties), "patternProperties": unlisted}
 
 
 def allow_single_values(schema: Schema) -> Schema:
     """Let a folded schema take one value where it asks for a list, as a config file may."""
 
-    def widened(field: Schema, single: Schema) -> Schema:
-        about = {key: field[key] for key in _ABOUT if key in field}
-        choices = field.get("anyOf") or [{key: field[key] for key in field if key not in about}]
-        is_list = any(each.get("type") == "array" for each in choices)
-        return about | {"anyOf": [*choices, single]} if is_list else field
+    def widen(field: Schema, single: Schema) -> Schema:
+        annotations = {key: field[key] for key in _ANNOTATION_KEYS if key in field}
+        choices = field.get("anyOf") or [{key: field[key] for key in field if key not in annotations}]
+        is_list = any(choice.get("type") == "array" for choice in choices)
+        return annotations | {"anyOf": [*choices, single]} if is_list else field
 
     kinds = {"properties": "string", "patternProperties": ["string", "number", "boolean"]}  # the UI shows only one type
     return schema | {
-        place: {name: widened(field, {"type": kind}) for name, field in schema[place].items()}
+        place: {name: widen(field, {"type": kind}) for name, field in schema[place].items()}
         for place, kind in kinds.items()
     }
 
 
-def unfold_form(given: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Return what a form has sent as plain keys and values."""
-    values = dict(given)
-    if isinstance(more := values.get(_MORE), Mapping | None):
+def unfold_form(submitted: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the values that a form has sent, with those under `more` moved to the top level."""
+    values = dict(submitted)
+    more = values.get(_MORE)
+    if isinstance(more, Mapping | None):
         values.pop(_MORE, None)
         values |= more or {}
     return values
 
 
-def _in_order(fields: Mapping[str, Schema]) -> dict[str, Schema]:
-    return {name: field | {"position": at} for at, (name, field) in enumerate(fields.items())}
+def _with_positions(fields: Mapping[str, Schema]) -> dict[str, Schema]:
+    return {name: field | {"position": position} for position, (name, field) in enumerate(fields.items())}

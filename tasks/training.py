@@ -1,4 +1,4 @@
-"""The train task: it starts the torchruns and follows them."""
+"""The Prefect task that trains: it starts torchrun, and turns the ranks' output into progress, a log and errors."""
 
 import logging
 import time
@@ -30,27 +30,27 @@ _LOG_BYTES = 8 << 20
 _SIGNALS = (KeyboardInterrupt, TerminationSignal)
 
 
-def _crashed(_task: Any, _run: Any, state: Any) -> bool:
+def _has_crashed(_task: Any, _run: Any, state: Any) -> bool:
     return isinstance(state.data, CrashError)
 
 
-@task(name="train", retry_condition_fn=_crashed, retry_delay_seconds=[1, 10, 60])
+@task(name="train", retry_condition_fn=_has_crashed, retry_delay_seconds=[1, 10, 60])
 def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     """Run the ranks to their end. A retry resumes from the newest checkpoint, as running the command again would."""
     folder = RunFolder(settings.output_dir)
     folder.check_available()
     statuses: list[int | None] = [None]
     with (
-        _Follower(folder, None if settings.max_train_epochs else settings.max_train_steps) as follower,
-        ExitStack() as afterwards,
+        _RankMonitor(folder, None if settings.max_train_epochs else settings.max_train_steps) as monitor,
+        ExitStack() as cleanup,
     ):
-        afterwards.push(lambda _, error, __: follower.wait_for_ranks(error))
+        cleanup.push(lambda _, error, __: monitor.wait_for_ranks(error))
         with start_torchruns(settings, cluster) as poll:
-            if not is_on_cluster(settings, cluster):  # what the ranks say as they stop. A node's actor is gone by then
-                afterwards.callback(follower.follow, poll)
+            if not is_on_cluster(settings, cluster):  # read the ranks' last output. On a cluster, its actor is gone
+                cleanup.callback(monitor.follow, poll)
             try:
                 while None in statuses and not any(statuses):
-                    statuses = follower.follow(poll)
+                    statuses = monitor.follow(poll)
             except _SIGNALS:
                 ignore_repeats()
                 log.warning("Stopping. Training first ends its step and saves; a second signal ends it at once.")
@@ -58,14 +58,14 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
                     cluster.disconnect()
                 raise
     if any(statuses):
-        raise follower.error()
-    follower.loss.show()
+        raise monitor.error()
+    monitor.loss.show()
     return TrainSummary.model_validate(folder.read_json(SUMMARY))
 
 
 @contextmanager
 def report_checkpoint_on_signal(settings: TrainSettings) -> Iterator[None]:
-    """On a signal, say what the run's folder holds."""
+    """If a signal interrupts the block, add to the message which checkpoint the run's folder holds."""
     folder = RunFolder(settings.output_dir)
     try:
         yield
@@ -76,22 +76,25 @@ def report_checkpoint_on_signal(settings: TrainSettings) -> Iterator[None]:
         raise
 
 
-class _Follower:
-    """Turns the ranks' output into progress, notices, the end of train.log and an error."""
+class _RankMonitor:
+    """Reads the ranks' output, and turns it into progress, warnings, train.log and the error that ended them."""
 
     def __init__(self, folder: RunFolder, steps: int | None) -> None:
-        self._folder, self._bar, self._done = folder, Bar("train", steps), 0
+        self._folder = folder
+        self._bar = Bar("train", steps)
+        self._last_step = 0
         self.loss = LossCurve(folder)
-        self._endings: dict[Kind, RankMessage] = {}
-        self._causes: list[str] = []  # the first is the one: a crash stalls the other ranks, and a stall crashes them
+        self._final_messages: dict[Kind, RankMessage] = {}
+        self._causes: list[str] = []  # only the first counts: a crash stalls the other ranks, and vice versa
         self._is_signalled = False
-        self._log, self._saved = deque[bytes](maxlen=_LOG_BYTES // 100), 0.0
+        self._log = deque[bytes](maxlen=_LOG_BYTES // 100)
+        self._saved_at = 0.0
         self._log_name = folder.log_name()
         with suppress(FileNotFoundError):
             self._log += folder.storage.read(self._log_name).splitlines(keepends=True)
         self._log.append(LOG_MARK + b"starting the ranks\n")
 
-    def __enter__(self) -> "_Follower":
+    def __enter__(self) -> "_RankMonitor":
         self._save()
         self._bar.__enter__()
         return self
@@ -102,11 +105,8 @@ class _Follower:
 
     def follow(self, poll: Poll) -> list[int | None]:
         """Read the torchruns' new output, and return each one's exit status."""
-        news = poll()
-        self.read("".join(output for _, output in news))
-        return [status for status, _ in news]
-
-    def read(self, output: str) -> None:
+        results = poll()
+        output = "".join(text for _, text in results)
         self._is_signalled |= was_signalled(output)
         self._log += output.encode().splitlines(keepends=True)
         for line in output.splitlines():
@@ -114,31 +114,33 @@ class _Follower:
                 self._receive(message)
             elif "Error: " in line and "ChildFailed" not in line:
                 self._causes.append(line)
-        if output and time.monotonic() - self._saved > _SAVE_SECONDS:
+        if output and time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self._try_saving(with_loss=True)
+        return [status for status, _ in results]
 
     def _receive(self, message: RankMessage) -> None:
         if "step" in message.data:
             self._bar.meter.expect(message.data["last_step"])
-            self._bar.advance(message.data["step"] - self._done, f"loss {message.data['loss']:.4f}")
-            self._done = message.data["step"]
+            self._bar.advance(message.data["step"] - self._last_step, f"loss {message.data['loss']:.4f}")
+            self._last_step = message.data["step"]
         elif message.kind == "note":
             log.warning("%s", message.text)
         else:
-            self._endings.setdefault(message.kind, message)
+            self._final_messages.setdefault(message.kind, message)
         if message.kind == "stalled":
             self._causes.append(message.text)
 
     def wait_for_ranks(self, error: BaseException | None) -> None:
         """Wait for the run's lease: ranks that have lost their torchrun, as when Ray shuts down, still save."""
         is_second_signal = isinstance(error, _SIGNALS) and isinstance(error.__context__, _SIGNALS)
-        if not is_second_signal and "refused" not in self._endings:
+        if not is_second_signal and "refused" not in self._final_messages:
             self._folder.wait_for_release(SAVING_SECONDS)
 
     def error(self) -> Exception:
-        if ending := self._endings.get("refused") or self._endings.get("failed"):
-            return ending.error()
-        if "stopped" in self._endings or (self._is_signalled and "stalled" not in self._endings):
+        """Return the error that explains why the ranks ended early."""
+        if message := self._final_messages.get("refused") or self._final_messages.get("failed"):
+            return message.error()
+        if "stopped" in self._final_messages or (self._is_signalled and "stalled" not in self._final_messages):
             return StoppedError("Interrupted.")
         cause = next(iter(self._causes), "A rank was killed.").strip()
         log_file = self._folder.location(self._log_name)
@@ -153,8 +155,8 @@ class _Follower:
             if with_loss:
                 self.loss.show()
         except storage_errors():
-            self._saved = time.monotonic()
+            self._saved_at = time.monotonic()
 
     def _save(self) -> None:
         self._folder.storage.write(self._log_name, b"".join(self._log))
-        self._saved = time.monotonic()
+        self._saved_at = time.monotonic()

@@ -1,1 +1,1 @@
-"""What is checked or estimated before a long job: the machine, the model, a first config and its hours."""
+"""Checks and estimates that come before a long job: `fvflow doctor`, `calibrate`, `init` and the dry runs."""

@@ -1,4 +1,4 @@
-"""Runs a few samples through the workers' own code on this machine, with a stopwatch."""
+"""`fvflow calibrate`: times the encoders on a few samples, and measures each rollout solver's error and cost."""
 
 import time
 from collections import defaultdict
@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preflight.calibration_file import Calibration, SolverTrial, conditions_of, model_calls
+from fastvideo_core.preflight.calibration_file import Calibration, SolverTrial, model_calls, timing_factors
 from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part, Recipe
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve_request, screen_input
@@ -28,35 +27,36 @@ from fastvideo_core.preprocess.worker.missing_parts import LoadedModels, compute
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import RolloutSettings, Solver
 
-Result = TypeVar("Result")
+_SolverSteps = tuple[Solver, int]  # a solver and its number of steps
 
 
 def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambda total: None) -> Calibration:
-    """Measure on the input's first samples. `tick` is given the number of rollouts, after each."""
+    """Measure on the input's first samples. `tick` is called after each rollout, with the number of rollouts."""
     if settings.output_file:
         _check_replaceable(settings.output_file)
     request = resolve_request(settings, open_model(settings.model_path, settings.cache))
-    input = screen_input(list_input(request))
-    check_usable(input)
-    recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
+    screened_input = screen_input(list_input(request))
+    check_usable(screened_input)
+    recipe = replace(screened_input.recipe, on_cuda=default_device().type == "cuda")
     trial_recipes = dict(_trial_recipes(settings, recipe)) if recipe.has("rollout") else {}
-    samples = _first_samples(input.screened.samples, settings)
-    bench = _TimedParts(recipe)
+    samples = _decode_first_samples(screened_input.screened.samples, settings)
+    timer = _TimedParts(recipe)
     rollout = PARTS.load("rollout")
 
-    errors = defaultdict[tuple[Solver, int], list[float]](list)
-    seconds = defaultdict[tuple[Solver, int], list[float]](list)
+    errors = defaultdict[_SolverSteps, list[float]](list)
+    seconds = defaultdict[_SolverSteps, list[float]](list)
     for decoded in samples:
-        bench.encode(decoded)
+        timer.encode(decoded)
         if not trial_recipes:
             continue
-        reference = bench.compute(rollout, _solved_by(recipe, "multistep", settings.reference_steps), decoded)[0, -1]
+        states, _ = timer.compute(rollout, _with_solver(recipe, "multistep", settings.reference_steps), decoded)
+        reference = states[0, -1]
         if not torch.isfinite(reference).all():
             raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
         for key, trial_recipe in trial_recipes.items():
-            states, took = _timed(bench.compute, rollout, trial_recipe, decoded)
+            states, elapsed = timer.compute(rollout, trial_recipe, decoded)
             errors[key].append(float((states[0, -1] - reference).norm() / reference.norm()))
-            seconds[key].append(took)
+            seconds[key].append(elapsed)
             tick(len(samples) * len(trial_recipes))
 
     trials = [
@@ -64,22 +64,22 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
             solver=solver,
             steps=steps,
             model_calls=model_calls(recipe, steps),
-            error=fmean(each),
-            worst_error=max(each),
+            error=fmean(sample_errors),
+            worst_error=max(sample_errors),
             seconds=fmean(seconds[solver, steps]),
         )
-        for (solver, steps), each in errors.items()
+        for (solver, steps), sample_errors in errors.items()
     ]
-    per_sample = {name: total / len(samples) for name, total in bench.seconds.items()}
+    per_sample = {name: total / len(samples) for name, total in timer.seconds.items()}
     if trials:
-        per_sample["rollout"] = sum(each.seconds for each in trials) / sum(each.model_calls for each in trials)
+        per_sample["rollout"] = sum(trial.seconds for trial in trials) / sum(trial.model_calls for trial in trials)
     result = Calibration(
         device=torch.cuda.get_device_name() if recipe.on_cuda else f"CPU, {torch.get_num_threads()} threads",
-        measured_on=conditions_of(recipe),
+        measured_on=timing_factors(recipe),
         samples=len(samples),
         seconds=per_sample,
         trials=trials,
-        recommended=_recommended(trials, settings),
+        recommended=_recommend(trials, settings),
     )
     if settings.output_file:
         folder = Storage(parent(settings.output_file))
@@ -87,37 +87,42 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
     return result
 
 
-def _recommended(trials: list[SolverTrial], settings: RolloutSettings) -> SolverTrial | None:
-    """Return the cheapest that is as exact as what preprocess would do with these flags, on average and at worst."""
-    for asked in (each for each in trials if (each.solver, each.steps) == (settings.solver, settings.rollout_steps)):
-        good = (each for each in trials if each.error <= asked.error and each.worst_error <= asked.worst_error)
-        return min(good, key=lambda each: (each.model_calls, each.error))
-    return None
+def _recommend(trials: list[SolverTrial], settings: RolloutSettings) -> SolverTrial | None:
+    """Return the cheapest trial that is as accurate, on average and at worst, as the solver in `settings`."""
+    by_solver = {(trial.solver, trial.steps): trial for trial in trials}
+    asked = by_solver.get((settings.solver, settings.rollout_steps))
+    if asked is None:
+        return None
+    accurate = [trial for trial in trials if trial.error <= asked.error and trial.worst_error <= asked.worst_error]
+    return min(accurate, key=lambda trial: (trial.model_calls, trial.error))
 
 
-def _trial_recipes(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[tuple[Solver, int], Recipe]]:
+def _trial_recipes(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[_SolverSteps, Recipe]]:
+    """Yield a variant of the preprocessing `recipe` for each solver and step count that is to be measured."""
     solvers: tuple[Solver, ...] = ("euler", "multistep")
     wanted = {(solver, steps) for solver in solvers for steps in settings.step_counts}
     wanted.add((settings.solver, settings.rollout_steps))
-    if settings.reference_steps < 2 * (most := max(steps for _, steps in wanted)):
-        raise RequestError(f"The reference must be much finer than what it judges. Give --reference-steps {2 * most}.")
+    minimum = 2 * max(steps for _, steps in wanted)
+    if settings.reference_steps < minimum:
+        raise RequestError(f"The reference needs twice the steps of any trial. Give --reference-steps {minimum}.")
     for solver, steps in sorted(wanted):
         with suppress(RequestError):  # Euler's grid may miss the student's timesteps
-            yield (solver, steps), _solved_by(recipe, solver, steps)
+            yield (solver, steps), _with_solver(recipe, solver, steps)
 
 
-def _solved_by(recipe: Recipe, solver: Solver, steps: int) -> Recipe:
+def _with_solver(recipe: Recipe, solver: Solver, steps: int) -> Recipe:
     changed = {"solver": solver, "num_inference_steps": steps, "keep_states": "student"}
     settings = recipe.settings.model_copy(update=changed)
     Schedule.from_settings(settings, recipe.defaults.sampling_shift)  # refuses steps that do not suit
     return replace(recipe, settings=settings)
 
 
-def _first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[DecodedSample]:
+def _decode_first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[DecodedSample]:
     if not samples[0].clip:
         return [DecodedSample(sample) for sample in samples[: settings.max_samples]]
     with closing(ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)) as clips:
-        found = list(islice((each for each in clips.read(samples) if each.frames is not None), settings.max_samples))
+        decodable = (clip for clip in clips.read(samples) if clip.frames is not None)
+        found = list(islice(decodable, settings.max_samples))
     if not found:
         raise RequestError("None of the input's clips can be decoded. See `fvflow plan`.")
     return found
@@ -127,7 +132,8 @@ class _TimedParts:
     """Computes the parts of one sample after another, and adds up each encoder's time."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._models = recipe, LoadedModels(recipe)
+        self._recipe = recipe
+        self._models = LoadedModels(recipe)
         self.seconds = defaultdict[str, float](float)
         self._tensors: dict[str, Tensor] = {}  # of the latest sample
 
@@ -142,26 +148,21 @@ class _TimedParts:
             elif {*part.needs} <= SAMPLE_NEEDS | self._tensors.keys():
                 if part.name not in self._tensors:  # the first call loads the model, and does not count
                     self.compute(part, recipe, decoded)
-                self._tensors[part.name], took = _timed(self.compute, part, recipe, decoded)
+                self._tensors[part.name], took = self.compute(part, recipe, decoded)
                 self.seconds[part.counted_as] += took
 
-    def compute(self, part: Part, recipe: Recipe, decoded: DecodedSample) -> Tensor:
-        given = part_input(part, recipe, decoded.sample, decoded.frames, self._tensors.get)
-        return compute_part(part, [given], self._models)[0]
-
-
-def _timed(function: Callable[..., Result], *given: object) -> tuple[Result, float]:
-    """Results are on the CPU, so a GPU has finished when the call returns."""
-    started = time.perf_counter()
-    return function(*given), time.perf_counter() - started
+    def compute(self, part: Part, recipe: Recipe, decoded: DecodedSample) -> tuple[Tensor, float]:
+        """Return a part's tensor and the seconds it took. The tensor is on the CPU, so the GPU has finished."""
+        started = time.perf_counter()
+        inputs = part_input(part, recipe, decoded.sample, decoded.frames, self._tensors.get)
+        return compute_part(part, [inputs], self._models)[0], time.perf_counter() - started
 
 
 def _check_replaceable(location: str) -> None:
-    """Only an empty file or an earlier calibration may be written over."""
+    """Refuse to overwrite anything but an empty file or an earlier calibration."""
     file = stat(location)
-    if not file or not file.size:
-        return
     try:
-        Calibration.read(location)
+        if file and file.size:
+            Calibration.read(location)
     except RequestError:
         raise RequestError(f"{location} exists, and is no calibration. Give --output-file another name.") from None

@@ -1,4 +1,4 @@
-"""What a calibration found, and how long it says that a run would take."""
+"""The result of `fvflow calibrate`, and how `fvflow plan --calibration` estimates a run's hours from it."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from fastvideo_core.summary import Block, DataTable, Summary, format_count
 
 
 class SolverTrial(BaseModel):
-    """How one solver did with one number of steps."""
+    """The error and cost of one rollout solver with one number of steps."""
 
     solver: Solver
     steps: int
@@ -33,7 +33,7 @@ class Calibration(Summary):
 
     format_version: int = FORMAT_VERSION
     device: str
-    measured_on: dict[str, Any]
+    measured_on: dict[str, Any]  # the result of `timing_factors`
     samples: int
     seconds: dict[str, float]  # for one sample in each encoder, and for one call of the teacher as `rollout`
     trials: list[SolverTrial]
@@ -42,7 +42,8 @@ class Calibration(Summary):
     @classmethod
     def read(cls, location: str) -> "Calibration":
         refusal = RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`.")
-        if (file := stat(location)) and file.size > limits.MAX_CONFIG_BYTES:
+        file = stat(location)
+        if file and file.size > limits.MAX_CONFIG_BYTES:
             raise refusal
         try:
             stored = json.loads(Storage(parent(location)).read(name_of(location)))
@@ -57,38 +58,30 @@ class Calibration(Summary):
     def describe(self) -> Iterator[Block]:
         encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items() if name != "rollout")
         yield f"On {self.device}, over {format_count(self.samples, 'sample')}, each takes: {encoders}."
-        rows = [
-            (
-                each.solver,
-                each.steps,
-                each.model_calls,
-                f"{each.error:.4f}",
-                f"{each.worst_error:.4f}",
-                f"{each.seconds:.1f}",
-            )
-            for each in self.trials
-        ]
+        rows = []
+        for trial in self.trials:
+            errors = f"{trial.error:.4f}", f"{trial.worst_error:.4f}"
+            rows.append((trial.solver, trial.steps, trial.model_calls, *errors, f"{trial.seconds:.1f}"))
         yield DataTable.of(("solver", "steps", "calls", "error", "worst", "seconds"), rows)
         if self.recommended:
             flags = f"--solver {self.recommended.solver} --num-inference-steps {self.recommended.steps}"
             yield f"The cheapest that is as exact as these flags: {flags}"
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
-        """Estimate one worker's time in the models."""
-        for name, value in conditions_of(recipe).items():
+        """Estimate the hours that one worker spends in the models. `to_encode` counts the samples for each model."""
+        for name, value in timing_factors(recipe).items():
             if self.measured_on.get(name) != value:
                 raise RequestError(
                     f"The calibration was measured with the {name} {self.measured_on.get(name)}, and this run has "
                     f"{value}. Run `fvflow calibrate` with this run's flags."
                 )
         calls = {"rollout": model_calls(recipe, recipe.settings.rollout_steps)}
-        return (
-            sum(to_encode.get(name, 0) * calls.get(name, 1) * seconds for name, seconds in self.seconds.items()) / 3600
-        )
+        total = sum(to_encode.get(name, 0) * calls.get(name, 1) * seconds for name, seconds in self.seconds.items())
+        return total / 3600
 
 
-def conditions_of(recipe: Recipe) -> dict[str, Any]:
-    """Return what the times depend on, besides the device."""
+def timing_factors(recipe: Recipe) -> dict[str, Any]:
+    """Return the settings that the measured times depend on. A calibration holds only where they are the same."""
     framing = recipe.framing
     return {
         "model": recipe.model.name,
@@ -98,4 +91,5 @@ def conditions_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def model_calls(recipe: Recipe, steps: int) -> int:
+    """Count the teacher's calls in a rollout. Guidance takes a second call in each step."""
     return steps * (1 if recipe.negative_prompt is None else 2)

@@ -1,4 +1,7 @@
-"""Runs every check, whatever became of those before it."""
+"""`fvflow doctor`: runs the checks of the machine, the storage and a model, and goes on after one that fails.
+
+The model's checks are here. They run encoding, training and sampling with the fastest kernel variant of each.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -46,9 +49,9 @@ from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
 _CPU = torch.device("cpu")
-_ON_A_CPU = 9, 64, 128  # frames, height and width
+_CPU_VIDEO_SIZE = 9, 64, 128  # frames, height and width
 _TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times what bf16 and TF32, or float32, are off by
-_KINDS: dict[str, dict[str, object]] = {
+_TRAINING_KINDS: dict[str, dict[str, object]] = {
     "a full fine-tune": {},
     "a LoRA": {"lora_rank": 32},
     "a LoRA with --base-precision fp8": {"lora_rank": 32, "base_precision": "fp8"},
@@ -64,7 +67,7 @@ class DoctorCheck(BaseModel):
 
 
 class Diagnosis(Summary):
-    """All that `fvflow doctor` found."""
+    """The outcome of each check, and of each benchmark between kernel variants (a race)."""
 
     passed: bool
     checks: list[DoctorCheck]
@@ -75,38 +78,40 @@ class Diagnosis(Summary):
             yield f"{'ok' if check.passed else 'FAILED':<7}{check.name}: {check.detail}"
         for race in self.races:
             yield f"The variants of {race.path}, at {' x '.join(map(str, race.shape))} on {race.device}:"
-            for each in race.variants:
-                outcome = f"dropped: {each.dropped}" if each.dropped else f"{each.speed:5.2f}x, off by {each.error:.0e}"
-                chosen = "  chosen" if each.variant == race.chosen else ""
-                yield Bullet(f"{each.variant:<16}{outcome}{chosen}")
+            for result in race.variants:
+                outcome = f"dropped: {result.dropped}"
+                if not result.dropped:
+                    outcome = f"{result.speed:5.2f}x, off by {result.error:.0e}"
+                chosen = "  chosen" if result.variant == race.chosen else ""
+                yield Bullet(f"{result.variant:<16}{outcome}{chosen}")
 
 
 def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: None) -> Diagnosis:
-    """Check the machine, the store and the model. `tick` is called after each check, with their number."""
+    """Check the machine, the storage and the model. `tick` is called after each check, with the number of checks."""
     model = ModelChecks(settings)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    with_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
+    weight_checks = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
     planned: dict[str, Callable[[], str]] = {
         "torch": check_torch,
         **{f"gpu {index}": partial(check_gpu, index) for index in range(gpus)},
         "collective": partial(check_collective, gpus),
         "disks": partial(check_disks, settings.cache),
         "shared memory": partial(check_shared_memory, gpus),
-        **({"store": partial(check_store, settings.output_dir)} if settings.output_dir else {}),
-        "model": model.files,
-        **with_weights,
     }
+    if settings.output_dir:
+        planned["store"] = partial(check_store, settings.output_dir)
+    planned |= {"model": model.files, **weight_checks}
     checks: dict[str, DoctorCheck] = {}
     for name, check in planned.items():
-        if name not in with_weights or checks["model"].passed:
-            checks[name] = _outcome(name, check)
+        if name not in weight_checks or checks["model"].passed:
+            checks[name] = _run_check(name, check)
             release_memory()
         tick(len(planned))
     passed = all(check.passed for check in checks.values())
     return Diagnosis(passed=passed, checks=list(checks.values()), races=model.races)
 
 
-def _outcome(name: str, check: Callable[[], str]) -> DoctorCheck:
+def _run_check(name: str, check: Callable[[], str]) -> DoctorCheck:
     try:
         return DoctorCheck(name=name, passed=True, detail=check())
     except FvflowError as error:
@@ -116,7 +121,10 @@ def _outcome(name: str, check: Callable[[], str]) -> DoctorCheck:
 
 
 class ModelChecks:
-    """The checks of one model. Each returns what it found, or raises. A GPU works at the model's native size."""
+    """The checks of one model. Each returns a line on what it found, or raises an error.
+
+    On a GPU they use videos of the model's native size, and on a CPU small ones.
+    """
 
     def __init__(self, settings: DoctorSettings) -> None:
         self._settings = settings
@@ -130,7 +138,8 @@ class ModelChecks:
         model = self._model
         folder = model.fetch(model.files)
         paths = [folder / name for names in model.files.values() for name in names]
-        for path in (path for path in paths if path.suffix == ".safetensors"):
+        weight_files = [path for path in paths if path.suffix == ".safetensors"]
+        for path in weight_files:
             try:
                 safe_open(path, "pt")
             except SafetensorError as error:
@@ -146,18 +155,23 @@ class ModelChecks:
         vae.encode(clip)
         started = time.perf_counter()
         vae.encode(clip)
-        seconds, small = time.perf_counter() - started, clip[:, : self._model.geometry.temporal + 1, :, :64, :64]
+        seconds = time.perf_counter() - started
+        small = clip[:, : self._model.geometry.temporal + 1, :, :64, :64]
         expected = self._model.family.vae(self._model, "fp32", _CPU).encode(small)[0]
-        agreement = self._agreement([vae.encode(small)[0]], [expected])
-        return f"{self._video} takes {seconds:.2g} s; {agreement}"
+        agreement = self._check_agreement([vae.encode(small)[0]], [expected])
+        return f"{self._size_text} takes {seconds:.2g} s; {agreement}"
 
     def training(self) -> str:
         """Check a training step, in which the model's first block stands for all."""
-        (kind, settings, plan), model, device = self._what_fits(), self._model, self._device
+        kind, settings, plan = self._find_training_that_fits()
+        model = self._model
+        device = self._device
         variants = choose_variants(settings, model, plan, self._shape, self._racer)
-        plan, video = MemoryPlan(plan.checkpointing), random_video(model, (1, 8, 8), _CPU)
+        plan = MemoryPlan(plan.checkpointing)
+        video = random_video(model, (1, 8, 8), _CPU)
         settings = self._train_settings({})  # every weight then has a gradient to compare
-        denoiser, target = first_block(settings, model, plan, device), video.latents[: self._shape[0]].flip(0)
+        denoiser = first_block(settings, model, plan, device)
+        target = video.latents[: self._shape[0]].flip(0)
         sharding.arrange_blocks(denoiser, plan, device, compiles=variants["training"] == "compiled")
         trainer = Trainer(settings, denoiser, FlowMatching(settings, model), World(0, 1, device), plan)
         with use_attention_kernel(variants["attention"], device):
@@ -167,23 +181,24 @@ class ModelChecks:
         trainer.optimiser.step(1)
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise WorkError("AdamW's step left weights that are not finite. Install another release of torch.")
-        agreement = self._agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
+        agreement = self._check_agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
         speed = ""
         if race := next((race for race in self._racer.races if race.path == "training"), None):
             speed = f" takes about {race.seconds * model.family.transformer_size(model).layers:.2g} s a step, and"
-        return f"on {self._video}, {kind}{speed} fits; {agreement}"
+        return f"on {self._size_text}, {kind}{speed} fits; {agreement}"
 
     @torch.inference_mode()
     def sampling(self) -> str:
         """Check that a guided step is finite, and time it."""
-        model, device = self._model, self._device
+        model = self._model
+        device = self._device
         velocities = load_velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
         videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
         if not velocities("transformer", videos)[0].isfinite().all():
             raise WorkError("The transformer gave NaN or infinity. Download the model again.")
         started = time.perf_counter()
         velocities("transformer", videos)[-1].cpu()
-        return f"a guided step on {self._video} takes {time.perf_counter() - started:.2g} s"
+        return f"a guided step on {self._size_text} takes {time.perf_counter() - started:.2g} s"
 
     @cached_property
     def _model(self) -> Model:
@@ -192,42 +207,48 @@ class ModelChecks:
     @property
     def _size(self) -> tuple[int, int, int]:
         height, width, frames, _ = self._model.geometry.native
-        return (frames, height, width) if self._on_cuda else _ON_A_CPU
+        return (frames, height, width) if self._on_cuda else _CPU_VIDEO_SIZE
 
     @property
     def _shape(self) -> tuple[int, int, int, int]:
         return self._model.geometry.latent_shape(*self._size)
 
     @property
-    def _video(self) -> str:
-        return "{2}x{1}x{0}".format(*self._size)
+    def _size_text(self) -> str:
+        frames, height, width = self._size
+        return f"{width}x{height}x{frames}"
 
     def _train_settings(self, options: dict[str, object]) -> TrainSettings:
-        given = self._settings.model_dump(exclude={"output_dir"}) | {"data_path": "unused", "output_dir": "unused"}
-        return TrainSettings.parse(given | {"expert": "high" if len(self._model.transformers) > 1 else None} | options)
+        values = self._settings.model_dump() | {"data_path": "unused", "output_dir": "unused"}
+        values["expert"] = "high" if len(self._model.transformers) > 1 else None
+        return TrainSettings.parse(values | options)
 
-    def _what_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
+    def _find_training_that_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
         """Find the first kind of training that this machine's GPUs can hold together."""
-        tokens, gpus = self._model.geometry.tokens(self._shape), torch.cuda.device_count()
-        card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
+        tokens = self._model.geometry.tokens(self._shape)
+        gpus = torch.cuda.device_count()
+        gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
         work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
-        for kind, options in _KINDS.items():
-            planner = Planner(self._train_settings(options), self._model, work, Hardware(card, host_memory()))
+        for kind, options in _TRAINING_KINDS.items():
+            planner = Planner(self._train_settings(options), self._model, work, Hardware(gpu_bytes, host_memory()))
             if planner.fits is not False:
                 return kind, planner.settings, planner.plan
-        raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")
+        raise WorkError(f"Not even a LoRA fits at {self._size_text}. `fvflow train --dry-run` says what would.")
 
     def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
         """Return the loss of diffusers' first block, and the gradients of the named weights."""
-        model, files = self._model, WeightFiles(self._model, "transformer")
-        stock = empty_transformer(model.with_one_block("transformer"), "transformer", _CPU)
-        stock.load_state_dict({name: files.read(name) for name in stock.state_dict()})
-        loss = F.mse_loss(model.family.stock_velocities(stock, [video])[0], target)
-        gradients = torch.autograd.grad(loss, [stock.get_parameter(name) for name in names])
-        return [loss.detach(), torch.cat([each.flatten() for each in gradients])]
+        model = self._model
+        files = WeightFiles(self._model, "transformer")
+        reference = empty_transformer(model.with_one_block("transformer"), "transformer", _CPU)
+        reference.load_state_dict({name: files.read(name) for name in reference.state_dict()})
+        loss = F.mse_loss(model.family.stock_velocities(reference, [video])[0], target)
+        gradients = torch.autograd.grad(loss, [reference.get_parameter(name) for name in names])
+        return [loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
 
-    def _agreement(self, ours: list[Tensor], expected: list[Tensor]) -> str:
-        told = f"{(error := relative_error(ours, expected)):.0e} from diffusers on the CPU"
+    def _check_agreement(self, ours: list[Tensor], expected: list[Tensor]) -> str:
+        """Describe how far our results are from those of diffusers, or raise an error if they are too far."""
+        error = relative_error(ours, expected)
+        difference = f"{error:.0e} from diffusers on the CPU"
         if error > _TOLERANCE[self._device.type]:
-            raise WorkError(f"The result is {told}. Give --variants stock, or install another release of torch.")
-        return told
+            raise WorkError(f"The result is {difference}. Give --variants stock, or install another release of torch.")
+        return difference

@@ -1,4 +1,7 @@
-"""A dry run of a whole job: its disk and memory, and rough hours for each stage from counts of operations."""
+"""Estimates the disk, memory and hours of a whole job, for `fvflow run --dry-run` and `fvflow distill --dry-run`.
+
+The hours are rough: they divide a count of floating-point operations by the device's speed.
+"""
 
 import time
 from collections import Counter
@@ -31,14 +34,13 @@ from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings, with_defaults
 from fastvideo_core.training.summaries import Forecast
 
-# On an H100, the transformer reached this share of the data sheet's rate, and the VAE this share of the transformer's.
-_OF_THE_PEAK, _VAE_SHARE = 0.4, 0.17
-_OF_A_PRODUCT = 0.6
-_ASSUMED = "H100"
+_SHARE_OF_PEAK = 0.4  # the share of the data sheet's rate that the transformer reached on an H100
+_VAE_SHARE = 0.17  # the share of the transformer's rate that the VAE reached there
+_SHARE_OF_MATMUL = 0.6  # the share of a plain matrix product's rate that the transformer is assumed to reach
 _CAPTION_TOKENS = 64
-_RECOMPUTED = {"full": 1.0, "block_skip": 0.5}
-_USUAL_VIDEOS = 4
-_MOST_COLUMNS = 9  # of a comparison
+_RECOMPUTED = {"full": 1.0, "block_skip": 0.5}  # the share of the forward pass, by kind of activation checkpointing
+_DEFAULT_VIDEOS = 4
+_MAX_COLUMNS = 9  # of a comparison
 
 
 class PipelineForecast(Summary):
@@ -80,29 +82,31 @@ class DistillationForecast(Summary):
 
 @dataclass(frozen=True)
 class DeviceSpeed:
-    """The operations a second that a transformer gets from one device, and how that is known."""
+    """The floating-point operations per second that a transformer reaches on one device, and the figure's basis."""
 
     flops: float
     basis: str
 
     @classmethod
-    def here(cls, *, plans_for_a_gpu: bool) -> "DeviceSpeed":
+    def of_this_machine(cls, *, plans_for_a_gpu: bool) -> "DeviceSpeed":
+        """Look up or measure this machine's device. A plan for a GPU on a machine without one assumes an H100."""
         device = default_device()
-        name = _ASSUMED if plans_for_a_gpu and device.type != "cuda" else device_name(device)
+        name = "H100" if plans_for_a_gpu and device.type != "cuda" else device_name(device)
         if peak := peak_flops(name):
-            return cls(_OF_THE_PEAK * peak, f"the data sheet of an {name}")
+            return cls(_SHARE_OF_PEAK * peak, f"the data sheet of an {name}")
         side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
-        matrix, seconds = torch.randn(side, side, device=device, dtype=dtype), []
+        matrix = torch.randn(side, side, device=device, dtype=dtype)
+        seconds = []
         for _ in range(5):
             started = time.perf_counter()
             float((matrix @ matrix)[0, 0])
             seconds.append(time.perf_counter() - started)
-        return cls(_OF_A_PRODUCT * 2 * side**3 / min(seconds), f"a matrix product on this {name}")
+        return cls(_SHARE_OF_MATMUL * 2 * side**3 / min(seconds), f"a matrix product on this {name}")
 
 
 @dataclass(frozen=True)
 class HourEstimator:
-    """Estimates for a model on latents of these `shapes`, each with its count."""
+    """Estimates the hours of each stage. `shapes` counts the dataset's samples by the shape of their latents."""
 
     model: Model
     shapes: Mapping[Shape, int]
@@ -110,34 +114,39 @@ class HourEstimator:
 
     def preprocessing(self, to_encode: Mapping[str, int], rollout_calls: int, devices: int) -> float:
         text = 2 * _CAPTION_TOKENS * self.model.family.text_encoder_weights(self.model)
-        each = {"vae": self._vae()[0], "text": text, "rollout": rollout_calls * sum(self._forward())}
-        return self._hours(sum(to_encode.get(name, 0) * flops for name, flops in each.items()) / devices)
+        per_sample = {"vae": self._vae_flops()[0], "text": text, "rollout": rollout_calls * sum(self._forward_flops())}
+        return self._hours(sum(to_encode.get(name, 0) * flops for name, flops in per_sample.items()) / devices)
 
     def training(self, settings: TrainSettings, forecast: Forecast) -> float:
-        (products, attention), plan = self._forward(), forecast.plan
-        again = _RECOMPUTED.get(plan.checkpointing or "", 0) * (products + attention)
-        again += products * (plan.checkpointing == "attention")
-        sample = (2 if settings.lora_training else 3) * products + 3.5 * attention + again
-        sample = settings.method.step_flops(settings, sample, products + attention)
+        products, attention = self._forward_flops()
+        recomputed = _RECOMPUTED.get(forecast.plan.checkpointing or "", 0) * (products + attention)
+        if forecast.plan.checkpointing == "attention":
+            recomputed += products
+        sample_flops = (2 if settings.lora_training else 3) * products + 3.5 * attention + recomputed
+        sample_flops = settings.method.step_flops(settings, sample_flops, products + attention)
         tokens = fmean(map(self.model.geometry.tokens, self.shapes), list(self.shapes.values()))
         samples = forecast.global_batch or (forecast.packs or 1) * (settings.pack_tokens or 0) / tokens
-        return self._hours(forecast.steps * samples * sample / forecast.ranks)
+        return self._hours(forecast.steps * samples * sample_flops / forecast.ranks)
 
     def sampling(self, settings: SamplingSettings, videos: int, devices: int) -> float:
         is_guided = settings.guidance_for(self.model).scale > 1
         calls = settings.steps_for(self.model) * (self.model.family.guided_passes if is_guided else 1)
-        return self._hours(videos * (calls * sum(self._forward()) + self._vae()[1]) / max(1, min(videos, devices)))
+        video_flops = calls * sum(self._forward_flops()) + self._vae_flops()[1]
+        return self._hours(videos * video_flops / max(1, min(videos, devices)))
 
-    def _forward(self) -> list[float]:
-        size, geometry = self.model.family.transformer_size(self.model), self.model.geometry
-        return self._means([size.forward_flops(geometry.tokens(each)) for each in self.shapes])
+    def _forward_flops(self) -> list[float]:
+        """Return the operations of a mean sample's forward pass: in matrix products, and in attention."""
+        size = self.model.family.transformer_size(self.model)
+        return self._weighted_means([size.forward_flops(self.model.geometry.tokens(shape)) for shape in self.shapes])
 
-    def _vae(self) -> list[float]:
+    def _vae_flops(self) -> list[float]:
+        """Return the cost of encoding and of decoding a mean sample, in transformer operations that take as long."""
         geometry = self.model.geometry
         pixels = (((t - 1) * geometry.temporal + 1) * h * w * geometry.spatial**2 for _, t, h, w in self.shapes)
-        return [each / _VAE_SHARE for each in self._means([self.model.family.vae_flops(self.model, n) for n in pixels])]
+        flops = [self.model.family.vae_flops(self.model, count) for count in pixels]
+        return [mean / _VAE_SHARE for mean in self._weighted_means(flops)]
 
-    def _means(self, by_shape: list[tuple[float, float]]) -> list[float]:
+    def _weighted_means(self, by_shape: list[tuple[float, float]]) -> list[float]:
         return [fmean(values, list(self.shapes.values())) for values in zip(*by_shape, strict=True)]
 
     def _hours(self, flops: float) -> float:
@@ -145,10 +154,11 @@ class HourEstimator:
 
 
 def _measured_hours(run: str, trial: str, steps: int) -> float | None:
-    """Return the hours of the steps that are left, if the run or its trial has taken some."""
+    """Return the hours of the remaining steps, if the run or its trial run has already timed some steps."""
     for folder in map(RunFolder, (run, trial)):
-        if folder.storage.size(SETTINGS) and (seconds := folder.metrics().get("step_time")):
-            return median(seconds[1]) * max(0, steps - RunFolder(run).saved_step()) / 3600
+        step_times = folder.metrics().get("step_time") if folder.storage.size(SETTINGS) else None
+        if step_times:
+            return median(step_times[1]) * max(0, steps - RunFolder(run).saved_step()) / 3600
     return None
 
 
@@ -164,20 +174,23 @@ def forecast_pipeline(
     has_clips: bool,
     on_file: Callable[[int], None],
 ) -> PipelineForecast:
-    """Size a job without loading weights. `workers` is by stage. Without `has_clips`, curation is yet to run."""
+    """Estimate a job without loading weights. `workers` has the number of workers of each stage.
+
+    Without `has_clips`, curation is yet to run, and every sample is assumed to have latents of `full_shape`.
+    """
     model = open_model(train.model_path, train.cache)
     request = resolve_request(dataset, open_model(dataset.model_path, dataset.cache))
     plan = None
     rollout_calls = 0
     if has_clips:
-        input = screen_input(list_input(request), on_file)
-        check_usable(input)
-        plan = summarise_plan(input)
-        rollout_calls = model_calls(input.recipe, dataset.rollout_steps)
+        screened_input = screen_input(list_input(request), on_file)
+        check_usable(screened_input)
+        plan = summarise_plan(screened_input)
+        rollout_calls = model_calls(screened_input.recipe, dataset.rollout_steps)
         warnings = list(plan.warnings)
-        shapes = Counter[Shape](map(input.recipe.latent_shape, input.screened.samples))
-        train = with_defaults(train, input.trainer.train)
-        repeats = input.settings.num_repeats
+        shapes = Counter[Shape](map(screened_input.recipe.latent_shape, screened_input.screened.samples))
+        train = with_defaults(train, screened_input.trainer.train)
+        repeats = screened_input.settings.num_repeats
     else:
         warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
         shapes = Counter({full_shape: 1 + train.held_out_samples})
@@ -187,7 +200,7 @@ def forecast_pipeline(
     if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
         warnings.append("The disk has less room than the job needs.")
 
-    speed = DeviceSpeed.here(plans_for_a_gpu=bool(train.gpu_memory))
+    speed = DeviceSpeed.of_this_machine(plans_for_a_gpu=bool(train.gpu_memory))
     estimator = HourEstimator(model, shapes, speed)
     devices = {stage: count or max(1, torch.cuda.device_count()) for stage, count in workers.items()}
     hours = {}
@@ -195,12 +208,13 @@ def forecast_pipeline(
         hours["preprocess"] = estimator.preprocessing(plan.to_encode, rollout_calls, devices["preprocess"])
     runs = zip(split_into_runs(train, model), split_into_runs(trial, model), strict=True)  # one for each expert
     measured = [_measured_hours(full.output_dir, short.output_dir, run.steps) for full, short in runs]
-    hours["train"] = sum(estimator.training(train, run) if each is None else each for each in measured)
-    hours["validation"] = estimator.sampling(validation, _validation_videos(validation, dataset), devices["validation"])
+    hours["train"] = sum(estimator.training(train, run) if timed is None else timed for timed in measured)
+    videos = _count_validation_videos(validation, dataset)
+    hours["validation"] = estimator.sampling(validation, videos, devices["validation"])
     if compare:
-        videos = _comparison_videos(compare, dataset, snapshots=run.disk.snapshots // len(measured))
+        videos = _count_comparison_videos(compare, dataset, snapshots=run.disk.snapshots // len(measured))
         hours["compare"] = estimator.sampling(compare, videos, devices["compare"])
-    is_timed = any(each is not None for each in measured)
+    is_timed = any(timed is not None for timed in measured)
     return PipelineForecast(
         plan=plan,
         train=run,
@@ -215,22 +229,22 @@ def forecast_pipeline(
 
 
 def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: int) -> Forecast:
-    """`shapes` counts each row once, and an epoch takes it `repeats` times."""
+    """Forecast the training. `shapes` counts each row once, and an epoch uses each row `repeats` times."""
     if train.max_train_epochs:
         train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * repeats})
     run = forecast_for(train, model, shapes)
     return run.model_copy(update={"samples": run.samples * repeats})
 
 
-def _validation_videos(settings: ValidationSettings, dataset: DatasetSettings) -> int:
+def _count_validation_videos(settings: ValidationSettings, dataset: DatasetSettings) -> int:
     listed = _count_prompts(settings.validation_dataset_file or dataset.validation_dataset_file, settings, dataset)
-    cases = min(listed, settings.max_samples or listed) or settings.max_samples or _USUAL_VIDEOS
+    cases = min(listed, settings.max_samples or listed) or settings.max_samples or _DEFAULT_VIDEOS
     return 2 * cases if settings.compare_with_base else cases
 
 
-def _comparison_videos(settings: ComparisonSettings, dataset: DatasetSettings, snapshots: int) -> int:
-    prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, dataset) or _USUAL_VIDEOS
-    columns = 1 + len(settings.steps) if settings.steps else min(_MOST_COLUMNS, max(2, 1 + snapshots))
+def _count_comparison_videos(settings: ComparisonSettings, dataset: DatasetSettings, snapshots: int) -> int:
+    prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, dataset) or _DEFAULT_VIDEOS
+    columns = 1 + len(settings.steps) if settings.steps else min(_MAX_COLUMNS, max(2, 1 + snapshots))
     return prompts * len(settings.strengths) * columns
 
 

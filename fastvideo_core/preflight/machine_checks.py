@@ -1,4 +1,7 @@
-"""Checks of torch, the GPUs, the disks and the store. Each returns what it found, or raises."""
+"""The checks of torch, the GPUs, the disks and the storage in `fvflow doctor`.
+
+Each check returns a line on what it found, or raises an error that names a remedy.
+"""
 
 import logging
 import os
@@ -23,14 +26,18 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.devices import device_name, relative_error
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
+from fastvideo_core.summary import format_count
 
 log = logging.getLogger(__name__)
 
-_SIDE, _PRODUCTS = 4096, 50
-_SHARED = Path("/dev/shm")
-_LEAST_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
-_VALUES, _ROUNDS, _SECONDS = 1 << 22, 5, 180
-_REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. Where GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
+_MATRIX_SIDE = 4096
+_TIMED_PRODUCTS = 50
+_SHARED_MEMORY = Path("/dev/shm")
+_MIN_FREE_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
+_ALL_REDUCE_VALUES = 1 << 22
+_ALL_REDUCE_ROUNDS = 5
+_TIMEOUT = 180
+_NCCL_REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. If GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
 _TRIAL_FILE_BYTES = 8 << 20
 
 
@@ -40,24 +47,25 @@ def check_torch() -> str:
         return f"{found}; no GPU, so the work would run on {device_name(torch.device('cpu'))}"
     driver = "unknown"
     if shutil.which("nvidia-smi"):
-        asked = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
-        driver = subprocess.run(asked, capture_output=True, text=True, timeout=60, check=False).stdout.strip()
+        command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
+        driver = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout.strip()
     return f"{found}; driver {driver}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
 
 
 def check_gpu(index: int) -> str:
     """Compare a matrix product in bf16 with the CPU's, and time it."""
-    device, values = torch.device("cuda", index), torch.randn(_SIDE, _SIDE).bfloat16()
+    device = torch.device("cuda", index)
+    values = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE).bfloat16()
     free, total = torch.cuda.mem_get_info(device)
     on_device = values.to(device)
     if relative_error([(on_device @ on_device)[:64].cpu()], [values[:64].float() @ values.float()]) > 0.01:
         raise WorkError(f"{device_name(device)} multiplies matrices wrongly. Hide it with CUDA_VISIBLE_DEVICES.")
     started = time.perf_counter()
-    for _ in range(_PRODUCTS):
+    for _ in range(_TIMED_PRODUCTS):
         on_device @ on_device
     torch.cuda.synchronize(device)
-    rate = 2 * _SIDE**3 * _PRODUCTS / (time.perf_counter() - started) / 1e12
-    if total - free > 2 * _LEAST_BYTES:
+    rate = 2 * _MATRIX_SIDE**3 * _TIMED_PRODUCTS / (time.perf_counter() - started) / 1e12
+    if total - free > 2 * _MIN_FREE_BYTES:
         log.warning("Something else holds %s of GPU %d. Give --gpu-memory to train.", decimal(total - free), index)
     return f"{device_name(device)}, {decimal(free)} of {decimal(total)} free, {rate:.0f} TFLOP/s in bf16"
 
@@ -70,41 +78,45 @@ def check_disks(cache: Cache) -> str:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise WorkError(f"Cannot write in {folder} ({error.strerror}). {remedy} to another folder.") from None
-        if (free := shutil.disk_usage(folder).free) < _LEAST_BYTES:
+        free = shutil.disk_usage(folder).free
+        if free < _MIN_FREE_BYTES:
             raise WorkError(f"{folder} has only {decimal(free)} free. {remedy} to a folder on a larger disk.")
         found.append(f"{decimal(free)} free in {folder}")
     return ", ".join(found)
 
 
 def check_shared_memory(gpus: int) -> str:
-    if not _SHARED.exists():
-        return f"there is no {_SHARED}"
-    found = f"{decimal(free := shutil.disk_usage(_SHARED).free)} free in {_SHARED}"
-    if free < _LEAST_BYTES and gpus > 1:
+    if not _SHARED_MEMORY.exists():
+        return f"there is no {_SHARED_MEMORY}"
+    free = shutil.disk_usage(_SHARED_MEMORY).free
+    found = f"{decimal(free)} free in {_SHARED_MEMORY}"
+    if free < _MIN_FREE_BYTES and gpus > 1:
         raise WorkError(f"There is {found}, and NCCL needs more. Start the container with --shm-size 8g.")
     return found
 
 
 def check_collective(gpus: int) -> str:
     """Sum a tensor across processes, as training's ranks do: one on each GPU, or two on the CPU."""
-    ranks, backend = gpus or 2, "nccl" if gpus else "gloo"
+    ranks = gpus or 2
+    backend = "nccl" if gpus else "gloo"
     with ScratchFolder() as scratch:
-        group, deadline = start_processes(_rank, (ranks, backend, scratch), ranks, join=False), time.time() + _SECONDS
+        group = start_processes(_time_all_reduce, (ranks, backend, scratch), ranks, join=False)
+        deadline = time.time() + _TIMEOUT
         try:
             while not group.join(1):
                 if time.time() > deadline:
-                    raise WorkError(f"A sum across {ranks} ranks did not end in {_SECONDS} s. {_REMEDY}")
+                    raise WorkError(f"A sum across {ranks} ranks did not end in {_TIMEOUT} s. {_NCCL_REMEDY}")
         except ProcessException as error:
             cause = str(error).strip().splitlines()[-1]
-            raise WorkError(f"A sum across {ranks} ranks failed ({cause}). {_REMEDY}") from None
+            raise WorkError(f"A sum across {ranks} ranks failed ({cause}). {_NCCL_REMEDY}") from None
         finally:
             for process in group.processes:
                 process.kill()
         seconds = float(Path(scratch, "seconds").read_text())
-    return f"{backend} adds up {4 * _VALUES / seconds / 1e9:.2g} GB a second across {ranks} rank{'s' * (ranks > 1)}"
+    return f"{backend} adds up {4 * _ALL_REDUCE_VALUES / seconds / 1e9:.2g} GB a second across {format_count(ranks, 'rank')}"
 
 
-def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
+def _time_all_reduce(rank: int, ranks: int, backend: str, scratch: Path) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
@@ -112,8 +124,9 @@ def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
         torch.cuda.set_device(device)
     dist.init_process_group(backend, f"file://{scratch}/ranks", world_size=ranks, rank=rank)
     times = []
-    for _ in range(_ROUNDS):
-        values, started = torch.full([_VALUES], rank + 1.0, device=device), time.perf_counter()
+    for _ in range(_ALL_REDUCE_ROUNDS):
+        values = torch.full([_ALL_REDUCE_VALUES], rank + 1.0, device=device)
+        started = time.perf_counter()
         dist.all_reduce(values)
         if not values.eq(ranks * (ranks + 1) / 2).all():
             raise ArithmeticError("the sum is wrong")
@@ -124,28 +137,33 @@ def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
 
 
 def check_store(location: str) -> str:
-    """Try all that datasets and training runs ask of their storage."""
+    """Try each operation that datasets and training runs need from their storage."""
     if is_local(location):  # so that no folder is left behind
         location = str(next(path for path in (Path(location), *Path(location).parents) if path.exists()))
-    storage, data, doing = Storage(location), secrets.token_bytes(_TRIAL_FILE_BYTES), "list"
+    storage = Storage(location)
+    data = secrets.token_bytes(_TRIAL_FILE_BYTES)
+    operation = "list"
     first, second = (f".doctor-{secrets.token_hex(8)}" for _ in range(2))
     try:
         storage.children()
-        doing, started = "write", time.perf_counter()
+        operation = "write"
+        started = time.perf_counter()
         storage.write(first, data)
-        doing, written = "read", time.perf_counter()
-        is_same, read = storage.read(first) == data, time.perf_counter()
-        doing = "copy and delete"
+        operation = "read"
+        written_at = time.perf_counter()
+        is_same = storage.read(first) == data
+        read_at = time.perf_counter()
+        operation = "copy and delete"
         storage.move(first, second)
         is_listed = {first, second}.intersection(storage.children()) == {second}
         storage.delete(second)
         storage.check_conditional_writes(first)
     except storage_errors() as error:
-        raise WorkError(
-            f"Cannot {doing} in {location} ({describe_error(error)}). Allow listing, reading, writing and deleting there."
-        ) from None
+        remedy = "Allow listing, reading, writing and deleting there."
+        raise WorkError(f"Cannot {operation} in {location} ({describe_error(error)}). {remedy}") from None
     if not (is_same and is_listed):
         raise WorkError(f"{location} does not show what was just written there. Use a store that is consistent.")
     room = f"{decimal(shutil.disk_usage(location).free)} free" if storage.local else "conditional writes hold"
-    rates = (decimal(int(_TRIAL_FILE_BYTES / seconds)) for seconds in (written - started, read - written))
-    return "writes {}/s and reads {}/s; ".format(*rates) + room
+    write_rate = decimal(int(_TRIAL_FILE_BYTES / (written_at - started)))
+    read_rate = decimal(int(_TRIAL_FILE_BYTES / (read_at - written_at)))
+    return f"writes {write_rate}/s and reads {read_rate}/s; {room}"

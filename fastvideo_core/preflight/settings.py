@@ -12,21 +12,21 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 
 
 class DoctorSettings(ModelSettings):
-    """What `fvflow doctor` tries."""
+    """The model and the storage that `fvflow doctor` checks, besides the machine."""
 
     heading = "Checks"
     main_flags = ("model_path", "output_dir")
 
     model_path: ModelPath = "tiny"
-    """The model to try. It is downloaded if need be. The tiny one proves the machine, but says little of its speed."""
+    """The model to check, downloaded if need be. The tiny model tests the machine, but says little of its speed."""
     output_dir: Location | None = None
-    """Also try this folder or URL. Nothing is left there."""
+    """A folder or URL whose storage is checked too. Nothing is left there."""
     variants: VariantOverrides = (RACE,)
-    """race tries every variant anew. stock, or a pin such as training=stock, leaves races out."""
+    """Which kernel variants to use. race benchmarks all of them anew; stock, or training=stock, skips that."""
 
 
 class CalibrationSettings(DatasetSettings):
-    """The flags of preprocess, so that what is measured is what it would do."""
+    """The settings of `fvflow calibrate`. They include those of preprocess, so that the same work is measured."""
 
     heading = "Calibration"
     main_flags = ("preprocess_task", "max_samples", "step_counts", "output_file")
@@ -38,25 +38,25 @@ class CalibrationSettings(DatasetSettings):
     max_samples: PositiveInt = 3
     """How many of the input's samples to measure on."""
     step_counts: Annotated[tuple[PositiveInt, ...], CommaSeparated] = (12, 16, 24, 32, 48)
-    """Each solver is tried with each of these that suits it."""
+    """The numbers of rollout steps to measure. Each solver is tried with those that suit it."""
     reference_steps: PositiveInt = 192
     """Steps of the multistep rollout that errors are measured against."""
     output_file: Location | None = None
-    """Write the result to this file, for `fvflow plan --calibration`."""
+    """Write the calibration to this file, for `fvflow plan --calibration`."""
 
 
 class InitSettings(Settings):
-    """Where a first config goes, and what is not to be chosen for the user."""
+    """Where `fvflow init` writes its config, and the choices that the user makes instead of leaving them to it."""
 
     main_flags = ("output_file", "trigger_word", "model_path", "gpu_memory", "ignore_columns")
 
     output_file: Location = Field("fvflow.yaml", validate_default=True)
     """Where the config is written. A file that is there is never replaced."""
     trigger_word: Text | None = None
-    """The word that calls up what the LoRA learns."""
+    """The word that is put before each caption, and later calls up what the LoRA has learned."""
     model_path: ModelPath | None = None
     """The model to train. Default: the largest Wan2.1 T2V that fits the GPUs."""
     gpu_memory: PositiveFloat | None = None
-    """Plan for GPUs of so many GiB. Default: this machine's, or without any 24."""
+    """The memory of each GPU to plan for, in GiB. Default: that of this machine's GPUs, or 24 without any."""
     ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Read a table as if it lacked these columns, such as num_repeats,mask. The config then does so too."""

@@ -1,4 +1,4 @@
-"""What `fvflow init` learns of its clips from their headers, and the size, length and buckets that suit them."""
+"""Reads the headers of a folder's clips for `fvflow init`, and chooses a size, a length and buckets that suit them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,18 +24,18 @@ from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe, retimed_count
 from fastvideo_core.models.geometry import Geometry
 
-_PROBED = 200  # videos, and as many photos
-_SHORTEST = 17  # frames, below which the size is lowered instead
+_PROBED = 200  # the number of videos whose headers are read, and of photos
+_MIN_FRAMES = 17  # frames, below which the size is lowered instead
 _PLANNED_UPSCALE = 1.25  # of a side, for the small clips that the size is fitted to
-_MOST_UPSCALE = 1.5  # of a side, past which a clip is left out
+_MAX_UPSCALE = 1.5  # of a side, past which a clip is left out
 _SMALLEST_SHARE = 5  # the smallest fifth of the clips does not lower the size of the rest
 
 
 @dataclass(frozen=True)
 class Survey:
-    """An input's clips, and the headers of some."""
+    """An input's clips, and the headers (probes) of an evenly spaced selection of them."""
 
-    reading: ScreeningSettings  # its input is the folder's dataset file, if that has one
+    reading: ScreeningSettings  # how the input is read: through the folder's dataset file, if the folder has one
     configs: Sequence[Entry]  # other trainers' dataset files
     clips: Sequence[Entry]
     probed: Sequence[tuple[Entry, File, Probe]]  # each probe has the range and the crop of its row
@@ -46,20 +46,22 @@ class Survey:
         return [probe for _, _, probe in self.probed]
 
 
-def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey:
+def survey_clips(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey:
+    """List the clips at `location` and probe some. If another trainer's dataset file is there, follow that file."""
     reading = ScreeningSettings.parse(
         {"model_path": "tiny", "input": location, "default_caption": "any", "ignore_columns": ignore_columns}
     )
     entries = read_entries(reading, cache)
-    configs = [each for each in entries if isinstance(each.problem, TrainerConfig)]
-    if not configs and (dataset_file := _dataset_file_among(entries, location, reading, cache)):
-        return survey(dataset_file, cache, ignore_columns)
+    configs = [entry for entry in entries if isinstance(entry.problem, TrainerConfig)]
+    dataset_file = None if configs else _find_dataset_file(entries, location, reading, cache)
+    if dataset_file:
+        return survey_clips(dataset_file, cache, ignore_columns)
 
-    clips = [each for each in entries if each.file and not each.problem and not each.details.copy]
-    photos = [each for each in clips if suffix_of(each.file_name) in IMAGE_SUFFIXES]
-    videos = [each for each in clips if suffix_of(each.file_name) not in IMAGE_SUFFIXES]
+    clips = [entry for entry in entries if entry.file and not entry.problem and not entry.details.copy]
+    photos = [entry for entry in clips if suffix_of(entry.file_name) in IMAGE_SUFFIXES]
+    videos = [entry for entry in clips if suffix_of(entry.file_name) not in IMAGE_SUFFIXES]
     chosen = [
-        (each, each.file) for each in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if each.file
+        (entry, entry.file) for entry in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if entry.file
     ]
     file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
     headers = file_info.probes([file for _, file in chosen], lambda _: None)
@@ -73,15 +75,14 @@ def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey
     return Survey(reading, configs, clips, probed, is_complete=len(chosen) == len(clips))
 
 
-def _dataset_file_among(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:
+def _find_dataset_file(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:
     """Find another trainer's dataset file at the top of a folder that was read without it."""
     reader = InputReader(reading, cache)
-    names = [
-        each.file_name
-        for each in entries
-        if each.file and "/" not in each.file_name and suffix_of(each.file_name) == ".toml"
-        if is_dataset_file(InputFile(each.file_name, each.file, Folder(folder)), reader)
-    ]
+    names = []
+    for entry in entries:
+        is_toml = "/" not in entry.file_name and suffix_of(entry.file_name) == ".toml"
+        if is_toml and entry.file and is_dataset_file(InputFile(entry.file_name, entry.file, Folder(folder)), reader):
+            names.append(entry.file_name)
     if len(names) > 1:
         raise RequestError(f"{name_of(folder)} holds several dataset files ({', '.join(names[:5])}). Give init one.")
     if names and stat(folder):
@@ -98,44 +99,45 @@ class ClipSize:
     width: int
 
 
-def sizes_for(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:
+def candidate_sizes(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:
     """Yield ever smaller sizes, from the largest that the videos fill. Photos count only where there is no video."""
     height, width, frames, fps = geometry.native
-    videos = [each for each in probes if not each.is_image]
-    lengths = sorted(retimed_count(each.duration, fps) for each in videos) or [1]
+    videos = [probe for probe in probes if not probe.is_image]
+    lengths = sorted(retimed_count(probe.duration, fps) for probe in videos) or [1]
     frames = geometry.max_valid_frames(max(1, min(frames, lengths[len(lengths) // 2])))
-    aspects = sorted(each.width / each.height for each in videos or probes)
+    aspects = sorted(probe.width / probe.height for probe in videos or probes)
     aspect = aspects[len(aspects) // 2]
     area = min(height * width, _filled_area(probes))
-    least_area = geometry.least_side**2 * max(aspect, 1 / aspect)
+    min_area = geometry.least_side**2 * max(aspect, 1 / aspect)
     while True:
-        area = max(area, least_area)
-        size = ClipSize(frames, _side(math.sqrt(area / aspect), geometry), _side(math.sqrt(area * aspect), geometry))
+        area = max(area, min_area)
+        sides = math.sqrt(area / aspect), math.sqrt(area * aspect)
+        size = ClipSize(frames, _round_side(sides[0], geometry), _round_side(sides[1], geometry))
         yield size
-        if frames > _SHORTEST:
-            frames = max(_SHORTEST, frames - 4 * geometry.temporal)
-        elif min(size.height, size.width) < min(height, width) / 2 or area == least_area:
+        if frames > _MIN_FRAMES:
+            frames = max(_MIN_FRAMES, frames - 4 * geometry.temporal)
+        elif min(size.height, size.width) < min(height, width) / 2 or area == min_area:
             return
         else:
             area *= 0.7
 
 
-def _side(pixels: float, geometry: Geometry) -> int:
+def _round_side(pixels: float, geometry: Geometry) -> int:
     return max(1, round(pixels / geometry.multiple)) * geometry.multiple
 
 
 def _filled_area(probes: Sequence[Probe]) -> float:
-    """Return the most pixels that the median clip has, and that the small clips reach with little upscaling."""
-    videos = [each for each in probes if not each.is_image]
-    areas = sorted(each.height * each.width for each in videos or probes)
+    """Return the largest area, in pixels, that the median clip has and small clips reach with little upscaling."""
+    videos = [probe for probe in probes if not probe.is_image]
+    areas = sorted(probe.height * probe.width for probe in videos or probes)
     return min(median(areas), areas[len(areas) // _SMALLEST_SHARE] * _PLANNED_UPSCALE**2)
 
 
-def too_small(probes: Sequence[Probe], size: ClipSize) -> tuple[list[Probe], int]:
+def find_small_clips(probes: Sequence[Probe], size: ClipSize) -> tuple[list[Probe], int]:
     """Return the clips that `size` would upscale much, and the `min_resolution` that leaves out only such clips."""
-    least_area = min(size.height * size.width, _filled_area(probes)) / _MOST_UPSCALE**2
-    shortest_kept = min(_short_side(each) for each in probes if each.height * each.width >= least_area)
-    small = [each for each in probes if _short_side(each) < shortest_kept]
+    min_area = min(size.height * size.width, _filled_area(probes)) / _MAX_UPSCALE**2
+    shortest_kept = min(_short_side(probe) for probe in probes if probe.height * probe.width >= min_area)
+    small = [probe for probe in probes if _short_side(probe) < shortest_kept]
     return small, 1 + max(map(_short_side, small), default=0)
 
 
@@ -143,18 +145,18 @@ def _short_side(probe: Probe) -> int:
     return min(probe.height, probe.width)
 
 
-def further_shapes(probes: Sequence[Probe], size: ClipSize, tolerance: float) -> list[str]:
-    """List the aspect buckets, beside `size`'s own, that bring each clip within a factor of `tolerance` of one."""
+def extra_aspect_buckets(probes: Sequence[Probe], size: ClipSize, tolerance: float) -> list[str]:
+    """List the extra aspect buckets that are needed for every clip to be within a factor of `tolerance` of a bucket."""
     ratios = [size.width / size.height]
-    for probe in sorted(probes, key=lambda each: each.is_image):  # the videos get their exact shapes
+    for probe in sorted(probes, key=lambda probe: probe.is_image):  # the videos get their exact shapes
         ratio = probe.width / probe.height
         if all(max(ratio / other, other / ratio) > tolerance for other in ratios):
             ratios.append(ratio)
     return list(dict.fromkeys(map(ratio_text, ratios[1:])))
 
 
-def shorter_lengths(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
+def short_frame_buckets(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
     """Choose frame buckets for the videos that cannot fill `frames`."""
-    counts = [retimed_count(each.duration, geometry.native[3]) for each in probes if not each.is_image]
+    counts = [retimed_count(probe.duration, geometry.native[3]) for probe in probes if not probe.is_image]
     short = sorted(geometry.max_valid_frames(count) for count in counts if 0 < count < frames)
     return sorted({short[0], short[len(short) // 2]}) if short else []

@@ -1,4 +1,4 @@
-"""The `fvflow` command. It says its first line before it imports anything that takes time."""
+"""The entry point of the `fvflow` command. It prints a first line before it imports anything that takes time."""
 
 import io
 import sys

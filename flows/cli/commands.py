@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs only when it runs, so that the others start quickly."""
+"""The commands of `fvflow`. A function's name, signature and docstring are its command's name, flags and help.
+
+Each command imports what it needs only when it runs, so that the others start quickly.
+"""
 
 import importlib
 import os
@@ -42,13 +45,13 @@ _WATCH_SECONDS = 3
 
 @command
 def demo(*, settings: DemoSettings) -> Summary:
-    """Run the whole DAG on the tiny model, offline."""
-    return run_flow("demo", "demo", settings, builders(settings, settings.output_dir))
+    """Run the whole pipeline on the tiny model, offline."""
+    return run_flow("demo", settings, _first_builder(settings, settings.output_dir))
 
 
 @command
 def doctor(*, settings: DoctorSettings) -> Summary:
-    """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
+    """Check this machine, a model and a storage location before a real run, and benchmark the kernel variants."""
     from fastvideo_core.preflight.doctor import diagnose
 
     with Bar("doctor") as bar:
@@ -62,10 +65,9 @@ def doctor(*, settings: DoctorSettings) -> Summary:
 def init(folder: str, /, *, settings: InitSettings) -> Summary:
     """Look at a folder of clips and at the GPUs, and write a short config for a LoRA that fits them.
 
-    Parameters
-    ----------
-    folder
-        The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is followed.
+    Args:
+        folder: The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is
+            followed.
     """
     from fastvideo_core.preflight.first_config import write_first_config
 
@@ -74,16 +76,12 @@ def init(folder: str, /, *, settings: InitSettings) -> Summary:
 
 @command
 def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | None = None) -> Summary:
-    """Run the whole DAG from one YAML file.
+    """Run the whole pipeline from one YAML file.
 
-    Parameters
-    ----------
-    config
-        The file, with model_path, output_dir and a section for each stage.
-    dry_run
-        Only check the whole config, and estimate its disk, memory and hours.
-    max_samples
-        Make a trial: take so many samples through every stage, in trial/. The full run reuses their rows.
+    Args:
+        config: The file, with model_path, output_dir and a section for each stage.
+        dry_run: Only check the whole config, and estimate its disk, memory and hours.
+        max_samples: A trial: take this many samples through every stage, in trial/. The full run reuses their rows.
     """
     from fastvideo_core.models.families import open_model
     from flows import checks
@@ -93,23 +91,20 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     if dry_run:
         with Bar("filter") as bar:
             return checks.dry_run(settings, bar.tick)
-    if summary := up_to_date(settings):
+    if summary := _check_up_to_date(settings):
         return summary
     checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
-    first = None if settings.curate else builders(settings.preprocess, settings.preprocess.output_dir)
-    return run_flow("pipeline", "pipeline", settings, first)
+    first_worker = None if settings.curate else _first_builder(settings.preprocess, settings.preprocess.output_dir)
+    return run_flow("pipeline", settings, first_worker)
 
 
 @command
 def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     """Go from prompts to a few-step student that is judged against its teacher, from one YAML file.
 
-    Parameters
-    ----------
-    config
-        The file, with model_path, output_dir and a section for each stage.
-    dry_run
-        Only check the whole config, and plan the memory and disk of its training.
+    Args:
+        config: The file, with model_path, output_dir and a section for each stage.
+        dry_run: Only check the whole config, and plan the memory and disk of its training.
     """
     from fastvideo_core.models.families import open_model
     from flows import checks
@@ -117,29 +112,26 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     settings = DistillSettings.from_file(config)
     if dry_run:
         return checks.forecast_distillation(settings)
-    if summary := up_to_date(settings):
+    if summary := _check_up_to_date(settings):
         return summary
     checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
-    return run_flow("distill", "distill", settings, builders(settings.preprocess, settings.preprocess.output_dir))
+    return run_flow("distill", settings, _first_builder(settings.preprocess, settings.preprocess.output_dir))
 
 
 @command
 def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
     require_opencv()
-    return up_to_date(settings) or run_flow("curate", "curate", settings)
+    return _check_up_to_date(settings) or run_flow("curate", settings)
 
 
 @command
 def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibration: str | None = None) -> Summary:
     """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
 
-    Parameters
-    ----------
-    verdicts
-        Write one JSON line for each sample to this file.
-    calibration
-        Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
+    Args:
+        verdicts: Write one JSON line for each sample to this file.
+        calibration: Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
     from fastvideo_core.models.families import open_model
     from fastvideo_core.preflight.calibration_file import Calibration
@@ -152,15 +144,15 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     with Bar("list"):
         listed = list_input(request)
     with Bar("filter") as bar:
-        input = screen_input(listed, bar.tick)
+        screened_input = screen_input(listed, bar.tick)
     del listed  # there may be a million entries
     if verdicts:
-        write_verdicts(verdicts, input.verdict_lines())
-    check_usable(input)
-    summary = summarise_plan(input)
+        write_verdicts(verdicts, screened_input.verdict_lines())
+    check_usable(screened_input)
+    summary = summarise_plan(screened_input)
     if not measured:
         return summary
-    hours = measured.hours(input.recipe, summary.to_encode)
+    hours = measured.hours(screened_input.recipe, summary.to_encode)
     return summary.model_copy(update={"hours": hours, "hours_on": measured.device})
 
 
@@ -176,8 +168,8 @@ def calibrate(*, settings: CalibrationSettings) -> Summary:
 @command
 def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return up_to_date(settings) or run_flow(
-        "preprocess", "preprocess", settings, builders(settings, settings.output_dir)
+    return _check_up_to_date(settings) or run_flow(
+        "preprocess", settings, _first_builder(settings, settings.output_dir)
     )
 
 
@@ -185,43 +177,37 @@ def preprocess(*, settings: PreprocessSettings) -> Summary:
 def status(output_dir: str, /, *, watch: bool = False) -> Summary:
     """Show the state of a dataset or a training run: what goes on now, its time left, its cost, and any damage.
 
-    Parameters
-    ----------
-    output_dir
-        The --output-dir of curate, preprocess, train, run or distill.
-    watch
-        Follow the run that is under way until it ends.
+    Args:
+        output_dir: The --output-dir of curate, preprocess, train, run or distill.
+        watch: Follow the run that is under way until it ends.
     """
     from fastvideo_core.report.status import folder_status
 
-    while (now := folder_status(absolute(output_dir))).state == "running" and watch:
-        console.print(" ".join(now.describe_activity()))
+    while True:
+        current = folder_status(absolute(output_dir))
+        if current.state != "running" or not watch:
+            return current
+        console.print(" ".join(current.describe_activity()))
         time.sleep(_WATCH_SECONDS)
-    return now
 
 
 @command
 def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
     """Preprocess again with the stored settings: redo failed, damaged and unfinished shards, and changed inputs.
 
-    Parameters
-    ----------
-    output_dir
-        The dataset.
+    Args:
+        output_dir: The folder or URL of the dataset.
     """
-    return (not settings.shard and up_to_date(settings.merge_with_stored())) or run_flow(
-        "preprocess", "rerun", settings
-    )
+    summary = None if settings.shard else _check_up_to_date(settings.merge_with_stored())
+    return summary or run_flow("rerun", settings)
 
 
 @command
 def verify(output_dir: str, /) -> Summary:
     """Check every byte of a dataset, and mark damaged shards for rerun.
 
-    Parameters
-    ----------
-    output_dir
-        The dataset.
+    Args:
+        output_dir: The folder or URL of the dataset.
     """
     from fastvideo_core.dataset.verify import verify_dataset
 
@@ -232,12 +218,9 @@ def verify(output_dir: str, /) -> Summary:
 def gc(output_dir: str, /, *, force: bool = False) -> Summary:
     """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
 
-    Parameters
-    ----------
-    output_dir
-        The dataset.
-    force
-        Also remove the staged work of an unfinished run.
+    Args:
+        output_dir: The folder or URL of the dataset.
+        force: Also remove the staged work of an unfinished run.
     """
     from fastvideo_core.dataset.cleanup import collect_garbage
 
@@ -251,19 +234,17 @@ def train(*, settings: TrainFlowSettings) -> Summary:
         from fastvideo_core.training.forecast import forecast_training
 
         return forecast_training(settings)
-    return run_flow("train", "train", settings)
+    return run_flow("train", settings)
 
 
 @command
 def compare(run: str, /, *, settings: CompareSettings) -> Summary:
     """Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
 
-    Parameters
-    ----------
-    run
-        The --output-dir of train or run. It may still be training.
+    Args:
+        run: The --output-dir of train or run. It may still be training.
     """
-    return run_flow("compare", "compare", settings)
+    return run_flow("compare", settings)
 
 
 @command
@@ -274,7 +255,7 @@ def generate(*, settings: GenerateSettings) -> Summary:
 
     plan = plan_generation(settings)
     if plan.pending_prompts > (0 if settings.ray_address else 1):
-        return run_flow("generate", "generate", settings, (settings, VIDEO_WORKER))
+        return run_flow("generate", settings, (settings, VIDEO_WORKER))
     return generate_planned(plan, TerminalExecutor())
 
 
@@ -283,25 +264,22 @@ def validate(*, settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
     from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
 
-    return run_flow("validate", "validate", settings, (settings, VIDEO_WORKER))
+    return run_flow("validate", settings, (settings, VIDEO_WORKER))
 
 
 @command
 def judge(*, settings: JudgeSettings) -> Summary:
     """Compare a student's videos with its teacher's as distributions, and gate on that."""
-    return run_flow("judge", "judge", settings)
+    return run_flow("judge", settings)
 
 
 @command
 def ssim(first: str, second: str, /) -> Summary:
     """Compare two videos of the same length and size.
 
-    Parameters
-    ----------
-    first
-        A video's path or URL.
-    second
-        The video to compare it with.
+    Args:
+        first: A video's path or URL.
+        second: The video to compare it with.
     """
     from fastvideo_core.sampling.ssim import compare_videos
 
@@ -312,10 +290,8 @@ def ssim(first: str, second: str, /) -> Summary:
 def report(output_dir: str, /, *, settings: ReportSettings) -> Summary:
     """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
 
-    Parameters
-    ----------
-    output_dir
-        The --output-dir of the command to report on.
+    Args:
+        output_dir: The --output-dir of the command to report on.
     """
     from fastvideo_core.report.page import write_report
 
@@ -325,7 +301,7 @@ def report(output_dir: str, /, *, settings: ReportSettings) -> Summary:
 @command
 def nightly(*, settings: NightlySettings) -> Summary:
     """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
-    return run_flow("nightly", "nightly", settings)
+    return run_flow("nightly", settings)
 
 
 @command
@@ -336,38 +312,43 @@ def serve(*, settings: ServeSettings) -> Summary:
     return serve(settings)
 
 
-def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
-    """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
+def run_flow(name: str, settings: Settings, first_worker: tuple[ClusterSettings, str] | None = None) -> Summary:
+    """Run a flow, starting Prefect and Ray as needed.
+
+    `first` has the settings and the class of a worker that is sure to be needed. If it is given, Prefect, Ray and the
+    first actor start at the same time, which saves seconds.
+    """
     from tasks.runtime.cluster import ray_cluster
     from tasks.runtime.prefect_server import prefect_server
 
     with ExitStack() as services:
-        cluster = services.enter_context(ray_cluster(first[0])) if first else None
-        if cluster and first and cluster.is_embedded:
+        cluster = services.enter_context(ray_cluster(first_worker[0])) if first_worker else None
+        if cluster and first_worker and cluster.is_embedded:
             cluster.start()
-            services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first)))
+            services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first_worker)))
         else:
             services.enter_context(prefect_server())
+        module = "preprocess" if name == "rerun" else name
         with imports_without_gc():
             flow = getattr(importlib.import_module(f"flows.{module}"), name)
         summary: Summary = flow(settings).summary
     return summary
 
 
-def up_to_date(settings: Settings) -> Summary | None:
-    """Return the summary of a command that needs no worker. With a Prefect server, it is a run there all the same."""
+def _check_up_to_date(settings: Settings) -> Summary | None:
+    """Return the summary of a command that has nothing to do. With a Prefect server, it must run there anyway."""
     from flows.up_to_date import result_without_workers
 
     if os.environ.get("PREFECT_API_URL"):
         return None
     summary = result_without_workers(settings)
-    if summary and not isinstance(settings, CurateSettings):  # whose table may just have been rewritten
+    if summary and not isinstance(settings, CurateSettings):  # curation may just have rewritten its table
         console.print("Up to date: nothing has changed since the last run.")
     return summary
 
 
-def builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
-    """A dataset that exists may need no work, and then no Ray."""
+def _first_builder(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+    """Return the worker to start early for a new dataset. An existing dataset may need no work, and so no Ray."""
     from fastvideo_core.preprocess.stage import BUILDER
 
     return None if Storage(output_dir).children() else (settings, BUILDER)

@@ -1,4 +1,4 @@
-"""Running one command: its output, its errors and its exit status."""
+"""Runs one command line of `fvflow`: calls the command, prints its summary or its error, and gives the exit status."""
 
 import json
 import logging
@@ -20,28 +20,30 @@ from tasks.ui.terminal import console, plain_lines
 _INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
 
-class _Notices(logging.Handler):
-    """What a command finds before its flow begins, the flow finds again, and that is said once."""
+class _NoticePrinter(logging.Handler):
+    """Prints the library's warnings, without repeats: a flow often warns of what its command has already found."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._last = deque[str](maxlen=20)
+        self._recent = deque[str](maxlen=20)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._last:
-            self._last.append(message)
+        message = record.getMessage()
+        if message not in self._recent:
+            self._recent.append(message)
             console.print(f"note: {message}", style="yellow")
 
 
 def execute(tokens: list[str]) -> int:
-    as_json, verbose = "--json" in tokens, "--verbose" in tokens
+    as_json = "--json" in tokens
+    verbose = "--verbose" in tokens
     tokens = [token for token in tokens if token not in ("--json", "--verbose")]
     turn_off_telemetry()
     _set_up_logging(verbose=verbose)
 
     summary = failure = None
     try:
-        summary = _summary_of(tokens, verbose=verbose)
+        summary = _run_command(tokens, verbose=verbose)
     except FvflowError as error:
         summary = error.result
         failure = error
@@ -55,7 +57,9 @@ def execute(tokens: list[str]) -> int:
 def _print_outcome(summary: Summary | None, failure: FvflowError | None, *, as_json: bool) -> None:
     if as_json:
         fields = summary.as_dict() if summary else {}
-        print(json.dumps(fields | {"error": str(failure)} if failure else fields))
+        if failure:
+            fields = fields | {"error": str(failure)}
+        print(json.dumps(fields))
     elif summary:
         for line in plain_lines(summary.describe()):
             print(line, flush=True)
@@ -65,7 +69,8 @@ def _print_outcome(summary: Summary | None, failure: FvflowError | None, *, as_j
         console.print(f"error: {failure}", style="red")
 
 
-def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
+def _run_command(tokens: list[str], *, verbose: bool) -> Summary | None:
+    """Run the command and return its summary, or print help or the version and return None."""
     named = [COMMANDS[token] for token in tokens if token in COMMANDS]
     if named and not HELP_FLAGS.isdisjoint(tokens):
         named[0].print_help(tokens)
@@ -82,15 +87,15 @@ def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
         if verbose:
             console.print_exception()
         if is_storage_error(error):
-            raise WorkError(
-                f"{describe_error(error)}. Check the storage and your access to it, then run again."
-            ) from None
+            remedy = "Check the storage and your access to it, then run again."
+            raise WorkError(f"{describe_error(error)}. {remedy}") from None
         raise
     return summary
 
 
 def _set_up_logging(*, verbose: bool) -> None:
-    ours = logging.getLogger("fastvideo_core")
-    ours.handlers, ours.propagate = [_Notices()], False
+    library_log = logging.getLogger("fastvideo_core")
+    library_log.handlers = [_NoticePrinter()]
+    library_log.propagate = False
     if not verbose:  # Prefect's log lines and tracebacks still reach its server
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

@@ -21,7 +21,7 @@ from fastvideo_core.summary import Summary
 
 HELP_FLAGS = frozenset({"--help", "-h", "--help-all"})
 MAIN_HEADING = "Main options"
-_MOST_MAIN_OPTIONS = 12
+_MAX_MAIN_OPTIONS = 12
 _TOPICS = {
     Group.create_ordered("Get started"): ("demo", "doctor", "init", "run", "distill"),
     Group.create_ordered("Build a dataset"): ("curate", "plan", "calibrate", "preprocess"),
@@ -87,29 +87,29 @@ class Command:
         return partial(call, settings=self.settings.parse(values, flag))
 
     def groups(self, settings_class: type[Settings] | None = None) -> dict[str, list[Argument]]:
-        """Return the arguments by heading. The main ones are the required, the `main_flags` and the function's own."""
+        """Return the arguments by heading. The main ones are the required ones, `main_flags` and the function's own."""
         settings_class = settings_class or self.settings
-        of_settings = _shown_arguments(App(default_command=settings_class))
-        rest = {name: of_settings[name] for name in settings_class.model_fields}
-        own = _shown_arguments(app[self.name])
-        rest |= own
-        required = [name for name, each in rest.items() if each.required]
-        main = dict.fromkeys([*self.positional, *required, *settings_class.main_flags, *own])
-        if len(rest) <= _MOST_MAIN_OPTIONS:
-            main |= dict.fromkeys(rest)
-        groups = {MAIN_HEADING: [rest.pop(name) for name in main]}
-        for name, argument in rest.items():
+        settings_arguments = _shown_arguments(App(default_command=settings_class))
+        remaining = {name: settings_arguments[name] for name in settings_class.model_fields}
+        function_arguments = _shown_arguments(app[self.name])
+        remaining |= function_arguments
+        required = [name for name, argument in remaining.items() if argument.required]
+        main = dict.fromkeys([*self.positional, *required, *settings_class.main_flags, *function_arguments])
+        if len(remaining) <= _MAX_MAIN_OPTIONS:
+            main |= dict.fromkeys(remaining)
+        groups = {MAIN_HEADING: [remaining.pop(name) for name in main]}
+        for name, argument in remaining.items():
             groups.setdefault(settings_class.heading_of(name), []).append(argument)
         return groups
 
     def print_help(self, tokens: Sequence[str]) -> None:
-        """Show the main options, or with --help-all every group. With --objective, a user's method has its group."""
+        """Show the main options, or all with --help-all. With --objective, that method's options are included."""
         try:
-            line = read_command_line([each for each in tokens if each not in HELP_FLAGS], self.settings)
+            line = read_command_line([token for token in tokens if token not in HELP_FLAGS], self.settings)
             groups = self.groups(line.settings_class)
         except RequestError:  # people also ask for help by adding --help to a wrong line
             groups = self.groups()
-        required = [each.name for each in groups[MAIN_HEADING] if each.required]
+        required = [argument.name for argument in groups[MAIN_HEADING] if argument.required]
         usage = [f"{name} VALUE" if name.startswith("--") else name for name in required]
         show = partial(app.console.print, markup=False, highlight=False)
         show(f"Usage: fvflow {' '.join([self.name, *usage])} [OPTIONS]\n", style="bold")
@@ -128,7 +128,7 @@ class Command:
 
 def _shown_arguments(source: App) -> dict[str, Argument]:
     arguments = source.assemble_argument_collection(default_parameter=app.default_parameter, parse_docstring=True)
-    return {each.field_info.name: each for each in arguments if each.show}
+    return {argument.field_info.name: argument for argument in arguments if argument.show}
 
 
 COMMANDS: dict[str, Command] = {}
@@ -139,7 +139,7 @@ def command(function: Callable[..., Summary]) -> Callable[..., Summary]:
     name = function.__name__
     parameters = dict(inspect.signature(function).parameters)
     settings = parameters.pop("settings").annotation if "settings" in parameters else Settings
-    positional = tuple(key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
+    positional = tuple(key for key, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_ONLY)
     COMMANDS[name] = Command(name, settings, positional, frozenset(parameters).difference(positional))
     topics = [topic for topic, names in _TOPICS.items() if name in names]
     return app.command(function, group=topics, sort_key=len(COMMANDS))

@@ -1,4 +1,4 @@
-"""Which schedules are on under `fvflow serve`: only those that the user turned on, and those also after a restart."""
+"""Manages the schedules of `fvflow serve`. A schedule is on only if the user turned it on, and stays so on restart."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,26 +24,29 @@ class Schedules:
     def __init__(self, client: SyncPrefectClient, entries: Sequence[Mapping[str, Any]], state_folder: Path) -> None:
         self._client = client
         self._entries = entries
-        self._record = state_folder / "schedules.json"  # which schedules the file had on and off at the last start
+        self._state_file = state_folder / "schedules.json"  # which schedules the file had on and off at the last start
 
     def turn_off_inherited_nightly(self) -> bool:
-        """Release 0.2.0 turned the nightly on unasked. Turn it off unless the user took it up, and say if we did."""
-        if self._record.exists():
+        """Turn off the nightly's schedule, which release 0.2.0 turned on unasked, and return whether that was done.
+
+        A schedule that the user has since put to use is left on.
+        """
+        if self._state_file.exists():
             return False
         nightly = self._nightly()
-        if nightly is None or not _is_scheduled(nightly) or self._was_taken_up(nightly):
+        if nightly is None or not _is_scheduled(nightly) or self._is_in_use(nightly):
             return False
         self.turn_nightly_off()
         return True
 
     def turn_nightly_off(self) -> None:
-        """Call it before the worker starts, which would take a run that fell due while the server was stopped."""
+        """Turn the schedule off. Do so before the worker starts, or it would take a run that is overdue."""
         nightly = self._nightly()
         if nightly is None:
             return
         for schedule in nightly.schedules:
             self._client.update_deployment_schedule(nightly.id, schedule.id, active=False)
-        for run in self._runs_by_schedule(nightly, "SCHEDULED"):
+        for run in self._scheduled_runs(nightly, "SCHEDULED"):
             self._client.delete_flow_run(run.id)
 
     def turn_nightly_on(self) -> None:
@@ -60,14 +63,14 @@ class Schedules:
     @contextmanager
     def preserve_on_off_state(self) -> Iterator[None]:
         """Deploying within the block leaves each schedule on or off, unless its `active` was changed in the file."""
-        last_in_file = json.loads(self._record.read_text()) if self._record.exists() else {}
-        now_in_file = {
+        previous_in_file = json.loads(self._state_file.read_text()) if self._state_file.exists() else {}
+        current_in_file = {
             f"{entry.get('name')}/{schedule['slug']}": schedule.get("active", True)
             for entry in self._entries
             for schedule in entry.get("schedules") or []
             if isinstance(schedule, dict) and "slug" in schedule
         }
-        before = {
+        active_before = {
             f"{deployment.name}/{schedule.slug}": schedule.active
             for deployment in self._client.read_deployments()
             for schedule in deployment.schedules
@@ -78,13 +81,14 @@ class Schedules:
             for deployment in self._client.read_deployments():
                 for schedule in deployment.schedules:
                     key = f"{deployment.name}/{schedule.slug}"
-                    is_unchanged = key in now_in_file and now_in_file[key] == last_in_file.get(key, now_in_file[key])
-                    if is_unchanged and before.get(key, schedule.active) != schedule.active:
-                        self._client.update_deployment_schedule(deployment.id, schedule.id, active=before[key])
-        Storage(str(self._record.parent)).write(self._record.name, json.dumps(now_in_file).encode())
+                    in_file = current_in_file.get(key)
+                    is_unchanged = key in current_in_file and in_file == previous_in_file.get(key, in_file)
+                    if is_unchanged and active_before.get(key, schedule.active) != schedule.active:
+                        self._client.update_deployment_schedule(deployment.id, schedule.id, active=active_before[key])
+        Storage(str(self._state_file.parent)).write(self._state_file.name, json.dumps(current_in_file).encode())
 
     def describe(self) -> str:
-        scheduled = sorted(each.name for each in self._client.read_deployments() if _is_scheduled(each))
+        scheduled = sorted(deployment.name for deployment in filter(_is_scheduled, self._client.read_deployments()))
         text = f"On a schedule: {', '.join(scheduled) or 'nothing'}."
         nightly = self._nightly()
         if nightly and nightly.schedules and not _is_scheduled(nightly):
@@ -93,16 +97,16 @@ class Schedules:
 
     def _nightly(self) -> DeploymentResponse | None:
         deployments = self._client.read_deployments()
-        return next((each for each in deployments if (each.name, each.entrypoint) == ("nightly", _NIGHTLY)), None)
+        return next((found for found in deployments if (found.name, found.entrypoint) == ("nightly", _NIGHTLY)), None)
 
-    def _was_taken_up(self, nightly: DeploymentResponse) -> bool:
-        """Whether the user edited the deployment, or a scheduled run has passed, which takes an accepted baseline."""
+    def _is_in_use(self, nightly: DeploymentResponse) -> bool:
+        """Whether the user edited the deployment, or a scheduled run has passed, which needs an accepted baseline."""
         shipped_parameters = [entry.get("parameters") for entry in self._entries if entry["name"] == nightly.name]
-        crons = [getattr(each.schedule, "cron", None) for each in nightly.schedules]
+        crons = [getattr(scheduled.schedule, "cron", None) for scheduled in nightly.schedules]
         is_edited = crons != [_SHIPPED_CRON] or nightly.parameters not in shipped_parameters
-        return is_edited or bool(self._runs_by_schedule(nightly, "COMPLETED"))
+        return is_edited or bool(self._scheduled_runs(nightly, "COMPLETED"))
 
-    def _runs_by_schedule(self, deployment: DeploymentResponse, state: str) -> list[FlowRun]:
+    def _scheduled_runs(self, deployment: DeploymentResponse, state: str) -> list[FlowRun]:
         runs = self._client.read_flow_runs(
             deployment_filter=DeploymentFilter(id={"any_": [deployment.id]}),
             flow_run_filter=FlowRunFilter(state={"type": {"any_": [state]}}),

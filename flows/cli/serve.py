@@ -1,4 +1,7 @@
-"""A Prefect server with its UI, a worker and the deployments, on loopback and in a private --state-dir."""
+"""`fvflow serve`: runs a Prefect server with its UI, a worker and our deployments, on loopback and behind a password.
+
+The server's database, password and logs are in a --state-dir that only this user can read.
+"""
 
 import itertools
 import os
@@ -30,13 +33,12 @@ from tasks.runtime.prefect_server import (
     loopback_server,
     new_password,
 )
-from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail
+from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail, wait_until_ready
 from tasks.ui.terminal import console
 
 POOL = "fvflow"
 
-_STARTUP_SECONDS = 300
-_TURNS_BETWEEN_SWEEPS = 10
+_POLLS_BETWEEN_SWEEPS = 10
 _NOT_INHERITED = (
     "PREFECT_API_KEY",
     "PREFECT_PROFILE",
@@ -65,53 +67,55 @@ class ServeSummary(Summary):
 
 def serve(settings: ServeSettings) -> ServeSummary:
     file = Path(settings.deployments) if settings.deployments else shipped_deployments()
-    if not (entries := read_config(file).get("deployments")):
+    entries = read_config(file).get("deployments")
+    if not entries:
         raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_deployments()}.")
     ui = f"http://{LOOPBACK}:{settings.port}"
     with listen_on(settings.port) as listener:
-        home = claim_state_folder(settings.state_dir)
-        _point_prefect_at(ui, home)
+        folder = claim_state_folder(settings.state_dir)
+        _point_prefect_at(ui, folder)
         with (
             suppress(KeyboardInterrupt),
-            _sole_use_of(home),
-            _password_set(home, settings.port) as how_to_log_in,
-            loopback_server(listener, os.environ, home) as api,
+            _lock_state_folder(folder),
+            _set_password(folder, settings.port) as how_to_log_in,
+            loopback_server(listener, os.environ, folder) as wait_for_api,
         ):
             from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
 
-            api()
+            wait_for_api()
             crash_dead_runs(idle_pool=POOL)
-            with _worker_with_deployments(settings, file, entries, home) as worker:
-                console.print(f"UI: {ui}\nLogs: {home}")
-                console.print(f"To use it from another shell: export PREFECT_API_URL={api()}")
+            with _start_worker(settings, file, entries, folder) as worker:
+                console.print(f"UI: {ui}\nLogs: {folder}")
+                console.print(f"To use it from another shell: export PREFECT_API_URL={wait_for_api()}")
                 console.print(f"{how_to_log_in}\nCtrl-C stops it.")
-                for turn in itertools.count(1):
-                    api()
-                    _check_alive(worker, home)
-                    if turn % _TURNS_BETWEEN_SWEEPS == 0:
+                for poll_count in itertools.count(1):
+                    wait_for_api()
+                    if worker.poll() is not None:
+                        raise WorkError(f"The Prefect worker has stopped:\n{tail(folder / 'worker.log')}")
+                    if poll_count % _POLLS_BETWEEN_SWEEPS == 0:
                         crash_dead_runs()
                     time.sleep(2)
-    return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(home))
+    return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
 
 
 @contextmanager
-def _sole_use_of(home: Path) -> Iterator[None]:
+def _lock_state_folder(folder: Path) -> Iterator[None]:
     try:
-        lock = FileLock(home / "serve.lock").acquire(timeout=0)
+        lock = FileLock(folder / "serve.lock").acquire(timeout=0)
     except Timeout:
-        raise RequestError(f"Another `fvflow serve` uses {home}. Stop it, or choose another --state-dir.") from None
+        raise RequestError(f"Another `fvflow serve` uses {folder}. Stop it, or choose another --state-dir.") from None
     with lock:
         yield
 
 
 @contextmanager
-def _password_set(home: Path, port: int) -> Iterator[str]:
+def _set_password(folder: Path, port: int) -> Iterator[str]:
     """Give the password to the server, its worker and this process. Yield the text that tells how to log in."""
-    if users_own := os.environ.get(SERVER_PASSWORD):
-        os.environ[CLIENT_PASSWORD] = users_own
+    if user_password := os.environ.get(SERVER_PASSWORD):
+        os.environ[CLIENT_PASSWORD] = user_password
         yield f"The password is your {SERVER_PASSWORD}. Log in to the UI with it, and set {CLIENT_PASSWORD} to it."
         return
-    file = password_file(home)
+    file = password_file(folder)
     os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = file.read_text().strip()
     with announce_server(port, file):
         yield (
@@ -122,42 +126,48 @@ def _password_set(home: Path, port: int) -> Iterator[str]:
 
 
 @contextmanager
-def _worker_with_deployments(
-    settings: ServeSettings, file: Path, entries: list[Mapping[str, Any]], home: Path
+def _start_worker(
+    settings: ServeSettings, file: Path, entries: list[Mapping[str, Any]], folder: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start the worker, deploy the file, and say what is served and what is scheduled."""
     from prefect.client.orchestration import get_client
 
     from flows.cli.schedules import Schedules
 
+    def has_pool() -> bool:
+        return any(pool.name == POOL and pool.base_job_template for pool in client.read_work_pools())
+
     command = ["-m", "prefect", "worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never"]
     command += ["--limit", str(settings.limit)]
     with get_client(sync_client=True) as client:
-        schedules = Schedules(client, entries, home)
+        schedules = Schedules(client, entries, folder)
         if settings.nightly is False:
             schedules.turn_nightly_off()
         elif not settings.nightly and not settings.deployments and schedules.turn_off_inherited_nightly():
             console.print("The nightly's schedule is off now. An earlier release had turned it on unasked.")
-        with python_child(command, os.environ, home / "worker.log") as worker, _saving_afterwards(worker):
-            _wait_for_pool(worker, home)
+        with python_child(command, os.environ, folder / "worker.log") as worker, _wait_for_checkpoints(worker):
+            # The worker makes its own pool, since `prefect work-pool create` would fetch a list from GitHub.
+            wait_until_ready(worker, has_pool, "The Prefect worker did not start", folder / "worker.log", interval=0.3)
             with schedules.preserve_on_off_state():
-                names = _deploy(file, entries, home, keep_edits=not settings.deployments)
+                _deploy(client, file, entries, folder, keep_edits=not settings.deployments)
             if settings.nightly:
                 schedules.turn_nightly_on()
             elif settings.nightly is False:  # again, since the user's own file may just have turned it on
                 schedules.turn_nightly_off()
+            names = sorted(deployment.name for deployment in client.read_deployments())
             console.print(f"Serving {', '.join(names)}.\n{schedules.describe()}")
             yield worker
 
 
 @contextmanager
-def _saving_afterwards(worker: subprocess.Popen[bytes]) -> Iterator[None]:
-    """On leaving, give training the time for its checkpoint, which the worker would not."""
+def _wait_for_checkpoints(worker: subprocess.Popen[bytes]) -> Iterator[None]:
+    """When the block ends, stop any training and wait for its checkpoint. The Prefect worker would not wait."""
     try:
         yield
     finally:
         ranks = []
-        for process in psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else ():
+        descendants = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
+        for process in descendants:
             with suppress(psutil.Error):
                 if process.cmdline()[-2:-1] == ["fastvideo_core.training"] and "LOCAL_RANK" in process.environ():
                     process.terminate()
@@ -167,77 +177,56 @@ def _saving_afterwards(worker: subprocess.Popen[bytes]) -> Iterator[None]:
             psutil.wait_procs(ranks, SAVING_SECONDS)
 
 
-def _point_prefect_at(ui: str, home: Path) -> None:
+def _point_prefect_at(ui: str, folder: Path) -> None:
     """Aim this process and its children at our server. The user's own profile and database are left alone."""
     for name in list(os.environ):
         if name in _NOT_INHERITED or (name.startswith("PREFECT_") and "DATABASE" in name):
             del os.environ[name]
     os.environ.update(
-        PREFECT_HOME=str(home),
+        PREFECT_HOME=str(folder),
         PREFECT_API_URL=f"{ui}/api",
         PREFECT_SERVER_UI_API_URL="/api",
-        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(home / "ui"),  # the default is within the installed package
+        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),  # the default is within the installed package
         # By default Prefect answers any page in the user's browser.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )
-    (home / "reports").mkdir(exist_ok=True)
-    os.environ[REPORTS_FOLDER] = str(home / "reports")
+    (folder / "reports").mkdir(exist_ok=True)
+    os.environ[REPORTS_FOLDER] = str(folder / "reports")
     os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", "2")
 
 
-def _check_alive(worker: subprocess.Popen[bytes], home: Path) -> None:
-    if worker.poll() is not None:
-        raise WorkError(f"The Prefect worker has stopped:\n{tail(home / 'worker.log')}")
-
-
-def _wait_for_pool(worker: subprocess.Popen[bytes], home: Path) -> None:
-    """Wait until the worker has made its pool. `prefect work-pool create` would fetch a list from GitHub."""
-    from prefect.client.orchestration import get_client
-
-    deadline = time.monotonic() + _STARTUP_SECONDS
-    with get_client(sync_client=True) as client:
-        while not any(pool.name == POOL and pool.base_job_template for pool in client.read_work_pools()):
-            _check_alive(worker, home)
-            if time.monotonic() > deadline:
-                raise WorkError(f"The Prefect worker did not start:\n{tail(home / 'worker.log')}")
-            time.sleep(0.3)
-
-
-def _deploy(file: Path, entries: list[Mapping[str, Any]], home: Path, *, keep_edits: bool) -> list[str]:
-    """Deploy the file. With `keep_edits`, one that exists keeps its parameters and schedule, and gets a new form."""
-    from prefect.client.orchestration import get_client
+def _deploy(client: Any, file: Path, entries: list[Mapping[str, Any]], folder: Path, *, keep_edits: bool) -> None:
+    """Deploy the file. With `keep_edits`, an existing deployment keeps its parameters and schedule, but not its form."""
     from prefect.client.schemas.actions import DeploymentUpdate
     from prefect.flows import load_flow_from_entrypoint
 
-    with get_client(sync_client=True) as client:
-        existing = {(each.name, each.entrypoint): each for each in client.read_deployments()} if keep_edits else {}
-        missing = []
-        for entry in entries:
-            if stored := keep_edits and existing.get((entry["name"], entry["entrypoint"])):
-                form = load_flow_from_entrypoint(entry["entrypoint"]).parameters.model_dump_for_openapi()
-                client.update_deployment(stored.id, DeploymentUpdate(parameter_openapi_schema=form))
-            else:
-                missing.append(entry.get("name"))
-        if missing:
-            chosen = [f"--name={name}" for name in missing] if existing else ["--all"]
-            command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", f"--prefect-file={file}"]
-            command += chosen
-            result = subprocess.run(
-                command, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
-            )
-            if result.returncode:
-                cause = "\n".join((result.stdout + result.stderr).splitlines()[-8:])
-                raise RequestError(f"Prefect could not deploy {file}:\n{cause}")
-        return sorted(each.name for each in client.read_deployments())
+    deployments = client.read_deployments() if keep_edits else []
+    existing = {(deployment.name, deployment.entrypoint): deployment.id for deployment in deployments}
+    missing = []
+    for entry in entries:
+        if keep_edits and (entry["name"], entry["entrypoint"]) in existing:
+            form = load_flow_from_entrypoint(entry["entrypoint"]).parameters.model_dump_for_openapi()
+            update = DeploymentUpdate(parameter_openapi_schema=form)
+            client.update_deployment(existing[entry["name"], entry["entrypoint"]], update)
+        else:
+            missing.append(entry.get("name"))
+    if not missing:
+        return
+    command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", f"--prefect-file={file}"]
+    command += [f"--name={name}" for name in missing] if existing else ["--all"]
+    result = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    if result.returncode:
+        cause = "\n".join((result.stdout + result.stderr).splitlines()[-8:])
+        raise RequestError(f"Prefect could not deploy {file}:\n{cause}")
 
 
-def claim_state_folder(given: str | None) -> Path:
-    """Create the folder, or close an existing one to other users. One that holds other files is refused."""
-    if given and not is_local(given):
+def claim_state_folder(location: str | None) -> Path:
+    """Create the state folder, or make an existing one private. A folder that holds other files is refused."""
+    if location and not is_local(location):
         raise RequestError("The server's database must be on a disk. Give a folder as --state-dir.")
-    folder = Path(given or platformdirs.user_data_path("fvflow") / "serve").absolute()
+    folder = Path(location or platformdirs.user_data_path("fvflow") / "serve").absolute()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if given:
+    if location:
         Storage(str(folder)).check_is_ours("`fvflow serve`", lambda names: _DATABASE in names, "--state-dir")
     _make_private(folder)
     if not (folder / _DATABASE).exists():

@@ -1,4 +1,4 @@
-"""The Ray cluster that the user named, or else an embedded one. Neither is touched until there is work for it."""
+"""Connects to the Ray cluster that the user named, or starts an embedded one, but only once there is work for it."""
 
 import contextlib
 import logging
@@ -11,36 +11,35 @@ import sys
 import sysconfig
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
-from tasks.runtime.processes import RAY_ON_LOOPBACK, python_child, tail, turn_off_telemetry
+from fastvideo_core.summary import format_count
+from tasks.runtime.processes import RAY_ON_LOOPBACK, python_child, turn_off_telemetry, wait_until_ready
 from tasks.runtime.sizing import Resources, Sizing, gpu_places, has_autoscaler, request_nodes, size_pool
 from tasks.settings import ClusterSettings, RaySettings
 
 log = logging.getLogger("fastvideo_core.cluster")
 
-BESIDE_CALLS = "progress"  # an actor's second thread
+PROGRESS_GROUP = "progress"  # the concurrency group in which an actor reports progress during a call
 
-_STARTUP_SECONDS = 300
-_LONGEST_TEMP_DIR = 16  # Ray puts Unix sockets below it, and their paths may have 107 bytes
+_MAX_TEMP_DIR_LENGTH = 16  # Ray puts Unix sockets below it, and their paths may have 107 bytes
 
 
 @cache
 def actor_class() -> Any:
-    """Make it once. Ray sends each new class to its head, and kills a driver that waits for a head which has ended."""
+    """Create the actor class once. Ray sends each new class to its head, and kills the driver if the head has ended."""
     import ray
 
-    options: dict[str, Any] = {"concurrency_groups": {BESIDE_CALLS: 1}}
+    options: dict[str, Any] = {"concurrency_groups": {PROGRESS_GROUP: 1}}
     return ray.remote(**options)(WorkerActor)
 
 
@@ -55,8 +54,8 @@ class Cluster:
         self._embedded_address: Callable[[], str] | None = None
         self._first_actor: tuple[str, float, Any] | None = None
         self._connection = ExitStack()
-        self._denied: set[str] = set()
-        self._noticed: set[str] = set()
+        self._denied_requests: set[str] = set()
+        self._logged_warnings: set[str] = set()
 
     def start(self) -> None:
         """Begin starting an embedded Ray, without waiting for it."""
@@ -84,11 +83,11 @@ class Cluster:
             signal.signal(signal.SIGTERM, on_terminate)
 
     def disconnect(self) -> None:
-        """Before a long wait in which Ray may end: it kills a driver that has not reached its head for a minute."""
+        """Leave Ray. Call this before a long wait: Ray kills a driver that has not reached its head for a minute."""
         self._connection.close()
 
     def head_answers(self) -> bool:
-        """Ray's own calls would wait for a head that has ended."""
+        """Check with a plain socket whether Ray's head is alive. Ray's own calls would hang if it has ended."""
         import ray
 
         address = ray.get_runtime_context().gcs_address
@@ -106,19 +105,22 @@ class Cluster:
         self._first_actor = worker, sizing.gpus, actor
 
     def take_first_actor(self, worker: str, gpus: float) -> Any:
-        """None if none that suits was started. One that does not is let go, which ends it."""
-        started, self._first_actor = self._first_actor, None
+        """Return the actor that was started early, if it suits. An unsuitable one is dropped, which ends it."""
+        started = self._first_actor
+        self._first_actor = None
         return started[2] if started and started[:2] == (worker, gpus) else None
 
     def size(self, settings: ClusterSettings, jobs: int, host_bytes: int = 0) -> Sizing:
-        """`host_bytes` is the memory that each actor needs on its node. A cluster that can grow is asked to."""
+        """Size a pool of actors that each need `host_bytes` of memory, after asking any autoscaler for nodes."""
         self.connect()
-        count, gpus = min(settings.workers or 1, jobs), settings.gpus_per_worker
+        count = min(settings.workers or 1, jobs)
+        gpus = settings.gpus_per_worker
 
         def nodes() -> list[Resources]:
             return [node for node in self.nodes().values() if node.get("CPU")]
 
-        if share := (1.0 if gpus is None else gpus):
+        share = 1.0 if gpus is None else gpus
+        if share:
             bundle = {"GPU": share} | ({"memory": host_bytes} if host_bytes else {})
             self.grow(bundle, count, lambda: sum(gpu_places(node, share) for node in nodes()) >= count)
         if not gpus and (gpus == 0 or not any(node.get("GPU") for node in nodes())):
@@ -132,7 +134,7 @@ class Cluster:
         return int(sum(node.get("CPU", 0) for node in self.nodes().values()))
 
     def nodes(self) -> dict[str, Resources]:
-        """The living ones, by id."""
+        """Return the resources of each living node, by the node's id."""
         import ray
 
         return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
@@ -142,20 +144,20 @@ class Cluster:
         return not self.is_embedded and has_autoscaler()
 
     def grow(self, bundle: dict[str, float], count: int, is_enough: Callable[[], bool], *, apart: bool = False) -> None:
-        """Ask for `count` workers, or for as many nodes if they must be `apart`. The caller judges what came."""
+        """Ask the autoscaler for `count` workers, on separate nodes if `apart`. The caller checks what was provided."""
         kind = "GPU" if "GPU" in bundle else "CPU"
-        what = f"{count} {'node' if apart else 'worker'}{'s' * (count > 1)} of {bundle[kind]:g} {kind}"
-        if what in self._denied or is_enough() or not self.autoscales:
+        request = f"{format_count(count, 'node' if apart else 'worker')} of {bundle[kind]:g} {kind}"
+        if request in self._denied_requests or is_enough() or not self.autoscales:
             return
-        request_nodes([bundle] * count, "STRICT_SPREAD" if apart else "PACK", what, is_enough)
+        request_nodes([bundle] * count, "STRICT_SPREAD" if apart else "PACK", request, is_enough)
         if not is_enough():
-            self._denied.add(what)
-            log.warning("The autoscaler does not provide %s.", what)
+            self._denied_requests.add(request)
+            log.warning("The autoscaler does not provide %s.", request)
 
     def notice_once(self, text: str) -> None:
-        """For what every actor, stage or attempt would say again."""
-        if text not in self._noticed:
-            self._noticed.add(text)
+        """Log a warning only once, although every actor, stage or attempt may raise it."""
+        if text not in self._logged_warnings:
+            self._logged_warnings.add(text)
             log.warning("%s", text)
 
     def _reachable_address(self) -> str:
@@ -183,48 +185,44 @@ def _try_connecting(address: str) -> None:
     socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
-_open: list[Cluster] = []
+_open_clusters: list[Cluster] = []
 
 
 @contextmanager
 def ray_cluster(settings: RaySettings) -> Iterator[Cluster]:
-    """A flow within another shares the outer one's cluster."""
-    if _open:
-        yield _open[0]
+    """Open the cluster that `settings` name. A flow within another shares the outer flow's cluster."""
+    if _open_clusters:
+        yield _open_clusters[0]
         return
     turn_off_telemetry()
     with ExitStack() as cleanup:
-        _open.append(Cluster(settings.ray_address or os.environ.get("RAY_ADDRESS"), cleanup))
-        cleanup.callback(_open.clear)
-        yield _open[0]
+        _open_clusters.append(Cluster(settings.ray_address or os.environ.get("RAY_ADDRESS"), cleanup))
+        cleanup.callback(_open_clusters.clear)
+        yield _open_clusters[0]
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """The environment under which Ray's own processes stay on this machine."""
+    """Prepare a HOME in `folder`, and return the environment under which Ray contacts nothing beyond this machine."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return RAY_ON_LOOPBACK | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "RAY_TMPDIR": str(folder)}
 
 
 @contextmanager
 def embedded_ray() -> Iterator[Callable[[], str]]:
-    """Call the result to wait for Ray's address."""
+    """Run a single-node Ray on loopback during the block. Yield a function that waits for its address."""
     # The driver's Ray reads these when it is imported. The token keeps other users of this machine out.
     if "ray" in sys.modules and not RAY_ON_LOOPBACK.items() <= os.environ.items():
         raise RequestError("Ray was imported too early for an embedded one to stay on loopback. Give a ray_address.")
     os.environ.update(RAY_ON_LOOPBACK, RAY_AUTH_MODE="token")
     os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
-    scratch = ScratchFolder(None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else SHORT_PARENT)
+    scratch = ScratchFolder(None if len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_LENGTH else SHORT_PARENT)
     with scratch as folder:
         arguments = ["-m", "tasks.runtime.ray_head", str(folder)]
         environment = os.environ | private_home(folder)
         with python_child(arguments, environment, folder / "log", pass_fds=[scratch.lock]) as head:
 
             def address() -> str:
-                deadline = time.monotonic() + _STARTUP_SECONDS
-                while not (folder / "address").exists():
-                    if head.poll() is not None or time.monotonic() > deadline:
-                        raise WorkError(f"The embedded Ray did not start:\n{tail(folder / 'log')}")
-                    time.sleep(0.1)
+                wait_until_ready(head, (folder / "address").exists, "The embedded Ray did not start", folder / "log")
                 return (folder / "address").read_text()
 
             yield address

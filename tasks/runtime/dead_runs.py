@@ -1,4 +1,7 @@
-"""Runs that Prefect takes for running although their process has died, as it does if their worker died with them."""
+"""Marks flow runs as crashed whose process has died.
+
+Prefect would show them as running for ever if their worker died with them. So each run is labelled with its process.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -27,12 +30,12 @@ def label_with_process(run: FlowRun) -> None:
 
 
 def crash_dead_runs(idle_pool: str | None = None) -> None:
-    """Mark this machine's dead runs as crashed. `idle_pool` has no worker yet that could be starting one."""
+    """Mark this machine's dead runs as crashed. `idle_pool` names a work pool that has no worker to start runs yet."""
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(state=_UNFINISHED)):
             is_unattended = idle_pool is not None and run.work_pool_name == idle_pool and not _has_process(run)
             if is_unattended or (run.state and run.state.is_running() and _has_ended(run)):
-                _crash(client, run)
+                _mark_crashed(client, run)
 
 
 def _has_ended(run: FlowRun) -> bool:
@@ -43,15 +46,17 @@ def _has_ended(run: FlowRun) -> bool:
 
 
 def _has_process(run: FlowRun) -> bool:
-    environments = (each.info["environ"] or {} for each in psutil.process_iter(["environ"]))
-    return any(each.get("PREFECT__FLOW_RUN_ID", "").replace("-", "") == run.id.hex for each in environments)
+    environments = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+    return any(env.get("PREFECT__FLOW_RUN_ID", "").replace("-", "") == run.id.hex for env in environments)
 
 
-def _crash(client: Any, run: FlowRun) -> None:
-    advice = "Choose Retry in its menu" if run.deployment_id else "Run the same command again"
-    advice = "Retry its parent" if run.parent_task_run_id else advice
+def _mark_crashed(client: Any, run: FlowRun) -> None:
+    if run.parent_task_run_id:
+        advice = "Retry its parent"
+    else:
+        advice = "Choose Retry in its menu" if run.deployment_id else "Run the same command again"
     message = f"The process of this run has died. {advice}: finished work is kept."
-    of_run = FlowRunFilter(id={"any_": [run.id]})
-    for task in client.read_task_runs(flow_run_filter=of_run, task_run_filter=TaskRunFilter(state=_UNFINISHED)):
+    run_filter = FlowRunFilter(id={"any_": [run.id]})
+    for task in client.read_task_runs(flow_run_filter=run_filter, task_run_filter=TaskRunFilter(state=_UNFINISHED)):
         client.set_task_run_state(task.id, Crashed(message=message), force=True)
     client.set_flow_run_state(run.id, Crashed(message=message), force=True)

@@ -1,4 +1,7 @@
-"""The Ray actors of one stage. Prefect owns retries: a call whose actor dies fails, and the actor is replaced."""
+"""The pool of Ray actors that does one stage's jobs.
+
+The pool never retries, since Prefect does. If an actor dies, its call fails and the actor is replaced.
+"""
 
 import os
 import queue
@@ -25,20 +28,20 @@ from fastvideo_core.executor import (
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.version import package_version
-from tasks.runtime.cluster import BESIDE_CALLS, Cluster, actor_class
+from tasks.runtime.cluster import PROGRESS_GROUP, Cluster, actor_class
 from tasks.runtime.sizing import wait_seconds
 from tasks.settings import ClusterSettings
 
 _PROGRESS_SECONDS = 2
 
 
-def _spelled_out(call: Callable[[Any], Any]) -> Any:
+def _method_and_arguments(call: Callable[[Any], Any]) -> Any:
     """Return the name and arguments of the one method that `call` calls."""
     return call(MethodCalls(lambda *method_and_arguments: method_and_arguments))
 
 
 class ActorPool(Workers[Worker]):
-    """Actors that each hold one worker."""
+    """Ray actors that each hold one worker. A call goes to the next idle actor."""
 
     def __init__(self, cluster: Cluster, settings: ClusterSettings, spec: WorkerSpec[Worker], jobs: int) -> None:
         self._cluster = cluster
@@ -47,7 +50,7 @@ class ActorPool(Workers[Worker]):
         self.size = self._sizing.actors
         self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
         self._arguments = spec.arguments(self.size)
-        self._patience = wait_seconds()  # with no actor alive
+        self._max_wait_seconds = wait_seconds()  # how long a call waits while no actor is alive
         self._cpus_were_chosen = settings.gpus_per_worker == 0
         self._first_actor = cluster.take_first_actor(spec.class_name, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
@@ -57,7 +60,7 @@ class ActorPool(Workers[Worker]):
         self._error: FvflowError | None = None
         self._starts_left = 3 * self.size + 3
         self._has_cuda = False
-        self._done: dict[Any, int] = {}  # by actor, in its call that is under way
+        self._done: dict[Any, int] = {}  # for each actor, the samples that are done in its current call
 
     @property
     def gpus_each(self) -> float:
@@ -87,7 +90,7 @@ class ActorPool(Workers[Worker]):
             time.sleep(0.05)
 
     def has_cuda(self) -> bool:
-        self._idle.put(self._take())
+        self._idle.put(self._take_idle_actor())
         return self._has_cuda
 
     def call_with_upload(
@@ -97,17 +100,18 @@ class ActorPool(Workers[Worker]):
         has_arrived: Callable[[Result], bool],
     ) -> Result:
         result: Result
-        result, actor = self._call(*_spelled_out(lambda worker: call(worker, True)))
+        result, actor = self._call(*_method_and_arguments(lambda worker: call(worker, True)))
         self._wait_for_upload(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
         return result
 
-    def _call(self, method: str, *given: Any) -> tuple[Any, Any]:
+    def _call(self, method: str, *arguments: Any) -> tuple[Any, Any]:
+        """Call a worker's method on the next idle actor. Return the result and that actor."""
         import ray
 
-        actor = self._take()
+        actor = self._take_idle_actor()
         try:
-            answers = [actor.call.remote(self._arguments, method, *given), actor.notices.remote()]
-            self._follow(actor, answers[0])
+            answers = [actor.call.remote(self._arguments, method, *arguments), actor.notices.remote()]
+            self._poll_progress(actor, answers[0])
             result, notices = ray.get(answers)
         except ray.exceptions.RayTaskError as error:
             failure = worker_failure(error.cause)
@@ -118,9 +122,8 @@ class ActorPool(Workers[Worker]):
             raise failure from error
         except ray.exceptions.RayError as error:
             self._replace(actor)
-            raise self._error or WorkerError(
-                "its worker died; it may have run out of memory, or lost its node"
-            ) from error
+            cause = "its worker died; it may have run out of memory, or lost its node"
+            raise self._error or WorkerError(cause) from error
         self._idle.put(actor)
         for notice in notices:
             self._cluster.notice_once(notice)
@@ -130,13 +133,13 @@ class ActorPool(Workers[Worker]):
             raise result
         return result, actor
 
-    def _follow(self, actor: Any, answer: Any) -> None:
-        """Ask for the call's progress until it has answered."""
+    def _poll_progress(self, actor: Any, answer: Any) -> None:
+        """Poll an actor's progress until its call has returned."""
         import ray
 
         try:
             while not ray.wait([answer], timeout=_PROGRESS_SECONDS, fetch_local=False)[0]:
-                self._done[actor] = ray.get(actor.progress.options(concurrency_group=BESIDE_CALLS).remote())
+                self._done[actor] = ray.get(actor.progress.options(concurrency_group=PROGRESS_GROUP).remote())
         finally:
             self._done.pop(actor, None)
 
@@ -147,20 +150,21 @@ class ActorPool(Workers[Worker]):
         """
         import ray
 
-        asked = None
+        pending = None
         while not has_ended():
-            asked = asked or actor.call.remote(self._arguments, *_spelled_out(ask))
+            pending = pending or actor.call.remote(self._arguments, *_method_and_arguments(ask))
             time.sleep(0.2)
-            if ray.wait([asked], timeout=0)[0]:
+            if ray.wait([pending], timeout=0)[0]:
                 try:
-                    if ray.get(asked):
+                    if ray.get(pending):
                         return
                 except ray.exceptions.RayError as error:
                     cause = getattr(error, "cause", None)
                     raise self._error or WorkError(describe_error(cause) if cause else "its worker died") from error
-                asked = None
+                pending = None
 
-    def _take(self) -> Any:
+    def _take_idle_actor(self) -> Any:
+        """Wait for an idle actor that is alive, or raise the error that has stopped the pool."""
         import ray
 
         waiting_since = time.monotonic()
@@ -174,8 +178,8 @@ class ActorPool(Workers[Worker]):
             except queue.Empty:
                 if self._ready:
                     waiting_since = time.monotonic()
-                elif time.monotonic() - waiting_since > self._patience:
-                    message = f"No worker could be placed for {self._patience:g} s. See `ray status`."
+                elif time.monotonic() - waiting_since > self._max_wait_seconds:
+                    message = f"No worker could be placed for {self._max_wait_seconds:g} s. See `ray status`."
                     self._error = WorkError(message)
         raise self._error
 
@@ -189,7 +193,8 @@ class ActorPool(Workers[Worker]):
 
     def _add_actor(self) -> None:
         options = {"num_gpus": self._sizing.gpus, "num_cpus": self._sizing.cpus, "scheduling_strategy": "SPREAD"}
-        options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
+        if self._sizing.host_bytes:
+            options["memory"] = self._sizing.host_bytes
         with self._lock:
             if self._error is None:
                 actor = self._first_actor or actor_class().options(**options).remote(self._cluster.home)
@@ -198,7 +203,10 @@ class ActorPool(Workers[Worker]):
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 
     def _admit(self, actor: Any) -> None:
-        """In the background, since a replacement may have to wait for room while the other actors carry on."""
+        """Check a new actor's node, prepare its worker, and add the actor to the idle ones.
+
+        This runs in a thread, since a replacement may have to wait for room while the other actors carry on.
+        """
         import ray
 
         sizing = self._sizing
@@ -211,7 +219,7 @@ class ActorPool(Workers[Worker]):
             check_node(node)
             self._has_cuda = ray.get(actor.prepare.remote(self._spec.class_name, sizing.threads, sizing.gpus > 0))
             if not self._has_cuda and not self._cpus_were_chosen:
-                self._explain_cpus(node)
+                self._warn_of_unused_gpus(node)
         except RequestError as error:  # Ray wraps one that the actor raised, with its traceback
             self._error = self._error or getattr(error, "cause", error)
         except ray.exceptions.RayError as error:
@@ -225,7 +233,7 @@ class ActorPool(Workers[Worker]):
             self._ready.add(actor)
             self._idle.put(actor)
 
-    def _explain_cpus(self, node: dict[str, Any]) -> None:
+    def _warn_of_unused_gpus(self, node: dict[str, Any]) -> None:
         if self._sizing.gpus:
             self._cluster.notice_once(
                 f"CUDA_VISIBLE_DEVICES hides the GPUs of {node['host']}, so its workers run on CPUs."
@@ -238,6 +246,7 @@ class ActorPool(Workers[Worker]):
 
 
 def check_node(node: dict[str, Any]) -> None:
+    """Refuse a node that has another version of this package, or that cannot see one of the job's local paths."""
     if node["version"] != package_version():
         raise RequestError(
             f"The node {node['host']} has fastvideo-flows {node['version']} and this machine has {package_version()}. "

@@ -1,10 +1,12 @@
-"""The Prefect server that the user configured, or else an embedded one for the length of a command."""
+"""Connects a command to the Prefect server that the user configured, or starts an embedded one for its duration.
+
+Our servers have passwords. A running `fvflow serve` leaves a record by which the same user's commands find its one.
+"""
 
 import os
 import re
 import secrets
 import socket
-import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,17 +16,16 @@ from pathlib import Path
 import platformdirs
 from pydantic import ValidationError
 
-from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.identity import ProcessIdentity, this_process
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.process.scratch import ScratchFolder
-from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, port_of, python_child, tail
+from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, python_child, wait_until_ready
 
 REPORTS_FOLDER = "FVFLOW_SERVED_REPORTS"  # in the environment of `fvflow serve`'s server and runs
 
-_STARTUP_SECONDS = 300
 _SERVER_SETTINGS = {
     "PREFECT_UI_ENABLED": "0",
     "PREFECT__SERVER_EPHEMERAL": "1",
@@ -32,7 +33,7 @@ _SERVER_SETTINGS = {
     "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
 }
 
-_embedded: list[str] = []
+_embedded_urls: list[str] = []
 SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"  # the variable that Prefect's server reads
 CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"  # the variable that its clients read
 
@@ -41,12 +42,15 @@ _LOCAL_API = re.compile(r"http://(?:127\.0\.0\.1|localhost):(\d+)/api/?")
 
 def is_embedded() -> bool:
     """Whether runs go to a server without a UI, whose database ends with the command."""
-    return bool(_embedded)
+    return bool(_embedded_urls)
 
 
 @contextmanager
 def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
+    """Point Prefect at the configured server, or at an embedded one. `meanwhile` is called while that one starts.
+
+    Prefect's own temporary server would outlive a killed driver, and would write to the user's database.
+    """
     with imports_without_gc():
         from prefect.settings import PREFECT_API_URL
 
@@ -63,17 +67,17 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
 
         meanwhile()
         with _logged_in(url(), password):
-            _embedded.append(url())
+            _embedded_urls.append(url())
             try:
                 yield
             finally:
-                _embedded.clear()
+                _embedded_urls.clear()
                 _flush_clients()
 
 
 @contextmanager
 def _logged_in(api_url: str, password: str) -> Iterator[None]:
-    """The password stays out of the environment, where a child process could take it to another server."""
+    """Use a server within the block. The password stays out of the environment, which child processes inherit."""
     from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     _bypass_proxy()
@@ -83,11 +87,9 @@ def _logged_in(api_url: str, password: str) -> Iterator[None]:
 
 @contextmanager
 def _embedded_server(password: str) -> Iterator[Callable[[], str]]:
-    """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
+    """Start a server on loopback with a database of its own. Yield a function that waits for its API's URL."""
     with ScratchFolder() as home, listen_on() as listener:
-        inherited = {
-            name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name
-        }
+        inherited = {key: value for key, value in os.environ.items() if not ("PREFECT" in key and "DATABASE" in key)}
         environment = inherited | _SERVER_SETTINGS | {"PREFECT_HOME": str(home), SERVER_PASSWORD: password}
         # Had it ended on a signal to the whole job, each of Prefect's calls would be retried for a minute.
         with loopback_server(listener, environment, home, grace=0) as url:
@@ -99,21 +101,17 @@ def _embedded_server(password: str) -> Iterator[Callable[[], str]]:
 def loopback_server(
     listener: socket.socket, environment: Mapping[str, str], logs: Path, grace: float = GRACE_SECONDS
 ) -> Iterator[Callable[[], str]]:
-    """Start a Prefect server on the socket. Call the result to wait until it answers, for its API's URL.
+    """Start a Prefect server on an open socket. Yield a function that waits until it answers, and returns its URL.
 
     Given only a port, the server would leave it free for seconds, in which another user could take its place.
     """
     arguments = ["-m", "tasks.runtime.server_app", str(listener.fileno())]
-    address = f"http://{LOOPBACK}:{port_of(listener)}/api"
+    address = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
     log = logs / "server.log"
-    with python_child(arguments, environment, log, grace, pass_fds=[listener.fileno()]) as process:
+    with python_child(arguments, environment, log, grace, pass_fds=[listener.fileno()]) as server:
 
         def url() -> str:
-            deadline = time.monotonic() + _STARTUP_SECONDS
-            while process.poll() is not None or not _answers(address):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise WorkError(f"The Prefect server did not start, or has stopped:\n{tail(log)}")
-                time.sleep(0.1)
+            wait_until_ready(server, lambda: _answers(address), "The Prefect server did not start, or has stopped", log)
             return address
 
         _bypass_proxy()
@@ -121,7 +119,7 @@ def loopback_server(
 
 
 def _bypass_proxy() -> None:
-    """An HTTP proxy cannot reach our loopback, and must not see the password."""
+    """Exempt loopback from any HTTP proxy, which could not reach our server and must not see the password."""
     hosts = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
     if hosts != "*" and LOOPBACK not in hosts.split(","):
         os.environ["no_proxy"] = f"{LOOPBACK},{hosts}".rstrip(",")
@@ -157,7 +155,7 @@ def _check_access(url: str) -> None:
 
 
 def _flush_clients() -> None:
-    """Otherwise they would try at exit, when the server has gone."""
+    """Send the pending logs and events now. Prefect would otherwise try at exit, when the server has gone."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
@@ -172,14 +170,14 @@ class _RunningServer(ProcessIdentity):
 
 
 def new_password() -> str:
-    """Return it as name:secret, the form of HTTP basic authentication. Prefect's login page takes all of that."""
+    """Generate a password as name:secret, the form of HTTP basic authentication that Prefect's login page takes."""
     return f"fvflow:{secrets.token_hex(24)}"
 
 
 @contextmanager
 def announce_server(port: int, password_file: Path) -> Iterator[None]:
     """Within the block, this user's commands find the password. This process must hold the port."""
-    record = _record_of(port)
+    record = _announcement_file(port)
     record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     record.write_text(_RunningServer(**this_process(), password_file=password_file).model_dump_json())
     try:
@@ -198,13 +196,13 @@ def find_own_server(api_url: str) -> tuple[str, str] | None:
         return None
     port = int(local[1])
     with suppress(OSError, ValidationError):
-        server = _RunningServer.model_validate_json(_record_of(port).read_bytes())
+        server = _RunningServer.model_validate_json(_announcement_file(port).read_bytes())
         # A killed server leaves its record behind, and its port to anyone.
         if server.is_on_this_machine and not server.has_ended:
             return f"http://127.0.0.1:{port}/api", server.password_file.read_text().strip()
     return None
 
 
-def _record_of(port: int) -> Path:
-    """The name has the host in it, since machines may share a home folder."""
+def _announcement_file(port: int) -> Path:
+    """Return the file that announces the server on a port. Its name has the host, since machines may share a home."""
     return platformdirs.user_data_path("fvflow") / "running" / f"{socket.gethostname()}-{port}.json"

@@ -1,20 +1,22 @@
-"""Child processes that never outlive the run that started them, and the loopback ports that they listen on."""
+"""Starts child processes that never outlive their run, opens loopback ports for them, and turns off telemetry."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.process.lifetime import STOP_SIGNALS, end_with_parent
 
 GRACE_SECONDS = 15
+_STARTUP_SECONDS = 300
 _TAIL_LINES = 12
 LOOPBACK = "127.0.0.1"
 NO_TELEMETRY = {
@@ -45,7 +47,7 @@ def python_child(
     The child has its own session, so Ctrl-C reaches only us and we end things in order. `-P` keeps a `tasks.py` or
     `flows/` in the working directory from shadowing ours.
 
-    After the block it has `grace` seconds between SIGTERM and SIGKILL. One that needs none is deaf to SIGTERM and
+    After the block it has `grace` seconds between SIGTERM and SIGKILL. With a `grace` of 0 it ignores SIGTERM and
     Ctrl-C, so that it still serves us after a signal to every process of the job.
     """
 
@@ -72,6 +74,17 @@ def python_child(
             _end_tree(process, grace)
 
 
+def wait_until_ready(
+    process: subprocess.Popen[bytes], is_ready: Callable[[], bool], failure: str, log: Path, interval: float = 0.1
+) -> None:
+    """Wait for a child to start. If it ends or takes too long, raise `failure` with the end of its log."""
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while process.poll() is not None or not is_ready():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise WorkError(f"{failure}:\n{tail(log)}")
+        time.sleep(interval)
+
+
 def _end_tree(process: subprocess.Popen[bytes], grace: float) -> None:
     if process.poll() is not None:
         return
@@ -96,7 +109,7 @@ def tail(log: Path) -> str:
 
 
 def listen_on(port: int = 0) -> socket.socket:
-    """Take the port, or any for 0. No other user can answer there until the socket is closed."""
+    """Listen on a loopback port, or on any free one for 0. No other user can take it until the socket is closed."""
     try:
         return socket.create_server((LOOPBACK, port))
     except OSError as error:
@@ -105,17 +118,12 @@ def listen_on(port: int = 0) -> socket.socket:
         ) from None
 
 
-def port_of(listener: socket.socket) -> int:
-    port: int = listener.getsockname()[1]
-    return port
-
-
 def free_port() -> int:
     with listen_on() as listener:
-        return port_of(listener)
+        return int(listener.getsockname()[1])
 
 
 def turn_off_telemetry() -> None:
-    """Call this before importing Prefect, Ray or a Hugging Face library. A user's own values are kept."""
+    """Keep Prefect, Ray and Hugging Face from reporting usage. Call it before importing them. User values are kept."""
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)

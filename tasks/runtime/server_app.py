@@ -51,7 +51,7 @@ def create_app() -> ASGIApp:
     app = server.create_app()
     if folder := os.environ.get(REPORTS_FOLDER):
         app.router.routes.insert(0, Mount("/reports", _PrivateFiles(folder, password)))
-    return RepeatWhileLocked(app)
+    return _RetryWhileLocked(app)
 
 
 class _PrivateFiles:
@@ -62,14 +62,14 @@ class _PrivateFiles:
         self._authorization = b"Basic " + base64.b64encode(password.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(scope=scope).get("Authorization", "").encode()
-        if hmac.compare_digest(given, self._authorization):
+        authorization = Headers(scope=scope).get("Authorization", "").encode()
+        if hmac.compare_digest(authorization, self._authorization):
             await self._files(scope, receive, send)
         else:
             await HTMLResponse(_LOGIN_PAGE, status_code=401)(scope, receive, send)
 
 
-class RepeatWhileLocked:
+class _RetryWhileLocked:
     """Repeats a request that is answered with 503, as Prefect's client does and its UI does not.
 
     Most requests read and then write in one transaction. If any other writes in between, SQLite refuses at once,
@@ -77,37 +77,41 @@ class RepeatWhileLocked:
     """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._turn = app, asyncio.Lock()
+        self._app = app
+        self._retry_lock = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = list[Message]()
         if scope["type"] != "http":
             await self._app(scope, receive, send)
         elif not await self._try(scope, received, receive, send):
-            async with self._turn:  # or on a busy machine the repeats go on spoiling each other
+            async with self._retry_lock:  # one at a time, or on a busy machine the retries keep locking each other out
                 for attempt in range(_ATTEMPTS):
                     if await self._try(scope, received, receive, send):
                         return
                     await asyncio.sleep(random.uniform(0, 0.02 * attempt))
-                await self._app(scope, _replaying(received, receive), send)
+                await self._app(scope, _replay_receiver(received, receive), send)
 
     async def _try(self, scope: Scope, received: list[Message], receive: Receive, send: Send) -> bool:
+        """Serve the request and return True, or send nothing and return False if the database was locked."""
         is_locked = False
 
         async def send_unless_locked(message: Message) -> None:
             nonlocal is_locked
-            if not (is_locked := is_locked or message.get("status") == 503):
+            is_locked = is_locked or message.get("status") == 503
+            if not is_locked:
                 await send(message)
 
         try:
-            await self._app(dict(scope), _replaying(received, receive), send_unless_locked)
+            await self._app(dict(scope), _replay_receiver(received, receive), send_unless_locked)
         except Exception:  # Starlette raises it again after its answer
             if not is_locked:
                 raise
         return not is_locked
 
 
-def _replaying(received: list[Message], receive: Receive) -> Receive:
+def _replay_receiver(received: list[Message], receive: Receive) -> Receive:
+    """Return a `receive` that first replays the request's `received` messages, and adds new ones to them."""
     earlier = deque(received)
 
     async def next_message() -> Message:

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C in the driver. The first ends things in order, and a second cuts that short."""
+"""Handles SIGTERM and Ctrl-C in the driver. A first signal shuts down in order, and a second one cuts that short."""
 
 import signal
 import sys
@@ -12,58 +12,59 @@ from typing import Any
 from fastvideo_core.process.lifetime import REPEAT_SECONDS, STOP_SIGNALS
 
 
-class _Handler:
-    """Passes signals on, except the repeats of one."""
+class _DebouncedHandler:
+    """Wraps a signal handler, and drops a signal that follows the previous one within REPEAT_SECONDS."""
 
-    def __init__(self, handler: Any, last: float | None = None) -> None:
-        self._handler, self._last = handler, last
+    def __init__(self, handler: Any, last_time: float | None = None) -> None:
+        self._handler = handler
+        self._last_time = last_time
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._last is None or time.monotonic() - self._last > REPEAT_SECONDS:
-            self._last = time.monotonic()
+        if self._last_time is None or time.monotonic() - self._last_time > REPEAT_SECONDS:
+            self._last_time = time.monotonic()
             self._handler(number, frame)
 
     def send_again(self, number: int) -> None:
         """Signal the main thread in a moment, and do not take that for a repeat."""
-        self._last = None
+        self._last_time = None
         threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, number)).start()
 
 
-_of_command: list[_Handler] = []
+_command_handlers: list[_DebouncedHandler] = []  # holds the handler once `interrupt_on_signals` has installed it
 
 
 def interrupt_on_signals() -> None:
-    """From now on both raise KeyboardInterrupt. A job that was started with Ctrl-C ignored goes on ignoring it."""
-    _of_command[:] = [_Handler(signal.default_int_handler)]
+    """Make SIGTERM and Ctrl-C raise KeyboardInterrupt. A job that started with Ctrl-C ignored goes on ignoring it."""
+    _command_handlers[:] = [_DebouncedHandler(signal.default_int_handler)]
     for number in STOP_SIGNALS:
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _of_command[0])
+            signal.signal(number, _command_handlers[0])
     sys.unraisablehook = _interrupt_again_if_dropped
 
 
 def _interrupt_again_if_dropped(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception that is raised within a `__del__`, and the command would run on."""
+    """Signal again if the interrupt was raised within a `__del__`, where Python drops it and the command runs on."""
     if isinstance(dropped.exc_value, KeyboardInterrupt):
-        _of_command[0].send_again(signal.SIGTERM)
+        _command_handlers[0].send_again(signal.SIGTERM)
     else:
         sys.__unraisablehook__(dropped)
 
 
 @contextmanager
 def command_signal_handler() -> Iterator[None]:
-    """Within a flow Prefect has taken over SIGTERM. A command takes it back; under a worker it stays Prefect's."""
-    if not _of_command or threading.current_thread() is not threading.main_thread():
+    """Within a flow, take SIGTERM back from Prefect for the `fvflow` command. Under a worker, Prefect keeps it."""
+    if not _command_handlers or threading.current_thread() is not threading.main_thread():
         yield
         return
-    prefects = signal.signal(signal.SIGTERM, _of_command[0])
+    prefect_handler = signal.signal(signal.SIGTERM, _command_handlers[0])
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, prefects)
+        signal.signal(signal.SIGTERM, prefect_handler)
 
 
 def ignore_repeats() -> None:
-    """Of the SIGTERM that Prefect has just raised, which a worker's processes pass on to each other."""
+    """Ignore repeats of the SIGTERM that Prefect has just handled. A worker's processes pass it on to each other."""
     handler = signal.getsignal(signal.SIGTERM)
-    if not _of_command and callable(handler) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _Handler(handler, time.monotonic()))
+    if not _command_handlers and callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _DebouncedHandler(handler, time.monotonic()))

@@ -1,7 +1,8 @@
-"""How many actors a cluster's nodes hold, and what each of them gets."""
+"""Decides how many actors fit a Ray cluster and what each of them gets, and asks the cluster's autoscaler for nodes."""
 
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,6 @@ from tasks.settings import ClusterSettings
 log = logging.getLogger("fastvideo_core.cluster")
 
 Resources = Mapping[str, float]  # of one node, as Ray declares them
-log = logging.getLogger("fastvideo_core.cluster")
 
 _FIRST_REPORT_SECONDS = 15
 _ROUNDS_TO_REACT = 6  # an autoscaler that has launched nothing by then has nothing that suits
@@ -33,11 +33,12 @@ class Sizing:
 
 
 def gpu_places(node: Resources, gpus: float) -> int:
+    """Count the actors that a node's GPUs hold, if each actor takes the share `gpus` of one GPU."""
     return int(node.get("GPU", 0) * int(1 / gpus + 1e-6))
 
 
 def size_pool(nodes: Sequence[Resources], settings: ClusterSettings, jobs: int, host_bytes: int) -> Sizing:
-    """Refuses at once what Ray would wait for without end."""
+    """Size a pool for `jobs` jobs. A request that cannot fit is refused at once, since Ray would wait for ever."""
     if not nodes:
         raise RequestError("The Ray cluster has no node with CPUs for actors. Start its workers first.")
     total = sum(node.get("GPU", 0) for node in nodes)
@@ -52,20 +53,21 @@ def size_pool(nodes: Sequence[Resources], settings: ClusterSettings, jobs: int, 
     actors = min(settings.workers or sum(places), jobs)
     if host_bytes:
         places = [
-            min(most, int(node.get("memory", 0) // host_bytes)) for node, most in zip(usable, places, strict=True)
+            min(count, int(node.get("memory", 0) // host_bytes)) for node, count in zip(usable, places, strict=True)
         ]
         if actors > sum(places):
-            _object_to_memory(usable, host_bytes, sum(places), actors, is_chosen=bool(settings.workers))
+            _report_low_memory(usable, host_bytes, sum(places), actors, is_chosen=bool(settings.workers))
             actors = sum(places)
-        usable = [node for node, most in zip(usable, places, strict=True) if most]
-    cpus_each = min(node["CPU"] for node in usable) / -(-actors // len(usable))
+        usable = [node for node, count in zip(usable, places, strict=True) if count]
+    cpus_each = min(node["CPU"] for node in usable) / math.ceil(actors / len(usable))
     # GPUs alone place the actors that have them. The others reserve half their share, to leave room for replacements.
     cpus = 0 if gpus else min(1, int(cpus_each * 50) / 100)
     return Sizing(actors, gpus, cpus, max(1, int(cpus_each)), host_bytes)
 
 
-def _object_to_memory(nodes: Sequence[Resources], each: int, room: int, wanted: int, *, is_chosen: bool) -> None:
-    need = f"Each worker needs {decimal(each)} of host memory for the model"
+def _report_low_memory(nodes: Sequence[Resources], bytes_each: int, room: int, wanted: int, *, is_chosen: bool) -> None:
+    """Handle host memory that holds only `room` of the `wanted` actors: warn, or refuse if that cannot be adjusted."""
+    need = f"Each worker needs {decimal(bytes_each)} of host memory for the model"
     if not room:
         largest = decimal(int(max(node.get("memory", 0) for node in nodes)))
         raise RequestError(
@@ -78,41 +80,43 @@ def _object_to_memory(nodes: Sequence[Resources], each: int, room: int, wanted: 
 
 
 @dataclass(frozen=True)
-class _Report:
+class _AutoscalerState:
     node_types: list[str]
     is_launching: bool
 
 
 def has_autoscaler() -> bool:
-    """Ray has no call for this. Without an autoscaler, it names each node's type after the node's id."""
+    """Whether the cluster has an autoscaler. Ray has no call for this, but without one it names node types by id."""
     import ray
 
     deadline = time.monotonic() + _FIRST_REPORT_SECONDS
-    while not (types := _report().node_types) and time.monotonic() < deadline:
+    types = _autoscaler_state().node_types
+    while not types and time.monotonic() < deadline:
         time.sleep(0.2)
+        types = _autoscaler_state().node_types
     return bool(set(types) - {""} - {f"node_{node['NodeID']}" for node in ray.nodes()})
 
 
-def request_nodes(bundles: Sequence[dict[str, float]], strategy: str, what: str, is_enough: Callable[[], bool]) -> None:
-    """Returns when the cluster `is_enough`, or its autoscaler adds no more.
+def request_nodes(bundles: Sequence[dict[str, float]], strategy: str, goal: str, is_enough: Callable[[], bool]) -> None:
+    """Ask the autoscaler for `bundles` of resources, and wait until `is_enough` holds or it adds no more nodes.
 
     The demand is a placement group, which ends with this process. `request_resources` would outlive a killed command,
     keeping its nodes, and would replace the requests of other jobs.
     """
     import ray
 
-    patience = wait_seconds()
-    reaction = _ROUNDS_TO_REACT * float(os.environ.get("AUTOSCALER_UPDATE_INTERVAL_S", 5))
-    log.warning("Asking the Ray cluster's autoscaler for %s, and waiting up to %g s.", what, patience)
+    timeout = wait_seconds()
+    reaction_seconds = _ROUNDS_TO_REACT * float(os.environ.get("AUTOSCALER_UPDATE_INTERVAL_S", 5))
+    log.warning("Asking the Ray cluster's autoscaler for %s, and waiting up to %g s.", goal, timeout)
     group = ray.util.placement_group(list(bundles), strategy)
     try:
         began = last_launch = time.monotonic()
-        while not is_enough() and time.monotonic() - last_launch < reaction:
-            if _report().is_launching:
+        while not is_enough() and time.monotonic() - last_launch < reaction_seconds:
+            if _autoscaler_state().is_launching:
                 last_launch = time.monotonic()
-            if time.monotonic() - began > patience:
+            if time.monotonic() - began > timeout:
                 raise WorkError(
-                    f"The Ray cluster did not grow to {what} within {patience:g} s. See `ray status`, and run the "
+                    f"The Ray cluster did not grow to {goal} within {timeout:g} s. See `ray status`, and run the "
                     "command again, with a larger FVFLOW_RAY_WAIT_SECONDS if its nodes start slowly."
                 )
             time.sleep(0.5)
@@ -121,15 +125,15 @@ def request_nodes(bundles: Sequence[dict[str, float]], strategy: str, what: str,
 
 
 def wait_seconds() -> float:
-    """How long a command waits for nodes to start, or to come free."""
-    given = os.environ.get("FVFLOW_RAY_WAIT_SECONDS") or "600"
-    if not (given.isdecimal() and len(given) < 10):
-        raise RequestError(f"FVFLOW_RAY_WAIT_SECONDS is '{given}'. Give a whole number of seconds, such as 1800.")
-    return float(given)
+    """Return how long a command waits for nodes to start, or to come free."""
+    text = os.environ.get("FVFLOW_RAY_WAIT_SECONDS") or "600"
+    if not (text.isdecimal() and len(text) < 10):
+        raise RequestError(f"FVFLOW_RAY_WAIT_SECONDS is '{text}'. Give a whole number of seconds, such as 1800.")
+    return float(text)
 
 
-def _report() -> _Report:
-    """What `ray status` reads, from either of Ray's two autoscalers."""
+def _autoscaler_state() -> _AutoscalerState:
+    """Read the autoscaler's state as `ray status` does, from either of Ray's two autoscalers."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
     from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -138,8 +142,8 @@ def _report() -> _Report:
     if is_autoscaler_v2(fetch_from_server=True):
         status = get_cluster_status(ray.get_runtime_context().gcs_address)
         types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
-        return _Report(types, bool(status.pending_launches or status.pending_nodes))
+        return _AutoscalerState(types, bool(status.pending_launches or status.pending_nodes))
     report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report", {})
-    return _Report(
+    return _AutoscalerState(
         list(report.get("active_nodes", ())), bool(report.get("pending_launches") or report.get("pending_nodes"))
     )

@@ -1,4 +1,4 @@
-"""One node's torchrun: on this machine, or within a Ray actor."""
+"""Starts the torchrun processes of a training run: one on this machine, or one in a Ray actor on each node."""
 
 import os
 import re
@@ -36,8 +36,8 @@ Poll = Callable[[], list[tuple[int | None, str]]]
 
 
 @dataclass(frozen=True)
-class TcpMeeting:
-    """Where the torchruns of several machines find each other. The store there has no authentication."""
+class TcpRendezvous:
+    """The address at which the torchruns of several machines find each other. Its store has no authentication."""
 
     nodes: int
     host: str
@@ -45,14 +45,14 @@ class TcpMeeting:
 
 
 @dataclass(frozen=True)
-class FileMeeting:
+class FileRendezvous:
     """A private folder in which the torchruns of one machine find each other."""
 
     nodes: int
     folder: Path
 
 
-Meeting = TcpMeeting | FileMeeting
+Rendezvous = TcpRendezvous | FileRendezvous
 
 
 class Torchrun:
@@ -62,10 +62,11 @@ class Torchrun:
         """`home` replaces the private HOME of an embedded Ray."""
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
         self._cleanup = ExitStack()
-        self._was_killed, self._earlier_kills = False, out_of_memory_kills()
+        self._was_killed = False
+        self._earlier_kills = out_of_memory_kills()
 
     def start(
-        self, settings: str, ranks: int, meeting: Meeting | None = None, node: int = 0, host: str = LOOPBACK
+        self, settings: str, ranks: int, rendezvous: Rendezvous | None = None, node: int = 0, host: str = LOOPBACK
     ) -> None:
         """Start the ranks. `settings` is JSON, and `host` is this node's address."""
         scratch_folder = ScratchFolder()
@@ -90,18 +91,20 @@ class Torchrun:
             f"--local-addr={host}",
             f"--log-dir={scratch}",
         ]
-        meeting = meeting or FileMeeting(1, scratch)
-        arguments.append(f"--nnodes={meeting.nodes}")
-        if isinstance(meeting, TcpMeeting):
-            arguments += [f"--node-rank={node}", f"--master-addr={meeting.host}", f"--master-port={meeting.port}"]
+        rendezvous = rendezvous or FileRendezvous(1, scratch)
+        arguments.append(f"--nnodes={rendezvous.nodes}")
+        if isinstance(rendezvous, TcpRendezvous):
+            arguments += [f"--node-rank={node}", f"--master-addr={rendezvous.host}", f"--master-port={rendezvous.port}"]
         else:  # torch's TCP store would listen on every interface and send DNS queries
             arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-            arguments.append(f"--rdzv-endpoint={meeting.folder}/agent")
+            arguments.append(f"--rdzv-endpoint={rendezvous.folder}/agent")
             defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-            defaults["FVFLOW_INIT_METHOD"] = f"file://{meeting.folder}/ranks"
+            defaults["FVFLOW_INIT_METHOD"] = f"file://{rendezvous.folder}/ranks"
         arguments += ["-m", "fastvideo_core.training", str(scratch / "settings.json")]
-        (log := scratch / "log").touch()
-        self._output, self._unread = self._cleanup.enter_context(log.open("rb")), b""
+        log = scratch / "log"
+        log.touch()
+        self._output = self._cleanup.enter_context(log.open("rb"))
+        self._unread = b""
         self._cleanup.callback(self._read)
         # With the lock, torchrun keeps the folder while the ranks of a killed driver save their checkpoint.
         self._process = self._cleanup.enter_context(
@@ -109,12 +112,14 @@ class Torchrun:
         )
 
     def poll(self) -> tuple[int | None, str]:
-        """Wait briefly, and return the exit status if it has ended, and the whole lines that it has printed since."""
+        """Wait briefly. Return the exit status, or None while torchrun runs, and the new whole lines of its output."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
-        status, output = self._process.returncode, self._read()
+        status = self._process.returncode
+        output = self._read()
         end = len(output) if status is not None else output.rfind(b"\n") + 1
-        self._unread, lines = output[end:], output[:end].decode(errors="replace")
+        self._unread = output[end:]
+        lines = output[:end].decode(errors="replace")
         self._was_killed |= status == -signal.SIGKILL or "failed (exitcode: -9)" in lines
         if self._was_killed and out_of_memory_kills() > self._earlier_kills:
             lines += RankMessage("failed", _OUT_OF_HOST_MEMORY).line()
@@ -131,7 +136,7 @@ class Torchrun:
 
 
 def was_signalled(output: str) -> bool:
-    """Whether torchrun says that a signal reached it, or ended the first rank to go. It signals the others itself."""
+    """Whether the output says that a signal reached torchrun or its first rank to end. The other ranks don't count."""
     return bool(_SIGNALLED.search(output))
 
 
@@ -140,13 +145,12 @@ def gpu_count() -> int:
     if not machine_has_gpu():
         return 0
     program = "import torch; print(torch.cuda.device_count())"
-    return int(
-        subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, check=True).stdout.split()[-1]
-    )
+    result = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, check=True)
+    return int(result.stdout.split()[-1])
 
 
 class CrashError(WorkError):
-    """Training ended for a reason that may not come again."""
+    """Training ended for a reason that may not recur, so it is worth a retry."""
 
 
 def is_on_cluster(settings: TrainSettings, cluster: Cluster) -> bool:
@@ -155,9 +159,9 @@ def is_on_cluster(settings: TrainSettings, cluster: Cluster) -> bool:
 
 @contextmanager
 def start_torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
-    """Run the torchruns within this block. The result polls each one's exit status and new output."""
+    """Run the torchruns within the block. Yield a function that polls each one's exit status and new output."""
     if is_on_cluster(settings, cluster):
-        with ScratchFolder() as scratch, _on_cluster(settings, cluster, settings.nnodes or 1, scratch) as poll:
+        with ScratchFolder() as scratch, _start_on_cluster(settings, cluster, settings.nnodes or 1, scratch) as poll:
             yield poll
         return
     ranks = settings.ranks_per_node or gpu_count() or 1
@@ -165,13 +169,15 @@ def start_torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]
     if not cluster.is_embedded:
         with suppress(RequestError):  # training here needs no cluster
             cluster.connect()
-            _notice_idle_nodes(cluster, None)
+            _warn_of_idle_nodes(cluster, None)
     with closing(Torchrun()) as torchrun:
         torchrun.start(settings.model_dump_json(), ranks)
         yield lambda: [torchrun.poll()]
 
 
 class _Node(Torchrun, WorkerActor):
+    """The Ray actor that holds one node's torchrun."""
+
     def address(self) -> tuple[str, int]:
         import ray
 
@@ -179,20 +185,21 @@ class _Node(Torchrun, WorkerActor):
 
 
 @contextmanager
-def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: Path) -> Iterator[Poll]:
+def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: Path) -> Iterator[Poll]:
     cluster.connect()
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    ranks, gpus = _room(settings, cluster, count)
+    ranks, gpus = _ranks_and_gpus(settings, cluster, count)
     mesh_shape(settings, ranks * count)
-    _notice_idle_nodes(cluster, count)
+    _warn_of_idle_nodes(cluster, count)
     bundle = {"GPU": gpus} if gpus else {"CPU": 0.01}
     group = ray.util.placement_group([bundle] * count, "PACK" if cluster.is_embedded else "STRICT_SPREAD")
     nodes: list[Any] = []
     try:
-        if not group.wait(patience := wait_seconds()):
-            raise WorkError(f"{count} nodes did not come free within {patience:g} s. See `ray status`.")
+        timeout = wait_seconds()
+        if not group.wait(timeout):
+            raise WorkError(f"{count} nodes did not come free within {timeout:g} s. See `ray status`.")
         for number in range(count):
             placed = PlacementGroupSchedulingStrategy(group, number)
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
@@ -203,7 +210,7 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: 
         for described in ray.get([node.describe.remote(shared) for node in nodes]):
             check_node(described)
         _start(nodes, settings.model_dump_json(), ranks, scratch if cluster.is_embedded else None)
-        yield lambda: _results([node.poll.remote() for node in nodes], cluster)
+        yield lambda: _wait_for_results([node.poll.remote() for node in nodes], cluster)
     except ray.exceptions.RayError as error:
         raise CrashError(
             f"A node was lost, or could not start torchrun ({str(error).strip().splitlines()[-1]})."
@@ -211,13 +218,13 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: 
     finally:
         # All at once, since the ranks save their checkpoint together. Each node bounds its own wait.
         try:
-            _results([node.close.remote() for node in nodes], cluster)
-            is_whole = cluster.head_answers()
+            _wait_for_results([node.close.remote() for node in nodes], cluster)
+            closed_cleanly = cluster.head_answers()
         except (ray.exceptions.RayError, CrashError):
-            is_whole = False
-        if not is_whole:  # ranks may still be saving. A head that lives on frees the group as we leave
+            closed_cleanly = False
+        if not closed_cleanly:  # the ranks may still be saving. If the head is alive, it frees the group when we leave
             cluster.disconnect()
-        if ray.is_initialized() and (is_whole or cluster.head_answers()):
+        if ray.is_initialized() and (closed_cleanly or cluster.head_answers()):
             ray.util.remove_placement_group(group)
 
 
@@ -228,14 +235,15 @@ def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | No
     if len(nodes) == 1:
         ray.get(nodes[0].start.remote(settings, ranks))
     elif shared_folder:
-        ray.get([node.start.remote(settings, ranks, FileMeeting(len(nodes), shared_folder)) for node in nodes])
+        ray.get([node.start.remote(settings, ranks, FileRendezvous(len(nodes), shared_folder)) for node in nodes])
     else:
         addresses = ray.get([node.address.remote() for node in nodes])
-        meeting = TcpMeeting(len(nodes), *addresses[0])
-        ray.get([node.start.remote(settings, ranks, meeting, at, addresses[at][0]) for at, node in enumerate(nodes)])
+        tcp = TcpRendezvous(len(nodes), *addresses[0])
+        ray.get([nodes[index].start.remote(settings, ranks, tcp, index, ip) for index, (ip, _) in enumerate(addresses)])
 
 
-def _results(calls: list[Any], cluster: Cluster) -> list[Any]:
+def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:
+    """Wait for the results of Ray calls, and raise an error instead of hanging if Ray's head ends."""
     import ray
 
     while calls and ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
@@ -245,24 +253,25 @@ def _results(calls: list[Any], cluster: Cluster) -> list[Any]:
     return results
 
 
-def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:
+def _ranks_and_gpus(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:
     """Return the ranks and GPUs on each node. An embedded Ray has one node, which stands for them all."""
 
     def gpus() -> list[int]:
         return sorted((int(node.get("GPU", 0)) for node in cluster.nodes().values()), reverse=True)
 
-    least = settings.ranks_per_node or 1
-    cluster.grow({"GPU": least}, count, lambda: sum(size >= least for size in gpus()) >= count, apart=True)
+    min_gpus = settings.ranks_per_node or 1
+    cluster.grow({"GPU": min_gpus}, count, lambda: sum(size >= min_gpus for size in gpus()) >= count, apart=True)
     if not any(gpus()):
         cluster.grow(
             {"CPU": 1}, count, lambda: sum("CPU" in node for node in cluster.nodes().values()) >= count, apart=True
         )
-    sizes = gpus()
+    gpu_counts = gpus()
     if cluster.is_embedded:
-        sizes = [sizes[0] // count] * count * (not 0 < sizes[0] < count)
-    on_gpus = any(sizes)
-    ranks = settings.ranks_per_node or (sizes[count - 1] if len(sizes) >= count else 0) or 1
-    if (fitting := sum(size >= ranks or not on_gpus for size in sizes)) < count:
+        gpu_counts = [] if 0 < gpu_counts[0] < count else [gpu_counts[0] // count] * count
+    on_gpus = any(gpu_counts)
+    ranks = settings.ranks_per_node or (gpu_counts[count - 1] if len(gpu_counts) >= count else 0) or 1
+    fitting = sum(size >= ranks or not on_gpus for size in gpu_counts)
+    if fitting < count:
         wanted = f" with {ranks} GPUs" if on_gpus else ""
         raise RequestError(
             f"--nnodes is {count}, and the Ray cluster has {fitting} nodes{wanted}. Lower --nnodes or "
@@ -271,7 +280,7 @@ def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, i
     return ranks, ranks if on_gpus else 0
 
 
-def _notice_idle_nodes(cluster: Cluster, count: int | None) -> None:
+def _warn_of_idle_nodes(cluster: Cluster, count: int | None) -> None:
     """Tell the user of GPU nodes that stay idle. Without a `count` of nodes, training runs on this machine."""
     import ray
 

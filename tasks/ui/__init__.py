@@ -1,1 +1,1 @@
-"""What a run shows: progress, and its page in Prefect."""
+"""What a run shows to the user: progress and summaries on the terminal, and the run's page in Prefect."""

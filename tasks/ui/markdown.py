@@ -1,4 +1,4 @@
-"""Markdown for Prefect's UI, in which users' captions, file names and errors stay text."""
+"""Renders summaries as Markdown for Prefect's UI, so that captions, file names and errors are never read as markup."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -7,12 +7,12 @@ from fastvideo_core.downsample import shorten
 from fastvideo_core.files.text import storable
 from fastvideo_core.summary import Block, Bullet, DataTable, Heading, InlineImages, ReportLink, ShellCommand
 
-_LONGEST_CELL = 1000
+_MAX_CELL_LENGTH = 1000
 _MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
 
 
 def as_markdown(blocks: Iterable[Block], report_url: Callable[[str], str | None]) -> str:
-    """`report_url` returns the address at which a browser can open a report, if there is one."""
+    """Render a summary's blocks. `report_url` gives the address at which a browser can open a report, if any."""
     text = ""
     previous = None
     for block in blocks:
@@ -48,20 +48,23 @@ def _row(cells: Sequence[object]) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    """Set as code the stretch of words from the first to the last that could be taken for Markdown."""
+    """Put into one code span all words from the first to the last that could be taken for Markdown."""
     words = text.split()
-    marked = [at for at, word in enumerate(words) if _MARKUP.search(f"a {word}" if at else f"{word} ")]
+    # The padding keeps the patterns for a line's start from matching any word but the first.
+    padded = [f"a {word}" if index else f"{word} " for index, word in enumerate(words)]
+    marked = [index for index, word in enumerate(padded) if _MARKUP.search(word)]
     if not marked:
         return " ".join(words)
-    start, stop = marked[0], marked[-1] + 1
+    start = marked[0]
+    stop = marked[-1] + 1
     return " ".join([*words[:start], inline_code(" ".join(words[start:stop])), *words[stop:]])
 
 
 def table_cell(value: str | float | None) -> str | float | None:
-    """Quote a cell only if need be: one of Prefect's two UIs takes it as Markdown, and the other shows backticks."""
+    """Quote a cell only if necessary: one of Prefect's two UIs reads cells as Markdown, and the other does not."""
     if not isinstance(value, str):
         return value
-    text = shorten(value, _LONGEST_CELL)
+    text = shorten(value, _MAX_CELL_LENGTH)
     return inline_code(text) if _MARKUP.search(text) else text
 
 
@@ -77,5 +80,5 @@ def command_block(command: str) -> str:
     return f"{fence}sh\n{storable(command)}\n{fence}"
 
 
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max([shortest, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+def _fence(text: str, min_length: int) -> str:
+    return "`" * max([min_length, *(len(ticks) + 1 for ticks in re.findall("`+", text))])

@@ -1,4 +1,4 @@
-"""What a run's page in Prefect shows: its summary, its warnings, how to recover from a failure, and the loss."""
+"""Fills a flow run's page in Prefect: its summary, its warnings, how to recover from a failure, and the loss curve."""
 
 import json
 import logging
@@ -25,8 +25,8 @@ from tasks.ui.runs import Artifact, WatchedRun, deployment_url, warn, watched_ru
 
 log = logging.getLogger("fastvideo_core.report")
 
-_MOST_ROWS = 500
-_MOST_NAMED_SHARDS = 20
+_MAX_ROWS = 500
+_MAX_NAMED_SHARDS = 20
 
 
 def show_summary(summary: Summary) -> None:
@@ -35,12 +35,12 @@ def show_summary(summary: Summary) -> None:
         return
     for warning in summary.all_warnings():
         warn(warning)
-    with _failure_only_logged("The run's page is incomplete"):
+    with _log_failure("The run's page is incomplete"):
         blocks = list(summary.describe())
         if isinstance(summary, StagedSummary):
-            text = _stages(summary, watched_runs()[0])
+            text = _stages_markdown(summary, watched_runs()[0])
         else:
-            text = as_markdown(blocks[:_MOST_ROWS], _report_url)
+            text = as_markdown(blocks[:_MAX_ROWS], _report_url)
         first_line = next((block for block in blocks if isinstance(block, str)), "")
         Artifact("markdown", summary.panel_name, only_here=True).publish(text, escape_markdown(first_line))
         for panel in summary.panels():
@@ -54,17 +54,17 @@ def show_panel(panel: Panel) -> None:
         Artifact("markdown", panel.name).publish(as_markdown(panel.content, _report_url), description)
         return
     rows = panel.content.rows
-    if len(rows) > _MOST_ROWS:
-        description += f" The first {_MOST_ROWS} are listed."
-    cells = [{title: table_cell(value) for title, value in row.items()} for row in rows[:_MOST_ROWS]]
+    if len(rows) > _MAX_ROWS:
+        description += f" The first {_MAX_ROWS} are listed."
+    cells = [{title: table_cell(value) for title, value in row.items()} for row in rows[:_MAX_ROWS]]
     Artifact("table", panel.name).publish(json.dumps(cells), description)
 
 
 def show_warnings() -> None:
-    """List all that the current run has warned of."""
+    """List the current run's warnings on its page."""
     for run in watched_runs()[:1]:
         if warnings := list(run.warnings):
-            text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MOST_ROWS])
+            text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MAX_ROWS])
             description = f"{len(warnings):,} in all. The first: {inline_code(shorten(warnings[0], 200))}"
             Artifact("markdown", "warnings", only_here=True).publish(text, description)
 
@@ -96,21 +96,23 @@ class LossCurve:
     """A training run's loss, which is drawn again as the run goes on."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._artifact = folder, Artifact("markdown", "loss") if watched_runs() else None
+        self._folder = folder
+        self._artifact = Artifact("markdown", "loss") if watched_runs() else None
 
     def show(self) -> None:
-        if self._artifact and "train_loss" in (metrics := self._folder.metrics()):
+        metrics = self._folder.metrics() if self._artifact else {}
+        if self._artifact and "train_loss" in metrics:
             from fastvideo_core.report.training import metric_chart  # matplotlib takes a second
 
             steps, losses = metrics["train_loss"]
-            about = f"Loss {losses[-1]:.4f} at step {steps[-1]:,}."
-            self._artifact.publish(f"![loss]({metric_chart('Loss', metrics)})\n\n{about}", about)
+            description = f"Loss {losses[-1]:.4f} at step {steps[-1]:,}."
+            self._artifact.publish(f"![loss]({metric_chart('Loss', metrics)})\n\n{description}", description)
 
 
 def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
     settings: dict[str, object] = {"output_dir": dataset}
     fields = f"{inline_code(dataset)} as **Output Dir**"
-    if 0 < len(shards) <= _MOST_NAMED_SHARDS:
+    if 0 < len(shards) <= _MAX_NAMED_SHARDS:
         settings["shard"] = shards
         fields += f", and as **Shard** {', '.join(shards)}"
     url = deployment_url("rerun/rerun")
@@ -125,7 +127,7 @@ def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
     ]
 
 
-def _stages(summary: StagedSummary, run: WatchedRun) -> str:
+def _stages_markdown(summary: StagedSummary, run: WatchedRun) -> str:
     """Describe each stage below a link to its page, and end with the report on them all."""
     from fastvideo_core.report.page import write_report  # matplotlib takes a second
     from fastvideo_core.report.settings import ModelFreeReportSettings
@@ -139,14 +141,14 @@ def _stages(summary: StagedSummary, run: WatchedRun) -> str:
         else:
             paragraphs.append("It did not finish. See its page.")
     if summary.stages:
-        with _failure_only_logged("The report was not written"):
+        with _log_failure("The report was not written"):
             link = ReportLink(write_report(summary.output_dir, ModelFreeReportSettings()).report)
             paragraphs.append(as_markdown([link], _report_url))
     return "\n\n".join(paragraphs)
 
 
 def _report_url(location: str) -> str | None:
-    """A browser follows no link to a disk, so `fvflow serve` is given a copy of the report."""
+    """Copy a report to where `fvflow serve` serves it, and return its URL. A browser follows no link to a disk."""
     folder = os.environ.get(REPORTS_FOLDER)
     if not folder:
         return None
@@ -158,8 +160,8 @@ def _report_url(location: str) -> str | None:
 
 
 @contextmanager
-def _failure_only_logged(consequence: str) -> Iterator[None]:
-    """A file that cannot be read for the page must not fail the run, nor hide the run's own error."""
+def _log_failure(consequence: str) -> Iterator[None]:
+    """Log a storage error instead of raising it. The page must not fail the run, nor hide the run's own error."""
     try:
         yield
     except storage_errors(FvflowError) as error:

@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal or a line every few seconds, and an artifact and log lines in Prefect's UI."""
+"""Shows progress: as a bar on a terminal or else a line every few seconds, and as an artifact and logs in Prefect."""
 
 import contextvars
 import threading
@@ -20,26 +20,28 @@ _REFRESH_SECONDS = 0.25
 _SILENT_SECONDS = 4
 _LOG_EVERY_SECONDS = 15
 
-_open: list["Bar"] = []
+_open_bars: list["Bar"] = []
 
 
 class Bar:
-    """A step's progress. Without a total it shows only its time, and only if nothing else has been said for a while.
+    """A step's progress. Without a total it shows only its elapsed time, and only if the terminal has been silent.
 
-    Of several that are open, the innermost speaks.
+    If several bars are open, only the innermost one reports.
     """
 
     def __init__(self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> None:
-        self.meter, self._note = Meter(label, total, under_way), ""
+        self.meter = Meter(label, total, under_way)
+        self._note = ""
         columns = (TextColumn("{task.description:<9}"), BarColumn(20), TextColumn("{task.fields[text]}", markup=False))
         self._progress = Progress(*columns, console=console, auto_refresh=False)
         self._id = self._progress.add_task(label, text="")
-        self._artifact, self._ended = Artifact("progress", f"progress {label}"), threading.Event()
-        self._published = self._logged = time.monotonic()
-        self._reporter = threading.Thread(target=contextvars.copy_context().run, args=[self._report], daemon=True)
+        self._artifact = Artifact("progress", f"progress {label}")
+        self._ended = threading.Event()
+        self._published_at = self._logged_at = time.monotonic()
+        self._reporter = threading.Thread(target=contextvars.copy_context().run, args=[self._report_loop], daemon=True)
 
     def __enter__(self) -> Self:
-        _open.append(self)
+        _open_bars.append(self)
         log_line(f"{self.meter.label}: started")
         if self.meter.reading().total:
             self._show()
@@ -49,7 +51,7 @@ class Bar:
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        _open.remove(self)
+        _open_bars.remove(self)
         self._reporter.join()
         if self.meter.reading().total:
             self._show()
@@ -65,42 +67,45 @@ class Bar:
         self._note = printable(note)  # before rich measures it
         self.meter.advance(count)
 
-    def _report(self) -> None:
+    def _report_loop(self) -> None:
         while not self._ended.wait(_REFRESH_SECONDS):
-            if _open[-1:] != [self]:
-                self._logged = time.monotonic()
+            if _open_bars[-1:] != [self]:
+                self._logged_at = time.monotonic()
                 continue
             if console.silent_seconds > _SILENT_SECONDS or (console.is_terminal and self.meter.reading().total):
                 self._show()
-            if time.monotonic() - self._published > _SILENT_SECONDS:
+            if time.monotonic() - self._published_at > _SILENT_SECONDS:
                 self._publish()
-            if time.monotonic() - self._logged > _LOG_EVERY_SECONDS:
-                self._logged = time.monotonic()
+            if time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS:
+                self._logged_at = time.monotonic()
                 log_line(self._line())
 
     def _show(self) -> None:
-        if console.is_terminal and (now := self.meter.reading()).total:
-            self._progress.update(self._id, completed=now.done, total=now.total, text=f"{now} {self._note}")
+        reading = self.meter.reading()
+        if console.is_terminal and reading.total:
+            self._progress.update(self._id, completed=reading.done, total=reading.total, text=f"{reading} {self._note}")
             self._progress.start()
             self._progress.refresh()
         else:
             console.print(self._line())
 
     def _publish(self) -> None:
-        if (now := self.meter.reading()).total:
-            self._artifact.publish(round(100 * now.done / now.total, 1), inline_code(self._line()))
-        self._published = time.monotonic()
+        reading = self.meter.reading()
+        if reading.total:
+            self._artifact.publish(round(100 * reading.done / reading.total, 1), inline_code(self._line()))
+        self._published_at = time.monotonic()
 
     def _line(self) -> str:
         return f"{self.meter.label}: {self.meter.reading()} {self._note}".strip()
 
 
+@contextmanager
+def show_progress(label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> Iterator[Meter]:
+    with Bar(label, total, under_way) as bar:
+        yield bar.meter
+
+
 class TerminalExecutor(LocalExecutor):
     """Runs a stage in this process, for a command that needs neither Ray nor Prefect, and shows its progress."""
 
-    @contextmanager
-    def progress(
-        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
-    ) -> Iterator[Meter]:
-        with Bar(label, total, under_way) as bar:
-            yield bar.meter
+    progress = staticmethod(show_progress)

@@ -1,6 +1,6 @@
-"""The flow runs of this process that have a page in Prefect, and publishing logs and artifacts there.
+"""Tracks the flow runs of this process that have a page in Prefect, and publishes logs and artifacts to those pages.
 
-The page is only a view, so a failure to publish never fails the run.
+A page is only a view, so a failure to publish never fails the run.
 """
 
 import contextvars
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class WatchedRun:
-    """A flow run that somebody may be looking at."""
+    """A flow run on a Prefect server with a UI, where somebody may be looking at its page."""
 
     id: UUID
     shows_stages: bool  # whether its page repeats what those of its subflows show
@@ -33,39 +33,40 @@ class WatchedRun:
 _open_runs: list[WatchedRun] = []
 
 
-class _Warnings(logging.Handler):
+class _WarningForwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn(record.getMessage())
 
 
-_FORWARDING = _Warnings(logging.WARNING)
+_FORWARDER = _WarningForwarder(logging.WARNING)
 
 
 @contextmanager
-def shown(name: str, id: UUID, *, shows_stages: bool) -> Iterator[None]:
+def publish_to_page(name: str, id: UUID, *, shows_stages: bool) -> Iterator[None]:
     """Within the block, artifacts, progress and the library's warnings go to this run's page."""
     if is_embedded():
         yield
         return
-    for outer in _open_runs[-1:]:
-        outer.stages[name] = id
-    _open_runs.append(run := WatchedRun(id, shows_stages))
-    logging.getLogger("fastvideo_core").addHandler(_FORWARDING)
+    if _open_runs:
+        _open_runs[-1].stages[name] = id
+    run = WatchedRun(id, shows_stages)
+    _open_runs.append(run)
+    logging.getLogger("fastvideo_core").addHandler(_FORWARDER)
     try:
         yield
     finally:
         _open_runs.remove(run)
         if not _open_runs:
-            logging.getLogger("fastvideo_core").removeHandler(_FORWARDING)
+            logging.getLogger("fastvideo_core").removeHandler(_FORWARDER)
 
 
 def watched_runs() -> list[WatchedRun]:
-    """Return the run that we are in, and then those around it that show their stages; or none, if none has a page."""
+    """Return the current run, followed by the enclosing runs that show their stages. Without a UI, return none."""
     return [*_open_runs[-1:], *(run for run in _open_runs[:-1] if run.shows_stages)]
 
 
 def warn(text: str) -> None:
-    """Log a warning, and keep it for the run's list of them. A run gets each only once."""
+    """Log a warning to each watched run that has not had it yet, and keep it for that run's list of warnings."""
     for run in watched_runs():
         if text not in run.warnings:
             run.warnings[text] = None
@@ -78,7 +79,7 @@ def log_line(text: str) -> None:
 
 
 def _log(run: WatchedRun, text: str, level: int) -> None:
-    """Past Prefect's run logger, which would print what the terminal has shown already."""
+    """Send a log line straight to the server. Prefect's run logger would print it to the terminal a second time."""
     from prefect.logging.handlers import APILogHandler
 
     record = logging.LogRecord("prefect.flow_runs", level, "", 0, printable(storable(text)), None, None)
@@ -87,16 +88,19 @@ def _log(run: WatchedRun, text: str, level: int) -> None:
 
 
 class Artifact:
-    """An item on the run's page. Make it in the flow or a task; any thread can then publish it, again and again."""
+    """An item on the run's page. Create it within the flow or a task; any thread can then publish and update it."""
 
     def __init__(self, kind: str, key: str, *, only_here: bool = False) -> None:
-        """Unless `only_here`, it is on a pipeline's page as well as on its stage's."""
-        self._kind, self._key = kind, "-".join(re.findall(r"[a-z0-9]+", key.lower()))
-        self._ids: dict[UUID, UUID | None] = {run.id: None for run in watched_runs()[: 1 if only_here else None]}
+        """Unless `only_here` is set, the artifact of a stage also appears on the page of its pipeline."""
+        self._kind = kind
+        self._key = "-".join(re.findall(r"[a-z0-9]+", key.lower()))
+        runs = watched_runs()[:1] if only_here else watched_runs()
+        self._ids: dict[UUID, UUID | None] = {run.id: None for run in runs}  # the artifact's id in each run
 
     def publish(self, data: Any, description: str) -> None:
-        """Create or update it. `description` is Markdown."""
-        if not (ids := self._ids):
+        """Create or update the artifact. `description` is Markdown."""
+        ids = self._ids
+        if not ids:
             return
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 

@@ -1,4 +1,4 @@
-"""The terminal, on which users' file names, captions and errors stay text."""
+"""Prints to the terminal, escaping control codes so that file names, captions and errors always stay plain text."""
 
 import logging
 import sys
@@ -71,7 +71,7 @@ def _lines_of(block: Block) -> Iterator[str]:
                 yield "  ".join(map(str.ljust, cells, widths)).rstrip()
 
 
-class _Printable(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
     def __init__(self, inner: logging.Formatter | None) -> None:
         super().__init__()
         self._inner = inner or logging.Formatter()
@@ -84,7 +84,7 @@ def keep_logs_printable() -> None:
     """Escape control codes in logs and tracebacks too. Call it within a flow, once Prefect has set up its handlers."""
     loggers = map(logging.getLogger, (None, "prefect.flow_runs", "prefect.task_runs"))
     for handler in (logging.lastResort, *(handler for logger in loggers for handler in logger.handlers)):
-        if handler and not isinstance(handler.formatter, _Printable):
-            handler.setFormatter(_Printable(handler.formatter))
+        if handler and not isinstance(handler.formatter, _EscapingFormatter):
+            handler.setFormatter(_EscapingFormatter(handler.formatter))
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = lambda *error: sys.stderr.write(printable("".join(traceback.format_exception(*error))))
