@@ -27,9 +27,13 @@ FlowSettings = TypeVar("FlowSettings", bound=Settings)
 class FlowResult(dict[str, Any]):
     """What a flow returns: the fields of its summary. Our own callers take the typed `summary`."""
 
-    def __init__(self, summary: Summary) -> None:
-        super().__init__(summary.as_dict())
-        self.summary = summary
+    summary: Summary
+
+    @classmethod
+    def of(cls, summary: Summary) -> "FlowResult":
+        result = cls(summary.as_dict())
+        result.summary = summary
+        return result
 
 
 def flow(
@@ -65,7 +69,7 @@ def flow(
                     raise
                 show_summary(summary)
                 show_warnings()
-                return FlowResult(summary)
+                return FlowResult.of(summary)
 
         # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)

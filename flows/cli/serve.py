@@ -196,7 +196,7 @@ def _point_prefect_at(ui: str, folder: Path) -> None:
 
 
 def _deploy(client: Any, file: Path, entries: list[Mapping[str, Any]], folder: Path, *, keep_edits: bool) -> None:
-    """Deploy the file. With `keep_edits`, an existing deployment keeps its parameters and schedule, but not its form."""
+    """Deploy the file. With `keep_edits`, a deployment that exists keeps its parameters and schedule."""
     from prefect.client.schemas.actions import DeploymentUpdate
     from prefect.flows import load_flow_from_entrypoint
 

@@ -102,7 +102,7 @@ def test_photos_decide_neither_the_shape_nor_the_size_of_clips(tmp_path):
 
 
 def test_a_clip_is_found_among_more_photos_than_are_looked_at(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastvideo_core.preflight.survey._PROBED", 2)
+    monkeypatch.setattr("fastvideo_core.preflight.first_config._PROBED", 2)
     write_sample(clips := tmp_path / "clips", "m.mp4", "a", height=256, width=144)
     write_photos(clips, 3, 300, 400)
     write_photos(clips, 1, 304, 400)
