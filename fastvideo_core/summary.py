@@ -112,7 +112,7 @@ class StagedSummary(Summary):
 
     output_dir: str
     stages: dict[str, Summary] = {}
-        failed_stage: str | None = None
+    failed_stage: str | None = None
     top_level: tuple[str, ...] = ()  # the stages whose fields --json has at its top level, and not under their names
 
     def describe(self) -> Iterator[Block]:

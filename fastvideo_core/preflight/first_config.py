@@ -77,6 +77,30 @@ class InitSummary(Summary):
 
 
 @dataclass(frozen=True)
+class Survey:
+    """An input's clips, and the headers (probes) of an evenly spaced selection of them."""
+
+    reading: ScreeningSettings  # how the input is read: through the folder's dataset file, if the folder has one
+    configs: Sequence[Entry]  # other trainers' dataset files
+    clips: Sequence[Entry]
+    probed: Sequence[tuple[Entry, File, Probe]]  # each probe has the range and the crop of its row
+    is_complete: bool  # whether every clip was looked at
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [probe for _, _, probe in self.probed]
+
+
+@dataclass(frozen=True)
+class ClipSize:
+    """The length and size of a sample."""
+
+    frames: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
 class _ModelChoice:
     """A model, and the size and buckets of its videos, with which training fits the GPUs."""
 
@@ -273,21 +297,6 @@ def _yaml_lines(lines: Section, indent: str = "  ") -> Sequence[str]:
     return written
 
 
-@dataclass(frozen=True)
-class Survey:
-    """An input's clips, and the headers (probes) of an evenly spaced selection of them."""
-
-    reading: ScreeningSettings  # how the input is read: through the folder's dataset file, if the folder has one
-    configs: Sequence[Entry]  # other trainers' dataset files
-    clips: Sequence[Entry]
-    probed: Sequence[tuple[Entry, File, Probe]]  # each probe has the range and the crop of its row
-    is_complete: bool  # whether every clip was looked at
-
-    @property
-    def probes(self) -> list[Probe]:
-        return [probe for _, _, probe in self.probed]
-
-
 def survey_clips(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey:
     """List the clips at `location` and probe some. If another trainer's dataset file is there, follow that file."""
     reading = ScreeningSettings.parse(
@@ -330,15 +339,6 @@ def _find_dataset_file(entries: Sequence[Entry], folder: str, reading: Screening
     if names and stat(folder):
         raise RequestError(f"{name_of(folder)} holds the dataset file {names[0]}. Unpack it, and give init that file.")
     return join(folder, names[0]) if names else None
-
-
-@dataclass(frozen=True)
-class ClipSize:
-    """The length and size of a sample."""
-
-    frames: int
-    height: int
-    width: int
 
 
 def candidate_sizes(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:

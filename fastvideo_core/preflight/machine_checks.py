@@ -113,7 +113,8 @@ def check_collective(gpus: int) -> str:
             for process in group.processes:
                 process.kill()
         seconds = float(Path(scratch, "seconds").read_text())
-    return f"{backend} adds up {4 * _ALL_REDUCE_VALUES / seconds / 1e9:.2g} GB a second across {format_count(ranks, 'rank')}"
+    rate = 4 * _ALL_REDUCE_VALUES / seconds / 1e9
+    return f"{backend} adds up {rate:.2g} GB a second across {format_count(ranks, 'rank')}"
 
 
 def _time_all_reduce(rank: int, ranks: int, backend: str, scratch: Path) -> None:

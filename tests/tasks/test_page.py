@@ -53,6 +53,20 @@ def test_a_failed_verification_names_the_shard_to_rerun(built, artifacts):
     assert '"shard": ["shard-00000"]' in artifacts["how-to-rerun"]
 
 
+def test_failed_training_does_not_suggest_rerunning_the_shards_that_were_tolerated(built, artifacts, tmp_path):
+    tolerated = built.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})
+    so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": tolerated}, failed_stage="train")
+    page.show_failure(FLOW_RUN, WorkError("Training ended early.", so_far))
+    assert "fvflow rerun" not in artifacts["how-to-rerun"]
+
+
+def test_a_pipeline_whose_preprocessing_failed_suggests_a_rerun(built, artifacts, tmp_path):
+    stages = {"preprocess": built.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})}
+    so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages=stages, failed_stage="preprocess")
+    page.show_failure(FLOW_RUN, WorkError("A sample failed.", so_far))
+    assert "fvflow rerun" in artifacts["how-to-rerun"]
+
+
 def test_a_pipeline_that_failed_shows_the_stages_that_ended(built, artifacts, tmp_path):
     runs.watched_runs()[0].stages = {"preprocess": uuid4(), "train": uuid4()}
     so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": built})
