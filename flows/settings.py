@@ -177,8 +177,7 @@ class RerunSettings(ClusterSettings):
     output_dir: Location
     """The folder or URL of the dataset."""
     shard: Annotated[list[Name], ONE_VALUE_PER_FLAG] = Field(default_factory=list)
-    """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: redo all known bad ones.
-    """
+    """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: all known bad ones."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
     cache_dir: Location | None = None
