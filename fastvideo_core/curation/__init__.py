@@ -1,1 +1,1 @@
-"""From raw footage to a table of clips: cuts, bars, scores, duplicates and captions."""
+"""Turns raw footage into a table of clips, with cuts, black bars, scores, duplicates and captions worked out."""

@@ -1,4 +1,4 @@
-"""A clip: one row of the table."""
+"""Defines a clip, which is one row of a curation's table, and the summary that counts a curation's clips."""
 
 import shlex
 from collections import Counter
@@ -11,13 +11,13 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ShellCommand, Summary, format_count
 
-TO_THE_END = 10**9  # of a range whose end was left blank
-NOT_IN_INPUT = "not_in_input"
-FAILED = "failed"
+TO_THE_END = 10**9  # the end of a range whose end was left blank
+NOT_IN_INPUT = "not_in_input"  # the drop reason of an edited row whose video has left the input
+FAILED = "failed"  # the drop reason of a clip whose scan, embedding or caption failed
 
 
 class TimeRange(NamedTuple):
-    """Milliseconds of a video, rounded down. Its end is not part of it."""
+    """A range of a video in milliseconds, rounded down. The end is exclusive."""
 
     start: int
     end: int
@@ -34,25 +34,25 @@ WHOLE_VIDEO = TimeRange(0, TO_THE_END)
 ADDED = TimeRange(0, 0)  # the origin of a clip that the user has added beside those that were found
 
 
-def remaining_seconds(span: TimeRange, taken: Iterable[TimeRange]) -> list[TimeRange]:
-    """Return the parts of a range that none of the `taken` ones covers."""
-    pieces = []
+def subtract_ranges(span: TimeRange, removed: Iterable[TimeRange]) -> list[TimeRange]:
+    """Return the parts of `span` that no range of `removed` covers."""
+    remaining = []
     start = span.start
-    for each in sorted(each for each in taken if each.overlap(span)):
-        if each.start > start:
-            pieces.append(TimeRange(start, each.start))
-        start = max(start, each.end)
+    for gap in sorted(filter(span.overlap, removed)):
+        if gap.start > start:
+            remaining.append(TimeRange(start, gap.start))
+        start = max(start, gap.end)
     if start < span.end:
-        pieces.append(TimeRange(start, span.end))
-    return pieces
+        remaining.append(TimeRange(start, span.end))
+    return remaining
 
 
 @dataclass(frozen=True, slots=True)
 class CuratedClip:
-    """A shot, or what stands for a file without any. It is dropped if it has a `reason`."""
+    """One shot of a video, or a placeholder for a file without shots. A clip with a `reason` is dropped."""
 
     file_name: str
-    digest: str = ""  # of the file, if it could be read
+    digest: str = ""  # of the file's content, if the file could be read
     range: TimeRange | None = None  # None for a picture, a folder of frames and a file that could not be read
     origin: TimeRange | None = None  # the range before the user changed it
     crop: Crop | None = None
@@ -63,12 +63,12 @@ class CuratedClip:
     detail: str = ""
     duplicate_of: str = ""
     edits: Mapping[str, Any] = field(default_factory=dict)  # the user's caption, keep, range and crop
-    other_cells: Mapping[str, str] = field(default_factory=dict)
-    hashes: Any = field(default=None, compare=False)  # of its frames, uint64
+    other_cells: Mapping[str, str] = field(default_factory=dict)  # the user's own columns
+    hashes: Any = field(default=None, compare=False)  # a uint64 perceptual hash of each frame
     first_frame: int = field(default=0, compare=False)  # the number of the first of those frames
     hashed_seconds: float = field(default=0, compare=False)  # of those frames. A user's range may reach past them
     shot: int | None = None  # the frame at which its shot begins. None if it has no frames
-    quality: float = 0  # the higher of two copies is kept
+    quality: float = 0  # of two duplicates, the one with the higher quality is kept
     was_kept: bool = False  # whether the table that the user saved kept all of its seconds
     was_deleted: bool = False  # whether the user deleted its row from that table
 
@@ -79,7 +79,7 @@ class CuratedClip:
 
     @property
     def known_seconds(self) -> float:
-        """Its length, or 0 if its range does not tell."""
+        """The clip's duration, or 0 if its range is missing or has no end."""
         return self.range.seconds if self.range and self.range.end != TO_THE_END else 0
 
     @property
@@ -92,7 +92,7 @@ class CuratedClip:
 
     @property
     def is_listed(self) -> bool:
-        """Whether the table shows it. A deleted row stays out of sight while its footage is away."""
+        """Whether the table shows the clip. A deleted row stays hidden while its video is missing from the input."""
         return not (self.was_deleted and self.reason == NOT_IN_INPUT)
 
     @property
@@ -101,12 +101,12 @@ class CuratedClip:
             return ""
         return "edited" if self.is_dropped_by_user and self.reason != NOT_IN_INPUT else self.reason
 
-    def shares_seconds(self, span: TimeRange | None) -> bool:
-        """No range stands for the whole file."""
+    def overlaps(self, span: TimeRange | None) -> bool:
+        """Say whether the clip overlaps the range. A missing range stands for the whole file."""
         return not self.range or not span or self.range.overlap(span) > 0
 
-    def with_cells(self, cells: Mapping[str, str]) -> "CuratedClip":
-        """Fill those of the user's own columns that it lacks."""
+    def with_default_cells(self, cells: Mapping[str, str]) -> "CuratedClip":
+        """Return a copy that takes from `cells` each user column that the clip has no value for."""
         return replace(self, other_cells={**cells, **self.other_cells}) if cells else self
 
     def __str__(self) -> str:
@@ -135,19 +135,23 @@ class CurationSummary(Summary):
     warnings: list[str]
 
     @classmethod
-    def of(cls, clips: Sequence[CuratedClip], warnings: Sequence[str], **others: Any) -> Self:
-        kept, dropped = [each for each in clips if each.keep], [each for each in clips if not each.keep]
+    def of(cls, clips: Sequence[CuratedClip], warnings: list[str], **other_fields: Any) -> Self:
+        kept = [clip for clip in clips if clip.keep]
+        dropped = [clip for clip in clips if not clip.keep]
+        if uncaptioned := sum(not clip.caption for clip in kept):
+            remedy = "Give --captioner, or write them in."
+            warnings = [*warnings, f"{uncaptioned:,} kept clips lack the caption that preprocess needs. {remedy}"]
         return cls(
             clips=len(clips),
             kept=len(kept),
             dropped=len(dropped),
-            edited=sum(bool(each.edits) for each in clips),
-            failed=sum(each.reason == FAILED for each in clips),
-            kept_seconds=round(sum(each.known_seconds for each in kept), 3),
-            reasons=dict(Counter(each.shown_reason for each in dropped).most_common()),
-            examples={each.shown_reason: f"{each}: {each.detail}".strip(": ") for each in reversed(dropped)},
-            warnings=[*warnings, *_about(kept)],
-            **others,
+            edited=sum(bool(clip.edits) for clip in clips),
+            failed=sum(clip.reason == FAILED for clip in clips),
+            kept_seconds=round(sum(clip.known_seconds for clip in kept), 3),
+            reasons=dict(Counter(clip.shown_reason for clip in dropped).most_common()),
+            examples={clip.shown_reason: f"{clip}: {clip.detail}".strip(": ") for clip in reversed(dropped)},
+            warnings=warnings,
+            **other_fields,
         )
 
     def describe(self) -> Iterator[Block]:
@@ -166,6 +170,7 @@ class CurationSummary(Summary):
         yield Panel("clips", f"{counts} Table: {self.table}", table)
 
     def checked(self) -> Self:
+        """Return the summary, or raise an error that carries it if any clip failed."""
         if self.failed:
             cause = self.examples.get(FAILED, "")
             raise WorkError(f"{self.failed:,} clips failed. {cause} Run again to do only those.", self)
@@ -175,8 +180,3 @@ class CurationSummary(Summary):
         if not self.kept:
             why = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
             raise RequestError(f"No clip was kept ({why}). Lower a threshold, or change keep in {self.table}.")
-
-
-def _about(kept: Sequence[CuratedClip]) -> Iterator[str]:
-    if bare := sum(not each.caption for each in kept):
-        yield f"{bare:,} kept clips lack the caption that preprocess needs. Give --captioner, or write them in."

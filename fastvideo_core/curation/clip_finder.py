@@ -1,4 +1,6 @@
-"""The clips of every video, from the stored scans."""
+"""Lists the videos of the input, and turns each video's stored scan into clips with their crops, scores and drop
+reasons. Nothing here decodes a video.
+"""
 
 import json
 import math
@@ -15,10 +17,10 @@ from numpy.typing import NDArray
 
 from fastvideo_core.curation.bars import Bars, common_bars
 from fastvideo_core.curation.clip import FAILED, CuratedClip, TimeRange
-from fastvideo_core.curation.folder import Annotation, CurationFolder, read_miniatures
+from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import SCORERS, Scan
 from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.curation.shots import shots
+from fastvideo_core.curation.shots import find_shots
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File
@@ -34,13 +36,13 @@ from fastvideo_core.media.probe import Crop
 
 _SHARE_WITH_BARS = 0.9  # so that a logo over the whole frame does not cost a film its crop
 _WEIGHT_OF_BITRATE = 0.05  # it decides only between copies of nearly the same size and length
-_REASONS = {"brightness": "dark", "motion": "static", "sharpness": "blurry"}
+_DROP_REASONS = {"brightness": "dark", "motion": "static", "sharpness": "blurry"}
 _BLANK = Rejection(Reason.BLANK, "It is black or fading throughout.")
 
 
 @dataclass(frozen=True, slots=True)
 class SourceVideo:
-    """A video, a picture or a folder of frames. It has a `file` or a `problem`."""
+    """A video, a picture or a folder of frames in the input. It has either a `file` or a `problem`."""
 
     address: str  # as the table names it
     entries: Sequence[Entry]
@@ -48,9 +50,11 @@ class SourceVideo:
     problem: Rejection | Failure | None = None
 
 
-def list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
-    entries, addresses = read_entries(settings, settings.cache), FileAddresses(settings.cache)
-    if prompt := next((each for each in entries if each.is_prompt), None):
+def _list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
+    """Read the input, and group what it lists by video. Also return the files that are not used."""
+    entries = read_entries(settings, settings.cache)
+    addresses = FileAddresses(settings.cache)
+    if prompt := next((entry for entry in entries if entry.is_prompt), None):
         raise RequestError(
             f"{prompt.file_name} lists prompts without videos, so there is nothing to curate. Name a table's path "
             "column with --path-column, or give the folder of the videos."
@@ -61,79 +65,88 @@ def list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFi
             by_address[addresses.of(entry.file) if entry.file else entry.file_name].append(entry)
     if not by_address:
         raise RequestError("The input holds no video or picture. Check --input, and --splits.")
-    videos = [_video(address, by_address[address]) for address in sorted(by_address)]
-    return videos, UnusedFiles.of(each for each in entries if each.is_unused)
+    videos = [_source_video(address, by_address[address]) for address in sorted(by_address)]
+    return videos, UnusedFiles.of(entry for entry in entries if entry.is_unused)
 
 
-def _video(address: str, entries: Sequence[Entry]) -> SourceVideo:
-    if (shown := storable(redact_url(address))) != address or address != address.strip():
+def _source_video(address: str, entries: Sequence[Entry]) -> SourceVideo:
+    shown = storable(redact_url(address))
+    if shown != address or address != address.strip():
         detail = "A table cannot hold its name, or its URL has a query or a password. Rename it, or download it."
         return SourceVideo(shown.strip(), entries, None, Rejection(Reason.UNSUPPORTED, detail))
-    file, problem = entries[0].file, entries[0].problem
+    file = entries[0].file
+    problem = entries[0].problem
     return SourceVideo(address, entries, file, None if file or isinstance(problem, Unused) else problem)
 
 
-def unread_clip(video: SourceVideo, reason: str, detail: str) -> CuratedClip:
-    return CuratedClip(video.address, reason=reason, detail=detail, **_as_listed(video.entries[0]))
-
-
+@dataclass(eq=False)
 class ScannedVideo:
-    """Makes the clips of one video."""
+    """Makes the clips of one video from its scan."""
 
-    def __init__(
-        self, video: SourceVideo, digest: str, scan: Scan, scores: Mapping[str, Any], settings: CurationSettings
-    ) -> None:
-        """`scores` has those of each scorer, for the scan's samples."""
-        assert video.file is not None
-        self._video, self._digest, self._scan, self._scores, self._settings = video, digest, scan, scores, settings
-        self._file = video.file
-        self._is_timed = bool(scan.probe and not scan.probe.is_image and not video.file.pictures)
+    _video: SourceVideo
+    _file: File
+    _digest: str
+    _scan: Scan
+    _scores: Mapping[str, Any]  # each scorer's scores for the scan's samples
+    _settings: CurationSettings
+
+    @cached_property
+    def _is_timed(self) -> bool:
+        """Whether the file is a video, as opposed to a picture or a folder of frames."""
+        return bool(self._scan.probe and not self._scan.probe.is_image and not self._file.pictures)
 
     def clips(self) -> list[CuratedClip]:
-        """Entries that name the same range give one clip, with all of their captions."""
-        found, captions = dict[Any, CuratedClip](), dict[Any, dict[str, None]]()
+        """Return the video's clips. Input rows with the same range and crop give one clip with all their captions."""
+        clips: dict[Any, CuratedClip] = {}
+        captions = defaultdict[Any, dict[str, None]](dict)
         for entry in self._video.entries:
-            for clip in self._of(entry):
-                found.setdefault(key := (clip.range, clip.crop), clip)
-                captions.setdefault(key, {}).update(dict.fromkeys(entry.captions))
-        return [replace(clip, **_captioned([*captions[key]])) for key, clip in found.items()]
+            for clip in self._clips_of(entry):
+                key = (clip.range, clip.crop)
+                clips.setdefault(key, clip)
+                captions[key].update(dict.fromkeys(entry.captions))
+        return [replace(clip, **_caption_fields(list(captions[key]))) for key, clip in clips.items()]
 
-    def at(self, range: TimeRange | None, crop: Crop | None, like: CuratedClip) -> CuratedClip:
-        """Measure a range that the user has chosen."""
+    def measure(self, range: TimeRange | None, crop: Crop | None, template: CuratedClip) -> CuratedClip:
+        """Return a copy of `template` with the range and crop that the user has chosen, and their scores."""
         scan = self._scan
         first, stop = scan.frames_within(range)
         if first >= stop:
             beyond = Rejection(Reason.BAD_RANGE, f"It has no frame there. It lasts {scan.end:.3f} s.")
-            return _rejected(replace(like, range=range, crop=crop, scores={}, hashes=None, shot=None), beyond)
-        return replace(self._measured(like, first, stop, crop), range=range, shot=like.shot or 0)
+            return _with_rejection(replace(template, range=range, crop=crop, scores={}, hashes=None, shot=None), beyond)
+        return replace(self._measure(template, first, stop, crop), range=range, shot=template.shot or 0)
 
-    def _of(self, entry: Entry) -> Iterator[CuratedClip]:
-        scan, plain = self._scan, CuratedClip(self._video.address, self._digest, **_as_listed(entry))
+    def _clips_of(self, entry: Entry) -> Iterator[CuratedClip]:
+        """Yield the clips within what one input row lists, and a dropped clip for whatever cannot be used."""
+        scan = self._scan
+        template = CuratedClip(self._video.address, self._digest, **_input_fields(entry))
         try:
-            first, stop, crop = self._excerpt(entry)
+            first, stop, crop = self._listed_range(entry)
         except RejectedError as error:
-            yield _rejected(plain, error.rejection)
+            yield _with_rejection(template, error.rejection)
             return
         ranges = [(first, stop)] if first < stop else []
         if self._is_timed and "cuts" in self._settings.stages:
             ranges = [(max(first, low), min(stop, high)) for low, high in self._shots if low < stop and high > first]
-        for low, high in ranges:
-            for piece in self._divided(low, high):
-                clip = self._measured(plain, *piece, crop or self._crop(low, high))
-                yield replace(clip, origin=clip.range, shot=low)
+        for shot_first, shot_stop in ranges:
+            for clip_first, clip_stop in self._divide(shot_first, shot_stop):
+                clip = self._measure(template, clip_first, clip_stop, crop or self._crop(shot_first, shot_stop))
+                yield replace(clip, origin=clip.range, shot=shot_first)
         if scan.damage and stop == len(scan.frames) and scan.probe:
             rest = TimeRange(_milliseconds(scan.end), _milliseconds(max(scan.probe.duration, scan.end + 0.001)))
-            yield _rejected(replace(plain, range=rest, origin=rest), scan.damage)
+            yield _with_rejection(replace(template, range=rest, origin=rest), scan.damage)
         elif not ranges:
-            yield _rejected(plain, _BLANK)
+            yield _with_rejection(template, _BLANK)
 
-    def _excerpt(self, entry: Entry) -> tuple[int, int, Crop | None]:
-        scan, problem = self._scan, entry.problem
-        if isinstance(problem, Rejection) or ((problem := scan.damage) and not (len(scan.frames) and self._is_timed)):
-            raise RejectedError(problem.reason, problem.detail)
+    def _listed_range(self, entry: Entry) -> tuple[int, int, Crop | None]:
+        """Return the first frame, the stop frame and the crop that an input row asks for."""
+        scan = self._scan
+        if isinstance(entry.problem, Rejection):
+            raise RejectedError(entry.problem.reason, entry.problem.detail)
+        if scan.damage and not (len(scan.frames) and self._is_timed):
+            raise RejectedError(scan.damage.reason, scan.damage.detail)
         assert scan.probe is not None
         span = entry.details.span
-        numbers = [int(each) for each in span[:2] if each is not None] if span and span.in_frames else []
+        numbers = [int(bound) for bound in span[:2] if bound is not None] if span and span.in_frames else []
         times = {number: Fraction(scan.time_of(number)) for number in numbers if number <= len(scan.frames)}
         excerpt = clip_region(scan.probe, entry.details if self._is_timed else entry.details._replace(span=None), times)
         if not excerpt.span:
@@ -143,11 +156,13 @@ class ScannedVideo:
 
     @cached_property
     def _shots(self) -> list[tuple[int, int]]:
-        return shots(self._scan.frames, self._settings.cut_threshold)
+        return find_shots(self._scan.frames, self._settings.cut_threshold)
 
-    def _divided(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
-        seconds, most = self._scan.time_of(stop) - self._scan.time_of(first), self._settings.max_seconds
-        count = min(stop - first, math.ceil(seconds / most - 1e-6)) if most and self._is_timed else 1
+    def _divide(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Divide a shot's frames into equal ranges of at most --max-seconds."""
+        seconds = self._scan.time_of(stop) - self._scan.time_of(first)
+        limit = self._settings.max_seconds
+        count = min(stop - first, math.ceil(seconds / limit - 1e-6)) if limit and self._is_timed else 1
         return pairwise(first + (stop - first) * number // count for number in range(count + 1))
 
     def _bars(self, within: slice) -> Any:
@@ -159,22 +174,27 @@ class ScannedVideo:
         return common_bars(self._bars(slice(None)), _SHARE_WITH_BARS)
 
     def _crop(self, first: int, stop: int) -> Crop | None:
-        """The video's bars, but for what this shot shows in them. A picture's black ground is part of it."""
-        if "bars" not in self._settings.stages or not (probe := self._scan.probe) or probe.is_image:
+        """Crop off the video's bars, except where this shot shows something in them. A photo is never cropped."""
+        probe = self._scan.probe
+        if "bars" not in self._settings.stages or not probe or probe.is_image:
             return None
-        own = self._bars(self._scan.samples_within(first, stop))
-        bars = Bars(*map(min, self._common_bars, common_bars(own))) if len(own) else self._common_bars
+        shot_bars = self._bars(self._scan.samples_within(first, stop))
+        bars = Bars(*map(min, self._common_bars, common_bars(shot_bars))) if len(shot_bars) else self._common_bars
         return bars.picture(probe.width, probe.height)
 
-    def _measured(self, like: CuratedClip, first: int, stop: int, crop: Crop | None) -> CuratedClip:
-        scan, settings, probe = self._scan, self._settings, self._scan.probe
+    def _measure(self, template: CuratedClip, first: int, stop: int, crop: Crop | None) -> CuratedClip:
+        """Return a copy of `template` with the scores, hashes, quality and drop reason of these frames."""
+        scan = self._scan
+        stages = self._settings.stages
+        probe = scan.probe
         assert probe is not None
-        span = (
-            TimeRange(_milliseconds(scan.time_of(first)), _milliseconds(scan.time_of(stop))) if self._is_timed else None
-        )
-        within, series = scan.samples_within(first, stop), dict[str, Any]()
-        if "scores" in settings.stages:
-            series = {name: scan.samples[name][within] for name in _REASONS}
+        span = None
+        if self._is_timed:
+            span = TimeRange(_milliseconds(scan.time_of(first)), _milliseconds(scan.time_of(stop)))
+        within = scan.samples_within(first, stop)
+        series = dict[str, Any]()
+        if "scores" in stages:
+            series = {name: scan.samples[name][within] for name in _DROP_REASONS}
             series["motion"] = series["motion"][1:]  # the first was measured across the cut
         series |= {name: values[within] for name, values in self._scores.items()}
         scores = {name: float(f"{np.median(values):.4g}") for name, values in series.items() if len(values)}
@@ -182,42 +202,44 @@ class ScannedVideo:
         bitrate = max(1, self._file.size) / (probe.width * probe.height * (probe.duration or 1))
         reason, detail = self._drop_reason(span, scores)
         return replace(
-            like,
+            template,
             range=span,
             crop=crop,
             scores=scores,
             reason=reason,
             detail=detail,
-            hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in settings.stages else None,
+            hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in stages else None,
             first_frame=first,
             hashed_seconds=span.seconds if span else 0,
             quality=math.log(max(1, pixels)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )
 
     def _drop_reason(self, span: TimeRange | None, scores: Mapping[str, float]) -> tuple[str, str]:
-        if span and span.seconds + 1e-3 < (shortest := self._settings.min_seconds):
-            return Reason.TOO_SHORT.value, f"It lasts {span.seconds:g} s, and --min-seconds is {shortest:g}."
-        for name, (least, most) in self._settings.bounds.items():
-            if (score := scores.get(name)) is not None:
-                if least is not None and score < least:
-                    return _REASONS.get(name, f"low_{name}"), f"Its {name} is {score:g}, under {least:g}."
-                if most is not None and score > most:
-                    return f"high_{name}", f"Its {name} is {score:g}, over {most:g}."
+        """Return the reason and the explanation for dropping a clip, or empty strings to keep it."""
+        min_seconds = self._settings.min_seconds
+        if span and span.seconds + 1e-3 < min_seconds:
+            return Reason.TOO_SHORT.value, f"It lasts {span.seconds:g} s, and --min-seconds is {min_seconds:g}."
+        for name, (minimum, maximum) in self._settings.bounds.items():
+            if name in scores and minimum is not None and scores[name] < minimum:
+                return _DROP_REASONS.get(name, f"low_{name}"), f"Its {name} is {scores[name]:g}, under {minimum:g}."
+            if name in scores and maximum is not None and scores[name] > maximum:
+                return f"high_{name}", f"Its {name} is {scores[name]:g}, over {maximum:g}."
         return "", ""
 
 
-def _as_listed(entry: Entry) -> dict[str, Any]:
+def _input_fields(entry: Entry) -> dict[str, Any]:
+    """Return the fields that a clip takes from its input row: the captions and the user's own columns."""
     cells = {name: "" if value is None else str(value) for name, value in (entry.details.kept or {}).items()}
-    return _captioned(list(entry.captions)) | {"other_cells": cells}
+    return _caption_fields(list(entry.captions)) | {"other_cells": cells}
 
 
-def _captioned(captions: list[str]) -> dict[str, Any]:
-    """Several are written as a list, from which preprocess chooses."""
+def _caption_fields(captions: list[str]) -> dict[str, Any]:
+    """Return a clip's caption fields. Several captions become a JSON list, from which preprocess chooses."""
     text = json.dumps(captions, ensure_ascii=False) if len(captions) > 1 else "".join(captions)
-    return {"caption": text, "caption_by": "input" * bool(captions)}
+    return {"caption": text, "caption_by": "input" if captions else ""}
 
 
-def _rejected(clip: CuratedClip, rejection: Rejection) -> CuratedClip:
+def _with_rejection(clip: CuratedClip, rejection: Rejection) -> CuratedClip:
     return replace(clip, reason=rejection.reason.value, detail=rejection.detail)
 
 
@@ -226,54 +248,58 @@ def _milliseconds(seconds: float) -> int:
 
 
 class ClipFinder:
-    """Holds each video's clips. Its scan is read again for a range of the user's."""
+    """Finds and remembers the clips of every video. A scan is read again to measure a range that the user edited."""
 
-    def __init__(
-        self,
-        videos: Sequence[SourceVideo],
-        settings: CurationSettings,
-        folder: CurationFolder,
-        digests: Mapping[str, str],
-    ) -> None:
-        self.videos, self._settings, self._folder = {each.address: each for each in videos}, settings, folder
+    def __init__(self, settings: CurationSettings, folder: CurationFolder, digests: Mapping[str, str]) -> None:
+        videos, self.unused_files = _list_videos(settings)
+        self.videos = {video.address: video for video in videos}
+        self._settings = settings
+        self._folder = folder
         self._versions = {name: SCORERS.load(name).version for name in settings.scorer_bounds}
-        fingerprints = [each.file.fingerprint for each in videos if each.file]
-        cached = settings.cache.recall(CURATED_DIGEST + each for each in fingerprints if each not in digests)
-        self.digests = {
-            each: known for each in fingerprints if (known := digests.get(each) or cached.get(CURATED_DIGEST + each))
-        }
+        fingerprints = [video.file.fingerprint for video in videos if video.file]
+        cached = settings.cache.recall(CURATED_DIGEST + key for key in fingerprints if key not in digests)
+        self.digests: dict[str, str] = {}  # each file's content digest, by its fingerprint
+        for fingerprint in fingerprints:
+            if digest := digests.get(fingerprint) or cached.get(CURATED_DIGEST + fingerprint):
+                self.digests[fingerprint] = digest
         self._clips: dict[str, list[CuratedClip]] = {}
 
-    def learn(self, digests: Mapping[File, str]) -> None:
+    def add_digests(self, digests: Mapping[File, str]) -> None:
         self.digests.update({file.fingerprint: digest for file, digest in digests.items()})
         self._settings.cache.remember({CURATED_DIGEST + file.fingerprint: digest for file, digest in digests.items()})
 
     def unscanned(self) -> list[File]:
-        """List the files of which something is not stored, the largest first."""
-        videos = [each for each in self.videos.values() if each.file and each.address not in self._clips]
-        found = concurrently(lambda video: scanned.clips() if (scanned := self._scanned(video)) else [], videos)
-        self._clips |= {video.address: clips for video, clips in zip(videos, found, strict=True) if clips}
-        files = (each.file for each in videos if each.file and each.address not in self._clips)
+        """Load the clips of newly scanned videos, and list the files that still need a scan, the largest first."""
+
+        def load_clips(video: SourceVideo) -> list[CuratedClip]:
+            scanned = self._load_scan(video)
+            return scanned.clips() if scanned else []
+
+        videos = [video for video in self.videos.values() if video.file and video.address not in self._clips]
+        loaded = concurrently(load_clips, videos)
+        self._clips |= {video.address: clips for video, clips in zip(videos, loaded, strict=True) if clips}
+        files = (video.file for video in videos if video.file and video.address not in self._clips)
         return sorted(files, key=lambda file: -file.size)
 
-    def clips(self, failure: Callable[[File], str]) -> dict[str, list[CuratedClip]]:
-        def unread(video: SourceVideo) -> CuratedClip:
+    def clips(self, failure_message: Callable[[File], str]) -> dict[str, list[CuratedClip]]:
+        """Return each video's clips. A video without a scan gets one dropped clip that says why."""
+
+        def placeholder(video: SourceVideo) -> CuratedClip:
+            clip = CuratedClip(video.address, **_input_fields(video.entries[0]))
             if isinstance(video.problem, Rejection):
-                return unread_clip(video, video.problem.reason.value, video.problem.detail)
-            return unread_clip(video, FAILED, failure(video.file) if video.file else str(video.problem))
+                return _with_rejection(clip, video.problem)
+            detail = failure_message(video.file) if video.file else str(video.problem)
+            return replace(clip, reason=FAILED, detail=detail)
 
         self.unscanned()
-        return {address: self._clips.get(address) or [unread(video)] for address, video in self.videos.items()}
+        return {address: self._clips.get(address) or [placeholder(video)] for address, video in self.videos.items()}
 
-    def file_of(self, clip: CuratedClip) -> File | None:
-        return video.file if (video := self.videos.get(clip.file_name)) else None
+    def measure(self, range: TimeRange | None, crop: Crop | None, template: CuratedClip) -> CuratedClip:
+        scanned = self._load_scan(self.videos[template.file_name])
+        return scanned.measure(range, crop, template) if scanned else replace(template, range=range, crop=crop)
 
-    def measure(self, range: TimeRange | None, crop: Crop | None, like: CuratedClip) -> CuratedClip:
-        scanned = self._scanned(self.videos[like.file_name])
-        return scanned.at(range, crop, like) if scanned else replace(like, range=range, crop=crop)
-
-    def with_fingerprints(self, clip: CuratedClip) -> CuratedClip:
-        """Give a clip whose file is gone what its copies are recognised by, if its scan is still stored."""
+    def with_hashes(self, clip: CuratedClip) -> CuratedClip:
+        """Add frame hashes to a clip whose file is gone, if its scan is still stored, so that its copies are found."""
         if clip.hashes is not None or not clip.digest or "duplicates" not in self._settings.stages:
             return clip
         scan = self._folder.read_scan(clip.digest, needs_samples=True)
@@ -286,13 +312,17 @@ class ClipFinder:
         return replace(clip, hashes=scan.frames["hash"][first:stop].copy(), first_frame=first, hashed_seconds=seconds)
 
     def miniatures_of(self, clip: CuratedClip) -> NDArray[Any] | None:
-        return read_miniatures(self._folder, clip.digest, clip.first_frame, len(clip.hashes))
+        return self._folder.read_miniatures(clip.digest, clip.first_frame, len(clip.hashes))
 
-    def _scanned(self, video: SourceVideo) -> ScannedVideo | None:
-        if not (digest := video.file and self.digests.get(video.file.fingerprint)):
+    def _load_scan(self, video: SourceVideo) -> ScannedVideo | None:
+        digest = self.digests.get(video.file.fingerprint) if video.file else None
+        if not video.file or not digest:
             return None
         scan = self._folder.read_scan(digest, needs_samples=self._settings.needs_samples)
-        scores = {name: self._folder.read(Annotation.scores(digest, name, it)) for name, it in self._versions.items()}
-        if scan is None or any(each is None for each in scores.values()):
+        scores = {
+            name: self._folder.read(Annotation.scores(digest, name, version))
+            for name, version in self._versions.items()
+        }
+        if scan is None or any(values is None for values in scores.values()):
             return None
-        return ScannedVideo(video, digest, scan, scores, self._settings)
+        return ScannedVideo(video, video.file, digest, scan, scores, self._settings)

@@ -1,7 +1,7 @@
-"""Following the picture across sudden changes, to tell those that pass within a shot from cuts and wipes.
+"""Tells sudden changes within a shot from cuts and wipes, by following the picture across them.
 
-A subtitle, a flash, a lamp or a hand before the lens changes many pixels at once, as a cut does. But when the change
-is over, the details of the picture are where they were. This runs during the scan, and only at such changes.
+A subtitle, a flash, a lamp or a hand before the lens changes many pixels at once, as a cut does. But after such a
+"passing" change, the details of the picture are where they were. This runs during the scan, and only at sudden changes.
 """
 
 from collections import deque
@@ -15,30 +15,30 @@ from numpy.typing import NDArray
 
 from fastvideo_core.media.frames import Pixels
 
-_SUDDEN = 2  # times the usual change; a cut takes 3 by default
-_LEAST_CHANGE = 3  # in levels
-_FLASH = 20
-_LONGEST_SECONDS = 1.5
-_LONGEST_HIDDEN_SECONDS = 0.3
-_SHORTEST_WIPE = 4  # frames
+_SUDDEN_FACTOR = 2  # times the usual change; a cut takes 3 by default
+_MIN_CHANGE = 3  # in 8-bit grey levels
+_FLASH_CHANGE = 20
+_MAX_CHANGE_SECONDS = 1.5
+_MAX_HIDDEN_SECONDS = 0.3
+_MIN_WIPE_FRAMES = 4  # frames
 
 _BLACK = 8
 _SIDE = 96
 _ROWS, _COLUMNS = np.indices((_SIDE, _SIDE), np.float32)
 _BLOCKS = 8  # along each side
-_LEAST_DETAIL = 0.5  # in levels
-_LEAST_CORRELATION = 0.7
-_FASTEST = 4  # pixels a frame
-_FARTHEST_IN_A_WIPE = 12  # pixels; a quick pan moves the picture further
+_MIN_DETAIL = 0.5  # in 8-bit grey levels
+_MIN_CORRELATION = 0.7
+_MAX_SPEED = 4  # pixels a frame
+_MAX_SHIFT_IN_WIPE = 12  # pixels; a quick pan moves the picture further
 
 # Shares of the blocks that have detail.
 _NEARLY_ALL = 0.9
 _SOME = 0.3
-_MOST_REPLACED = 0.4
+_MAX_REPLACED = 0.4
 
 
-class _Picture:
-    """A frame's grey thumbnail, without its bars."""
+class _Thumbnail:
+    """A frame's grey thumbnail without its bars, and measures of its detail in a grid of blocks."""
 
     def __init__(self, grey: Pixels) -> None:
         self._grey = grey
@@ -64,16 +64,16 @@ class _Picture:
     @cached_property
     def pattern(self) -> Any:
         """The detail at one contrast everywhere, so that neither the light nor a bright edge decides a comparison."""
-        return self.detail / (cv2.blur(np.abs(self.detail), (7, 7)) + _LEAST_DETAIL / 2)
+        return self.detail / (cv2.blur(np.abs(self.detail), (7, 7)) + _MIN_DETAIL / 2)
 
-    def hides(self, other: "_Picture") -> bool:
-        """Say whether this one is too washed out, dark or blurred to show the other."""
+    def hides(self, other: "_Thumbnail") -> bool:
+        """Say whether this thumbnail is too washed out, dark or blurred to be compared with the other."""
         return bool(np.median(self.strength) < 0.4 * np.median(other.strength))
 
 
 @dataclass
-class _Disturbance:
-    """A sudden change, which is not known to be over."""
+class _SuddenChange:
+    """A sudden change of the picture that is still being followed."""
 
     first_frame: int
     start: float
@@ -85,7 +85,7 @@ class _Disturbance:
     frames: list[Pixels] = field(default_factory=list)  # since it began
 
 
-class Changes(NamedTuple):
+class FrameDifference(NamedTuple):
     """How much a frame differs from the one before."""
 
     pixels: float = 0
@@ -93,11 +93,11 @@ class Changes(NamedTuple):
     colours: float = 0
 
 
-_FLOORS = Changes(pixels=0.5, layout=0.02, colours=0.01)  # noise changes a still picture this much
+_NOISE_FLOOR = FrameDifference(pixels=0.5, layout=0.02, colours=0.01)  # noise changes a still picture this much
 
 
-class Continuity:
-    """Takes a video's frames in turn, and lists the ranges of frames that are passing changes or wipes."""
+class ContinuityTracker:
+    """Receives a video's frames in order, and lists the ranges of frames that are passing changes or wipes."""
 
     def __init__(self) -> None:
         self.passing: list[slice] = []
@@ -105,75 +105,81 @@ class Continuity:
         self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
         self._flow.setFinestScale(1)
         self._flow.setVariationalRefinementIterations(0)
-        self._recent = deque([Changes()] * 12, maxlen=12)
-        self._open: list[_Disturbance] = []
+        self._recent = deque([FrameDifference()] * 12, maxlen=12)
+        self._unresolved: list[_SuddenChange] = []
         self._previous: Pixels | None = None
 
-    def take(self, number: int, start: float, grey: Pixels, changes: Changes) -> None:
+    def add_frame(self, number: int, start: float, grey: Pixels, difference: FrameDifference) -> None:
         previous = self._previous
         self._previous = grey
         if previous is None:
             return
-        self._open = [each for each in self._open if not self._has_ended(each, number, start, previous, changes.pixels)]
-        if changes.pixels >= _LEAST_CHANGE:
-            usual = self._usual()
-            if any(own >= _SUDDEN * (other + floor) for own, other, floor in zip(changes, usual, _FLOORS, strict=True)):
-                self._open.append(_Disturbance(number, start, previous, usual.pixels, changes.pixels, changes.pixels))
-        self._recent.append(changes)
+        change = difference.pixels
+        self._unresolved = [
+            event for event in self._unresolved if not self._has_ended(event, number, start, previous, change)
+        ]
+        if change >= _MIN_CHANGE:
+            usual = self._usual_difference()
+            measures = zip(difference, usual, _NOISE_FLOOR, strict=True)
+            if any(current >= _SUDDEN_FACTOR * (typical + noise) for current, typical, noise in measures):
+                event = _SuddenChange(number, start, previous, usual.pixels, largest_change=change, last_change=change)
+                self._unresolved.append(event)
+        self._recent.append(difference)
 
     def finish(self, frames: int, end: float) -> None:
-        """Judge a change in the last frames."""
+        """Resolve any change that was still under way in the video's last frames."""
         if self._previous is not None:
-            self.take(frames, end, self._previous, Changes())
+            self.add_frame(frames, end, self._previous, FrameDifference())
 
-    def _usual(self) -> Changes:
-        """Return the second largest of the last changes. It looks further back where frames are repeated."""
-        recent = list(self._recent)
-        is_held = sorted(each.pixels for each in recent[-3:])[-2] < _FLOORS.pixels
-        return Changes(*(sorted(each)[-2] for each in zip(*(recent if is_held else recent[-3:]), strict=True)))
+    def _usual_difference(self) -> FrameDifference:
+        """Return the second largest of the last 3 differences, or of the last 12 if the video repeats its frames."""
+        window = list(self._recent)[-3:]
+        if sorted(difference.pixels for difference in window)[-2] < _NOISE_FLOOR.pixels:
+            window = list(self._recent)
+        return FrameDifference(*(sorted(values)[-2] for values in zip(*window, strict=True)))
 
-    def _has_ended(self, disturbance: _Disturbance, number: int, start: float, previous: Pixels, change: float) -> bool:
-        """Once the picture is calm again, compare it with that before the change."""
-        is_calm = change <= 1.5 * disturbance.usual_change + _FLOORS.pixels
-        is_dying_away = change < 0.9 * disturbance.last_change  # as the glow after a flash does
-        disturbance.frames.append(previous)
-        disturbance.last_change = change
-        disturbance.largest_change = max(disturbance.largest_change, change)
-        if start - disturbance.start > _LONGEST_SECONDS:
+    def _has_ended(self, event: _SuddenChange, number: int, start: float, previous: Pixels, change: float) -> bool:
+        """Follow a change for one more frame. Once the picture is calm, compare it with the picture before."""
+        is_calm = change <= 1.5 * event.usual_change + _NOISE_FLOOR.pixels
+        is_dying_away = change < 0.9 * event.last_change  # as the glow after a flash does
+        event.frames.append(previous)
+        event.last_change = change
+        event.largest_change = max(event.largest_change, change)
+        if start - event.start > _MAX_CHANGE_SECONDS:
             return True
-        if not is_calm and change > disturbance.largest_change / 3:
+        if not is_calm and change > event.largest_change / 3:
             return False
-        if not is_calm and is_dying_away and number > disturbance.first_frame + 1:
+        if not is_calm and is_dying_away and number > event.first_frame + 1:
             return False
-        inside = _inside_bars(np.maximum(disturbance.before, previous))
-        before = _Picture(disturbance.before[inside])
-        after = _Picture(previous[inside])
-        if self._is_same_picture(before, after, number - disturbance.first_frame):
-            self._pass(disturbance, number)
+        inside = _inside_bars(np.maximum(event.before, previous))
+        before = _Thumbnail(event.before[inside])
+        after = _Thumbnail(previous[inside])
+        if self._is_same_picture(before, after, number - event.first_frame):
+            self._record_passing(event, number)
             return is_calm or not is_dying_away
         if not after.hides(before):
-            middle = _Picture(disturbance.frames[len(disturbance.frames) // 2 - 1][inside])
-            if len(disturbance.frames) >= _SHORTEST_WIPE and self._is_wipe(before, middle, after):
-                self.wipes.append(slice(disturbance.first_frame, number))
+            middle = _Thumbnail(event.frames[len(event.frames) // 2 - 1][inside])
+            if len(event.frames) >= _MIN_WIPE_FRAMES and self._is_wipe(before, middle, after):
+                self.wipes.append(slice(event.first_frame, number))
             return True
-        if disturbance.hidden_since is None:
-            disturbance.hidden_since = start
-        return start - disturbance.hidden_since > _LONGEST_HIDDEN_SECONDS
+        if event.hidden_since is None:
+            event.hidden_since = start
+        return start - event.hidden_since > _MAX_HIDDEN_SECONDS
 
-    def _pass(self, disturbance: _Disturbance, number: int) -> None:
-        self.passing.append(slice(disturbance.first_frame, number))
-        if disturbance.largest_change >= _FLASH:  # or the next flash would seem usual
-            for back in range(1, min(number - disturbance.first_frame, len(self._recent)) + 1):
-                self._recent[-back] = Changes(pixels=disturbance.usual_change)
+    def _record_passing(self, event: _SuddenChange, number: int) -> None:
+        self.passing.append(slice(event.first_frame, number))
+        if event.largest_change >= _FLASH_CHANGE:  # or the next flash would seem usual
+            for back in range(1, min(number - event.first_frame, len(self._recent)) + 1):
+                self._recent[-back] = FrameDifference(pixels=event.usual_change)
 
-    def _is_same_picture(self, before: _Picture, after: _Picture, frames: int) -> bool:
-        """`frames` is how far apart they are."""
-        has_detail = np.maximum(before.strength, after.strength) >= _LEAST_DETAIL
-        if min(before.strength.max(), after.strength.max()) < _LEAST_DETAIL / 4 or not has_detail.any():
+    def _is_same_picture(self, before: _Thumbnail, after: _Thumbnail, frames: int) -> bool:
+        """Say whether two thumbnails that are `frames` frames apart show the same picture."""
+        has_detail = np.maximum(before.strength, after.strength) >= _MIN_DETAIL
+        if min(before.strength.max(), after.strength.max()) < _MIN_DETAIL / 4 or not has_detail.any():
             return False
-        is_in_place = _are_alike(before.pattern, after.pattern)
+        is_in_place = _correlated_blocks(before.pattern, after.pattern)
         if is_in_place[has_detail].mean() < _NEARLY_ALL:
-            is_in_place |= self._has_moved_a_little(before, after, _FASTEST * frames)
+            is_in_place |= self._blocks_found_nearby(before, after, _MAX_SPEED * frames)
         share = is_in_place[has_detail].mean()
         if share >= _NEARLY_ALL or share < _SOME:
             return bool(share >= _NEARLY_ALL)
@@ -182,26 +188,26 @@ class Continuity:
         # Graphics may stay across a cut. Beside them, one picture then replaces another of similar contrast.
         contrasts = before.contrast, after.contrast
         is_replaced = ~is_in_place & (np.maximum(*contrasts) < 3 * np.minimum(*contrasts))
-        return is_replaced[has_detail].mean() < _MOST_REPLACED and not _is_jump_cut(after.levels - before.levels)
+        return is_replaced[has_detail].mean() < _MAX_REPLACED and not _is_jump_cut(after.levels - before.levels)
 
-    def _is_wipe(self, before: _Picture, middle: _Picture, after: _Picture) -> bool:
+    def _is_wipe(self, before: _Thumbnail, middle: _Thumbnail, after: _Thumbnail) -> bool:
         """Say whether the middle frame is made of the two others, side by side."""
-        is_old = self._has_moved_a_little(middle, before, _FARTHEST_IN_A_WIPE)
-        is_new = self._has_moved_a_little(middle, after, _FARTHEST_IN_A_WIPE)
-        has_detail = middle.strength >= _LEAST_DETAIL
+        is_old = self._blocks_found_nearby(middle, before, _MAX_SHIFT_IN_WIPE)
+        is_new = self._blocks_found_nearby(middle, after, _MAX_SHIFT_IN_WIPE)
+        has_detail = middle.strength >= _MIN_DETAIL
         if not has_detail.any():
             return False
         old = (is_old & ~is_new)[has_detail].mean()
         new = (is_new & ~is_old)[has_detail].mean()
         return bool(min(old, new) >= 0.1 and old + new >= 0.5)
 
-    def _has_moved_a_little(self, before: _Picture, after: _Picture, farthest: int) -> Any:
+    def _blocks_found_nearby(self, before: _Thumbnail, after: _Thumbnail, max_shift: int) -> Any:
         """Say for each block whether its detail is found within this many pixels."""
         flow = self._flow.calc(_as_bytes(before.pattern), _as_bytes(after.pattern), None)
         across, down = cv2.split(flow)
         followed = cv2.remap(after.pattern, _COLUMNS + across, _ROWS + down, cv2.INTER_LINEAR)
-        is_near = _block_means(cv2.magnitude(across, down)) <= farthest
-        return is_near & _are_alike(before.pattern, followed)
+        is_near = _block_means(cv2.magnitude(across, down)) <= max_shift
+        return is_near & _correlated_blocks(before.pattern, followed)
 
 
 def _inside_bars(grey: Pixels) -> tuple[slice, slice]:
@@ -236,9 +242,9 @@ def _extent(energy: NDArray[Any]) -> int:
     return int(np.searchsorted(sums, 0.9 * sums[-1])) + 1
 
 
-def _are_alike(first: NDArray[Any], second: NDArray[Any]) -> Any:
+def _correlated_blocks(first: NDArray[Any], second: NDArray[Any]) -> Any:
     """Say for each block whether two patterns are correlated."""
-    return _block_means(first * second) > _LEAST_CORRELATION * np.sqrt(_block_means(first**2) * _block_means(second**2))
+    return _block_means(first * second) > _MIN_CORRELATION * np.sqrt(_block_means(first**2) * _block_means(second**2))
 
 
 def _block_means(values: NDArray[Any]) -> Any:

@@ -1,4 +1,6 @@
-"""A curation's folder: the table, the annotations by content, the record of the last run, and its status."""
+"""Reads and writes a curation's output folder: the table of clips, the record of the last run, and the annotations. An
+annotation is a cached result for one video's content, such as its scan or a caption.
+"""
 
 import json
 import zipfile
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.curation import scan
-from fastvideo_core.curation.scan import MINIATURE_SIDE, Scan, packed, unpacked
+from fastvideo_core.curation.scan import MINIATURE_SIDE, Scan, deserialize, serialize
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
@@ -30,7 +32,7 @@ ANNOTATIONS = f"{RECORDS_FOLDER}/annotations"
 EDITED_TABLES = f"{RECORDS_FOLDER}/edited"
 DIGEST_LENGTH = 24
 
-_DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
+_MISSING_OR_DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
 
 
 class CurationRecord(BaseModel, frozen=True):
@@ -39,18 +41,18 @@ class CurationRecord(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any] = {}
     summary: dict[str, Any] = {}
-    is_final: bool = False  # whether that run had its captions, or had given them up
-    digests: dict[str, str] = {}  # by the files' fingerprints
+    is_final: bool = False  # whether that run had finished captioning, or had given up
+    digests: dict[str, str] = {}  # each file's content digest, by its fingerprint
     table: str = ""  # the SHA-256 of the bytes that were written
-    columns: list[str] = []  # ours among them
-    edition: int = 0  # of the table. It grows whenever the rows change
+    columns: list[str] = []  # the table's columns that we wrote, as opposed to the user's
+    edition: int = 0  # the table's revision number, which grows whenever the rows change
     rows: dict[str, int] = {}  # only in format 2: a checksum of each row, and the first edition that had it
-    captions: dict[str, str] = {}  # those that a spreadsheet could spoil, by their checksums
+    captions: dict[str, str] = {}  # the captions that a spreadsheet could garble, by their checksums
 
 
 @dataclass(frozen=True)
 class Annotation:
-    """One result about one video's bytes. `made_by` has all else that decides it: the model and its settings."""
+    """Identifies one cached result for a video's content. `made_by` has the model and settings that decide it."""
 
     digest: str
     kind: str
@@ -69,21 +71,27 @@ class Annotation:
         return cls(digest, "pictures", scan.SETTINGS)
 
     @classmethod
+    def miniatures(cls, digest: str) -> "Annotation":
+        return cls(digest, "miniatures", scan.SETTINGS)
+
+    @classmethod
     def scores(cls, digest: str, scorer: str, version: int) -> "Annotation":
         return cls(digest, "scores", {"scorer": scorer, "version": version, "scan": scan.SETTINGS})
 
 
 class CurationFolder:
-    """Reads and writes what is in it. An annotation that is damaged counts as absent, and so is made again."""
+    """A curation's output folder. A damaged annotation counts as absent, and so is computed again."""
 
     def __init__(self, location: str) -> None:
         self.storage = Storage(location)
 
     def check_ours(self) -> None:
+        """Refuse a folder that holds anything other than a curation."""
         storage = self.storage
         storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
 
     def record(self) -> CurationRecord:
+        """Read the last run's record. A missing or damaged record reads as an empty one."""
         try:
             stored = dict(json.loads(self.storage.read(RECORD)))
         except (FileNotFoundError, ValueError, TypeError):
@@ -97,7 +105,9 @@ class CurationFolder:
         self.storage.write(RECORD, record.model_dump_json().encode())
 
     def table(self) -> bytes | None:
-        if (size := self.storage.size(TABLE) or 0) > MAX_TABLE_BYTES:
+        """Return the bytes of clips.csv, or None if there is no table."""
+        size = self.storage.size(TABLE) or 0
+        if size > MAX_TABLE_BYTES:
             raise RequestError(
                 f"{self.storage.root}/{TABLE} has {size:,} bytes, which is past the limit of {MAX_TABLE_BYTES:,}. "
                 f"If it is damaged, restore it from {EDITED_TABLES}, or delete it, which gives up your edits."
@@ -110,47 +120,43 @@ class CurationFolder:
         return f"{ANNOTATIONS}/{annotation.name}"
 
     def read_scan(self, digest: str, *, needs_samples: bool) -> Scan | None:
+        """Read a video's scan, or return None. Unless `needs_samples`, a scan made only to find cuts will do."""
         for has_samples in (True,) if needs_samples else (True, False):
-            with suppress(*_DAMAGED):
-                return Scan.of(self.storage.read(self.path_of(Annotation.scan(digest, has_samples=has_samples))))
+            with suppress(*_MISSING_OR_DAMAGED):
+                return Scan.from_bytes(
+                    self.storage.read(self.path_of(Annotation.scan(digest, has_samples=has_samples)))
+                )
         return None
 
-    def read_first_scan(self, digest: str) -> Scan | None:
+    def read_v1_scan(self, digest: str) -> Scan | None:
         """Read the scan that release 0.2.0 made, for its pictures."""
-        with suppress(*_DAMAGED):
-            return Scan.of(self.storage.read(self.path_of(Annotation(digest, "scan", scan.FIRST_SETTINGS))))
+        with suppress(*_MISSING_OR_DAMAGED):
+            return Scan.from_bytes(self.storage.read(self.path_of(Annotation(digest, "scan", scan.V1_SETTINGS))))
         return None
 
     def read(self, annotation: Annotation) -> Any:
-        """Return the text or the array; or None."""
-        with suppress(*_DAMAGED):
-            about, arrays = unpacked(self.storage.read(self.path_of(annotation)))
-            return np.frombuffer(arrays["values"], about["dtype"]) if arrays else about["text"]
+        """Return an annotation's text or array, or None if it is not stored."""
+        with suppress(*_MISSING_OR_DAMAGED):
+            metadata, arrays = deserialize(self.storage.read(self.path_of(annotation)))
+            return np.frombuffer(arrays["values"], metadata["dtype"]) if arrays else metadata["text"]
         return None
 
-    def write(self, annotation: Annotation, value: Any) -> None:
-        about = {"made_by": annotation.made_by}
-        is_text = isinstance(value, str)
-        data = packed(about | {"text": value}) if is_text else packed(about | {"dtype": value.dtype.str}, values=value)
+    def write(self, annotation: Annotation, value: str | NDArray[Any]) -> None:
+        if isinstance(value, str):
+            data = serialize({"made_by": annotation.made_by, "text": value})
+        else:
+            data = serialize({"made_by": annotation.made_by, "dtype": value.dtype.str}, values=value)
         self.storage.write(self.path_of(annotation), data)
 
-
-def miniatures_annotation(digest: str) -> Annotation:
-    return Annotation(digest, "miniatures", scan.SETTINGS)
-
-
-def read_miniatures(folder: CurationFolder, digest: str, first_frame: int, count: int) -> NDArray[Any] | None:
-    """Return [count, side, side] levels, or None if they are not stored whole."""
-    frame_bytes = MINIATURE_SIDE**2
-    try:
-        with folder.storage.open(folder.path_of(miniatures_annotation(digest))) as stream:
+    def read_miniatures(self, digest: str, first_frame: int, count: int) -> NDArray[Any] | None:
+        """Return the miniatures of `count` frames as [count, side, side], or None if any is missing."""
+        frame_bytes = MINIATURE_SIDE**2
+        with suppress(FileNotFoundError), self.storage.open(self.path_of(Annotation.miniatures(digest))) as stream:
             stream.seek(first_frame * frame_bytes)
             data = stream.read(count * frame_bytes)
-    except FileNotFoundError:
+            if len(data) == count * frame_bytes:
+                return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
         return None
-    if len(data) < count * frame_bytes:
-        return None
-    return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
 
 
 class CurationStatus(FolderStatus):
@@ -168,12 +174,13 @@ class CurationStatus(FolderStatus):
 
 
 def curation_status(location: str) -> CurationStatus:
-    record, holder = (folder := CurationFolder(location)).record(), current_holder(folder.storage)[1]
+    folder = CurationFolder(location)
+    record = folder.record()
+    holder = current_holder(folder.storage)[1]
     counts = {name: record.summary.get(name, 0) for name in ("clips", "kept", "failed")}
+    if holder.is_active:
+        return CurationStatus(output_dir=location, state="running", activity=holder.activity, **counts)
     is_complete = record.is_final and holder.released and not counts["failed"]
     return CurationStatus(
-        output_dir=location,
-        state="running" if holder.is_active else "complete" if is_complete else "incomplete",
-        activity=holder.activity if holder.is_active else None,
-        **counts,
+        output_dir=location, state="complete" if is_complete else "incomplete", activity=None, **counts
     )

@@ -1,4 +1,4 @@
-"""A clip's moving preview, from the pictures that its scan has stored."""
+"""Builds the animated preview of a clip for the report, from the JPEG pictures that its scan has stored."""
 
 import io
 from functools import lru_cache
@@ -8,35 +8,39 @@ from PIL import Image, UnidentifiedImageError
 
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.scan import FIRST_SETTINGS, SAMPLES_PER_SECOND, Scan
+from fastvideo_core.curation.scan import SAMPLES_PER_SECOND, V1_SETTINGS, Scan
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.media.encoding import data_uri
 
-_PICTURES = 12
+_MAX_PICTURES = 12
 
 
 class Previews:
-    """Makes them without the videos. Threads may share it."""
+    """Builds previews without reading the videos. Threads may share one instance."""
 
     def __init__(self, folder: CurationFolder) -> None:
         self._folder = folder
         self._scan = lru_cache(64)(self._read_scan)
 
     def of(self, clip: CuratedClip) -> str | None:
-        """Return an animated image, in which a long clip runs faster."""
+        """Return a clip's preview as the data URI of an animated image, or None. A long clip plays faster."""
         if not clip.digest:
             return None
         scan, stored_pictures = self._scan(clip.digest)
         if not scan or not scan.probe or not len(scan.samples):
             return None
-        within = scan.samples_within(*scan.frames_within(clip.range))
-        ends = [0, *scan.samples["picture_end"].tolist()][within.start : within.stop + 1]
+        samples = scan.samples_within(*scan.frames_within(clip.range))
+        ends = [0, *scan.samples["picture_end"].tolist()][samples.start : samples.stop + 1]
         try:
             with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:
                 stream.seek(ends[0])
                 data = stream.read(ends[-1] - ends[0])
-            places = evenly_spaced([slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _PICTURES)
-            pictures = [Image.open(io.BytesIO(data[place]), formats=["JPEG"]).convert("RGB") for place in places]
+            byte_ranges = evenly_spaced(
+                [slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _MAX_PICTURES
+            )
+            pictures = [
+                Image.open(io.BytesIO(data[byte_range]), formats=["JPEG"]).convert("RGB") for byte_range in byte_ranges
+            ]
         except (FileNotFoundError, UnidentifiedImageError):
             return None
         if not pictures:
@@ -44,14 +48,15 @@ class Previews:
         crop = clip.crop
         if crop and crop.x + crop.width <= scan.probe.width and crop.y + crop.height <= scan.probe.height:
             scale = pictures[0].width / scan.probe.width
-            left, top, width, height = (round(max(0, each) * scale) for each in crop)
-            pictures = [each.crop((left, top, left + max(1, width), top + max(1, height))) for each in pictures]
+            left, top, width, height = (round(max(0, length) * scale) for length in crop)
+            pictures = [picture.crop((left, top, left + max(1, width), top + max(1, height))) for picture in pictures]
         options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
-        pictures[0].save(output := io.BytesIO(), "WEBP", save_all=True, append_images=pictures[1:], **options)
+        output = io.BytesIO()
+        pictures[0].save(output, "WEBP", save_all=True, append_images=pictures[1:], **options)
         return data_uri("image/webp", output.getvalue())
 
     def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
         """Return a video's scan, and where its pictures are."""
         if scan := self._folder.read_scan(digest, needs_samples=True):
             return scan, Annotation.pictures(digest)
-        return self._folder.read_first_scan(digest), Annotation(digest, "pictures", FIRST_SETTINGS)
+        return self._folder.read_v1_scan(digest), Annotation(digest, "pictures", V1_SETTINGS)

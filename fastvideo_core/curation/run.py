@@ -1,4 +1,6 @@
-"""One run of a curation, as its driver sees it: what is left for workers, and the table that their results give."""
+"""Drives one run of `fvflow curate`: it has workers scan, embed and caption whatever is not stored yet, and then writes
+clips.csv from their results.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,15 +11,15 @@ from itertools import islice
 from typing import Any
 
 from fastvideo_core.curation.clip import FAILED, CuratedClip, CurationSummary
-from fastvideo_core.curation.clip_finder import ClipFinder, list_videos
-from fastvideo_core.curation.duplicates import is_compared, without_copies
-from fastvideo_core.curation.edits import with_edits
+from fastvideo_core.curation.clip_finder import ClipFinder
+from fastvideo_core.curation.duplicates import is_compared, mark_duplicates
+from fastvideo_core.curation.edits import apply_edits
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import require_opencv
-from fastvideo_core.curation.settings import OWN_SCORES, CurationSettings
+from fastvideo_core.curation.settings import BUILTIN_SCORES, CurationSettings
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
-from fastvideo_core.curation.vision_models import FRAMES, Endpoint, VisionModel, instruction_for, read_annotation
-from fastvideo_core.curation.worker import Annotator, Done, Step, WorkItem
+from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner, VisionModel, read_annotation
+from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
@@ -27,11 +29,13 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
 
-_CPUS_FOR_A_SCAN = 2  # one decodes, and one measures
+Annotate = Callable[[Step, Sequence[WorkItem]], Sequence[WorkResult | Failure]]
+
 STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
 
-_ITEMS_IN_A_BATCH = 8
-_BYTES_IN_A_BATCH = 128 << 20
+_CPUS_FOR_A_SCAN = 2  # one decodes, and one measures
+_MAX_BATCH_ITEMS = 8
+_MAX_BATCH_BYTES = 128 << 20
 _FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
 
 
@@ -39,23 +43,23 @@ def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSu
     """Write or update a table of clips. Only what has no annotations yet is decoded."""
     with open_curation(CurationSettings.extract_from(settings)) as curation:
         for step in STEPS:
-            _annotate(curation, step, executor)
+            _run_step(curation, step, executor)
         return _write_table(curation, executor, is_final=True).checked()
 
 
 def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
-    """Update the table if that takes no worker, as after an edit or with another threshold."""
+    """Update the table without workers, as after an edit or a changed threshold. Return None if workers are needed."""
     with open_curation(CurationSettings.extract_from(settings)) as curation:
         return None if any(map(curation.pending, STEPS)) else curation.publish().checked()
 
 
-def _annotate(curation: "Curation", step: Step, executor: Executor) -> None:
+def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
     """Do what is left of a step. Its workers take GPUs only for a model or a user's scorer."""
     with executor.progress(f"find what to {step}"):
         batches = executor.step("find work", lambda: curation.pending(step), f"find what to {step}")
     if not batches:
         return
-    if step == "caption":  # which may take hours, while the user looks at the rest
+    if step == "caption":  # captioning may take hours, so the user gets a table to look at meanwhile
         _write_table(curation, executor, is_final=False)
 
     settings = curation.settings
@@ -85,7 +89,7 @@ def _annotate(curation: "Curation", step: Step, executor: Executor) -> None:
         waiting = deque(enumerate(batches, 1))
         for (_, batch), error in executor.outcomes(waiting, as_task, workers.size):
             meter.advance(len(batch))
-            if not curation.end(step, batch, error):
+            if not curation.finish_batch(step, batch, error):
                 waiting.clear()
     curation.lease.activity = lambda: Activity(step="choose")
 
@@ -97,203 +101,213 @@ def _write_table(curation: "Curation", executor: Executor, *, is_final: bool) ->
 
 @contextmanager
 def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
-    """List the input, and hold the folder's lease."""
+    """List the input, and hold the output folder's lease."""
     require_opencv()
-    (folder := CurationFolder(settings.output_dir)).check_ours()
+    folder = CurationFolder(settings.output_dir)
+    folder.check_ours()
     curation = Curation(settings, folder)
     with Lease(folder.storage, DEFAULT_SECONDS) as curation.lease:
-        curation.mark_folder()
+        curation.reload_record()
         yield curation
 
 
 class Curation:
-    """For each step: have workers `attempt` what is `pending`, and `end` each batch. Then `publish`."""
+    """The state of a run. For each step, `attempt` and `finish_batch` each `pending` batch; then `publish`."""
 
     lease: Lease
 
     def __init__(self, settings: CurationSettings, folder: CurationFolder) -> None:
-        self.settings, self._folder = settings, folder
+        self.settings = settings
+        self._folder = folder
         self._table = StoredTable(folder, settings.score_names, settings.charset)
-        if taken := {column_key(name) for name in settings.scorer_bounds} & {*OWN_COLUMNS, *OWN_SCORES}:
-            raise RequestError(f"The table has a column '{min(taken)}' already. Rename the scorer's entry point.")
-        self._table.rows(folder.table())  # better refused now than after hours
+        if clashes := {column_key(name) for name in settings.scorer_bounds} & {*OWN_COLUMNS, *BUILTIN_SCORES}:
+            raise RequestError(f"The table has a column '{min(clashes)}' already. Rename the scorer's entry point.")
+        self._table.rows(folder.table())  # refuse an unreadable table now, and not after hours of work
         self.models: dict[Step, VisionModel] = {}
         if settings.embedder and "duplicates" in settings.stages:
             self.models["embed"] = VisionModel.pinned(settings.embedder, settings.cache)
         if settings.captioner and not settings.has_endpoint:
             self.models["caption"] = VisionModel.pinned(settings.captioner, settings.cache)
-        self._values, self._failures, self._last_failure = dict[str, Any](), dict[str, str](), ""
-        self._served = self._served_model() if settings.has_endpoint else ""
-        videos, unused_files = list_videos(settings)
-        self._findings = ClipFinder(videos, settings, folder, self._table.record.digests)
-        self._warnings = unused_files.warnings
-        self._decoded, self._captioned, self._failed_in_a_row = set[str](), 0, 0
-        self._chosen: tuple[bytes | None, list[CuratedClip]] | None = None
+        self._results = dict[str, Any]()  # by work item key, like the failures
+        self._failures = dict[str, str]()
+        self._last_failure = ""
+        self._endpoint_model = self._find_endpoint_model() if settings.has_endpoint else ""
+        self._finder = ClipFinder(settings, folder, self._table.record.digests)
+        self._decoded = set[str]()  # the fingerprints of the files that this run decoded
+        self._captioned = 0
+        self._failed_in_a_row = 0
+        self._selection: tuple[bytes | None, list[CuratedClip]] | None = None
 
-    def mark_folder(self) -> None:
-        """Read the record again under the lease; a new folder gets one, which tells what it is."""
+    def reload_record(self) -> None:
+        """Read the record again under the lease. A new folder gets an empty record, which marks it as a curation."""
         self._table.record = record = self._folder.record()
         if not record.columns:
             self._folder.write_record(record)
 
     def shared_paths(self) -> list[str]:
         """List what every worker must see: the folder, and the first of the files."""
-        files = (each.file.archive or each.file for each in self._findings.videos.values() if each.file)
+        files = (video.file.archive or video.file for video in self._finder.videos.values() if video.file)
         return [self.settings.output_dir, *(file.url for file in islice(files, 1))]
 
-    def pending(self, step: Step) -> deque[list[WorkItem]]:
+    def pending(self, step: Step) -> list[list[WorkItem]]:
         """Return the batches of what is not stored yet. Clips with the same bytes and range are one item."""
         if step == "scan":
-            return _batches(WorkItem(file) for file in self._findings.unscanned())
-        if step not in self.models and not (step == "caption" and self._served):
-            return deque()
+            return _make_batches(WorkItem(file) for file in self._finder.unscanned())
+        if step not in self.models and not (step == "caption" and self._endpoint_model):
+            return []
         table = self._folder.table()
-        wanted = self._to_embed(self._edited(table)) if step == "embed" else self._to_caption(self._choose(table))
-        return _batches(
-            item for item in {each.key: each for each in wanted.values()}.values() if item.key not in self._values
-        )
+        if step == "embed":
+            items = self._embedding_items(self._edited_clips(table))
+        else:
+            items = self._caption_items(self._select_clips(table))
+        missing = {item.key: item for item in items.values() if item.key not in self._results}
+        return _make_batches(missing.values())
 
-    def attempt(
-        self,
-        step: Step,
-        batch: Sequence[WorkItem],
-        annotate: Callable[[Step, Sequence[WorkItem]], Sequence[Done | Failure]],
-    ) -> None:
+    def attempt(self, step: Step, batch: Sequence[WorkItem], annotate: Annotate) -> None:
         """Have a worker do what is left of a batch. Raises if any of it fails, so that it is tried again."""
-        left, errors = [item for item in batch if item.key not in self._values], []
-        for item, outcome in zip(left, annotate(step, left), strict=True):
+        remaining = [item for item in batch if item.key not in self._results]
+        errors = []
+        for item, outcome in zip(remaining, annotate(step, remaining), strict=True):
             if isinstance(outcome, Failure):
                 errors.append(outcome)
                 self._failures[item.key] = str(outcome)
-            else:
-                self._values[item.key] = outcome.value
-                self._decoded.update([item.file.fingerprint] * outcome.was_decoded)
-                self._captioned += outcome.was_decoded and step == "caption" and isinstance(outcome.value, str)
+                continue
+            self._results[item.key] = outcome.value
+            if outcome.was_decoded:
+                self._decoded.add(item.file.fingerprint)
+                if step == "caption" and isinstance(outcome.value, str):
+                    self._captioned += 1
         if step == "scan":
-            self._findings.learn({item.file: self._values[item.key] for item in left if item.key in self._values})
+            digests = {item.file: self._results[item.key] for item in remaining if item.key in self._results}
+            self._finder.add_digests(digests)
         if errors:
             raise WorkError(errors[0])
 
-    def end(self, step: Step, batch: Sequence[WorkItem], error: BaseException | None) -> bool:
-        """Take a batch's last attempt. Say whether to go on, which is of no use with an endpoint that is down."""
+    def finish_batch(self, step: Step, batch: Sequence[WorkItem], error: BaseException | None) -> bool:
+        """Record how a batch's last attempt ended. Return False to stop the step, when the endpoint seems down."""
         self._last_failure = str(error or self._last_failure)
         if step != "caption" or not self.settings.has_endpoint:
             return True
-        self._failed_in_a_row = 0 if any(item.key in self._values for item in batch) else self._failed_in_a_row + 1
+        self._failed_in_a_row = 0 if any(item.key in self._results for item in batch) else self._failed_in_a_row + 1
         return self._failed_in_a_row < _FAILURES_TO_GIVE_UP
 
     def publish(self, *, is_final: bool = True) -> CurationSummary:
-        """Write the table, with the edits that it has by now. Unless `is_final`, a missing caption is no failure."""
+        """Write the table, keeping the user's latest edits. A missing caption is a failure only if `is_final`."""
         root = self.settings.output_dir
-        before = None
-        clips = list[CuratedClip]()
-        while (now := self._folder.table()) != before or not clips:  # the user may save while we choose
-            before = now
-            clips = self._with_captions(self._choose(now), is_final=is_final)
+        while True:
+            saved_table = self._folder.table()
+            clips = self._with_captions(self._select_clips(saved_table), is_final=is_final)
+            if self._folder.table() == saved_table:  # otherwise the user has saved the table meanwhile
+                break
         if not self.lease.is_held():
             raise WorkError(f"Another run has taken over {root}. Wait for it, and run again.")
         listed = [clip for clip in clips if clip.is_listed]
-        warnings = list(self._warnings)
+        warnings = list(self._finder.unused_files.warnings)
         if deleted := sum(clip.was_deleted for clip in listed):
             warnings.append(f"{deleted:,} rows that you deleted are back, with keep false.")
-        counts = {"videos": len(self._findings.videos), "decoded": len(self._decoded), "captioned": self._captioned}
+        counts = {"videos": len(self._finder.videos), "decoded": len(self._decoded), "captioned": self._captioned}
         summary = CurationSummary.of(listed, warnings, **counts, output_dir=root, table=self._table.location)
-        settings = self.settings.model_dump(mode="json") | {"captioner_model": self._served or None}
-        recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._findings.digests}
-        self._table.write(clips, before, **recorded, is_final=is_final)
+        settings = self.settings.model_dump(mode="json") | {"captioner_model": self._endpoint_model or None}
+        recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._finder.digests}
+        self._table.write(clips, saved_table, **recorded, is_final=is_final)
         return summary
 
-    def _served_model(self) -> str:
-        """Name the endpoint's model. If it does not answer, the last run's captions may be all that is needed."""
+    def _find_endpoint_model(self) -> str:
+        """Ask the endpoint for its model. If it is down, use the last run's, whose stored captions may be enough."""
         try:
-            return self.settings.captioner_model or Endpoint(self.settings).only_model()
+            return self.settings.captioner_model or EndpointCaptioner(self.settings).only_model()
         except WorkError as error:
-            self._last_failure, earlier = str(error), self._table.record.settings
-            return (earlier.get("captioner") == self.settings.captioner and earlier.get("captioner_model")) or ""
+            self._last_failure = str(error)
+        previous = self._table.record.settings
+        if previous.get("captioner") != self.settings.captioner:
+            return ""
+        return previous.get("captioner_model") or ""
 
-    def _edited(self, table: bytes | None) -> list[CuratedClip]:
-        found = self._findings.clips(lambda file: self._failure(file.fingerprint))
-        clips = with_edits(found, self._table.saved(table), self._findings.measure)
-        return [self._findings.with_fingerprints(clip) if clip.is_dropped_by_user else clip for clip in clips]
+    def _edited_clips(self, table: bytes | None) -> list[CuratedClip]:
+        found = self._finder.clips(lambda file: self._failure_message(file.fingerprint))
+        clips = apply_edits(found, self._table.saved(table), self._finder.measure)
+        return [self._finder.with_hashes(clip) if clip.is_dropped_by_user else clip for clip in clips]
 
-    def _choose(self, table: bytes | None) -> list[CuratedClip]:
-        """Searching a million clips takes minutes, so it is done again only for another table."""
-        if self._chosen is None or self._chosen[0] != table:
-            clips = self._edited(table)
-            items = self._to_embed(clips)
-            embeddings = {
-                clips[at].id: self._values[item.key] for at, item in items.items() if item.key in self._values
-            }
-            for at, item in items.items():
-                if item.key not in self._values:
-                    clips[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
-            self._chosen = table, without_copies(clips, embeddings, self.settings, self._findings.miniatures_of)
-        return self._chosen[1]
+    def _select_clips(self, table: bytes | None) -> list[CuratedClip]:
+        """Apply the edits and mark duplicates. That can take minutes, so the result is kept until the table changes."""
+        if self._selection is None or self._selection[0] != table:
+            clips = self._edited_clips(table)
+            embeddings = {}
+            for index, item in self._embedding_items(clips).items():
+                if item.key in self._results:
+                    embeddings[clips[index].id] = self._results[item.key]
+                else:
+                    clips[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
+            self._selection = table, mark_duplicates(clips, embeddings, self.settings, self._finder.miniatures_of)
+        return self._selection[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
-        captioned, by = list(clips), f"model:{self._served or getattr(self.models.get('caption'), 'name', '')}"
-        for at, item in self._to_caption(clips).items():
-            answer = self._values.get(item.key)
+        captioned = list(clips)
+        author = f"model:{self._endpoint_model or getattr(self.models.get('caption'), 'name', '')}"
+        for index, item in self._caption_items(clips).items():
+            answer = self._results.get(item.key)
             if isinstance(answer, Rejection):
-                captioned[at] = replace(clips[at], reason=answer.reason.value, detail=answer.detail)
+                captioned[index] = replace(clips[index], reason=answer.reason.value, detail=answer.detail)
             elif answer is not None:
-                captioned[at] = replace(clips[at], caption=answer, caption_by=by)
+                captioned[index] = replace(clips[index], caption=answer, caption_by=author)
             elif is_final:
-                captioned[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
+                captioned[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
         return captioned
 
-    def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
-        if not (model := self.models.get("embed")):
+    def _embedding_items(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
+        if "embed" not in self.models:
             return {}
-        return self._items(clips, is_compared, "embedding", lambda *_: {"model": model.key, "frames": FRAMES})
+        request = {"model": self.models["embed"].key, "frames": EMBEDDED_FRAMES}
+        return self._work_items(clips, is_compared, "embedding", lambda clip, file: request)
 
-    def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
-        settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")
+    def _caption_items(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
+        settings = self.settings
+        protected = ("user",) if settings.recaption else ("user", "input")
         if not settings.captioner:
             return {}
-        asked = {
-            "model": self.models["caption"].key if "caption" in self.models else self._served,
+        request = {
+            "model": self.models["caption"].key if "caption" in self.models else self._endpoint_model,
             "frames": settings.caption_frames,
             "tokens": settings.caption_tokens,
         }
 
         def made_by(clip: CuratedClip, file: File) -> dict[str, Any]:
             is_photo = not clip.range and not file.pictures
-            return asked | {"instruction": instruction_for(settings, is_photo=is_photo)}
+            return request | {"instruction": settings.instruction_for(is_photo=is_photo)}
 
-        return self._items(clips, lambda clip: clip.keep and clip.caption_by not in stays, "caption", made_by)
+        return self._work_items(clips, lambda clip: clip.keep and clip.caption_by not in protected, "caption", made_by)
 
-    def _items(
+    def _work_items(
         self,
         clips: Sequence[CuratedClip],
         is_wanted: Callable[[CuratedClip], bool],
         kind: str,
         made_by: Callable[[CuratedClip, File], dict[str, Any]],
     ) -> dict[int, WorkItem]:
-        """Also read those that are stored."""
-        items = {
-            at: WorkItem(
-                file, Annotation(clip.digest, kind, made_by(clip, file) | {"range": clip.range, "crop": clip.crop})
-            )
-            for at, clip in enumerate(clips)
-            if clip.shot is not None and is_wanted(clip) and (file := self._findings.file_of(clip))
-        }
-        unknown = [each.annotation for each in items.values() if each.annotation and each.key not in self._values]
-        stored = zip(unknown, map_small_requests(partial(read_annotation, self._folder), unknown), strict=True)
-        self._values |= {annotation.name: value for annotation, value in stored if value is not None}
+        """Return a work item for each wanted clip, by the clip's index. Also load the results that are stored."""
+        items = {}
+        for index, clip in enumerate(clips):
+            video = self._finder.videos.get(clip.file_name)
+            if video and video.file and clip.shot is not None and is_wanted(clip):
+                request = made_by(clip, video.file) | {"range": clip.range, "crop": clip.crop}
+                items[index] = WorkItem(video.file, Annotation(clip.digest, kind, request))
+        unread = [item.annotation for item in items.values() if item.annotation and item.key not in self._results]
+        stored = zip(unread, map_small_requests(partial(read_annotation, self._folder), unread), strict=True)
+        self._results |= {annotation.name: value for annotation, value in stored if value is not None}
         return items
 
-    def _failure(self, key: str) -> str:
+    def _failure_message(self, key: str) -> str:
         return self._failures.get(key) or self._last_failure or "It was not reached."
 
 
-def _batches(items: Iterable[WorkItem]) -> deque[list[WorkItem]]:
-    batches, size = deque[list[WorkItem]](), 0
+def _make_batches(items: Iterable[WorkItem]) -> list[list[WorkItem]]:
+    batches: list[list[WorkItem]] = []
+    batch_bytes = 0
     for item in items:
-        own = 0 if item.annotation else item.file.size
-        if not batches or len(batches[-1]) == _ITEMS_IN_A_BATCH or size + own > _BYTES_IN_A_BATCH:
+        item_bytes = 0 if item.annotation else item.file.size
+        if not batches or len(batches[-1]) == _MAX_BATCH_ITEMS or batch_bytes + item_bytes > _MAX_BATCH_BYTES:
             batches.append([])
-            size = 0
+            batch_bytes = 0
         batches[-1].append(item)
-        size += own
+        batch_bytes += item_bytes
     return batches

@@ -1,4 +1,8 @@
-"""What one decode of a video learns about it. No threshold of a user's enters it, so it is never made twice."""
+"""Defines a scan, the stored measurements from one decode of a video, and the `Scorer` by which users add their own.
+
+No user threshold affects a scan, so a video is never scanned twice. Here a "sample" is one of the few frames per second
+that are measured in detail, and a "miniature" is a tiny grey copy of a frame, for finding duplicates.
+"""
 
 import io
 import json
@@ -25,7 +29,7 @@ VERSION = 2  # raise it when the same video would give other numbers
 SAMPLES_PER_SECOND = 4
 SAMPLE_SIDE = 256
 MINIATURE_SIDE = 24
-LAGS = (2, 4, 8, 16, 32)  # in frames, to either side
+BLEND_LAGS = (2, 4, 8, 16, 32)  # dissolves are looked for this many frames to either side
 SETTINGS = {"version": VERSION, "reader": READER_VERSION, "samples": SAMPLES_PER_SECOND, "side": SAMPLE_SIDE}
 
 FRAME = np.dtype(
@@ -37,17 +41,17 @@ FRAME = np.dtype(
         ("change", "f2"),  # the mean difference from the frame before
         ("colour_change", "f2"),  # the distance of their histograms, from 0 to 1
         ("likeness", "f2"),  # their correlation
-        ("span", "f2", len(LAGS)),  # the mean difference of the frames that lie 2 lags ago and now
-        ("off_blend", "f2", len(LAGS)),  # how far the frame between those is from any mix of them
-        ("span_likeness", "f2", len(LAGS)),
+        ("span", "f2", len(BLEND_LAGS)),  # the mean difference between this frame and the one 2 lags before
+        ("off_blend", "f2", len(BLEND_LAGS)),  # how far the frame midway is from any mix of those two
+        ("span_likeness", "f2", len(BLEND_LAGS)),  # the correlation of those two
         ("hash", "u8"),
         ("is_passing", "?"),  # part of a sudden change after which the same picture goes on
         ("is_wipe", "?"),  # it shows part of the picture before, beside part of the one after
     ]
 )
 # Release 0.2.0's scans decide nothing any more, but a report on its tables shows their pictures.
-FIRST_SETTINGS = SETTINGS | {"version": 1, "reader": 2}
-_FIRST_FRAME = np.dtype(FRAME.descr[:-2])
+V1_SETTINGS = SETTINGS | {"version": 1, "reader": 2}
+_V1_FRAME = np.dtype(FRAME.descr[:-2])
 SAMPLE = np.dtype(
     [
         ("frame", "i4"),
@@ -62,13 +66,13 @@ SAMPLE = np.dtype(
 
 @dataclass(frozen=True)
 class Scan:
-    """A record of each frame, and a fuller one of a few in each second."""
+    """A video's measurements: a `FRAME` record for every frame, and a `SAMPLE` record for a few in each second."""
 
-    probe: Probe | None  # None if it could not be opened
+    probe: Probe | None  # None if the file could not be opened
     frames: NDArray[Any]
     samples: NDArray[Any]
     end: float
-    damage: Rejection | None = None  # why it could be read no further
+    damage: Rejection | None = None  # why decoding stopped before the video's end
 
     def time_of(self, frame: int) -> float:
         return float(self.frames["start"][frame]) if frame < len(self.frames) else self.end
@@ -81,56 +85,62 @@ class Scan:
         """Return the first frame of a range and the one after its last. No range stands for the whole video."""
         if milliseconds is None:
             return 0, len(self.frames)
-        first, stop = (self.frame_at(each / 1000 - 1e-3) for each in milliseconds)
+        first, stop = (self.frame_at(time / 1000 - 1e-3) for time in milliseconds)
         return first, stop
 
     def samples_within(self, first: int, stop: int) -> slice:
-        """A range that is too short to hold one gets the last before it."""
+        """Return the samples among these frames. A range too short to contain a sample gets the last one before it."""
         low, high = map(int, np.searchsorted(self.samples["frame"], (first, stop)))
         return slice(low, high) if low < high else slice(max(0, low - 1), low)
 
     def as_bytes(self) -> bytes:
-        about = {"probe": self.probe and self.probe.as_metadata(), "damage": self.damage and asdict(self.damage)}
-        return packed(about | {"end": self.end, "settings": SETTINGS}, frames=self.frames, samples=self.samples)
+        metadata = {
+            "probe": self.probe.as_metadata() if self.probe else None,
+            "damage": asdict(self.damage) if self.damage else None,
+            "end": self.end,
+            "settings": SETTINGS,
+        }
+        return serialize(metadata, frames=self.frames, samples=self.samples)
 
     @classmethod
-    def of(cls, data: bytes) -> Self:
-        about, arrays = unpacked(data)
-        damage = about["damage"] and Rejection(Reason(about["damage"]["reason"]), about["damage"]["detail"])
-        probe = about["probe"] and Probe.of(about["probe"])
-        frames = np.frombuffer(arrays["frames"], _FIRST_FRAME if about["settings"] == FIRST_SETTINGS else FRAME)
+    def from_bytes(cls, data: bytes) -> Self:
+        metadata, arrays = deserialize(data)
+        damage = metadata["damage"] and Rejection(Reason(metadata["damage"]["reason"]), metadata["damage"]["detail"])
+        probe = metadata["probe"] and Probe.of(metadata["probe"])
+        frames = np.frombuffer(arrays["frames"], _V1_FRAME if metadata["settings"] == V1_SETTINGS else FRAME)
         samples = np.frombuffer(arrays["samples"], SAMPLE)
-        return cls(probe, frames, samples, about["end"], damage)
+        return cls(probe, frames, samples, metadata["end"], damage)
 
 
-def packed(about: dict[str, Any], **arrays: NDArray[Any]) -> bytes:
-    """Make an annotation's file: a zip, for its checksums, of about.json and each array's bytes.
+def serialize(metadata: dict[str, Any], **arrays: NDArray[Any]) -> bytes:
+    """Build an annotation file: a zip (for its checksums) of about.json and each array's bytes.
 
-    It is no .npz, whose headers Python 3.11 cannot parse in several threads at once.
+    The format is not .npz, because Python 3.11 cannot parse .npz headers in several threads at once.
     """
-    with zipfile.ZipFile(output := io.BytesIO(), "w") as file:
-        file.writestr("about.json", json.dumps(about))
+    output = io.BytesIO()
+    with zipfile.ZipFile(output, "w") as file:
+        file.writestr("about.json", json.dumps(metadata))
         for name, array in arrays.items():
             file.writestr(name, array.tobytes())
     return output.getvalue()
 
 
-def unpacked(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+def deserialize(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
     with zipfile.ZipFile(io.BytesIO(data)) as file:
         arrays = {name: file.read(name) for name in file.namelist()}
     return json.loads(arrays.pop("about.json")), arrays
 
 
 def require_opencv() -> None:
-    """OpenCV is an extra, which only a worker that scans imports."""
+    """Refuse to go on without OpenCV. It is an optional dependency, which only a scanning worker imports."""
     require_extra("cv2", "curation", "Curating footage")
 
 
 class Scorer(ABC):
-    """One more column of scores in a table of clips. A clip's is the median of its frames'."""
+    """Adds a column of scores to the table of clips. A clip's score is the median of its frames' scores."""
 
     version: ClassVar[int] = 1
-    """Raise it when the same frames would give other scores."""
+    """Raise this number when the same frames would give other scores."""
 
     @abstractmethod
     def score(self, frames: "Pixels") -> Iterable[float]:
@@ -140,11 +150,12 @@ class Scorer(ABC):
 SCORERS: Extensions[Scorer] = Extensions("scorer", Scorer)  # type: ignore[type-abstract]
 
 
-def checked_scores(name: str, scorer: Scorer, frames: "Pixels") -> list[float]:
+def run_scorer(name: str, scorer: Scorer, frames: "Pixels") -> list[float]:
+    """Score the frames, and check that the scorer gave one finite number for each."""
     try:
         scores = [float(score) for score in scorer.score(frames)]
     except Exception as error:
-        raise WorkError(f"The scorer '{name}' failed ({describe_error(error)}). Mend it, or leave it out.") from error
+        raise WorkError(f"The scorer '{name}' failed ({describe_error(error)}). Fix it, or leave it out.") from error
     if len(scores) != len(frames) or not all(map(math.isfinite, scores)):
-        raise WorkError(f"The scorer '{name}' must give one finite number for each frame. Mend it, or leave it out.")
+        raise WorkError(f"The scorer '{name}' must give one finite number for each frame. Fix it, or leave it out.")
     return scores

@@ -1,4 +1,6 @@
-"""Measuring a video's frames as they are decoded. It holds only the last few, and some dozen bytes of each other."""
+"""Measures a video's frames as they are decoded, to produce its scan. Only the last few frames stay in memory, with a
+few dozen bytes of measurements for each earlier frame.
+"""
 
 import math
 from collections import deque
@@ -8,18 +10,18 @@ from typing import IO, Any, NamedTuple
 import cv2
 import numpy as np
 
-from fastvideo_core.curation.bars import UNKNOWN, Bars, picture_edges, with_their_text
-from fastvideo_core.curation.continuity import Changes, Continuity
+from fastvideo_core.curation.bars import UNKNOWN, Bars, extend_bars_over_text, picture_edges
+from fastvideo_core.curation.continuity import ContinuityTracker, FrameDifference
 from fastvideo_core.curation.scan import (
+    BLEND_LAGS,
     FRAME,
-    LAGS,
     MINIATURE_SIDE,
     SAMPLE,
     SAMPLE_SIDE,
     SAMPLES_PER_SECOND,
     Scan,
     Scorer,
-    checked_scores,
+    run_scorer,
 )
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import RejectedError
@@ -27,21 +29,21 @@ from fastvideo_core.media.decoder import THUMBNAIL_SIDE, Decoders, ScannedFrame
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import Crop
 
-_SLOWEST = 20  # seconds of decoding for one of video, past which a decoder is taken to hang
+_MAX_DECODE_RATIO = 20  # seconds of decoding for one of video, past which a decoder is taken to hang
 _BLACK = 24  # the mean luma of a row or a column
 _NOISE_IN_BARS = 12
 _SAMPLES_FOR_BARS = 10 * SAMPLES_PER_SECOND
 _FLOW_SIDE = 128
 _CLOSE_UP_SIDE = 96
 _NEARLY_STILL = 2  # in pixels of a sample
-_PICTURE_SIDE = 176
-_SCORED_AT_ONCE = 16
+_PREVIEW_SIDE = 176
+_SCORER_BATCH_SIZE = 16
 _COARSE = (32, 32)
 _MINIATURE = (MINIATURE_SIDE, MINIATURE_SIDE)
 
 
 class PictureFiles(NamedTuple):
-    """Where a scan writes what is too large to be read at every run."""
+    """The files to which a scan writes its pictures, which are too large to be read on every run."""
 
     previews: IO[bytes]  # a JPEG of each sample
     miniatures: IO[bytes]  # of each frame
@@ -50,11 +52,14 @@ class PictureFiles(NamedTuple):
 def scan_video(
     decoders: Decoders, file: File, pictures: PictureFiles | None, scorers: Mapping[str, Scorer]
 ) -> tuple[Scan, dict[str, list[float]]]:
-    """Also return each scorer's scores. Without files for the `pictures`, only what finds cuts is measured."""
-    scanner, probe, damage = _Scanner(pictures, scorers), None, None
+    """Return a video's scan and each scorer's scores. Without `pictures`, only what finds cuts is measured."""
+    scanner = _Scanner(pictures, scorers)
+    probe = None
+    damage = None
     try:
         probe = decoders.probe(file)
-        decoders.scan(file, SAMPLES_PER_SECOND if pictures else 0, scanner.take, _SLOWEST * probe.duration)
+        sample_rate = SAMPLES_PER_SECOND if pictures else 0
+        decoders.scan(file, sample_rate, scanner.add_frame, _MAX_DECODE_RATIO * probe.duration)
     except RejectedError as error:
         damage = error.rejection
     frames, samples = scanner.finish()
@@ -62,49 +67,58 @@ def scan_video(
 
 
 class _Scanner:
+    """Accumulates the records of one video. A frame numbered 0 starts them afresh."""
+
     def __init__(self, pictures: PictureFiles | None, scorers: Mapping[str, Scorer]) -> None:
-        self._pictures, self._scorers = pictures, scorers
+        self._pictures = pictures
+        self._scorers = scorers
         cv2.setNumThreads(1)  # on such small pictures its other threads only spin, on the decoder's cores
         self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
         self._close_flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
-        self._frames, self._samples, self.end = bytearray(), bytearray(), 0.0
+    def _reset(self) -> None:
+        self._frames = bytearray()
+        self._samples = bytearray()
+        self.end = 0.0
         self.scores: dict[str, list[float]] = {name: [] for name in self._scorers}
-        self._recent, self._bars = deque[Any](maxlen=2 * LAGS[-1] + 1), deque[Bars](maxlen=_SAMPLES_FOR_BARS)
-        self._histogram: Any = None
-        self._sampled: Pixels | None = None
-        self._inside, self._unscored = (slice(None), slice(None)), list[Pixels]()
-        self._continuity = Continuity()
-        self._edges: list[Bars] = []  # of each sample
+        self._recent = deque[Any](maxlen=2 * BLEND_LAGS[-1] + 1)
+        self._bars = deque[Bars](maxlen=_SAMPLES_FOR_BARS)
+        self._previous_histogram: Any = None
+        self._previous_sample: Pixels | None = None
+        self._inside = (slice(None), slice(None))  # the part of a thumbnail between the bars
+        self._unscored = list[Pixels]()
+        self._continuity = ContinuityTracker()
+        self._edges: list[Bars] = []  # the picture's edges in each sample
         self._last_edges = Bars()
         self._thumbnail_bars: list[Any] = []  # what lies beyond those edges
         for file in self._pictures or ():
             file.seek(0)
             file.truncate()
 
-    def take(self, frame: ScannedFrame) -> None:
+    def add_frame(self, frame: ScannedFrame) -> None:
         if frame.number == 0:
-            self._begin()
+            self._reset()
         if frame.shape and frame.pixels:
-            self._sample(frame.number, np.frombuffer(frame.pixels, np.uint8).reshape(frame.shape))
+            self._measure_sample(frame.number, np.frombuffer(frame.pixels, np.uint8).reshape(frame.shape))
         thumbnail = np.frombuffer(frame.thumbnail, np.uint8).reshape(THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
         whole_grey = cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY)
         thumbnail, grey = _without_text(thumbnail, whole_grey, self._thumbnail_bars)
         frame_hash = 0
         if self._pictures:
-            frame_hash = _hash(grey[self._inside])
-            self._pictures.miniatures.write(_resized_to(grey[self._inside], _MINIATURE).tobytes())
-        record = np.array((frame.start, *self._measures(thumbnail, grey), frame_hash, False, False), FRAME)
+            frame_hash = _perceptual_hash(grey[self._inside])
+            self._pictures.miniatures.write(_resize(grey[self._inside], _MINIATURE).tobytes())
+        is_passing = is_wipe = False  # `finish` sets these
+        record = np.array((frame.start, *self._measure_frame(thumbnail, grey), frame_hash, is_passing, is_wipe), FRAME)
         self._frames += record.tobytes()
-        changes = Changes(float(record["change"]), 1 - float(record["likeness"]), float(record["colour_change"]))
-        self._continuity.take(frame.number, frame.start, whole_grey, changes)
+        layout_change = 1 - float(record["likeness"])
+        changes = FrameDifference(float(record["change"]), layout_change, float(record["colour_change"]))
+        self._continuity.add_frame(frame.number, frame.start, whole_grey, changes)
         self.end = frame.end
 
     def finish(self) -> tuple[Any, Any]:
         """Return the records of the frames and of the samples, with what only later frames could tell."""
-        self._score()
+        self._run_scorers()
         frames = np.frombuffer(self._frames, FRAME)
         self._continuity.finish(len(frames), self.end)
         for passing in self._continuity.passing:
@@ -112,52 +126,64 @@ class _Scanner:
         for wipe in self._continuity.wipes:
             frames["is_wipe"][wipe] = True
         samples = np.frombuffer(self._samples, SAMPLE)
-        samples["bars"] = with_their_text(samples["bars"], np.array(self._edges, int).reshape(-1, 4))
+        samples["bars"] = extend_bars_over_text(samples["bars"], np.array(self._edges, int).reshape(-1, 4))
         return frames, samples
 
-    def _measures(self, thumbnail: Pixels, grey: Any) -> tuple[Any, ...]:
-        luma, contrast = (each.item() for each in cv2.meanStdDev(grey))
+    def _measure_frame(self, thumbnail: Pixels, grey: Any) -> tuple[Any, ...]:
+        """Return the fields of `FRAME` from `luma` to `span_likeness`."""
+        luma, contrast = (value.item() for value in cv2.meanStdDev(grey))
         coarse = cv2.resize(thumbnail, _COARSE, interpolation=cv2.INTER_AREA).astype(np.float32).ravel()
-        coarse -= (mean := coarse.mean())
-        self._recent.append(now := (coarse, float(mean), float(coarse @ coarse) + len(coarse)))
+        mean = coarse.mean()
+        coarse -= mean
+        current = (coarse, float(mean), float(coarse @ coarse) + len(coarse))
+        self._recent.append(current)
         histogram = cv2.calcHist([thumbnail], [0, 1, 2], None, [8] * 3, [0, 256] * 3)
-        before = histogram if self._histogram is None else self._histogram
-        colour_change, self._histogram = cv2.compareHist(before, histogram, cv2.HISTCMP_BHATTACHARYYA), histogram
-        change, likeness, _ = _compared(self._ago(1), now, now)
-        spans = [_compared(self._ago(2 * lag), self._ago(lag), now) for lag in LAGS]
+        previous = histogram if self._previous_histogram is None else self._previous_histogram
+        colour_change = cv2.compareHist(previous, histogram, cv2.HISTCMP_BHATTACHARYYA)
+        self._previous_histogram = histogram
+        change, likeness, _ = _compare_frames(self._frame_before(1), current, current)
+        spans = [_compare_frames(self._frame_before(2 * lag), self._frame_before(lag), current) for lag in BLEND_LAGS]
         span, span_likeness, off_blend = zip(*spans, strict=True)
-        own = luma, grey.max(), contrast, change, colour_change, likeness
-        return *own, span, off_blend, span_likeness
+        return luma, grey.max(), contrast, change, colour_change, likeness, span, off_blend, span_likeness
 
-    def _ago(self, frames: int) -> Any:
+    def _frame_before(self, frames: int) -> Any:
         return self._recent[max(0, len(self._recent) - 1 - frames)]
 
-    def _sample(self, number: int, pixels: Pixels) -> None:
-        grey, (height, width) = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), pixels.shape[:2]
-        bars = _bars_of(grey)
-        edges = _edges_of(grey, bars) if bars else Bars(*[UNKNOWN] * 4)
+    def _measure_sample(self, number: int, pixels: Pixels) -> None:
+        """Record a sampled frame's bars, motion, brightness and sharpness, store its preview, and queue it to score."""
+        grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+        height, width = grey.shape
+        bars = _find_black_bars(grey)
+        edges = _find_edges(grey, bars) if bars else Bars(*[UNKNOWN] * 4)
         self._edges.append(edges)
         if bars:
             self._last_edges = Bars(*np.where(np.equal(edges, UNKNOWN), self._last_edges, edges).tolist())
             self._bars.append(Bars(*map(max, bars, self._last_edges)))
-            self._thumbnail_bars = _thumbnail_bars(self._last_edges.picture(width, height), width, height)
+            self._thumbnail_bars = _bar_regions(self._last_edges.picture(width, height), width, height)
         crop = Bars(*map(min, zip(*self._bars, strict=True))).picture(width, height) or Crop(0, 0, width, height)
         self._inside = _slices(crop, THUMBNAIL_SIDE / width, THUMBNAIL_SIDE / height)
         scale = min(1, SAMPLE_SIDE / min(crop[2:]), 4 * SAMPLE_SIDE / max(crop[2:]))
-        small = _resized(grey, scale)
+        small = _shrink(grey, scale)
         inside = _slices(crop, small.shape[1] / width, small.shape[0] / height)
-        before, self._sampled = self._sampled, small
-        is_comparable = before is not None
-        motion = self._motion(_resized_to(before, small.shape)[inside], small[inside]) if is_comparable else np.nan
+        motion = np.nan
+        if self._previous_sample is not None:
+            motion = self._motion(_resize(self._previous_sample, small.shape)[inside], small[inside])
+        self._previous_sample = small
         sharpness = cv2.meanStdDev(cv2.Laplacian(small[inside], cv2.CV_16S))[1].item() ** 2
-        brightness = _percentile(small[inside], 0.99)
-        picture = _picture(pixels)
+        counts = cv2.calcHist([small[inside]], [0], None, [256], [0, 256]).ravel().cumsum()
+        brightness = int(np.searchsorted(counts, 0.99 * counts[-1]))  # the 99th percentile
+        picture = _preview_picture(pixels)
         assert self._pictures is not None
         self._pictures.previews.write(cv2.imencode(".jpg", picture[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 60))[1].data)
         measures = number, bars or (-1,) * 4, motion, brightness, sharpness, self._pictures.previews.tell()
         self._samples += np.array(measures, SAMPLE).tobytes()
         if self._scorers:
-            self._queue(_resized(pixels[_slices(crop, 1, 1)], scale).copy())
+            cropped = _shrink(pixels[_slices(crop, 1, 1)], scale).copy()
+            if self._unscored and (
+                len(self._unscored) == _SCORER_BATCH_SIZE or self._unscored[0].shape != cropped.shape
+            ):
+                self._run_scorers()
+            self._unscored.append(cropped)
 
     def _motion(self, before: Any, after: Any) -> float:
         """Return how far the fastest hundredth of the picture has moved, in pixels of a sample.
@@ -166,35 +192,32 @@ class _Scanner:
         """
         aspect = min(4, max(1 / 4, after.shape[1] / after.shape[0]))
         shape = (_FLOW_SIDE, round(_FLOW_SIDE * aspect)) if aspect > 1 else (round(_FLOW_SIDE / aspect), _FLOW_SIDE)
-        whole = _fastest(self._flow, cv2.resize(before, shape[::-1]), cv2.resize(after, shape[::-1]))
+        whole = _fastest_flow(self._flow, cv2.resize(before, shape[::-1]), cv2.resize(after, shape[::-1]))
         motion = whole * SAMPLE_SIDE / _FLOW_SIDE
-        if motion >= _NEARLY_STILL or not (part := _changing_part(before, after)):
+        region = None if motion >= _NEARLY_STILL else _changing_region(before, after)
+        if not region:
             return motion
-        close_ups = (cv2.resize(each[part], (_CLOSE_UP_SIDE, _CLOSE_UP_SIDE)) for each in (before, after))
-        enlargement = _CLOSE_UP_SIDE / after[part].shape[0]
-        own = _fastest(self._close_flow, *close_ups) / enlargement * SAMPLE_SIDE / min(after.shape)
-        return max(motion, min(own, _NEARLY_STILL))
+        close_ups = (cv2.resize(image[region], (_CLOSE_UP_SIDE, _CLOSE_UP_SIDE)) for image in (before, after))
+        enlargement = _CLOSE_UP_SIDE / after[region].shape[0]
+        local_motion = _fastest_flow(self._close_flow, *close_ups) / enlargement * SAMPLE_SIDE / min(after.shape)
+        return max(motion, min(local_motion, _NEARLY_STILL))
 
-    def _queue(self, pixels: Pixels) -> None:
-        if len(self._unscored) == _SCORED_AT_ONCE or any(each.shape != pixels.shape for each in self._unscored[:1]):
-            self._score()
-        self._unscored.append(pixels)
-
-    def _score(self) -> None:
-        for name, scorer in self._scorers.items() if self._unscored else ():
-            self.scores[name] += checked_scores(name, scorer, np.stack(self._unscored))
-        self._unscored.clear()
+    def _run_scorers(self) -> None:
+        if self._unscored:
+            for name, scorer in self._scorers.items():
+                self.scores[name] += run_scorer(name, scorer, np.stack(self._unscored))
+            self._unscored.clear()
 
 
-def _bars_of(grey: Pixels) -> Bars | None:
-    """Measure one frame [H, W]. A black one has none."""
+def _find_black_bars(grey: Pixels) -> Bars | None:
+    """Measure the black bars of one [H, W] frame. Return None for a frame that is black throughout."""
     rows, columns = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() > _BLACK for axis in (1, 0))
     if not rows.any() or not columns.any():
         return None
     return Bars(*(int(np.argmax(lit)) for lit in (rows, rows[::-1], columns, columns[::-1])))
 
 
-def _edges_of(grey: Pixels, bars: Bars) -> Bars:
+def _find_edges(grey: Pixels, bars: Bars) -> Bars:
     if not any(bars):
         return bars
     darkest_border = min(line.mean() for line in (grey[0], grey[-1], grey[:, 0], grey[:, -1]))
@@ -203,7 +226,7 @@ def _edges_of(grey: Pixels, bars: Bars) -> Bars:
     return picture_edges(bars, rows, columns)
 
 
-def _thumbnail_bars(picture: Crop | None, width: int, height: int) -> list[Any]:
+def _bar_regions(picture: Crop | None, width: int, height: int) -> list[Any]:
     """Index the parts of a thumbnail that lie wholly outside the picture."""
     if not picture:
         return []
@@ -230,15 +253,15 @@ def _without_text(thumbnail: Pixels, grey: Any, bars: list[Any]) -> tuple[Pixels
     return thumbnail, grey
 
 
-def _fastest(optical_flow: Any, before: Any, after: Any) -> float:
+def _fastest_flow(optical_flow: Any, before: Any, after: Any) -> float:
     """Return the 99th percentile of the flow, in pixels."""
     flow = optical_flow.calc(before, after, None)
     lengths = np.hypot(flow[::2, ::2, 0], flow[::2, ::2, 1]).ravel()
-    at = len(lengths) * 99 // 100
-    return float(np.partition(lengths, at)[at])
+    rank = len(lengths) * 99 // 100
+    return float(np.partition(lengths, rank)[rank])
 
 
-def _changing_part(before: Any, after: Any) -> tuple[slice, slice] | None:
+def _changing_region(before: Any, after: Any) -> tuple[slice, slice] | None:
     """Return a small square around the greatest change, unless noise explains that."""
     side = min(after.shape) // 10
     if side < 4:
@@ -252,45 +275,50 @@ def _changing_part(before: Any, after: Any) -> tuple[slice, slice] | None:
     return slice(top, top + side), slice(left, left + side)
 
 
-def _compared(first: Any, middle: Any, last: Any) -> tuple[float, float, float]:
-    """Return the difference and correlation of two frames, and how far a third is from the nearest mix of them."""
-    (a, mean_a, aa), (m, mean_m, mm), (b, mean_b, bb) = first, middle, last
-    count, ab = len(a), float(a @ b) + len(a)
-    am, bm = float(a @ m) + count, float(b @ m) + count
-    whole = aa + bb - 2 * ab + count * (mean_b - mean_a) ** 2
-    part = aa + mm - 2 * am + count * (mean_m - mean_a) ** 2
-    along = aa - ab - am + bm + count * (mean_b - mean_a) * (mean_m - mean_a)
-    share = min(0.75, max(0.25, along / whole)) if whole > 0 else 0.5
-    off = part - 2 * share * along + share**2 * whole
-    return (max(0, whole) / count) ** 0.5, ab / (aa * bb) ** 0.5, (max(0, off) / count) ** 0.5
+def _compare_frames(first: Any, middle: Any, last: Any) -> tuple[float, float, float]:
+    """Return the RMS difference and correlation of `first` and `last`, and `middle`'s distance from a mix of the two.
+
+    Each frame is (centred pixels, mean, squared norm). Below, `ab` is the dot product of `a` and `b`, plus 1 for each
+    pixel so that no norm is zero.
+    """
+    a, mean_a, aa = first
+    m, mean_m, mm = middle
+    b, mean_b, bb = last
+    count = len(a)
+    ab = float(a @ b) + count
+    am = float(a @ m) + count
+    bm = float(b @ m) + count
+    first_to_last = aa + bb - 2 * ab + count * (mean_b - mean_a) ** 2
+    first_to_middle = aa + mm - 2 * am + count * (mean_m - mean_a) ** 2
+    projection = aa - ab - am + bm + count * (mean_b - mean_a) * (mean_m - mean_a)
+    mix = min(0.75, max(0.25, projection / first_to_last)) if first_to_last > 0 else 0.5
+    residual = first_to_middle - 2 * mix * projection + mix**2 * first_to_last
+    return (max(0, first_to_last) / count) ** 0.5, ab / (aa * bb) ** 0.5, (max(0, residual) / count) ** 0.5
 
 
-def _hash(grey: Any) -> int:
+def _perceptual_hash(grey: Any) -> int:
     """Return the perceptual hash: which of the 64 lowest frequencies lie above their median."""
-    lowest = cv2.dct(_resized_to(grey, _COARSE).astype(np.float32))[:8, :8].ravel()
+    lowest = cv2.dct(_resize(grey, _COARSE).astype(np.float32))[:8, :8].ravel()
     return int.from_bytes(np.packbits(lowest > np.partition(lowest, 31)[31]).tobytes())
 
 
-def _picture(pixels: Pixels) -> Any:
+def _preview_picture(pixels: Pixels) -> Any:
     """Shrink a frame for previews. Averaging is quick only by whole factors, so it comes last, and by two."""
-    scale = min(1, _PICTURE_SIDE / max(pixels.shape[:2]))
+    scale = min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))
     height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
-    return _resized_to(cv2.resize(pixels, (2 * width, 2 * height)), (height, width))
-
-
-def _percentile(grey: Any, share: float) -> int:
-    counts = cv2.calcHist([grey], [0], None, [256], [0, 256]).ravel().cumsum()
-    return int(np.searchsorted(counts, share * counts[-1]))
+    return _resize(cv2.resize(pixels, (2 * width, 2 * height)), (height, width))
 
 
 def _slices(crop: Crop, across: float, down: float) -> tuple[slice, slice]:
-    top, left = round(crop.y * down), round(crop.x * across)
+    """Return the rows and columns of a crop, in an image that is scaled by these factors."""
+    top = round(crop.y * down)
+    left = round(crop.x * across)
     return slice(top, top + max(1, round(crop.height * down))), slice(left, left + max(1, round(crop.width * across)))
 
 
-def _resized(pixels: Any, scale: float) -> Any:
-    return _resized_to(pixels, [max(1, round(side * min(1, scale))) for side in pixels.shape[:2]])
+def _shrink(pixels: Any, scale: float) -> Any:
+    return _resize(pixels, [max(1, round(side * min(1, scale))) for side in pixels.shape[:2]])
 
 
-def _resized_to(pixels: Any, shape: Any) -> Any:
+def _resize(pixels: Any, shape: Any) -> Any:
     return pixels if pixels.shape[:2] == tuple(shape) else cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA)

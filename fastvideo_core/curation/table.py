@@ -1,7 +1,8 @@
-"""clips.csv: writing it, and reading back what the user has changed.
+"""Writes clips.csv, and reads back what the user has changed in it.
 
-Each row's `as_written` says what its cells held when it was written. So an edit is told from the row alone, even in a
-table that was open in a spreadsheet during a later run.
+Each row's `as_written` cell records what the row held when it was written. So an edit is recognised from the row alone,
+even in a table that was open in a spreadsheet during a later run. The rows of each revision are stored too, and a row
+that is missing from a saved table is one that the user deleted.
 """
 
 import csv
@@ -31,12 +32,13 @@ from fastvideo_core.inputs.tables.rows import checksum
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 
-_FIRST = ("file_name", "start", "end", "crop", "caption", "keep", "reason")
-_LAST = ("caption_by", "edited", "duplicate_of", "detail", "id", "as_written")
-OWN_COLUMNS = (*_FIRST, *_LAST)
+_LEADING_COLUMNS = ("file_name", "start", "end", "crop", "caption", "keep", "reason")
+_TRAILING_COLUMNS = ("caption_by", "edited", "duplicate_of", "detail", "id", "as_written")
+OWN_COLUMNS = (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)
 
 _EDITABLE = ("caption", "keep", "range", "crop")
 _ROUNDING = 5  # milliseconds, for a spreadsheet that saves the two decimals that it shows
+# digest / origin / range / keep mark / checksums of the caption, of its Windows-1252 form and of the crop / revision
 _AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
 _CROP = CropColumns(["crop"], "xywh")
@@ -48,56 +50,60 @@ class SavedRow:
     """A row as the user has saved it."""
 
     clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
-    revision: int | None  # of its table. None if it does not say how it was written, and then all are edits
+    revision: int | None  # of its table. None without `as_written`, and then every cell counts as an edit
 
 
 def columns_of(scores: Sequence[str]) -> list[str]:
-    return [*_FIRST, *scores, *_LAST]
+    return [*_LEADING_COLUMNS, *scores, *_TRAILING_COLUMNS]
 
 
-def table_of(clips: Sequence[CuratedClip], scores: Sequence[str], revision: int) -> bytes:
-    columns, output = columns_of(scores), io.StringIO()
-    others = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
-    writer = csv.DictWriter(output, [*columns[:-2], *others, *columns[-2:]])
+def format_table(clips: Sequence[CuratedClip], scores: Sequence[str], revision: int) -> bytes:
+    columns = columns_of(scores)
+    output = io.StringIO()
+    user_columns = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
+    writer = csv.DictWriter(output, [*columns[:-2], *user_columns, *columns[-2:]])
     writer.writerow({name: escape_cell(name) for name in writer.fieldnames})
-    writer.writerows(
-        {name: _other(cell) for name, cell in clip.other_cells.items()} | _cells(clip, revision) for clip in clips
-    )
+    for clip in clips:
+        user_cells = {name: _escape_user_cell(cell) for name, cell in clip.other_cells.items()}
+        writer.writerow(user_cells | _format_row(clip, revision))
     text = storable(output.getvalue())
-    return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the mark
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the byte order mark
 
 
 def in_windows_1252(caption: str) -> str:
-    """Return what is left of it when Excel saves a plain CSV."""
-    return "".join(each.encode("cp1252", "replace").decode("cp1252") * (1 + (each > "\uffff")) for each in caption)
+    """Return what is left of a caption when Excel saves a plain CSV. Excel writes "??" for a UTF-16 surrogate pair."""
+    return re.sub("[\U00010000-\U0010ffff]", "??", caption).encode("cp1252", "replace").decode("cp1252")
 
 
-def saved_rows(
-    data: bytes, name: str, ours: Collection[str], captions: Mapping[str, str], charset: str | None
+def parse_table(
+    data: bytes, name: str, our_columns: Collection[str], captions: Mapping[str, str], charset: str | None
 ) -> list[SavedRow]:
-    """`ours` are the columns that were written, and `captions` the user's own by their checksums."""
+    """Parse a saved table. `captions` restores, by their checksums, the captions that a spreadsheet has garbled."""
     rows = read_delimited(decode_text(data, name, charset), name, OWN_COLUMNS)
-    if absent := [column for column in _FIRST[:3] if not rows or column not in rows[0]]:
-        what = f"has no column '{absent[0]}'" if rows else "has no rows"
-        raise RequestError(f"{name} {what}. Restore it; or delete it, which gives up your edits.")
-    ours, saved = {*map(column_key, ours), *OWN_COLUMNS, ""}, []
+    if absent := [column for column in _LEADING_COLUMNS[:3] if not rows or column not in rows[0]]:
+        problem = f"has no column '{absent[0]}'" if rows else "has no rows"
+        raise RequestError(f"{name} {problem}. Restore it; or delete it, which gives up your edits.")
+    our_columns = {*map(column_key, our_columns), *OWN_COLUMNS, ""}
+    saved = []
     for number, row in enumerate(rows, 1):
         try:
-            saved.append(_saved(row, ours, captions, f"{name}, row {number},"))
+            saved.append(_parse_row(row, our_columns, captions, f"{name}, row {number},"))
         except RequestError:
             raise
         except ValueError as error:
-            raise RequestError(f"In {name}, row {number}, {error}. Mend the row.") from None
+            raise RequestError(f"In {name}, row {number}, {error}. Fix the row.") from None
     return saved
 
 
-def _cells(clip: CuratedClip, revision: int) -> dict[str, Any]:
+def _format_row(clip: CuratedClip, revision: int) -> dict[str, Any]:
     crop = "{2}x{3}+{0}+{1}".format(*clip.crop) if clip.crop else ""
-    start, end = (f"{each / 1000:.3f}" * (each != TO_THE_END) for each in clip.range) if clip.range else ("", "")
-    checks = [checksum(each) for each in (clip.caption, in_windows_1252(clip.caption), crop)]
-    ranges = ["{}-{}".format(*each) if each else "" for each in (clip.origin, clip.range)]
+    times = clip.range or (TO_THE_END, TO_THE_END)
+    start, end = ("" if time == TO_THE_END else f"{time / 1000:.3f}" for time in times)
+    checks = [checksum(text) for text in (clip.caption, in_windows_1252(clip.caption), crop)]
+    ranges = [f"{span.start}-{span.end}" if span else "" for span in (clip.origin, clip.range)]
     # "w" is a row that the user wants kept, and that is written as dropped while it waits for its footage.
-    keep_mark = "1" if clip.keep else "w" if clip.edits.get("keep") else "0"
+    dropped_mark = "w" if clip.edits.get("keep") else "0"
+    keep_mark = "1" if clip.keep else dropped_mark
     return {
         "file_name": escape_cell(redact_url(clip.file_name)),
         **{name: escape_cell(getattr(clip, name)) for name in ("caption", "caption_by", "detail")},
@@ -110,64 +116,79 @@ def _cells(clip: CuratedClip, revision: int) -> dict[str, Any]:
     }
 
 
-def _other(cell: str) -> str:
+def _escape_user_cell(cell: str) -> str:
+    """Escape a cell that a spreadsheet would run as a formula. A negative number is left alone."""
     return cell if re.fullmatch(r"-?[\d.,]+|[^=+\-@\t\r].*", cell, re.DOTALL) else escape_cell(cell)
 
 
-def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str, str], where: str) -> SavedRow:
+def _parse_row(
+    row: Mapping[str, str], our_columns: Collection[str], captions: Mapping[str, str], where: str
+) -> SavedRow:
+    """Parse one row, and find its edits by comparing its cells with `as_written`."""
     assert _TIMES is not None
-    spans, crop_cell = _TIMES.spans(row), row.get("crop", "").strip()
-    ends = [TO_THE_END if each is None else int(each * 1000) for span in spans[:1] for each in span[:2]]
-    if ends and ends[0] >= ends[1]:
-        raise ValueError("the range does not end after its start")
-    now: dict[str, Any] = {"range": TimeRange(*ends) if ends else None, "crop": _CROP.crop(row)}
-    now |= {"caption": unescape_cell(row.get("caption", "").strip()), "keep": is_kept(row.get("keep"), where)}
-    is_shown_as_kept = now["keep"]
-    edited, digest, origin = {name for name in _EDITABLE if name in row or name == "range"}, "", now["range"]
-    if written := _AS_WRITTEN.fullmatch(row.get("as_written", "").strip()):
-        digest, origin, before = written[1], _range(written[2]), _range(written[3])
-        if before and now["range"]:
-            now["range"] = TimeRange(
-                *(old if abs(old - new) <= _ROUNDING else new for old, new in zip(before, now["range"], strict=True))
-            )
-        same = {"range": now["range"] == before, "keep": now["keep"] == (written[4] == "1")}
-        same |= {"caption": checksum(now["caption"]) in written.group(5, 6), "crop": checksum(crop_cell) == written[7]}
-        now["caption"] = captions.get(written[5], now["caption"]) if same["caption"] else now["caption"]
-        edited = {name for name in edited if not same[name] or name in row.get("edited", "").lower()}
-        now["keep"] = now["keep"] or written[4] == "w"
-    return SavedRow(
-        CuratedClip(
-            unescape_cell(row["file_name"].strip()),
-            digest,
-            now["range"],
-            origin,
-            now["crop"],
-            now["caption"],
-            caption_by=row.get("caption_by", ""),
-            detail=unescape_cell(row.get("detail", "")),
-            duplicate_of=row.get("duplicate_of", ""),
-            reason="" if is_shown_as_kept else row.get("reason", "") or "edited",
-            scores=_numbers({name: cell for name, cell in row.items() if name in ours and name not in OWN_COLUMNS}),
-            edits={name: now[name] for name in _EDITABLE if name in edited},
-            other_cells={name: unescape_cell(cell) for name, cell in row.items() if name not in ours and cell.strip()},
-        ),
-        int(written[8]) if written else None,
+    span = None
+    if spans := _TIMES.spans(row):
+        span = TimeRange(*(TO_THE_END if time is None else int(time * 1000) for time in spans[0][:2]))
+        if span.start >= span.end:
+            raise ValueError("the range does not end after its start")
+    crop = _CROP.crop(row)
+    caption = unescape_cell(row.get("caption", "").strip())
+    keep = is_kept(row.get("keep"), where)
+    reason = "" if keep else row.get("reason", "") or "edited"
+    edited = {name for name in _EDITABLE if name in row or name == "range"}
+    digest = ""
+    origin = span
+    written = _AS_WRITTEN.fullmatch(row.get("as_written", "").strip())
+    if written:
+        digest, origin_text, range_text, keep_mark, caption_sum, cp1252_sum, crop_sum, _ = written.groups()
+        origin = _parse_range(origin_text)
+        written_span = _parse_range(range_text)
+        if written_span and span:
+            pairs = zip(written_span, span, strict=True)
+            span = TimeRange(*(old if abs(old - new) <= _ROUNDING else new for old, new in pairs))
+        is_unchanged = {
+            "range": span == written_span,
+            "keep": keep == (keep_mark == "1"),
+            "caption": checksum(caption) in (caption_sum, cp1252_sum),
+            "crop": checksum(row.get("crop", "").strip()) == crop_sum,
+        }
+        if is_unchanged["caption"]:
+            caption = captions.get(caption_sum, caption)
+        edited = {name for name in edited if not is_unchanged[name] or name in row.get("edited", "").lower()}
+        keep = keep or keep_mark == "w"
+    values = {"caption": caption, "keep": keep, "range": span, "crop": crop}
+    clip = CuratedClip(
+        file_name=unescape_cell(row["file_name"].strip()),
+        digest=digest,
+        range=span,
+        origin=origin,
+        crop=crop,
+        caption=caption,
+        caption_by=row.get("caption_by", ""),
+        detail=unescape_cell(row.get("detail", "")),
+        duplicate_of=row.get("duplicate_of", ""),
+        reason=reason,
+        scores=_parse_scores(row, our_columns),
+        edits={name: value for name, value in values.items() if name in edited},
+        other_cells={
+            name: unescape_cell(cell) for name, cell in row.items() if name not in our_columns and cell.strip()
+        },
     )
+    return SavedRow(clip, int(written[8]) if written else None)
 
 
-def _range(text: str) -> TimeRange | None:
+def _parse_range(text: str) -> TimeRange | None:
     return TimeRange(*map(int, text.split("-"))) if text else None
 
 
-def _numbers(cells: Mapping[str, str]) -> dict[str, float]:
-    numbers = {name: cell.strip().replace(",", ".") for name, cell in cells.items()}
-    return {
-        name: float(cell) for name, cell in numbers.items() if re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d\d?)?", cell)
-    }
+def _parse_scores(row: Mapping[str, str], our_columns: Collection[str]) -> dict[str, float]:
+    names = (name for name in row if name in our_columns and name not in OWN_COLUMNS)
+    cells = {name: row[name].strip().replace(",", ".") for name in names}
+    return {name: float(cell) for name, cell in cells.items() if re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d\d?)?", cell)}
 
 
 class WrittenRow(NamedTuple):
-    """What is needed to put a deleted row back."""
+    """What a revision stores of each row: enough to restore the row if the user deletes it."""
 
     file_name: str
     digest: str
@@ -200,7 +221,7 @@ class WrittenRow(NamedTuple):
 
 
 def read_revision(storage: Storage, revision: int) -> list[WrittenRow] | None:
-    """Return None if the revision's file is missing or damaged. Format 2 wrote no such files."""
+    """Return a revision's rows, or None if its file is missing or damaged. Format 2 wrote no such files."""
     try:
         stored = json.loads(gzip.decompress(storage.read(f"{REVISIONS}/{revision}.json.gz")))
     except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
@@ -215,27 +236,21 @@ def write_revision(storage: Storage, revision: int, rows: Sequence[WrittenRow]) 
     storage.write(f"{REVISIONS}/{revision}.json.gz", gzip.compress(json.dumps(rows).encode(), compresslevel=1))
 
 
-def newest_revision(storage: Storage) -> int:
-    numbers = (name.partition(".")[0] for name in storage.children(REVISIONS))
-    return max((int(number) for number in numbers if number.isdecimal()), default=0)
-
-
 def deleted_rows(written: Sequence[WrittenRow], saved: Sequence[CuratedClip]) -> list[CuratedClip]:
-    """Return the written rows that the saved table lacks, as dropped clips. A clip that the user added just goes."""
+    """Return the written rows that the saved table lacks, as dropped clips, except rows that the user had added."""
     missing = defaultdict[tuple[str, TimeRange | None], list[WrittenRow]](list)
     for row in written:
         missing[row.digest or row.file_name, row.origin].append(row)
     for clip in saved:
         # Identical files have the same digest, and the user may have corrected a file's name in the table.
         if alike := missing.get((clip.digest or clip.file_name, clip.origin)):
-            alike.remove(
-                max(alike, key=lambda row: (common_ending(row.file_name, clip.file_name), row.crop == clip.crop))
-            )
+            best = max(alike, key=lambda row: (common_ending(row.file_name, clip.file_name), row.crop == clip.crop))
+            alike.remove(best)
     return [row.as_dropped() for rows in missing.values() for row in rows if row.origin != ADDED]
 
 
 def common_ending(first: str, second: str) -> int:
-    """Count the characters in which two paths end alike."""
+    """Return the length of the common suffix of two paths. Equal paths score one more."""
     if first == second:
         return len(first) + 1
     pairs = zip(reversed(first), reversed(second), strict=False)
@@ -268,43 +283,49 @@ class StoredTable:
             return []
         our_columns = [*self.record.columns, *self._scores]
         charset = self._charset or self.record.settings.get("charset")
-        return saved_rows(data, self.location, our_columns, self.record.captions, charset)
+        return parse_table(data, self.location, our_columns, self.record.captions, charset)
 
     def saved(self, data: bytes | None) -> SavedTable:
-        """The table may be of an older revision, if it was open in a spreadsheet during a later run."""
+        """Parse a table and load its revision, which may be old if a spreadsheet had it open during a later run."""
         storage = self._folder.storage
-        if not (rows := self.rows(data)):
+        rows = self.rows(data)
+        if not rows:
             return SavedTable(storage.root)
         revision = max((row.revision for row in rows if row.revision), default=self.record.edition)
-        if (written := read_revision(storage, revision)) is not None:
+        written = read_revision(storage, revision)
+        if written is not None:
             return SavedTable(storage.root, rows, written)
+        # A record of format 2 has only the keys of its rows, which show that rows were deleted but not which.
         written_keys = {key for key, first_revision in self.record.rows.items() if first_revision <= revision}
         saved_keys = {key_of(row.clip.file_name, row.clip.origin) for row in rows}
         digests = set(self.record.digests.values()) if written_keys - saved_keys else set()
         return SavedTable(storage.root, rows, with_unlisted_deletions=digests)
 
-    def write(self, clips: Sequence[CuratedClip], before: bytes | None, **recorded: Any) -> None:
-        """Replace the table that was `before`. The records come first, since they suit either table."""
+    def write(self, clips: Sequence[CuratedClip], previous: bytes | None, **record_fields: Any) -> None:
+        """Replace the table, keeping a copy of `previous` if the user edited it.
+
+        The revision and the record are written first, since they suit the old table as well as the new.
+        """
         storage = self._folder.storage
-        revision = self._revision_of(clips, before)
-        table = table_of([clip for clip in clips if clip.is_listed], self._scores, revision)
-        if before and hashlib.sha256(before).hexdigest() != self.record.table:
+        revision = self._revision_of(clips, previous)
+        table = format_table([clip for clip in clips if clip.is_listed], self._scores, revision)
+        if previous and hashlib.sha256(previous).hexdigest() != self.record.table:
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-            storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(before).hexdigest()[:6]}.csv", before)
-        captions = (each.caption for each in clips if each.caption_by != "input" and not each.caption.isascii())
+            storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(previous).hexdigest()[:6]}.csv", previous)
+        captions = (clip.caption for clip in clips if clip.caption_by != "input" and not clip.caption.isascii())
         self.record = CurationRecord(
-            **recorded,
+            **record_fields,
             table=hashlib.sha256(table).hexdigest(),
             edition=revision,
             columns=list(dict.fromkeys([*columns_of(self._scores), *self.record.columns])),
-            captions={checksum(each): each for each in captions if each != in_windows_1252(each)},
+            captions={checksum(text): text for text in captions if text != in_windows_1252(text)},
         )
         self._folder.write_record(self.record)
-        if table != before:
+        if table != previous:
             storage.write(TABLE, table)
 
-    def _revision_of(self, clips: Sequence[CuratedClip], before: bytes | None) -> int:
-        """Store the rows as a new revision, unless they are the last one's."""
+    def _revision_of(self, clips: Sequence[CuratedClip], previous: bytes | None) -> int:
+        """Return the revision number for these clips. Their rows are stored as a new revision if they have changed."""
         storage = self._folder.storage
         rows = [WrittenRow.of(clip) for clip in clips if clip.digest or clip.reason == FAILED]
         last = read_revision(storage, self.record.edition)
@@ -313,8 +334,9 @@ class StoredTable:
         if last is None and self.record.rows:
             # The record of format 2 is about to go. Its table may still be open, and be saved again.
             deleted = [clip for clip in clips if clip.was_deleted]
-            earlier = [row.clip for row in self.rows(before) if row.clip.digest]
+            earlier = [row.clip for row in self.rows(previous) if row.clip.digest]
             write_revision(storage, self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])
-        revision = max(self.record.edition, newest_revision(storage)) + 1
+        stems = (name.partition(".")[0] for name in storage.children(REVISIONS))
+        revision = max([self.record.edition, *map(int, filter(str.isdecimal, stems))]) + 1
         write_revision(storage, revision, rows)
         return revision

@@ -1,4 +1,6 @@
-"""Vision-language models that write captions, behind an OpenAI-compatible endpoint or in this process."""
+"""The vision models that a curation uses: an embedder that finds reframed copies, and captioners that run in this
+process or behind an OpenAI-compatible endpoint. Also stores and reads the captions.
+"""
 
 import io
 import json
@@ -6,14 +8,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 from PIL.Image import Image
 
 from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.settings import CaptionSettings
+from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.cache import Cache
@@ -31,25 +32,22 @@ from fastvideo_core.models.hub import HubRepository
 from fastvideo_core.models.repositories import Repository, open_repository
 from fastvideo_core.process.hardware import has_cuda
 
-_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
-
-FRAMES = 3
+EMBEDDED_FRAMES = 3
 API_KEY = "OPENAI_API_KEY"
 
+_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")  # of the model files that are fetched
 _NO_KEY = "EMPTY"  # the client needs one, and a server without authentication takes any
-_ANSWER_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _RETRIES = 5
-_FILTERED = ("content_filter", "safety", "prohibited_content", "recitation", "sensitive", "refusal")
-_CUT = ("length", "max_tokens", "model_length")
-_BROKEN_OFF = ("abort", "error")
-
-_VIDEO_INSTRUCTION = CaptionSettings.model_fields["caption_instruction"].default
-_PHOTO_INSTRUCTION = "Describe this photo in one paragraph: the subject, the setting, the light and the framing."
+# The values of `finish_reason` that various servers give.
+_FILTERED_REASONS = ("content_filter", "safety", "prohibited_content", "recitation", "sensitive", "refusal")
+_TRUNCATED_REASONS = ("length", "max_tokens", "model_length")
+_ABORTED_REASONS = ("abort", "error")
 
 
 @dataclass(frozen=True)
 class VisionModel:
-    """One version of a model in transformers' format."""
+    """The files of a model in transformers' format. `key` is a hash of their content."""
 
     name: str  # as the table shows it
     key: str
@@ -58,28 +56,31 @@ class VisionModel:
 
     @classmethod
     def pinned(cls, path: str, cache: Cache) -> Self:
+        """Find the model at a Hub id or folder, and pin its current version."""
         repository = open_repository(path, cache)
         files = tuple(name for name in repository.names() if "/" not in name and name.endswith(_SUFFIXES))
         if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
-            raise RequestError(f"{path} has no config.json with safetensors weights. Give a model of transformers'.")
-        name = (
-            repository.repo_id if isinstance(repository, HubRepository) else name_of(path) if is_local(path) else path
-        )
+            raise RequestError(f"{path} has no config.json with safetensors weights. Give a transformers model.")
+        name = name_of(path) if is_local(path) else path
+        if isinstance(repository, HubRepository):
+            name = repository.repo_id
         return cls(name, key_of(files, repository.digests(files)), repository, files)
 
     def load(self, processor: Callable[[str], Any], network: Any) -> tuple[Any, Any]:
+        """Return (processor, network), loaded by the given function and the given transformers class."""
         import torch
 
-        folder, on_cuda = str(self.repository.fetch(self.files)), has_cuda()
-        precision = (
-            torch.float32 if not on_cuda else torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
-        )
+        folder = str(self.repository.fetch(self.files))
+        on_cuda = has_cuda()
+        precision = torch.float32
+        if on_cuda:
+            precision = torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
         try:
             return processor(folder), network.from_pretrained(folder, dtype=precision).to("cuda" if on_cuda else "cpu")
         except (ImportError, ValueError, KeyError, TypeError, OSError) as error:
             raise RequestError(
-                f"transformers cannot load {self.name} for this ({describe_error(error)}). Install what it names, or choose "
-                "another model."
+                f"transformers cannot load {self.name} for this ({describe_error(error)}). Install what it names, "
+                "or choose another model."
             ) from None
 
 
@@ -87,29 +88,25 @@ class Embedder:
     """An image model with a pooled output, such as DINOv2, or the image half of CLIP or SigLIP."""
 
     def __init__(self, model: VisionModel) -> None:
-        self._model = model
-
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
         from transformers import AutoImageProcessor, AutoModel
 
-        processor, network = self._model.load(AutoImageProcessor.from_pretrained, AutoModel)
-        return processor, getattr(network, "vision_model", network)
+        self._processor, network = model.load(AutoImageProcessor.from_pretrained, AutoModel)
+        self._network = getattr(network, "vision_model", network)
 
     def embed(self, frames: Sequence[Image]) -> Any:
-        """Return the mean direction of the frames', as float16 of length 1."""
+        """Return the mean direction of the frames' embeddings, as a float16 unit vector."""
         import torch
         import torch.nn.functional as F
 
-        processor, network = self._loaded
-        pixels = processor(images=list(frames), return_tensors="pt")["pixel_values"].to(network.device, network.dtype)
+        pixels = self._processor(images=list(frames), return_tensors="pt")["pixel_values"]
+        pixels = pixels.to(self._network.device, self._network.dtype)
         with torch.inference_mode():
-            pooled = network(pixel_values=pixels).pooler_output.flatten(1).float()
+            pooled = self._network(pixel_values=pixels).pooler_output.flatten(1).float()
         return F.normalize(F.normalize(pooled).mean(dim=0), dim=0).half().cpu().numpy()
 
 
-class Endpoint:
-    """A server that answers /chat/completions. Threads may share it."""
+class EndpointCaptioner:
+    """Asks a server with a /chat/completions route for captions. Threads may share one instance."""
 
     def __init__(self, settings: CaptionSettings) -> None:
         require_extra("openai", "curation", "Captioning through an endpoint")
@@ -117,14 +114,15 @@ class Endpoint:
 
         self._url = str(settings.captioner).removesuffix("/chat/completions")
         key = os.environ.get(API_KEY, "").strip() or _NO_KEY
-        self._client = openai.OpenAI(base_url=self._url, api_key=key, timeout=_ANSWER_SECONDS, max_retries=_RETRIES)
-        self._refused = set[str]()  # the parameters that this server does not take
+        self._client = openai.OpenAI(base_url=self._url, api_key=key, timeout=_TIMEOUT_SECONDS, max_retries=_RETRIES)
+        self._rejected_parameters = set[str]()
 
     def only_model(self) -> str:
-        with self._explaining_errors():
+        """Return the name of the server's model. A server with several models, or none, is an error."""
+        with self._translate_errors():
             answer = json.loads(self._client.models.with_raw_response.list().text)
         try:
-            names = [str(each["id"]) for each in answer["data"]]
+            names = [str(model["id"]) for model in answer["data"]]
         except (KeyError, TypeError):
             names = []
         if len(names) != 1:
@@ -133,34 +131,38 @@ class Endpoint:
         return names[0]
 
     def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
-        content = [{"type": "image_url", "image_url": {"url": _as_jpeg(frame)}} for frame in frames]
+        content = [{"type": "image_url", "image_url": {"url": _jpeg_uri(frame)}} for frame in frames]
         content.append({"type": "text", "text": instruction})
-        with self._explaining_errors():
+        with self._translate_errors():
             answer = self._complete({"model": model, "messages": [{"role": "user", "content": content}]}, tokens)
         try:
-            return _reply_of(answer["choices"][0])
+            return _parse_choice(answer["choices"][0])
         except (LookupError, TypeError, AttributeError, ValueError):
-            raise WorkError(f"{self._url} answered without a caption: {_said(json.dumps(answer))}") from None
+            raise WorkError(f"{self._url} answered without a caption: {_redact(json.dumps(answer))}") from None
 
     def _complete(self, request: dict[str, Any], tokens: int) -> Any:
-        """Newer hosted models refuse `max_tokens` and `temperature`, while many other servers know only those."""
+        """Send a chat request, and retry it without any parameter that the server rejects.
+
+        Newer hosted models refuse `max_tokens` and `temperature`, while many other servers know only those.
+        """
         import openai
 
         while True:
-            limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
+            limit = "max_completion_tokens" if "max_tokens" in self._rejected_parameters else "max_tokens"
             parameters: dict[str, Any] = {limit: tokens}
-            if "temperature" not in self._refused:
+            if "temperature" not in self._rejected_parameters:
                 parameters["temperature"] = 0
             try:
                 return json.loads(self._client.chat.completions.with_raw_response.create(**request, **parameters).text)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                named = {name for name in ("max_tokens", "temperature") if name in parameters and name in str(error)}
-                if not named:
+                rejected = {name for name in ("max_tokens", "temperature") if name in parameters and name in str(error)}
+                if not rejected:
                     raise
-                self._refused |= named
+                self._rejected_parameters |= rejected
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn the client's exceptions into our own errors, each with a remedy."""
         import openai
 
         try:
@@ -168,122 +170,112 @@ class Endpoint:
         except json.JSONDecodeError:
             raise WorkError(f"{self._url} did not answer in JSON. Its URL usually ends in /v1.") from None
         except openai.APIConnectionError as error:
-            cause = _said(describe_error(error.__cause__ or error))
+            cause = _redact(describe_error(error.__cause__ or error))
             raise WorkError(f"{self._url} failed ({cause}). Check the server, and run again.") from None
         except openai.APIStatusError as error:
-            said = f"{self._url} answered {error.status_code}: {_said(error.response.text)}"
+            message = f"{self._url} answered {error.status_code}: {_redact(error.response.text)}"
             if error.status_code == 401:
-                raise RequestError(f"{said} Set {API_KEY} on every node to a valid key.") from None
+                raise RequestError(f"{message} Set {API_KEY} on every node to a valid key.") from None
             if error.status_code == 403:
-                raise RequestError(f"{said} Check that the key in {API_KEY} may use this model.") from None
+                raise RequestError(f"{message} Check that the key in {API_KEY} may use this model.") from None
             if error.status_code == 404:
-                raise RequestError(f"{said} Check --captioner-model, and that the URL ends in /v1.") from None
+                raise RequestError(f"{message} Check --captioner-model, and that the URL ends in /v1.") from None
             if error.status_code in (400, 413, 422):
-                raise WorkError(f"{said} If it takes fewer images, lower --caption-frames.") from None
-            raise WorkError(f"{said} Check the server, and run again.") from None
+                raise WorkError(f"{message} If it takes fewer images, lower --caption-frames.") from None
+            raise WorkError(f"{message} Check the server, and run again.") from None
 
 
-def _reply_of(choice: dict[str, Any]) -> Reply:
+def _parse_choice(choice: dict[str, Any]) -> Reply:
     """Read one choice of a chat completion. Reasoning in fields or parts of its own is left out."""
     finish = str(choice.get("finish_reason")).lower()
-    if finish in _BROKEN_OFF:
+    if finish in _ABORTED_REASONS:
         raise ValueError(finish)
     message = choice.get("message") or {}
     content = message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     text = "".join(part["text"] for part in parts if part["type"] == "text")
-    refusal = "".join(each.get("refusal") or "" for each in (message, *parts))
+    refusal = "".join(part.get("refusal") or "" for part in (message, *parts))
     if text.strip() == str(message.get("reasoning_content") or message.get("reasoning")).strip():
         text = ""  # a server that finds no end of the reasoning may give it in both fields
-    return Reply(text, is_cut=finish in _CUT, is_filtered=finish in _FILTERED, refusal=refusal)
+    return Reply(text, is_cut=finish in _TRUNCATED_REASONS, is_filtered=finish in _FILTERED_REASONS, refusal=refusal)
 
 
-def _as_jpeg(frame: Image) -> str:
-    frame.save(output := io.BytesIO(), "JPEG", quality=90)
+def _jpeg_uri(frame: Image) -> str:
+    output = io.BytesIO()
+    frame.save(output, "JPEG", quality=90)
     return data_uri("image/jpeg", output.getvalue())
 
 
-def _said(text: str) -> str:
-    """A server may repeat the key in its answer."""
+def _redact(text: str) -> str:
+    """Shorten a server's answer for an error message, and hide the API key, which a server may echo."""
     key = os.environ.get(API_KEY, "").strip()
     return " ".join((text.replace(key, "...") if key else text).split())[:300]
 
 
 class LocalCaptioner:
-    """Any model of transformers' that takes images and a chat template. Frames go in as images."""
+    """Captions with any transformers model that takes images and a chat template. Frames go in as images."""
 
     def __init__(self, model: VisionModel) -> None:
-        self._model = model
-
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
         from transformers import AutoModelForImageTextToText
 
-        return self._model.load(_processor_of_images, AutoModelForImageTextToText)
+        self._processor_and_network = model.load(_load_image_processor, AutoModelForImageTextToText)
 
     def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
         import torch
 
-        processor, network = self._loaded
+        processor, network = self._processor_and_network
         content = [*({"type": "image"} for _ in frames), {"type": "text", "text": instruction}]
         prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        whole = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
-        given = processor(text=[prompt], images=[list(frames)], return_tensors="pt", **whole)
+        options = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
+        inputs = processor(text=[prompt], images=[list(frames)], return_tensors="pt", **options)
         with torch.inference_mode():
-            given = given.to(network.device, network.dtype)
-            generated = network.generate(**given, max_new_tokens=tokens, do_sample=False)
-        new = generated[0, given["input_ids"].shape[1] :].tolist()
-        ends = network.generation_config.eos_token_id
-        has_ended = new[-1] in (ends if isinstance(ends, list) else [ends])
-        text = _opening_tag_of(prompt) + _decoded(processor.tokenizer, new)
-        return Reply(text, is_cut=len(new) >= tokens and not has_ended, marks_reasoning=True)
+            inputs = inputs.to(network.device, network.dtype)
+            generated = network.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+        new_tokens = generated[0, inputs["input_ids"].shape[1] :].tolist()
+        end_tokens = network.generation_config.eos_token_id
+        has_ended = new_tokens[-1] in (end_tokens if isinstance(end_tokens, list) else [end_tokens])
+        text = _opening_reasoning_tag(prompt) + _decode_reply(processor.tokenizer, new_tokens)
+        return Reply(text, is_cut=len(new_tokens) >= tokens and not has_ended, marks_reasoning=True)
 
 
-def _opening_tag_of(prompt: str) -> str:
+def _opening_reasoning_tag(prompt: str) -> str:
     """Return the tag with which a chat template has begun the model's reasoning, if it has."""
     last_line = prompt.rstrip().rpartition("\n")[2]
     return next((tag[0] for tag in REASONING_START.finditer(last_line) if tag.end() == len(last_line)), "")
 
 
-def _decoded(tokenizer: Any, tokens: list[int]) -> str:
-    """Leave out the special tokens, unless they mark reasoning."""
+def _decode_reply(tokenizer: Any, tokens: list[int]) -> str:
+    """Decode generated tokens. Special tokens are left out, unless the reply uses them to mark reasoning."""
     marked: str = tokenizer.decode(tokens, skip_special_tokens=False)
     if not REASONING_START.search(marked) and not REASONING_END.search(marked):
         return str(tokenizer.decode(tokens, skip_special_tokens=True))
     return marked.removesuffix(tokenizer.eos_token or "")
 
 
-def _processor_of_images(folder: str) -> Any:
-    """Leave out a processor's half for videos, which needs torchvision."""
+def _load_image_processor(folder: str) -> Any:
+    """Load a model's processor without its video processor, which needs torchvision."""
     import transformers
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-    kind = transformers.AutoConfig.from_pretrained(folder).model_type
-    name = "Idefics3Processor" if kind == "smolvlm" else PROCESSOR_MAPPING_NAMES.get(kind, "AutoProcessor")
-    whole = getattr(transformers, name)
-    if "video_processor" not in getattr(whole, "get_attributes", list)():
-        return whole.from_pretrained(folder)
-    attributes = [each for each in whole.get_attributes() if each != "video_processor"]
-    of_images: Any = type(name, (whole,), {"get_attributes": classmethod(lambda _: attributes)})
-    return of_images.from_pretrained(folder)
-
-
-def instruction_for(settings: CaptionSettings, *, is_photo: bool) -> str:
-    """The user's own instruction is for videos and photos alike."""
-    if is_photo and settings.caption_instruction == _VIDEO_INSTRUCTION:
-        return _PHOTO_INSTRUCTION
-    return settings.caption_instruction
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+    name = "Idefics3Processor" if model_type == "smolvlm" else PROCESSOR_MAPPING_NAMES.get(model_type, "AutoProcessor")
+    processor_class = getattr(transformers, name)
+    if "video_processor" not in getattr(processor_class, "get_attributes", list)():
+        return processor_class.from_pretrained(folder)
+    attributes = [attribute for attribute in processor_class.get_attributes() if attribute != "video_processor"]
+    images_only_class: Any = type(name, (processor_class,), {"get_attributes": classmethod(lambda _: attributes)})
+    return images_only_class.from_pretrained(folder)
 
 
 def write_caption(folder: CurationFolder, annotation: Annotation, caption: str) -> None:
-    folder.write(_judged(annotation), caption)
+    folder.write(_validated_annotation(annotation), caption)
 
 
 def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
-    """Return a stored embedding or caption, or None. Release 0.2.0 stored any reply, so those are judged here."""
+    """Return a stored embedding or caption, or None. Release 0.2.0 stored any reply, so its captions are validated."""
     if annotation.kind != "caption":
         return folder.read(annotation)
-    caption = folder.read(_judged(annotation))
+    caption = folder.read(_validated_annotation(annotation))
     if caption is not None:
         return caption
     reply = folder.read(annotation)
@@ -292,10 +284,11 @@ def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
     instruction = annotation.made_by["instruction"]
     caption = caption_or_none(reply, instruction)
     # Why the reply ended was not stored. A paragraph that breaks off was cut, by a filter or by the limit.
-    if caption and instruction == _VIDEO_INSTRUCTION and ends_within_a_sentence(caption):
+    if caption and instruction == VIDEO_INSTRUCTION and ends_within_a_sentence(caption):
         return None
     return caption
 
 
-def _judged(annotation: Annotation) -> Annotation:
+def _validated_annotation(annotation: Annotation) -> Annotation:
+    """Return where a caption is stored once it has been checked to be a caption, and not a refusal or the like."""
     return replace(annotation, made_by={**annotation.made_by, "judged": True})

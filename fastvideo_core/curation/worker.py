@@ -1,4 +1,4 @@
-"""What an actor does for a curation. Each annotation is stored as soon as it is made."""
+"""The worker that scans videos and embeds or captions clips. Each result is stored as soon as it is made."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from fastvideo_core.curation.clip import TimeRange
-from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder, miniatures_annotation
+from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
 from fastvideo_core.curation.scan import SCORERS, require_opencv
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.vision_models import (
     Embedder,
-    Endpoint,
+    EndpointCaptioner,
     LocalCaptioner,
     VisionModel,
     read_annotation,
@@ -42,7 +42,7 @@ _REQUESTS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class WorkItem:
-    """A file to scan; or with an `annotation`, a clip of one to embed or to caption."""
+    """A file to scan or, with an `annotation`, a clip of that file to embed or to caption."""
 
     file: File
     annotation: Annotation | None = None
@@ -53,7 +53,7 @@ class WorkItem:
 
 
 @dataclass(frozen=True)
-class Done:
+class WorkResult:
     """An item's result: a digest, an embedding, a caption, or the `Rejection` of a reply that is no caption."""
 
     value: Any
@@ -61,89 +61,98 @@ class Done:
 
 
 class Annotator:
-    """Scans videos, and embeds or captions clips. An item that fails costs only itself."""
+    """Scans videos, and embeds or captions clips. An item that fails does not affect the rest of its batch."""
 
     def __init__(self, settings: CurationSettings, models: Mapping[Step, VisionModel]) -> None:
-        self._settings, self._models, self._folder = settings, models, CurationFolder(settings.output_dir)
-        self._decoders, self.samples_done = Decoders(settings.decode_timeout), 0
+        self._settings = settings
+        self._models = models
+        self._folder = CurationFolder(settings.output_dir)
+        self._decoders = Decoders(settings.decode_timeout)
+        self.samples_done = 0
 
     def close(self) -> None:
         self._decoders.close()
 
-    def annotate(self, step: Step, items: Sequence[WorkItem]) -> list[Done | Failure]:
+    def annotate(self, step: Step, items: Sequence[WorkItem]) -> list[WorkResult | Failure]:
         if step == "scan":
             return [self._attempt(self._scan, item) for item in items]
         threads = _REQUESTS_AT_ONCE if step == "caption" and self._settings.has_endpoint else 1
-        return concurrently(lambda item: self._attempt(self._describe, item), items, threads)
+        return concurrently(lambda item: self._attempt(self._embed_or_caption, item), items, threads)
 
-    def _attempt(self, work: Callable[[WorkItem], Done], item: WorkItem) -> Done | Failure:
+    def _attempt(self, work: Callable[[WorkItem], WorkResult], item: WorkItem) -> WorkResult | Failure:
         try:
             return work(item)
         except RejectedError as error:
             return Failure(error.rejection.detail)
+        except RequestError:
+            raise
+        except FvflowError as error:
+            return Failure(str(error))
         except Exception as error:
-            if isinstance(error, RequestError) or not (isinstance(error, FvflowError) or is_storage_error(error)):
+            if not is_storage_error(error):
                 raise
-            return Failure(str(error) if isinstance(error, FvflowError) else describe_error(error))
+            return Failure(describe_error(error))
         finally:
             self.samples_done += 1
 
-    def _scan(self, item: WorkItem) -> Done:
+    def _scan(self, item: WorkItem) -> WorkResult:
+        """Scan and score a file, unless those results are stored. The scan is written last, after all the rest."""
         require_opencv()  # this node may lack what the driver has
         from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
-        settings, folder = self._settings, self._folder
+        settings = self._settings
+        folder = self._folder
         with local_copy_of(item.file, settings.cache) as file, ExitStack() as cleanup:
             digest = content_digest(file, settings.cache)[:DIGEST_LENGTH]
             scorers = {name: SCORERS.load(name) for name in settings.scorer_bounds}
-            wanted = {name: Annotation.scores(digest, name, each.version) for name, each in scorers.items()}
-            scorers = {name: each for name, each in scorers.items() if folder.read(wanted[name]) is None}
+            score_files = {name: Annotation.scores(digest, name, scorer.version) for name, scorer in scorers.items()}
+            scorers = {name: scorer for name, scorer in scorers.items() if folder.read(score_files[name]) is None}
             if not scorers and folder.read_scan(digest, needs_samples=settings.needs_samples):
-                return Done(digest, was_decoded=False)
-            stored = Annotation.pictures(digest), miniatures_annotation(digest)
+                return WorkResult(digest, was_decoded=False)
+            picture_files = Annotation.pictures(digest), Annotation.miniatures(digest)
             scratch = cleanup.enter_context(ScratchFolder())
-            pictures = [cleanup.enter_context((scratch / each.kind).open("wb")) for each in stored]
-            files = PictureFiles(*pictures) if settings.needs_samples else None
+            streams = [cleanup.enter_context((scratch / annotation.kind).open("wb")) for annotation in picture_files]
+            files = PictureFiles(*streams) if settings.needs_samples else None
             scan, scores = scan_video(self._decoders, file, files, scorers)
-            for written, annotation in zip(pictures, stored, strict=True):
-                if written.tell():
-                    written.flush()
+            for stream, annotation in zip(streams, picture_files, strict=True):
+                if stream.tell():
+                    stream.flush()
                     folder.storage.upload(scratch / annotation.kind, folder.path_of(annotation))
         for name, values in scores.items():
-            folder.write(wanted[name], np.array(values, np.float32))
-        folder.storage.write(
-            folder.path_of(Annotation.scan(digest, has_samples=settings.needs_samples)), scan.as_bytes()
-        )
-        return Done(digest, was_decoded=True)
+            folder.write(score_files[name], np.array(values, np.float32))
+        scan_file = Annotation.scan(digest, has_samples=settings.needs_samples)
+        folder.storage.write(folder.path_of(scan_file), scan.as_bytes())
+        return WorkResult(digest, was_decoded=True)
 
-    def _describe(self, item: WorkItem) -> Done:
+    def _embed_or_caption(self, item: WorkItem) -> WorkResult:
         annotation = item.annotation
         assert annotation is not None
         stored = read_annotation(self._folder, annotation)
         if stored is not None:  # by an attempt whose worker then died
-            return Done(stored, was_decoded=False)
-        asked = annotation.made_by
-        frames = self._frames(item.file, asked["range"], asked["crop"], asked["frames"])
+            return WorkResult(stored, was_decoded=False)
+        request = annotation.made_by
+        frames = self._decode_frames(item.file, request["range"], request["crop"], request["frames"])
         if annotation.kind == "caption":
-            return Done(self._caption(annotation, frames), was_decoded=True)
+            return WorkResult(self._caption(annotation, frames), was_decoded=True)
         embedding = self._embedder.embed(frames)
         self._folder.write(annotation, embedding)
-        return Done(embedding, was_decoded=True)
+        return WorkResult(embedding, was_decoded=True)
 
     def _caption(self, annotation: Annotation, frames: Sequence[Image.Image]) -> str | Rejection:
-        """A reply that is no caption is not stored, so the next run asks again."""
-        asked = annotation.made_by
-        ask = partial(self._captioner.reply, frames, asked["instruction"], asked["model"])
+        """Ask for a caption and store it. A reply that is no caption is not stored, so the next run asks again."""
+        request = annotation.made_by
+        ask = partial(self._captioner.reply, frames, request["instruction"], request["model"])
         try:
-            caption = ask_for_caption(ask, asked["instruction"], asked["tokens"])
+            caption = ask_for_caption(ask, request["instruction"], request["tokens"])
         except RejectedError as error:
             return error.rejection
         write_caption(self._folder, annotation, caption)
         return caption
 
-    def _frames(self, file: File, span: TimeRange | None, crop: Crop | None, count: int) -> list[Image.Image]:
+    def _decode_frames(self, file: File, span: TimeRange | None, crop: Crop | None, count: int) -> list[Image.Image]:
         """Take frames from the middles of equal parts of the range. A remote video is read in place."""
-        frames, file = dict[int, Image.Image](), make_readable(file, self._settings.cache)
+        frames = dict[int, Image.Image]()
+        file = make_readable(file, self._settings.cache)
 
         def keep(position: int, _: int, shape: tuple[int, int, int], data: bytearray) -> None:
             frames[position] = image = Image.frombytes("RGB", (shape[1], shape[0]), bytes(data))
@@ -154,17 +163,16 @@ class Annotator:
             file = replace(file, pictures=tuple(evenly_spaced(file.pictures, count)))
             window = replace(window, frames=len(file.pictures))
         elif span:
-            part = Fraction(span.end - span.start, 1000 * count)
-            window = replace(
-                window, frames=count, fps=float(1 / part), origin=Fraction(span.start + 1, 1000) + part / 2
-            )
+            interval = Fraction(span.end - span.start, 1000 * count)
+            origin = Fraction(span.start + 1, 1000) + interval / 2
+            window = replace(window, frames=count, fps=float(1 / interval), origin=origin)
         self._decoders.decode(file, window, keep)
         return list(frames.values())
 
     @cached_property
-    def _captioner(self) -> Endpoint | LocalCaptioner:
+    def _captioner(self) -> EndpointCaptioner | LocalCaptioner:
         settings = self._settings
-        return Endpoint(settings) if settings.has_endpoint else LocalCaptioner(self._models["caption"])
+        return EndpointCaptioner(settings) if settings.has_endpoint else LocalCaptioner(self._models["caption"])
 
     @cached_property
     def _embedder(self) -> Embedder:

@@ -1,1 +1,1 @@
-"""Samples of any size in full packs. Planning sees only lengths, and imports no torch."""
+"""Packs samples of any size into token sequences of a fixed maximum length. Planning the packs imports no torch."""

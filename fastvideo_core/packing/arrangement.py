@@ -1,4 +1,6 @@
-"""One occurrence of a sample as a sequence: what dropout left, its splits, positions and timesteps. Reads no tensor."""
+"""Lays out one occurrence of a sample as a token sequence: it applies condition dropout, and assigns attention splits,
+positions and timesteps. No tensor is read.
+"""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -6,23 +8,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.elements import Element, Markers, Picture, Words, elements_of
+from fastvideo_core.packing.elements import Element, SpecialTokens, TextElement, VisualElement, elements_of
 from fastvideo_core.packing.segments import Sample
 from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings, Kind, Modality, Mode, Task, TokenCount
 
 
-class Placed(NamedTuple):
+class PlacedElement(NamedTuple):
     """An element at its position in the sequence."""
 
     element: Element
     position: int  # of its first token
 
 
-class Split(NamedTuple):
-    """Neighbouring elements that share one mode of attention."""
+class AttentionSplit(NamedTuple):
+    """Neighbouring elements that share one attention mode."""
 
     mode: Mode
-    elements: tuple[Placed, ...]
+    elements: tuple[PlacedElement, ...]
     timestep: float  # of the targets in it
 
     @property
@@ -32,12 +34,12 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """One occurrence of a sample, as the splits that dropout left of it."""
+    """One occurrence of a sample, as the attention splits that remain after dropout."""
 
     id: str
     kind: Kind
     task: Task
-    splits: tuple[Split, ...]
+    splits: tuple[AttentionSplit, ...]
     undropped_size: TokenCount
 
     @property
@@ -49,7 +51,7 @@ class Arrangement:
         return _size_of(self.elements)
 
 
-class _Drawn(NamedTuple):
+class _DropoutDraw(NamedTuple):
     element: Element
     is_dropped: bool
 
@@ -58,72 +60,80 @@ class _Drawn(NamedTuple):
 class Arranger:
     """Turns samples into arrangements, drawing their dropout and timesteps from a seed."""
 
-    markers: Markers
+    markers: SpecialTokens
     geometry: GeometrySettings
     dropout: DropoutSettings
 
     def arrange(self, sample: Sample, kind: Kind, seed: int) -> Arrangement:
-        draws = random.Random(seed)
-        drawn: list[_Drawn] = []
+        generator = random.Random(seed)
+        drawn: list[_DropoutDraw] = []
         for segment in sample.segments:
-            text_draw = draws.random()  # one for all of a template's prompts
+            text_draw = generator.random()  # one for all of a template's prompts
             for element in elements_of(segment, self.markers, self.geometry):
-                draw = text_draw if isinstance(element, Words) else draws.random()
-                drawn.append(_Drawn(element, element.droppable and draw < self._dropout_rate(element)))
+                draw = text_draw if isinstance(element, TextElement) else generator.random()
+                drawn.append(_DropoutDraw(element, element.droppable and draw < self._dropout_rate(element)))
         # A sample that is nothing but conditions keeps them, or it would be lost.
-        splits = self._splits(drawn, draws) or self._splits([_Drawn(element, False) for element, _ in drawn], draws)
+        splits = self._build_splits(drawn, generator)
+        if not splits:
+            splits = self._build_splits([_DropoutDraw(element, False) for element, _ in drawn], generator)
         return Arrangement(sample.id, kind, sample.task, splits, _size_of([element for element, _ in drawn]))
 
     def _dropout_rate(self, element: Element) -> float:
-        if isinstance(element, Words):
+        if isinstance(element, TextElement):
             return self.dropout.text
         return self.dropout.vit if element.modality == Modality.VIT else self.dropout.vae
 
-    def _splits(self, drawn: Sequence[_Drawn], draws: random.Random) -> tuple[Split, ...]:
-        splits, position, is_first = [], 0, True
-        for members in _joined(drawn):
-            mode, placed = _mode_of([element for element, _ in members]), []
+    def _build_splits(self, drawn: Sequence[_DropoutDraw], generator: random.Random) -> tuple[AttentionSplit, ...]:
+        splits = []
+        position = 0
+        is_first = True
+        for members in _group_into_splits(drawn):
+            mode = _mode_of([element for element, _ in members])
+            placed = []
             for element, is_dropped in members:
-                if isinstance(element, Words):
-                    element = self._dropped(element) if is_dropped else element
+                if isinstance(element, TextElement):
+                    if is_dropped:
+                        element = self._drop_text(element)
                     if is_first and element.predicted:  # no token comes before the sample's first to predict it
                         element = replace(element, predicted=min(element.predicted, element.tokens - 1))
                 elif is_dropped:
-                    position += element.modality == Modality.VIT
+                    if element.modality == Modality.VIT:  # a dropped ViT segment still takes up its position
+                        position += 1
                     continue
                 if element.tokens:
-                    placed.append(Placed(element, position))
-                    position += element.tokens if isinstance(element, Words) else element.advance
+                    placed.append(PlacedElement(element, position))
+                    position += element.tokens if isinstance(element, TextElement) else element.advance
                     is_first = False
             if placed:
-                splits.append(Split(mode, tuple(placed), draws.normalvariate(0, 1)))
+                splits.append(AttentionSplit(mode, tuple(placed), generator.normalvariate(0, 1)))
         return tuple(splits)
 
-    def _dropped(self, words: Words) -> Words:
+    def _drop_text(self, text: TextElement) -> TextElement:
+        """Return what is left of dropped text under the configured `text_mode`."""
         if self.dropout.text_mode == "unconditional":
             assert self.markers.unconditional is not None
-            return replace(words, body=(self.markers.unconditional,) * len(words.body))
+            return replace(text, body=(self.markers.unconditional,) * len(text.body))
         if self.dropout.text_mode == "markers":
-            return replace(words, body=())
-        return replace(words, opening=(), body=(), closing=())
+            return replace(text, body=())
+        return replace(text, opening=(), body=(), closing=())
 
 
-def _joined(drawn: Sequence[_Drawn]) -> Iterator[Sequence[_Drawn]]:
+def _group_into_splits(drawn: Sequence[_DropoutDraw]) -> Iterator[Sequence[_DropoutDraw]]:
     if drawn and drawn[0].element.joins_previous:
         raise RequestError("The first segment has joins_previous, and nothing comes before it. Set it on the second.")
-    starts = [at for at, (element, _) in enumerate(drawn) if not element.joins_previous]
+    starts = [index for index, (element, _) in enumerate(drawn) if not element.joins_previous]
     return (drawn[start:stop] for start, stop in zip(starts, [*starts[1:], len(drawn)], strict=False))
 
 
 def _mode_of(elements: Sequence[Element]) -> Mode:
-    """Return the attention mode of the first picture, whether or not dropout takes it."""
-    mode: Mode = next((element.mode for element in elements if isinstance(element, Picture)), "causal")
-    if mode != "causal" and any(isinstance(element, Words) and element.predicted for element in elements):
+    """Return the attention mode of a split's first visual element, even if dropout removes that element."""
+    mode: Mode = next((element.mode for element in elements if isinstance(element, VisualElement)), "causal")
+    if mode != "causal" and any(isinstance(element, TextElement) and element.predicted for element in elements):
         raise RequestError("Text with a loss is joined to a visual, so it would see its own labels. Keep it apart.")
     return mode
 
 
 def _size_of(elements: Sequence[Element]) -> TokenCount:
-    predicted = sum(element.predicted for element in elements if isinstance(element, Words))
+    predicted = sum(element.predicted for element in elements if isinstance(element, TextElement))
     closing = sum(element.closing_label is not None for element in elements)
     return TokenCount(sum(element.tokens for element in elements), predicted + closing)

@@ -1,4 +1,6 @@
-"""Clips, stills and text of any size, in full packs."""
+"""Defines `PackedDataset`, which yields clips, stills and text of any size in full packs, and can be resumed exactly.
+Its samples come from our parquet datasets, or from any sequence of samples.
+"""
 
 import bisect
 import itertools
@@ -19,7 +21,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import seed_of
 from fastvideo_core.packing.arrangement import Arrangement, Arranger
-from fastvideo_core.packing.elements import markers_of, open_tokenizer
+from fastvideo_core.packing.elements import open_tokenizer, resolve_special_tokens
 from fastvideo_core.packing.pack import Pack, build_pack
 from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, SampleRef, WeightedSource
 from fastvideo_core.packing.segments import Lazy, Sample, Segment, Text, VaeVideo, VitVideo
@@ -28,7 +30,7 @@ from fastvideo_core.packing.settings import GroupDatasetSettings, Kind, PackingS
 log = logging.getLogger(__name__)
 
 # Data and tokenizers may move between runs, and `oversized: skip` is how a run gets past a sample that stopped it.
-_FREE_TO_CHANGE: Any = {
+_MAY_CHANGE_ON_RESUME: Any = {
     "tokenizer": True,
     "oversized": True,
     "groups": {"__all__": {"datasets": {"__all__": {"path"}}}},
@@ -44,7 +46,7 @@ class SampleSource(Protocol):
     def __getitem__(self, position: int, /) -> Sample: ...
 
 
-class RowSource:
+class ParquetSource:
     """A parquet dataset's rows as samples, from its small columns. A tensor is read when its pack is built.
 
     For generation: the caption, then the latent as a target. For understanding: the CLIP features, or else the latent,
@@ -55,14 +57,17 @@ class RowSource:
         assert settings.path is not None
         if tokenizer is None:
             raise RequestError(f"The captions of {settings.path} need a tokenizer. Name one under `tokenizer`.")
-        self._settings, self._kind, self._tokenizer = settings, kind, tokenizer
+        self._settings = settings
+        self._kind = kind
+        self._tokenizer = tokenizer
         self._rows = rows = open_dataset(settings.path)
         if kind == "generation" and "vae_latent" not in rows.schema.names:
             raise RequestError(
                 f"{settings.path} has {rows.schema.name} rows, without a vae_latent to generate. "
                 "Put it in a group of kind understanding, or preprocess it as t2v."
             )
-        self._ids, self._captions = rows.ids(), rows.column("caption")
+        self._ids = rows.ids()
+        self._captions = rows.column("caption")
         has_features = kind == "understanding" and len(rows) and rows[0].get("clip_feature") is not None
         tensors = ("vae_latent", "clip_feature") if has_features else ("vae_latent",)
         self._shapes = {name: rows.column(f"{name}_shape") for name in tensors if name in rows.schema.names}
@@ -74,7 +79,7 @@ class RowSource:
 
     def __getitem__(self, position: int, /) -> Sample:
         caption = self._tokenizer.encode(self._captions[position] or "", add_special_tokens=False)
-        latent = self._lazy("vae_latent", position)
+        latent = self._lazy_tensor("vae_latent", position)
         segments: list[Segment]
         if self._kind == "generation":
             if latent is None:
@@ -82,22 +87,25 @@ class RowSource:
             clean = self._settings.frame_condition_idx if latent.shape[1] > 1 else ()
             target = VaeVideo(latent=latent, role="target", frame_condition_idx=clean)
             segments = [Text(caption, droppable=True), target]
-        elif features := self._lazy("clip_feature", position):
+        elif features := self._lazy_tensor("clip_feature", position):
             segments = [VitVideo(features=features), Text(caption, loss=True)]
         else:
-            segments = [*([VaeVideo(latent=latent)] if latent else []), Text(caption, loss=True)]
+            segments = [VaeVideo(latent=latent)] if latent else []
+            segments.append(Text(caption, loss=True))
         return Sample(self._ids[position], segments, self._settings.task)
 
-    def _lazy(self, name: str, position: int) -> Lazy | None:
+    def _lazy_tensor(self, name: str, position: int) -> Lazy | None:
         shape = self._shapes[name][position] if name in self._shapes else None
         return Lazy(shape, lambda: self._rows[position][name]) if shape else None
 
 
-class Group:
-    """A group's sources end to end, each once."""
+class SampleGroup:
+    """A group's sources, concatenated into one sequence of samples. Each source has a label for error messages."""
 
     def __init__(self, name: str, kind: Kind, sources: Sequence[tuple[str, SampleSource]]) -> None:
-        self.name, self.kind, self.sources = name, kind, sources
+        self.name = name
+        self.kind = kind
+        self.sources = sources
         for label, source in sources:
             if not len(source):
                 raise RequestError(f"{label} has no samples. Give it some, or take it out of the group '{name}'.")
@@ -107,46 +115,52 @@ class Group:
         return self._starts[-1]
 
     def __getitem__(self, position: int) -> Sample:
-        _, source, within = self._locate(position)
-        if not isinstance(sample := source[within], Sample):
+        _, source, offset = self._locate(position)
+        sample = source[offset]
+        if not isinstance(sample, Sample):
             raise RequestError(f"It is of type {type(sample).__name__}. A source must give a fastvideo_core.Sample.")
         return sample
 
     def describe(self, position: int) -> str:
-        label, _, within = self._locate(position)
-        return f"Sample {within} of {label}"
+        label, _, offset = self._locate(position)
+        return f"Sample {offset} of {label}"
 
     def _locate(self, position: int) -> tuple[str, SampleSource, int]:
-        at = bisect.bisect_right(self._starts, position) - 1
-        return *self.sources[at], position - self._starts[at]
+        index = bisect.bisect_right(self._starts, position) - 1
+        return *self.sources[index], position - self._starts[index]
 
 
-def open_groups(settings: PackingSettings, given: Mapping[str, SampleSource], tokenizer: Any | None) -> list[Group]:
-    def opened(dataset: GroupDatasetSettings, kind: Kind) -> tuple[str, SampleSource]:
-        if (name := dataset.source) is None:
-            return str(dataset.path), RowSource(dataset, kind, tokenizer)
-        if name not in given:
-            raise RequestError(f"There is no source '{name}'.{suggest_name(name, given)} Pass it in `sources`.")
-        if not isinstance(given[name], SampleSource):
+def open_groups(
+    settings: PackingSettings, sources: Mapping[str, SampleSource], tokenizer: Any | None
+) -> list[SampleGroup]:
+    """Open every group's datasets, and check that all `sources` are used and all latents are normalised alike."""
+
+    def open_source(dataset: GroupDatasetSettings, kind: Kind) -> tuple[str, SampleSource]:
+        name = dataset.source
+        if name is None:
+            return str(dataset.path), ParquetSource(dataset, kind, tokenizer)
+        if name not in sources:
+            raise RequestError(f"There is no source '{name}'.{suggest_name(name, sources)} Pass it in `sources`.")
+        if not isinstance(sources[name], SampleSource):
             raise RequestError(f"The source '{name}' cannot be shuffled or resumed. Give it __len__ and __getitem__.")
-        return f"'{name}'", given[name]
+        return f"'{name}'", sources[name]
 
     groups = [
-        Group(name, group.kind, [opened(dataset, group.kind) for dataset in group.datasets])
+        SampleGroup(name, group.kind, [open_source(dataset, group.kind) for dataset in group.datasets])
         for name, group in settings.groups.items()
     ]
-    named = {dataset.source for group in settings.groups.values() for dataset in group.datasets}
-    if unused := sorted(given.keys() - named):
+    used_names = {dataset.source for group in settings.groups.values() for dataset in group.datasets}
+    if unused := sorted(sources.keys() - used_names):
         raise RequestError(f"No group has the source '{unused[0]}'. Add `source: {unused[0]}` to one, or leave it out.")
-    stored = {
+    labels = {
         source.latents_normalized: label
         for group in groups
         for label, source in group.sources
-        if isinstance(source, RowSource)
+        if isinstance(source, ParquetSource)
     }
-    if True in stored and False in stored:
+    if True in labels and False in labels:
         raise RequestError(
-            f"The latents of {stored[True]} are normalised, and those of {stored[False]} are not. "
+            f"The latents of {labels[True]} are normalised, and those of {labels[False]} are not. "
             "Preprocess both with the same --normalize-latents."
         )
     return groups
@@ -156,30 +170,27 @@ class PackReader(Iterator[Pack]):
     """One loader worker's packs. Its state holds no tensors: every draw follows from the seed and a reference."""
 
     def __init__(
-        self,
-        settings: PackingSettings,
-        groups: Sequence[Group],
-        arranger: Arranger,
-        *,
-        rank: int,
-        ranks: int,
-        worker: int,
-        workers: int,
+        self, settings: PackingSettings, groups: Sequence[SampleGroup], arranger: Arranger, *, rank: int, ranks: int
     ) -> None:
-        self._settings, self._groups, self._arranger = settings, groups, arranger
-        streams = [
-            WeightedSource(f"the group '{each.name}'", len(each), settings.groups[each.name].weight) for each in groups
+        info = get_worker_info()
+        worker = info.id if info else 0
+        workers = info.num_workers if info else 1
+        self._settings = settings
+        self._groups = groups
+        self._arranger = arranger
+        weighted = [
+            WeightedSource(f"the group '{group.name}'", len(group), settings.groups[group.name].weight)
+            for group in groups
         ]
-        reader, readers = worker * ranks + rank, workers * ranks
-        mixer = Mixer(streams, settings.seed, epochs=settings.epochs, reader=reader, readers=readers)
-        self._packer = Packer(mixer, settings, self._measure, self._refuse, _required(settings))
+        mixer = Mixer(weighted, settings.seed, settings.epochs, reader=worker * ranks + rank, readers=workers * ranks)
+        self._packer = Packer(mixer, settings, self._measure, self._refuse, _required_groups(settings))
         # A step takes its packs from the same worker of every rank, so those share the seed of their order.
-        order = seed_of(settings.seed, str(worker), "balance")
-        self._steps = BalancedSteps(self._packer, 1, order, settings.balance_packs if ranks > 1 else 1)
+        order_seed = seed_of(settings.seed, str(worker), "balance")
+        self._steps = BalancedSteps(self._packer, 1, order_seed, settings.balance_packs if ranks > 1 else 1)
         self._identity = {
             "reader": f"worker {worker} of {workers} on rank {rank} of {ranks}",
             "group sizes": ", ".join(f"{group.name} {len(group)}" for group in groups),
-            **{name: json.dumps(value) for name, value in settings.model_dump(exclude=_FREE_TO_CHANGE).items()},
+            **{name: json.dumps(value) for name, value in settings.model_dump(exclude=_MAY_CHANGE_ON_RESUME).items()},
         }
         self._arrangements: dict[SampleRef, Arrangement] = {}
         self._skipped: list[str] = []
@@ -187,14 +198,15 @@ class PackReader(Iterator[Pack]):
 
     def __next__(self) -> Pack:
         (plan,) = next(self._steps)
-        arrangements = [self._take(reference) for reference in plan.references]
-        for reference, each, planned in zip(plan.references, arrangements, plan.lengths, strict=True):
-            if each.size.tokens != planned:
+        arrangements = [self._pop_arrangement(reference) for reference in plan.references]
+        for reference, arrangement, planned in zip(plan.references, arrangements, plan.lengths, strict=True):
+            if arrangement.size.tokens != planned:
                 raise RequestError(
-                    f"{self._describe(reference)} has {each.size.tokens} tokens, and had {planned} when the state "
-                    "was saved. Resume with the same data, or start without the state."
+                    f"{self._describe(reference)} has {arrangement.size.tokens} tokens, and had {planned} when the "
+                    "state was saved. Resume with the same data, or start without the state."
                 )
-        skipped, self._skipped = tuple(self._skipped), []
+        skipped = tuple(self._skipped)
+        self._skipped = []
         return replace(build_pack(arrangements, self._settings.geometry, self._settings.max_tokens), skipped=skipped)
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,28 +215,27 @@ class PackReader(Iterator[Pack]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_format_version(state, "The saved state")
-        for name, own in self._identity.items():
-            if (saved := state["identity"][name]) != own:
+        for name, current in self._identity.items():
+            saved = state["identity"][name]
+            if saved != current:
                 raise RequestError(
-                    f"The saved state differs in its {name}: {saved} then, and {own} now. Give each rank its own "
+                    f"The saved state differs in its {name}: {saved} then, and {current} now. Give each rank its own "
                     "state, with the same config, data, ranks and workers; or start without the state."
                 )
         self._arrangements.clear()
         self._packer.load_state_dict(state["packer"])
         self._steps.load_state_dict(state["steps"])
 
-    def _take(self, reference: SampleRef) -> Arrangement:
-        """Hand over a sample's arrangement. After a resume, those that were planned ahead must be made again."""
+    def _pop_arrangement(self, reference: SampleRef) -> Arrangement:
+        """Return a sample's arrangement and forget it. After a resume, planned samples must be arranged again."""
         return self._arrangements.pop(reference) if reference in self._arrangements else self._arrange(reference)
 
     def _measure(self, reference: SampleRef) -> TokenCount:
         arrangement = self._arrangements[reference] = self._arrange(reference)
         # A sample that fits only once dropout has shortened it would never be seen with its conditions.
-        return (
-            arrangement.undropped_size
-            if self._settings.why_it_cannot_fit(arrangement.undropped_size)
-            else arrangement.size
-        )
+        if self._settings.why_it_cannot_fit(arrangement.undropped_size):
+            return arrangement.undropped_size
+        return arrangement.size
 
     def _arrange(self, reference: SampleRef) -> Arrangement:
         group = self._groups[reference.source]
@@ -237,6 +248,7 @@ class PackReader(Iterator[Pack]):
             raise RuntimeError(f"{self._describe(reference)} raised StopIteration") from error  # not the packs' end
 
     def _refuse(self, reference: SampleRef, reason: str) -> None:
+        """Raise for a sample that fits no pack or, under `oversized: skip`, record it and warn once."""
         id = self._arrangements.pop(reference).id
         message = f"{self._describe(reference)} (id {id}) {reason}."
         if self._settings.oversized == "error":
@@ -250,13 +262,13 @@ class PackReader(Iterator[Pack]):
         return self._groups[reference.source].describe(reference.position)
 
 
-def _required(settings: PackingSettings) -> list[set[int]]:
-    """The sets of groups of which every pack has a sample."""
+def _required_groups(settings: PackingSettings) -> list[set[int]]:
+    """Return the sets of group indexes from each of which every pack must have a sample."""
     groups = list(settings.groups.values())
     kinds = ("understanding", "generation") if settings.require_both_kinds else ()
     return [
-        *({at} for at, group in enumerate(groups) if group.mandatory),
-        *({at for at, group in enumerate(groups) if group.kind == kind} for kind in kinds),
+        *({index} for index, group in enumerate(groups) if group.mandatory),
+        *({index for index, group in enumerate(groups) if group.kind == kind} for kind in kinds),
     ]
 
 
@@ -276,30 +288,28 @@ class PackedDataset(IterableDataset[Pack]):
         world_size: int | None = None,
     ) -> None:
         if isinstance(config, Mapping):
-            self.settings = settings = PackingSettings.parse(config)
+            settings = PackingSettings.parse(config)
         else:
-            self.settings = settings = PackingSettings.from_file(Path(config).expanduser())
-        self._rank, self._ranks = _place(rank, world_size)
+            settings = PackingSettings.from_file(Path(config).expanduser())
+        self.settings = settings
+        self._rank, self._ranks = _rank_and_world_size(rank, world_size)
         self.tokenizer = open_tokenizer(settings.tokenizer) if settings.tokenizer else None
-        self.markers = markers_of(settings.tokens, self.tokenizer)
+        self.markers = resolve_special_tokens(settings.tokens, self.tokenizer)
         self._groups = open_groups(settings, sources or {}, self.tokenizer)
 
     def __iter__(self) -> PackReader:
         """Iterate from the start. The iterator has `state_dict` and `load_state_dict`."""
-        settings, info = self.settings, get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        arranger = Arranger(self.markers, settings.geometry, settings.dropout)
-        return PackReader(
-            settings, self._groups, arranger, rank=self._rank, ranks=self._ranks, worker=worker, workers=workers
-        )
+        arranger = Arranger(self.markers, self.settings.geometry, self.settings.dropout)
+        return PackReader(self.settings, self._groups, arranger, rank=self._rank, ranks=self._ranks)
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size()
         # Under torchrun, a dataset that is made before the process group must not give every rank the same packs.
-        rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank = int(os.environ.get("RANK", 0))
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise RequestError(f"rank is {rank} and world_size is {world_size}. Give both, with 0 <= rank < world_size.")
     return rank, world_size

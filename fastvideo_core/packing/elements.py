@@ -1,4 +1,6 @@
-"""The four kinds of segment, reduced to two kinds of element: runs of token ids, and grids of visual tokens."""
+"""Reduces the four kinds of segment to two kinds of element: runs of token ids, and grids of visual tokens. Token
+counts are worked out from shapes, so no tensor is read until a pack is built.
+"""
 
 import itertools
 import math
@@ -20,8 +22,8 @@ _MODALITIES = {"target": Modality.TARGET, "edit_source": Modality.EDIT_SOURCE, "
 
 
 @dataclass(frozen=True)
-class Markers:
-    """The ids of the special tokens."""
+class SpecialTokens:
+    """The ids of the special tokens. The begin and end tokens around a segment are called its markers."""
 
     text_begin: int
     text_end: int
@@ -41,7 +43,8 @@ def open_tokenizer(name: str) -> Any:
         raise RequestError(f"Cannot load the tokenizer {name} ({cause}). Give its folder or its Hub id.") from None
 
 
-def markers_of(tokens: TokenSettings, tokenizer: Any | None) -> Markers:
+def resolve_special_tokens(tokens: TokenSettings, tokenizer: Any | None) -> SpecialTokens:
+    """Look up the id of each special token that the settings give by name."""
     vocabulary: dict[str, int] = {} if tokenizer is None else tokenizer.get_vocab()
 
     def id_of(setting: str, token: Token) -> int:
@@ -52,7 +55,7 @@ def markers_of(tokens: TokenSettings, tokenizer: Any | None) -> Markers:
             raise RequestError(f"tokens.{setting} is '{token}', but {cause}. Give an id, or a tokenizer that has it.")
         return vocabulary[token]
 
-    return Markers(
+    return SpecialTokens(
         id_of("text_begin", tokens.text_begin),
         id_of("text_end", tokens.text_end),
         id_of("vision_begin", tokens.vision_begin),
@@ -107,7 +110,8 @@ def latent_positions(size: Grid, geometry: GeometrySettings) -> Tensor:
 
 
 def _vae_grid(segment: VaeVideo, geometry: GeometrySettings) -> TokenGrid:
-    (stride_t, stride_h, stride_w), (patch_t, patch_h, patch_w) = geometry.vae_stride, geometry.latent_patch
+    stride_t, stride_h, stride_w = geometry.vae_stride
+    patch_t, patch_h, patch_w = geometry.latent_patch
     if segment.latent is not None:
         _, t, h, w = segment.latent.shape
         if t % patch_t or h % patch_h or w % patch_w:
@@ -119,13 +123,15 @@ def _vae_grid(segment: VaeVideo, geometry: GeometrySettings) -> TokenGrid:
     else:
         assert segment.pixels is not None
         _, frames, height, width = segment.pixels.shape
-        t, h, w = ((frames - 1) // stride_t + 1) // patch_t, height // stride_h // patch_h, width // stride_w // patch_w
+        t = ((frames - 1) // stride_t + 1) // patch_t
+        h = height // stride_h // patch_h
+        w = width // stride_w // patch_w
         covered = (t * patch_t - 1) * stride_t + 1, h * patch_h * stride_h, w * patch_w * stride_w
         grid = TokenGrid((t, h, w), "pixels", segment.pixels, covered)
     if any(side > largest for side, largest in zip(grid.size, geometry.max_grid, strict=True)):
         raise RequestError(
             f"A grid of {list(grid.size)} tokens is larger than geometry.max_grid, {list(geometry.max_grid)}, "
-            "so its positions would collide. Raise that."
+            "so its positions would collide. Raise geometry.max_grid."
         )
     for frame in segment.frame_condition_idx:
         if not -grid.size[0] <= frame < grid.size[0]:
@@ -145,8 +151,11 @@ def _vit_grid(segment: VitVideo, geometry: GeometrySettings) -> TokenGrid:
         return TokenGrid(size, "features", segment.features)
     assert segment.pixels is not None
     _, frames, height, width = segment.pixels.shape
-    (patch_t, patch_h, patch_w), merge = geometry.vit_patch, geometry.vit_merge
-    t, h, w = 1 if frames == 1 else frames // patch_t, height // patch_h, width // patch_w  # a still is repeated
+    patch_t, patch_h, patch_w = geometry.vit_patch
+    merge = geometry.vit_merge
+    t = 1 if frames == 1 else frames // patch_t  # a still is repeated
+    h = height // patch_h
+    w = width // patch_w
     if h % merge or w % merge:
         raise RequestError(
             f"Pixels of shape {list(segment.pixels.shape)} are {h} x {w} ViT patches, which do not merge {merge} x "
@@ -166,11 +175,11 @@ class _Element:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Words(_Element):
+class TextElement(_Element):
     """A run of token ids."""
 
     body: tuple[int, ...]
-    predicted: int = 0  # so many of its last tokens are each the label of the token before
+    predicted: int = 0  # how many of its last tokens are labels, each for the token before it
 
     @property
     def tokens(self) -> int:
@@ -178,12 +187,12 @@ class Words(_Element):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture(_Element):
+class VisualElement(_Element):
     """A grid of visual tokens between two markers."""
 
     grid: TokenGrid
     mode: Mode = "full"
-    advance: int = 1  # of the sequence position
+    advance: int = 1  # how far the sequence position moves on after it
     clean_frames: tuple[int, ...] = ()
 
     @property
@@ -191,19 +200,19 @@ class Picture(_Element):
         return self.grid.tokens + 2
 
 
-Element = Words | Picture
+Element = TextElement | VisualElement
 
 
-def elements_of(segment: Segment, markers: Markers, geometry: GeometrySettings) -> list[Element]:
+def elements_of(segment: Segment, markers: SpecialTokens, geometry: GeometrySettings) -> list[Element]:
     if isinstance(segment, Text):
-        return [_words(segment, markers)]
+        return [_text_element(segment, markers)]
     if isinstance(segment, TextTemplate):
-        return list(_filled(segment, markers, geometry))
-    return [_picture(segment, markers, geometry)]
+        return list(_template_elements(segment, markers, geometry))
+    return [_visual_element(segment, markers, geometry)]
 
 
-def _words(text: Text, markers: Markers) -> Words:
-    words = Words(
+def _text_element(text: Text, markers: SpecialTokens) -> TextElement:
+    element = TextElement(
         modality=Modality.TEXT,
         opening=(markers.text_begin,) if text.begin_marker else (),
         body=tuple(text.ids),
@@ -212,11 +221,11 @@ def _words(text: Text, markers: Markers) -> Words:
         droppable=text.droppable,
         joins_previous=text.joins_previous,
     )
-    return replace(words, predicted=max(words.tokens - 1, 0)) if text.loss else words
+    return replace(element, predicted=max(element.tokens - 1, 0)) if text.loss else element
 
 
-def _picture(visual: Visual, markers: Markers, geometry: GeometrySettings) -> Picture:
-    picture = Picture(
+def _visual_element(visual: Visual, markers: SpecialTokens, geometry: GeometrySettings) -> VisualElement:
+    element = VisualElement(
         modality=Modality.VIT if isinstance(visual, VitVideo) else _MODALITIES[visual.role],
         opening=(markers.vision_begin,),
         grid=grid_of(visual, geometry),
@@ -226,15 +235,15 @@ def _picture(visual: Visual, markers: Markers, geometry: GeometrySettings) -> Pi
         joins_previous=visual.joins_previous,
     )
     if isinstance(visual, VitVideo):
-        return picture
-    picture = replace(picture, clean_frames=tuple(visual.frame_condition_idx))
+        return element
+    element = replace(element, clean_frames=tuple(visual.frame_condition_idx))
     if visual.frame_delta is not None:
-        return replace(picture, advance=visual.frame_delta)
-    return replace(picture, mode="noise", advance=0) if visual.role == "target" else picture
+        return replace(element, advance=visual.frame_delta)
+    return replace(element, mode="noise", advance=0) if visual.role == "target" else element
 
 
-def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings) -> Iterator[Element]:
-    """Yield a template's elements. A span stands for its visual with both markers, rendered or not."""
+def _template_elements(template: TextTemplate, markers: SpecialTokens, geometry: GeometrySettings) -> Iterator[Element]:
+    """Yield a template's text and visuals. A run of placeholders stands for a visual with both of its markers."""
     ids = template.ids
     spans = list(_placeholder_spans(template, markers))
     if len(spans) != len(template.visuals):
@@ -242,25 +251,28 @@ def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings
             f"The template has {len(spans)} runs of tokens.placeholders, {list(markers.placeholders)}, for "
             f"{len(template.visuals)} visuals. Give one for each."
         )
-    reached = 0
+    consumed = 0
     for (start, stop), visual in zip(spans, template.visuals, strict=True):
-        picture = _picture(visual, markers, geometry)
-        if stop - start not in (1, picture.grid.tokens):
+        element = _visual_element(visual, markers, geometry)
+        if stop - start not in (1, element.grid.tokens):
             raise RequestError(
-                f"The template has {stop - start} placeholders for a visual of {picture.grid.tokens} tokens. "
+                f"The template has {stop - start} placeholders for a visual of {element.grid.tokens} tokens. "
                 "Render one, or one for each token."
             )
-        start -= start > reached and ids[start - 1] == markers.vision_begin
-        stop += stop < len(ids) and ids[stop] == markers.vision_end
+        # The visual element brings its own markers, so any that the template has rendered are skipped.
+        if start > consumed and ids[start - 1] == markers.vision_begin:
+            start -= 1
+        if stop < len(ids) and ids[stop] == markers.vision_end:
+            stop += 1
         if any(first < stop and start < last for first, last in template.answers):
             raise RequestError("A template's answer covers a visual, which has no text to predict. End it before that.")
-        yield from _template_words(template, reached, start)
-        yield replace(picture, advance=max(picture.advance, 1))
-        reached = stop
-    yield from _template_words(template, reached, len(ids))
+        yield from _template_text(template, consumed, start)
+        yield replace(element, advance=max(element.advance, 1))
+        consumed = stop
+    yield from _template_text(template, consumed, len(ids))
 
 
-def _placeholder_spans(template: TextTemplate, markers: Markers) -> Iterator[tuple[int, int]]:
+def _placeholder_spans(template: TextTemplate, markers: SpecialTokens) -> Iterator[tuple[int, int]]:
     start = 0
     for token, run in itertools.groupby(template.ids):
         stop = start + len(list(run))
@@ -269,12 +281,13 @@ def _placeholder_spans(template: TextTemplate, markers: Markers) -> Iterator[tup
         start = stop
 
 
-def _template_words(template: TextTemplate, start: int, stop: int) -> Iterator[Words]:
+def _template_text(template: TextTemplate, start: int, stop: int) -> Iterator[TextElement]:
+    """Yield the template's ids from `start` to `stop`, divided wherever a prompt or an answer begins or ends."""
     edges = {edge for span in (*template.prompts, *template.answers) for edge in span if start < edge < stop}
     for first, last in itertools.pairwise(sorted({start, *edges, stop})):
         is_prompt = any(begin <= first < end for begin, end in template.prompts)
         is_answer = any(begin <= first < end for begin, end in template.answers)
-        yield Words(
+        yield TextElement(
             modality=Modality.TEXT if is_prompt or is_answer else Modality.TEMPLATE,
             body=tuple(template.ids[first:last]),
             predicted=last - first if is_answer else 0,

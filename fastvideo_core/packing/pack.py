@@ -1,7 +1,7 @@
-"""What a packed dataset yields, and building it from arranged samples.
+"""Defines `Pack`, which a packed dataset yields, and builds a pack from arranged samples.
 
-A query sees a key exactly when they are in one sample; and the key is not after the query, or both are in one split
-that is not causal; and the key is not in a noise split other than the query's own.
+A query attends to a key exactly when all of these hold: they are in the same sample; the key is not after the query, or
+both are in one split that is not causal; and the key is not in a noise split other than the query's own.
 """
 
 import itertools
@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from fastvideo_core.packing.arrangement import Arrangement
-from fastvideo_core.packing.elements import Element, Form, Picture, TokenGrid, Words, latent_positions
+from fastvideo_core.packing.elements import Element, Form, TextElement, TokenGrid, VisualElement, latent_positions
 from fastvideo_core.packing.settings import TASK_TAGS, GeometrySettings, Kind, Modality, Mode
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_NONE = -1
+_NO_ID = -1
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Splits:
     modes: tuple[Mode, ...]
 
     def padded(self, tokens: int) -> "Splits":
-        """Add one more sample, of padding, unless there is no room for it."""
+        """Return the splits with one more sample, of padding, that brings them to `tokens` tokens."""
         padding = tokens - sum(self.lengths)
         assert padding >= 0
         if not padding:
@@ -42,9 +42,11 @@ class Splits:
 
     def dense_masks(self, device: torch.device | str = "cpu") -> list[Tensor]:
         """Build, for each sample, bool [queries, keys], true where the query sees the key."""
-        masks, splits = [], zip(self.lengths, self.modes, strict=True)
+        masks = []
+        splits = zip(self.lengths, self.modes, strict=True)
         for tokens in self.sample_lengths:
-            mask, start = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_(), 0
+            mask = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_()
+            start = 0
             while start < tokens:
                 length, mode = next(splits)
                 stop = start + length
@@ -57,7 +59,7 @@ class Splits:
         return masks
 
     def mask_mod(self, device: torch.device | str = "cpu") -> MaskMod:
-        """Return the rule as flex attention takes it."""
+        """Return the attention rule as a `mask_mod` function for flex attention."""
 
         def per_token(values: Sequence[int], lengths: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)).to(device)
@@ -65,12 +67,11 @@ class Splits:
         # Each token is seen by one range of queries, which makes the kernel's test two look-ups.
         stops = list(itertools.accumulate(self.lengths))
         starts = [0, *stops[:-1]]
-        is_causal, is_noise = (
-            per_token([mode == wanted for mode in self.modes], self.lengths).bool() for wanted in ("causal", "noise")
-        )
-        own = torch.arange(stops[-1], dtype=torch.int32, device=device)
+        is_causal = per_token([mode == "causal" for mode in self.modes], self.lengths).bool()
+        is_noise = per_token([mode == "noise" for mode in self.modes], self.lengths).bool()
+        own_index = torch.arange(stops[-1], dtype=torch.int32, device=device)
         sample_stops = per_token(list(itertools.accumulate(self.sample_lengths)), self.sample_lengths)
-        first = torch.where(is_causal, own, per_token(starts, self.lengths))
+        first = torch.where(is_causal, own_index, per_token(starts, self.lengths))
         stop = torch.where(is_noise, per_token(stops, self.lengths), sample_stops)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -87,22 +88,24 @@ class Splits:
 
 @dataclass(frozen=True, eq=False)
 class _Tensors:
+    """A dataclass whose tensors, nested ones included, can be moved or pinned together."""
+
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
         """Pin every tensor. A DataLoader with `pin_memory=True` calls this."""
-        return self._mapped(lambda tensor: tensor.pin_memory())
+        return self._map_tensors(lambda tensor: tensor.pin_memory())
 
-    def _mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        def mapped(value: Any) -> Any:
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        def convert(value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(map(mapped, value))
+                return tuple(map(convert, value))
             if isinstance(value, _Tensors):
-                return value._mapped(function)
+                return value._map_tensors(function)
             return function(value) if isinstance(value, Tensor) else value
 
-        return replace(self, **{field.name: mapped(getattr(self, field.name)) for field in fields(self)})
+        return replace(self, **{field.name: convert(getattr(self, field.name)) for field in fields(self)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +184,7 @@ class Pack(_Tensors):
 def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, max_tokens: int) -> Pack:
     lengths = tuple(arrangement.size.tokens for arrangement in arrangements)
     splits = [split for arrangement in arrangements for split in arrangement.splits]
-    table = _Table(sum(lengths))
+    table = _TokenTable(sum(lengths))
     for split in splits:
         for element, position in split.elements:
             table.append(element, position, split.timestep)
@@ -189,12 +192,14 @@ def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, 
         sample_ids=tuple(arrangement.id for arrangement in arrangements),
         sample_kinds=tuple(arrangement.kind for arrangement in arrangements),
         target_counts=tuple(
-            sum(element.modality == Modality.TARGET for element in each.elements) for each in arrangements
+            sum(element.modality == Modality.TARGET for element in arrangement.elements) for arrangement in arrangements
         ),
         splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
         max_tokens=max_tokens,
         positions=torch.from_numpy(table.positions),
-        tasks=torch.tensor([TASK_TAGS[each.task] for each in arrangements]).repeat_interleave(torch.tensor(lengths)),
+        tasks=torch.tensor([TASK_TAGS[arrangement.task] for arrangement in arrangements]).repeat_interleave(
+            torch.tensor(lengths)
+        ),
         modalities=torch.from_numpy(table.modalities),
         text=table.text(),
         vae=table.vae(geometry),
@@ -202,32 +207,43 @@ def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, 
     )
 
 
-class _Table:
+class _TokenTable:
     """One row for each token. Every array of the pack is selected from it, so their lengths cannot disagree."""
 
     def __init__(self, tokens: int) -> None:
-        self.positions, self.modalities = np.zeros(tokens, np.int64), np.zeros(tokens, np.int64)
-        self._ids, self._labels = np.full(tokens, _NONE, np.int64), np.full(tokens, _NONE, np.int64)
-        self._weights, self._timesteps = np.zeros(tokens, np.float32), np.full(tokens, -np.inf, np.float32)
+        self.positions = np.zeros(tokens, np.int64)
+        self.modalities = np.zeros(tokens, np.int64)
+        self._ids = np.full(tokens, _NO_ID, np.int64)
+        self._labels = np.full(tokens, _NO_ID, np.int64)
+        self._weights = np.zeros(tokens, np.float32)
+        self._timesteps = np.full(tokens, -np.inf, np.float32)
         self._vae_grids: list[TokenGrid] = []
         self._vit_grids: list[TokenGrid] = []
         self._filled = 0
 
     def append(self, element: Element, position: int, timestep: float) -> None:
-        start, stop = self._filled, self._filled + element.tokens
+        start = self._filled
+        stop = self._filled + element.tokens
         self.modalities[start:stop] = element.modality
-        if isinstance(element, Words):
-            self._write_words(element, start, stop, position)
+        if isinstance(element, TextElement):
+            self._write_text(element, start, stop, position)
         else:
-            self._write_picture(element, start, stop, position, timestep)
+            self._write_visual(element, start, stop, position, timestep)
         if element.closing_label is not None:
-            self._labels[stop - 1], self._weights[stop - 1] = element.closing_label, 1
+            self._labels[stop - 1] = element.closing_label
+            self._weights[stop - 1] = 1
         self._filled = stop
 
     def text(self) -> TextTokens:
-        indexes, losses = np.flatnonzero(self._ids != _NONE), np.flatnonzero(self._labels != _NONE)
-        columns = indexes, self._ids[indexes], losses, self._labels[losses], self._weights[losses]
-        return TextTokens(*map(torch.from_numpy, columns))
+        indexes = np.flatnonzero(self._ids != _NO_ID)
+        losses = np.flatnonzero(self._labels != _NO_ID)
+        return TextTokens(
+            indexes=torch.from_numpy(indexes),
+            ids=torch.from_numpy(self._ids[indexes]),
+            loss_indexes=torch.from_numpy(losses),
+            labels=torch.from_numpy(self._labels[losses]),
+            loss_weights=torch.from_numpy(self._weights[losses]),
+        )
 
     def vit(self) -> VisualTokens:
         return _visual_tokens(self._vit_grids, self._visual_indexes(vit=True))
@@ -246,24 +262,25 @@ class _Table:
             loss_indexes=indexes[timesteps.isfinite()],
         )
 
-    def _write_words(self, words: Words, start: int, stop: int, position: int) -> None:
-        self._ids[start:stop] = words.opening + words.body + words.closing
-        self.positions[start:stop] = np.arange(position, position + words.tokens)
-        if count := words.predicted:
+    def _write_text(self, text: TextElement, start: int, stop: int, position: int) -> None:
+        self._ids[start:stop] = text.opening + text.body + text.closing
+        self.positions[start:stop] = np.arange(position, position + text.tokens)
+        if count := text.predicted:
             self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
             self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
 
-    def _write_picture(self, picture: Picture, start: int, stop: int, position: int, timestep: float) -> None:
-        self._ids[[start, stop - 1]] = picture.opening + picture.closing
+    def _write_visual(self, visual: VisualElement, start: int, stop: int, position: int, timestep: float) -> None:
+        self._ids[[start, stop - 1]] = visual.opening + visual.closing
         self.positions[start:stop] = position
-        (self._vit_grids if picture.modality == Modality.VIT else self._vae_grids).append(picture.grid)
-        if picture.modality == Modality.TARGET:
-            by_frame = self._timesteps[start + 1 : stop - 1].reshape(picture.grid.size[0], -1)
+        grids = self._vit_grids if visual.modality == Modality.VIT else self._vae_grids
+        grids.append(visual.grid)
+        if visual.modality == Modality.TARGET:
+            by_frame = self._timesteps[start + 1 : stop - 1].reshape(visual.grid.size[0], -1)
             by_frame[:] = timestep
-            by_frame[list(picture.clean_frames)] = -np.inf
+            by_frame[list(visual.clean_frames)] = -np.inf
 
     def _visual_indexes(self, *, vit: bool) -> Tensor:
-        return torch.from_numpy(np.flatnonzero((self._ids == _NONE) & ((self.modalities == Modality.VIT) == vit)))
+        return torch.from_numpy(np.flatnonzero((self._ids == _NO_ID) & ((self.modalities == Modality.VIT) == vit)))
 
 
 def _visual_tokens(grids: Sequence[TokenGrid], indexes: Tensor) -> VisualTokens:

@@ -1,4 +1,6 @@
-"""Which samples share a pack, and which packs share a step. Planning sees only their lengths."""
+"""Plans packs from token counts alone, without torch. `Mixer` decides the order in which samples arrive, `Packer` which
+samples share a pack, and `BalancedSteps` which packs share a training step.
+"""
 
 import bisect
 import itertools
@@ -15,8 +17,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of, uniform
 from fastvideo_core.packing.settings import PackLimits, TokenCount
 
-_PATIENCE = 200  # packs for which the oldest sample may find no room beside the required ones
-_HOPELESS = 1000  # samples of one source that are refused in a row
+_MAX_PASSED_OVER = 200  # packs for which the oldest sample may find no room beside the required samples
+_MAX_REFUSED_IN_A_ROW = 1000  # samples of one source that are refused in a row
 
 
 class SampleRef(NamedTuple):
@@ -33,7 +35,7 @@ class WeightedSource:
 
     name: str
     size: int
-    weight: float = 1.0  # in samples, relative to the other streams
+    weight: float = 1.0  # in samples, relative to the other sources
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -42,71 +44,69 @@ class WeightedSource:
             raise RequestError(f"{self.name} has the weight {self.weight}. Give a positive one, or leave it out.")
 
 
+@dataclass(eq=False)
 class Mixer:
     """Interleaves weighted sources.
 
     Always draws from the source that is furthest behind its weight, so shares are exact and not just expected. Reader
-    `reader` of `readers` takes every `readers`-th sample of each stream. Between them they see each sample once in each
+    `reader` of `readers` takes every `readers`-th sample of each source. Between them they see each sample once in each
     epoch, even of a source with fewer samples than there are readers. `drawn` is the whole state.
     """
 
-    def __init__(
-        self,
-        streams: Sequence[WeightedSource],
-        seed: int,
-        *,
-        epochs: int | None = None,
-        reader: int = 0,
-        readers: int = 1,
-    ) -> None:
-        if not streams:
+    sources: Sequence[WeightedSource]
+    seed: int
+    epochs: int | None = None  # None for no end
+    reader: int = 0
+    readers: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.sources:
             raise RequestError("There is nothing to pack. Give at least one source.")
-        self.streams = tuple(streams)
-        self.epochs = math.inf if epochs is None else epochs
-        self._seed, self._reader, self._readers = seed, reader, readers
-        self._sources = range(len(streams))
+        self._indexes = range(len(self.sources))
         # Without these, every reader would turn to a rare source in the same step.
-        self._phases = [uniform(seed, f"{reader} {source}", "mixing") for source in self._sources]
+        self._phases = [uniform(self.seed, f"{self.reader} {source}", "mixing") for source in self._indexes]
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}
-        self.seek([0] * len(streams))
+        self.epoch_limit = math.inf if self.epochs is None else self.epochs
+        self.seek([0] * len(self.sources))
 
     def seek(self, drawn: Sequence[int]) -> None:
         self.drawn = list(drawn)
-        self._due = [self._due_at(source) for source in self._sources]
+        self._turns = [self._next_turn(source) for source in self._indexes]
 
     def draw(self) -> SampleRef | None:
         """Draw the next sample, or None once every source has had its epochs."""
-        due = min(self._due)
-        return None if due == math.inf else self._advance(self._due.index(due))
+        turn = min(self._turns)
+        return None if turn == math.inf else self._advance(self._turns.index(turn))
 
     def draw_from(self, sources: Iterable[int]) -> SampleRef:
         """Draw a sample out of turn, which counts towards its source's share. It may be from beyond the last epoch."""
-        return self._advance(min(sources, key=lambda source: (self._due[source], self._progress(source))))
+        return self._advance(min(sources, key=lambda source: (self._turns[source], self._progress(source))))
 
     def _advance(self, source: int) -> SampleRef:
-        epoch, at = self._place(source)
+        epoch, index = self._epoch_and_offset(source)
         if source not in self._orders or self._orders[source][0] != epoch:
-            generator = np.random.default_rng(seed_of(self._seed, f"{source} {epoch}", "shuffle"))
-            self._orders[source] = epoch, generator.permutation(self.streams[source].size)
+            generator = np.random.default_rng(seed_of(self.seed, f"{source} {epoch}", "shuffle"))
+            self._orders[source] = epoch, generator.permutation(self.sources[source].size)
         self.drawn[source] += 1
-        self._due[source] = self._due_at(source)
-        return SampleRef(source, self._orders[source][1].item(at), epoch)
+        self._turns[source] = self._next_turn(source)
+        return SampleRef(source, self._orders[source][1].item(index), epoch)
 
-    def _place(self, source: int) -> tuple[int, int]:
-        return divmod(self.drawn[source] * self._readers + self._reader, self.streams[source].size)
+    def _epoch_and_offset(self, source: int) -> tuple[int, int]:
+        return divmod(self.drawn[source] * self.readers + self.reader, self.sources[source].size)
 
     def _progress(self, source: int) -> float:
-        return (self.drawn[source] + self._phases[source]) / self.streams[source].weight
+        return (self.drawn[source] + self._phases[source]) / self.sources[source].weight
 
-    def _due_at(self, source: int) -> float:
-        return self._progress(source) if self._place(source)[0] < self.epochs else math.inf
+    def _next_turn(self, source: int) -> float:
+        """Return a source's priority, lowest first, or infinity once it has had all its epochs."""
+        return self._progress(source) if self._epoch_and_offset(source)[0] < self.epoch_limit else math.inf
 
 
-class Waiting(NamedTuple):
-    """A sample in the look-ahead. They sort by length, and among equals with the oldest last."""
+class WaitingSample(NamedTuple):
+    """A sample in the look-ahead buffer. The tuples sort by length, and among equal lengths with the oldest last."""
 
     tokens: int
-    seniority: int
+    seniority: int  # 0 for the first sample to arrive, and lower for each later one
     loss_tokens: int
     reference: SampleRef
 
@@ -118,32 +118,32 @@ class LookAhead:
     """
 
     def __init__(self) -> None:
-        self._by_age: dict[int, Waiting] = {}
-        self._ready: list[Waiting] = []  # sorted
+        self._by_age: dict[int, WaitingSample] = {}
+        self._ready: list[WaitingSample] = []  # sorted
         self._ready_counts = Counter[int]()
         self._epochs: dict[int, int] = {}  # of each source's ready samples
-        self._held = defaultdict[int, list[Waiting]](list)  # for each source, oldest first
+        self._held = defaultdict[int, list[WaitingSample]](list)  # for each source, oldest first
         self._seniorities = itertools.count(0, -1)
 
     def __len__(self) -> int:
         return len(self._by_age)
 
-    def __iter__(self) -> Iterator[Waiting]:
+    def __iter__(self) -> Iterator[WaitingSample]:
         """Iterate from the oldest."""
         return iter(self._by_age.values())
 
     def has(self, source: int) -> bool:
         return self._ready_counts[source] > 0
 
-    def is_ready(self, sample: Waiting) -> bool:
+    def is_ready(self, sample: WaitingSample) -> bool:
         return sample.reference.epoch == self._epochs[sample.reference.source]
 
     def add(self, reference: SampleRef, size: TokenCount) -> None:
-        sample = Waiting(size.tokens, next(self._seniorities), size.loss_tokens, reference)
+        sample = WaitingSample(size.tokens, next(self._seniorities), size.loss_tokens, reference)
         self._by_age[sample.seniority] = sample
-        self._place(sample)
+        self._enqueue(sample)
 
-    def remove(self, sample: Waiting) -> None:
+    def remove(self, sample: WaitingSample) -> None:
         source = sample.reference.source
         del self._by_age[sample.seniority]
         if not self.is_ready(sample):
@@ -153,15 +153,16 @@ class LookAhead:
         self._ready_counts[source] -= 1
         if not self._ready_counts[source]:
             for held in self._held.pop(source, ()):
-                self._place(held)
+                self._enqueue(held)
 
-    def max_valid_frames(self, tokens: int, loss_tokens: int) -> Waiting | None:
-        for at in reversed(range(bisect.bisect_left(self._ready, (tokens + 1,)))):
-            if self._ready[at].loss_tokens <= loss_tokens:
-                return self._ready[at]
+    def max_valid_frames(self, tokens: int, loss_tokens: int) -> WaitingSample | None:
+        """Return the longest ready sample within both limits, or None."""
+        for index in reversed(range(bisect.bisect_left(self._ready, (tokens + 1,)))):
+            if self._ready[index].loss_tokens <= loss_tokens:
+                return self._ready[index]
         return None
 
-    def _place(self, sample: Waiting) -> None:
+    def _enqueue(self, sample: WaitingSample) -> None:
         source, _, epoch = sample.reference
         if self._ready_counts[source] and epoch != self._epochs[source]:
             self._held[source].append(sample)
@@ -183,10 +184,11 @@ class PackPlan(NamedTuple):
 
     @property
     def attention_cost(self) -> int:
-        """Pairs of a query and a key within one sample."""
+        """The number of query-key pairs within the pack's samples."""
         return sum(length * length for length in self.lengths)
 
 
+@dataclass(eq=False)
 class Packer(Iterator[PackPlan]):
     """Fills packs from a mixer.
 
@@ -195,129 +197,145 @@ class Packer(Iterator[PackPlan]):
     reason, and is left out if that returns.
     """
 
-    def __init__(
-        self,
-        mixer: Mixer,
-        budget: PackLimits,
-        measure: Callable[[SampleRef], TokenCount],
-        refuse: Callable[[SampleRef, str], None],
-        required: Sequence[Collection[int]] = (),
-    ) -> None:
-        self._mixer, self._budget, self._measure, self._refuse = mixer, budget, measure, refuse
-        self._required = sorted(required, key=len)  # a sample of a narrow set may serve a wider one too
+    _mixer: Mixer
+    _limits: PackLimits
+    _measure: Callable[[SampleRef], TokenCount]
+    _refuse: Callable[[SampleRef, str], None]
+    _required: Sequence[Collection[int]] = ()
+
+    def __post_init__(self) -> None:
+        self._required = sorted(self._required, key=len)  # a sample of a narrow set may serve a wider one too
         self._look_ahead = LookAhead()
-        self._passed_over = Counter[SampleRef]()
-        self._refused_in_a_row = [0] * len(mixer.streams)
+        self._passed_over = Counter[SampleRef]()  # how often a younger sample has opened a pack instead
+        self._refused_in_a_row = [0] * len(self._mixer.sources)
 
     def __next__(self) -> PackPlan:
-        pack = self._opening()
+        pack = self._start_pack()
         for sample in pack:
             self._take(sample)
-        budget = self._budget
+        limits = self._limits
         room, loss_room = self._room(pack)
-        spare = budget.max_tokens - (budget.target_tokens or budget.max_tokens)
+        spare = limits.max_tokens - (limits.target_tokens or limits.max_tokens)
         while room > spare:
             self._refill()
-            if (longest := self._look_ahead.max_valid_frames(room, loss_room)) is None:
+            longest = self._look_ahead.max_valid_frames(room, loss_room)
+            if longest is None:
                 break
             self._take(longest)
             pack.append(longest)
-            room, loss_room = room - longest.tokens, loss_room - longest.loss_tokens
-        return PackPlan(tuple([each.reference for each in pack]), tuple([each.tokens for each in pack]))
+            room -= longest.tokens
+            loss_room -= longest.loss_tokens
+        return PackPlan(tuple([sample.reference for sample in pack]), tuple([sample.tokens for sample in pack]))
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain JSON values: a count for each source, and a reference for each waiting sample."""
         return {
             "drawn": list(self._mixer.drawn),
-            "waiting": [[*each.reference, self._passed_over[each.reference]] for each in self._look_ahead],
+            "waiting": [[*sample.reference, self._passed_over[sample.reference]] for sample in self._look_ahead],
             "refused_in_a_row": list(self._refused_in_a_row),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._mixer.seek(state["drawn"])
-        self._look_ahead, self._passed_over = LookAhead(), Counter()
+        self._look_ahead = LookAhead()
+        self._passed_over = Counter()
         self._refused_in_a_row = list(state["refused_in_a_row"])
-        for *place, passed_over in state["waiting"]:
-            self._admit(reference := SampleRef(*place))
+        for source, position, epoch, passed_over in state["waiting"]:
+            reference = SampleRef(source, position, epoch)
+            self._admit(reference)
             self._passed_over[reference] = passed_over
 
-    def _opening(self) -> list[Waiting]:
-        """The oldest sample that the required ones fit beside, and those."""
+    def _start_pack(self) -> list[WaitingSample]:
+        """Return a pack's first samples: the oldest that leaves room for the required samples, and those samples."""
         while True:
             self._refill()
-            oldest = next(filter(self._is_owed, self._look_ahead), None)
+            oldest = next(filter(self._is_within_epochs, self._look_ahead), None)
             if oldest is None:
                 raise StopIteration
             if not self._required:
                 return [oldest]
-            if self._passed_over[oldest.reference] < _PATIENCE and (pack := self._opening_with_required()):
-                return pack
+            if self._passed_over[oldest.reference] < _MAX_PASSED_OVER:
+                pack = self._start_pack_with_required()
+                if pack:
+                    return pack
             self._look_ahead.remove(oldest)
             self._passed_over.pop(oldest.reference, None)
-            self._turn_away(
+            self._leave_out(
                 oldest.reference,
                 f"has {oldest.tokens} tokens, and found no room beside the samples that every pack must have. "
                 "Raise max_tokens or max_loss_tokens, or require fewer groups",
                 others_may_fit=False,
             )
 
-    def _opening_with_required(self) -> list[Waiting] | None:
+    def _start_pack_with_required(self) -> list[WaitingSample] | None:
         # The last resort, for samples that are too long for one another, is a wider choice from any epoch.
-        for choice, ready_only in ((1, True), (self._budget.look_ahead, False)):
+        for min_candidates, ready_only in ((1, True), (self._limits.look_ahead, False)):
             for sources in self._required:
-                while sum(each.reference.source in sources for each in self._look_ahead) < choice:
+                while sum(sample.reference.source in sources for sample in self._look_ahead) < min_candidates:
                     self._admit(self._mixer.draw_from(sources))
-            candidates = sorted(each for each in self._look_ahead if not ready_only or self._look_ahead.is_ready(each))
-            openers = [each for each in self._look_ahead if self._is_owed(each) and self._look_ahead.is_ready(each)]
-            for at, opener in enumerate(openers):
-                if pack := self._with_required(opener, candidates):
-                    self._passed_over.update(each.reference for each in openers[:at])
+            ready = list(filter(self._look_ahead.is_ready, self._look_ahead))
+            candidates = sorted(ready if ready_only else self._look_ahead)
+            openers = list(filter(self._is_within_epochs, ready))
+            for index, opener in enumerate(openers):
+                if pack := self._add_required(opener, candidates):
+                    self._passed_over.update(sample.reference for sample in openers[:index])
                     return pack
         return None
 
-    def _with_required(self, opener: Waiting, shortest_first: Sequence[Waiting]) -> list[Waiting] | None:
+    def _add_required(
+        self, opener: WaitingSample, shortest_first: Sequence[WaitingSample]
+    ) -> list[WaitingSample] | None:
+        """Return `opener` with a sample from each required set of sources, or None if they do not fit together."""
         pack = [opener]
-        while unmet := [each for each in self._required if not any(one.reference.source in each for one in pack)]:
+        unmet = [sources for sources in self._required if opener.reference.source not in sources]
+        while unmet:
             room, loss_room = self._room(pack)
             # The last to join is the longest that fits, which saves the short ones for openers that need them.
-            candidates = reversed(shortest_first) if len(unmet) == 1 else shortest_first
-            fitting = (each for each in candidates if each.tokens <= room and each.loss_tokens <= loss_room)
-            if (companion := next((each for each in fitting if each.reference.source in unmet[0]), None)) is None:
+            for sample in reversed(shortest_first) if len(unmet) == 1 else shortest_first:
+                if sample.tokens <= room and sample.loss_tokens <= loss_room and sample.reference.source in unmet[0]:
+                    break
+            else:
                 return None
-            pack.append(companion)
+            pack.append(sample)
+            unmet = [sources for sources in unmet if sample.reference.source not in sources]
         return pack
 
-    def _take(self, sample: Waiting) -> None:
+    def _take(self, sample: WaitingSample) -> None:
         self._look_ahead.remove(sample)
         self._passed_over.pop(sample.reference, None)
         self._refused_in_a_row[sample.reference.source] = 0
 
-    def _room(self, pack: Sequence[Waiting]) -> tuple[int, int]:
-        tokens, loss_tokens = sum(each.tokens for each in pack), sum(each.loss_tokens for each in pack)
-        return self._budget.max_tokens - tokens, self._budget.max_loss_tokens - loss_tokens
+    def _room(self, pack: Sequence[WaitingSample]) -> tuple[int, int]:
+        """Return how many more tokens, and tokens with a loss, the pack can take."""
+        tokens = sum(sample.tokens for sample in pack)
+        loss_tokens = sum(sample.loss_tokens for sample in pack)
+        return self._limits.max_tokens - tokens, self._limits.max_loss_tokens - loss_tokens
 
-    def _is_owed(self, sample: Waiting) -> bool:
+    def _is_within_epochs(self, sample: WaitingSample) -> bool:
         """Say whether a sample is within the epochs. A required source goes past them, but only to accompany others."""
-        return sample.reference.epoch < self._mixer.epochs
+        return sample.reference.epoch < self._mixer.epoch_limit
 
     def _refill(self) -> None:
-        while len(self._look_ahead) < self._budget.look_ahead and (reference := self._mixer.draw()):
+        while len(self._look_ahead) < self._limits.look_ahead:
+            reference = self._mixer.draw()
+            if reference is None:
+                return
             self._admit(reference)
 
     def _admit(self, reference: SampleRef) -> None:
         size = self._measure(reference)
-        if reason := self._budget.why_it_cannot_fit(size):
-            self._turn_away(reference, reason, others_may_fit=self._look_ahead.has(reference.source))
+        if reason := self._limits.why_it_cannot_fit(size):
+            self._leave_out(reference, reason, others_may_fit=self._look_ahead.has(reference.source))
         else:
             self._look_ahead.add(reference, size)
 
-    def _turn_away(self, reference: SampleRef, reason: str, *, others_may_fit: bool) -> None:
+    def _leave_out(self, reference: SampleRef, reason: str, *, others_may_fit: bool) -> None:
         self._refuse(reference, reason)
         self._refused_in_a_row[reference.source] += 1
-        if self._refused_in_a_row[reference.source] >= _HOPELESS and not others_may_fit:
+        if self._refused_in_a_row[reference.source] >= _MAX_REFUSED_IN_A_ROW and not others_may_fit:
             raise RequestError(
-                f"Nothing in {self._mixer.streams[reference.source].name} fits a pack: {_HOPELESS} samples in a row "
-                f"were left out. The last {reason}."
+                f"Nothing in {self._mixer.sources[reference.source].name} fits a pack: {_MAX_REFUSED_IN_A_ROW} "
+                f"samples in a row were left out. The last {reason}."
             )
 
 
@@ -331,15 +349,14 @@ def plan_packs(
 ) -> Packer:
     """Plan packs from the token lengths of each source's samples, without end unless `epochs` is given.
 
-    Weights are in samples, and by default each source's size. A sample over the cap is refused here and now.
+    Weights are in samples, and by default each source's size. A sample over `max_tokens` is refused at once.
     """
-    budget = PackLimits.parse({"max_tokens": max_tokens})
-    sizes = [len(each) for each in lengths]
-    if weights is not None and len(weights) != len(lengths):
+    limits = PackLimits.parse({"max_tokens": max_tokens})
+    sizes = [len(source_lengths) for source_lengths in lengths]
+    weights = sizes if weights is None else weights
+    if len(weights) != len(lengths):
         raise RequestError(f"There are {len(weights)} weights for {len(lengths)} sources. Give one for each.")
-    streams = [
-        WeightedSource(f"Source {at}", size, size if weights is None else weights[at]) for at, size in enumerate(sizes)
-    ]
+    sources = [WeightedSource(f"Source {index}", size, weights[index]) for index, size in enumerate(sizes)]
 
     def measure(reference: SampleRef) -> TokenCount:
         return TokenCount(int(lengths[reference.source][reference.position]))
@@ -347,12 +364,12 @@ def plan_packs(
     def refuse(reference: SampleRef, reason: str) -> None:
         raise RequestError(f"Sample {reference.position} of source {reference.source} {reason}.")
 
-    for source, each in enumerate(lengths):
+    for source, source_lengths in enumerate(lengths):
         for extreme in (max, min):
-            reference = SampleRef(source, extreme(range(len(each)), key=each.__getitem__), 0)
-            if reason := budget.why_it_cannot_fit(measure(reference)):
+            reference = SampleRef(source, extreme(range(len(source_lengths)), key=source_lengths.__getitem__), 0)
+            if reason := limits.why_it_cannot_fit(measure(reference)):
                 refuse(reference, reason)
-    return Packer(Mixer(streams, seed, epochs=epochs), budget, measure, refuse)
+    return Packer(Mixer(sources, seed, epochs=epochs), limits, measure, refuse)
 
 
 class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
@@ -364,7 +381,10 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
 
     def __init__(self, packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int) -> None:
         assert min(per_step, pool_steps) > 0
-        self._packs, self._per_step, self._seed, self._pool_steps = iter(packs), per_step, seed, pool_steps
+        self._packs = iter(packs)
+        self._per_step = per_step
+        self._seed = seed
+        self._pool_steps = pool_steps
         self._pools = 0
         self._pending: list[PackPlan] = []
 
@@ -373,7 +393,8 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
             self._pending = [pack for step in self._next_pool() for pack in step]
         if not self._pending:
             raise StopIteration
-        step, self._pending = self._pending[: self._per_step], self._pending[self._per_step :]
+        step = self._pending[: self._per_step]
+        self._pending = self._pending[self._per_step :]
         return tuple(step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -382,23 +403,25 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
         return {"pools": self._pools, "pending": pending}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        def plan(samples: list[list[int]]) -> PackPlan:
-            return PackPlan(tuple(SampleRef(*each[:-1]) for each in samples), tuple(each[-1] for each in samples))
-
-        self._pools, self._pending = state["pools"], list(map(plan, state["pending"]))
+        self._pools = state["pools"]
+        self._pending = []
+        for samples in state["pending"]:
+            references = tuple(SampleRef(*sample[:-1]) for sample in samples)
+            self._pending.append(PackPlan(references, tuple(sample[-1] for sample in samples)))
 
     def _next_pool(self) -> list[tuple[PackPlan, ...]]:
         size = self._per_step
         pool = itertools.islice(itertools.chain(self._pending, self._packs), size * self._pool_steps)
         by_cost = sorted(pool, key=lambda pack: pack.attention_cost, reverse=True)
-        steps = [tuple(by_cost[at : at + size]) for at in range(0, len(by_cost), size)]
-        if (whole := len(by_cost) // size) > 1:
-            order = np.random.default_rng(seed_of(self._seed, str(self._pools), "steps")).permutation(whole)
-            steps[:whole] = [steps[at] for at in order]
+        steps = [tuple(by_cost[index : index + size]) for index in range(0, len(by_cost), size)]
+        full_steps = len(by_cost) // size
+        if full_steps > 1:
+            order = np.random.default_rng(seed_of(self._seed, str(self._pools), "steps")).permutation(full_steps)
+            steps[:full_steps] = [steps[index] for index in order]
         self._pools += 1
         return steps
 
 
 def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> BalancedSteps:
-    """Group packs of like attention cost into steps, costliest first. If the packs end, the last may be short."""
+    """Group packs of similar attention cost into steps. If the packs run out, the last step may be short."""
     return BalancedSteps(packs, per_step, seed, pool_steps if per_step > 1 else 1)

@@ -1,4 +1,6 @@
-"""What a source yields: a sample, which is an ordered plan of segments."""
+"""Defines what a source of a packed dataset yields: a `Sample`, which is an ordered list of text and visual segments.
+Each class checks its arguments, since users construct them.
+"""
 
 import numbers
 import operator
@@ -26,11 +28,11 @@ class Lazy:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Segment:
     droppable: bool = False
-    """It is a condition, which dropout may take away."""
+    """Whether the segment is a condition that dropout may remove."""
     joins_previous: bool = False
-    """It shares one attention split with the segment before it."""
+    """Whether the segment shares an attention split with the segment before it."""
     closing_label: int | None = None
-    """The token that its closing marker learns to predict."""
+    """The token that the segment's closing marker learns to predict."""
 
     def __post_init__(self) -> None:
         _check_count("closing_label", self.closing_label)
@@ -38,7 +40,7 @@ class _Segment:
 
 @dataclass(frozen=True, eq=False)
 class Text(_Segment):
-    """Token ids, between markers."""
+    """A text segment: token ids, by default between a begin and an end marker."""
 
     ids: Sequence[int]
     _: KW_ONLY
@@ -57,13 +59,13 @@ class Text(_Segment):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VaeVideo(_Segment):
-    """A clip, or a still as a clip of one frame."""
+    """A clip for the VAE, as pixels or as a latent. A still is a clip of one frame."""
 
     pixels: Tensor | Lazy | None = None  # [C, T, H, W]
     latent: Tensor | Lazy | None = None  # [C, t, h, w]
     role: Role = "reference"
     frame_delta: int | None = None
-    """How far the sequence position then moves on. Later segments see a target that has one."""
+    """How far the sequence position moves on after this segment. If set, later segments can attend to a target."""
     frame_condition_idx: Sequence[int] = ()
     """The latent frames of a target that stay clean and leave the loss. -1 is the last."""
 
@@ -118,14 +120,14 @@ class TextTemplate:
             raise RequestError("A template's visuals must each be a VaeVideo or a VitVideo.")
         if self.droppable and not self.prompts:
             raise RequestError("Dropout takes away a template's prompts, and this one has none. Mark them in prompts.")
-        reached = 0
+        previous_stop = 0
         for start, stop in sorted(tuple(span) for span in (*self.prompts, *self.answers)):
-            if not reached <= start < stop <= len(self.ids):
+            if not previous_stop <= start < stop <= len(self.ids):
                 raise RequestError(
                     f"The span ({start}, {stop}) is empty, overlaps another, or is not within the template's "
                     f"{len(self.ids)} ids. Give (start, stop) as for a slice."
                 )
-            reached = stop
+            previous_stop = stop
 
 
 Segment = Text | Visual | TextTemplate
@@ -133,7 +135,7 @@ Segment = Text | Visual | TextTemplate
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """An ordered plan of segments, which a pack keeps together."""
+    """An ordered list of segments, which a pack keeps together."""
 
     id: str
     segments: Sequence[Segment]
@@ -171,10 +173,11 @@ def _check_choice(name: str, value: str, choices: Any) -> None:
 
 
 def _check_data(segment: str, **forms: tuple[Any, str]) -> None:
-    given = {name: form for name, form in forms.items() if form[0] is not None}
-    if len(given) != 1:
+    """Check that exactly one of the keyword arguments, each (data, dimension names), has data of the right rank."""
+    present = {name: form for name, form in forms.items() if form[0] is not None}
+    if len(present) != 1:
         raise RequestError(f"A {segment} takes either {' or '.join(forms)}. Give exactly one.")
-    ((name, (data, dims)),) = given.items()
+    ((name, (data, dims)),) = present.items()
     if not isinstance(data, Tensor | Lazy):
         raise RequestError(f"{name} is of type {type(data).__name__}; it must be a torch tensor, or a Lazy one.")
     if len(data.shape) != len(dims.split(",")) or min(data.shape) < 1:

@@ -1,4 +1,4 @@
-"""The YAML file of a packed dataset, and the tags of samples and tokens as Lance's models expect them."""
+"""The settings in a packed dataset's YAML file, and the task and modality tags as the Lance models expect them."""
 
 from collections import Counter
 from enum import IntEnum
@@ -21,7 +21,7 @@ Token = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
 
 
 class Modality(IntEnum):
-    """What a token is."""
+    """The kind of segment that a token belongs to."""
 
     TEMPLATE = -1
     TEXT = 0
@@ -32,7 +32,7 @@ class Modality(IntEnum):
 
 
 class TokenCount(NamedTuple):
-    """How much of a pack's budget a sample takes."""
+    """The number of tokens in a sample."""
 
     tokens: int
     loss_tokens: int = 0  # those that carry a text loss
@@ -42,18 +42,18 @@ class PackLimits(Settings):
     """The limits on a pack, and on each sample in it."""
 
     max_tokens: PositiveInt = 36_864
-    """The cap: no pack has more tokens."""
+    """Maximum number of tokens in a pack."""
     target_tokens: PositiveInt | None = None
-    """A pack that has this many tokens takes no more samples. By default, the cap."""
+    """A pack that has this many tokens takes no more samples. Default: max_tokens."""
     max_sample_tokens: PositiveInt | None = None
-    """The longest sample. By default, the cap."""
+    """Maximum number of tokens in a sample. Default: max_tokens."""
     max_loss_tokens: PositiveInt = 1_000_000
-    """The most tokens with a text loss in a pack, which bounds the memory for logits."""
+    """Maximum number of tokens with a text loss in a pack, which bounds the memory for logits."""
     look_ahead: PositiveInt = 50
-    """How many samples wait for a place."""
+    """Number of waiting samples from which the packer chooses."""
 
     @model_validator(mode="after")
-    def _within_the_cap(self) -> Self:
+    def _check_limits(self) -> Self:
         for name in ("target_tokens", "max_sample_tokens"):
             if (getattr(self, name) or 0) > self.max_tokens:
                 raise ValueError(f"{name} is over max_tokens ({self.max_tokens}). Lower it, or raise max_tokens")
@@ -61,7 +61,8 @@ class PackLimits(Settings):
 
     def why_it_cannot_fit(self, size: TokenCount) -> str | None:
         """Say why no pack can hold a sample of this size, with the remedy."""
-        if size.tokens > (limit := self.max_sample_tokens or self.max_tokens):
+        limit = self.max_sample_tokens or self.max_tokens
+        if size.tokens > limit:
             setting = "max_sample_tokens" if self.max_sample_tokens else "max_tokens"
             return f"has {size.tokens} tokens, over the limit of {limit}. Shorten it, or raise {setting}"
         if size.loss_tokens > self.max_loss_tokens:
@@ -72,7 +73,7 @@ class PackLimits(Settings):
         return None if size.tokens > 0 else "has no tokens. Remove it"
 
 
-def _text_mode(value: Any) -> Any:
+def _text_mode_from_number(value: Any) -> Any:
     return {"0": "remove", "1": "markers", "2": "unconditional"}.get(str(value), value)
 
 
@@ -83,9 +84,9 @@ class GroupDatasetSettings(Settings):
     """One dataset of a group: a parquet dataset, or samples that are given in Python."""
 
     path: Location | None = None
-    """A parquet dataset."""
+    """Path or URL of a parquet dataset."""
     source: str | None = None
-    """Or the name of a sequence of samples that is given in Python."""
+    """Name of a sequence of samples that is passed in Python, instead of a path."""
     task: Task = "t2v"
     """The task tag of a parquet dataset's samples."""
     frame_condition_idx: Annotated[tuple[int, ...], OneOrMore] = ()
@@ -93,11 +94,11 @@ class GroupDatasetSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _path_alone(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str | Path) else given
+    def _accept_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
 
     @model_validator(mode="after")
-    def _path_or_source(self) -> Self:
+    def _check_path_or_source(self) -> Self:
         if (self.path is None) == (self.source is None):
             raise ValueError("each dataset needs either a path or a source")
         if self.source and (self.task != "t2v" or self.frame_condition_idx):
@@ -109,15 +110,15 @@ class GroupSettings(Settings):
     """Datasets that are shuffled together, and their share of the samples."""
 
     datasets: Annotated[tuple[GroupDatasetSettings, ...], OneOrMore]
-    """They are shuffled together, and a pass over the group has each of their samples once."""
+    """The group's datasets. They are shuffled together, and a pass over the group has each of their samples once."""
     weight: PositiveFloat = 1.0
     """The group's share of the samples, relative to the other groups."""
     mandatory: bool = False
-    """Every pack has a sample of this group."""
+    """Whether every pack must have a sample of this group."""
     kind: Kind = "generation"
 
     @model_validator(mode="after")
-    def _each_dataset_once(self) -> Self:
+    def _check_datasets(self) -> Self:
         if not self.datasets:
             raise ValueError("it has no datasets. List at least one")
         for dataset, count in Counter(self.datasets).items():
@@ -147,7 +148,9 @@ class DropoutSettings(Settings):
     text: Probability = 0.1
     vit: Probability = 0.4
     vae: Probability = 0.1
-    text_mode: Annotated[Literal["remove", "markers", "unconditional"], BeforeValidator(_text_mode)] = "remove"
+    text_mode: Annotated[Literal["remove", "markers", "unconditional"], BeforeValidator(_text_mode_from_number)] = (
+        "remove"
+    )
     """What becomes of dropped text. Lance's types 0, 1 and 2 are accepted too."""
 
 
@@ -155,17 +158,17 @@ class GeometrySettings(Settings):
     """How pixels and latents become tokens."""
 
     vae_stride: Grid = (4, 8, 8)
-    """Pixels to a latent."""
+    """Frames, rows and columns of pixels in one latent."""
     latent_patch: Grid = (1, 2, 2)
-    """Latents to a token."""
+    """Frames, rows and columns of latents in one token."""
     vit_patch: Grid = (2, 14, 14)
-    """Pixels to a ViT patch."""
+    """Frames, rows and columns of pixels in one ViT patch."""
     vit_merge: PositiveInt = 2
     """A ViT token is a square with this many patches on a side."""
     max_grid: Grid = (64, 128, 128)
     """The largest VAE segment, in tokens."""
     latent_positions: Literal["direct", "stretched"] = "direct"
-    """A token's own frame, row and column; or those stretched over `max_grid`."""
+    """Whether a token's position is its own frame, row and column, or is stretched over `max_grid`."""
 
 
 class PackingSettings(PackLimits):
@@ -173,14 +176,14 @@ class PackingSettings(PackLimits):
 
     groups: dict[Annotated[str, BeforeValidator(str)], GroupSettings]
     require_both_kinds: bool = False
-    """Every pack has a sample for understanding and one for generation."""
+    """Whether every pack must have a sample for understanding and one for generation."""
     seed: int = 0
     epochs: PositiveInt | None = None
     """Passes over each group. By default, the packs never end."""
     oversized: Literal["error", "skip"] = "error"
-    """What a sample that fits no pack causes. A skipped one is logged, and named in a pack's `skipped`."""
+    """What to do with a sample that fits no pack. A skipped sample is logged, and named in a pack's `skipped`."""
     balance_packs: PositiveInt = 16
-    """With several ranks, so many packs are planned ahead and ordered alike by attention cost."""
+    """With several ranks, this many packs are planned ahead and ordered alike by attention cost."""
     tokenizer: str | None = None
     """A folder or Hub id, for the captions of parquet datasets and for tokens that are given by name."""
     tokens: Annotated[TokenSettings, _MayBeBlank] = Field(default_factory=TokenSettings)
@@ -188,7 +191,7 @@ class PackingSettings(PackLimits):
     geometry: Annotated[GeometrySettings, _MayBeBlank] = Field(default_factory=GeometrySettings)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not self.groups:
             raise ValueError("there are no groups. Name at least one")
         if self.require_both_kinds and len({group.kind for group in self.groups.values()}) < 2:

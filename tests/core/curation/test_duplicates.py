@@ -56,7 +56,9 @@ def test_the_search_finds_planted_copies_among_many_and_nothing_else():
     random = np.random.default_rng(0)
     hashes = list(random.integers(0, 2**64, (2000, 30), np.uint64))
     hashes += [flipped(random, each[5:25], 3) for each in hashes[:200]]
-    assert duplicates.originals(hashes, [len(each) / 10 for each in hashes], 6) == {2000 + at: at for at in range(200)}
+    assert duplicates.find_originals(hashes, [len(each) / 10 for each in hashes], 6) == {
+        2000 + at: at for at in range(200)
+    }
 
 
 @pytest.mark.parametrize("all_pairs_up_to", [10_000, 10])
@@ -68,4 +70,4 @@ def test_so_does_that_of_embeddings_and_a_chain_does_not_collapse(monkeypatch, a
     vectors = np.concatenate([vectors, vectors[:100] + step, vectors[:100] + 2 * step])
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
     hashes = list(random.integers(0, 2**64, (1200, 2), np.uint64))
-    assert duplicates.originals(hashes, [1] * 1200, 6, vectors, 0.92) == {1000 + at: at for at in range(100)}
+    assert duplicates.find_originals(hashes, [1] * 1200, 6, vectors, 0.92) == {1000 + at: at for at in range(100)}
