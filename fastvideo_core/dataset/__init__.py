@@ -1,1 +1,1 @@
-"""A stored dataset: its rows, its manifests, and reading it for training."""
+"""The stored format of a dataset: schemas, parquet files and manifests, and how to read, write and repair them."""

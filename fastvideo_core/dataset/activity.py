@@ -1,17 +1,17 @@
-"""What a run is doing now, and what it has cost."""
+"""Describes a run's current step and its cost in worker-hours, as `fvflow status` reports them."""
 
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from fastvideo_core.process.meter import Meter, format_rate
 from fastvideo_core.summary import Summary, format_hours
 
 
 class Cost(BaseModel, frozen=True):
-    """Hours of workers or ranks, and the hours of GPUs among them."""
+    """Hours used by workers or training ranks, and the GPU-hours among them."""
 
     worker_hours: float = 0
     gpu_hours: float = 0
@@ -24,10 +24,8 @@ class Cost(BaseModel, frozen=True):
         return Cost(worker_hours=self.worker_hours + other.worker_hours, gpu_hours=self.gpu_hours + other.gpu_hours)
 
 
-class Costs(BaseModel):
+class Costs(BaseModel, frozen=True):
     """What the current or last run has spent, what it has saved by reusing earlier work, and what all runs spent."""
-
-    model_config = ConfigDict(frozen=True)
 
     spent: Cost = Cost()
     saved: Cost = Cost()
@@ -36,15 +34,15 @@ class Costs(BaseModel):
     def describe_costs(self, *, is_running: bool) -> Iterator[str]:
         on_gpus = bool(self.spent_in_all.gpu_hours)
         costs = (self.spent, self.saved, self.spent_in_all)
-        spent, saved, in_all = (format_hours(each.gpu_hours if on_gpus else each.worker_hours) for each in costs)
+        spent, saved, total = (format_hours(cost.gpu_hours if on_gpus else cost.worker_hours) for cost in costs)
         if on_gpus or self.spent_in_all.worker_hours:
             unit = "GPU-hours" if on_gpus else "Worker-hours on CPUs"
             run = "this run" if is_running else "the last run"
-            yield f"{unit}: {spent} spent by {run}, {saved} saved by reuse, {in_all} spent in all."
+            yield f"{unit}: {spent} spent by {run}, {saved} saved by reuse, {total} spent in all."
 
 
 class Activity(BaseModel, frozen=True):
-    """The step that a run is at. It is stored with the run's lease, and so is a few seconds old at most."""
+    """A run's current step and progress. It is stored with the run's lease, and so is a few seconds old at most."""
 
     step: str
     done: int = 0
@@ -55,9 +53,9 @@ class Activity(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, meter: Meter, costs: Costs | None = None) -> Self:
-        now = meter.reading()
-        counts = {"done": now.done, "total": now.total, "per_second": now.per_second}
-        return cls(step=meter.label, **counts, seconds_left=now.seconds_left, costs=costs)
+        reading = meter.reading()
+        counts = {"done": reading.done, "total": reading.total, "per_second": reading.per_second}
+        return cls(step=meter.label, **counts, seconds_left=reading.seconds_left, costs=costs)
 
     def __str__(self) -> str:
         parts = [f"{self.step} {self.done:,}/{self.total:,}" if self.total else self.step]
@@ -69,14 +67,14 @@ class Activity(BaseModel, frozen=True):
 
 
 class FolderStatus(Summary):
-    """What `fvflow status` says of any folder: a curation, a dataset or a training run."""
+    """The fields that `fvflow status` reports for every kind of folder: a curation, a dataset or a training run."""
 
     output_dir: str
     state: Literal["running", "complete", "incomplete"]
     activity: Activity | None
 
     def describe_activity(self) -> Iterator[str]:
-        """Say what a run is doing now, and what it or the last one has cost."""
+        """Describe the current step of a running run, and the cost of that run or else of the last one."""
         if self.activity:
             yield f"Now: {self.activity}."
         if isinstance(self, Costs):

@@ -1,4 +1,7 @@
-"""Removing what no version needs any more. A file goes only if a readable record says that it was replaced."""
+"""Deletes the files that a dataset no longer needs, after a commit and for `fvflow gc`.
+
+A file is deleted only if a readable manifest shows that it was replaced, never because its manifest is missing.
+"""
 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
@@ -32,19 +35,18 @@ class CleanupSummary(Summary):
 
 
 def committed_part_keys(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
-    """Return the keys of the staged parts that these shards hold."""
-    if not (staged := set(map(_stem, storage.children(paths.STAGED_PARTS)))):
-        return staged
-    return {key for each in shards for row in each.index.rows for key in row.part_keys.values() if key in staged}
+    """Return the keys of the staged parts whose tensors are now stored in these shards."""
+    staged = set(map(_stem, storage.children(paths.STAGED_PARTS)))
+    rows = (row for shard in shards for row in shard.index.rows)
+    return {key for row in rows for key in row.part_keys.values() if key in staged} if staged else set()
 
 
 def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> None:
-    """After a commit: drop the receipts, the staged parts that rows now hold, and what killed writers left."""
+    """After a commit, delete the receipts, the staged parts that shards now hold, and abandoned partial files."""
     storage = writer.storage
     names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
-    names += [
-        f"{paths.STAGED_PARTS}/{name}" for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys
-    ]
+    committed_parts = [name for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys]
+    names += [f"{paths.STAGED_PARTS}/{name}" for name in committed_parts]
     writer.check_lease()
     concurrently(storage.delete, list(filter(paths.is_ours, names)))
     storage.remove_abandoned_partials(RECORDS_FOLDER)
@@ -53,7 +55,7 @@ def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> N
 def find_leftovers(
     storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
-    """List what `manifest`, about to be committed, gives up although no earlier version lists it."""
+    """List the data files and staged parts that committing `manifest` abandons, though no version lists them."""
     found = {*unrecorded, *paths.staged_files(storage)} - manifest.needs
     if manifest.is_complete:
         found |= {_stem(name) for name in storage.children(paths.STAGED_PARTS)}.difference(part_keys, [""])
@@ -61,9 +63,9 @@ def find_leftovers(
 
 
 def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
-    """Delete superseded files, but for those of pinned versions. `force` also gives up staged work.
+    """Delete superseded files, except those of pinned versions. `force` also deletes staged work.
 
-    Manifests stay: a deleted version number could be created again by a writer that was paused.
+    Manifests are never deleted, because a paused writer could then create the same version number again.
     """
     storage = Storage(location)
     existing_manifest(storage)
@@ -71,21 +73,22 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
         manifest = writer.manifest
         pins = read_pins(storage)
         pinned = {pin: read_version(storage, pin.version) for pin in pins}
-        why_unsafe = _why_unsafe(storage, manifest, pinned)
-        if not why_unsafe:
+        unsafe_reason = _unsafe_reason(storage, manifest, pinned)
+        if not unsafe_reason:
             writer.align()
         folders = (paths.RETIRED, paths.STAGED, paths.METADATA)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
-        unneeded = [name for name in sorted(sizes) if _name_in_manifests(name) not in needed and paths.is_ours(name)]
-        garbage = [] if why_unsafe else _garbage(storage, manifest, unneeded, force=force)
+        unneeded = [name for name in sorted(sizes) if _manifest_name(name) not in needed and paths.is_ours(name)]
+        garbage = [] if unsafe_reason else _select_garbage(storage, manifest, unneeded, force=force)
         writer.check_lease()
         concurrently(storage.delete, garbage)
         storage.remove_abandoned_partials(RECORDS_FOLDER)
 
     kept = sorted(set(unneeded).difference(garbage))
-    warnings = [f"Nothing was removed. {why_unsafe}"] if why_unsafe else _pin_warnings(manifest, pinned)
-    if not why_unsafe and (unknown := [name for name in kept if name.startswith(paths.RETIRED)]):
+    warnings = [f"Nothing was removed. {unsafe_reason}"] if unsafe_reason else _pin_warnings(manifest, pinned)
+    unknown = [name for name in kept if name.startswith(paths.RETIRED)]
+    if unknown and not unsafe_reason:
         warnings.append(
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
@@ -99,8 +102,8 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
     )
 
 
-def _why_unsafe(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
-    """Why a file that looks superseded may be an only copy."""
+def _unsafe_reason(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
+    """Explain why a file that looks superseded may be the only copy of its rows, or return None if none can be."""
     if lost := FolderMismatch.of(storage, manifest).lost_manifest:
         return lost
     sizes = paths.data_sizes(storage)
@@ -109,37 +112,37 @@ def _why_unsafe(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest
             return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
     for pin, version in pinned.items():
         if version is None:
-            return f"The manifest of version {pin.version} is lost, so its files are not known. {_pinned_by(pin)}"
+            return f"The manifest of version {pin.version} is lost, so its files are not known. {_pin_advice(pin)}"
     return None
 
 
-def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
-    """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
-    replaced = find_superseded(storage, manifest, map(_name_in_manifests, unneeded))
+def _select_garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
+    """Choose the files to delete. Staged files and metadata are kept for a rerun until the dataset is complete."""
+    replaced = find_superseded(storage, manifest, map(_manifest_name, unneeded))
 
-    def may_go(name: str) -> bool:
+    def is_garbage(name: str) -> bool:
         if name.startswith(paths.RETIRED):
-            return _name_in_manifests(name) in replaced
-        return force or (manifest.is_complete and (_name_in_manifests(name) in replaced or name.endswith(".partial")))
+            return _manifest_name(name) in replaced
+        return force or (manifest.is_complete and (_manifest_name(name) in replaced or name.endswith(".partial")))
 
-    return list(filter(may_go, unneeded))
+    return list(filter(is_garbage, unneeded))
 
 
 def _pin_warnings(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
     return [
-        f"The files of version {pin.version} were kept. {_pinned_by(pin)}"
+        f"The files of version {pin.version} were kept. {_pin_advice(pin)}"
         for pin, version in pinned.items()
         if version and version.files.keys() - manifest.files.keys()
     ]
 
 
-def _pinned_by(pin: Pin) -> str:
+def _pin_advice(pin: Pin) -> str:
     run = f"The training run in {pin.holder}" if pin.holder else "A training run, whose pin cannot be read,"
     return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run `fvflow gc` again."
 
 
-def _name_in_manifests(name: str) -> str:
-    """The name by which manifests refer to this file."""
+def _manifest_name(name: str) -> str:
+    """Return the name by which manifests refer to the file at this path."""
     return posixpath.basename(name) if name.startswith(paths.METADATA) else _stem(posixpath.basename(name))
 
 

@@ -1,4 +1,7 @@
-"""The order of training: one stream of shuffled epochs, cut into global batches, so that no sample is dropped."""
+"""Decides the order in which training reads samples.
+
+Shuffled epochs form one endless stream that is cut into global batches, so no sample is dropped at an epoch's end.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,23 +18,23 @@ OPEN_FILES = 16
 class Occurrence(NamedTuple):
     """One sample in one epoch."""
 
-    position: int  # among the samples
+    position: int  # the sample's index
     epoch: int
 
 
 class Epochs(Iterator[Occurrence]):
-    """Every sample once, again and again, in an order that follows only the seed and the epoch.
+    """An endless stream of epochs, each shuffled by the seed and the epoch number alone.
 
-    `files` gives each sample's file, and makes the order one that can be streamed: files are shuffled, a few are open
-    at a time, and each is read from front to back.
+    If `files` gives each sample's file number, the order suits streaming: the files are shuffled, `OPEN_FILES` of them
+    are interleaved at a time, and each is read from front to back. `drawn` counts the samples yielded so far.
     """
 
-    def __init__(self, size: int, seed: int, files: Sequence[int] | None = None, drawn: int = 0) -> None:
+    def __init__(self, size: int, seed: int, files: Sequence[int] | None = None) -> None:
         self._size = size
         self._seed = seed
         self._files = files
         self._order: tuple[int, NDArray[np.int64]] | None = None
-        self.drawn = drawn
+        self.drawn = 0
 
     @property
     def epoch(self) -> int:
@@ -39,26 +42,27 @@ class Epochs(Iterator[Occurrence]):
         return self.drawn // self._size
 
     def __next__(self) -> Occurrence:
-        epoch, at = divmod(self.drawn, self._size)
+        epoch, index = divmod(self.drawn, self._size)
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, self._shuffled(np.random.default_rng(seed_of(self._seed, str(epoch), "shuffle")))
+            self._order = epoch, self._shuffle(np.random.default_rng(seed_of(self._seed, str(epoch), "shuffle")))
         self.drawn += 1
-        return Occurrence(int(self._order[1][at]), epoch)
+        return Occurrence(int(self._order[1][index]), epoch)
 
-    def _shuffled(self, random: np.random.Generator) -> NDArray[np.int64]:
+    def _shuffle(self, random: np.random.Generator) -> NDArray[np.int64]:
         if self._files is None:
             return random.permutation(self._size)
         files = np.asarray(self._files)
-        turns = random.random(self._size)
-        turns[np.argsort(files, kind="stable")] = turns[np.lexsort((turns, files))]  # rising within each file
-        return np.lexsort((turns, random.permutation(files.max() + 1)[files] // OPEN_FILES))
+        sort_keys = random.random(self._size)
+        in_file_order = np.argsort(files, kind="stable")
+        sort_keys[in_file_order] = sort_keys[np.lexsort((sort_keys, files))]  # the keys now rise within each file
+        return np.lexsort((sort_keys, random.permutation(files.max() + 1)[files] // OPEN_FILES))
 
 
 class Batches(Iterator[list[Occurrence]]):
-    """Global batches of one bucket each, so that no rank waits for another's larger samples.
+    """Groups samples into global batches of one size bucket each, so that no rank waits for another's larger samples.
 
-    What is left over at the end of an epoch forms mixed batches. Neither depends on how ranks share a batch out, and
-    the size may change when `state` is restored.
+    The samples left over at the end of an epoch form mixed batches. The batches do not depend on the number of ranks,
+    and the batch size may differ when `state` is restored.
     """
 
     def __init__(self, epochs: Epochs, buckets: Sequence[int], size: int) -> None:
@@ -73,7 +77,7 @@ class Batches(Iterator[list[Occurrence]]):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._epochs.drawn = state["drawn"]
-        self._wait([Occurrence(*each) for each in state["waiting"]])
+        self._set_waiting([Occurrence(*occurrence) for occurrence in state["waiting"]])
 
     def __next__(self) -> list[Occurrence]:
         while True:
@@ -83,16 +87,16 @@ class Batches(Iterator[list[Occurrence]]):
                     queue[:] = queue[self._size :]
                     return batch
             if any(queue and queue[0].epoch < self._epochs.epoch for queue in self._waiting.values()):
-                left = self._all_waiting()
-                self._wait(left[self._size :])
-                return left[: self._size] + [next(self._epochs) for _ in range(self._size - len(left))]
+                leftover = self._all_waiting()
+                self._set_waiting(leftover[self._size :])
+                return leftover[: self._size] + [next(self._epochs) for _ in range(self._size - len(leftover))]
             drawn = next(self._epochs)
             self._waiting[self._buckets[drawn.position]].append(drawn)
 
     def _all_waiting(self) -> list[Occurrence]:
-        return [each for bucket in sorted(self._waiting) for each in self._waiting[bucket]]
+        return [occurrence for bucket in sorted(self._waiting) for occurrence in self._waiting[bucket]]
 
-    def _wait(self, occurrences: Sequence[Occurrence]) -> None:
+    def _set_waiting(self, occurrences: Sequence[Occurrence]) -> None:
         self._waiting.clear()
-        for each in occurrences:
-            self._waiting[self._buckets[each.position]].append(each)
+        for occurrence in occurrences:
+            self._waiting[self._buckets[occurrence.position]].append(occurrence)

@@ -1,4 +1,4 @@
-"""Finding damaged data files by size or checksum, and the record of when all were last verified."""
+"""Finds damaged data files by their size or checksum, and records when `fvflow verify` last checked them."""
 
 import json
 from collections.abc import Mapping
@@ -17,25 +17,25 @@ MISSING_FILE = "its file is missing"
 WRONG_CHECKSUM = "its file does not match its checksum"
 
 
-def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
-    """`sizes` are those of `paths.data_sizes`. A file that moves between two listings is in neither."""
+def size_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
+    """Describe the damage if a shard's file is missing or has the wrong size. `sizes` is from `paths.data_sizes`."""
     if shard.file is None or sizes.get(shard.file) == shard.size:
         return None
-    size = next((each for each in map(storage.size, paths.possible_paths(shard.file)) if each is not None), None)
-    if size is None:
-        return MISSING_FILE
-    return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
+    for path in paths.possible_paths(shard.file):  # the listings miss a file that moved while they were made
+        if (size := storage.size(path)) is not None:
+            return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
+    return MISSING_FILE
 
 
 def mark_missing_or_resized(storage: Storage, manifest: Manifest) -> Manifest:
     """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
     sizes = paths.data_sizes(storage)
 
-    def judged(shard: Shard) -> Shard:
-        damage = listed_damage(storage, shard, sizes)
+    def check(shard: Shard) -> Shard:
+        damage = size_damage(storage, shard, sizes)
         return shard.damaged(damage) if damage else shard
 
-    return manifest.model_copy(update={"shards": concurrently(judged, manifest.shards)})
+    return manifest.model_copy(update={"shards": concurrently(check, manifest.shards)})
 
 
 @with_backoff
@@ -51,7 +51,7 @@ def record_verified(storage: Storage, files: list[str]) -> None:
 
 
 class LastVerification(BaseModel):
-    """When `verify` last ran, and how many of the dataset's present files it did not find sound then."""
+    """When `fvflow verify` last ran, and how many of the current shards it did not find intact."""
 
     verified_at: str | None
     unverified_shards: int

@@ -1,6 +1,7 @@
-"""A run's result, with the listings that it rests on. While they hold, the same request need not be worked out again.
+"""Caches a run's result together with digests of the input listings that the run made.
 
-The record is only ever a shortcut: without it, the request takes the long way to the same result.
+While those listings are unchanged, repeating the request returns the cached result at once. The cache is only a
+shortcut: without it, the run does the work and reaches the same result.
 """
 
 import json
@@ -16,12 +17,12 @@ from fastvideo_core.keys import key_of
 log = logging.getLogger(__name__)
 
 
-def save_result(storage: Storage, name: str, request: str, seen: ListingRecord, result: dict[str, Any]) -> None:
-    """`request` is a key of all that decides the result, apart from the files that were seen."""
-    if not seen.is_complete or any(redact_url(location) != location for _, location in seen.answers):
+def save_result(storage: Storage, name: str, request: str, listings: ListingRecord, result: dict[str, Any]) -> None:
+    """Store a result in the file `name`. `request` is a key of everything that decides it, apart from the listings."""
+    if not listings.is_complete or any(redact_url(location) != location for _, location in listings.digests):
         return
-    answers = [[*asked, answer] for asked, answer in seen.answers.items()]
-    record = json.loads(json.dumps({"request": request, "answers": answers, "result": result}))
+    digests = [[*key, digest] for key, digest in listings.digests.items()]
+    record = json.loads(json.dumps({"request": request, "answers": digests, "result": result}))
     try:
         storage.write(name, json.dumps(record | {"checksum": key_of(record)}).encode())
     except storage_errors() as error:
@@ -29,12 +30,12 @@ def save_result(storage: Storage, name: str, request: str, seen: ListingRecord, 
 
 
 def load_result(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
-    """Return the result of the same request, if every listing is as it was."""
+    """Return the stored result if it is for the same request and every listing is unchanged."""
     try:
         record = dict(json.loads(storage.read(name)))
         if record.pop("checksum", None) != key_of(record) or record["request"] != request:
             return None
-        answers = {(question, location): answer for question, location, answer in record["answers"]}
-        return dict(record["result"]) if listings_unchanged(ListingRecord(storage.root, answers)) else None
+        digests = {(kind, location): digest for kind, location, digest in record["answers"]}
+        return dict(record["result"]) if listings_unchanged(ListingRecord(storage.root, digests)) else None
     except storage_errors(ValueError, TypeError):
-        return None  # the long way explains what is wrong
+        return None  # the full run reports whatever is wrong

@@ -1,4 +1,7 @@
-"""One writer at a time. The lease makes a second writer's refusal polite; safety rests on the manifest's create."""
+"""Leases let one run at a time write to a folder, and pins stop `fvflow gc` from deleting a version in use.
+
+A lease only gives a second writer an early, clear refusal. Safety rests on the exclusive creation of manifests.
+"""
 
 import json
 import logging
@@ -27,7 +30,8 @@ from fastvideo_core.process.identity import ProcessIdentity, this_process
 log = logging.getLogger(__name__)
 
 DEFAULT_SECONDS = 60.0
-_LONGEST_BEAT_SECONDS = 3
+_MAX_HEARTBEAT_SECONDS = 3
+_PIN_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.json")
 
 
 class LeaseHolder(ProcessIdentity):
@@ -45,8 +49,9 @@ class LeaseHolder(ProcessIdentity):
 
 
 def current_holder(storage: Storage) -> tuple[int, LeaseHolder]:
-    """The newest lease's number and holder."""
-    if not (number := paths.latest_number(storage, paths.LEASES)):
+    """Return the number and the holder of the newest lease."""
+    number = paths.latest_number(storage, paths.LEASES)
+    if not number:
         return 0, LeaseHolder(released=True)
     try:
         return number, LeaseHolder.model_validate_json(storage.read(paths.numbered_path(paths.LEASES, number)))
@@ -63,16 +68,16 @@ def refuse_if_held(storage: Storage, holder: LeaseHolder) -> None:
 
 
 class Lease:
-    """One writer's claim on a folder, which it renews while it lives."""
+    """One writer's claim on a folder. A background thread renews the claim until the `with` block ends."""
 
     def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False) -> None:
         self._storage = storage
         self._seconds = seconds
         self._collecting = collecting
         self._stop = threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._renew_until_stopped, daemon=True)
         self.token = secrets.token_hex(8)
-        self.activity: Callable[[], Activity | None] = lambda: None  # asked at each renewal, in another thread
+        self.activity: Callable[[], Activity | None] = lambda: None  # called at each renewal, in the background thread
 
     def __enter__(self) -> Self:
         self._storage.check_conditional_writes(f"{paths.LEASES}/trial-{self.token}")
@@ -81,7 +86,7 @@ class Lease:
             refuse_if_held(self._storage, previous)
             self._number = previous_number + 1
             self.name = paths.numbered_path(paths.LEASES, self._number)
-            if self._storage.create(self.name, self._record()) and self.is_held():
+            if self._storage.create(self.name, self._serialize()) and self.is_held():
                 break
         self.taken_over = not previous.released
         self._storage.delete(paths.numbered_path(paths.LEASES, previous_number))
@@ -96,7 +101,7 @@ class Lease:
     def is_held(self) -> bool:
         return paths.latest_number(self._storage, paths.LEASES) == self._number
 
-    def _record(self, *, released: bool = False) -> bytes:
+    def _serialize(self, *, released: bool = False) -> bytes:
         holder = LeaseHolder(
             token=self.token,
             **this_process(),
@@ -107,27 +112,28 @@ class Lease:
         )
         return holder.model_dump_json().encode()
 
-    def _beat(self) -> None:
-        while not self._stop.wait(min(self._seconds / 5, _LONGEST_BEAT_SECONDS)):
+    def _renew_until_stopped(self) -> None:
+        while not self._stop.wait(min(self._seconds / 5, _MAX_HEARTBEAT_SECONDS)):
             self._renew(released=False)
 
     def _renew(self, *, released: bool) -> None:
         try:
-            self._storage.write(self.name, self._record(released=released))
+            self._storage.write(self.name, self._serialize(released=released))
         except storage_errors() as error:
             log.warning("Could not update the lease on %s (%s).", self._storage.root, describe_error(error))
 
 
-_PIN_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.json")
-
-
 @dataclass(frozen=True)
 class Pin:
-    """A training run's claim on one version of a dataset."""
+    """A training run's claim on one version of a dataset.
+
+    A pin never expires, since a preempted run may resume days later. The version is part of its file's name, so even an
+    unreadable pin protects that version.
+    """
 
     version: int
     holder: str | None  # None if the record cannot be read
-    record: str  # its location
+    record: str  # the location of the pin's file
 
 
 def pin(dataset_location: str, version: int, holder: str) -> None:
@@ -146,18 +152,23 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
         log.warning(
             "Could not pin version %d of %s (%s). If the dataset is updated, do not run `fvflow gc` on it until this "
             "run has finished.",
-            *(version, storage.root, describe_error(error)),
+            version,
+            storage.root,
+            describe_error(error),
         )
         return
-    # `gc` takes the lease and then lists the pins. So it has either seen this one, or is seen here.
-    while (writer := current_holder(storage)[1]).is_active and writer.collecting:
+    # `gc` takes the lease and then lists the pins. So either it sees this pin, or we see its lease and wait.
+    while True:
+        _, writer = current_holder(storage)
+        if not (writer.is_active and writer.collecting):
+            break
         time.sleep(0.2)
     readable_version(storage, version)
-    _release(storage, holder, keep=name)
+    _delete_pins(storage, holder, keep=name)
 
 
 def unpin(dataset_location: str, holder: str) -> None:
-    _release(Storage(paths.root_of(dataset_location)), holder)
+    _delete_pins(Storage(paths.root_of(dataset_location)), holder)
 
 
 def read_pins(storage: Storage) -> list[Pin]:
@@ -171,7 +182,7 @@ def read_pins(storage: Storage) -> list[Pin]:
     return pins
 
 
-def _release(storage: Storage, holder: str, keep: str = "") -> None:
+def _delete_pins(storage: Storage, holder: str, keep: str = "") -> None:
     try:
         for name in storage.children(paths.PINS):
             if name.endswith(f"-{key_of(holder)}.json") and name != keep:

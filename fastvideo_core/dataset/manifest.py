@@ -1,11 +1,14 @@
-"""The manifest: one version of a dataset. Creating the next one is the only commit."""
+"""Defines the manifest, the JSON file that describes one version of a dataset, and reads manifests.
+
+Manifests are numbered and never change. A writer commits by creating the manifest with the next number.
+"""
 
 import json
 import shlex
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Costs
@@ -14,11 +17,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Shard(_Stored):
+class Shard(BaseModel, frozen=True):
     """A manifest's record of one shard: its state, its file and its index."""
 
     name: str
@@ -26,7 +25,7 @@ class Shard(_Stored):
     file: str | None = None
     size: int = 0
     sha256: str = ""
-    content: str = ""  # a key of its rows alone, where the file also tells of the run that wrote it
+    content: str = ""  # a key of the rows alone; `sha256` also covers the footer, which differs from run to run
     rows: int = 0
     failed: int = 0  # samples that belong here and have no row
     error: str = ""
@@ -41,14 +40,14 @@ class Shard(_Stored):
 
 
 class ShardCheck(NamedTuple):
-    """What verifying found of one shard: the ids of its rows, or why it is damaged."""
+    """The result of verifying one shard: the ids of its rows, or a description of its damage."""
 
     ids: list[str]
     damage: str | None = None
 
 
-class StoredRequest(_Stored):
-    """What a run was asked for, and what it made of that."""
+class StoredRequest(BaseModel, frozen=True):
+    """A run's settings, and its recipe: the resolved values that determine the stored tensors."""
 
     settings: dict[str, Any]
     recipe: dict[str, Any]
@@ -56,8 +55,8 @@ class StoredRequest(_Stored):
     training_defaults: dict[str, Any] = {}  # what that file says of training
 
 
-class Counts(_Stored):
-    """In samples: inputs = rows + rejected + failed. Validation rows are apart."""
+class Counts(BaseModel, frozen=True):
+    """Sample counts, where inputs = rows + rejected + failed. Validation rows are counted separately."""
 
     inputs: int = 0
     rows: int = 0
@@ -69,29 +68,29 @@ class Counts(_Stored):
     buckets: dict[str, int] = {}  # rows, by width x height x frames
 
 
-class LatentStatistics(_Stored):
-    """Of the normalised latents, by channel."""
+class LatentStatistics(BaseModel, frozen=True):
+    """The mean and variance of each channel of the normalised latents."""
 
     mean: list[float]
     variance: list[float]
 
 
-class Timing(_Stored):
-    """Of the last run that used a model."""
+class Timing(BaseModel, frozen=True):
+    """Where the time went in the last run that used a model."""
 
     stages: dict[str, float] = {}  # seconds on the driver's clock
     models: dict[str, float] = {}  # seconds in each model, with loading it, summed over the workers
-    encoded: dict[str, int] = {}  # the samples that went through each
+    encoded: dict[str, int] = {}  # the samples that went through each model
 
 
 class Usage(Costs, frozen=True):
-    """The costs of the last run that used workers. The totals of all runs give the price of a sample."""
+    """The costs of the last run that used workers, and totals over all runs that give the cost per sample."""
 
-    model_seconds: dict[str, float] = Field({})
-    encoded: dict[str, int] = Field({})
+    model_seconds: dict[str, float] = {}
+    encoded: dict[str, int] = {}
 
 
-class Manifest(_Stored):
+class Manifest(BaseModel, frozen=True):
     """One version of a dataset."""
 
     format_version: int = FORMAT_VERSION
@@ -109,13 +108,13 @@ class Manifest(_Stored):
     verdicts: str | None = None  # the metadata file that lists rejected and failed samples
     facts: str | None = None  # the first metadata file with what is known about the input files
     later_facts: list[str] = []
-    partial: bool = False  # a stopped run committed it, and some samples were not reached
+    partial: bool = False  # committed by a run that was stopped before it reached every sample
     leftovers: list[str] = []  # data files and staged parts that a commit gave up, and that no version lists
-    stands_in_from: int | None = None  # it repeats that version, because the later ones were damaged
+    stands_in_from: int | None = None  # the version that this one repeats, because later manifests were damaged
 
     @property
     def origin(self) -> int:
-        """The version whose contents it has."""
+        """The version whose contents this manifest has, which differs only after manifests were damaged."""
         return self.version if self.stands_in_from is None else self.stands_in_from
 
     @property
@@ -124,16 +123,13 @@ class Manifest(_Stored):
 
     @property
     def metadata_files(self) -> set[str]:
-        """The metadata files of its shards and its input."""
-        return {
-            name
-            for name in (self.verdicts, *self.input_metadata_files, *(shard.index for shard in self.shards))
-            if name
-        }
+        """The names of the verdicts file, the input's metadata files and the shards' indexes."""
+        indexes = [shard.index for shard in self.shards]
+        return set(filter(None, [self.verdicts, *self.input_metadata_files, *indexes]))
 
     @property
     def needs(self) -> set[str]:
-        """The data files and the metadata files that it refers to."""
+        """The names of all data files and metadata files that this version refers to."""
         names = (name for shard in (*self.shards, *self.spares) for name in (shard.file, shard.index))
         return {name for name in names if name} | self.metadata_files
 
@@ -143,7 +139,7 @@ class Manifest(_Stored):
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """That of its rows. It is empty until a run has committed some."""
+        """The recipe of the committed rows. It is empty until a run has committed some."""
         return self.request.recipe if self.request else {}
 
     @property
@@ -152,8 +148,8 @@ class Manifest(_Stored):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has every row of its request. A later run that has not committed yet changes none of them."""
-        lacks_rows = self.partial or self.counts.failed or any(each.state != "done" for each in self.shards)
+        """Whether every row of the committed request is present, even if a later run is still unfinished."""
+        lacks_rows = self.partial or self.counts.failed or any(shard.state != "done" for shard in self.shards)
         return self.request is not None and not lacks_rows
 
     @property
@@ -162,7 +158,7 @@ class Manifest(_Stored):
 
 
 def read_version(storage: Storage, version: int) -> Manifest | None:
-    """None if its file is missing or damaged."""
+    """Read one version's manifest. Return None if its file is missing or damaged."""
     try:
         stored = json.loads(storage.read(paths.numbered_path(paths.MANIFESTS, version)))
         check_format_version(stored, storage.root)
@@ -175,36 +171,37 @@ def read_version(storage: Storage, version: int) -> Manifest | None:
 
 
 def read_manifest(storage: Storage) -> Manifest:
-    """The newest version."""
-    if not (version := paths.latest_number(storage, paths.MANIFESTS)):
+    """Read the newest manifest. A folder without manifests gives an empty one, with version 0."""
+    version = paths.latest_number(storage, paths.MANIFESTS)
+    if not version:
         return Manifest()
     if (manifest := read_version(storage, version)) is None:
         name = f"{storage.root}/{paths.numbered_path(paths.MANIFESTS, version)}"
-        raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(storage)}")
+        raise RequestError(f"{name} is damaged. Restore it, or {_rebuild_advice(storage)}")
     return manifest
 
 
 def surviving_manifest(storage: Storage) -> Manifest:
-    """The newest version. If that is damaged, the last that is not, under the newest's number and as unfinished."""
+    """Read the newest intact manifest. If later ones are damaged, give it the last number and mark it unfinished."""
     versions = paths.file_numbers(storage, paths.MANIFESTS)
     manifest = next(filter(None, (read_version(storage, version) for version in versions)), Manifest())
     if manifest.version == max(versions, default=0):
         return manifest
-    return manifest.model_copy(
-        update={"version": versions[0], "unfinished": manifest.last_request, "stands_in_from": manifest.origin}
-    )
+    update = {"version": versions[0], "unfinished": manifest.last_request, "stands_in_from": manifest.origin}
+    return manifest.model_copy(update=update)
 
 
 def existing_manifest(storage: Storage) -> Manifest:
+    """Read the newest manifest, and refuse a folder that has none."""
     manifest = read_manifest(storage)
     if not manifest.version and paths.holds_data(storage):
-        raise RequestError(f"The manifests of {storage.root} are gone. Restore them, or {_rebuild(storage)}")
+        raise RequestError(f"The manifests of {storage.root} are gone. Restore them, or {_rebuild_advice(storage)}")
     if not manifest.version:
         raise RequestError(f"{storage.root} is not an fvflow dataset. Give the --output-dir of `fvflow preprocess`.")
     return manifest
 
 
-def _rebuild(storage: Storage) -> str:
+def _rebuild_advice(storage: Storage) -> str:
     return (
         "rebuild the records from the data files, which keeps every intact row. Repeat the dataset's preprocess "
         f"command, or run: fvflow rerun {shlex.quote(storage.root)}"
@@ -212,14 +209,14 @@ def _rebuild(storage: Storage) -> str:
 
 
 def readable_version(storage: Storage, version: int) -> Manifest:
-    """That version's manifest, if all of its files are still there."""
+    """Read one version's manifest, and refuse the version if any of its data files is gone."""
     if (manifest := read_version(storage, version)) is None:
         raise RequestError(
             f"Version {version} of {storage.root} does not exist, or its manifest is damaged. `fvflow status` shows "
             "the newest version."
         )
     sizes = paths.data_sizes(storage)
-    # A file that moves between two listings is in neither.
+    # The listings miss a file that moved while they were made.
     unlisted = (file for file in manifest.files if file not in sizes)
     if gone := [file for file in unlisted if not any(map(storage.size, paths.possible_paths(file)))]:
         raise RequestError(
@@ -231,13 +228,15 @@ def readable_version(storage: Storage, version: int) -> Manifest:
 
 
 def find_superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> set[str]:
-    """Those of these data files, metadata files and staged parts that `manifest` is known to have replaced.
+    """Return those of the named data files, metadata files and staged parts that `manifest` has provably replaced.
 
-    It takes a readable record: a version that it descends from needed the file, or a commit gave the file up.
+    The proof is a readable manifest: an earlier version needed the file, or a commit listed it as a leftover.
     """
     unneeded = set(names) - manifest.needs
     unexplained = unneeded - set(manifest.leftovers)
-    for version in paths.file_numbers(storage, paths.MANIFESTS) if unexplained else ():
-        if unexplained and version < manifest.origin and (earlier := read_version(storage, version)):
+    versions = paths.file_numbers(storage, paths.MANIFESTS) if unexplained else []
+    for version in versions:
+        earlier = read_version(storage, version) if unexplained and version < manifest.origin else None
+        if earlier:
             unexplained -= earlier.needs.union(earlier.leftovers)
     return unneeded - unexplained

@@ -1,6 +1,7 @@
-"""The JSON Lines files that a manifest refers to: shard indexes, verdicts and metadata of the input.
+"""Reads and writes the JSON Lines files that a manifest refers to: shard indexes, verdicts and input metadata.
 
-Each is named by its content, and lies in `_fvflow/notes`.
+They lie in `_fvflow/notes`, and each name holds the file's checksum. The keys in an index also identify rows across
+datasets; see `RowIdentity`.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from fastvideo_core.process.prefetch import prefetch_map
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 _MAX_ENTRIES_PER_FILE = 50_000
+_KEY_DIGITS = 12
 
 
 class DamagedMetadataError(WorkError):
@@ -28,36 +30,37 @@ class DamagedMetadataError(WorkError):
 
 
 def write_metadata_file(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
-    """Return its name. It is not written if it is the file `unless`, and that is sound."""
+    """Write a metadata file and return its name. Skip the write if that name is `unless` and the file is intact."""
     data = "".join(_encode(line) + "\n" for line in lines).encode()
-    if (name := _name(kind, data)) == unless:
+    name = _file_name(kind, data)
+    if name == unless:
         with suppress(DamagedMetadataError):
-            _checked(storage, name)
+            _read_verified(storage, name)
             return name
     storage.write(f"{paths.METADATA}/{name}", data)
     return name
 
 
 def read_metadata_file(storage: Storage, name: str) -> list[Any]:
-    return _parsed(_checked(storage, name))
+    return _parse_lines(_read_verified(storage, name))
 
 
-def _checked(storage: Storage, name: str) -> bytes:
+def _read_verified(storage: Storage, name: str) -> bytes:
     try:
         data = storage.read(f"{paths.METADATA}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise DamagedMetadataError(f"{paths.METADATA}/{name} is missing") from None
-    if _name(name.partition("-")[0], data) != name:
+    if _file_name(name.partition("-")[0], data) != name:
         raise DamagedMetadataError(f"{paths.METADATA}/{name} does not match its checksum")
     return data
 
 
-def _parsed(data: bytes) -> list[Any]:
+def _parse_lines(data: bytes) -> list[Any]:
     lines: list[Any] = json.loads(b"[" + data.rstrip().replace(b"\n", b",") + b"]")
     return lines
 
 
-def _name(kind: str, data: bytes) -> str:
+def _file_name(kind: str, data: bytes) -> str:
     return f"{kind}-{hashlib.sha256(data).hexdigest()[:24]}.jsonl"
 
 
@@ -66,7 +69,7 @@ def video_key(file_name: str) -> str:
 
 
 class IndexRow(NamedTuple):
-    """The keys and checksums of one stored row. It is stored by position."""
+    """The keys and checksums of one stored row. It is stored as a JSON list, so the order of the fields is fixed."""
 
     id: str
     row_key: str  # of the whole row
@@ -77,7 +80,7 @@ class IndexRow(NamedTuple):
 
 @dataclass(frozen=True)
 class _RowsAsText(Sequence[IndexRow]):
-    """Rows as their file has them, in a quarter of the memory that they take as objects. Each pass parses them."""
+    """Index rows kept as JSON Lines, which takes a quarter of the memory of objects. Each iteration parses them."""
 
     text: bytes
 
@@ -85,7 +88,7 @@ class _RowsAsText(Sequence[IndexRow]):
         return self.text.count(b"\n")
 
     def __iter__(self) -> Iterator[IndexRow]:
-        return (IndexRow(*row) for row in _parsed(self.text))
+        return (IndexRow(*row) for row in _parse_lines(self.text))
 
     def __getitem__(self, position: Any) -> Any:
         return list(self)[position]
@@ -93,7 +96,7 @@ class _RowsAsText(Sequence[IndexRow]):
 
 @dataclass(frozen=True)
 class Index:
-    """What a shard's file holds, row by row."""
+    """Describes a shard's data file row by row, so that planning need not open the file."""
 
     rows: Sequence[IndexRow] = field(default_factory=list)
     pending: list[str] = field(default_factory=list)  # the ids of its failed samples
@@ -103,8 +106,8 @@ class Index:
     latent_squares: list[float] = field(default_factory=list)
     shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
     shape_of_row: list[int] = field(default_factory=list)
-    video_of_row: list[str] = field(default_factory=list)  # each one's `video_key`; not in format 1
-    digest_of_row: list[str] = field(default_factory=list)  # the start of its clip's digest; not in 0.1.0 or 0.2.0
+    video_of_row: list[str] = field(default_factory=list)  # each row's `video_key`; not in format 1
+    digest_of_row: list[str] = field(default_factory=list)  # start of each clip's digest; not in 0.1.0 or 0.2.0
 
     @property
     def lines(self) -> list[Any]:
@@ -115,7 +118,7 @@ class Index:
         return key_of(list(self.rows))
 
     def as_text(self) -> "Index":
-        """Return it in the form to keep many in."""
+        """Return a copy that keeps its rows as text, to save memory when many indexes are held."""
         return replace(self, rows=_RowsAsText("".join(_encode(row) + "\n" for row in self.rows).encode()))
 
     def write(self, storage: Storage) -> str:
@@ -128,12 +131,12 @@ class Index:
 
     @classmethod
     def read(cls, storage: Storage, name: str) -> "Index":
-        header, _, rows = _checked(storage, name).partition(b"\n")
+        header, _, rows = _read_verified(storage, name).partition(b"\n")
         return cls(_RowsAsText(rows), **json.loads(header))
 
 
 class StoredRow(NamedTuple):
-    """As read from a data file."""
+    """A row as read back from a data file, with checksums in place of its tensors."""
 
     values: dict[str, Any]  # the columns that are not part of a tensor
     checksums: dict[str, int | None]  # CRC-32 of each tensor that is present
@@ -151,47 +154,44 @@ class IndexedShard:
 
 
 def read_input_metadata(storage: Storage, manifest: Manifest) -> tuple[InputMetadata, bool]:
-    """Read the input's metadata from the sound files, and say whether any is damaged. That can be computed again."""
+    """Read the input's metadata, and say whether any of its files is damaged. Lost entries can be computed again."""
 
     def read(name: str) -> list[tuple[str, object]]:
         with suppress(DamagedMetadataError):
             return read_metadata_file(storage, name)
         return []
 
+    names = manifest.input_metadata_files
     metadata = InputMetadata()
-    lacks_some = False
-    for name, lines in zip(
-        manifest.input_metadata_files, prefetch_map(read, manifest.input_metadata_files, 2), strict=True
-    ):
+    has_damage = False
+    for name, lines in zip(names, prefetch_map(read, names, 2), strict=True):
         metadata.add_file(name, lines)
-        lacks_some |= not lines
-    return metadata, lacks_some
+        has_damage |= not lines
+    return metadata, has_damage
 
 
 def write_input_metadata(
     storage: Storage, metadata: InputMetadata, previous: Sequence[str], *, keep_unused: bool
 ) -> list[str]:
-    """Write the new entries, and return the next version's files, of which a later one outranks an earlier.
+    """Write the new entries, and return the next version's metadata files. Later files override earlier ones.
 
-    New entries take in the last files while those are not much larger, so an entry is written a few times in all. Once
-    most entries are of inputs that are gone, the others are written anew.
+    The newest files are merged with the new entries unless they are much larger, so each entry is rewritten only a few
+    times. Once most stored entries are unused, the used ones are compacted into new files.
     """
     counts = metadata.counts()
     kept = [name for name in previous if name in counts]
-    stored, used = (sum(counts[name][at] for name in kept) for at in (0, 1))
+    stored = sum(counts[name][0] for name in kept)
+    used = sum(counts[name][1] for name in kept)
     if 2 * used < stored and not keep_unused:
         kept = []
     new = sum(count if keep_unused else used for name, (count, used) in counts.items() if name not in kept)
     while kept and counts[kept[-1]][0] <= min(2 * new, _MAX_ENTRIES_PER_FILE - new):
         new += counts[kept.pop()][0]
-    written = []
-    for lines in metadata.not_in_files(kept, _MAX_ENTRIES_PER_FILE, only_used=not keep_unused) if new else ():
-        written.append(write_metadata_file(storage, "facts", lines))
-        metadata.add_file(written[-1], lines)
-    return kept + written
-
-
-_KEY_DIGITS = 12
+    if new:
+        for lines in metadata.not_in_files(tuple(kept), _MAX_ENTRIES_PER_FILE, only_used=not keep_unused):
+            kept.append(write_metadata_file(storage, "facts", lines))
+            metadata.add_file(kept[-1], lines)
+    return kept
 
 
 class RowIdentity(NamedTuple):
@@ -203,12 +203,12 @@ class RowIdentity(NamedTuple):
     name: str  # the key of its file's name, or empty for a prompt
 
     def matches_footage(self, footage: Set[str]) -> bool:
-        """Whether it shows any of that footage. Footage that was stored without a digest is also known by its name."""
+        """Say whether this row shows any of that footage. Footage stored without a digest matches by file name."""
         return self.name in footage or not footage.isdisjoint(self.footage)
 
 
 def indexed_identity(row: IndexRow, name: str, digest: str) -> RowIdentity:
-    """Identify a row of ours. `digest` is that of its source file, or empty if the dataset did not record it."""
+    """Identify a row from its index entry. `digest` is its source file's, or empty if the dataset has none."""
     content = key_of(row.part_keys)[:_KEY_DIGITS]
     latents = row.part_keys.get("latent", "")[:_KEY_DIGITS]
     footage = tuple(key for key in (digest or name, row.input_key, latents) if key)
@@ -216,7 +216,7 @@ def indexed_identity(row: IndexRow, name: str, digest: str) -> RowIdentity:
 
 
 def unindexed_identity(id: str, name: str, file_key: object, position: int) -> RowIdentity:
-    """Identify a row by its place in one version of a parquet file, since its tensors are too large to read."""
+    """Identify a row without an index by its position in a parquet file, since its tensors are too large to read."""
     content = key_of(file_key, position)[:_KEY_DIGITS]
     return RowIdentity(id, content, (content, name) if name else (content,), name)
 

@@ -1,4 +1,7 @@
-"""One parquet file of rows. A tensor is stored as its bytes in C order, its shape and its dtype's name."""
+"""Writes rows to one parquet file and reads them back, including files that FastVideo wrote.
+
+A tensor is stored in three columns: its bytes in C order, its shape, and the name of its dtype.
+"""
 
 import bisect
 import itertools
@@ -21,24 +24,26 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, RECIPE_KEY, check_format_version
 from fastvideo_core.process.scratch import ScratchFolder
 
-_ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_TRIPLE = (pa.binary(), pa.list_(pa.int64()), pa.string())
-_MOST_BYTES = 2**31 - 2**20  # Arrow's binary type, and a parquet page
-_ALIGNMENT = 16  # what malloc gives
-
-_MASK_CHANNELS = 4
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_TENSOR_TYPES = (pa.binary(), pa.list_(pa.int64()), pa.string())
+_MAX_TENSOR_BYTES = 2**31 - 2**20  # the limit of Arrow's binary type and of a parquet page
+_ALIGNMENT = 16  # bytes, as malloc aligns them
+_MASK_CHANNELS = 4  # FastVideo stores a mask before the channels of an image condition
 
 
 def write_parquet(
     path: Path, schema: Schema, rows: Iterable[Row], recipe: Mapping[str, Any], footer: Mapping[str, str] | None = None
 ) -> None:
-    """One row to a row group and no compression, which makes a random read one copy. Pages carry checksums."""
+    """Write uncompressed row groups of one row each, so that a random read is one copy. Pages carry checksums."""
     metadata = {**recipe, "format_version": FORMAT_VERSION, "schema": schema.name}
     arrow = arrow_schema(schema).with_metadata({RECIPE_KEY: json.dumps(metadata)})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with path.open("wb") as stream, pq.ParquetWriter(stream, arrow, **options) as writer:
         for row in rows:
-            writer.write_table(pa.Table.from_pydict(to_arrow(schema, row), arrow))
+            cells = {column.name: row[column.name] for column in schema.values}
+            for column in schema.tensors:
+                cells.update(zip(column.stored_as, _encode_tensor(column.name, row[column.name]), strict=True))
+            writer.write_table(pa.Table.from_pylist([cells], arrow))
         if footer:
             writer.add_key_value_metadata(dict(footer))
 
@@ -68,10 +73,10 @@ class ParquetRows:
             self.recipe: dict[str, Any] = json.loads((arrow.metadata or {}).get(RECIPE_KEY.encode(), "{}"))
             check_format_version(self.recipe, name)
             self.columns = frozenset(arrow.names)
-            named = self.recipe.get("schema")
-            schema = schema or (schema_named(named) if named else infer_schema(self.columns))
+            schema_name = self.recipe.get("schema")
+            schema = schema or (schema_named(schema_name) if schema_name else infer_schema(self.columns))
             self.schema = schema.extended(self.recipe.get("extra_columns", ()), self.recipe.get("kept_columns"))
-            if missing := list(self.schema.missing_from(self.columns)):
+            if missing := self.schema.missing_from(self.columns):
                 raise RequestError(
                     f"{name} lacks the column {', '.join(missing)}, which {self.schema.name} rows need. "
                     "Preprocess with the matching --preprocess-task."
@@ -82,29 +87,33 @@ class ParquetRows:
                 raise RequestError(f"{name} is not a whole parquet file ({error}). Write it again.") from None
             raise
         footer = self._file.metadata
-        self._starts = [0, *itertools.accumulate(footer.row_group(at).num_rows for at in range(footer.num_row_groups))]
-        self._group: tuple[int, pa.Table] | None = None
+        group_sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+        self._starts = list(itertools.accumulate(group_sizes, initial=0))
+        self._cached_group: tuple[int, pa.Table] | None = None
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, position: int) -> Row:
         group, index = self._locate(position)
-        table = self._group[1] if self._group and self._group[0] == group else self._file.read_row_group(group)
-        self._group = (group, table) if len(table) > 1 else None
+        if self._cached_group and self._cached_group[0] == group:
+            table = self._cached_group[1]
+        else:
+            table = self._file.read_row_group(group)
+        self._cached_group = (group, table) if len(table) > 1 else None
         try:
-            row = from_arrow(self.schema, table, index)
+            row = _decode_row(self.schema, table, index)
         except RequestError as error:
             raise RequestError(f"{self._name}, row {position}: {error}") from None
-        return row if self.recipe else from_fastvideo_row(row, table, index)
+        return row if self.recipe else _convert_fastvideo_row(row, table, index)
 
     def tensors(self, position: int, names: Iterable[str]) -> dict[str, Tensor | None]:
-        """Some of a row's tensors, without reading the others."""
+        """Read the named tensors of one row, without reading its other columns."""
         group, index = self._locate(position)
         wanted = list(names)
         stored = [name for name in self.columns if name.rpartition("_")[0] in wanted]
         table = self._file.read_row_group(group, stored)
-        return {name: tensor_at(table, index, name) for name in wanted}
+        return {name: _decode_tensor(table, index, name) for name in wanted}
 
     def column(self, name: str) -> list[Any]:
         values: list[Any] = self._file.read([name])[name].to_pylist()
@@ -114,6 +123,7 @@ class ParquetRows:
         self._stream.close()
 
     def _locate(self, position: int) -> tuple[int, int]:
+        """Return a row's row group and its index within that group."""
         if not 0 <= position < len(self):
             raise IndexError(f"{self._name} has {len(self)} rows, and no row {position}")
         group = bisect.bisect_right(self._starts, position) - 1
@@ -124,31 +134,24 @@ def arrow_schema(schema: Schema) -> pa.Schema:
     fields: list[tuple[str, Any]] = []
     for column in schema.columns:
         if isinstance(column, TensorColumn):
-            fields += zip(column.stored_as, _TRIPLE, strict=True)
+            fields += zip(column.stored_as, _TENSOR_TYPES, strict=True)
         else:
-            fields.append((column.name, pa.list_(_ARROW[column.kind]) if column.is_list else _ARROW[column.kind]))
+            value_type = _ARROW_TYPES[column.kind]
+            fields.append((column.name, pa.list_(value_type) if column.is_list else value_type))
     return pa.schema(fields)
-
-
-def to_arrow(schema: Schema, row: Row) -> dict[str, list[Any]]:
-    """The columns of a table of one row."""
-    cells = {column.name: row[column.name] for column in schema.values}
-    for column in schema.tensors:
-        cells.update(zip(column.stored_as, _encode_tensor(column.name, row[column.name]), strict=True))
-    return {name: [cell] for name, cell in cells.items()}
 
 
 def _encode_tensor(name: str, tensor: Tensor | None) -> tuple[Any, list[int], str]:
     if tensor is None:
         return b"", [], "float32"
-    if tensor.nbytes > _MOST_BYTES:
+    if tensor.nbytes > _MAX_TENSOR_BYTES:
         raise RequestError(f"{name} takes {tensor.nbytes:,} bytes, and parquet holds less than 2 GiB in one value.")
     data = tensor.contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
     return data, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")
 
 
-def tensor_at(table: pa.Table, index: int, name: str) -> Tensor | None:
-    """The tensor `name` of one row; None if it is absent, or if the table has no such columns."""
+def _decode_tensor(table: pa.Table, index: int, name: str) -> Tensor | None:
+    """Decode the tensor `name` of one row. Return None if it is absent, or if the table has no such columns."""
     if f"{name}_bytes" not in table.schema.names:
         return None
     data = table[f"{name}_bytes"][index].as_buffer() or pa.py_buffer(b"")
@@ -157,31 +160,31 @@ def tensor_at(table: pa.Table, index: int, name: str) -> Tensor | None:
     if not len(data) and len(shape or []) < 2:
         return None
     count = math.prod(shape)
-    labelled = getattr(torch, (label or "").rpartition(".")[2], None)
+    labelled_dtype = getattr(torch, (label or "").rpartition(".")[2], None)
     # FastVideo's reader ignores the label, so its writers have got away with wrong ones on float32 data.
-    for dtype in (labelled, torch.float32):
+    for dtype in (labelled_dtype, torch.float32):
         if isinstance(dtype, torch.dtype) and count * dtype.itemsize == len(data):
             if not count:
                 return torch.empty(shape, dtype=dtype)
             # Rows of a larger table are copied, or each would keep all of it in memory.
-            is_own = len(table) == 1 and data.is_mutable and not data.address % _ALIGNMENT
-            return torch.frombuffer(data if is_own else bytearray(data), dtype=dtype).view(shape)
+            can_share = len(table) == 1 and data.is_mutable and not data.address % _ALIGNMENT
+            return torch.frombuffer(data if can_share else bytearray(data), dtype=dtype).view(shape)
     raise RequestError(f"{name} has {len(data):,} bytes, which do not make a {label} tensor of shape {shape}.")
 
 
-def from_arrow(schema: Schema, table: pa.Table, index: int) -> Row:
+def _decode_row(schema: Schema, table: pa.Table, index: int) -> Row:
     stored = set(table.schema.names)
-    row: Row = {column.name: tensor_at(table, index, column.name) for column in schema.tensors}
+    row: Row = {column.name: _decode_tensor(table, index, column.name) for column in schema.tensors}
     for column in schema.values:
         value = table[column.name][index].as_py() if column.name in stored else None
         row[column.name] = column.default if value is None else value
     return row
 
 
-def from_fastvideo_row(row: Row, table: pa.Table, index: int) -> Row:
-    """Bring a row that any version of FastVideo wrote into the form that ours have."""
+def _convert_fastvideo_row(row: Row, table: pa.Table, index: int) -> Row:
+    """Convert a row that any version of FastVideo wrote to this project's conventions."""
     if (text := row.get("text_embedding")) is not None and "text_token_tags" not in row:
-        row["text_embedding"] = _unpadded(text, tensor_at(table, index, "text_attention_mask"))
+        row["text_embedding"] = _strip_padding(text, _decode_tensor(table, index, "text_attention_mask"))
     latent = row.get("vae_latent")
     for name in ("first_frame_latent", "image_condition_latents"):
         condition = row.get(name)
@@ -197,14 +200,14 @@ def from_fastvideo_row(row: Row, table: pa.Table, index: int) -> Row:
     return row
 
 
-def _unpadded(text: Tensor, mask: Tensor | None) -> Tensor:
+def _strip_padding(text: Tensor, mask: Tensor | None) -> Tensor:
     text = text.flatten(0, -2)
     used = (text if mask is None else mask.reshape(-1, 1)).any(dim=1).nonzero()
     return text[: int(used[-1]) + 1] if len(used) else text
 
 
 def _signed_image(image: Tensor) -> Tensor:
-    """[1, 3, H, W] in [-1, 1], from levels of 0 to 255 in either channel order."""
+    """Convert an image with channels first or last, and levels from 0 to 255, to [1, 3, H, W] in [-1, 1]."""
     image = image.reshape(-1, *image.shape[-3:])
     if image.shape[1] != 3:
         image = image.permute(0, 3, 1, 2)

@@ -1,9 +1,13 @@
-"""Where things are within a dataset's folder."""
+"""Defines the layout of a dataset's folder, and finds files in it.
+
+A shard's data file is first staged, becomes live in a parquet folder when a manifest commits it, and is retired when a
+later version replaces it. A `file` argument is such a file's name, without folder or suffix.
+"""
 
 import posixpath
 import re
 import secrets
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 import tenacity
@@ -26,7 +30,7 @@ VERIFIED = f"{RECORDS_FOLDER}/verified.json"
 STAGED = f"{RECORDS_FOLDER}/staged"
 STAGED_SHARDS = f"{STAGED}/shards"
 STAGED_PARTS = f"{STAGED}/parts"
-RECEIPTS = f"{STAGED}/receipts"
+RECEIPTS = f"{STAGED}/receipts"  # records of the shards that are finished but not yet committed
 
 VALIDATION_SHARD = "validation"
 FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
@@ -43,11 +47,11 @@ _WORKING_FILE = re.compile(
 retry_if_moved = tenacity.retry(
     retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
 )
-"""In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice."""
+"""Retries a read whose file a writer has moved, which breaks open handles in a store. A file moves at most twice."""
 
 
 def root_of(location: str) -> str:
-    """The dataset's folder, given that or one of its parquet folders."""
+    """Return the dataset's folder, given either that folder or one of its two parquet folders."""
     location = absolute(location)
     return parent(location) if name_of(location) in (TRAINING, VALIDATION) else location
 
@@ -57,7 +61,7 @@ def shard_name(number: int) -> str:
 
 
 def new_file(shard: str) -> str:
-    """A data file's name is never used twice, so its bytes never change."""
+    """Make up a name for a shard's data file. Names are never reused, so the bytes under a name never change."""
     return f"{shard}-{secrets.token_hex(6)}"
 
 
@@ -66,13 +70,13 @@ def shard_of(file: str) -> str:
 
 
 def file_of(name: str) -> str | None:
-    """The data file that a name in a live folder stands for, or None if it is not one of ours."""
+    """Return the data file that a name in a live folder stands for, or None if fvflow did not write it."""
     match = _DATA_FILE.fullmatch(name)
     return match[1] if match else None
 
 
 def is_ours(name: str) -> bool:
-    """Say whether a retired or staged file, or a note, has a name that fvflow gives. No other is ever deleted."""
+    """Say whether a retired, staged or metadata file has a name that fvflow gives. No other file is ever deleted."""
     base = posixpath.basename(name)
     return bool(_WORKING_FILE.fullmatch(base)) or is_partial_name(base)
 
@@ -89,20 +93,17 @@ def retired_path(file: str) -> str:
     return f"{RETIRED}/{file}.data"
 
 
-def possible_paths(file: str) -> Iterator[str]:
-    """A file moves from staged to live to retired. Looking in that order finds it even while it moves."""
-    yield from (live_path(file), staged_path(file), live_path(file), retired_path(file))
+def possible_paths(file: str) -> tuple[str, ...]:
+    """List where to look for a data file: the likeliest path first, and then in the order in which the file moves."""
+    return live_path(file), staged_path(file), live_path(file), retired_path(file)
 
 
 def open_data(storage: Storage, file: str) -> BinaryIO:
     for name in possible_paths(file):
-        try:
+        with suppress(FileNotFoundError):
             return storage.open(name)
-        except FileNotFoundError:
-            continue
-    raise FileNotFoundError(
-        f"{storage.root}/{live_path(file)} is gone; it was deleted, or `fvflow gc` removed its version"
-    )
+    location = f"{storage.root}/{live_path(file)}"
+    raise FileNotFoundError(f"{location} is gone; it was deleted, or `fvflow gc` removed its version")
 
 
 def staged_files(storage: Storage) -> list[str]:
@@ -111,12 +112,12 @@ def staged_files(storage: Storage) -> list[str]:
 
 
 def holds_data(storage: Storage) -> bool:
-    """Whether there are live data files of ours, whatever has become of their records."""
+    """Say whether the folder has live data files that fvflow wrote, even if their manifests are lost."""
     return any(file_of(name) for folder in (TRAINING, VALIDATION) for name in storage.children(folder))
 
 
 def data_sizes(storage: Storage) -> dict[str, int]:
-    """The size of each data file, wherever it is."""
+    """Return the size of each data file, whether it is staged, live or retired."""
     folders = (STAGED_SHARDS, TRAINING, VALIDATION, RETIRED)
     return {name.rpartition(".")[0]: size for folder in folders for name, size in storage.sizes(folder).items()}
 
@@ -126,7 +127,7 @@ def numbered_path(folder: str, number: int) -> str:
 
 
 def file_numbers(storage: Storage, folder: str) -> list[int]:
-    """Of a folder of numbered files, from the highest down."""
+    """List the numbers of the manifests or leases in a folder, highest first."""
     return sorted((int(name[:-5]) for name in storage.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
 
 

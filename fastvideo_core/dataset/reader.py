@@ -1,4 +1,8 @@
-"""Reading a dataset's rows: ours through its manifest, FastVideo's from its files."""
+"""Opens a dataset as a sequence of rows.
+
+A dataset that fvflow wrote is read through its manifest. Any other, such as FastVideo's, is read from its parquet
+files.
+"""
 
 import bisect
 import itertools
@@ -35,8 +39,8 @@ from fastvideo_core.keys import key_of
 
 Result = TypeVar("Result")
 
-_OPEN_FILES = 64
-_END_BYTES = 1 << 16
+_MAX_OPEN_FILES = 64
+_SAMPLED_BYTES = 1 << 16
 
 
 def open_dataset(path: str | Path, schema: str | None = None, *, version: int | None = None) -> "Dataset":
@@ -46,28 +50,29 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     now. With `schema`, files that lack one of its columns are refused by name.
     """
     location = absolute(str(path))
-    declared = schema_named(schema) if schema else None
+    expected_schema = schema_named(schema) if schema else None
     root = parent(location) if location.endswith(".parquet") else paths.root_of(location)
     storage = Storage(root)
     is_file = location.endswith(".parquet") and not os.path.isdir(location) and storage.size(name_of(location))
     if is_file and version is None:
-        return Dataset(root, [name_of(location)], declared)
+        return Dataset(root, [name_of(location)], expected_schema)
     manifest = read_manifest(storage) if version is None else readable_version(storage, version)
     if manifest.version:
         validation = name_of(location) == paths.VALIDATION
         if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
-            return Dataset(root, files, declared, manifest)
+            return Dataset(root, files, expected_schema, manifest)
         raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
-    names = sorted(
-        name for name in Storage(location).sizes("") if name.endswith(".parquet") and "/._" not in f"/{name}"
-    )
+    names = [name for name in sorted(Storage(location).sizes("")) if name.endswith(".parquet")]
+    names = [name for name in names if "/._" not in f"/{name}"]  # macOS leaves such companions of each file
     names = [name for name in names if name.startswith(f"{paths.TRAINING}/")] or names
     if not names:
         raise RequestError(f"There are no parquet files at {location}. Give the --output-dir of `fvflow preprocess`.")
-    return Dataset(location, names, declared)
+    return Dataset(location, names, expected_schema)
 
 
 class _OpenFiles(LRUCache[str, ParquetRows]):
+    """The most recently used open files. A file is closed when it is evicted."""
+
     def popitem(self) -> tuple[str, ParquetRows]:
         file, rows = super().popitem()
         rows.close()
@@ -84,12 +89,12 @@ class Dataset(Sequence[Row]):
         self.manifest = manifest
         self.root = root
         self._files = files
-        self._declared = schema
-        self._open = _OpenFiles(_OPEN_FILES)
-        self._opened_by = os.getpid()
+        self._expected_schema = schema
+        self._open_files = _OpenFiles(_MAX_OPEN_FILES)
+        self._owner_pid = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
         self.recipe: dict[str, Any] = self._read(files[0], lambda rows: rows.recipe)
-        self._declared = self.schema
+        self._expected_schema = self.schema
         self._ids: list[str] | None = None
         self._identities: list[RowIdentity] | None = None
         if manifest:
@@ -97,8 +102,8 @@ class Dataset(Sequence[Row]):
             lengths = [shards[file].rows for file in files]
         else:
             ids = self._columns_by_file("id")
-            lengths = [len(each) for each in ids]
-            self._ids = _made_unique(itertools.chain.from_iterable(ids))
+            lengths = [len(file_ids) for file_ids in ids]
+            self._ids = _number_duplicates(itertools.chain.from_iterable(ids))
         self._starts = [0, *itertools.accumulate(lengths)]
 
     def __len__(self) -> int:
@@ -107,14 +112,14 @@ class Dataset(Sequence[Row]):
     def __getitem__(self, position: Any) -> Any:
         positions = range(len(self))[position]
         if isinstance(positions, range):
-            return [self[each] for each in positions]
-        at = bisect.bisect_right(self._starts, positions) - 1
+            return [self[index] for index in positions]
+        file_index = bisect.bisect_right(self._starts, positions) - 1
 
         def read(rows: ParquetRows) -> Row:
             normalized = rows.recipe.get("latents_normalized", False)
-            return rows[positions - self._starts[at]] | {"latents_normalized": normalized}
+            return rows[positions - self._starts[file_index]] | {"latents_normalized": normalized}
 
-        row: Row = self._read(self._files[at], read)
+        row: Row = self._read(self._files[file_index], read)
         return row | {"id": self._ids[positions]} if self._ids else row
 
     def column(self, name: str) -> list[Any]:
@@ -123,8 +128,8 @@ class Dataset(Sequence[Row]):
 
     def cell(self, position: int, name: str) -> Any:
         """Read one parquet column of one row, without reading any tensor."""
-        at = bisect.bisect_right(self._starts, position) - 1
-        return self._read(self._files[at], lambda rows: rows.column(name))[position - self._starts[at]]
+        file_index = bisect.bisect_right(self._starts, position) - 1
+        return self._read(self._files[file_index], lambda rows: rows.column(name))[position - self._starts[file_index]]
 
     def ids(self) -> list[str]:
         """Return the rows' ids as they are read: repeated ones are numbered."""
@@ -133,15 +138,17 @@ class Dataset(Sequence[Row]):
         return self._ids or self.column("id")
 
     def indexed_shapes(self) -> list[tuple[int, ...]] | None:
-        """Return the [C, t, h, w] of each row's latents, if the dataset's records tell them without its files."""
-        manifest = self.manifest
-        indexes = self._indexes
-        if indexes and all(index.shapes for index in indexes):
-            distinct = ([tuple(shape) for shape in index.shapes] for index in indexes)
-            return [its[at] for index, its in zip(indexes, distinct, strict=True) for at in index.shape_of_row]
-        if manifest and manifest.is_complete and len(manifest.counts.buckets) <= 1:
-            first = (self[0].get(name) for name in ("vae_latent", "trajectory_latents"))
-            return next(([tuple(each.shape[-4:])] * len(self) for each in first if each is not None), None)
+        """Return the [C, t, h, w] of each row's latents, or None if finding them out means reading every file."""
+        if self._indexes and all(index.shapes for index in self._indexes):
+            shapes: list[tuple[int, ...]] = []
+            for index in self._indexes:
+                distinct = [tuple(shape) for shape in index.shapes]
+                shapes += [distinct[number] for number in index.shape_of_row]
+            return shapes
+        if self.manifest and self.manifest.is_complete and len(self.manifest.counts.buckets) <= 1:
+            for name in ("vae_latent", "trajectory_latents"):
+                if (latent := self[0].get(name)) is not None:
+                    return [tuple(latent.shape[-4:])] * len(self)
         return None
 
     def identities(self, cache: Cache) -> list[RowIdentity]:
@@ -154,24 +161,22 @@ class Dataset(Sequence[Row]):
                 self._identities = list(map(indexed_identity, rows, names, digests))
             else:
                 files = zip(self._file_keys, self.file_lengths, strict=True)
-                places = [(file, position) for file, length in files for position in range(length)]
-                self._identities = [
-                    unindexed_identity(id, name, *place)
-                    for id, name, place in zip(self.ids(), names, places, strict=True)
-                ]
+                keys = [key for key, length in files for _ in range(length)]
+                positions = [position for length in self.file_lengths for position in range(length)]
+                self._identities = list(map(unindexed_identity, self.ids(), names, keys, positions))
         return self._identities
 
     def forget_identities(self) -> None:
-        """Free their memory, which for a million rows is hundreds of megabytes."""
+        """Free the cached identities, which take hundreds of megabytes for a million rows."""
         self._identities = None
 
     def _name_keys(self, cache: Cache) -> list[str]:
-        """Key each row's file name. Keys from the files are cached, since in a store each takes a request."""
+        """Return the key of each row's file name. Keys read from data files are cached, since each takes a request."""
         if self.schema.name.endswith("text_only"):
             return [""] * len(self)
-        noted = [key for index in self._indexes or () for key in index.video_of_row]
-        if len(noted) == len(self):
-            return noted
+        indexed_keys = [key for index in self._indexes or () for key in index.video_of_row]
+        if len(indexed_keys) == len(self):
+            return indexed_keys
         try:
             cache_key = f"videos:{self.content_key()}"
             return cache.get_or_compute(cache_key, lambda: [video_key(name) for name in self.column("file_name")])
@@ -180,7 +185,7 @@ class Dataset(Sequence[Row]):
 
     @cached_property
     def _indexes(self) -> list[Index] | None:
-        """One for each file, or None if the dataset is not ours or has lost one."""
+        """The index of each file, or None if the dataset has no manifest or has lost an index."""
         if self.manifest:
             shards = self.manifest.files
             storage = Storage(self.root)
@@ -193,78 +198,77 @@ class Dataset(Sequence[Row]):
         return [end - start for start, end in itertools.pairwise(self._starts)]
 
     def content_key(self) -> str:
-        """Return a key that changes with the rows, and not with their place.
-
-        Without a manifest, it reads each file's ends.
-        """
+        """Return a key that changes with the rows, but not with the dataset's location."""
         return key_of(self._file_keys)
 
     @cached_property
     def _file_keys(self) -> Sequence[object]:
+        """A key of each file's content. Without a manifest, it is the size and a checksum of both ends."""
         if self.manifest:
             shards = self.manifest.files
             return [shards[file].content or shards[file].sha256 for file in self._files]
         storage = Storage(self.root)
 
         @with_backoff
-        def ends(file: str) -> tuple[int, int]:
+        def read_key(file: str) -> tuple[int, int]:
             size = storage.size(file) or 0
             with storage.open(file) as stream:
-                head = stream.read(_END_BYTES)
-                stream.seek(max(0, size - _END_BYTES))
+                head = stream.read(_SAMPLED_BYTES)
+                stream.seek(max(0, size - _SAMPLED_BYTES))
                 return size, zlib.crc32(head + stream.read())
 
-        return concurrently(ends, self._files)
+        return concurrently(read_key, self._files)
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()
+        while self._open_files:
+            self._open_files.popitem()
 
     def __del__(self) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_indexes"}
-        return state | {"_open": _OpenFiles(_OPEN_FILES), "_identities": None}
+        return state | {"_open_files": _OpenFiles(_MAX_OPEN_FILES), "_identities": None}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
         @paths.retry_if_moved
         @with_backoff
         def read(file: str) -> list[Any]:
-            with closing(self._opened(file)) as rows:
+            with closing(self._open_file(file)) as rows:
                 if name not in rows.columns:
                     raise RequestError(f"{self.root}/{file} has no column '{name}'.")
                 return rows.column(name)
 
         return concurrently(read, self._files)
 
-    def _opened(self, file: str) -> ParquetRows:
+    def _open_file(self, file: str) -> ParquetRows:
         storage = Storage(self.root)
         stream = paths.open_data(storage, file) if self.manifest else storage.open(file)
-        return ParquetRows(stream, f"{self.root}/{paths.live_path(file) if self.manifest else file}", self._declared)
+        name = paths.live_path(file) if self.manifest else file
+        return ParquetRows(stream, f"{self.root}/{name}", self._expected_schema)
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
-        if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
-            self._open = _OpenFiles(_OPEN_FILES)
-            self._opened_by = os.getpid()
+        if self._owner_pid != os.getpid():  # a forked worker must not share its parent's file positions
+            self._open_files = _OpenFiles(_MAX_OPEN_FILES)
+            self._owner_pid = os.getpid()
         try:  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
         except storage_errors():
             return paths.retry_if_moved(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
-        rows = self._open.pop(file, None) or self._opened(file)
+        rows = self._open_files.pop(file, None) or self._open_file(file)
         try:
             result = read(rows)
         except BaseException:
             rows.close()
             raise
-        self._open[file] = rows
+        self._open_files[file] = rows
         return result
 
 
-def _made_unique(ids: Iterator[str]) -> list[str]:
-    """Number the ids that repeat. FastVideo names rows after file stems, which do."""
+def _number_duplicates(ids: Iterator[str]) -> list[str]:
+    """Append #2, #3, ... to repeated ids. FastVideo names rows after file stems, which need not be unique."""
     seen = Counter[str]()
     unique = []
     for id in ids:

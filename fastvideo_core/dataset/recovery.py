@@ -1,4 +1,7 @@
-"""Making up for lost manifests and indexes from the data files."""
+"""Rebuilds lost manifests and indexes from a dataset's data files.
+
+Every data file carries its recipe, settings and index in its parquet footer. Nothing here imports torch.
+"""
 
 import json
 import zlib
@@ -22,37 +25,33 @@ from fastvideo_core.format_version import RECIPE_KEY, check_format_version
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 
-_KEY = "fvflow_shard"
+_FOOTER_KEY = "fvflow_shard"
 
 
 @dataclass(frozen=True)
 class Footer:
-    """A file of release 0.1.0 has only its recipe."""
+    """What a data file records about itself. A file written by release 0.1.0 has only its recipe."""
 
     recipe: dict[str, Any]
-    version: int = 0  # at which its run began: the highest marks the latest settings
+    version: int = 0  # of the dataset when the file's run began, so the highest marks the latest settings
     settings: dict[str, Any] = field(default_factory=dict)
     input_metadata: dict[str, Any] = field(default_factory=dict)
     index: Index | None = None
 
     def metadata(self) -> dict[str, str]:
-        """All but the recipe, which every parquet file of ours has. Parquet gives its footer no checksum."""
+        """Serialise every field but the recipe, which is stored separately. Add a checksum, as footers have none."""
         assert self.index is not None
-        record = {
-            "version": self.version,
-            "settings": self.settings,
-            "facts": self.input_metadata,
-            "index": self.index.lines,
-        }
-        return {_KEY: json.dumps(record | {"checksum": key_of(record)}, separators=(",", ":"))}
+        index = self.index.lines
+        record = {"version": self.version, "settings": self.settings, "facts": self.input_metadata, "index": index}
+        return {_FOOTER_KEY: json.dumps(record | {"checksum": key_of(record)}, separators=(",", ":"))}
 
 
 @with_backoff
 def read_footer(storage: Storage, file: str) -> Footer | None:
-    """None if the file is gone, or too damaged to open."""
-    with _parquet(storage, file) as parquet:
+    """Read a data file's footer. Return None if the file is gone, or too damaged to open."""
+    with _open_parquet(storage, file) as parquet:
         metadata = (parquet and parquet.metadata.metadata) or {}
-    recipe, record = (_parsed(metadata.get(key.encode())) for key in (RECIPE_KEY, _KEY))
+    recipe, record = (_parse_object(metadata.get(key.encode())) for key in (RECIPE_KEY, _FOOTER_KEY))
     check_format_version(recipe, f"{storage.root}/{paths.live_path(file)}")
     if record.pop("checksum", None) == key_of(record):
         return Footer(recipe, record["version"], record["settings"], record["facts"], Index.of(record["index"]))
@@ -61,40 +60,44 @@ def read_footer(storage: Storage, file: str) -> Footer | None:
 
 @with_backoff
 def read_rows(storage: Storage, file: str) -> list[StoredRow]:
-    """Reads the whole file. A value whose page fails its checksum is None."""
-    with _parquet(storage, file) as parquet:
-        return [_row(parquet, group) for group in range(parquet.num_row_groups if parquet else 0)]
+    """Read every row of a data file. A value whose page fails its checksum is None."""
+    with _open_parquet(storage, file) as parquet:
+        return [_read_row(parquet, group) for group in range(parquet.num_row_groups if parquet else 0)]
 
 
-def _row(parquet: Any, group: int) -> StoredRow:
+def _read_row(parquet: Any, group: int) -> StoredRow:
     names = parquet.schema_arrow.names
-    cells = _cells(parquet, group, names)
+    cells = _read_cells(parquet, group, names)
     if not cells:  # one damaged tensor must not cost the others
         for name in names:
-            cells |= _cells(parquet, group, [name])
-    tensors = [
-        name.removesuffix("_bytes") for name in names if name.endswith("_bytes") and f"{name[:-6]}_dtype" in names
-    ]
-    data = {name: cells.get(f"{name}_bytes") for name in tensors}
+            cells |= _read_cells(parquet, group, [name])
+    prefixes = [name.removesuffix("_bytes") for name in names if name.endswith("_bytes")]
+    tensors = {name: cells.get(f"{name}_bytes") for name in prefixes if f"{name}_dtype" in names}
     return StoredRow(
-        {name: cells.get(name) for name in names if name.rpartition("_")[0] not in tensors},
-        {name: each and zlib.crc32(each) for name, each in data.items() if each != b""},
-        len(cells) == len(names),
+        values={name: cells.get(name) for name in names if name.rpartition("_")[0] not in tensors},
+        checksums={name: data and zlib.crc32(data) for name, data in tensors.items() if data != b""},
+        is_intact=len(cells) == len(names),
     )
 
 
-def _cells(parquet: Any, group: int, names: list[str]) -> dict[str, Any]:
-    try:
-        cells: dict[str, Any] = parquet.read_row_group(group, names).to_pylist()[0]
-    except Exception as error:
-        if not is_damage(error):
-            raise
-        return {}
-    return cells
+def _read_cells(parquet: Any, group: int, names: list[str]) -> dict[str, Any]:
+    with _ignore_damage():
+        return dict(parquet.read_row_group(group, names).to_pylist()[0])
+    return {}
 
 
 @contextmanager
-def _parquet(storage: Storage, file: str) -> Iterator[Any]:
+def _ignore_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_damage(error):
+            raise
+
+
+@contextmanager
+def _open_parquet(storage: Storage, file: str) -> Iterator[Any]:
+    """Yield the open parquet file, or None if it is missing or damaged."""
     import pyarrow.parquet as pq  # only on demand, to start quickly
 
     try:
@@ -103,23 +106,20 @@ def _parquet(storage: Storage, file: str) -> Iterator[Any]:
         yield None
         return
     with stream:
-        try:
+        parquet = None
+        with _ignore_damage():
             parquet = pq.ParquetFile(stream, page_checksum_verification=True)
-        except Exception as error:
-            if not is_damage(error):
-                raise
-            parquet = None
         yield parquet
 
 
 def is_damage(error: Exception) -> bool:
-    """pyarrow reports some damage as a plain OSError without a number; any other is the storage's, and may pass."""
+    """Tell damaged data from a storage failure. pyarrow reports some damage as a plain OSError with no errno."""
     if isinstance(error, OSError):
         return type(error) is OSError and error.errno is None
     return isinstance(error, ValueError | IndexError | NotImplementedError)
 
 
-def _parsed(text: bytes | None) -> dict[str, Any]:
+def _parse_object(text: bytes | None) -> dict[str, Any]:
     try:
         parsed = json.loads(text or "{}")
     except ValueError:
@@ -127,71 +127,72 @@ def _parsed(text: bytes | None) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
+@dataclass
 class Recovery:
     """Rebuilds shards' records from their data files."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    storage: Storage
 
     def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
-        """The file's shard, from all of its bytes. `recorded` is what a manifest or a receipt still says of it."""
+        """Rebuild a shard's record from its whole file. `recorded` is what a manifest or receipt says of it."""
         shard = recorded or Shard(name=paths.shard_of(file), file=file)
-        if (footer := read_footer(self._storage, file)) is None:
+        if (footer := read_footer(self.storage, file)) is None:
             return IndexedShard(shard.damaged("its file cannot be opened"), Index(), has_index_file=False)
-        size, sha256 = size_and_sha256(self._storage, file)
+        size, sha256 = size_and_sha256(self.storage, file)
         if recorded and footer.index and sha256 == recorded.sha256:
             return IndexedShard(recorded, footer.index, has_index_file=False)
-        rows = read_rows(self._storage, file)
+        rows = read_rows(self.storage, file)
         index = footer.index or self._surviving_index(rows)
         if not recorded:
             content = footer.index.content if footer.index else ""
             shard = shard.model_copy(update={"size": size, "sha256": sha256, "content": content, "rows": len(rows)})
         if index is None:
-            return IndexedShard(shard.damaged("its index is lost"), Index(), False, (footer.recipe, rows))
-        if sha256 != shard.sha256 or not all(row.is_intact for row in rows) or not _describes(index, rows):
+            shard = shard.damaged("its index is lost")
+            return IndexedShard(shard, Index(), has_index_file=False, unindexed=(footer.recipe, rows))
+        if sha256 != shard.sha256 or not all(row.is_intact for row in rows) or not _index_matches(index, rows):
             shard = shard.damaged("its file does not match its checksums")
         return IndexedShard(shard, index, has_index_file=False)
 
     def _surviving_index(self, rows: Sequence[StoredRow]) -> Index | None:
         candidates = self._stored_indexes.get(rows[0].values.get("id", ""), []) if rows else []
-        return next((index for index in candidates if _describes(index, rows)), None)
+        return next((index for index in candidates if _index_matches(index, rows)), None)
 
     @cached_property
     def _stored_indexes(self) -> dict[str, list[Index]]:
         """Every index that can be read, by the id of its first row."""
         indexes = defaultdict(list)
-        for name in self._storage.children(paths.METADATA):
+        for name in self.storage.children(paths.METADATA):
             with suppress(DamagedMetadataError):
-                if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
+                if name.startswith("index-") and (index := Index.read(self.storage, name)).rows:
                     indexes[index.rows[0].id].append(index)
         return indexes
 
 
-def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
-    """A value that cannot be read does not speak against it."""
-    return len(index.rows) == len(rows) and all(
-        row.values.get("id") in (None, listed.id)
-        and set(listed.part_checksums.values()).issuperset(
-            checksum for name, checksum in row.checksums.items() if checksum and name != "trajectory_timesteps"
-        )
-        for listed, row in zip(index.rows, rows, strict=True)
-    )
+def _index_matches(index: Index, rows: Sequence[StoredRow]) -> bool:
+    """Say whether an index has the ids and checksums of these rows. Unreadable values are ignored."""
+    if len(index.rows) != len(rows):
+        return False
+    for indexed, row in zip(index.rows, rows, strict=True):
+        checksums = {crc for name, crc in row.checksums.items() if crc and name != "trajectory_timesteps"}
+        if row.values.get("id") not in (None, indexed.id) or not checksums.issubset(indexed.part_checksums.values()):
+            return False
+    return True
 
 
 def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[StoredRequest | None, int]:
-    """Of the last run that a manifest or else a data file tells of; and the highest version that either knows."""
-    files = [*unrecorded, *(() if manifest.last_request else paths.staged_files(storage))]
+    """Return the latest run's request and the highest version, from the manifest or else from files' footers."""
+    files = unrecorded if manifest.last_request else [*unrecorded, *paths.staged_files(storage)]
     footers = [footer for footer in concurrently(partial(read_footer, storage), files) if footer and footer.recipe]
     if not footers:
         return manifest.last_request, manifest.version
-    newest = max(footers, key=lambda footer: footer.version)  # of equals the first, which is no validation file
+    newest = max(footers, key=lambda footer: footer.version)  # a tie goes to the first, which is a training shard
     is_later = manifest.last_request is None or newest.version > manifest.origin
     request = StoredRequest(settings=newest.settings, recipe=newest.recipe) if is_later else manifest.last_request
     return request, max(manifest.version, newest.version)
 
 
 def stored_request(storage: Storage) -> StoredRequest:
-    """What `rerun` repeats."""
+    """Return the request that `fvflow rerun` repeats."""
     manifest = surviving_manifest(storage)
     request, _ = latest_request(storage, manifest, FolderMismatch.of(storage, manifest).unrecorded)
     if request is None and not manifest.version and not paths.holds_data(storage):

@@ -1,4 +1,4 @@
-"""Building a row, and the checks that every row passes before it is written."""
+"""Builds rows, checks them against their schema before they are written, and collates rows into batches."""
 
 import math
 import numbers
@@ -15,10 +15,12 @@ from fastvideo_core.dataset.schemas import SCHEMAS, Row, Schema, TensorColumn, V
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.encoders import pad_text
 
-_ACCEPTED: dict[type, Any] = {str: str, bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
+_ACCEPTED_TYPES: dict[type, Any] = {str: str, bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
 
-_LISTS = tuple(column.name for column in SCHEMAS["ref2va"].values if column.is_list)
-_TYPES, _HAS_AUDIO, _FRAMES, _HEIGHTS, _WIDTHS, _AUDIO = _LISTS
+# A ref2va row lists its reference images, videos and audio clips in these parallel columns.
+_REFERENCE_COLUMNS = tuple(column.name for column in SCHEMAS["ref2va"].values if column.is_list)
+_TYPES, _HAS_AUDIO, _FRAMES, _HEIGHTS, _WIDTHS, _AUDIO = _REFERENCE_COLUMNS
+_MIN_TEXT_LENGTH = 512
 
 
 def build_row(schema: str, **fields: Any) -> Row:
@@ -29,19 +31,20 @@ def build_row(schema: str, **fields: Any) -> Row:
     return checked_row(schema_named(schema), fields)
 
 
-def checked_row(declared: Schema, fields: Mapping[str, Any]) -> Row:
-    for name in fields.keys() - declared.names:
-        raise RequestError(f"The {declared.name} schema has no field '{name}'.{suggest_name(name, declared.names)}")
+def checked_row(schema: Schema, fields: Mapping[str, Any]) -> Row:
+    for name in fields.keys() - schema.names:
+        raise RequestError(f"The {schema.name} schema has no field '{name}'.{suggest_name(name, schema.names)}")
     fields = {name: value for name, value in fields.items() if value is not None}
-    row: Row = {column.name: _tensor(column, fields.get(column.name)) for column in declared.tensors}
-    row |= {column.name: _value(column, fields.get(column.name, column.default)) for column in declared.values}
-    if declared.name == "ref2va":
-        row = _with_ref2va_defaults(row, given=fields.keys())
-    check_row(declared, row)
+    row: Row = {column.name: _to_tensor(column, fields.get(column.name)) for column in schema.tensors}
+    row |= {column.name: _to_value(column, fields.get(column.name, column.default)) for column in schema.values}
+    if schema.name == "ref2va":
+        row = _with_ref2va_defaults(row, fields.keys())
+    check_row(schema, row)
     return row
 
 
 def check_row(schema: Schema, row: Row) -> None:
+    """Refuse a row whose tensors are missing, not finite, or of shapes that disagree with the schema or each other."""
     sizes: dict[str, tuple[int, str]] = {}
     for column in schema.tensors:
         if (tensor := row[column.name]) is None:
@@ -54,15 +57,19 @@ def check_row(schema: Schema, row: Row) -> None:
         if tensor.ndim != len(dims) or not all(fixed):
             raise RequestError(f"{column.name} has shape {list(tensor.shape)}; it must be {expected}.")
         for dim, size in zip(dims, tensor.shape, strict=True):
-            if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, column.name)))[0] != size:
-                raise RequestError(f"{column.name} is {expected} with {dim} = {size}, but {first[1]} has {first[0]}.")
+            if isinstance(dim, str):
+                first_size, first_name = sizes.setdefault(dim, (size, column.name))
+                if size != first_size:
+                    raise RequestError(
+                        f"{column.name} is {expected} with {dim} = {size}, but {first_name} has {first_size}."
+                    )
         if not torch.isfinite(tensor).all():
             raise RequestError(f"{column.name} holds NaN or infinity. Only finite values are stored.")
     if schema.name == "ref2va":
         _check_ref2va(row)
 
 
-def _tensor(column: TensorColumn, value: Any) -> Tensor | None:
+def _to_tensor(column: TensorColumn, value: Any) -> Tensor | None:
     if value is None:
         return None
     if isinstance(value, Tensor) and not value.is_complex() and value.dtype != torch.bool:
@@ -77,37 +84,37 @@ def _tensor(column: TensorColumn, value: Any) -> Tensor | None:
         return torch.from_numpy(np.array(array, np.float32, order="C"))
 
 
-def _value(column: ValueColumn, value: Any) -> Any:
+def _to_value(column: ValueColumn, value: Any) -> Any:
     if value is None:
         if column.is_kept:
             return None
         raise RequestError(f"{column.name} is required.")
     if not column.is_list:
-        return _scalar(column, value)
+        return _to_scalar(column, value)
     if not isinstance(value, list | tuple | np.ndarray | Tensor):
         raise RequestError(f"{column.name} is {value!r}; it must be a list.")
-    return [_scalar(column, item) for item in (value.tolist() if isinstance(value, Tensor) else value)]
+    return [_to_scalar(column, item) for item in (value.tolist() if isinstance(value, Tensor) else value)]
 
 
-def _scalar(column: ValueColumn, value: Any) -> Any:
-    if not isinstance(value, _ACCEPTED[column.kind]) or (isinstance(value, bool) and column.kind is not bool):
+def _to_scalar(column: ValueColumn, value: Any) -> Any:
+    if not isinstance(value, _ACCEPTED_TYPES[column.kind]) or (isinstance(value, bool) and column.kind is not bool):
         raise RequestError(f"{column.name} holds {value!r}; it must be of type {column.kind.__name__}.")
     if (column.kind is int and not -(2**63) <= value < 2**63) or (column.kind is float and not math.isfinite(value)):
         raise RequestError(f"{column.name} holds {value!r}; it must be finite and fit 64 bits.")
     return column.kind(value)
 
 
-def _with_ref2va_defaults(row: Row, given: Collection[str]) -> Row:
+def _with_ref2va_defaults(row: Row, field_names: Collection[str]) -> Row:
     row = {name: value.float() if isinstance(value, torch.Tensor) else value for name, value in row.items()}
     if row["reference_audio_latent_rows"] is None:
         row["reference_audio_latent_rows"] = torch.zeros(0, 32)
-    if "duration_sec" not in given and row["fps"] > 0:
+    if "duration_sec" not in field_names and row["fps"] > 0:
         row["duration_sec"] = row["num_frames"] / row["fps"]
     return row | {"file_name": row["file_name"] or row["id"]}
 
 
-def _require(holds: bool, field: str, rule: str) -> None:
-    if not holds:
+def _require(condition: bool, field: str, rule: str) -> None:
+    if not condition:
         raise RequestError(f"{field} {rule}.")
 
 
@@ -120,10 +127,10 @@ def _check_ref2va(row: Row) -> None:
     _require(row["reference_noise_seed"] >= 0, "reference_noise_seed", "must be at least 0")
 
     count = len(row[_TYPES])
-    for name in _LISTS:
+    for name in _REFERENCE_COLUMNS:
         _require(len(row[name]) == count, name, f"has {len(row[name])} entries, but {_TYPES} has {count}")
     for index in range(count):
-        _check_reference({name: row[name][index] for name in _LISTS}, index)
+        _check_reference({name: row[name][index] for name in _REFERENCE_COLUMNS}, index)
     _require(any(kind != "audio" for kind in row[_TYPES]), _TYPES, "must have at least one image or video")
 
     sizes = zip(row[_FRAMES], row[_HEIGHTS], row[_WIDTHS], strict=True)
@@ -135,8 +142,8 @@ def _check_ref2va(row: Row) -> None:
 
 
 def _check_reference(reference: Row, index: int) -> None:
-    def require(holds: bool, field: str, rule: str) -> None:
-        _require(holds, f"{field}[{index}]", f"is {reference[field]!r}; it must be {rule}")
+    def require(condition: bool, field: str, rule: str) -> None:
+        _require(condition, f"{field}[{index}]", f"is {reference[field]!r}; it must be {rule}")
 
     kind = reference[_TYPES]
     require(kind in ("image", "video", "audio"), _TYPES, "image, video or audio")
@@ -153,9 +160,6 @@ def _check_reference(reference: Row, index: int) -> None:
         require(reference[_FRAMES] == 1, _FRAMES, "1 for an image")
         require(not reference[_HAS_AUDIO], _HAS_AUDIO, "false for an image")
     require(reference[_HAS_AUDIO] == (reference[_AUDIO] > 0), _HAS_AUDIO, f"true exactly when {_AUDIO} is positive")
-
-
-_LEAST_TEXT_LENGTH = 512
 
 
 def collate(rows: Sequence[Row], text_length: int | Literal["auto"] | None = "auto") -> dict[str, Any]:
@@ -175,12 +179,13 @@ def collate(rows: Sequence[Row], text_length: int | Literal["auto"] | None = "au
             raise RequestError(f"Row {lacking[0]} has no {name}, and others in its batch do.")
         if name in ("text_embedding", "text_token_tags"):
             longest = max(map(len, values))
-            length = max(longest, _LEAST_TEXT_LENGTH) if text_length == "auto" else text_length or longest
+            length = max(longest, _MIN_TEXT_LENGTH) if text_length == "auto" else text_length or longest
             batch["text_attention_mask"] = torch.stack([torch.arange(length) < len(value) for value in values]).float()
             values = [
-                pad_text(each, length) if each.ndim == 2 else F.pad(each, (0, length - len(each))) for each in values
+                pad_text(text, length) if text.ndim == 2 else F.pad(text, (0, length - len(text))) for text in values
             ]
-        if len(shapes := {tuple(value.shape) for value in values}) > 1:
+        shapes = {tuple(value.shape) for value in values}
+        if len(shapes) > 1:
             raise RequestError(
                 f"{name} has the shapes {sorted(shapes)} within one batch. Batch rows of one size together."
             )

@@ -1,6 +1,6 @@
-"""Every schema, declared once. The builder, the writer, the reader and the verifier all derive from these."""
+"""Declares the columns of every kind of dataset row, for building, writing, reading and verifying rows."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -33,7 +33,7 @@ class ValueColumn:
     kind: type
     default: Any = None  # None means that a value must be given
     is_list: bool = False
-    is_kept: bool = False  # from the user's table, so it may be null
+    is_kept: bool = False  # copied from the user's table, so it may be null
 
     @property
     def optional(self) -> bool:
@@ -45,7 +45,7 @@ class ValueColumn:
 
 
 Column = TensorColumn | ValueColumn
-_KINDS = {kind.__name__: kind for kind in (str, int, float, bool)}
+_TYPES_BY_NAME = {kind.__name__: kind for kind in (str, int, float, bool)}
 
 
 @dataclass(frozen=True)
@@ -76,34 +76,29 @@ class Schema:
         return {column.name: column.kind.__name__ for column in self.values if column.is_kept}
 
     def extended(self, tensors: Iterable[str] = (), kept: Mapping[str, str] | None = None) -> "Schema":
-        """Return it with extra columns for those of the tensors, and of the values by type, that it lacks."""
-        extra: list[Column] = [ValueColumn(name, _KINDS[kind], is_kept=True) for name, kind in (kept or {}).items()]
-        extra += (TensorColumn(name, None, optional=True) for name in tensors)
-        extra = [column for column in extra if column.name not in self.names]
+        """Return this schema plus any of the named tensors and kept columns (name to type name) that it lacks."""
+        values = [ValueColumn(name, _TYPES_BY_NAME[kind], is_kept=True) for name, kind in (kept or {}).items()]
+        columns: list[Column] = [*values, *(TensorColumn(name, None, optional=True) for name in tensors)]
+        extra = [column for column in columns if column.name not in self.names]
         return Schema(self.name, (*self.columns, *extra)) if extra else self
 
-    def missing_from(self, stored: Collection[str]) -> Iterator[str]:
-        """The parquet columns that this schema cannot do without, and that are not among `stored`."""
-        return (
-            name for column in self.columns if not column.optional for name in column.stored_as if name not in stored
-        )
+    def missing_from(self, stored: Collection[str]) -> list[str]:
+        """List the required parquet columns that are not among `stored`."""
+        required = [name for column in self.columns if not column.optional for name in column.stored_as]
+        return [name for name in required if name not in stored]
 
 
 def _schema(name: str, *columns: Column) -> Schema:
     return Schema(name, (ValueColumn("id", str), *columns))
 
 
-def _optional(column: TensorColumn) -> TensorColumn:
-    return replace(column, optional=True)
-
-
-def _about(media_type: str) -> tuple[ValueColumn, ...]:
+def _source_columns(media_type: str) -> tuple[ValueColumn, ...]:
     return ValueColumn("file_name", str, ""), _CAPTION, ValueColumn("media_type", str, media_type)
 
 
-def _about_video(media_type: str = "video", fps: float = 0.0) -> tuple[ValueColumn, ...]:
+def _video_columns(media_type: str = "video", fps: float = 0.0) -> tuple[ValueColumn, ...]:
     sizes = (ValueColumn(name, int, 0) for name in ("width", "height", "num_frames"))
-    return *_about(media_type), *sizes, ValueColumn("duration_sec", float, 0.0), ValueColumn("fps", float, fps)
+    return *_source_columns(media_type), *sizes, ValueColumn("duration_sec", float, 0.0), ValueColumn("fps", float, fps)
 
 
 _CAPTION = ValueColumn("caption", str, "")
@@ -111,6 +106,7 @@ _LATENT_DIMS = ("C", "T", "h", "w")
 _LATENT = TensorColumn("vae_latent", _LATENT_DIMS)
 _TEXT = TensorColumn("text_embedding", ("L", "D"))
 _CLIP = TensorColumn("clip_feature", ("P", "E"))
+_OPTIONAL_CLIP = replace(_CLIP, optional=True)
 _FIRST_FRAME = TensorColumn("first_frame_latent", _LATENT_DIMS)
 _IMAGE = TensorColumn("pil_image", (1, 3, "H", "W"), optional=True)
 _TRAJECTORY = (
@@ -119,7 +115,7 @@ _TRAJECTORY = (
 )
 _NOISE_SEED = ValueColumn("noise_seed", int, -1)
 _VALIDATION = (
-    *_about_video("text"),
+    *_video_columns("text"),
     ValueColumn("num_inference_steps", int, 0),
     ValueColumn("control_image_path", str, ""),
     ValueColumn("control_video_path", str, ""),
@@ -130,23 +126,23 @@ _REFERENCE_COUNTS = ("num_latent_frames", "latent_heights", "latent_widths", "nu
 SCHEMAS = {
     schema.name: schema
     for schema in (
-        _schema("t2v", _LATENT, _TEXT, *_about_video()),
-        _schema("i2v", _LATENT, _TEXT, _optional(_CLIP), _FIRST_FRAME, _IMAGE, *_about_video()),
-        _schema("flf2v", _LATENT, _TEXT, replace(_CLIP, dims=(2, "P", "E")), _FIRST_FRAME, *_about_video()),
+        _schema("t2v", _LATENT, _TEXT, *_video_columns()),
+        _schema("i2v", _LATENT, _TEXT, _OPTIONAL_CLIP, _FIRST_FRAME, _IMAGE, *_video_columns()),
+        _schema("flf2v", _LATENT, _TEXT, replace(_CLIP, dims=(2, "P", "E")), _FIRST_FRAME, *_video_columns()),
         _schema("text_only", _TEXT, _CAPTION),
-        _schema("ode_trajectory_text_only", _TEXT, *_TRAJECTORY, *_about("text"), _NOISE_SEED),
+        _schema("ode_trajectory_text_only", _TEXT, *_TRAJECTORY, *_source_columns("text"), _NOISE_SEED),
         _schema(
             "ode_trajectory",
             _LATENT,
             _TEXT,
             TensorColumn("image_condition_latents", _LATENT_DIMS, optional=True),
             *_TRAJECTORY,
-            *_about_video(),
-            _optional(_CLIP),
+            *_video_columns(),
+            _OPTIONAL_CLIP,
             _NOISE_SEED,
         ),
         _schema("t2v_validation", _TEXT, *_VALIDATION),
-        _schema("i2v_validation", _TEXT, _optional(_CLIP), _IMAGE, *_VALIDATION),
+        _schema("i2v_validation", _TEXT, _OPTIONAL_CLIP, _IMAGE, *_VALIDATION),
         _schema(
             "matrixgame2_ode_trajectory",
             TensorColumn("mouse_cond", ("F", 2), optional=True),
@@ -155,7 +151,7 @@ SCHEMAS = {
             _FIRST_FRAME,
             _IMAGE,
             *_TRAJECTORY,
-            *_about("video"),
+            *_source_columns("video"),
         ),
         _schema(
             "ref2va",
@@ -165,7 +161,7 @@ SCHEMAS = {
             TensorColumn("reference_audio_latent_rows", ("M", 32)),
             TensorColumn("vae_latent", (24, "T", "h", "w"), optional=True),
             TensorColumn("audio_latent", (2, 32, "A"), optional=True),
-            *_about_video(fps=24.0),
+            *_video_columns(fps=24.0),
             ValueColumn("audio_sample_rate", int, 32000),
             ValueColumn("reference_noise_seed", int),
             ValueColumn("reference_media_types", str, is_list=True),
@@ -175,8 +171,8 @@ SCHEMAS = {
     )
 }
 
-# For files that do not name their schema: the first whose marks are all among the file's tensors.
-_MARKS = {
+# A file that does not name its schema has the first of these schemas whose tensors it holds.
+_TELLTALE_TENSORS = {
     "ref2va": ("reference_video_latent_rows",),
     "matrixgame2_ode_trajectory": ("trajectory_latents", "keyboard_cond"),
     "ode_trajectory": ("trajectory_latents", "vae_latent"),
@@ -196,5 +192,8 @@ def schema_named(name: str) -> Schema:
 
 
 def infer_schema(stored: Collection[str]) -> Schema:
-    marked = (name for name, marks in _MARKS.items() if all(f"{mark}_bytes" in stored for mark in marks))
-    return SCHEMAS[next(marked, "t2v_validation" if "width" in stored else "text_only")]
+    """Infer a file's schema from the names of its parquet columns."""
+    for name, tensors in _TELLTALE_TENSORS.items():
+        if all(f"{tensor}_bytes" in stored for tensor in tensors):
+            return SCHEMAS[name]
+    return SCHEMAS["t2v_validation" if "width" in stored else "text_only"]

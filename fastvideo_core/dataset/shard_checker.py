@@ -1,4 +1,4 @@
-"""Checking every byte of shards, each fetched once and several at a time."""
+"""The worker of `fvflow verify`: it reads each shard once, and checks its checksum, row ids and tensors."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -18,15 +18,15 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import BULK_TRANSFERS, concurrently
 from fastvideo_core.files.storage import Storage
 
-_BYTES_AT_ONCE = 2 << 30
+_MAX_BYTES_IN_MEMORY = 2 << 30
 
 
 class _DamageError(Exception):
-    pass
+    """A shard failed a check. The message says how."""
 
 
 class ShardChecker:
-    """The worker behind `verify`."""
+    """Checks batches of one dataset's shards, several shards at a time."""
 
     def __init__(self, location: str, recipe: dict[str, Any]) -> None:
         self._storage = Storage(location)
@@ -34,32 +34,33 @@ class ShardChecker:
         self.samples_done = 0  # shards, for the progress
 
     def check(self, shards: Sequence[Shard]) -> list[ShardCheck]:
-        fitting = _BYTES_AT_ONCE // max([1, *(shard.size for shard in shards)])
-        return concurrently(self._finding, shards, max(1, min(fitting, BULK_TRANSFERS)))
+        max_shards = _MAX_BYTES_IN_MEMORY // max([1, *(shard.size for shard in shards)])
+        return concurrently(self._check_shard, shards, max(1, min(max_shards, BULK_TRANSFERS)))
 
-    def _finding(self, shard: Shard) -> ShardCheck:
+    def _check_shard(self, shard: Shard) -> ShardCheck:
         try:
-            finding = ShardCheck(self._checked_ids(shard))
+            result = ShardCheck(self._read_and_check(shard))
         except (_DamageError, DamagedMetadataError, RequestError) as error:
-            finding = ShardCheck([], str(error))
+            result = ShardCheck([], str(error))
         self.samples_done += 1
-        return finding
+        return result
 
-    def _checked_ids(self, shard: Shard) -> list[str]:
+    def _read_and_check(self, shard: Shard) -> list[str]:
         expected = [row.id for row in Index.read(self._storage, shard.index).rows]
-        recipe = self._recipe
         if shard.file is None:
             return []
-        if sha256(data := self._fetch(shard.file)).hexdigest() != shard.sha256:
+        data = self._fetch(shard.file)
+        if sha256(data).hexdigest() != shard.sha256:
             raise _DamageError(WRONG_CHECKSUM)
         with closing(ParquetRows(pa.BufferReader(data), shard.file)) as rows:
-            if not shard.is_validation and rows.schema.name != recipe["schema"]:
-                raise _DamageError(f"it has the schema {rows.schema.name}, not {recipe['schema']}")
+            if not shard.is_validation and rows.schema.name != self._recipe["schema"]:
+                raise _DamageError(f"it has the schema {rows.schema.name}, not {self._recipe['schema']}")
             if len(rows) != shard.rows or rows.column("id") != expected:
                 raise _DamageError(f"its {len(rows)} rows are not the {shard.rows} that were recorded")
             for position in range(len(rows)):
-                check_row(rows.schema, row := rows[position])
-                _check_geometry(row, recipe)
+                row = rows[position]
+                check_row(rows.schema, row)
+                _check_geometry(row, self._recipe)
         return expected
 
     def _fetch(self, file: str) -> bytes:

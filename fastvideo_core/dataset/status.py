@@ -1,4 +1,4 @@
-"""The state of a dataset, from its manifest and a few listings."""
+"""Builds the report of `fvflow status` for a dataset, from its manifest and a few listings. No data file is read."""
 
 import shlex
 from collections.abc import Iterator
@@ -74,23 +74,25 @@ def dataset_status(location: str) -> DatasetStatus:
     holder = current_holder(storage)[1]
     is_running = holder.is_active
     activity = holder.activity if holder.is_active else None
-    manifest = mark_missing_or_resized(storage, (read_manifest if is_running else existing_manifest)(storage))
+    manifest = read_manifest(storage) if is_running else existing_manifest(storage)
+    manifest = mark_missing_or_resized(storage, manifest)
     mismatch = FolderMismatch.of(storage, manifest)
     damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
     damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.recipe
-    warnings = [f"FastVideo would miss {paths.live_path(file)}. Run `fvflow rerun`." for file in mismatch.absent]
-    warnings += [
-        f"FastVideo would read the old {paths.live_path(file)}. Run `fvflow rerun`." for file in mismatch.superseded
-    ]
+    absent = map(paths.live_path, mismatch.absent)
+    superseded = map(paths.live_path, mismatch.superseded)
+    warnings = [f"FastVideo would miss {path}. Run `fvflow rerun`." for path in absent]
+    warnings += [f"FastVideo would read the old {path}. Run `fvflow rerun`." for path in superseded]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in mismatch.stray]
     warnings += fastvideo_hazards(recipe)
     lost = [mismatch.lost_manifest] if mismatch.lost_manifest and not is_running else []
     fastvideo_ready = not warnings and not lost and not damaged
     if missing := sorted(manifest.metadata_files.difference(storage.children(paths.METADATA))):
-        lost.append(f"{len(missing)} notes are missing, such as {paths.METADATA}/{missing[0]}. Run `fvflow rerun`.")
-    is_complete = manifest.is_complete and not lost
+        example = f"{paths.METADATA}/{missing[0]}"
+        lost.append(f"{len(missing)} metadata files are missing, such as {example}. Run `fvflow rerun`.")
+    state: Literal["complete", "incomplete"] = "complete" if manifest.is_complete and not lost else "incomplete"
     return DatasetStatus(
         **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},
         **costs.model_dump(include=set(Costs.model_fields)),
@@ -98,7 +100,7 @@ def dataset_status(location: str) -> DatasetStatus:
         damaged_rows=damaged_rows,
         **dict(last_verification(storage, manifest)),
         output_dir=location,
-        state="running" if is_running else "complete" if is_complete else "incomplete",
+        state="running" if is_running else state,
         version=manifest.version,
         committed_at=manifest.committed_at,
         unfinished=manifest.unfinished is not None,
@@ -120,7 +122,7 @@ def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
     hazards = []
     if recipe.get("storage_dtype") == "bfloat16":
         hazards.append("FastVideo reads only float32, and these tensors are bfloat16.")
-    if recipe.get("latents_normalized") and "family" not in recipe:  # it expects raw ones only of Wan
+    if recipe.get("latents_normalized") and "family" not in recipe:  # FastVideo normalises only Wan's latents
         hazards.append("FastVideo would normalise these latents a second time.")
     if recipe.get("keep_states") == "student":
         hazards.append("FastVideo's ODE trainer needs --keep-states all.")

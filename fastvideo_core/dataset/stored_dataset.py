@@ -1,6 +1,6 @@
-"""Everything in a dataset that a run can build on: its newest version, and what killed runs had finished.
+"""Collects everything in a dataset's folder that a run can reuse: the newest version, and killed runs' finished shards.
 
-Where manifests or indexes are lost, the data files stand in for them.
+Where manifests or indexes are lost, their contents are recovered from the data files.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, listed_damage, size_and_sha256
+from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, size_and_sha256, size_damage
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, read_input_metadata
 from fastvideo_core.dataset.recovery import Recovery, latest_request, read_footer
@@ -28,15 +28,15 @@ class StoredDataset:
     """A dataset's shards and records, as a run found them."""
 
     manifest: Manifest
-    request: StoredRequest | None  # of the last run that a manifest or a data file tells of
+    request: StoredRequest | None  # of the latest run that a manifest or a data file records
     last_version: int
     committed: list[IndexedShard]
     recovered: list[IndexedShard]  # finished by a run that was killed before its commit
-    spares: list[IndexedShard]  # replaced, but their tensors may serve
+    spares: list[IndexedShard]  # replaced shards whose tensors may still be reused
     unrecorded: list[str]  # live data files that no readable manifest lists
     input_metadata: InputMetadata
-    committed_metadata_keys: set[str]  # about the committed rows' inputs, if a shard has lost its index
-    knows_its_inputs: bool
+    committed_metadata_keys: set[str]  # of the stored input metadata; filled only if a shard has lost its index
+    knows_its_inputs: bool  # False if lost input metadata cannot be restored from the data files' footers
     has_staged_parts: bool
     has_lost_records: bool
 
@@ -46,49 +46,52 @@ class StoredDataset:
 
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
+    """Read the indexes, receipts and input metadata of a dataset whose newest manifest is `manifest`."""
     reader = _ShardReader(storage)
     mismatch = FolderMismatch.of(storage, manifest)
     unrecorded = mismatch.unrecorded
     staged = paths.staged_files(storage)
 
-    # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
+    # Live files that no manifest lists belong to a lost version, which replaced the files that are no longer live.
     replaced = set(mismatch.absent).difference(staged) if unrecorded else set()
     listed = map_small_requests(reader.indexed, manifest.shards)
-    committed = [each for each in listed if each.shard.file not in replaced]
+    committed = [indexed for indexed in listed if indexed.shard.file not in replaced]
     committed += concurrently(reader.recovery.shard, unrecorded)
     spares = concurrently(reader.indexed, manifest.spares)
-    spares += (each for each in listed if each.shard.file in replaced)
+    spares += [indexed for indexed in listed if indexed.shard.file in replaced]
     spares += reader.predecessors_of_damaged(committed, spares)
 
     receipts = list(filter(None, concurrently(reader.receipt, storage.children(paths.RECEIPTS))))
-    known = {*manifest.files, *unrecorded}
-    recovered = concurrently(reader.indexed, [shard for shard, _ in receipts if shard.file not in known])
-    held = [each.shard.file for each in (*committed, *recovered, *spares) if each.shard.file]
-    known |= {*manifest.leftovers, *held}
-    unreceipted = [file for file in staged if file not in known and reader.own_index(file)]
-    recovered += concurrently(reader.recovery.shard, unreceipted)
+    known_files = {*manifest.files, *unrecorded}
+    recovered = concurrently(reader.indexed, [shard for shard, _ in receipts if shard.file not in known_files])
+    found_files = [indexed.shard.file for indexed in (*committed, *recovered, *spares) if indexed.shard.file]
+    known_files |= {*manifest.leftovers, *found_files}
+    without_receipt = [file for file in staged if file not in known_files and reader.footer_index(file)]
+    recovered += concurrently(reader.recovery.shard, without_receipt)
 
     input_metadata, lacks_metadata = read_input_metadata(storage, manifest)
-    needs_keys = not unrecorded and not lacks_metadata and any(each.unindexed for each in committed)
+    needs_keys = not unrecorded and not lacks_metadata and any(indexed.unindexed for indexed in committed)
     stored_keys = input_metadata.keys_in_files() if needs_keys else set()
     lacks_metadata = lacks_metadata or bool(unrecorded)
-    files = held + unreceipted if lacks_metadata else unreceipted
+    files = found_files + without_receipt if lacks_metadata else without_receipt
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
-    for learned in (*(footer.input_metadata for footer in footers), *(each for _, each in receipts)):
-        input_metadata.add(learned)
-    is_on_record = manifest.stands_in_from is None and all(each.has_index_file for each in committed)
+    for entries in [footer.input_metadata for footer in footers] + [entries for _, entries in receipts]:
+        input_metadata.add(entries)
+    records_are_intact = manifest.stands_in_from is None and all(indexed.has_index_file for indexed in committed)
+    request, last_version = latest_request(storage, manifest, unrecorded)
     return StoredDataset(
-        manifest,
-        *latest_request(storage, manifest, unrecorded),
-        committed,
-        recovered,
-        spares,
-        unrecorded,
+        manifest=manifest,
+        request=request,
+        last_version=last_version,
+        committed=committed,
+        recovered=recovered,
+        spares=spares,
+        unrecorded=unrecorded,
         input_metadata=input_metadata,
         committed_metadata_keys=stored_keys,
         knows_its_inputs=all(footer.index for footer in footers),
         has_staged_parts=bool(storage.children(paths.STAGED_PARTS)),
-        has_lost_records=lacks_metadata or not is_on_record,
+        has_lost_records=lacks_metadata or not records_are_intact,
     )
 
 
@@ -96,60 +99,64 @@ def mark_checksum_failures(storage: Storage, stored: StoredDataset, names: Colle
     """Read the files of the named shards, and mark those as damaged that fail their checksum."""
     if not names:
         return stored
-    known = {each.shard.name for each in stored.committed}
-    if unknown := set(names) - known:
+    shard_names = {indexed.shard.name for indexed in stored.committed}
+    if unknown := set(names) - shard_names:
         name = min(unknown)
-        raise RequestError(f"The dataset has no shard '{name}'.{suggest_name(name, known)} See `fvflow status`.")
+        raise RequestError(f"The dataset has no shard '{name}'.{suggest_name(name, shard_names)} See `fvflow status`.")
 
-    def checked(each: IndexedShard) -> IndexedShard:
-        shard = each.shard
+    def check(indexed: IndexedShard) -> IndexedShard:
+        shard = indexed.shard
         with suppress(FileNotFoundError):
             is_checked = shard.name in names and shard.state != "damaged"
             if not is_checked or not shard.file or size_and_sha256(storage, shard.file)[1] == shard.sha256:
-                return each
-        return replace(each, shard=shard.damaged(WRONG_CHECKSUM))
+                return indexed
+        return replace(indexed, shard=shard.damaged(WRONG_CHECKSUM))
 
-    committed = concurrently(checked, stored.committed)
-    earlier = _ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
-    return replace(stored, committed=committed, spares=[*stored.spares, *earlier])
+    committed = concurrently(check, stored.committed)
+    predecessors = _ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
+    return replace(stored, committed=committed, spares=[*stored.spares, *predecessors])
 
 
 class _ShardReader:
+    """Reads the indexes and receipts of shards, and falls back on their data files."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._sizes = paths.data_sizes(storage)
         self.recovery = Recovery(storage)
 
     def receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the shard's own footer then serves
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the data file's footer is then used
             receipt = json.loads(self._storage.read(f"{paths.RECEIPTS}/{name}"))
             return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
         return None
 
     def indexed(self, shard: Shard) -> IndexedShard:
-        """Read the shard's index, and mark it as damaged if a listing is enough to tell."""
+        """Read the shard's index, and mark the shard as damaged if its file is missing or has the wrong size."""
         try:
-            each = IndexedShard(shard, Index.read(self._storage, shard.index))
+            indexed = IndexedShard(shard, Index.read(self._storage, shard.index))
         except DamagedMetadataError as error:
             lost = IndexedShard(shard.damaged(str(error)), Index(), has_index_file=False)
-            each = self.recovery.shard(shard.file, shard) if shard.file else lost
-        if damage := listed_damage(self._storage, shard, self._sizes):
-            return replace(each, shard=shard.damaged(damage), unindexed=None)
-        return each
+            indexed = self.recovery.shard(shard.file, shard) if shard.file else lost
+        if damage := size_damage(self._storage, shard, self._sizes):
+            return replace(indexed, shard=shard.damaged(damage), unindexed=None)
+        return indexed
 
-    def own_index(self, file: str) -> Index | None:
+    def footer_index(self, file: str) -> Index | None:
         footer = read_footer(self._storage, file)
         return footer.index if footer else None
 
     def predecessors_of_damaged(self, committed: list[IndexedShard], spares: list[IndexedShard]) -> list[IndexedShard]:
-        """An earlier file of a damaged shard may now hold the only copy of some of its tensors."""
-        damaged = {each.shard.name for each in committed if each.shard.state == "damaged"}
-        known = {each.shard.file for each in (*committed, *spares)}
-        return [
-            IndexedShard(Shard(name=paths.shard_of(file), file=file, size=size), index, has_index_file=False)
-            for file, size in self._sizes.items()
-            if paths.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
-        ]
+        """Find earlier files of the damaged shards, which may hold the only intact copy of some tensors."""
+        damaged = {indexed.shard.name for indexed in committed if indexed.shard.state == "damaged"}
+        known_files = {indexed.shard.file for indexed in (*committed, *spares)}
+        files = [file for file in self._sizes if paths.shard_of(file) in damaged and file not in known_files]
+        predecessors = []
+        for file in files:
+            if index := self.footer_index(file):
+                shard = Shard(name=paths.shard_of(file), file=file, size=self._sizes[file])
+                predecessors.append(IndexedShard(shard, index, has_index_file=False))
+        return predecessors
 
 
 def write_receipt(storage: Storage, shard: Shard, input_metadata: dict[str, Any]) -> None:

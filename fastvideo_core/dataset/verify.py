@@ -1,4 +1,7 @@
-"""Verifying a dataset: from what was found in each of its shards to a verdict, and the marks for `rerun`."""
+"""Runs `fvflow verify`: checks every shard on workers, checks the dataset as a whole, and reports the result.
+
+Damaged shards are marked in a new manifest, so that `fvflow rerun` rebuilds them.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -76,26 +79,29 @@ def verify_dataset(location: str, executor: Executor | None = None) -> Verificat
             retries=2,
             size=len,
         )
-    return _record_findings(location, manifest, [finding for batch in batches for finding in batch])
+    return _record_checks(location, manifest, [check for batch in batches for check in batch])
 
 
-def _record_findings(location: str, manifest: Manifest, findings: Iterable[ShardCheck]) -> Verification:
-    """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
+def _record_checks(location: str, manifest: Manifest, checks: Iterable[ShardCheck]) -> Verification:
+    """Mark the damaged shards in a new manifest, and record the time. `checks` has one for each shard."""
     storage = Storage(location)
     damage = dict[str, str]()
     ids = set[str]()
-    for shard, finding in zip(manifest.shards, findings, strict=True):
-        if finding.damage:
-            damage[shard.name] = finding.damage
-        for id in () if shard.is_validation else finding.ids:
+    for shard, check in zip(manifest.shards, checks, strict=True):
+        if check.damage:
+            damage[shard.name] = check.damage
+        if shard.is_validation:
+            continue
+        for id in check.ids:
             if id in ids:
                 damage.setdefault(shard.name, f"the id {id} occurs more than once")
             ids.add(id)
     problems = [f"{name} is damaged: {error}. Run `fvflow rerun`." for name, error in damage.items()]
     problems += _dataset_problems(storage, manifest)
-    if newly := {shard.name for shard in manifest.shards if shard.name in damage and shard.state != "damaged"}:
+    newly_damaged = [shard for shard in manifest.shards if shard.name in damage and shard.state != "damaged"]
+    if newly_damaged:
         try:
-            _mark(storage, {shard.index: damage[shard.name] for shard in manifest.shards if shard.name in newly})
+            _mark_damaged(storage, {shard.index: damage[shard.name] for shard in newly_damaged})
         except (RequestError, PermissionError) as error:
             problems.append(f"The damage could not be recorded, so name the shards in the rerun: {error}")
     try:
@@ -122,9 +128,9 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
         problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
-    for note in filter(None, (manifest.verdicts, *manifest.input_metadata_files)):
+    for file in filter(None, (manifest.verdicts, *manifest.input_metadata_files)):
         try:
-            read_metadata_file(storage, note)
+            read_metadata_file(storage, file)
         except DamagedMetadataError as error:
             problems.append(f"{error}. Run `fvflow rerun`.")
     has_failed = counts.failed or any(shard.state == "failed" for shard in manifest.shards)
@@ -137,10 +143,9 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
     return problems + [f"{name} is not part of the dataset. Move it away." for name in mismatch.stray]
 
 
-def _mark(storage: Storage, errors: dict[str, str]) -> None:
-    """`errors` is keyed by index note, so a shard that was rebuilt with other rows in the meantime is left alone."""
+def _mark_damaged(storage: Storage, errors: dict[str, str]) -> None:
+    """Commit the damage. `errors` is keyed by index file, so a shard that has since been rebuilt is left alone."""
     with open_writer(storage) as writer:
-        shards = [
-            shard.damaged(errors[shard.index]) if shard.index in errors else shard for shard in writer.manifest.shards
-        ]
-        writer.commit(writer.manifest.model_copy(update={"shards": shards}))
+        manifest = writer.manifest
+        shards = [shard.damaged(errors[shard.index]) if shard.index in errors else shard for shard in manifest.shards]
+        writer.commit(manifest.model_copy(update={"shards": shards}))

@@ -1,4 +1,4 @@
-"""The one process that may change a dataset: it commits manifests and brings the folder in line with them."""
+"""Commits new versions of a dataset while holding its lease, and moves data files to match the newest manifest."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,10 +23,10 @@ def check_writable(storage: Storage) -> None:
 
 @dataclass(frozen=True)
 class FolderMismatch:
-    """How the live folders differ from a manifest."""
+    """How the files in the two parquet folders, the live files, differ from those that a manifest lists."""
 
     absent: list[str]  # data files that should be live
-    superseded: list[str]  # data files that should not
+    superseded: list[str]  # live data files that should be retired
     unrecorded: list[str]  # live data files that no readable manifest knows of
     stray: list[str]  # parquet files that are not ours
 
@@ -41,15 +41,19 @@ class FolderMismatch:
         ours = {file for name, file in found.items() if file and paths.live_path(file) == name}
         stray = found.keys() - {paths.live_path(file) for file in ours}
         unlisted = ours - manifest.files.keys()
-        replaced = find_superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
-        return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
+        spares = unlisted & manifest.needs
+        replaced = find_superseded(storage, manifest, unlisted) | spares
+        absent = manifest.files.keys() - ours
+        return cls(sorted(absent), sorted(replaced), unrecorded=sorted(unlisted - replaced), stray=sorted(stray))
 
     @property
     def lost_manifest(self) -> str | None:
+        """A warning if live files prove that a manifest is lost, and otherwise None."""
         if not self.unrecorded:
             return None
+        example = paths.live_path(self.unrecorded[0])
         return (
-            f"No manifest lists {len(self.unrecorded)} of the data files, such as {paths.live_path(self.unrecorded[0])}, "
+            f"No manifest lists {len(self.unrecorded)} of the data files, such as {example}, "
             "so one is lost. Run `fvflow rerun`, which takes their rows in."
         )
 
@@ -62,45 +66,44 @@ class DatasetWriter:
         self.lease = lease
         self.manifest = surviving_manifest(storage)
         # Using up the next version number is what stops a paused predecessor from committing when it wakes.
-        while lease.taken_over and not self._create(self.manifest):
+        while lease.taken_over and not self._try_commit(self.manifest):
             self.manifest = surviving_manifest(storage)
 
     def skip_to(self, version: int) -> None:
-        """Go on from a version whose manifest is lost, so that versions keep their order."""
+        """Continue numbering after a version whose manifest is lost, so that versions stay in order."""
         self.manifest = self.manifest.model_copy(update={"version": max(version, self.manifest.version)})
 
     def commit(self, manifest: Manifest) -> None:
-        if not self._create(manifest):
-            raise self._displaced()
+        if not self._try_commit(manifest):
+            raise self._takeover_error()
 
     def align(self) -> None:
-        """Move data files until the live folders hold the manifest's, and none that it replaced. Nothing is deleted."""
+        """Publish the manifest's data files and retire those that it replaced. No data file is deleted."""
         self.check_lease()
         mismatch = FolderMismatch.of(self.storage, self.manifest)
         if mismatch.absent or mismatch.superseded:
-            self._forget_fastvideo_file_lists()
+            self._delete_fastvideo_caches()
             concurrently(self._retire, mismatch.superseded)
             concurrently(self._publish, mismatch.absent)
-            self._forget_fastvideo_file_lists()
+            self._delete_fastvideo_caches()
 
     def check_lease(self) -> None:
         if not self.lease.is_held():
-            raise self._displaced()
+            raise self._takeover_error()
 
-    def _create(self, manifest: Manifest) -> bool:
+    def _try_commit(self, manifest: Manifest) -> bool:
+        """Create the next version's manifest. Return False if another writer has already created that version."""
         self.check_lease()
         version = self.manifest.version + 1
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        stamp = {"version": version, "committed_at": now, "committed_by": self.lease.token}
-        manifest = manifest.model_copy(update=stamp | {"format_version": FORMAT_VERSION})
-        created = self.storage.create(
-            paths.numbered_path(paths.MANIFESTS, version), manifest.model_dump_json().encode()
-        )
-        if created:
-            self.manifest = manifest
-        return created
+        update = {"version": version, "committed_at": now, "committed_by": self.lease.token}
+        manifest = manifest.model_copy(update=update | {"format_version": FORMAT_VERSION})
+        if not self.storage.create(paths.numbered_path(paths.MANIFESTS, version), manifest.model_dump_json().encode()):
+            return False
+        self.manifest = manifest
+        return True
 
-    def _displaced(self) -> WorkError:
+    def _takeover_error(self) -> WorkError:
         return WorkError(
             f"Another run took over {self.storage.root} while this one was paused or cut off, so this one committed "
             "nothing more. See `fvflow status`."
@@ -114,7 +117,8 @@ class DatasetWriter:
         if source := next(filter(self.storage.size, (paths.staged_path(file), paths.retired_path(file))), None):
             self.storage.move(source, paths.live_path(file))
 
-    def _forget_fastvideo_file_lists(self) -> None:
+    def _delete_fastvideo_caches(self) -> None:
+        """Delete FastVideo's cached lists of parquet files, which it would otherwise trust although they are stale."""
         for folder in ("", f"{paths.TRAINING}/", f"{paths.VALIDATION}/"):
             self.storage.delete(folder + paths.FASTVIDEO_FILE_LIST)
 

@@ -1,1 +1,1 @@
-"""Bytes wherever they live: locations, listings, downloads, archives and the local cache."""
+"""Access to local and remote files: locations, listings, downloads, archives, atomic writes and the local cache."""

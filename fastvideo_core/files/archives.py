@@ -1,4 +1,7 @@
-"""Zips, tars and tables with embedded files. An uncompressed tar is read in place; the rest go through the cache."""
+"""Lists and unpacks archives: zip files, tar files, and parquet or Arrow tables with embedded files.
+
+The members of an uncompressed tar are read in place. Every other archive is unpacked into the local cache.
+"""
 
 import io
 import json
@@ -10,7 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +31,9 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _ZIP_UTF8_FLAG = 0x800
 
-_PARQUET = b"PAR1"
-_ARROW_FILE = b"ARROW1"
-_ARROW_STREAM = b"\xff\xff\xff\xff"
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
 @dataclass
@@ -51,7 +54,8 @@ def members(archive: File, cache: Cache) -> ArchiveMembers:
         spans = cache.get_or_compute(f"tar:{archive.fingerprint}", lambda: _tar_spans(archive))
         if spans:
             base = archive.offset or 0
-            return ArchiveMembers({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})
+            files = {name: replace(archive, offset=base + offset, size=size) for name, offset, size in spans}
+            return ArchiveMembers(files)
     listing = json.loads((_unpack(archive, cache) / "members.json").read_bytes())
     files = {name: File(name, size, "", archive=archive) for name, size in listing["sizes"].items()}
     return ArchiveMembers(files, listing["refused"])
@@ -62,7 +66,7 @@ def unpacked_folder(archive: File, cache: Cache) -> Path:
 
 
 def make_readable(file: File, cache: Cache) -> File:
-    """Return the same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
+    """Return the file in a form that `open_stream` accepts, after unpacking or downloading it if necessary."""
     if file.pictures:
         return replace(file, pictures=tuple(make_readable(picture, cache) for picture in file.pictures))
     if file.archive is not None:
@@ -75,7 +79,7 @@ def make_readable(file: File, cache: Cache) -> File:
 
 
 @contextmanager
-def _damage_explained(archive: File) -> Iterator[None]:
+def _explain_damage(archive: File) -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
@@ -87,26 +91,27 @@ def _damage_explained(archive: File) -> Iterator[None]:
 
 @with_backoff
 def _tar_spans(archive: File) -> list[tuple[str, int, int]]:
-    """List the (name, offset, size) of each member; nothing if the file is compressed after all."""
-    with open_stream(archive) as stream, _damage_explained(archive):
+    """List the (name, offset, size) of each member of a tar. The list is empty if the tar is compressed."""
+    with open_stream(archive) as stream, _explain_damage(archive):
         if stream.read(262)[257:] != b"ustar":
             return []
         stream.seek(0)
         with tarfile.open(fileobj=stream, mode="r:") as tar:
-            found = [(_safe_name(member.name), _content(tar, member)) for member in tar]
+            found = [(_safe_name(member.name), _resolve_hard_link(tar, member)) for member in tar]
             if tar.offset + tarfile.BLOCKSIZE > archive.size:
                 raise EOFError("it has no end marker")
     return [(name, member.offset_data, member.size) for name, member in found if name and member]
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """The member that holds this one's bytes. Hard links stay within the archive; symbolic links are not followed."""
+def _resolve_hard_link(tar: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Return the regular member that holds this member's bytes, or None. Symbolic links are never followed."""
     if member.islnk():
         member = next((other for other in tar.getmembers() if other.name == member.linkname), member)
     return member if member.isfile() else None
 
 
 def _safe_name(name: str) -> str | None:
+    """Normalise a member's path. Return None if the path leads out of the archive."""
     path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
     if path == ".." or path.startswith("../"):
         log.warning("Skipping the archive member %r, which points outside the archive.", name)
@@ -120,17 +125,20 @@ def _safe_name(name: str) -> str | None:
 
 
 def _unpack(archive: File, cache: Cache) -> Path:
+    """Unpack an archive once, and return the cache folder that holds its `files` and its `members.json`."""
+
     def make(folder: Path) -> None:
         path = cached_copy(make_readable(archive, cache), cache)
         (folder / "files").mkdir(parents=True)
         sizes: dict[str, int] = {}
         refused = {}
-        with _damage_explained(archive):
-            for raw_name, size, packed, open_member in _entries(path):
-                if not (name := _safe_name(raw_name)):
+        with _explain_damage(archive):
+            for raw_name, size, packed_size, open_member in _iterate_members(path):
+                name = _safe_name(raw_name)
+                if not name:
                     continue
-                if size > max(limits.MEMBER_GRACE_BYTES, limits.MAX_MEMBER_EXPANSION * packed):
-                    refused[name] = f"It would expand from {packed:,} to {size:,} bytes"
+                if size > max(limits.MEMBER_GRACE_BYTES, limits.MAX_MEMBER_EXPANSION * packed_size):
+                    refused[name] = f"It would expand from {packed_size:,} to {size:,} bytes"
                     continue
                 if len(sizes) >= limits.MAX_ARCHIVE_MEMBERS or size > shutil.disk_usage(folder).free:
                     raise RequestError(
@@ -149,12 +157,12 @@ def _unpack(archive: File, cache: Cache) -> Path:
     return cache.get_or_create(f"archives/{archive.fingerprint}", make)
 
 
-def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
-    """Yield the (name, size, compressed size at most, opener) of each regular file."""
+def _iterate_members(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
+    """Yield each regular file's name, size, upper bound of the compressed size, and a function that opens it."""
     with path.open("rb") as stream:
         magic = stream.read(6)
-    if is_columnar(magic):
-        for name, data in embedded_files(path):
+    if magic.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
+        for name, data in _embedded_files(path):
             yield name, len(data), path.stat().st_size, partial(io.BytesIO, data)
     elif magic.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
@@ -164,26 +172,20 @@ def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes]
     else:
         with tarfile.open(path) as tar:
             for member in tar:
-                if content := _content(tar, member):
+                if content := _resolve_hard_link(tar, member):
                     yield member.name, content.size, path.stat().st_size, partial(tar.extractfile, content)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
     """Return a member's name. macOS and Info-ZIP write UTF-8 without saying so, which zipfile reads as cp437."""
-    if info.flag_bits & _ZIP_UTF8_FLAG:
-        return info.filename
-    try:
-        return info.filename.encode("cp437").decode("utf-8")
-    except UnicodeError:
-        return info.filename
-
-
-def is_columnar(magic: bytes) -> bool:
-    return magic.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+    if not info.flag_bits & _ZIP_UTF8_FLAG:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode("utf-8")
+    return info.filename
 
 
 class ColumnarFile:
-    """One open table. pyarrow is imported only for one, since `plan` should start quickly."""
+    """An open parquet or Arrow table. pyarrow is imported on first use, so that `fvflow plan` starts quickly."""
 
     def __init__(self, stream: BinaryIO) -> None:
         import pyarrow as pa
@@ -191,11 +193,11 @@ class ColumnarFile:
 
         magic = stream.read(6)
         stream.seek(0)
-        self._is_parquet = magic.startswith(_PARQUET)
+        self._is_parquet = magic.startswith(_PARQUET_MAGIC)
         if self._is_parquet:
             self._file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         else:
-            self._file = pa.ipc.open_file(stream) if magic == _ARROW_FILE else pa.ipc.open_stream(stream)
+            self._file = pa.ipc.open_file(stream) if magic == _ARROW_FILE_MAGIC else pa.ipc.open_stream(stream)
         self._schema = self._file.schema_arrow if self._is_parquet else self._file.schema
         self.names: list[str] = self._schema.names
         self.stated_rows: int = self._file.metadata.num_rows if self._is_parquet else 0
@@ -213,43 +215,43 @@ class ColumnarFile:
         return "list<" in kind.partition(":")[0] and "string" not in kind
 
     def batches(self, names: list[str], rows: int) -> Iterator[Any]:
+        """Yield record batches of the named columns. A batch of a parquet file has at most `rows` rows."""
         if self._is_parquet:
-            batches: Iterator[Any] = self._file.iter_batches(rows, columns=names, use_threads=False)
-            return batches
-        count = getattr(self._file, "num_record_batches", None)
-        return (
-            batch.select(names) for batch in (self._file if count is None else map(self._file.get_batch, range(count)))
-        )
+            yield from self._file.iter_batches(rows, columns=names, use_threads=False)
+            return
+        count = getattr(self._file, "num_record_batches", None)  # an Arrow stream has no count
+        for batch in self._file if count is None else map(self._file.get_batch, range(count)):
+            yield batch.select(names)
 
     def batches_without_files(self, names: list[str], rows: int) -> Iterator[Any]:
-        """Yield batches of these columns. Of one that `embeds`, only the paths are read, if it has any."""
+        """Yield batches of the named columns. Of a column with embedded files, read only the paths, if it has any."""
         import pyarrow as pa
 
         plain = [name for name in names if not self.embeds(name)]
-        named = [
-            name
-            for name in names
-            if name not in plain and "path" in getattr(self._schema.field(name).type, "names", ())
-        ]
-        for batch in self.batches(plain + [f"{name}.path" if self._is_parquet else name for name in named], rows):
-            paths = {name: batch[name].field("path") for name in named}
+        structs = [name for name in names if name not in plain and pa.types.is_struct(self._schema.field(name).type)]
+        with_paths = [name for name in structs if "path" in self._schema.field(name).type.names]
+        path_columns = [f"{name}.path" if self._is_parquet else name for name in with_paths]
+        for batch in self.batches(plain + path_columns, rows):
+            paths = {name: batch[name].field("path") for name in with_paths}
             yield pa.RecordBatch.from_pydict({name: batch[name] for name in plain} | paths)
 
 
 def member_name(column: int, row: int) -> str:
+    """Return the path under which the file embedded in a table's cell is unpacked."""
     return f"{column}/{row // 1000}/{row}"
 
 
-def embedded_files(path: Path) -> Iterator[tuple[str, bytes]]:
+def _embedded_files(path: Path) -> Iterator[tuple[str, bytes]]:
     """Yield each embedded file under its `member_name`, a few rows at a time."""
     with path.open("rb") as stream:
         table = ColumnarFile(stream)
-        row = 0
+        first_row = 0
         names = list(filter(table.embeds, table.names))
         for batch in table.batches(names, 4):
-            for at in range(len(batch)):
+            for index in range(len(batch)):
                 for name in names:
-                    cell = batch[name][at].as_py()
-                    if (data := cell.get("bytes") if isinstance(cell, dict) else cell) is not None:
-                        yield member_name(table.names.index(name), row + at), data
-            row += len(batch)
+                    cell = batch[name][index].as_py()
+                    data = cell.get("bytes") if isinstance(cell, dict) else cell
+                    if data is not None:
+                        yield member_name(table.names.index(name), first_row + index), data
+            first_row += len(batch)

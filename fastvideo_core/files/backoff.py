@@ -1,4 +1,4 @@
-"""Which errors come from storage, and retrying those that may pass."""
+"""Recognises errors of disks, object stores and web servers, and retries the temporary ones with backoff."""
 
 import errno
 import time
@@ -16,16 +16,17 @@ _PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryE
 _PERMANENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)
 _PERMANENT_STATUSES = (401, 403, 404)  # of HTTP
 
-_ATTEMPTS = 7
-_SECONDS_AFTER_FIRST_FAILURE = 60
-_LONGEST_WAIT = 300  # the length of the Hub's rate-limit window
-_growing_wait = tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25)
+_MAX_ATTEMPTS = 7
+_MAX_RETRY_SECONDS = 60
+_MAX_WAIT_SECONDS = 300  # the length of the Hub's rate-limit window
+_exponential_wait = tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25)
 
 
 def storage_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
-    """Return the errors of disks, object stores and web servers, and any `others`, for `except storage_errors():`.
+    """Return the exception classes of storage failures, plus `others`, for use in `except storage_errors():`.
 
-    Only the clients that are imported by now are covered. An `except` clause makes this call after the failure.
+    Only client libraries that are already imported are covered. That suffices, because Python evaluates an `except`
+    clause after the failure.
     """
     roots = (*Exception.__subclasses__(), *RuntimeError.__subclasses__())
     return OSError, *others, *(kind for kind in roots if kind.__module__.partition(".")[0] in _CLIENT_PACKAGES)
@@ -36,7 +37,7 @@ def is_storage_error(error: BaseException) -> bool:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Return the HTTP status of an error. aiohttp's hold it themselves; those of httpx and the Hub, in a response."""
+    """Return an error's HTTP status. aiohttp puts it on the error, while httpx and the Hub put it on a response."""
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -47,12 +48,12 @@ def _is_temporary(error: BaseException) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    """Put an error in one line that is safe to store."""
+    """Describe an error in one line, with the secrets of any URL removed."""
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
 
 
 def redacted_copy(error: BaseException) -> OSError:
-    """Return an error without any URL's secrets, which is retried as the original would be."""
+    """Copy an error without the secrets of its URLs. The copy is retried exactly as the original would be."""
     copy: Any = OSError(describe_error(error))
     if isinstance(error, FileNotFoundError):
         copy = FileNotFoundError(redact(str(error)))
@@ -62,7 +63,7 @@ def redacted_copy(error: BaseException) -> OSError:
 
 
 def _retry_after(error: BaseException | None) -> float:
-    """The seconds that the server asked for, as a number or as a date."""
+    """Return the seconds to wait according to the Retry-After header, which holds a number or a date."""
     headers = getattr(getattr(error, "response", error), "headers", None)
     value = str(headers.get("Retry-After", "")).strip() if headers else ""
     with suppress(ValueError):
@@ -70,17 +71,17 @@ def _retry_after(error: BaseException | None) -> float:
     return 0.0
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
-    asked = _retry_after(state.outcome.exception() if state.outcome else None)
-    return max(_growing_wait(state), min(asked, _LONGEST_WAIT))
+def _wait_seconds(state: tenacity.RetryCallState) -> float:
+    requested = _retry_after(state.outcome.exception() if state.outcome else None)
+    return max(_exponential_wait(state), min(requested, _MAX_WAIT_SECONDS))
 
 
 def _should_give_up(state: tenacity.RetryCallState) -> bool:
-    """Say whether to give up. Time counts from the first failure, since a sound transfer may itself be long."""
+    """Say whether to stop retrying. Time counts from the first failure, since a healthy transfer may be long."""
     first_failure: float = vars(state).setdefault("first_failure", time.monotonic())
-    return state.attempt_number >= _ATTEMPTS or time.monotonic() - first_failure >= _SECONDS_AFTER_FIRST_FAILURE
+    return state.attempt_number >= _MAX_ATTEMPTS or time.monotonic() - first_failure >= _MAX_RETRY_SECONDS
 
 
 with_backoff = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_temporary), wait=_wait, stop=_should_give_up, reraise=True
+    retry=tenacity.retry_if_exception(_is_temporary), wait=_wait_seconds, stop=_should_give_up, reraise=True
 )

@@ -1,4 +1,7 @@
-"""What is remembered about input files: in the user's cache folder, which may be deleted, and within one run."""
+"""Caches what is costly to learn about input files, such as downloads, headers and digests.
+
+`Cache` is this machine's cache folder, which may be deleted at any time. `InputMetadata` lasts for one run.
+"""
 
 import functools
 import json
@@ -22,27 +25,28 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-_VARIABLE = "FVFLOW_CACHE_DIR"
-_BATCH = 900  # an old SQLite takes 999 parameters
+_CACHE_DIR_VARIABLE = "FVFLOW_CACHE_DIR"
+_MAX_SQL_PARAMETERS = 900  # an old SQLite takes 999 parameters
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
 class Cache:
-    """This machine's downloads and unpacked archives, and a table of what is known of files."""
+    """This machine's downloads and unpacked archives, and an SQLite table of JSON values by key."""
 
-    chosen: str | None = None  # None lets each node use its own default
+    folder: str | None = None  # None lets each node use its own default
 
     @property
     def root(self) -> Path:
-        return Path(self.chosen or os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("fvflow")).expanduser()
+        folder = self.folder or os.environ.get(_CACHE_DIR_VARIABLE) or platformdirs.user_cache_dir("fvflow")
+        return Path(folder).expanduser()
 
     @property
     def is_user_chosen(self) -> bool:
-        return bool(self.chosen or os.environ.get(_VARIABLE))
+        return bool(self.folder or os.environ.get(_CACHE_DIR_VARIABLE))
 
     def get_or_create(self, relative: str, make: Callable[[Path], object]) -> Path:
-        """Return the file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
+        """Return the cached file or folder at `relative`. If it is absent, one process makes it, atomically."""
         path = self.root / relative
         if not path.exists():
             self._make_private_folder(path.parent)
@@ -72,7 +76,7 @@ class Cache:
     def get_or_compute_all(
         self, keys: Mapping[Item, str], compute: Callable[[list[Item]], Iterable[Value]]
     ) -> dict[Item, Value]:
-        """Return each item's value. Those that the cache lacks under their keys are computed in one call."""
+        """Return each item's value. The items whose keys are not cached are computed in a single call."""
         values = self.recall(keys.values())
         if missing := [item for item, key in keys.items() if key not in values]:
             computed = {keys[item]: value for item, value in zip(missing, compute(missing), strict=True)}
@@ -94,16 +98,16 @@ class Cache:
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
     def _make_private_folder(self, folder: Path) -> None:
-        """What was fetched with the user's credentials is for the user alone. A named folder keeps its own mode."""
+        """Create a folder that only the user can read, since downloads may have needed the user's credentials."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self.is_user_chosen:
+        if not self.is_user_chosen:  # a folder that the user chose keeps its mode
             with suppress(OSError):
                 self.root.chmod(0o700)
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
-        """Open the table. A cache that is damaged, full or read-only costs time, never the run."""
+        """Open the database. If it is damaged, full or read-only, warn and carry on without it."""
         table = "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
         path = self.root / "facts.sqlite"
         try:
@@ -125,7 +129,7 @@ class Cache:
 
 @functools.cache  # a folder of downloads may hold a million files
 def _remove_abandoned_partials_once(folder: Path) -> None:
-    """Remove what a killed process had begun to make. One that lives holds its lock."""
+    """Remove the partial files of killed processes. A live process still holds the lock of its file."""
     for partial in folder.glob(".*.partial"):
         lock = partial.with_suffix(".lock")
         if lock.exists():
@@ -140,91 +144,91 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def in_batches(items: Iterable[Item], size: int = _BATCH) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
+def in_batches(items: Iterable[Item], size: int = _MAX_SQL_PARAMETERS) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
         yield batch
 
 
 class InputMetadata:
-    """What a run knows of its input files, such as headers and digests, by key. Threads may share it.
+    """One run's key-value store for metadata of input files, such as headers and digests. Threads may share it.
 
-    A million clips have five million entries, so they spill to disk. Each entry records which of the dataset's
-    metadata files holds it, and whether the run has used it.
+    A million clips have five million entries, so the store is a temporary SQLite table that spills to disk. Each entry
+    records which of the dataset's metadata files holds it, and whether the run has used it.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._table = sqlite3.connect("", check_same_thread=False, isolation_level=None)
-        self._table.executescript(
+        self._connection = sqlite3.connect("", check_same_thread=False, isolation_level=None)
+        self._connection.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; "
-            "CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT, note INTEGER, used INTEGER) WITHOUT ROWID; BEGIN"
+            "CREATE TABLE entries (key TEXT PRIMARY KEY, value TEXT, file INTEGER, used INTEGER) WITHOUT ROWID; BEGIN"
         )
-        self._numbers: dict[str, int] = {}  # of the metadata files. 0 is for an entry that none holds
+        self._file_numbers: dict[str, int] = {}  # by metadata file. An entry that is in no file has 0
 
     def add(self, entries: Mapping[str, Any], *, used: bool = False) -> None:
-        """An entry that is here already, and with this value, stays in its file."""
+        """Add or update entries. An entry whose value is unchanged stays assigned to its metadata file."""
         with self._lock:
-            self._table.executemany(
-                "INSERT INTO facts VALUES (?, ?, 0, ?) ON CONFLICT (key) DO UPDATE "
-                "SET note = note * (value = excluded.value), value = excluded.value, used = used OR excluded.used",
+            self._connection.executemany(
+                "INSERT INTO entries VALUES (?, ?, 0, ?) ON CONFLICT (key) DO UPDATE "
+                "SET file = file * (value = excluded.value), value = excluded.value, used = used OR excluded.used",
                 ((key, _encode(value), used) for key, value in entries.items()),
             )
 
     def add_file(self, file: str, entries: Iterable[tuple[str, Any]]) -> None:
-        """Take in the entries of a metadata file that was read, or has just been written."""
+        """Add the entries of a metadata file that has just been read or written."""
         with self._lock:
-            number = self._numbers.setdefault(file, len(self._numbers) + 1)
-            self._table.executemany(
-                "INSERT INTO facts VALUES (?, ?, ?, 0) ON CONFLICT (key) DO UPDATE "
-                "SET note = excluded.note, value = excluded.value",
+            number = self._file_numbers.setdefault(file, len(self._file_numbers) + 1)
+            self._connection.executemany(
+                "INSERT INTO entries VALUES (?, ?, ?, 0) ON CONFLICT (key) DO UPDATE "
+                "SET file = excluded.file, value = excluded.value",
                 ((key, _encode(value), number) for key, value in entries),
             )
 
     def learn(self, entries: Mapping[str, Any], cache: Cache) -> None:
+        """Store newly computed entries, both here and in this machine's cache."""
         if entries:
             cache.remember(entries)
             self.add(entries, used=True)
 
     def recall(self, keys: Iterable[str], cache: Cache) -> dict[str, Any]:
-        """Return those that are here, or else in this machine's cache. They then count as used."""
+        """Look the keys up here, or else in this machine's cache, and mark the entries found as used."""
         found: dict[str, Any] = {}
         for batch in in_batches(keys):
-            among = f"key IN ({','.join('?' * len(batch))})"
-            self._query(f"UPDATE facts SET used = 1 WHERE {among}", *batch)
-            here = {
-                key: json.loads(it) for key, it in self._query(f"SELECT key, value FROM facts WHERE {among}", *batch)
-            }
-            cached = cache.recall(rest) if (rest := set(batch) - here.keys() - {""}) else {}
+            condition = f"key IN ({','.join('?' * len(batch))})"
+            self._query(f"UPDATE entries SET used = 1 WHERE {condition}", *batch)
+            rows = self._query(f"SELECT key, value FROM entries WHERE {condition}", *batch)
+            stored = {key: json.loads(value) for key, value in rows}
+            missing = set(batch) - stored.keys() - {""}
+            cached = cache.recall(missing) if missing else {}
             self.add(cached, used=True)
-            found |= here | cached
+            found |= stored | cached
         return found
 
     def values(self, kind: str) -> set[Any]:
         """Return the values of the entries whose keys begin with `kind` and a colon."""
-        rows = self._query("SELECT DISTINCT value FROM facts WHERE key > ? AND key < ?", f"{kind}:", f"{kind};")
+        rows = self._query("SELECT DISTINCT value FROM entries WHERE key > ? AND key < ?", f"{kind}:", f"{kind};")
         return {json.loads(value) for (value,) in rows}
 
     def keys_in_files(self) -> set[str]:
-        return {key for (key,) in self._query("SELECT key FROM facts WHERE note")}
+        return {key for (key,) in self._query("SELECT key FROM entries WHERE file")}
 
     def counts(self) -> dict[str | None, tuple[int, int]]:
-        """Count the entries of each file, and the used ones among them. Those of no file are under None."""
-        names = {number: file for file, number in self._numbers.items()}
-        rows = self._query("SELECT note, COUNT(*), SUM(used) FROM facts GROUP BY note")
+        """Count all entries and the used entries of each metadata file. Entries in no file are under None."""
+        names = {number: file for file, number in self._file_numbers.items()}
+        rows = self._query("SELECT file, COUNT(*), SUM(used) FROM entries GROUP BY file")
         return {names.get(number): (count, used) for number, count, used in rows}
 
     def not_in_files(self, files: Collection[str], size: int, *, only_used: bool) -> Iterator[list[tuple[str, Any]]]:
-        """Yield the entries that none of these files holds, in the order of their keys and `size` at a time."""
-        numbers = ",".join(str(self._numbers[file]) for file in files)
-        last = ""
-        query = (
-            f"SELECT key, value FROM facts WHERE key > ? AND note NOT IN ({numbers}) AND used >= ? ORDER BY key LIMIT ?"
-        )
-        while rows := self._query(query, last, only_used, size):
+        """Yield the entries that are in none of these metadata files, sorted by key, in batches of `size`."""
+        numbers = ",".join(str(self._file_numbers[file]) for file in files)
+        condition = f"key > ? AND file NOT IN ({numbers}) AND used >= ?"
+        query = f"SELECT key, value FROM entries WHERE {condition} ORDER BY key LIMIT ?"
+        last_key = ""
+        while rows := self._query(query, last_key, only_used, size):
             yield [(key, json.loads(value)) for key, value in rows]
-            last = rows[-1][0]
+            last_key = rows[-1][0]
 
     def _query(self, query: str, *parameters: Any) -> list[Any]:
         with self._lock:
-            return self._table.execute(query, parameters).fetchall()
+            return self._connection.execute(query, parameters).fetchall()

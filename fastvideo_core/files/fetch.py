@@ -1,4 +1,4 @@
-"""Whole-file reads of any input file, wherever it is."""
+"""Reads, hashes or downloads whole input files, local or remote, and runs storage requests in parallel threads."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,25 +20,25 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BULK_TRANSFERS = 16
-_HASHED_BLOCK = 1 << 22  # many files are hashed at once
+_HASH_BLOCK = 1 << 22  # small, because many files are hashed at once
 
 
 def concurrently(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int = BULK_TRANSFERS
 ) -> list[Result]:
-    """Map a function that waits on storage over the items, in threads and in order."""
+    """Call an I/O-bound function on each item in a thread pool, and return the results in order."""
     if len(items) < 2:
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads)
     try:
-        batches = (items[at : at + 4096] for at in range(0, len(items), 4096))
+        batches = (items[start : start + 4096] for start in range(0, len(items), 4096))
         return [result for batch in batches for result in pool.map(function, batch)]
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def map_small_requests(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """As `concurrently`, for requests so small that nearly all of their time is waiting."""
+    """Like `concurrently`, but with more threads, for small requests whose time is nearly all latency."""
     return concurrently(function, items, REQUESTS_IN_FLIGHT)
 
 
@@ -52,18 +52,21 @@ def read_bytes(file: File, cache: Cache) -> bytes:
 def content_digest(file: File, cache: Cache) -> str:
     if file.pictures:
         return key_of(concurrently(partial(content_digest, cache=cache), file.pictures))
-    with errors_redacted(), open_stream(make_readable(file, cache), _HASHED_BLOCK) as stream:
+    with errors_redacted(), open_stream(make_readable(file, cache), _HASH_BLOCK) as stream:
         return sha256_of(stream)
 
 
 @contextmanager
 def local_copy_of(file: File, cache: Cache) -> Iterator[File]:
-    """Yield the file itself if it is local; otherwise a copy that lasts for the block."""
+    """Yield a local file as it is, or a temporary download of a remote file, which is deleted after the block."""
     file = make_readable(file, cache)
-    if not (sources := [each for each in file.pictures or [file] if not is_local(each.url)]):
+    sources = [source for source in file.pictures or [file] if not is_local(source.url)]
+    if not sources:
         yield file
         return
     with ScratchFolder() as folder:
-        copies = {each: File(f"{folder}/{number}", each.size, each.stamp) for number, each in enumerate(sources)}
-        concurrently(lambda each: download(each, Path(copies[each].url)), sources)
+        copies = {
+            source: File(f"{folder}/{number}", source.size, source.stamp) for number, source in enumerate(sources)
+        }
+        concurrently(lambda source: download(source, Path(copies[source].url)), sources)
         yield replace(file, pictures=tuple(copies.values())) if file.pictures else copies[file]

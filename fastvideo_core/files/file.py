@@ -1,4 +1,4 @@
-"""One version of one input file, and reading or downloading its bytes."""
+"""Defines `File`, which identifies one version of an input file, and opens or downloads such a file."""
 
 import errno
 import io
@@ -30,28 +30,26 @@ BULK_BLOCK = 1 << 24
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """Where an input file's bytes are, and which version of them a listing saw."""
+    """The location and version of an input file, as a listing reported them."""
 
     url: str  # a location; with `archive`, the member's name
     size: int  # -1 where a web server does not say
-    stamp: str  # changes whenever the content does
+    stamp: str  # an ETag or timestamps, which change whenever the content does
     offset: int | None = None  # where the bytes start within `url`, for a member of an uncompressed tar
     archive: "File | None" = None  # the compressed archive that must be unpacked first
     seekable: bool = True  # False where a web server ignores ranges
-    pictures: "tuple[File, ...]" = ()  # in order, if it is a folder of frames
+    pictures: "tuple[File, ...]" = ()  # the frames in order, if the "file" is a folder of images
 
     @property
     def place(self) -> Hashable:
-        """Where it is, whichever listing saw it."""
-        return (
-            self.url
-            if self.offset is None and not self.archive
-            else (self.url, self.offset, self.archive and self.archive.place)
-        )
+        """A value that identifies the file's location, regardless of its version."""
+        if self.offset is None and not self.archive:
+            return self.url
+        return self.url, self.offset, self.archive and self.archive.place
 
     @property
     def fingerprint(self) -> str:
-        """A key that is equal only for equal bytes. A password stays out of it, since a short one could be guessed."""
+        """A cache key of the location and version. It omits any password, since a short one could be guessed."""
         url = without_user_part(self.url)
         return key_of(url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
 
@@ -66,7 +64,9 @@ def folder_of_frames(url: str, pictures: Sequence[File]) -> File:
     return File(url, sum(picture.size for picture in pictures), stamp, pictures=tuple(pictures))
 
 
-class _Span(io.RawIOBase):
+class _ByteRange(io.RawIOBase):
+    """A read-only view of `size` bytes of a stream, starting at `offset`."""
+
     def __init__(self, stream: BinaryIO, offset: int, size: int) -> None:
         self.stream = stream
         self._offset = offset
@@ -102,29 +102,30 @@ def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
         stream = open(file.url, "rb")  # noqa: SIM115 - the caller closes it
     else:
         fs, path = filesystem(file.url)
-        known = {"size": (file.offset or 0) + file.size} if is_http(file.url) or is_s3(file.url) else {}
+        size_hint = {"size": (file.offset or 0) + file.size} if is_http(file.url) or is_s3(file.url) else {}
         block = min(block, max(file.size, 1))
-        stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **known)
-        if is_s3(file.url):  # or s3fs would ask for them all the same, before its first read
-            cast(Any, stream).details = {"name": path, **known}
-    return stream if file.offset is None else io.BufferedReader(_Span(stream, file.offset, file.size))
+        stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **size_hint)
+        if is_s3(file.url):  # otherwise s3fs requests the object's details before its first read
+            cast(Any, stream).details = {"name": path, **size_hint}
+    return stream if file.offset is None else io.BufferedReader(_ByteRange(stream, file.offset, file.size))
 
 
 def read_in_bulk(stream: BinaryIO) -> None:
-    """Make a remote stream's requests large, for a reader that turns out to need all of it."""
-    inner = stream.raw.stream if isinstance(stream, io.BufferedReader) and isinstance(stream.raw, _Span) else stream
-    if cache := getattr(inner, "cache", None):
+    """Switch a remote stream to large requests, for a reader that turns out to need the whole file."""
+    if isinstance(stream, io.BufferedReader) and isinstance(stream.raw, _ByteRange):
+        stream = stream.raw.stream
+    if cache := getattr(stream, "cache", None):
         cache.blocksize = BULK_BLOCK
 
 
 @contextmanager
 def errors_redacted() -> Iterator[None]:
-    """Replace an error that names a signed URL by one that does not, since its traceback may reach a log."""
+    """Remove the secrets of signed URLs from any error raised in the block, since its traceback may reach a log."""
     try:
         yield
     except Exception as error:
-        is_the_hubs = type(error).__module__.startswith("huggingface_hub")  # which callers explain by its type
-        if is_the_hubs or redact(str(error)) == str(error):
+        is_hub_error = type(error).__module__.startswith("huggingface_hub")  # callers need its original type
+        if is_hub_error or redact(str(error)) == str(error):
             raise
         raise redacted_copy(error) from None
 
@@ -132,29 +133,26 @@ def errors_redacted() -> Iterator[None]:
 @with_backoff
 @errors_redacted()
 def download(file: File, target: Path) -> None:
-    target.write_bytes(b"")  # an earlier attempt may have left a part
-    if file.size > (free := shutil.disk_usage(target.parent).free):
+    target.write_bytes(b"")  # free the space that a failed attempt has used
+    free = shutil.disk_usage(target.parent).free
+    if file.size > free:
         needed = f"{redact_url(file.url)} has {file.size:,} bytes, and {free:,} are free"
         raise OSError(errno.ENOSPC, f"No space left in {target.parent}: {needed}")
-    if file.offset is None:
-        fs, path = filesystem(file.url)
-        with target.open("wb") as output:
-            if is_http(file.url):
-                fs.get_file(path, output)
-            else:
-                with fs.open(path, "rb", block_size=BULK_BLOCK) as stream:
-                    shutil.copyfileobj(stream, output, BULK_BLOCK)
-    else:
-        with open_stream(file, BULK_BLOCK) as stream, target.open("wb") as output:
-            shutil.copyfileobj(stream, output, BULK_BLOCK)
+    fs, path = filesystem(file.url)
+    is_whole = file.offset is None
+    with target.open("wb") as output:
+        if is_whole and is_http(file.url):
+            fs.get_file(path, output)
+        else:
+            with fs.open(path, "rb", block_size=BULK_BLOCK) if is_whole else open_stream(file, BULK_BLOCK) as stream:
+                shutil.copyfileobj(stream, output, BULK_BLOCK)
     if file.size >= 0 and target.stat().st_size != file.size:
         raise OSError(f"received {target.stat().st_size} of the {file.size} bytes of {redact_url(file.url)}")
 
 
 def cached_copy(file: File, cache: Cache) -> Path:
-    """Return a local path with the file's bytes, downloaded once for each version of it."""
+    """Return a local path with the file's bytes. Each version of a remote file is downloaded only once."""
     if is_local(file.url) and file.offset is None:
         return Path(file.url)
-    return cache.get_or_create(
-        f"downloads/{file.fingerprint}{Path(name_of(file.url)).suffix[:9]}", lambda to: download(file, to)
-    )
+    suffix = Path(name_of(file.url)).suffix[:9]
+    return cache.get_or_create(f"downloads/{file.fingerprint}{suffix}", lambda target: download(file, target))

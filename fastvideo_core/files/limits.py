@@ -1,4 +1,7 @@
-"""Bounds on what an input may cost. Each lies well above real use."""
+"""Upper limits on inputs and settings, which stop a faulty file or a typo from exhausting memory or time.
+
+Every limit lies well above real use.
+"""
 
 MAX_FRAME_PIXELS = 16384 * 16384
 MAX_CAPTION_CHARACTERS = 100_000
@@ -11,11 +14,11 @@ MAX_ARCHIVE_MEMBERS = 10_000_000
 MAX_ARCHIVE_NESTING = 3
 MAX_FOLDER_NESTING = 200
 
-# A table, a list of prompts or paths, or a validation file. Of parquet and arrow, the columns that are read.
+# For tables, lists of prompts or paths, and validation files. In parquet and Arrow, only the columns read count.
 MAX_TABLE_BYTES = 4 << 30
 MAX_TABLE_ROWS = 50_000_000
 
-# A config, and each setting however it is given. YAML's aliases count as what they stand for.
+# For config files and single settings. A YAML alias counts as the value that it expands to.
 MAX_CONFIG_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
 MAX_NESTING = 32
@@ -26,9 +29,10 @@ TOO_MANY = f"it is past the limit of {MAX_VALUES:,} values"
 MIN_GPU_SHARE = 0.001
 
 _MAX_NUMBER = 2**63 - 1
+# The allowed magnitudes of numeric settings. Each key lists the settings that share a range.
 _RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**128),
-    "max_grad_norm": (0, 3e38),  # a huge one turns clipping off
+    "max_grad_norm": (0, 3e38),  # a huge value turns clipping off
     "max_height max_width height width num_height num_width min_resolution": (0, 16384),
     "num_frames frame_buckets preview_frames num_latent_t block_frames": (0, 100_000),
     "num_inference_steps reference_steps step_counts validation_sampling_steps": (0, 10_000),
@@ -46,16 +50,16 @@ _RANGE_BY_NAME = {name: span for names, span in _RANGES.items() for name in name
 
 
 def check_number(name: str, value: float) -> None:
-    """Refuse a setting's value outside its range of magnitudes, which is tighter where it costs time or memory."""
-    least, most = _RANGE_BY_NAME.get(name, (0, _MAX_NUMBER))
-    if abs(value) > most:
-        raise ValueError(f"it is past the limit of {most:,}")
-    if abs(value) < least:
-        raise ValueError(f"it is under the limit of {least:,}")
+    """Raise ValueError if the magnitude of a numeric setting is outside the range allowed for that setting."""
+    minimum, maximum = _RANGE_BY_NAME.get(name, (0, _MAX_NUMBER))
+    if abs(value) > maximum:
+        raise ValueError(f"it is past the limit of {maximum:,}")
+    if abs(value) < minimum:
+        raise ValueError(f"it is under the limit of {minimum:,}")
 
 
 def check_extent(value: object) -> None:
-    """Refuse a value that is too deep or too large, quickly even if it holds itself, or one list a billion times."""
+    """Raise ValueError if a nested value is too deep or too large. Cycles and repeated aliases are caught quickly."""
     pending = [(value, 0)]
     count = 1
     characters = 0
@@ -69,6 +73,7 @@ def check_extent(value: object) -> None:
                 raise ValueError(TOO_DEEP)
             if count > MAX_VALUES:
                 raise ValueError(TOO_MANY)
-            pending += [(inner, depth + 1) for inner in ([*item, *item.values()] if isinstance(item, dict) else item)]
+            children = [*item, *item.values()] if isinstance(item, dict) else item
+            pending += [(child, depth + 1) for child in children]
         if characters > MAX_CONFIG_BYTES:
             raise ValueError(f"it is past the limit of {MAX_CONFIG_BYTES:,} characters")

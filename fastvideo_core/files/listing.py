@@ -1,4 +1,7 @@
-"""Which files a folder holds, on a disk or in a store, and whether that has changed since an earlier run."""
+"""Lists the files of folders on disks, in object stores and in archives.
+
+Listings can be recorded as digests, so that a later run can tell cheaply whether its input has changed.
+"""
 
 import hashlib
 import os
@@ -21,46 +24,40 @@ from fastvideo_core.files.archives import ArchiveMembers
 from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File, errors_redacted, local_file
-from fastvideo_core.files.locations import (
-    filesystem,
-    is_http,
-    is_local,
-    is_s3,
-    join,
-    redact_url,
-)
+from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, join, redact_url
 
-Question = Literal["tree", "children", "stat", "exists"]
+ListingKind = Literal["tree", "children", "stat", "exists"]
 
-_MOST_ANSWERS = 10_000
-_recording: list["ListingRecord"] = []
+_MAX_RECORDED_LISTINGS = 10_000
+_active_records: list["ListingRecord"] = []
 
 RECORDS_FOLDER = "_fvflow"
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
 _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
-_FEWEST_TO_LIST = 50
-_LISTED_FOR_A_REQUEST = 20  # pages come one after another, and single requests side by side
+_MIN_REQUESTS_TO_LIST = 50
+_LISTED_FILES_PER_REQUEST = 20  # low, because a listing is sequential and single requests run in parallel
+Value = TypeVar("Value")
 
 
 @dataclass(eq=False)
 class ListingRecord:
-    """A digest of each answer. A listing of a folder around `output` leaves out what is in there."""
+    """Digests of the listings that a run has made. Listings of a parent of `output` ignore the files in `output`."""
 
     output: str
-    answers: dict[tuple[Question, str], str] = field(default_factory=dict)
-    is_complete: bool = True
+    digests: dict[tuple[ListingKind, str], str] = field(default_factory=dict)  # by kind and location
+    is_complete: bool = True  # False if there were too many listings, or one changed while it was recorded
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Record what any thread of this process asks within the block."""
-        _recording.append(self)
+        """Record the listings that any thread of this process makes within the block."""
+        _active_records.append(self)
         try:
             yield
         finally:
-            _recording.remove(self)
+            _active_records.remove(self)
 
-    def record(self, question: Question, location: str, answer: str) -> None:
-        if len(self.answers) >= _MOST_ANSWERS or self.answers.setdefault((question, location), answer) != answer:
+    def record(self, kind: ListingKind, location: str, digest: str) -> None:
+        if len(self.digests) >= _MAX_RECORDED_LISTINGS or self.digests.setdefault((kind, location), digest) != digest:
             self.is_complete = False
 
     def includes(self, location: str, file: File) -> bool:
@@ -68,29 +65,29 @@ class ListingRecord:
         return not file.url.startswith(inside) or f"{location}/".startswith(inside)
 
 
-def _record_listing(question: Question, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
-    """Pass on a listing, and record it if it is read to its end. Its order does not matter."""
-    sums = dict.fromkeys(_recording, 0)
+def _record_listing(kind: ListingKind, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
+    """Yield a listing's files, and record its digest once it has been read to the end. Order does not matter."""
+    sums = dict.fromkeys(_active_records, 0)
     for name, file in files:
-        for observations in sums:
-            if observations.includes(location, file):
+        for record in sums:
+            if record.includes(location, file):
                 line = f"{name}\0{file.size}\0{file.stamp}".encode(errors="surrogatepass")
-                sums[observations] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
+                sums[record] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
         yield name, file
-    for observations, total in sums.items():
-        observations.record(question, location, f"{total:x}")
+    for record, total in sums.items():
+        record.record(kind, location, f"{total:x}")
 
 
 def exists(path: str) -> bool:
-    """Say whether there is a local file or folder, by a path that may be relative to the working directory."""
+    """Say whether a local file or folder exists, and record the answer. The path may be relative."""
     is_there = os.path.exists(path)
-    for observations in _recording:
-        observations.record("exists", path, os.path.abspath(path) if is_there else "")
+    for record in _active_records:
+        record.record("exists", path, os.path.abspath(path) if is_there else "")
     return is_there
 
 
 def is_clutter(path: str) -> bool:
-    """Say whether a path is hidden, or is what an operating system leaves beside a user's own files."""
+    """Say whether a path is hidden, or is an operating system's housekeeping file such as Thumbs.db."""
     return any(part.startswith(".") or part.lower() in _CLUTTER for part in path.split("/"))
 
 
@@ -107,30 +104,32 @@ def children(location: str) -> Iterator[tuple[str, File]]:
 
 
 def tree_if_cheaper(requests: int, location: str) -> dict[str, File] | None:
-    """List a store's folder if that is allowed, and cheaper than so many single requests."""
-    if requests < _FEWEST_TO_LIST or is_local(location) or is_http(location):
+    """List an object store's whole folder if that is permitted and cheaper than `requests` single requests."""
+    if requests < _MIN_REQUESTS_TO_LIST or is_local(location) or is_http(location):
         return None
-    most = max(1000, requests * _LISTED_FOR_A_REQUEST)
+    max_files = max(1000, requests * _LISTED_FILES_PER_REQUEST)
     try:
-        files = dict(islice(tree(location), most))
+        files = dict(islice(tree(location), max_files))
     except storage_errors():
         return None
-    return files if len(files) < most else None
+    return files if len(files) < max_files else None
 
 
-def listings_unchanged(earlier: ListingRecord) -> bool:
-    """Ask everything again, holding no more than a page of any listing."""
-    now = ListingRecord(earlier.output)
-    with now.recording():
-        map_small_requests(lambda asked: _ask(*asked), list(earlier.answers))
-    return earlier.answers.items() <= now.answers.items()
+def listings_unchanged(previous: ListingRecord) -> bool:
+    """Repeat every recorded listing and compare the digests. Only one page of a listing is in memory at a time."""
+    current = ListingRecord(previous.output)
+    with current.recording():
+        map_small_requests(lambda key: _repeat_listing(*key), list(previous.digests))
+    return previous.digests.items() <= current.digests.items()
 
 
-def _ask(question: Question, location: str) -> None:
-    if question in ("stat", "exists"):
-        (stat if question == "stat" else exists)(location)
+def _repeat_listing(kind: ListingKind, location: str) -> None:
+    if kind == "stat":
+        stat(location)
+    elif kind == "exists":
+        exists(location)
     else:
-        deque((tree if question == "tree" else children)(location), maxlen=0)
+        deque(tree(location) if kind == "tree" else children(location), maxlen=0)  # read to the end
 
 
 def _list_local(location: str) -> Iterator[tuple[str, File]]:
@@ -139,18 +138,18 @@ def _list_local(location: str) -> Iterator[tuple[str, File]]:
             yield from ((entry.name, local_file(entry.path, entry.stat())) for entry in entries if entry.is_file())
 
 
-def _walk_local(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, File]]:
-    """Follows links to folders, except back into one of its own parents. A dangling link has size -1."""
+def _walk_local(path: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, File]]:
+    """Walk a local folder, following links unless they lead back to an ancestor. A dangling link has size -1."""
     real = os.path.realpath(path)
-    if real in above or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, RECORDS_FOLDER))):
+    if real in ancestors or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, RECORDS_FOLDER))):
         return
-    if len(above) > limits.MAX_FOLDER_NESTING:
+    if len(ancestors) > limits.MAX_FOLDER_NESTING:
         raise RequestError(f"{path} is nested past the limit of {limits.MAX_FOLDER_NESTING} folders. Move it up.")
     with os.scandir(path) as scan:
         entries = [entry for entry in scan if not is_clutter(entry.name)]
     for entry in entries:
         if entry.is_dir():
-            yield from _walk_local(entry.path, f"{prefix}{entry.name}/", above | {real})
+            yield from _walk_local(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
         elif entry.is_file():
             yield prefix + entry.name, local_file(entry.path, entry.stat())
         elif entry.is_symlink():
@@ -158,16 +157,15 @@ def _walk_local(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple
 
 
 def _list_remote(location: str, *, recursive: bool) -> Iterator[tuple[str, File]]:
-    try:
-        for name, info in (s3_objects if is_s3(location) else _other_objects)(location, recursive=recursive):
+    list_objects = _s3_objects if is_s3(location) else _fsspec_objects
+    with suppress(FileNotFoundError):
+        for name, info in list_objects(location, recursive=recursive):
             if name and not name.endswith("/"):
-                yield name, listed_file(f"{location}/{name}", info)
-    except FileNotFoundError:
-        return
+                yield name, _file_from_info(f"{location}/{name}", info)
 
 
 @with_backoff
-def _other_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _fsspec_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, Mapping[str, Any]]]:
     fs, path = filesystem(location)
     infos = list(fs.find(path, detail=True).values()) if recursive else fs.ls(path, detail=True)
     prefix = path.rstrip("/") + "/"
@@ -175,9 +173,9 @@ def _other_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, Map
     return ((info["name"].removeprefix(prefix), info) for info in files)
 
 
-def listed_file(url: str, info: Mapping[str, Any]) -> File:
+def _file_from_info(url: str, info: Mapping[str, Any]) -> File:
     stamp = next((info[field] for field in _STAMP_FIELDS if info.get(field)), None)
-    return File(url, info["size"], str(stamp or _unknown_stamp()))
+    return File(url, info["size"], str(stamp or _random_stamp()))
 
 
 def stat(location: str) -> File | None:
@@ -197,12 +195,12 @@ def _stat(location: str) -> File | None:
         info = fs.info(path)
     except FileNotFoundError:
         return None
-    return listed_file(location, info) if info["type"] == "file" else None
+    return _file_from_info(location, info) if info["type"] == "file" else None
 
 
 @errors_redacted()
 def _stat_http(url: str) -> File | None:
-    """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
+    """Stat a URL with a one-byte GET, since HEAD does not tell whether ranges work, and signed URLs refuse HEAD."""
     from fsspec.asyn import sync  # only on demand, to start quickly
 
     fs, encoded_url = filesystem(url)
@@ -224,58 +222,55 @@ def _stat_http(url: str) -> File | None:
     headers = response.headers
     seekable = response.status == 206
     size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
-    stamp = headers.get("ETag") or headers.get("Last-Modified") or _unknown_stamp()
+    stamp = headers.get("ETag") or headers.get("Last-Modified") or _random_stamp()
     return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())
 
 
-def _unknown_stamp() -> str:
-    """Make up a stamp for a file without one. Nothing remembered about it can be trusted, so it must look new."""
+def _random_stamp() -> str:
+    """Make up a version stamp for a file that has none, so that nothing cached about the file is trusted."""
     return secrets.token_hex(8)
 
 
-def s3_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each object's name below the location, and what fsspec would say of it."""
+def _s3_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and fsspec-style details of each S3 object below the location, one page at a time."""
     fs, path = filesystem(location)
     bucket, _, key = path.partition("/")
     prefix = f"{key.rstrip('/')}/" if key else ""
     request = {"Bucket": bucket, "Prefix": prefix} | ({} if recursive else {"Delimiter": "/"})
-    fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _take_objects, unique_id="fvflow-listing")
+    fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _parse_s3_page, unique_id="fvflow-listing")
     while True:
         page = with_backoff(fs.call_s3)("list_objects_v2", **request)
-        for each in page.get("Contents", ()):
-            yield each["Key"][len(prefix) :], each | {"size": each["Size"]}
+        for info in page.get("Contents", ()):
+            yield info["Key"][len(prefix) :], info | {"size": info["Size"]}
         if not page.get("IsTruncated"):
             return
         request["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def _take_objects(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
-    """Read the objects out of a page, and leave the rest of it, or any that is not in order, to botocore."""
+def _parse_s3_page(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+    """Parse a page's objects faster than botocore would. Its other fields, or a malformed page, go to botocore."""
     with suppress(ElementTree.ParseError, KeyError, TypeError, ValueError):
         page = ElementTree.fromstring(response_dict["body"])
-        objects = [_object(each) for each in page if each.tag.endswith("Contents")]
+        objects = [_parse_s3_object(element) for element in page if element.tag.endswith("Contents")]
         if objects:
-            page[:] = [each for each in page if not each.tag.endswith("Contents")]
+            page[:] = [element for element in page if not element.tag.endswith("Contents")]
             response_dict["body"] = ElementTree.tostring(page)
             customized_response_dict["Contents"] = objects
 
 
-def _object(element: ElementTree.Element) -> dict[str, Any]:
-    cells = {each.tag.rpartition("}")[2]: each.text or "" for each in element}
-    return cells | {"Size": int(cells["Size"]), "LastModified": datetime.fromisoformat(cells["LastModified"])}
-
-
-Value = TypeVar("Value")
+def _parse_s3_object(element: ElementTree.Element) -> dict[str, Any]:
+    fields = {child.tag.rpartition("}")[2]: child.text or "" for child in element}
+    return fields | {"Size": int(fields["Size"]), "LastModified": datetime.fromisoformat(fields["LastModified"])}
 
 
 def case_folded(name: str) -> str:
-    """Spell a name as Windows and macOS compare it."""
+    """Normalise a name's case and Unicode form, as Windows and macOS do when they compare names."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A tree of input files, which is listed once and only when needed."""
+    """A folder of input files, on any filesystem or inside an archive. It is listed lazily, and only once."""
 
     location: str  # with `members`, the path within the archive
     members: ArchiveMembers | None = field(default=None, repr=False)
@@ -286,15 +281,20 @@ class Folder:
 
     @cached_property
     def files(self) -> dict[str, File]:
-        """Every file in the tree, by relative path and in order, without clutter and datasets that we wrote."""
-        found = dict(self._walk())
-        ours = tuple(
-            {name.partition(f"/{RECORDS_FOLDER}/")[0] + "/" for name in found if f"/{RECORDS_FOLDER}/" in name}
-        )
-        return {name: found[name] for name in sorted(found) if not is_clutter(name) and not name.startswith(ours)}
+        """Every file in the tree, sorted by relative path, except clutter and datasets that fvflow wrote."""
+        if not self.members and is_http(self.location):
+            raise RequestError(
+                f"Nothing to read at {redact_url(self.location)}, and a web server cannot be listed. "
+                "Give the URL of a table, a text file or an archive."
+            )
+        found = dict(self._within(self.members.files) if self.members else tree(self.location))
+        marker = f"/{RECORDS_FOLDER}/"
+        datasets = tuple({name.partition(marker)[0] + "/" for name in found if marker in name})
+        return {name: found[name] for name in sorted(found) if not is_clutter(name) and not name.startswith(datasets)}
 
     @property
     def refused(self) -> dict[str, str]:
+        """The archive members that were too large to unpack, with the reason for each."""
         return dict(self._within(self.members.refused)) if self.members else {}
 
     def find(self, paths: Iterable[str]) -> dict[str, tuple[str, File]]:
@@ -307,7 +307,7 @@ class Folder:
             files = map_small_requests(lambda path: stat(join(self.location, path)), wanted)
             return {path: (path, file) for path, file in zip(wanted, files, strict=True) if file}
         parents = list({posixpath.dirname(path) for path in wanted})
-        self._list_together([parent for parent in parents if not parent.startswith("..")])
+        self._list_in_one_pass([parent for parent in parents if not parent.startswith("..")])
         listed = {
             posixpath.join(parent, name): file
             for parent, children in zip(parents, map_small_requests(self.children, parents), strict=True)
@@ -320,17 +320,18 @@ class Folder:
             unlisted = set(parents) - {posixpath.dirname(name) for name in listed}
             for name, file in ((self.files if unlisted else {}) | listed).items():
                 candidates[case_folded(name)].append((name, file))
-            found |= {
-                path: match[0]
-                for path in wanted
-                if path not in found and len(match := candidates[case_folded(path)]) == 1
-            }
+            for path in wanted:
+                matches = candidates[case_folded(path)]
+                if path not in found and len(matches) == 1:
+                    found[path] = matches[0]
         return found
 
     def children(self, relative: str) -> dict[str, File]:
         """List the files that lie directly in a subfolder, clutter included."""
         if relative not in self._listed:
-            self._listed[relative] = self._children(relative)
+            location = join(self.location, relative)
+            files = self._members_by_parent.get(location, {}) if self.members else dict(children(location))
+            self._listed[relative] = files
         return self._listed[relative]
 
     def seen(self) -> Iterator[tuple[str, File]]:
@@ -338,27 +339,19 @@ class Folder:
         for parent, children in self._listed.items():
             yield from ((posixpath.join(parent, name), file) for name, file in children.items())
 
-    def _list_together(self, parents: list[str]) -> None:
-        """Spare a store a request for each of many subfolders."""
+    def _list_in_one_pass(self, parents: list[str]) -> None:
+        """List many subfolders of an object store with one recursive listing, if that is cheaper."""
         unlisted: dict[str, dict[str, File]] = {parent: {} for parent in parents if parent not in self._listed}
-        if not self.members and (files := tree_if_cheaper(len(unlisted), self.location)):
+        files = None if self.members else tree_if_cheaper(len(unlisted), self.location)
+        if files:
             for name, file in files.items():
                 unlisted.get(posixpath.dirname(name), {})[posixpath.basename(name)] = file
             self._listed.update(unlisted)
 
     def _within(self, by_name: dict[str, Value]) -> Iterator[tuple[str, Value]]:
+        """Select the archive entries below this folder, and make their names relative to it."""
         prefix = "" if self.location in ("", ".") else self.location + "/"
         return ((name[len(prefix) :], value) for name, value in by_name.items() if name.startswith(prefix))
-
-    def _walk(self) -> Iterable[tuple[str, File]]:
-        if self.members:
-            return self._within(self.members.files)
-        if is_http(self.location):
-            raise RequestError(
-                f"Nothing to read at {redact_url(self.location)}, and a web server cannot be listed. "
-                "Give the URL of a table, a text file or an archive."
-            )
-        return tree(self.location)
 
     @cached_property
     def _members_by_parent(self) -> dict[str, dict[str, File]]:
@@ -367,7 +360,3 @@ class Folder:
         for name, file in self.members.files.items():
             by_parent[posixpath.dirname(name) or "."][posixpath.basename(name)] = file
         return by_parent
-
-    def _children(self, relative: str) -> dict[str, File]:
-        location = join(self.location, relative)
-        return self._members_by_parent.get(location, {}) if self.members else dict(children(location))

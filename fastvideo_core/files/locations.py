@@ -1,4 +1,7 @@
-"""A location is an absolute local path or an fsspec URL."""
+"""Parses, joins and opens locations, which are absolute local paths or fsspec URLs.
+
+It also removes credentials from URLs before they are logged or stored, and explains Windows paths given by mistake.
+"""
 
 import base64
 import os
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 REQUESTS_IN_FLIGHT = 64
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-# The user part. Outside the web, a name without a password may be a container's, as in abfs://container@account.
+# The `user:password@` of a URL. Outside the web, a name without a password may be a container's, as in abfs://container@account.
 _USER_PART = re.compile(
     r"(?:(?<=http://)|(?<=https://))[^/?#\s]*@"
     r"|(?<=://)[^/?#\s:]*+:[^/?#\s]*@"
@@ -58,8 +61,9 @@ def trim_location(location: str) -> str:
 
 
 def absolute(location: str) -> str:
-    """Return the form in which a user's location is stored and passed to workers."""
-    if not (location := trim_location(location)):
+    """Check a user's path or URL, and return the absolute form that is stored and passed to workers."""
+    location = trim_location(location)
+    if not location:
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
         location = path_of_file_url(location)
@@ -83,7 +87,7 @@ def path_of_file_url(url: str) -> str:
 
 
 def redact_url(location: str) -> str:
-    """Return a location as it may be written down: a URL without its user part, query and fragment, or a path whole."""
+    """Remove a URL's user part, query and fragment, which may hold credentials. A local path is unchanged."""
     if "://" not in location:
         return location
     if is_http(location):
@@ -110,13 +114,13 @@ def without_user_part(text: str) -> str:
 
 
 def web_request(url: str) -> tuple[str, dict[str, str]]:
-    """Return the percent-encoded URL to ask a web server for, and the headers that stand for its user part.
+    """Return the percent-encoded URL to request, and an Authorization header in place of its user part.
 
-    What is encoded already stays as it is, since a signature covers its exact spelling.
+    Existing percent-escapes are kept, since a signature covers the URL's exact spelling.
     """
     try:
         parts = urlsplit(url)
-        _ = parts.port  # which is no number if a password has ended the host's name early
+        _ = parts.port  # raises ValueError if an unescaped character in the password has cut the host short
         host = parts.netloc.rpartition("@")[2].encode("idna").decode()
     except ValueError:
         raise PermissionError(
@@ -171,7 +175,7 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
 
 
 def is_on_a_windows_drive(path: str) -> bool:
-    """Say whether a path begins with a drive letter or a server's name, and no file here is named so."""
+    """Say whether a path begins with a drive letter or a network share, and no local file has that name."""
     if not _DRIVE.match(path) and not _NETWORK_SHARE.match(path):
         return False
     first_part = re.match(r"/*[^/]*", path)

@@ -1,4 +1,7 @@
-"""Why a sample is left out. A rejection is the input's fault: it is not retried and does not fail the run."""
+"""The reasons why a sample is left out of a dataset.
+
+A rejection is the input's fault, so it is not retried and does not fail the run. A `Failure` may be the machine's.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -48,7 +51,7 @@ class Rejection:
 
 
 class Failure(str):
-    """An error that may be the machine's, and so is never remembered."""
+    """The message of an error that may be temporary or the machine's fault, and is therefore never cached."""
 
 
 class RejectedError(Exception):

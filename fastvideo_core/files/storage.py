@@ -1,4 +1,7 @@
-"""Writing under one root, on a disk or in an object store, so that no reader ever sees part of a file."""
+"""Reads and writes the files below an output folder, on a disk or in an object store.
+
+Writes are atomic: a reader never sees part of a file.
+"""
 
 import errno
 import fcntl
@@ -25,28 +28,29 @@ from fastvideo_core.process.scratch import ScratchFolder
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
+# A file that is still being written. Its name tells which machine and process is writing it.
 _PARTIAL_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{16}\.partial")
-_ABANDONED_AFTER_SECONDS = 24 * 3600  # for a writer on another machine, which cannot be asked
+_ABANDONED_AFTER_SECONDS = 24 * 3600  # for a writer on another machine, whose process cannot be checked
 
 _FICLONE = 0x40049409  # Linux's request for a reflink
 
 
 class Storage:
-    """The files below one root, by relative name. Every operation can be repeated, and backs off on storage errors."""
+    """The files below one root, by relative name. Every operation is idempotent, and retries storage errors."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         self.local = is_local(root)
         self._fs, self._base = filesystem(root)
-        self._swept_folders: set[Path] = set()
+        self._cleaned_folders: set[Path] = set()
 
     def _path(self, name: str) -> str:
         return f"{self._base.rstrip('/')}/{name}" if name else self._base
 
     @with_backoff
     def read(self, name: str) -> bytes:
-        at_once = {"max_concurrency": 1} if is_s3(self.root) else {}  # or s3fs would first ask for the size
-        data: bytes = self._fs.cat_file(self._path(name), **at_once)
+        options = {"max_concurrency": 1} if is_s3(self.root) else {}  # otherwise s3fs first requests the size
+        data: bytes = self._fs.cat_file(self._path(name), **options)
         return data
 
     @with_backoff
@@ -79,7 +83,8 @@ class Storage:
             if not self.local and "bucket does not exist" in str(error):  # s3fs gives no other sign of it
                 raise RequestError(f"The bucket of {self.root} does not exist. Create it, or check its name.") from None
             return []
-        return sorted(name for path in paths if path.startswith(prefix) and (name := path[len(prefix) :].strip("/")))
+        names = (path[len(prefix) :].strip("/") for path in paths if path.startswith(prefix))
+        return sorted(filter(None, names))
 
     def check_is_ours(self, command: str, is_ours: Callable[[list[str]], bool], flag: str = "--output-dir") -> None:
         """Refuse a root that is a file, or a folder with files that `is_ours` does not recognise by their names."""
@@ -102,21 +107,21 @@ class Storage:
 
     @with_backoff
     def create(self, name: str, data: bytes) -> bool:
-        """Write only if the name is free, and say whether it now holds `data`, which must be unique and not empty."""
+        """Create a file unless it exists, and say whether it now holds `data`, which must be unique and not empty."""
         try:
             if self.local:
                 self._create_locally(name, data)
             else:
                 self._fs.pipe_file(self._path(name), data, mode="create")
         except OSError:
-            # Stores differ in how they report a lost race, and an attempt whose answer went missing may have won.
+            # Stores report an existing file with different errors, and a write whose reply was lost may have succeeded.
             with suppress(FileNotFoundError):
                 return self.read(name) == data
             raise
         return True
 
     def check_conditional_writes(self, name: str) -> None:
-        """Refuse a store on which `create` cannot be trusted, by creating the unused `name` twice."""
+        """Refuse a store on which `create` is not exclusive. The test creates the unused file `name` twice."""
         if self.local:
             return
         try:
@@ -137,7 +142,7 @@ class Storage:
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a local path to fill. It is published as `name` if the block ends without an error."""
         if self.local:
-            with self._beside(name) as path:
+            with self._partial_file(name) as path:
                 yield path
                 _sync(path)
                 path.rename(self._path(name))
@@ -173,26 +178,27 @@ class Storage:
             self._fs.rm_file(self._path(name))
 
     def remove_abandoned_partials(self, folder: str) -> None:
-        """Remove what killed writers have left below the folder. A folder that is written to is cleared anyway."""
+        """Remove the partial files of killed writers below a folder. Writing to a folder also cleans that folder."""
         if self.local:
             for subfolder, _, _ in os.walk(self._path(folder)):
-                remove_abandoned_partials(Path(subfolder))
+                _remove_partials_in(Path(subfolder))
 
     @contextmanager
-    def _beside(self, name: str) -> Iterator[Path]:
+    def _partial_file(self, name: str) -> Iterator[Path]:
+        """Yield a temporary path in the same folder as `name`, and remove whatever is left there afterwards."""
         target = Path(self._path(name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        if target.parent not in self._swept_folders:
-            self._swept_folders.add(target.parent)
-            remove_abandoned_partials(target.parent)
-        path = target.with_name(new_partial_name())
+        if target.parent not in self._cleaned_folders:
+            self._cleaned_folders.add(target.parent)
+            _remove_partials_in(target.parent)
+        path = target.with_name(f".{_this_machine()}-{os.getpid()}-{secrets.token_hex(8)}.partial")
         try:
             yield path
         finally:
             path.unlink(missing_ok=True)
 
     def _create_locally(self, name: str, data: bytes) -> None:
-        with self._beside(name) as path:
+        with self._partial_file(name) as path:
             path.write_bytes(data)
             _sync(path)
             try:
@@ -216,27 +222,19 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def new_partial_name() -> str:
-    """The name says which process writes the file."""
-    return f".{_this_machine()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
-
-
 def is_partial_name(name: str) -> bool:
     return bool(_PARTIAL_NAME.fullmatch(name))
 
 
-def remove_abandoned_partials(folder: Path) -> None:
+def _remove_partials_in(folder: Path) -> None:
+    """Remove the partial files whose writer has ended, or that are more than a day old."""
     with suppress(OSError):
-        for name in os.listdir(folder):
-            if match := _PARTIAL_NAME.fullmatch(name):
-                _remove_if_abandoned(folder / name, match["machine"], match["pid"])
-
-
-def _remove_if_abandoned(path: Path, machine: str | None, pid: str | None) -> None:
-    with suppress(OSError):  # its writer has just renamed it, or it is another user's
-        writer_has_ended = machine == _this_machine() and not psutil.pid_exists(int(pid or 0))
-        if writer_has_ended or time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-            path.unlink()
+        for match in filter(None, map(_PARTIAL_NAME.fullmatch, os.listdir(folder))):
+            path = folder / match[0]
+            with suppress(OSError):  # the writer has just renamed the file, or it is another user's
+                writer_has_ended = match["machine"] == _this_machine() and not psutil.pid_exists(int(match["pid"]))
+                if writer_has_ended or time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    path.unlink()
 
 
 @functools.cache

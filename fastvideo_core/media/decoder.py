@@ -1,4 +1,7 @@
-"""Probes and decodes clips in child processes, with a time limit."""
+"""Probes and decodes clips in child processes with a time limit, so that a crash or a hang costs only one clip.
+
+This is the parent's side of the protocol. The children run `decoder_process`.
+"""
 
 import fcntl
 import json
@@ -24,7 +27,7 @@ _Receiver = Callable[[dict[str, Any], bytearray], None]
 
 DEFAULT_TIMEOUT = 600.0
 THUMBNAIL_SIDE = 96
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
 class DecodeError(OSError):
@@ -38,12 +41,12 @@ class ScannedFrame(NamedTuple):
     start: float
     end: float
     thumbnail: bytes  # squeezed into a square of `THUMBNAIL_SIDE`
-    shape: tuple[int, int, int] | None  # these two only for a sampled frame, at its displayed size
+    shape: tuple[int, int, int] | None  # `shape` and `pixels` are set only for a sampled frame
     pixels: bytearray | None
 
 
 class _CrashError(Exception):
-    pass
+    """A decoder process died of a signal such as SIGSEGV."""
 
 
 class Decoders:
@@ -62,14 +65,14 @@ class Decoders:
 
     def close(self) -> None:
         for process in list(self._started):
-            self._end(process)
+            self._stop(process)
 
     def probe(self, file: File) -> Probe:
-        return Probe.of(self._request(file, {"ask": "probe"}, None))
+        return Probe.of(self._request(file, {"ask": "probe"}))
 
     def frame_times(self, file: File, numbers: Sequence[int]) -> list[str | None]:
-        """Give the second, as a fraction, at which each frame begins. The one after the last begins at the end."""
-        times: list[str | None] = self._request(file, {"ask": "times", "numbers": numbers}, None)
+        """Return the start time of each numbered frame, as a fraction in text. One past the last frame is the end."""
+        times: list[str | None] = self._request(file, {"ask": "times", "numbers": numbers})
         return times
 
     def decode(self, file: File, window: Window | None, sink: FrameSink) -> None:
@@ -78,40 +81,40 @@ class Decoders:
         def receive(reply: dict[str, Any], data: bytearray) -> None:
             sink(reply["position"], reply["repeats"], tuple(reply["shape"]), data)
 
-        self._request(file, {"ask": "frames"} | (_described(window) if window else {}), receive)
+        self._request(file, {"ask": "frames"} | (_window_fields(window) if window else {}), receive)
 
     def scan(self, file: File, samples_per_second: int, sink: Callable[[ScannedFrame], None], seconds: float) -> None:
-        """Pass on a thumbnail of every frame, and some frames whole. That may take `seconds` more than the limit."""
-        whole: list[Any] = [None, None]
+        """Pass `sink` a thumbnail of every frame, and sampled frames at full size. `seconds` extends the timeout."""
+        last_sample: list[Any] = [None, None]  # the shape and pixels, which arrive just before the frame's thumbnail
 
         def receive(reply: dict[str, Any], data: bytearray) -> None:
             if "number" in reply:
-                shape, pixels = whole if reply["is_sampled"] else (None, None)
+                shape, pixels = last_sample if reply["is_sampled"] else (None, None)
                 sink(ScannedFrame(reply["number"], reply["start"], reply["end"], bytes(data), shape, pixels))
             else:
-                whole[:] = tuple(reply["shape"]), data
+                last_sample[:] = tuple(reply["shape"]), data
 
         self._request(file, {"ask": "scan", "samples": samples_per_second, "side": THUMBNAIL_SIDE}, receive, seconds)
 
     def correction_of(self, file: File, window: Window) -> str | None:
-        """Name the correction by which a video's window differs from what release 0.1.0 read, if it does."""
-        correction: str | None = self._request(file, {"ask": "compare"} | _described(window), None)
+        """Name the `Correction` that makes a video's window differ from what release 0.1.0 read, or return None."""
+        correction: str | None = self._request(file, {"ask": "compare"} | _window_fields(window))
         return correction
 
-    def _request(self, file: File, request: dict[str, Any], sink: _Receiver | None, seconds: float = 0) -> Any:
-        request = request | {"file": _place(file), "pictures": list(map(_place, file.pictures))}
+    def _request(self, file: File, request: dict[str, Any], sink: _Receiver | None = None, seconds: float = 0) -> Any:
+        request = request | {"file": _file_fields(file), "pictures": list(map(_file_fields, file.pictures))}
         try:
             process = self._idle.pop()
         except IndexError:
             process = self._start()
         try:
+            reply = self._exchange(process, request, sink, seconds)
+        except _CrashError:  # an earlier clip may have corrupted the process
             try:
-                reply = self._exchange(process, request, sink, seconds)
-            except _CrashError:  # an earlier clip may have left the process unsound
                 reply = self._exchange(self._start(), request, sink, seconds)
-        except _CrashError as crash:
-            detail = f"It crashed the decoder twice ({crash}). Re-encode or remove it."
-            raise RejectedError(Reason.DECODER_CRASH, detail) from None
+            except _CrashError as crash:
+                detail = f"It crashed the decoder twice ({crash}). Re-encode or remove it."
+                raise RejectedError(Reason.DECODER_CRASH, detail) from None
         if "rejected" in reply:
             raise RejectedError(Reason(reply["rejected"]["reason"]), reply["rejected"]["detail"])
         if "failed" in reply:
@@ -121,12 +124,12 @@ class Decoders:
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "fastvideo_core.media.decoder_process"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        with suppress(OSError, AttributeError):  # Linux only. Through the usual 64 KiB, a frame takes twenty turns
+        with suppress(OSError, AttributeError):  # Linux only. With the default 64 KiB, a frame takes twenty reads
             fcntl.fcntl(process.stdout or 0, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._started.add(process)
         return process
 
-    def _end(self, process: subprocess.Popen[bytes]) -> None:
+    def _stop(self, process: subprocess.Popen[bytes]) -> None:
         process.kill()
         process.wait()
         for pipe in (process.stdin, process.stdout):
@@ -138,50 +141,52 @@ class Decoders:
     def _exchange(
         self, process: subprocess.Popen[bytes], request: dict[str, Any], sink: _Receiver | None, seconds: float
     ) -> Any:
-        late = threading.Event()
+        """Run one request under the time limit. The process is reused if it answered in time, and stopped otherwise."""
+        timed_out = threading.Event()
 
-        def give_up() -> None:
-            late.set()
+        def time_out() -> None:
+            timed_out.set()
             process.kill()
 
-        timer = threading.Timer(self._timeout + seconds, give_up)
+        timer = threading.Timer(self._timeout + seconds, time_out)
         timer.daemon = True
         timer.start()
         reply = None
         try:
             with suppress(BrokenPipeError):
-                reply = _converse(process, request, sink)
+                reply = _send_and_receive(process, request, sink)
         finally:
             timer.cancel()
-            if reply is None or late.is_set():
-                self._end(process)
+            if reply is None or timed_out.is_set():
+                self._stop(process)
             else:
                 self._idle.append(process)
         if reply is not None:
             return reply
-        if late.is_set():
+        if timed_out.is_set():
             raise DecodeError(
                 f"decoding took more than {self._timeout + seconds:g} s; raise --decode-timeout or remove the clip"
             )
-        if -process.returncode in _CRASHES:
+        if -process.returncode in _CRASH_SIGNALS:
             raise _CrashError(signal.Signals(-process.returncode).name)
         raise DecodeError(
             f"the decoder process ended with status {process.returncode}; the machine may be out of memory"
         )
 
 
-def _place(file: File) -> dict[str, Any]:
+def _file_fields(file: File) -> dict[str, Any]:
     return {"url": file.url, "size": file.size, "stamp": file.stamp, "offset": file.offset}
 
 
-def _described(window: Window) -> dict[str, Any]:
+def _window_fields(window: Window) -> dict[str, Any]:
     return asdict(window) | {"origin": str(window.origin)}
 
 
-def _converse(process: Any, request: dict[str, Any], sink: _Receiver | None) -> Any:
+def _send_and_receive(process: Any, request: dict[str, Any], sink: _Receiver | None) -> Any:
     """Send a request and return the final reply, or None if the process ends first."""
     process.stdin.write(json.dumps(request).encode() + b"\n")
     process.stdin.flush()
+    # One reusable buffer for full frames and one for thumbnails, even if their sizes are equal.
     buffer = lru_cache(2)(lambda size, is_thumbnail: bytearray(size))
     while (line := process.stdout.readline()).endswith(b"\n"):
         reply = json.loads(line)

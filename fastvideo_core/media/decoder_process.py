@@ -1,6 +1,6 @@
-"""The child process in which decoders run, so that one that crashes or hangs costs only its clip.
+"""The child process that decodes clips for `decoder.Decoders`, so that a crash or a hang costs only one clip.
 
-It reads one JSON request to a line. It answers with JSON lines, the last of which has `done`, `rejected` or `failed`;
+It reads one JSON request per line. It answers with JSON lines, the last of which has `done`, `rejected` or `failed`;
 a line with `shape` is followed by that many bytes of RGB.
 """
 
@@ -22,20 +22,18 @@ import numpy as np
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media.frames import FrameReader, is_picture
+from fastvideo_core.media.frames import FrameReader, TimedFrame, is_picture
 from fastvideo_core.media.probe import Correction, exact_rate, on_screen
 from fastvideo_core.media.video_reader import VideoReader, open_video
 
-Timed = Iterator[tuple[Fraction, Fraction, Any]]
-
 
 @contextmanager
-def _open(request: dict[str, Any]) -> Iterator[FrameReader]:
+def _open_reader(request: dict[str, Any]) -> Iterator[FrameReader]:
     file = File(**request["file"])
     if request["pictures"]:
         from fastvideo_core.media.picture_reader import SequenceReader  # only on demand, to start quickly
 
-        yield SequenceReader([File(**each) for each in request["pictures"]], exact_rate(request.get("fps") or 1))
+        yield SequenceReader([File(**fields) for fields in request["pictures"]], exact_rate(request.get("fps") or 1))
         return
     with open_stream(file) as stream:
         if is_picture(stream, file.size):
@@ -54,8 +52,8 @@ def _send(output: BinaryIO, message: dict[str, Any], payload: Any = b"") -> None
     output.flush()
 
 
-def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
-    with _open(request) as reader:
+def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
+    with _open_reader(request) as reader:
         if request["ask"] == "probe":
             return reader.probe().as_metadata()
         if request["ask"] == "times":
@@ -63,37 +61,45 @@ def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
             return [str(times[number]) if number < len(times) else None for number in request["numbers"]]
         if request["ask"] == "compare":
             assert isinstance(reader, VideoReader)
-            return _compared(reader, request)
+            return _find_correction(reader, request)
         if request["ask"] == "scan":
             return _scan(reader, request["samples"], request["side"], output)
-        sent = 0
-        crop = request.get("crop")
-        for frame, repeats in _chosen(reader.frames, request):
-            pixels = reader.rgb(frame)
-            if crop:
-                pixels = pixels[crop[1] : crop[1] + crop[3], crop[0] : crop[0] + crop[2]]
-            pixels = np.ascontiguousarray(pixels)
-            _send(output, {"shape": pixels.shape, "position": sent, "repeats": repeats}, pixels.data)
-            sent += repeats
-        if sent < (count := request.get("frames", 1)):
-            detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
-            raise RejectedError(Reason.TRUNCATED, detail)
-        return sent
+        return _send_frames(reader, request, output)
+
+
+def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> int:
+    sent = 0
+    for frame, repeats in _select_frames(reader.frames, request):
+        pixels = reader.rgb(frame)
+        if crop := request.get("crop"):
+            x, y, width, height = crop
+            pixels = pixels[y : y + height, x : x + width]
+        pixels = np.ascontiguousarray(pixels)
+        _send(output, {"shape": pixels.shape, "position": sent, "repeats": repeats}, pixels.data)
+        sent += repeats
+    count = request.get("frames", 1)
+    if sent < count:
+        detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
+        raise RejectedError(Reason.TRUNCATED, detail)
+    return sent
 
 
 def _scan(reader: FrameReader, samples_per_second: int, side: int, output: BinaryIO) -> None:
-    due = 0
+    next_sample = 0
     for number, (time, length, frame) in enumerate(reader.frames(Fraction(0))):
         thumbnail = np.ascontiguousarray(reader.thumbnail(frame, side))
-        if is_sampled := samples_per_second > 0 and time * samples_per_second >= due:
+        is_sampled = samples_per_second > 0 and time * samples_per_second >= next_sample
+        if is_sampled:
             pixels = np.ascontiguousarray(reader.rgb(frame))
-            due = int(time * samples_per_second) + 1
+            next_sample = int(time * samples_per_second) + 1
             _send(output, {"shape": pixels.shape}, pixels.data)
-        about = {"number": number, "start": float(time), "end": float(time + length), "is_sampled": is_sampled}
-        _send(output, about | {"shape": thumbnail.shape}, thumbnail.data)
+        header = {"number": number, "start": float(time), "end": float(time + length), "is_sampled": is_sampled}
+        _send(output, header | {"shape": thumbnail.shape}, thumbnail.data)
 
 
-def _chosen(frames: Callable[[Fraction], Timed], request: dict[str, Any]) -> Iterator[tuple[Any, int]]:
+def _select_frames(
+    frames: Callable[[Fraction], Iterator[TimedFrame]], request: dict[str, Any]
+) -> Iterator[tuple[Any, int]]:
     """Yield each frame of the window, and how often it is shown; without a window, every frame once."""
     if "fps" not in request:
         return ((frame, 1) for _, _, frame in frames(Fraction(0)))
@@ -104,28 +110,28 @@ def _chosen(frames: Callable[[Fraction], Timed], request: dict[str, Any]) -> Ite
     return on_screen(shifted, fps, start, request["frames"])
 
 
-def _compared(reader: VideoReader, request: dict[str, Any]) -> str | None:
-    """Name the correction by which the window differs from what release 0.1.0 read, if it does."""
+def _find_correction(reader: VideoReader, request: dict[str, Any]) -> str | None:
+    """Name the `Correction` that makes the window differ from what release 0.1.0 read, or return None."""
     checksums = []
     interlaced = False
-    for frame, repeats in _chosen(reader.frames, request):
+    for frame, repeats in _select_frames(reader.frames, request):
         checksums += [zlib.crc32(reader.rgb(frame).tobytes())] * repeats
         interlaced |= frame.frame.interlaced_frame
     if interlaced:
         return Correction.DEINTERLACED
-    start = Fraction(request["origin"]) + request["start"] / exact_rate(request["fps"])
-    if not (suspected := reader.timing_correction(start)):
+    suspected = reader.timing_correction(Fraction(request["origin"]) + request["start"] / exact_rate(request["fps"]))
+    if not suspected:
         return None
-    with _open(request) as again:
-        assert isinstance(again, VideoReader)
-        earlier = _chosen(again.legacy_frames, request)
+    legacy_checksums = []
+    with _open_reader(request) as legacy_reader:
+        assert isinstance(legacy_reader, VideoReader)
+        legacy_frames = _select_frames(legacy_reader.legacy_frames, request)
         try:
-            is_same = checksums == [
-                zlib.crc32(again.rgb(each).tobytes()) for each, count in earlier for _ in range(count)
-            ]
+            for frame, repeats in legacy_frames:
+                legacy_checksums += [zlib.crc32(legacy_reader.rgb(frame).tobytes())] * repeats
         except RejectedError:
-            is_same = False
-    return None if is_same else suspected
+            return suspected
+    return None if checksums == legacy_checksums else suspected
 
 
 def _listen(requests: "queue.Queue[bytes]") -> None:
@@ -144,7 +150,7 @@ def main() -> None:
     while True:
         request = json.loads(requests.get())
         try:
-            _send(output, {"done": _answer(request, output)})
+            _send(output, {"done": _handle_request(request, output)})
         except RejectedError as error:
             _send(output, {"rejected": asdict(error.rejection)})
         except Exception as error:  # noqa: BLE001 - anything else may be the machine's fault

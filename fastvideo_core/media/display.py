@@ -1,4 +1,8 @@
-"""From a decoded video frame to the RGB picture that a player shows."""
+"""Converts a decoded video frame to the RGB picture that a player would show.
+
+That covers colour matrices, pixel aspect, cropping, rotation, deinterlacing, and tone mapping of HDR by the formulas of
+ITU-R BT.2100 and BT.2390.
+"""
 
 import functools
 import re
@@ -17,18 +21,29 @@ from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_sha
 from fastvideo_core.media.probe import Correction
 
 # Colour matrices, as H.273 numbers them.
-_BT709 = 1
-_UNTAGGED = 2
-_RESERVED = 3
-_YCGCO = 8
-_BT2020 = 9
-_SCALERS_OWN = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
-_UNSUPPORTED = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
-_UNSUPPORTED |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
+_BT709, _UNTAGGED, _RESERVED, _YCGCO, _BT2020 = 1, 2, 3, 8, 9
+_SCALER_MATRICES = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
+_UNSUPPORTED_MATRICES = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
+_UNSUPPORTED_MATRICES |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
+
+_TABLE_POINTS = 65  # with 33, a colour may be off by 9 levels
+
+Colours = NDArray[np.float64]
+
+PQ = 16
+HLG = 18  # PQ and HLG are the two HDR transfer functions, as H.273 numbers them
+_PEAK_NITS = 1000.0  # anything brighter is clipped
+_WHITE_NITS = 203.0  # the level of SDR's white
+_M1, _M2, _C1, _C2, _C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128  # BT.2100's PQ constants
+_HLG_A, _HLG_B, _HLG_C = 0.17883277, 0.28466892, 0.55991073
+_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
+_FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+_FROM_P3 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]])
+_TO_BT709 = {1: np.eye(3), 12: _FROM_P3}  # by H.273's primaries. Any other is taken for BT.2020
 
 
 class DecodedFrame(NamedTuple):
-    """A frame, the shape of its pixels, and for an interlaced one its neighbours."""
+    """A PyAV frame with its pixel aspect ratio and, if it is interlaced, the frames before and after it."""
 
     frame: Any
     pixel_aspect: Fraction | None
@@ -37,29 +52,29 @@ class DecodedFrame(NamedTuple):
 
 
 class Display:
-    """Converts one stream's frames. The first fixes the size and orientation of all."""
+    """Converts the frames of one video stream to RGB. The first frame fixes the size and orientation of all."""
 
     def __init__(self, stream: Any, first: DecodedFrame, *, hd_is_bt709: bool) -> None:
         self._first = first
         frame = first.frame
         self._hd_is_bt709 = hd_is_bt709
         stretch = stream.sample_aspect_ratio or first.pixel_aspect or 1
-        self._scaled = round(frame.width * stretch), frame.height
-        check_frame_size(*self._scaled)
-        described = _side_data(stream)
-        if "profile: 5," in described.get("dovi configuration record", ""):
+        self._scaled_size = round(frame.width * stretch), frame.height
+        check_frame_size(*self._scaled_size)
+        side_data = _side_data(stream)
+        if "profile: 5," in side_data.get("dovi configuration record", ""):
             detail = (
                 "It is Dolby Vision profile 5, whose colours only Dolby's decoders know. Export it as HDR10 or SDR."
             )
             raise RejectedError(Reason.HDR, detail)
-        left, right, top, bottom = map(int, described.get("frame cropping", "0/0/0/0").split("/"))
+        left, right, top, bottom = map(int, side_data.get("frame cropping", "0/0/0/0").split("/"))
         has_aperture = left + right + top + bottom > 0 and left + right < frame.width and top + bottom < frame.height
         self._aperture = slice(None), slice(None)
         if has_aperture:
-            across = slice(round(left * stretch), round((frame.width - right) * stretch))
-            self._aperture = slice(top, frame.height - bottom), across
+            columns = slice(round(left * stretch), round((frame.width - right) * stretch))
+            self._aperture = slice(top, frame.height - bottom), columns
         self._reformatter = VideoReformatter()
-        self._shrinker = VideoReformatter()
+        self._thumbnail_reformatter = VideoReformatter()
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         has_chroma = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy"))
         is_hdr = frame.color_trc in (PQ, HLG)
@@ -68,53 +83,53 @@ class Display:
             Correction.DEINTERLACED: frame.interlaced_frame,
             Correction.TONE_MAPPED: is_hdr,
             Correction.APERTURE: has_aperture,
-            Correction.MATRIX: frame.colorspace not in _SCALERS_OWN,
+            Correction.MATRIX: frame.colorspace not in _SCALER_MATRICES,
         }
         self.corrections = tuple(correction.value for correction, applies in applied.items() if applies)
         _check_matrix(frame)
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height."""
-        height, width = self._as_displayed(np.empty((*self._scaled[::-1], 0), np.uint8)).shape[:2]
+        """The width and height of the displayed picture."""
+        height, width = self._as_displayed(np.empty((*self._scaled_size[::-1], 0), np.uint8)).shape[:2]
         return width, height
 
     def thumbnail(self, decoded: DecodedFrame, side: int) -> Pixels:
-        frame = self._convertible(self._checked(decoded))
-        small: Any = self._shrinker.reformat(frame, side, side, "rgb24", interpolation="AREA", threads=1)
-        return self._upright(small.to_ndarray())
+        frame = self._fix_matrix(self._check_frame(decoded))
+        small: Any = self._thumbnail_reformatter.reformat(frame, side, side, "rgb24", interpolation="AREA", threads=1)
+        return self._orient(small.to_ndarray())
 
     def rgb(self, decoded: DecodedFrame) -> Pixels:
-        frame = self._checked(decoded)
+        frame = self._check_frame(decoded)
         if frame.interlaced_frame:
-            frame = deinterlaced(decoded.previous, frame, decoded.following)
-        frame = self._convertible(frame)
+            frame = _deinterlace(decoded.previous, frame, decoded.following)
+        frame = self._fix_matrix(frame)
         if frame.color_trc in (PQ, HLG):
-            deep = self._reformatter.reformat(frame, *self._scaled, "gbrp16le")
+            deep = self._reformatter.reformat(frame, *self._scaled_size, "gbrp16le")
             return self._as_displayed(as_sdr(deep, frame.color_trc, frame.color_primaries))
         alpha = any(component.is_alpha for component in frame.format.components)
-        pixels: Any = self._reformatter.reformat(frame, *self._scaled, "rgba" if alpha else "rgb24").to_ndarray()
+        pixels: Any = self._reformatter.reformat(frame, *self._scaled_size, "rgba" if alpha else "rgb24").to_ndarray()
         return self._as_displayed(over_black(pixels) if alpha else pixels)
 
-    def _checked(self, decoded: DecodedFrame) -> Any:
+    def _check_frame(self, decoded: DecodedFrame) -> Any:
         frame = decoded.frame
         if frame.is_corrupt:
             raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
-        check_same_shape(_shape(self._first), _shape(decoded))
+        check_same_shape(_displayed_size(self._first), _displayed_size(decoded))
         return frame
 
-    def _convertible(self, frame: Any) -> Any:
-        """Return the frame with a matrix that the scaler knows."""
+    def _fix_matrix(self, frame: Any) -> Any:
+        """Return the frame with a colour matrix that FFmpeg's scaler can convert, guessing one if it has none."""
         if frame.colorspace in (_UNTAGGED, _RESERVED):
-            is_bt709 = self._hd_is_bt709 and self.is_untagged_hd
-            frame.colorspace = _BT2020 if frame.color_trc in (PQ, HLG) else _BT709 if is_bt709 else _UNTAGGED
+            sdr_matrix = _BT709 if self._hd_is_bt709 and self.is_untagged_hd else _UNTAGGED
+            frame.colorspace = _BT2020 if frame.color_trc in (PQ, HLG) else sdr_matrix
         _check_matrix(frame)
         return _from_ycgco(frame) if frame.colorspace == _YCGCO else frame
 
     def _as_displayed(self, pixels: Pixels) -> Pixels:
-        return self._upright(pixels[self._aperture])
+        return self._orient(pixels[self._aperture])
 
-    def _upright(self, pixels: Pixels) -> Pixels:
+    def _orient(self, pixels: Pixels) -> Pixels:
         """Apply the quarter turns and mirroring of the display matrix."""
         if (matrix := self._first.frame.side_data.get("DISPLAYMATRIX")) is None:
             return pixels
@@ -127,15 +142,17 @@ class Display:
 
 
 def as_sdr(frame: Any, transfer: int, primaries: int) -> Pixels:
-    """Tone-map an RGB frame in PQ or HLG to [H, W, 3]."""
-    mapped = tone_mapped(frame.reformat(format="gbrp16le"), int(transfer), int(primaries))
-    pixels: Pixels = mapped.to_ndarray(format="rgb24")
+    """Tone-map an RGB frame in PQ or HLG to SDR pixels [H, W, 3]."""
+    frame = frame.reformat(format="gbrp16le")
+    graph = _tone_mapper(_frame_format(frame), int(transfer), int(primaries))
+    graph.push(frame)
+    pixels: Pixels = graph.pull().to_ndarray(format="rgb24")
     return pixels
 
 
 def _check_matrix(frame: Any) -> None:
-    if frame.colorspace not in (*_SCALERS_OWN, _RESERVED, _YCGCO):
-        name = _UNSUPPORTED.get(frame.colorspace, frame.colorspace)
+    if frame.colorspace not in (*_SCALER_MATRICES, _RESERVED, _YCGCO):
+        name = _UNSUPPORTED_MATRICES.get(frame.colorspace, frame.colorspace)
         detail = f"FFmpeg cannot convert its colour matrix ({name}). Export it with BT.709's."
         raise RejectedError(Reason.UNSUPPORTED, detail)
 
@@ -154,7 +171,7 @@ def _from_ycgco(frame: Any) -> Any:
     return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), format="rgb24")
 
 
-def _shape(decoded: DecodedFrame) -> tuple[int, int]:
+def _displayed_size(decoded: DecodedFrame) -> tuple[int, int]:
     return round(decoded.frame.width * (decoded.pixel_aspect or 1)), decoded.frame.height
 
 
@@ -165,91 +182,62 @@ def _side_data(stream: Any) -> dict[str, str]:
         description = stream.container.dumps_format()
     finally:
         av.logging.set_level(None)
-    own = re.search(
-        rf"(?m)^ +Stream #0:{stream.index}\b.*\n(?:    .*\n)*?    Side data:\n((?:      .*\n)*)", description
-    )
-    return {name.lower(): value for name, value in re.findall(r" +([^:\n]+): (.*)", own[1] if own else "")}
+    pattern = rf"(?m)^ +Stream #0:{stream.index}\b.*\n(?:    .*\n)*?    Side data:\n((?:      .*\n)*)"
+    match = re.search(pattern, description)
+    return {name.lower(): value for name, value in re.findall(r" +([^:\n]+): (.*)", match[1] if match else "")}
 
 
-_TABLE_POINTS = 65  # with 33, a colour may be off by 9 levels
-
-Colours = NDArray[np.float64]
-
-PQ = 16
-HLG = 18  # as H.273 numbers transfers
-_PEAK = 1000.0
-_WHITE = 203.0  # nits: the brightest that is told apart, and what becomes SDR's white
-_M1 = 2610 / 16384
-_M2 = 2523 / 32
-_C1 = 3424 / 4096
-_C2 = 2413 / 128
-_C3 = 2392 / 128
-_HLG_A = 0.17883277
-_HLG_B = 0.28466892
-_HLG_C = 0.55991073
-_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
-_FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
-_FROM_P3 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]])
-_TO_BT709 = {1: np.eye(3), 12: _FROM_P3}  # by H.273's primaries. Any other is taken for BT.2020
-
-
-def deinterlaced(previous: Any, frame: Any, following: Any) -> Any:
-    """Rebuild the frame's second field. Only its neighbours count, so the result is the same after any seek."""
-    frames = [each if each and _kind(each) == _kind(frame) else frame for each in (previous, frame, following)]
-    graph = _graph(_kind(frame), "bwdif", "mode=send_frame:parity=auto:deint=all")
-    for each in frames:
-        graph.push(each)
+def _deinterlace(previous: Any, frame: Any, following: Any) -> Any:
+    """Rebuild the frame's second field from its two neighbours alone, so the result is the same after any seek."""
+    frame_format = _frame_format(frame)
+    graph = _filter_graph(frame_format, "bwdif", "mode=send_frame:parity=auto:deint=all")
+    for source in (previous, frame, following):
+        graph.push(source if source and _frame_format(source) == frame_format else frame)
     graph.pull()
     return graph.pull()
 
 
-def tone_mapped(frame: Any, transfer: int, primaries: int) -> Any:
-    """Map a gbrp16le frame in PQ or HLG to SDR."""
-    graph = _tone_mapper(_kind(frame), transfer, primaries)
-    graph.push(frame)
-    return graph.pull()
-
-
 @functools.lru_cache(4)
-def _tone_mapper(kind: Sequence[Any], transfer: int, primaries: int) -> Any:
-    """Tabulate the mapping for lut3d. FFmpeg's tonemap filter needs zscale, which PyAV's build lacks."""
+def _tone_mapper(frame_format: Sequence[Any], transfer: int, primaries: int) -> Any:
+    """Build a lut3d filter for the mapping. FFmpeg's tonemap filter needs zscale, which PyAV's build lacks."""
     axis = np.linspace(0, 1, _TABLE_POINTS)
     colours = np.stack(np.meshgrid(axis, axis, axis, indexing="ij")[::-1], axis=-1).reshape(-1, 3)  # red is fastest
-    values = to_sdr(colours, transfer, primaries)
+    values = _map_to_sdr(colours, transfer, primaries)
     with tempfile.NamedTemporaryFile("w", suffix=".cube") as table:
         table.write(f"LUT_3D_SIZE {_TABLE_POINTS}\n" + "%.5f %.5f %.5f\n" * len(values) % tuple(values.flat))
         table.flush()
-        return _graph(kind, "lut3d", file=table.name, interp="tetrahedral")
+        return _filter_graph(frame_format, "lut3d", file=table.name, interp="tetrahedral")
 
 
-def _kind(frame: Any) -> tuple[Any, ...]:
+def _frame_format(frame: Any) -> tuple[Any, ...]:
     return frame.width, frame.height, frame.format.name, int(frame.colorspace), int(frame.color_range)
 
 
-def _graph(kind: Sequence[Any], name: str, arguments: str | None = None, **options: str) -> Any:
+def _filter_graph(frame_format: Sequence[Any], name: str, arguments: str | None = None, **options: str) -> Any:
     graph = av.filter.Graph()
-    source = "video_size={}x{}:pix_fmt={}:colorspace={}:range={}".format(*kind) + ":time_base=1/1000"
+    source = "video_size={}x{}:pix_fmt={}:colorspace={}:range={}".format(*frame_format) + ":time_base=1/1000"
     graph.link_nodes(graph.add("buffer", source), graph.add(name, arguments, **options), graph.add("buffersink"))
     graph.configure()
     return graph
 
 
-def to_sdr(signal: Colours, transfer: int, primaries: int) -> Colours:
+def _map_to_sdr(signal: Colours, transfer: int, primaries: int) -> Colours:
     """Map RGB [N, 3] in [0, 1] to BT.709 with gamma 2.4. The largest channel is rolled off, which keeps the hue."""
     nits = _pq_to_nits(signal) if transfer == PQ else _hlg_to_nits(signal)
     nits = (nits @ _TO_BT709.get(primaries, _FROM_BT2020).T).clip(0)
     largest = nits.max(axis=1, keepdims=True).clip(1e-9)
-    mapped: Colours = (nits * _rolled_off(largest) / largest / _WHITE).clip(0, 1) ** (1 / 2.4)
+    mapped: Colours = (nits * _roll_off(largest) / largest / _WHITE_NITS).clip(0, 1) ** (1 / 2.4)
     return mapped
 
 
-def _rolled_off(nits: Colours) -> Colours:
-    peak, white = _nits_to_pq(np.array([_PEAK, _WHITE]))
+def _roll_off(nits: Colours) -> Colours:
+    """Compress the highlights with BT.2390's curve, so that the peak brightness becomes SDR's white."""
+    peak, white = _nits_to_pq(np.array([_PEAK_NITS, _WHITE_NITS]))
     level = (_nits_to_pq(nits) / peak).clip(0, 1)
-    most = white / peak
-    knee = 1.5 * most - 0.5
+    max_level = white / peak
+    knee = 1.5 * max_level - 0.5
     t = (level - knee) / (1 - knee)
-    spline = (2 * t**3 - 3 * t**2 + 1) * knee + (t**3 - 2 * t**2 + t) * (1 - knee) + (3 * t**2 - 2 * t**3) * most
+    spline = (2 * t**3 - 3 * t**2 + 1) * knee + (t**3 - 2 * t**2 + t) * (1 - knee) + (3 * t**2 - 2 * t**3) * max_level
     return _pq_to_nits(np.where(level < knee, level, spline) * peak)
 
 
@@ -266,5 +254,5 @@ def _nits_to_pq(nits: Colours) -> Colours:
 
 def _hlg_to_nits(signal: Colours) -> Colours:
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - _HLG_C) / _HLG_A) + _HLG_B) / 12)
-    nits: Colours = _PEAK * scene * (scene @ _BT2020_LUMA)[:, None] ** 0.2  # a system gamma of 1.2
+    nits: Colours = _PEAK_NITS * scene * (scene @ _BT2020_LUMA)[:, None] ** 0.2  # a system gamma of 1.2
     return nits

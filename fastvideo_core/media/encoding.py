@@ -1,4 +1,4 @@
-"""Encoding frames: as mp4, and as data URIs that are small enough to embed in a page."""
+"""Encodes frames as an mp4 file, or as data URIs that are small enough to embed in a report page."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from PIL import Image
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import exact_rate
 
-_SMPTE170M = 6
+_SMPTE170M = 6  # BT.601's colour matrix, as H.273 numbers it
 
 _VIDEO_WIDTH = 768
 _ANIMATION_WIDTH = 512
@@ -47,24 +47,25 @@ class PreviewVideo:
 
     @classmethod
     def from_frames(cls, frames: Iterable[Any], fps: float) -> "PreviewVideo":
-        return cls(np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in frames]), fps)
+        return cls(np.stack([_shrink_to_fit(frame, _VIDEO_WIDTH) for frame in frames]), fps)
 
     @classmethod
     def from_mp4(cls, data: bytes) -> "PreviewVideo":
-        """Decode a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
+        """Decode a video that fvflow wrote. Unlike a user's file, it is trusted and needs no decoder process."""
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]
             frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
             return cls.from_frames(frames, float(stream.average_rate or 16))
 
     def video(self) -> str:
-        is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
+        """Encode the video as an mp4 data URI."""
+        is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # the page enlarges it, which shows every artefact
         return data_uri("video/mp4", encode_mp4(self.frames, self.fps, crf=14 if is_enlarged else 26))
 
     def animation(self) -> str:
-        """Encode it as an animated image, for Markdown, which shows no videos."""
+        """Encode the video as an animated WebP data URI, for Markdown, which cannot show videos."""
         images = [Image.fromarray(frame) for frame in self.frames[:_ANIMATION_FRAMES]]
-        first, *rest = (_scaled(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
+        first, *rest = (_scale(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
         output = io.BytesIO()
         first.save(output, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)
         return data_uri("image/webp", output.getvalue())
@@ -73,7 +74,7 @@ class PreviewVideo:
 def still_data_uri(frame: Pixels) -> str:
     """Encode one frame as a small image."""
     output = io.BytesIO()
-    Image.fromarray(_fitted(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
+    Image.fromarray(_shrink_to_fit(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
     return data_uri("image/webp", output.getvalue())
 
 
@@ -81,12 +82,12 @@ def data_uri(media_type: str, data: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def _fitted(frame: Any, longest: int) -> Pixels:
+def _shrink_to_fit(frame: Any, max_side: int) -> Pixels:
     image = Image.fromarray(frame)
-    return np.asarray(_scaled(image, min(1, longest / max(image.size))))
+    return np.asarray(_scale(image, min(1, max_side / max(image.size))))
 
 
-def _scaled(image: Image.Image, factor: float) -> Image.Image:
+def _scale(image: Image.Image, factor: float) -> Image.Image:
     """Resize to even sides, which H.264 needs."""
     width, height = (max(2, 2 * round(side * factor / 2)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BICUBIC)

@@ -1,4 +1,7 @@
-"""What the video and picture readers have in common."""
+"""The interface that the video and picture readers share, and their checks of files and frames.
+
+`is_picture` diagnoses a faulty file from its first bytes and its container structure, before any decoder opens it.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +16,32 @@ from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.probe import Probe
 
 Pixels = NDArray[np.uint8]
+TimedFrame = tuple[Fraction, Fraction, Any]  # start time and duration in seconds, and the reader's own frame object
 
-_MOST_STRETCH = 1.03  # a call that lowers its resolution rounds each side
+_MAX_STRETCH = 1.03  # allows for a video call that lowers its resolution and rounds each side
+
+_PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[1-6]\s|qoif"
+    rb"|II[*+]\x00|MM\x00[*+]"  # TIFF and BigTIFF
+    rb"|....jP  |\xff\x4f\xff\x51"  # JPEG 2000, in its container or bare
+    rb"|.\x00[\x02\x03\x0a\x0b]\x00{5}.{8}[\x08\x10\x18\x20]"  # TGA, which has no signature but its header's form
+    rb"|....ftyp(avi[fso]|hei[cxms]|hev[cxms]|mif[12]|msf1)",
+    re.DOTALL,
+)
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+_BOXES = (*_FIRST_BOXES, b"moof")
+_UNSUPPORTED_IMAGES = {
+    "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "an OpenEXR": re.compile(rb"v/1\x01"),
+    "a Photoshop": re.compile(rb"8BPS"),
+    "a DPX": re.compile(rb"SDPX|XPDS"),
+    "a Radiance HDR": re.compile(rb"#\?(RADIANCE|RGBE)"),
+    "a DirectDraw": re.compile(rb"DDS \x7c"),
+    "a camera's raw": re.compile(rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0", re.DOTALL),
+}
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
 
 
 class FrameReader(Protocol):
@@ -25,8 +52,8 @@ class FrameReader(Protocol):
     def frame_times(self) -> list[Fraction]:
         """List when each frame begins, and then when the last ends."""
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
-        """Yield (time, duration, frame), from one that is on screen no later than `start`."""
+    def frames(self, start: Fraction) -> Iterator[TimedFrame]:
+        """Yield the frames in order, beginning with one that is on screen no later than `start`."""
 
     def rgb(self, frame: Any) -> Pixels:
         """Convert a frame to [H, W, 3], as a player shows it."""
@@ -45,7 +72,7 @@ def check_frame_size(width: int, height: int) -> None:
 
 def check_same_shape(first: tuple[int, int], later: tuple[int, int]) -> None:
     """Refuse a frame, given as width and height, that would have to be stretched to the first one's size."""
-    if not 1 / _MOST_STRETCH < (first[0] * later[1]) / (first[1] * later[0]) < _MOST_STRETCH:
+    if not 1 / _MAX_STRETCH < (first[0] * later[1]) / (first[1] * later[0]) < _MAX_STRETCH:
         raise RejectedError(
             Reason.SHAPE_CHANGES,
             "Its frames change from {}x{} to {}x{}. Cut it into one file for each shape.".format(*first, *later),
@@ -58,30 +85,6 @@ def over_black(rgba: Pixels) -> Pixels:
     return blended
 
 
-_PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
-_IMAGE = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[1-6]\s|qoif"
-    rb"|II[*+]\x00|MM\x00[*+]"  # TIFF and BigTIFF
-    rb"|....jP  |\xff\x4f\xff\x51"  # JPEG 2000, in its container or bare
-    rb"|.\x00[\x02\x03\x0a\x0b]\x00{5}.{8}[\x08\x10\x18\x20]"  # TGA, which has no signature but its header's form
-    rb"|....ftyp(avi[fso]|hei[cxms]|hev[cxms]|mif[12]|msf1)",
-    re.DOTALL,
-)
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
-_BOXES = (*_FIRST_BOXES, b"moof")
-_UNSUPPORTED = {
-    "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
-    "an OpenEXR": re.compile(rb"v/1\x01"),
-    "a Photoshop": re.compile(rb"8BPS"),
-    "a DPX": re.compile(rb"SDPX|XPDS"),
-    "a Radiance HDR": re.compile(rb"#\?(RADIANCE|RGBE)"),
-    "a DirectDraw": re.compile(rb"DDS \x7c"),
-    "a camera's raw": re.compile(rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0", re.DOTALL),
-}
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_SEGMENT = b"\x18\x53\x80\x67"
-
-
 def is_picture(stream: BinaryIO, size: int) -> bool:
     """Say whether this is a still or animated image rather than a video. Raises if it is plainly neither."""
     head = stream.read(256)
@@ -91,48 +94,51 @@ def is_picture(stream: BinaryIO, size: int) -> bool:
         raise RejectedError(Reason.LFS_POINTER, f"It is a Git LFS pointer of {size} bytes. Run `git lfs pull`.")
     if _PLAYLIST.match(head):
         raise RejectedError(Reason.PLAYLIST, "It is a playlist or concat script. List the clips themselves.")
-    for kind, signature in _UNSUPPORTED.items():
+    for kind, signature in _UNSUPPORTED_IMAGES.items():
         if signature.match(head):
             raise RejectedError(Reason.UNSUPPORTED, f"It is {kind} image. Convert it to PNG or JPEG.")
     picture = bool(_IMAGE.match(head))
     if head[4:8] in _FIRST_BOXES and not picture:
-        _check_boxes(stream, size)
-    elif head.startswith(_MATROSKA) and (at := head.find(_SEGMENT)) > 0:
-        _check_segment(head, at + len(_SEGMENT), size)
+        _check_mp4_boxes(stream, size)
+    elif head.startswith(_MATROSKA) and _SEGMENT in head:
+        _check_matroska_segment(head, head.index(_SEGMENT) + len(_SEGMENT), size)
     stream.seek(0)
     return picture
 
 
-def _cut_short(size: int, declared: int) -> RejectedError:
+def _truncation_error(size: int, declared: int) -> RejectedError:
     return RejectedError(Reason.TRUNCATED, f"It ends after {size:,} of {declared:,} bytes. Copy or download it again.")
 
 
-def _check_boxes(stream: BinaryIO, size: int) -> None:
-    """Walk the top-level boxes of an mp4 or mov as far as its index and its first media."""
-    at = 0
+def _check_mp4_boxes(stream: BinaryIO, size: int) -> None:
+    """Refuse an mp4 or mov that is truncated or has no index, by walking its top-level boxes."""
+    offset = 0
     seen = set[bytes]()
-    while at + 8 <= size and not {b"moov", b"mdat"} <= seen:
-        stream.seek(at)
+    while offset + 8 <= size and not {b"moov", b"mdat"} <= seen:
+        stream.seek(offset)
         header = stream.read(16)
         length = int.from_bytes(header[:4])
         kind = header[4:8]
-        length = int.from_bytes(header[8:]) if length == 1 else length or size - at
-        if at + length > size and kind in _BOXES:
-            raise _cut_short(size, at + length)
+        if length == 1:  # a 64-bit length follows
+            length = int.from_bytes(header[8:])
+        elif length == 0:  # the box runs to the end of the file
+            length = size - offset
+        if offset + length > size and kind in _BOXES:
+            raise _truncation_error(size, offset + length)
         if length < 8:
             break
         seen.add(kind)
-        at += length
+        offset += length
     if b"moov" not in seen:
         raise RejectedError(
             Reason.NO_INDEX, "The mp4 has no index (moov box), as when a recording is interrupted. Export it again."
         )
 
 
-def _check_segment(head: bytes, at: int, size: int) -> None:
-    """Refuse a Matroska segment that is cut short. Its length's first byte gives its width; all ones is unknown."""
-    width = 9 - int.from_bytes(head[at : at + 1]).bit_length()
+def _check_matroska_segment(head: bytes, offset: int, size: int) -> None:
+    """Refuse a truncated Matroska file. The length's first byte gives its width, and all ones means unknown."""
+    width = 9 - int.from_bytes(head[offset : offset + 1]).bit_length()
     mask = (1 << 7 * width) - 1
-    length = int.from_bytes(head[at : at + width]) & mask
-    if length != mask and at + width + length > size:
-        raise _cut_short(size, at + width + length)
+    length = int.from_bytes(head[offset : offset + width]) & mask
+    if length != mask and offset + width + length > size:
+        raise _truncation_error(size, offset + width + length)

@@ -1,4 +1,4 @@
-"""Still images, animated images and folders of frames, through Pillow."""
+"""Reads still images, animated images and folders of frames with Pillow, behind the `FrameReader` interface."""
 
 import io
 import re
@@ -19,7 +19,7 @@ from fastvideo_core.files.locations import name_of, redact_url
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.files.text import storable
 from fastvideo_core.media.display import HLG, PQ, as_sdr
-from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, is_picture, over_black
+from fastvideo_core.media.frames import Pixels, TimedFrame, check_frame_size, check_same_shape, is_picture, over_black
 from fastvideo_core.media.probe import Correction, Probe
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA")
@@ -62,7 +62,7 @@ class PictureReader:
     def __init__(self, image: Any, hdr: tuple[int, int] | None) -> None:
         self._image = image
         self._hdr = hdr
-        self._skipped = int(image.format == "PNG" and image.default_image)  # for viewers that cannot animate
+        self._fallback_frames = int(image.format == "PNG" and image.default_image)  # an APNG's picture for old viewers
         self._animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
 
     def probe(self) -> Probe:
@@ -72,25 +72,27 @@ class PictureReader:
             width, height = height, width
         applied = {
             Correction.TONE_MAPPED: self._hdr,
-            Correction.FALLBACK_PICTURE: self._skipped,
+            Correction.FALLBACK_PICTURE: self._fallback_frames,
             Correction.FLOAT_LEVELS: self._image.mode == "F",
         }
         corrections = tuple(correction.value for correction, applies in applied.items() if applies)
         if not self._animated:
             return Probe(width, height, corrections=corrections)
         lengths = [length for _, length, _ in self.frames(Fraction(0))]
-        length = len(lengths), float(sum(lengths)), float(len(lengths) / sum(lengths))
-        return Probe(width, height, *length, len(set(lengths)) == 1, corrections)
+        duration = sum(lengths)
+        fps = float(len(lengths) / duration)
+        is_steady = len(set(lengths)) == 1
+        return Probe(width, height, len(lengths), float(duration), fps, is_steady=is_steady, corrections=corrections)
 
     def frame_times(self) -> list[Fraction]:
         return [Fraction(0), *(time + length for time, length, _ in self.frames(Fraction(0)))]
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
+    def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         if not self._animated:
             yield Fraction(0), Fraction(1), self._image
             return
         time = Fraction(0)
-        for frame in islice(ImageSequence.Iterator(self._image), self._skipped, None):
+        for frame in islice(ImageSequence.Iterator(self._image), self._fallback_frames, None):
             copy = frame.copy()
             milliseconds = frame.info.get("duration", 0)
             shown = milliseconds if milliseconds > 10 else 100  # as browsers do
@@ -105,13 +107,13 @@ class PictureReader:
         image = ImageOps.exif_transpose(frame)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.mode == "F" and (levels := np.asarray(image)).max() <= 1:  # which `convert` would make black
-            image = Image.fromarray((levels * 255).round().clip(0, 255).astype(np.uint8))
+        if image.mode == "F" and np.asarray(image).max() <= 1:  # floats up to 1, which `convert` would make black
+            image = Image.fromarray((np.asarray(image) * 255).round().clip(0, 255).astype(np.uint8))
         alpha = np.asarray(image.convert("RGBA"))[..., 3:] if image.has_transparency_data else None
         if self._hdr:
             pixels = as_sdr(av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")), format="rgb24"), *self._hdr)
         else:
-            pixels = np.asarray(_in_srgb(image))
+            pixels = np.asarray(_to_srgb(image))
         return pixels if alpha is None else over_black(np.concatenate([pixels, alpha], axis=-1))
 
 
@@ -120,16 +122,17 @@ def square_thumbnail(pixels: Pixels, side: int) -> Pixels:
 
 
 def _hdr_tags(image: Any, head: bytes) -> tuple[int, int] | None:
-    """Return the transfer and primaries of an HDR picture. One with a gain map (tmap) is SDR until that is applied."""
+    """Return an HDR picture's transfer function and primaries. A picture with a gain map (tmap) counts as SDR."""
     tags = None
+    found = _COLOUR_TAG.search(head)
     if profile := image.info.get("nclx_profile"):
         tags = profile["transfer_characteristics"], profile["color_primaries"]
-    elif image.format in ("AVIF", "PNG") and b"tmap" not in head[:64] and (found := _COLOUR_TAG.search(head)):
+    elif found and image.format in ("AVIF", "PNG") and b"tmap" not in head[:64]:
         tags = ord(found[2] or found[4]), ord(found[1] or found[3])
     return tags if tags and tags[0] in (PQ, HLG) else None
 
 
-def _in_srgb(image: Image.Image) -> Image.Image:
+def _to_srgb(image: Image.Image) -> Image.Image:
     if profile := image.info.get("icc_profile"):
         source = image if image.mode in ("RGB", "CMYK", "L") else image.convert("RGB")
         try:
@@ -141,22 +144,22 @@ def _in_srgb(image: Image.Image) -> Image.Image:
 
 
 class SequenceReader:
-    """One picture to each frame, at whatever rate is asked for. Only the pictures that are shown are opened."""
+    """Reads a folder of pictures as a video at the requested frame rate. Only the pictures needed are opened."""
 
     def __init__(self, pictures: Sequence[File], fps: Fraction) -> None:
         self._pictures = pictures
         self._fps = fps
-        with _opened(pictures[0]) as first:
-            self._first = first.probe()
+        with _open_frame_file(pictures[0]) as first:
+            self._first_probe = first.probe()
 
     def probe(self) -> Probe:
         count = len(self._pictures)
-        return replace(self._first, frames=count, duration=float(count / self._fps), fps=float(self._fps))
+        return replace(self._first_probe, frames=count, duration=float(count / self._fps), fps=float(self._fps))
 
     def frame_times(self) -> list[Fraction]:
         return [number / self._fps for number in range(len(self._pictures) + 1)]
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, File]]:
+    def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         for number in range(int(start * self._fps), len(self._pictures)):
             yield number / self._fps, 1 / self._fps, self._pictures[number]
 
@@ -164,19 +167,19 @@ class SequenceReader:
         return square_thumbnail(self.rgb(frame), side)
 
     def rgb(self, frame: File) -> Pixels:
-        with _opened(frame) as picture:
+        with _open_frame_file(frame) as picture:
             pixels = picture.rgb(next(picture.frames(Fraction(0)))[2])
-        check_same_shape((self._first.width, self._first.height), (pixels.shape[1], pixels.shape[0]))
+        check_same_shape((self._first_probe.width, self._first_probe.height), (pixels.shape[1], pixels.shape[0]))
         return pixels
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[PictureReader]:
+def _open_frame_file(file: File) -> Iterator[PictureReader]:
     try:
         with open_stream(file) as stream:
-            is_picture(stream, file.size)  # names an empty file or a pointer
+            is_picture(stream, file.size)  # rejects an empty file or a Git LFS pointer with the right reason
             with open_picture(stream) as picture:
                 yield picture
     except RejectedError as error:
-        which = storable(name_of(redact_url(file.url))) if file.offset is None else "in the archive"
-        raise RejectedError(error.rejection.reason, f"Its picture {which}: {error.rejection.detail}") from None
+        name = storable(name_of(redact_url(file.url))) if file.offset is None else "in the archive"
+        raise RejectedError(error.rejection.reason, f"Its picture {name}: {error.rejection.detail}") from None

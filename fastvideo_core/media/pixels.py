@@ -1,4 +1,4 @@
-"""From decoded frames to what a model sees: crop, resize and range, exactly as FastVideo computes them."""
+"""Decodes clips into tensors, and crops, resizes and rescales them exactly as FastVideo does."""
 
 import torch
 import torch.nn.functional as F
@@ -15,18 +15,22 @@ def read_window(decoders: Decoders, file: File, window: Window, *, is_image: boo
     # Channels last in memory, as frames arrive, so that storing one is a plain copy.
     frames = torch.empty(window.frames, window.height, window.width, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
 
-    def keep(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
+    def store_frame(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
         frame = _as_tensor(shape, data)
         frames[position : position + repeats] = crop_and_resize(frame, window.height, window.width, from_top=is_image)
 
-    decoders.decode(file, window, keep)
+    decoders.decode(file, window, store_frame)
     return frames
 
 
 def read_all(decoders: Decoders, file: File) -> Tensor:
-    """Decode every frame at its own size, uint8 [T, 3, H, W]."""
-    frames: dict[int, Tensor] = {}
-    decoders.decode(file, None, lambda at, _, shape, data: frames.update({at: _as_tensor(shape, data).clone()}))
+    """Decode every frame at its own size, to uint8 [T, 3, H, W]."""
+    frames: dict[int, Tensor] = {}  # by position, since decoding starts again after a crash
+
+    def store_frame(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
+        frames[position] = _as_tensor(shape, data).clone()
+
+    decoders.decode(file, None, store_frame)
     return torch.stack(list(frames.values()))
 
 

@@ -1,17 +1,25 @@
-"""What is known about a clip: from its header, and from the frames of a window."""
+"""Describes clips without decoding them: the header's values, the window that makes a sample, and frame timing.
+
+When a clip is retimed, output frame k is the source frame that is on screen k / fps seconds after the first appears.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from fractions import Fraction
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
-READER_VERSION = 2  # of the code that makes probes and measures. What an earlier one said is checked again
+READER_VERSION = 2  # of the code that probes and measures clips. Results of an earlier version are checked again
+
+Frame = TypeVar("Frame")
+
+_MAX_ROUNDING_SECONDS = Fraction(1, 200)
 
 
 class Correction(StrEnum):
-    """A way in which a clip is read that release 0.1.0 lacked. Its value enters the keys, so it never changes."""
+    """A fix to decoding made since release 0.1.0. Its value is part of content keys, so it must never change."""
 
     DEINTERLACED = "deinterlaced"
     TONE_MAPPED = "tone_mapped"
@@ -52,12 +60,15 @@ class Probe:
         return self.fps == 0
 
     def as_metadata(self) -> dict[str, Any]:
-        """Leave out the defaults, since a dataset stores one for each file."""
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        """Return the fields that differ from their defaults, to save space: a dataset stores a probe for each file."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"corrections": tuple(stored["corrections"])} if "corrections" in stored else stored)
+        if "corrections" in stored:
+            stored = stored | {"corrections": tuple(stored["corrections"])}
+        return cls(**stored)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,24 +98,19 @@ class Measures:
     reader_version: int = 1
 
 
-Frame = TypeVar("Frame")
-
-_MOST_ROUNDING = Fraction(1, 200)
-
-
 @dataclass(frozen=True)
 class Clock:
-    """A container's timestamps, which are rounded to its tick."""
+    """Undoes the rounding of a container's timestamps, which are whole multiples of `tick` seconds."""
 
     tick: Fraction
     rate: Fraction  # the nominal frame rate
 
-    def true_time(self, stamped: Fraction) -> Fraction:
+    def true_time(self, timestamp: Fraction) -> Fraction:
         """Return the time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
-        on_grid = round(stamped * self.rate) / self.rate
-        if abs(on_grid - stamped) <= min(self.tick, 1 / (4 * self.rate)):
+        on_grid = round(timestamp * self.rate) / self.rate
+        if abs(on_grid - timestamp) <= min(self.tick, 1 / (4 * self.rate)):
             return on_grid
-        return stamped - min(self.tick / 2, _MOST_ROUNDING)
+        return timestamp - min(self.tick / 2, _MAX_ROUNDING_SECONDS)
 
 
 def exact_rate(rate: float) -> Fraction:
@@ -120,19 +126,18 @@ def retimed_count(duration: float, fps: float) -> int:
 def on_screen(
     frames: Iterable[tuple[Fraction, Fraction, Frame]], fps: Fraction, start: int, count: int
 ) -> Iterator[tuple[Frame, int]]:
-    """From (time, duration, frame), yield each frame that output frames start..start+count show, and how often.
+    """Retime (time, duration, frame) tuples: yield each frame that `count` output frames show, and how often.
 
-    Reads at most one frame past the last one needed. Yields too few if the source ends early.
+    At most one frame past the last one needed is read. Too few frames are yielded if the source ends early.
     """
     position = start
     stop = start + count
-    shown: tuple[Fraction, Fraction, Frame] | None = None
-    for timed in frames:
-        if shown is not None and (repeats := min(math.ceil(timed[0] * fps), stop) - position) > 0:
-            yield shown[2], repeats
+    padded: Iterable[Any] = chain(frames, [None])
+    for (time, duration, frame), following in pairwise(padded):
+        end = following[0] if following else time + duration
+        repeats = min(math.ceil(end * fps), stop) - position
+        if repeats > 0:
+            yield frame, repeats
             position += repeats
             if position == stop:
                 return
-        shown = timed
-    if shown is not None and (repeats := min(math.ceil((shown[0] + shown[1]) * fps), stop) - position) > 0:
-        yield shown[2], repeats

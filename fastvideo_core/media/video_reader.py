@@ -1,4 +1,8 @@
-"""Videos, through FFmpeg."""
+"""Reads videos with FFmpeg, through PyAV, behind the `FrameReader` interface.
+
+Most of the code makes seeking and frame times exact in containers whose timestamps are missing, rounded or
+discontinuous.
+"""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -13,7 +17,7 @@ from cachetools import LRUCache
 from fastvideo_core.files.file import File, read_in_bulk
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.display import DecodedFrame, Display
-from fastvideo_core.media.frames import Pixels, check_frame_size
+from fastvideo_core.media.frames import Pixels, TimedFrame, check_frame_size
 from fastvideo_core.media.probe import Clock, Correction, Probe
 
 # Only containers that hold their own data, so that a file can never make FFmpeg open another.
@@ -26,9 +30,9 @@ _SEEK_BEYOND_SECONDS = 4
 _CLOCK_JUMPS = LRUCache[File, bool](64)  # finding out may take reading the whole file
 
 _JOINABLE = ("mpegts", "mpeg")  # recordings in these can be joined end to end, each with its own clock
-_LONGEST_GAP = 10  # seconds. FFmpeg's own threshold for a discontinuity
-_PLACES = 16
-_SMALL_BYTES = 4 << 20
+_MAX_GAP_SECONDS = 10  # FFmpeg's own threshold for a discontinuity
+_CLOCK_SAMPLES = 16
+_SMALL_BYTES = 4 << 20  # a smaller file is read whole to find clock jumps
 
 
 @contextmanager
@@ -40,18 +44,18 @@ def open_video(stream: BinaryIO, file: File, *, hd_is_bt709: bool = False) -> It
     try:
         container = av.open(stream, "r", options=while_opening, container_options=options, metadata_errors="ignore")
     except av.FFmpegError as error:
-        raise _blame(error, Reason.NOT_MEDIA, "It is not a video or image in a known format") from None
+        raise _as_rejection(error, Reason.NOT_MEDIA, "It is not a video or image in a known format") from None
     with container:
         try:
             yield VideoReader(container, stream, file, hd_is_bt709=hd_is_bt709)
         except av.FFmpegError as error:
-            raise _blame(error, Reason.CORRUPT, "Its video data is damaged") from None
+            raise _as_rejection(error, Reason.CORRUPT, "Its video data is damaged") from None
 
 
-def _blame(error: av.FFmpegError, reason: Reason, what: str) -> Exception:
+def _as_rejection(error: av.FFmpegError, reason: Reason, problem: str) -> Exception:
     if isinstance(error, MemoryError):
         return error
-    return RejectedError(reason, f"{what} ({error.strerror}). Replace the file, or re-encode it if it plays.")
+    return RejectedError(reason, f"{problem} ({error.strerror}). Replace the file, or re-encode it if it plays.")
 
 
 class VideoReader:
@@ -62,7 +66,8 @@ class VideoReader:
         self._source = source
         self._file = file
         self._hd_is_bt709 = hd_is_bt709
-        videos = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
+        cover_art = av.stream.Disposition.attached_pic
+        videos = [video for video in container.streams.video if not video.disposition & cover_art]
         if not videos:
             raise RejectedError(Reason.NO_VIDEO, "It has no video stream, only audio or data. Remove it.")
         best = container.streams.best("video")
@@ -86,41 +91,52 @@ class VideoReader:
         rate = self._clock.rate
         is_mp4 = self._container.format.name.startswith("mov")
         frames = stream.frames
-        duration = stream.frames / rate
-        constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
-        stated = constant and (is_mp4 or self._is_avi)
-        first = self._first(self._decode_any() if stated else self._decode(self._packets.onward()))
-        jumps = False
-        if not stated:  # other headers state no length, or the audio's, so read where the last packet ends
-            duration = self._end(first)
-            jumps = self._has_clock_jumps()
+        duration = frames / rate
+        is_constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
+        is_steady: bool | None = True
+        has_jumps = False
+        if is_constant and (is_mp4 or self._is_avi):
+            self._read_first_frame(self._decode_eagerly())
+        else:  # other headers state no length, or the audio's, so read where the last packet ends
+            duration = self._measure_duration(self._read_first_frame(self._decode(self._packets.read())))
+            has_jumps = self._has_clock_jumps()
             frames = max(1, round(duration * rate))
             frames = min(stream.frames or frames, frames)
-        is_steady = True if stated else stream.average_rate == rate if is_mp4 else None
-        (width, height) = self._display.size
-        fps = float(frames / duration)
-        about = self._display.corrections, self._display.is_untagged_hd
-        return Probe(width, height, frames, float(duration), fps, is_steady, *about, jumps)
+            is_steady = stream.average_rate == rate if is_mp4 else None
+        return Probe(
+            *self._display.size,
+            frames=frames,
+            duration=float(duration),
+            fps=float(frames / duration),
+            is_steady=is_steady,
+            corrections=self._display.corrections,
+            is_untagged_hd=self._display.is_untagged_hd,
+            has_clock_jumps=has_jumps,
+        )
 
     def frame_times(self) -> list[Fraction]:
         """List when each frame begins, and then when the last ends. It reads the whole file, and decodes one frame."""
-        origin = self._origin(first := self._first(self._decode(self._packets.onward())))
+        first = self._read_first_frame(self._decode(self._packets.read()))
+        origin = self._first_timestamp(first)
         read_in_bulk(self._source)
-        if origin is None or self._packets.is_program_stream:  # which stamps only some frames
-            return [number / self._clock.rate for number in range(round(self._end(first) * self._clock.rate) + 1)]
-        stamps = sorted(pair for pair in self._stamps(self._restarted(origin)) if pair[0] >= origin)
+        if origin is None or self._packets.is_program_stream:  # a program stream lacks most timestamps
+            return [
+                number / self._clock.rate
+                for number in range(round(self._measure_duration(first) * self._clock.rate) + 1)
+            ]
+        stamps = sorted(pair for pair in self._packet_timestamps(self._rewind(origin)) if pair[0] >= origin)
         times = [(stamp - origin) * self._clock.tick for stamp, _ in stamps]
-        return list(map(self._clock.true_time, [*times, times[-1] + self._length(stamps[-1][1])]))
+        return list(map(self._clock.true_time, [*times, times[-1] + self._frame_duration(stamps[-1][1])]))
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
+    def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         self._codec.thread_type = "AUTO"
-        decoded = self._decode(self._packets.onward())
-        first = self._first(decoded)
+        decoded = self._decode(self._packets.read())
+        first = self._read_first_frame(decoded)
         decoded = chain([first], decoded)
-        origin = self._stamp(first)
+        origin = self._timestamp(first)
         if start > _SEEK_BEYOND_SECONDS and origin is not None:
-            decoded = self._sought(origin, start)
-        return self._timed(_with_neighbours(decoded), origin)
+            decoded = self._seek(origin, start)
+        return self._with_times(_with_neighbours(decoded), origin)
 
     def rgb(self, frame: DecodedFrame) -> Pixels:
         return self._display.rgb(frame)
@@ -129,119 +145,128 @@ class VideoReader:
         return self._display.thumbnail(frame, side)
 
     def timing_correction(self, start: Fraction) -> Correction | None:
-        """Name what may have set the frames that were read from `start` apart from `legacy_frames`."""
+        """Name the fix that may make the frames just read from `start` differ from those of `legacy_frames`."""
         if self._packets.has_jumped or (start > _SEEK_BEYOND_SECONDS and self._has_clock_jumps()):
             return Correction.CLOCK
         return Correction.SEEK if start > _SEEK_BEYOND_SECONDS and self._packets.is_joinable else None
 
-    def legacy_frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
-        """Read as release 0.1.0 did, which believed every stamp, to tell which of its rows are right."""
+    def legacy_frames(self, start: Fraction) -> Iterator[TimedFrame]:
+        """Read frames as release 0.1.0 did, trusting every timestamp, to tell which of its stored rows are right."""
         decoded = self._decode(self._container.demux(self._stream))
-        first: DecodedFrame | None = self._first(decoded)
-        origin: Any = first and self._stamp(first)
-        for target in (start, start / 2, Fraction(-1)) if start > _SEEK_BEYOND_SECONDS and origin is not None else ():
-            self._container.seek(origin + int(target / self._clock.tick), stream=self._stream)
-            self._codec.flush_buffers()
-            first = next(decoded := self._decode(self._container.demux(self._stream)), None)
-            if first and self._is_by(first, origin, start):
-                break
-        return self._timed(chain([first] if first else [], decoded), origin)
+        first: DecodedFrame | None = self._read_first_frame(decoded)
+        origin: Any = first and self._timestamp(first)
+        if start > _SEEK_BEYOND_SECONDS and origin is not None:
+            for target in (start, start / 2, Fraction(-1)):
+                self._container.seek(origin + int(target / self._clock.tick), stream=self._stream)
+                self._codec.flush_buffers()
+                decoded = self._decode(self._container.demux(self._stream))
+                first = next(decoded, None)
+                if first and self._starts_by(first, origin, start):
+                    break
+        return self._with_times(chain([first] if first else [], decoded), origin)
 
-    def _timed(self, decoded: Iterable[DecodedFrame], origin: Any) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
+    def _with_times(self, decoded: Iterable[DecodedFrame], origin: Any) -> Iterator[TimedFrame]:
         time = -1 / self._clock.rate
-        for each in decoded:
-            stamp = self._stamp(each)
-            stamped = time + 1 / self._clock.rate if None in (stamp, origin) else (stamp - origin) * self._clock.tick
-            time = self._clock.true_time(stamped)
-            yield time, self._clock.true_time(stamped + self._length(each.frame.duration)) - time, each
+        for frame in decoded:
+            stamp = self._timestamp(frame)
+            rounded = time + 1 / self._clock.rate if None in (stamp, origin) else (stamp - origin) * self._clock.tick
+            time = self._clock.true_time(rounded)
+            yield time, self._clock.true_time(rounded + self._frame_duration(frame.frame.duration)) - time, frame
 
-    def _sought(self, origin: int, start: Fraction) -> Iterator[DecodedFrame]:
-        """Decode from a keyframe before `start`, which leaves the frame on screen then a frame before it."""
-        by = start - 2 / self._clock.rate
-        lead = 0
+    def _seek(self, origin: int, start: Fraction) -> Iterator[DecodedFrame]:
+        """Decode from a keyframe at least two frames before `start`, since deinterlacing needs the previous frame."""
+        latest_start = start - 2 / self._clock.rate
+        margin = 0
         if self._has_clock_jumps():
             self._codec.flush_buffers()
-            return self._decode(self._packets.skipped_to(origin + int(by / self._clock.tick)))
-        while lead < by:
+            return self._decode(self._packets.skip_to(origin + int(latest_start / self._clock.tick)))
+        while margin < latest_start:
             self._codec.flush_buffers()
-            decoded = self._decode(self._packets.near(origin + int((by - lead) / self._clock.tick)))
-            first = next(dropwhile(lambda each: not each.frame.key_frame, decoded), None)
-            if first and self._is_by(first, origin, by):
+            decoded = self._decode(self._packets.seek_near(origin + int((latest_start - margin) / self._clock.tick)))
+            first = next(dropwhile(lambda frame: not frame.frame.key_frame, decoded), None)
+            if first and self._starts_by(first, origin, latest_start):
                 return chain([first], decoded)
-            lead = 2 * lead or 1
-        return self._decode(self._restarted(origin))
+            margin = 2 * margin or 1
+        return self._decode(self._rewind(origin))
 
-    def _is_by(self, decoded: DecodedFrame, origin: Any, time: Fraction) -> bool:
-        return (stamp := self._stamp(decoded)) is not None and (stamp - origin) * self._clock.tick <= time
+    def _starts_by(self, decoded: DecodedFrame, origin: Any, time: Fraction) -> bool:
+        stamp = self._timestamp(decoded)
+        return stamp is not None and (stamp - origin) * self._clock.tick <= time
 
-    def _restarted(self, origin: int) -> Iterator[Any]:
+    def _rewind(self, origin: int) -> Iterator[Any]:
         self._codec.flush_buffers()
-        return self._packets.from_the_start(origin)
+        return self._packets.read_from_start(origin)
 
     def _has_clock_jumps(self) -> bool:
         if self._file not in _CLOCK_JUMPS:
             if self._packets.may_jump():
                 read_in_bulk(self._source)
-                any(self._packets.has_jumped for _ in self._packets.from_the_start(0))
+                for _ in self._packets.read_from_start(0):
+                    if self._packets.has_jumped:
+                        break
             _CLOCK_JUMPS[self._file] = self._packets.has_jumped
         return _CLOCK_JUMPS[self._file]
 
     def _decode(self, packets: Iterable[Any]) -> Iterator[DecodedFrame]:
         for packet in packets:
             self._packets_read += packet.size > 0
-            yield from self._decoded(packet)
+            yield from self._decode_packet(packet)
 
-    def _decoded(self, packet: Any) -> list[DecodedFrame]:
+    def _decode_packet(self, packet: Any) -> list[DecodedFrame]:
         return [DecodedFrame(frame, self._codec.sample_aspect_ratio) for frame in self._codec.decode(packet)]
 
-    def _decode_any(self) -> Iterator[DecodedFrame]:
+    def _decode_eagerly(self) -> Iterator[DecodedFrame]:
         """Yield a frame as soon as possible: left alone, a decoder holds the first back until it has a few more."""
-        packet = next(packets := self._packets.onward())
+        packets = self._packets.read()
+        packet = next(packets)
         if packet.is_keyframe and not packet.is_discard:
-            yield from self._decoded(packet) or self._decoded(None)
+            yield from self._decode_packet(packet) or self._decode_packet(None)
             self._codec.flush_buffers()
         yield from self._decode(chain([packet], packets))
 
-    def _first(self, decoded: Iterator[DecodedFrame]) -> DecodedFrame:
+    def _read_first_frame(self, decoded: Iterator[DecodedFrame]) -> DecodedFrame:
+        """Take the first frame, and set up the conversion to RGB from its properties."""
         if (first := next(decoded, None)) is None:
             raise RejectedError(Reason.CORRUPT, "None of its frames can be decoded. Replace the file.")
         self._display = Display(self._stream, first, hd_is_bt709=self._hd_is_bt709)
         return first
 
-    def _stamp(self, decoded: DecodedFrame) -> Any:
+    def _timestamp(self, decoded: DecodedFrame) -> Any:
         return decoded.frame.dts if self._is_avi else decoded.frame.best_effort_timestamp
 
-    def _stamps(self, packets: Iterable[Any]) -> Iterator[tuple[int, int]]:
-        """Yield the stamp and duration of each packet that is shown."""
+    def _packet_timestamps(self, packets: Iterable[Any]) -> Iterator[tuple[int, int]]:
+        """Yield the timestamp and duration of each packet that is shown."""
         for packet in packets:
             stamp = packet.dts if self._is_avi or packet.pts is None else packet.pts
             if stamp is not None and packet.size and not packet.is_discard:
                 yield stamp, packet.duration or 0
 
-    def _origin(self, first: DecodedFrame) -> Any:
-        """Return the stamp of the first frame's packet. In AVI, a frame that is held back gets a later one's."""
-        return self._stream.start_time or 0 if self._is_avi else self._stamp(first)
+    def _first_timestamp(self, first: DecodedFrame) -> Any:
+        """Return the timestamp of the first frame's packet. In AVI, a delayed frame carries a later packet's."""
+        return (self._stream.start_time or 0) if self._is_avi else self._timestamp(first)
 
-    def _length(self, ticks: int | None) -> Fraction:
+    def _frame_duration(self, ticks: int | None) -> Fraction:
         return max((ticks or 0) * self._clock.tick, 1 / self._clock.rate)
 
-    def _end(self, first: DecodedFrame) -> Fraction:
-        if (origin := self._origin(first)) is None:  # a raw stream has no stamps, so count its frames
-            return (self._packets_read + sum(packet.size > 0 for packet in self._packets.onward())) / self._clock.rate
+    def _measure_duration(self, first: DecodedFrame) -> Fraction:
+        """Find the video's duration from its last packet, seeking ever further back until a packet is found."""
+        if (origin := self._first_timestamp(first)) is None:  # a raw stream has no timestamps, so count its frames
+            return (self._packets_read + sum(packet.size > 0 for packet in self._packets.read())) / self._clock.rate
         declared = int(Fraction(self._container.duration or 0, av.time_base) / self._clock.tick)
         for target in (origin + declared - int(1 / self._clock.tick), origin + declared // 2, origin):
             if self._has_clock_jumps():
-                packets = self._restarted(origin)
+                packets = self._rewind(origin)
             else:
                 self._container.seek(max(target, origin), stream=self._stream)
-                packets = self._packets.onward()
-            if last := max(self._stamps(packets), default=None):
-                return self._clock.true_time(max(last[0] - origin, 0) * self._clock.tick + self._length(last[1]))
-        return self._length(first.frame.duration)
+                packets = self._packets.read()
+            if last := max(self._packet_timestamps(packets), default=None):
+                stamp, ticks = last
+                return self._clock.true_time(max(stamp - origin, 0) * self._clock.tick + self._frame_duration(ticks))
+        return self._frame_duration(first.frame.duration)
 
 
 def _with_neighbours(decoded: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
-    """Give each interlaced frame those before and after it. No other frame waits for the next."""
+    """Attach the previous and next frames to each interlaced frame. Other frames are yielded without delay."""
     previous = None
     current = next(decoded, None)
     while current is not None:
@@ -256,7 +281,7 @@ def _with_neighbours(decoded: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
 
 
 class Packets:
-    """Demuxes one stream. Where its clock jumps, the stamps go on as if it had not."""
+    """Demuxes one stream. Where joined recordings make its clock jump, timestamps are shifted to stay continuous."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -265,26 +290,27 @@ class Packets:
         self.is_program_stream = self._container.format.name == "mpeg"
         self.has_jumped = False
 
-    def onward(self) -> Iterator[Any]:
+    def read(self) -> Iterator[Any]:
+        """Yield packets from the current position. `shift` is the sum of the clock jumps undone so far."""
         stream = self._stream
         shift = 0
-        due = None
-        usual = round(1 / ((stream.guessed_rate or 25) * stream.time_base))
-        longest = _LONGEST_GAP / stream.time_base
+        expected_dts = None
+        frame_ticks = round(1 / ((stream.guessed_rate or 25) * stream.time_base))
+        max_gap = _MAX_GAP_SECONDS / stream.time_base
         for packet in self._container.demux(stream):
             if self.is_joinable and packet.dts is not None:
-                late = 0 if due is None else packet.dts + shift - due
-                if not -2 * usual <= late <= longest:
-                    shift = shift - late
+                gap = 0 if expected_dts is None else packet.dts + shift - expected_dts
+                if not -2 * frame_ticks <= gap <= max_gap:
+                    shift = shift - gap
                     self.has_jumped = True
-                # Just before a jump, FFmpeg may have guessed the time of showing from the other side of it.
-                is_sound = packet.pts is not None and 0 <= packet.pts - packet.dts <= longest
+                # Just before a jump, FFmpeg may have guessed the presentation time from the other side of the jump.
+                has_valid_pts = packet.pts is not None and 0 <= packet.pts - packet.dts <= max_gap
                 packet.dts = packet.dts + shift
-                packet.pts = packet.pts + shift if is_sound else None
-                due = packet.dts + (packet.duration or usual)
+                packet.pts = packet.pts + shift if has_valid_pts else None
+                expected_dts = packet.dts + (packet.duration or frame_ticks)
             yield packet
 
-    def from_the_start(self, origin: int) -> Iterator[Any]:
+    def read_from_start(self, origin: int) -> Iterator[Any]:
         if self.is_joinable:
             self._seek_byte(0)
         else:
@@ -292,48 +318,47 @@ class Packets:
                 self._container.seek(origin - int(1 / self._stream.time_base), stream=self._stream)
             except av.FFmpegError:  # FLV refuses a time before its first keyframe
                 self._container.seek(origin, stream=self._stream)
-        return self.onward()
+        return self.read()
 
-    def near(self, stamp: int) -> Iterator[Any]:
-        """Go on from a keyframe near the stamp. Some containers land after it."""
+    def seek_near(self, stamp: int) -> Iterator[Any]:
+        """Seek to a keyframe near the timestamp, and read on from there. Some containers land after the timestamp."""
         self._container.seek(stamp, stream=self._stream)
-        packets = self._after_a_seek()
-        return dropwhile(lambda packet: packet.size and not packet.is_keyframe, packets)
+        return dropwhile(lambda packet: packet.size and not packet.is_keyframe, self._read_after_seek())
 
-    def skipped_to(self, stamp: int) -> Iterator[Any]:
-        """Go on from the last keyframe but one before the stamp. It reads all the way there, and decodes nothing."""
-        packets = self.from_the_start(0)
-        earlier = list[Any]()
-        latest = list[Any]()
+    def skip_to(self, stamp: int) -> Iterator[Any]:
+        """Read on from the second-last keyframe before the timestamp. Earlier packets are read but not decoded."""
+        packets = self.read_from_start(0)
+        previous_group = list[Any]()
+        current_group = list[Any]()
         for packet in packets:
             if packet.is_keyframe:
-                earlier = latest
-                latest = []
-            latest.append(packet)
+                previous_group = current_group
+                current_group = []
+            current_group.append(packet)
             if (packet.dts or 0) >= stamp:
                 break
-        return chain(earlier, latest, packets)
+        return chain(previous_group, current_group, packets)
 
     def may_jump(self) -> bool:
-        """Tell from the clock at a few places whether it may jump. A small file is not worth the guess."""
+        """Guess from timestamps at a few byte offsets whether the clock may jump. A small joinable file always may."""
         size = self._container.size
         stream = self._stream
         if not self.is_joinable or size <= _SMALL_BYTES:
             return self.is_joinable
         stamps = list[int]()
-        for place in range(_PLACES):
-            self._seek_byte(size * place // _PLACES)
-            stamps += islice((packet.dts for packet in self._after_a_seek() if packet.dts is not None), 1)
+        for sample in range(_CLOCK_SAMPLES):
+            self._seek_byte(size * sample // _CLOCK_SAMPLES)
+            stamps += islice((packet.dts for packet in self._read_after_seek() if packet.dts is not None), 1)
         end = (stream.start_time or 0) + (stream.duration or 0)
         gaps = [after - before for before, after in pairwise([*stamps, end])] or [-1]
-        return bool(min(gaps) < 0 or max(gaps) > 2 * statistics.median(gaps) + _LONGEST_GAP / stream.time_base)
+        return bool(min(gaps) < 0 or max(gaps) > 2 * statistics.median(gaps) + _MAX_GAP_SECONDS / stream.time_base)
 
-    def _after_a_seek(self) -> Iterator[Any]:
-        """A program stream stamps only some frames, and the first stamp after a seek may go to the wrong one."""
-        placed = 0
+    def _read_after_seek(self) -> Iterator[Any]:
+        """Skip a program stream's first packets after a seek, whose timestamps may belong to other frames."""
+        packets_with_position = 0
         for packet in self._container.demux(self._stream):
-            placed += packet.pos is not None
-            if placed > 2 or not self.is_program_stream or not packet.size:
+            packets_with_position += packet.pos is not None
+            if packets_with_position > 2 or not self.is_program_stream or not packet.size:
                 yield packet
 
     def _seek_byte(self, position: int) -> None:
