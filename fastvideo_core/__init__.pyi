@@ -35,6 +35,8 @@ from .packing.segments import VitVideo as VitVideo
 from .preprocess.parts.recipe import Part as Part
 from .preprocess.settings import DatasetSettings as DatasetSettings
 from .preprocess.summaries import BuildSummary as BuildSummary
+from .sampling.metrics import MeasuredVideo as MeasuredVideo
+from .sampling.metrics import Metric as Metric
 from .sampling.results import ValidationSummary as ValidationSummary
 from .sampling.results import VideoResult as VideoResult
 from .sampling.schedule import student_states as student_states
@@ -54,5 +56,3 @@ from .training.trainer import Trainer as Trainer
 
 __all__: list[str]
 __version__: str
-from .sampling.metrics import MeasuredVideo as MeasuredVideo
-from .sampling.metrics import Metric as Metric

@@ -36,7 +36,7 @@ class ConfigSection(BaseModel):
 
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names for fields, as FastVideo spells them."""
-    by_itself: ClassVar[Mapping[str, str]] = {}
+    bare_flag_values: ClassVar[Mapping[str, str]] = {}
     """The value of each flag that may be given without one."""
 
     @classmethod
@@ -200,7 +200,7 @@ def _typed_values(settings: type[ConfigSection], section: dict[Any, Any]) -> dic
         spellings[name] = key
         field = settings.model_fields.get(name)
         types = set(types_in(field.annotation)) if field else {str}
-        if name in settings.by_itself:
+        if name in settings.bare_flag_values:
             types.add(bool)
         values[key] = _convert_value(name, value, types)
     return values

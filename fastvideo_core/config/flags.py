@@ -67,8 +67,8 @@ def read_command_line(
         elif name in other_flags:
             other_tokens.append(flag(name))
         elif name in fields:
-            if not argument.words and name in settings_class.by_itself:
-                argument.words.append(settings_class.by_itself[name])
+            if not argument.words and name in settings_class.bare_flag_values:
+                argument.words.append(settings_class.bare_flag_values[name])
             value = _take_value(argument, fields[name])
             values[name] = values.get(name, []) + value if isinstance(value, list) else value
         elif negated in fields and fields[negated].annotation == bool | None and not argument.has_equals_sign:

@@ -28,7 +28,7 @@ class SourceSettings(Settings):
     """Where the samples are, and how their tables and text are read."""
 
     heading = "Reading the input"
-    by_itself: ClassVar = {"keep_columns": "all"}
+    bare_flag_values: ClassVar = {"keep_columns": "all"}
 
     input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""

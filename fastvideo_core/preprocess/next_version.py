@@ -232,7 +232,8 @@ class NextVersion:
 
     def _row_warnings(self) -> Iterator[str]:
         manifest = self.writer.manifest
-        if warning := manifest.latent_statistics and latent_statistics_warning(manifest.latent_statistics):
+        warning = latent_statistics_warning(manifest.latent_statistics) if manifest.latent_statistics else None
+        if warning:
             yield warning
         if count := manifest.counts.truncated_captions:
             yield f"{count} captions are longer than {self.plan.recipe.geometry.text_length} tokens and were cut there."

@@ -26,7 +26,9 @@ def request_key(settings: DatasetSettings, model: Model) -> str | None:
 
 def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | None:
     """Return the summary of a run with nothing to do, if the last run's record shows that nothing changed."""
-    result = request and last_result.load_result(Storage(output_dir), paths.LAST_RESULT, request)
+    if request is None:
+        return None
+    result = last_result.load_result(Storage(output_dir), paths.LAST_RESULT, request)
     return BuildSummary.model_validate(result) if result else None
 
 

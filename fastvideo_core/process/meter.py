@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 def format_rate(per_second: float) -> str:
     """Format a rate per second, minute or hour, whichever is the first to give at least 1."""
-    for unit, seconds in (("s", 1), ("min", 60), ("h", 3600)):  # noqa: B007 - the last unit is used below
-        count = per_second * seconds
-        if count >= 1:
-            break
+    units = (("s", per_second), ("min", per_second * 60), ("h", per_second * 3600))
+    unit, count = next((pair for pair in units if pair[1] >= 1), units[-1])
     return f"{count:,.0f}/{unit}" if count >= 100 else f"{count:.3g}/{unit}"
 
 
