@@ -126,8 +126,11 @@ class _LatentError(Metric):
 
 DETAIL = _Detail()
 MOTION = _Motion()
+SSIM = _Ssim(multiscale=False)
+MS_SSIM = _Ssim(multiscale=True)
+LATENT_ERROR = _LatentError()
 
 # What a validation measures.
-REFERENCE_METRICS = {"ssim": _Ssim(multiscale=False), "ms_ssim": _Ssim(multiscale=True), "latent_error": _LatentError()}
+REFERENCE_METRICS = {"ssim": SSIM, "ms_ssim": MS_SSIM, "latent_error": LATENT_ERROR}
 
 METRICS: Extensions[Metric] = Extensions("metric", Metric, __name__)  # type: ignore[type-abstract]
