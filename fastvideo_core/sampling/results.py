@@ -20,6 +20,11 @@ from fastvideo_core.summary import Block, DataTable, Heading, InlineImages, Pane
 
 _VIDEOS_SHOWN = 4
 _MAX_GROUPS_LISTED = 20
+# The order of a video's first fields in ssim.json, where inherited fields would otherwise come first.
+_FIELD_ORDER = (
+    "caption video tiled origin size size_origin latent_error beside_reference ssim_mean ssim_min "
+    "ssim_max ms_ssim_mean ms_ssim_min ms_ssim_max ssim_by_frame base_ssim_mean "
+).split()
 _TABLE_SCORES = {"ssim_mean", "base_ssim_mean", "ssim_min", "ms_ssim_mean"}
 
 
@@ -153,7 +158,8 @@ class VideoResult(ScoredVideo):
 
     @model_serializer(mode="wrap")
     def _dump_set_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
+        fields = {name: value for name, value in dump(self).items() if name in self.model_fields_set}
+        return {name: fields[name] for name in _FIELD_ORDER if name in fields} | fields
 
 
 class GateResult(BaseModel):
