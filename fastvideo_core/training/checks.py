@@ -59,10 +59,11 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
         raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
     if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
-        culprit = (
-            "--num-latent-t, which would cut it off" if settings.num_latent_t else f"--objective {settings.objective}"
-        )
-        raise RequestError(f"{model.name} is given its last frame, so leave out {culprit}.")
+        if settings.num_latent_t:
+            raise RequestError(
+                f"{model.name} is given its last frame, so leave out --num-latent-t, which would cut it off."
+            )
+        raise RequestError(f"{model.name} is given its last frame, so leave out --objective {settings.objective}.")
     if geometry.conditions.requires(FIRST_FRAME) and settings.num_latent_t == 1:
         raise RequestError(
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
@@ -109,9 +110,8 @@ def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -
         return list(layers)
     chosen = set[str]()
     for pattern in settings.lora_layers:
-        matches = {
-            name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", f"*.{pattern}.*")
-        }
+        glob = f"*.{pattern}.*"
+        matches = {name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", glob)}
         if not matches:
             raise RequestError(
                 f"--lora-layers {pattern} names no layer. Choose from {', '.join(kinds)}, or give a part of a name "

@@ -1,5 +1,6 @@
-"""Training a LoRA for each of a model's two experts. The request becomes two runs, in the subfolders high/ and low/,
-and their LoRAs are then combined into one export.
+"""Training a LoRA for each of a model's two experts.
+
+The request becomes two runs, in the subfolders high/ and low/. Their LoRAs are then combined into one export.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
-"""The lines that training ranks print, both for people and for the launcher that supervises the ranks. The launcher
-never parses a line's text: the values that it needs follow as JSON, after a tab.
+"""The lines that training ranks print, both for people and for the launcher that supervises the ranks.
+
+The launcher never parses a line's text: the values that it needs follow as JSON, after a tab.
 """
 
 import json

@@ -80,9 +80,8 @@ class Optimiser:
             return
         settings = self.settings
         intervals = filter(None, (settings.snapshot_interval, settings.weight_only_checkpointing_steps))
-        next_export = min(
-            [settings.max_train_steps, *(math.ceil(step / interval) * interval for interval in intervals)]
-        )
+        next_exports = [math.ceil(step / interval) * interval for interval in intervals]
+        next_export = min([settings.max_train_steps, *next_exports])
         updates_by_then = max(0, next_export - settings.ema_start_step) * self.updates / step
         if settings.ema_decay**updates_by_then <= _MAX_UNTRAINED_SHARE:
             self.averaged_updates = math.ceil(_AVERAGE_WARM_UP / (1 - settings.ema_decay))  # past the warm-up

@@ -145,9 +145,8 @@ def join_world(settings: LayoutSettings) -> Iterator[World]:
         store = PrefixStore(f"fvflow-{next(_group_numbers)}", _rendezvous_store(method, rank, size))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
     dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store)
-    should_destroy_group = (
-        size == 1
-    )  # after an error the other ranks may be in a collective, and their launcher ends them
+    # After an error the other ranks may be in a collective, so the group is left for their launcher to end.
+    should_destroy_group = size == 1
     try:
         world = World.arranged(settings, device)
         for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout

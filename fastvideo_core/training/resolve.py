@@ -62,9 +62,8 @@ def open_request(requested: TrainSettings, model: Model, *, warns: bool = True) 
     settings = lora_start.settings.with_model_defaults(model, warns=warns)
     names = (*requested.method.defaults(requested), *requested.method.kept_defaults)
     defaulted = [name for name in names if getattr(requested, name) is None]
-    return OpenedRequest(
-        settings, model, component, lora_start, requested.method.starting_models(settings, model), defaulted
-    )
+    starts = requested.method.starting_models(settings, model)
+    return OpenedRequest(settings, model, component, lora_start, starts, defaulted)
 
 
 def resolve_run(request: OpenedRequest, history: History | None, world: World) -> ResolvedRun:

@@ -109,11 +109,10 @@ def _restore_process_state() -> Iterator[None]:
 
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
     """Train to the last step, resuming if possible. `on_step` gets each step's metrics and the last step's number."""
-    summaries = []
-    runs = world.once(
-        lambda: split_into_runs(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
-    )
+    with_defaults = world.once(lambda: with_dataset_defaults(settings))
+    runs = world.once(lambda: split_into_runs(with_defaults, open_model(settings.model_path, settings.cache)))
     world.once(lambda: check_idle_settings(runs[0]))
+    summaries = []
     for number, run_settings in enumerate(runs):
         summaries.append(_train_one(run_settings, runs[number + 1 :], world, on_step))
         release_memory()
@@ -129,7 +128,7 @@ def _train_one(
         full_disk_errors(settings.output_dir),
         ExitStack() as cleanup,
     ):
-        signals = cleanup.enter_context(ExitStack())  # the last to end, so that a repeated signal spares the cleanup
+        signals = cleanup.enter_context(ExitStack())  # closed last, so that signals are handled during the cleanup
         attempt = _Attempt(settings, later_runs, world, cleanup)
         if attempt.start.is_done:
             return world.once(attempt.report_done)
@@ -162,14 +161,14 @@ class _Attempt:
         self._tracker: Tracker | None = None  # only rank 0 has a tracker and a lease
         self._lease: Lease | None = None
 
-        # Rank 0 pins the model's revision, so that all ranks open the same.
+        # Rank 0 resolves the model's revision, so that all ranks open the same one.
         pinned_name = world.once(lambda: open_model(settings.model_path, settings.cache).name)
         self._model = open_model(pinned_name, settings.cache)
         self._request = world.once(lambda: open_request(settings, self._model))
-        self._component = self._request.component
-        self._exporter = Exporter(self._request.settings, self._model, self._component, world, self.stop)
+        self._exporter = Exporter(self._request.settings, self._model, self._request.component, world, self.stop)
 
-        is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
+        # An empty folder is locked only after the request has been resolved, so that a refusal leaves nothing behind.
+        is_new = world.once(lambda: not self._folder.storage.children())
         self._history = world.once(lambda: History.of(self._folder) if is_new else self._lock_folder(cleanup))
         notices = self._resolve(self._history)
         if is_new:
@@ -229,9 +228,8 @@ class _Attempt:
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
         variants, self._races = world.once(self._choose_variants)
-        self._beginning = self._beginning.model_copy(
-            update={"variants": variants, "cleans_text": data.objective.cleans_text}
-        )
+        choices = {"variants": variants, "cleans_text": data.objective.cleans_text}
+        self._beginning = self._beginning.model_copy(update=choices)
         cleanup.enter_context(use_attention_kernel(variants["attention"], world.device))
 
         starts = settings.method.starting_models(settings, self._model)  # each rank opens them on its own machine
@@ -250,7 +248,7 @@ class _Attempt:
         world.once(lambda: self._prepare_folder(cleanup))
 
     def _check_disk(self) -> None:
-        need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
+        need = estimate_disk(self._settings, self._model, self._request.component, self._exporter.copied_bytes())
         step = max((checkpoint.step for checkpoint in self.start.checkpoints), default=0)
         check_disk(self._settings, need, step, discards=self.start.discards)
         if self.start.discards or step < self._settings.max_train_steps:
@@ -273,8 +271,9 @@ class _Attempt:
     def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
         plan = self.planner.plan
         start = self._request.lora_start if role == "exported" or not self._settings.method.shares_base else None
+        component = self._request.component
         denoiser = sharding.load(
-            self._settings, base, self._component, self._world, plan, role=role, start=start, further=further
+            self._settings, base, component, self._world, plan, role=role, start=start, further=further
         )
         compiles = self._beginning.variants["training"] == "compiled"
         sharding.arrange_blocks(denoiser, plan, self._world.device, compiles=compiles)
@@ -296,19 +295,18 @@ class _Attempt:
                 if later.storage.size(run_folder.SETTINGS):
                     later.storage.write(AWAITS_RESTART, b"1")
             folder.discard_exports(after=step)
-            self._checkpoints.keep_only(
-                [checkpoint for checkpoint in self._history.checkpoints if checkpoint.step <= step]
-            )
+            self._checkpoints.keep_only([stored for stored in self._history.checkpoints if stored.step <= step])
         folder.storage.delete(AWAITS_RESTART)
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+        logged_steps, step_seconds = folder.metrics().get("step_time", ([], []))
         self._timing = AttemptTiming(
             first_step=max(step, 0),
             ranks=self._world.size,
             on_gpus=self._world.device.type == "cuda",
             started_at=self._started_at,
-            earlier=AttemptTiming.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
+            earlier=AttemptTiming.read(folder).costs(logged_steps, step_seconds).spent_in_all,
         )
         self._record_time()
         cleanup.callback(self._record_time)
@@ -354,11 +352,9 @@ class _Attempt:
                     metrics = {"step": step, **self._trainer.step(step, watchdog.each(work.batches))}
                     seconds = time.perf_counter() - started
                     total_seconds += seconds
-                    metrics |= {
-                        "step_time": seconds,
-                        "avg_step_time": total_seconds / (step - first_step),
-                        "data_time": data_seconds,
-                    }
+                    metrics["step_time"] = seconds
+                    metrics["avg_step_time"] = total_seconds / (step - first_step)
+                    metrics["data_time"] = data_seconds
                     metrics |= throughput.of(work.batches, seconds)
                     if self._data.held_out and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
@@ -395,11 +391,8 @@ class _Attempt:
 
         self._activity = "save"
         self._world.once(lambda: retry_during_outage(prepare))
-        updates = {
-            name: optimiser.updates
-            for name, optimiser in self._trainer.optimisers.items()
-            if optimiser.updates != self._step
-        }
+        optimisers = self._trainer.optimisers.items()
+        updates = {name: optimiser.updates for name, optimiser in optimisers if optimiser.updates != self._step}
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
         progress["averaged_updates"] = self._trainer.optimiser.averaged_updates
         checkpoint = self._beginning.model_copy(update=progress)

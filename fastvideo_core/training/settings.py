@@ -1,5 +1,6 @@
-"""`TrainSettings`, which joins the shared training settings to those of the chosen method. It also translates
-FastVideo's flags, and applies the defaults that datasets record.
+"""`TrainSettings`, which joins the shared training settings to those of the chosen method.
+
+This module also translates FastVideo's flags, and applies the defaults that datasets record.
 """
 
 import math
@@ -97,19 +98,16 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         if not issubclass(cls, method.settings):
             method_values = {name: values[name] for name in values.keys() & method.settings.model_fields}
             values |= dict(method.settings.model_validate(method_values))
-        set_names = {name for name, value in values.items() if value not in (None, [], ())}
-        implied: dict[str, Any] = {
-            switch: True for switch, names in _IMPLIED_SWITCHES.items() if set_names & set(names)
-        }
-        if "init_lora" in set_names:
+        named = {name for name, value in values.items() if value not in (None, [], ())}
+        implied: dict[str, Any] = {switch: True for switch, names in _IMPLIED_SWITCHES.items() if named & set(names)}
+        if "init_lora" in named:
             implied["lora_rank"] = 0
         return implied | values
 
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
-        inapplicable = [
-            name for name in DistillationSettings.model_fields if name not in self.method.settings.model_fields
-        ]
+        accepted = self.method.settings.model_fields
+        inapplicable = [name for name in DistillationSettings.model_fields if name not in accepted]
         values = self.model_dump(mode="json", include=set(inapplicable))
         for name in inapplicable:
             default = DistillationSettings.model_fields[name].default
@@ -261,9 +259,8 @@ def with_defaults(settings: AnySettings, defaults: Mapping[str, Any]) -> AnySett
 def with_epochs_as_steps(settings: TrainSettings, samples: int, tokens: int, ranks: int) -> TrainSettings:
     """Convert lengths in epochs to steps, given an epoch's `samples` and `tokens`. Packs are assumed to be full."""
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
-    steps_per_epoch = (
-        tokens / settings.pack_tokens if settings.pack_tokens else samples / settings.train_batch_size
-    ) / passes
+    epoch_passes = tokens / settings.pack_tokens if settings.pack_tokens else samples / settings.train_batch_size
+    steps_per_epoch = epoch_passes / passes
     steps = {}
     for name, epochs in (("max_train_steps", settings.max_train_epochs), ("snapshot_steps", settings.snapshot_epochs)):
         if epochs:

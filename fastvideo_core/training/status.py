@@ -38,11 +38,9 @@ class AttemptTiming(BaseModel):
 
     def costs(self, steps: list[float], step_seconds: list[float]) -> Costs:
         """Return the run's costs. Logged step times stand in if the attempt was killed before storing its time."""
-        earlier_seconds = sum(
-            seconds for step, seconds in zip(steps, step_seconds, strict=True) if step <= self.first_step
-        )
-        attempt_seconds = max(self.seconds, sum(step_seconds) - earlier_seconds)
-        saved = Cost.of(earlier_seconds * self.ranks, self.on_gpus)
+        earlier = sum(seconds for step, seconds in zip(steps, step_seconds, strict=True) if step <= self.first_step)
+        attempt_seconds = max(self.seconds, sum(step_seconds) - earlier)
+        saved = Cost.of(earlier * self.ranks, self.on_gpus)
         spent = Cost.of(attempt_seconds * self.ranks, self.on_gpus)
         return Costs(spent=spent, saved=saved, spent_in_all=(self.earlier or saved) + spent)
 

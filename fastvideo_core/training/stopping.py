@@ -60,9 +60,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self, on_request: Callable[[], None]) -> Iterator[None]:
-        """Treat signals as stop requests. Python runs handlers on the main thread, which may hang, so a thread listens
-        too.
-        """
+        """Treat signals as stop requests. Handlers run on the main thread, which may hang, so a thread listens too."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -126,7 +124,7 @@ class Watchdog:
     """A thread that ends a stalled rank. It also keeps extending torchrun's timer, which kills a fully frozen rank."""
 
     def __init__(self, seconds: float, rank: int) -> None:
-        self._limit_seconds = seconds
+        self._limit = seconds
         self._rank = rank
         self._started_at: float | None = None
         self._longest_pass = 0.0
@@ -159,9 +157,8 @@ class Watchdog:
     def hurry(self) -> None:
         """Shorten the limit after a signal, which may mean that a node was lost. NCCL would wait for its ranks."""
         if self._longest_pass:
-            self._limit_seconds = min(
-                self._limit_seconds, max(_MIN_SECONDS_AFTER_SIGNAL, round(_PASSES_AFTER_SIGNAL * self._longest_pass))
-            )
+            shorter = max(_MIN_SECONDS_AFTER_SIGNAL, round(_PASSES_AFTER_SIGNAL * self._longest_pass))
+            self._limit = min(self._limit, shorter)
 
     def _restart(self, started_at: float | None) -> None:
         if self._started_at:
@@ -171,10 +168,8 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._stop.wait(1):
             started_at = self._started_at
-            if started_at and time.monotonic() - started_at > self._limit_seconds:
-                print_message(
-                    "stalled", f"Rank {self._rank} made no progress for {self._limit_seconds:g} s (--stall-seconds)."
-                )
+            if started_at and time.monotonic() - started_at > self._limit:
+                print_message("stalled", f"Rank {self._rank} made no progress for {self._limit:g} s (--stall-seconds).")
                 os._exit(1)
             self._extend_torchrun_timer()
         if self._timer:
@@ -184,4 +179,4 @@ class Watchdog:
     def _extend_torchrun_timer(self) -> None:
         if self._timer:
             with suppress(OSError):
-                self._timer.acquire("alive", time.time() + self._limit_seconds + _FROZEN_SECONDS)
+                self._timer.acquire("alive", time.time() + self._limit + _FROZEN_SECONDS)

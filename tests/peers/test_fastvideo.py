@@ -153,7 +153,7 @@ def fine_tuning(request, root, theirs, monkeypatch):
     step = theirs[request.param]
     trainer = trainer_of(model_path=root / f"{request.param}-model", training_cfg_rate=0)
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.objective, "_sigma", lambda *_: step["sigma"].reshape(()))
+        patch.setattr(trainer.objective, "_draw_sigma", lambda *_: step["sigma"].reshape(()))
         patch.setattr(torch, "randn", lambda *_, **__: step["noise"][0][0])
         example = trainer.objective.example(row_of(root, request.param), torch.Generator())
     return trainer, example, step

@@ -6,7 +6,6 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,15 +24,8 @@ from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import task_for
-from fastvideo_core.training.data.held_out import (
-    RowPosition,
-    RowsByPosition,
-    choose_held_out,
-    excluded_rows,
-    footage_for_export,
-    identify_rows,
-    recorded_dataset,
-)
+from fastvideo_core.training.data import held_out
+from fastvideo_core.training.data.held_out import RowPosition, RowsByPosition, excluded_rows, identify_rows
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.objective import Objective
 from fastvideo_core.training.saving.history import CheckpointMetadata
@@ -65,7 +57,8 @@ class RunDataset:
 
     @property
     def label(self) -> str:
-        return f"{self.location} ({f'version {self.version}, ' if self.version else ''}{len(self.dataset):,} rows)"
+        version = f"version {self.version}, " if self.version else ""
+        return f"{self.location} ({version}{len(self.dataset):,} rows)"
 
 
 @dataclass(frozen=True)
@@ -87,26 +80,24 @@ class TrainingData:
             datasets.append(_open_for_run(location, number, earlier, settings, model))
             _check_dataset(location, datasets[-1], settings, model)
         # Prefer the manifest's preprocessing settings: a file that an update did not rewrite has outdated ones.
-        request = datasets[0].manifest and datasets[0].manifest.request
-        self.objective: Objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
-        requests = (item.manifest.request for item in datasets if item.manifest and item.manifest.request)
-        trigger_words = dict.fromkeys(filter(None, (item.settings.get("trigger_word") for item in requests)))
-        self.trigger_word = ", ".join(trigger_words) or None
+        requests = [dataset.manifest.request if dataset.manifest else None for dataset in datasets]
+        recipe = (requests[0] or datasets[0]).recipe
+        self.objective: Objective = settings.method.objective_class(settings, model, recipe)
+        trigger_words = (request.settings.get("trigger_word") for request in requests if request)
+        self.trigger_word = ", ".join(dict.fromkeys(filter(None, trigger_words))) or None
 
         usable = _usable_rows(datasets, settings, model)
         self.leaves_out_stills = len(usable) < sum(map(len, datasets))
         excluded = _choose_excluded_rows(datasets, usable, earlier, settings)
         training = usable.keys() - set(excluded)
-        seen = footage_of(usable[row_position] for row_position in training).union(earlier.seen)
+        seen = footage_of(usable[position] for position in training).union(earlier.seen)
         self.trained_on = join_keys(seen)
         self.rows = [join_keys(row_contents(dataset, settings, model)) for dataset in datasets]
-        self.held_out = [row_position for row_position in excluded if not usable[row_position].matches_footage(seen)]
-        self.held_out_ids = [(row_position[0], usable[row_position].id) for row_position in self.held_out]
-        self.unscored_ids = [
-            (row_position[0], usable[row_position].id)
-            for row_position in excluded
-            if usable[row_position].matches_footage(seen)
-        ]
+        # An excluded row is scored only if the weights have never been trained on its footage.
+        unscored = [position for position in excluded if usable[position].matches_footage(seen)]
+        self.held_out = [position for position in excluded if not usable[position].matches_footage(seen)]
+        self.held_out_ids = [(source, usable[source, row].id) for source, row in self.held_out]
+        self.unscored_ids = [(source, usable[source, row].id) for source, row in unscored]
 
         self.sources: list[RunDataset] = []
         self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
@@ -120,15 +111,13 @@ class TrainingData:
             if not positions:
                 raise RequestError(f"Nothing of {location} is left to train on. Lower --held-out-samples.")
             _check_sizes(location, dataset, set(shapes), model)
-            self.objective.check(
-                dataset[0], list({shapes[position] for source, position in usable if source == number})
-            )
+            usable_shapes = {shapes[position] for source, position in usable if source == number}
+            self.objective.check(dataset[0], list(usable_shapes))
             tokens = np.array(list(map(model.geometry.tokens, shapes)))
-            source_request = dataset.manifest and dataset.manifest.request
-            copies = repeats * ((source_request and source_request.settings.get("num_repeats")) or 1)
-            self.sources.append(
-                RunDataset(location, dataset, copies, dataset.content_key(), tokens, np.array(positions))
-            )
+            key = dataset.content_key()
+            if request := requests[number]:
+                repeats *= request.settings.get("num_repeats") or 1
+            self.sources.append(RunDataset(location, dataset, repeats, key, tokens, np.array(positions)))
             _check_pack_limit(self.sources[-1], settings.pack_tokens)
             dataset.forget_identities()
         self.objective.check_all()
@@ -163,7 +152,7 @@ class TrainingData:
             data_path=self.sources[0].location,
             data_version=self.sources[0].version or None,
             held_out=[id for source, id in self.held_out_ids if not source],
-            trained_on=footage_for_export(self.trained_on),
+            trained_on=held_out.footage_for_export(self.trained_on),
             trigger_word=self.trigger_word or None,
         )
         return metadata.replace(**self.objective.export_fields)
@@ -190,10 +179,8 @@ def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
         if encoder not in stored or components[-1] not in model.files:
             continue
         if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
-            contents, encoder_name = _ENCODERS[encoder]
-            raise RequestError(
-                f"The {contents} in {location} are from another {encoder_name}. Preprocess with this model."
-            )
+            contents, maker = _ENCODERS[encoder]
+            raise RequestError(f"The {contents} in {location} are from another {maker}. Preprocess with this model.")
 
 
 def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:
@@ -204,10 +191,8 @@ def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set
 
 def _still_positions(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]:
     """Return the positions of one-frame rows if the model is given the first frame, since it would only copy them."""
-    if (
-        not model.geometry.conditions.requires(FIRST_FRAME)
-        or settings.method.latents_column not in dataset.schema.names
-    ):
+    has_latents = settings.method.latents_column in dataset.schema.names
+    if not has_latents or not model.geometry.conditions.requires(FIRST_FRAME):
         return set()
     return {position for position, shape in enumerate(_latent_shapes(dataset, settings)) if shape[1] == 1}
 
@@ -227,19 +212,14 @@ def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Mo
 def _choose_excluded_rows(
     datasets: Sequence[Dataset], usable: RowsByPosition, earlier: EarlierTraining, settings: TrainSettings
 ) -> list[RowPosition]:
-    """Return the rows to exclude from training. A resumed run keeps them unless its datasets or their count changed."""
+    """Return the rows to exclude from training. They stay the same while the datasets and --held-out-samples do."""
     resumed = earlier.resumed
-    if (
-        resumed
-        and resumed.identity["held_out_samples"] == settings.held_out_samples
-        and resumed.dataset_keys == [dataset.content_key() for dataset in datasets]
-    ):
-        return [
-            row_position
-            for row_position in excluded_rows(resumed, identify_rows(datasets, settings.cache))
-            if row_position in usable
-        ]
-    return choose_held_out(usable, settings.held_out_samples, settings.seed, earlier.seen, resumed)
+    count = settings.held_out_samples
+    has_same_count = resumed and resumed.identity["held_out_samples"] == count
+    if resumed and has_same_count and resumed.dataset_keys == [dataset.content_key() for dataset in datasets]:
+        excluded = excluded_rows(resumed, identify_rows(datasets, settings.cache))
+        return [position for position in excluded if position in usable]
+    return held_out.choose_held_out(usable, count, settings.seed, earlier.seen, resumed)
 
 
 def _open_for_run(
@@ -247,7 +227,7 @@ def _open_for_run(
 ) -> Dataset:
     """Open the dataset version that the run began with, unless that is gone or the newest version has lost its rows."""
     for attempt in earlier.stays_with:
-        recorded = recorded_dataset(attempt, number, [location])
+        recorded = held_out.recorded_dataset(attempt, number, [location])
         if recorded is None or not recorded.manifest:
             continue
         if read_manifest(Storage(recorded.root)).files.keys() == recorded.manifest.files.keys():
@@ -256,9 +236,8 @@ def _open_for_run(
         newest_rows = row_contents(open_dataset(location), settings, model)
         if recorded_rows < newest_rows:
             remedy = " Give --on-change continue to go on with the newest rows." if settings.on_change == "stop" else ""
-            log.warning(
-                "%s has new rows, and the run stays on its version %d.%s", location, recorded.manifest.version, remedy
-            )
+            version = recorded.manifest.version
+            log.warning("%s has new rows, and the run stays on its version %d.%s", location, version, remedy)
         if recorded_rows <= newest_rows:
             return recorded
     storage = Storage(root_of(location))
@@ -341,7 +320,7 @@ def _check_pack_limit(source: RunDataset, limit: int | None) -> None:
     if limit and source.tokens.max() > limit:
         over = np.flatnonzero(source.tokens > limit)
         longest = int(source.tokens.argmax())
-        row: dict[str, Any] = source.dataset[longest]
+        row = source.dataset[longest]
         raise RequestError(
             f"{len(over):,} samples of {source.location} are over --pack-tokens {limit}. The longest is "
             f"{row.get('file_name') or row['id']}, with {source.tokens[longest]} tokens. Raise the limit, or shorten "

@@ -40,10 +40,8 @@ def choose_held_out(
     held_before = set(earlier.held_out or ()) if earlier else set()
     rows_before = {key for keys in earlier.rows or () for key in keys.split()} if earlier else set()
 
-    def is_new(row_position: RowPosition) -> bool:
-        return (row_position[0], rows[row_position].id) not in held_before and rows[
-            row_position
-        ].content not in rows_before
+    def is_new(position: RowPosition) -> bool:
+        return (position[0], rows[position].id) not in held_before and rows[position].content not in rows_before
 
     videos = _group_by_source_video(rows, _shuffle_by_id(rows, seed))
     videos.sort(key=lambda video: all(map(is_new, video)))
@@ -52,9 +50,7 @@ def choose_held_out(
     for video in videos:
         if len(chosen) >= count:
             break
-        if len(chosen) + len(video) <= max_rows and not any(
-            rows[row_position].matches_footage(seen) for row_position in video
-        ):
+        if len(chosen) + len(video) <= max_rows and not any(rows[position].matches_footage(seen) for position in video):
             chosen += video
     return chosen
 
@@ -65,13 +61,13 @@ def excluded_rows(checkpoint: CheckpointMetadata, rows: RowsByPosition) -> list[
         count = checkpoint.identity["held_out_samples"]
         return _shuffle_by_id(rows, checkpoint.identity["seed"])[:count] if count else []
     recorded = [*checkpoint.held_out, *checkpoint.unscored]
-    positions = {(row_position[0], row.id): row_position for row_position, row in rows.items()} if recorded else {}
+    positions = {(position[0], row.id): position for position, row in rows.items()} if recorded else {}
     return [positions[key] for key in recorded if key in positions]
 
 
 def _shuffle_by_id(rows: RowsByPosition, seed: int) -> list[RowPosition]:
     """Shuffle by id, so that the order of most rows stays when a dataset grows."""
-    return sorted(rows, key=lambda row_position: (uniform(seed, rows[row_position].id, "held out"), row_position))
+    return sorted(rows, key=lambda position: (uniform(seed, rows[position].id, "held out"), position))
 
 
 def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
@@ -84,13 +80,13 @@ def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> li
             key = parents[key]
         return key
 
-    for row_position, row in rows.items():
-        named = [(row_position[0], row.name)] if row.name else []
+    for position, row in rows.items():
+        named = [(position[0], row.name)] if row.name else []
         for key in (*row.footage, *named):
             parents[root(key)] = root(row.content)
     videos = defaultdict[Hashable, list[RowPosition]](list)
-    for row_position in order:
-        videos[root(rows[row_position].content)].append(row_position)
+    for position in order:
+        videos[root(rows[position].content)].append(position)
     return list(videos.values())
 
 
@@ -133,7 +129,7 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
     rows = identify_rows(datasets, cache)
     is_same_data = last_attempt.dataset_keys == [dataset.content_key() for dataset in datasets]
     candidates = excluded_rows(last_attempt, rows) if is_same_data else list(rows)
-    return {row_position for row_position in candidates if not rows[row_position].matches_footage(seen)}
+    return {position for position in candidates if not rows[position].matches_footage(seen)}
 
 
 class Lineage:
@@ -156,13 +152,10 @@ class Lineage:
         locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
         checkpoints = [*whole_checkpoints(folder), *filter(None, [beginning])]
         seen = set[str]()
-        for checkpoint in checkpoints:
-            seen |= self.of_checkpoint(checkpoint, locations)
+        for saved in checkpoints:
+            seen |= self.of_checkpoint(saved, locations)
         # Snapshots may be from before the data changed. Of those with the same rows, only one is read.
-        covered = {
-            _rows_signature(checkpoint.dataset_versions[0], _held_out_of_first_dataset(checkpoint))
-            for checkpoint in checkpoints
-        }
+        covered = {_rows_signature(saved.dataset_versions[0], _first_dataset_held_out(saved)) for saved in checkpoints}
         for name in exports:
             metadata = folder.export_metadata(name)
             signature = _rows_signature(metadata.data_version, metadata.held_out)
@@ -181,7 +174,7 @@ class Lineage:
         if len(datasets) == len(found):
             rows = identify_rows(datasets, self._cache)
             excluded = set(excluded_rows(checkpoint, rows))
-            return footage_of(row for row_position, row in rows.items() if row_position not in excluded)
+            return footage_of(row for position, row in rows.items() if position not in excluded)
         newest = (_try_open(location, None) for location in locations or self._locations)
         datasets += [dataset for dataset in newest if dataset is not None]
         return footage_of(identify_rows(datasets, self._cache).values())
@@ -224,7 +217,7 @@ class Lineage:
         return set()
 
 
-def _held_out_of_first_dataset(checkpoint: CheckpointMetadata) -> list[str]:
+def _first_dataset_held_out(checkpoint: CheckpointMetadata) -> list[str]:
     return [id for source, id in checkpoint.held_out or () if source == 0]
 
 

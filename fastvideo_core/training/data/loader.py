@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fastvideo_core.dataset.epochs import Batches, Epochs
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.packing.packer import SampleRef, balanced_steps, plan_packs
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.training.data.datasets import TrainingData
@@ -24,30 +23,8 @@ from fastvideo_core.training.settings import TrainSettings
 
 Pass = list[SampleRef]  # the samples of one forward pass. Each `position` is a row number
 
-_POOL_STEPS = 16
-
+_MAX_POOL_STEPS = 16  # packs are balanced between the ranks within pools of this many steps
 _HELD_OUT_EPOCH = -1  # marks a reference to a held-out sample
-
-
-class SampleOrder(Protocol):
-    """An endless sequence of training steps, each of which lists the samples of its forward passes."""
-
-    def __next__(self) -> list[Pass]:
-        """Return the passes of all ranks in the next step."""
-
-    @property
-    def state(self) -> dict[str, Any]:
-        """The place in the order, as JSON values. It can be restored under another number of passes."""
-
-    def restore(self, state: Mapping[str, Any]) -> None: ...
-
-    def weight(self, sample: SampleRef) -> int:
-        """Return a sample's weight in the mean that is its step's loss."""
-
-
-def make_sample_order(data: TrainingData, settings: TrainSettings, data_ranks: int) -> SampleOrder:
-    passes = data_ranks * settings.gradient_accumulation_steps
-    return (_PackOrder if settings.pack_tokens else _BatchOrder)(data, settings, passes)
 
 
 class _BatchOrder(Iterator[list[Pass]]):
@@ -97,13 +74,11 @@ class _PackOrder(Iterator[list[Pass]]):
         weights = [source.repeats * len(source.training) for source in data.sources]
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
         # A pool of several epochs would put the copies of one sample, which cost alike, into one step.
-        pool_steps = min(_POOL_STEPS, max(1, data.tokens // settings.pack_tokens // passes))
+        pool_steps = min(_MAX_POOL_STEPS, max(1, data.tokens // settings.pack_tokens // passes))
         self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 
     def __next__(self) -> list[Pass]:
-        return [
-            sorted(map(self._with_dataset_position, pack.references), key=self.weight) for pack in next(self._steps)
-        ]
+        return [sorted(map(self._with_row, pack.references), key=self.weight) for pack in next(self._steps)]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -116,8 +91,18 @@ class _PackOrder(Iterator[list[Pass]]):
     def weight(self, sample: SampleRef) -> int:
         return int(self._sources[sample.source].tokens[sample.position])
 
-    def _with_dataset_position(self, sample: SampleRef) -> SampleRef:
+    def _with_row(self, sample: SampleRef) -> SampleRef:
+        """Turn a position among the training rows into a row number of the dataset."""
         return sample._replace(position=int(self._sources[sample.source].training[sample.position]))
+
+
+def make_sample_order(data: TrainingData, settings: TrainSettings, data_ranks: int) -> _BatchOrder | _PackOrder:
+    """Return an endless iterator over training steps. Each item lists the forward passes of all ranks.
+
+    Its `state` is JSON that `restore` accepts under any number of passes. `weight` is a sample's weight in the loss.
+    """
+    passes = data_ranks * settings.gradient_accumulation_steps
+    return (_PackOrder if settings.pack_tokens else _BatchOrder)(data, settings, passes)
 
 
 @dataclass(frozen=True)
@@ -147,17 +132,11 @@ class Batch:
         compute_stream.wait_stream(copy_stream)
         return batch
 
-    def _map_tensors(self, transform: Callable[[Tensor], Tensor]) -> "Batch":
-        def transform_input(video: DenoiserInput) -> DenoiserInput:
-            tensors: dict[str, Any] = {
-                name: transform(value) for name, value in vars(video).items() if torch.is_tensor(value)
-            }
-            return replace(video, **tensors)
-
-        examples = [
-            replace(value, video=transform_input(value.video), target=transform(value.target))
-            for value in self.examples
-        ]
+    def _map_tensors(self, transform: Callable[[Tensor], Any]) -> "Batch":
+        examples = []
+        for example in self.examples:
+            tensors = {name: transform(value) for name, value in vars(example.video).items() if torch.is_tensor(value)}
+            examples.append(replace(example, video=replace(example.video, **tensors), target=transform(example.target)))
         return Batch(examples, transform(self.shares))
 
 
@@ -183,7 +162,7 @@ class Loader:
         self._world = world
         self._thread = threading.local()
 
-    def steps(self, order: SampleOrder, count: int) -> Generator[StepBatches]:
+    def steps(self, order: _BatchOrder | _PackOrder, count: int) -> Generator[StepBatches]:
         """Yield this rank's batches for the next `count` steps, reading ahead."""
 
         def plan_steps() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
@@ -194,9 +173,7 @@ class Loader:
             passes, state = plan
             total = sum(order.weight(sample) for samples in passes for sample in samples)
             rank_passes = passes[self._world.data_rank :: self._world.data_size]
-            batches = [
-                self._batch(samples, [order.weight(sample) / total for sample in samples]) for samples in rank_passes
-            ]
+            batches = [self._batch(refs, [order.weight(ref) / total for ref in refs]) for refs in rank_passes]
             if self._world.device.type != "cuda":
                 return StepBatches(batches, state)
             with torch.cuda.device(self._world.device):  # or each rank's threads would start CUDA on the first GPU

@@ -1,5 +1,6 @@
-"""Estimating a rank's memory from the model's configs, and choosing the fastest memory plan that fits. If no plan fits,
-the planner suggests changes to the command.
+"""Estimating a rank's memory from the model's configs, and choosing the fastest memory plan that fits.
+
+If no plan fits, the planner suggests changes to the command.
 """
 
 import math
@@ -86,9 +87,9 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
 
     base_owners = [names[0] for _, names in method.shared_bases(settings, starts)]
     weights = sum(trained_bytes.values())
-    weights += sum(
-        frozen_bytes(sizes[name]) for name in base_owners if settings.lora_training or name not in trained_bytes
-    )
+    for name in base_owners:
+        if settings.lora_training or name not in trained_bytes:
+            weights += frozen_bytes(sizes[name])
     optimiser = 2 * sum(trained_bytes.values()) + (trained_bytes[EXPORTED] if settings.ema_decay else 0)
     share = 0 if plan.cpu_offload else 1 / shards
     counter = StepCounter(settings, model, work, plan, sizes, trained_bytes, share)
@@ -101,9 +102,8 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
             needed = 2 * value_bytes * (network_size.block + adapters[name])
             if name in trained_bytes:
                 needed += (value_bytes + 4) * (adapters[name] or network_size.block)
-            needed += network_size.outside_blocks * (
-                4 if name in trained_bytes and not settings.lora_training else value_bytes
-            )
+            trains_base = name in trained_bytes and not settings.lora_training
+            needed += network_size.outside_blocks * (4 if trains_base else value_bytes)
             gathered = max(gathered, needed)
         if plan.whole_gradients:
             gathered += int((1 - share) * gradients)

@@ -128,9 +128,8 @@ class StepCounter:
         full_block = block.whole
         if self.settings.base_precision or (self.work.bf16 and not self.is_sharded and not is_lora):
             full_block += self.work.value_bytes * size.block  # copies of the weights
-        kept_per_block = block.hidden + {"attention": block.hidden, "ops": block.products}.get(
-            self.plan.checkpointing or "", 0
-        )
+        kept_outputs = {"attention": block.hidden, "ops": block.products}
+        kept_per_block = block.hidden + kept_outputs.get(self.plan.checkpointing or "", 0)
         recomputed = len(self.plan.recomputed(size.layers))
         # Two inputs stay on the GPU: one is in use, and one is being copied.
         on_host = max(0, recomputed - 2) * block.hidden if self.plan.inputs_on_host else 0

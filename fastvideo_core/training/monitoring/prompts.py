@@ -24,15 +24,9 @@ from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
-from fastvideo_core.sampling.row_checks import (
-    check_row,
-    check_unguided,
-    check_unshifted,
-    check_video_size,
-    fill_trigger_word,
-)
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
@@ -41,7 +35,8 @@ from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-_SAMPLING_FLAGS = {"validation_flow_shift", "validation_solver", "validation_sigmas"}
+# The settings that have the same name in training and in `fvflow validate`.
+_SHARED_SETTINGS = {"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames", "vae_tiling"}
 
 
 @dataclass(frozen=True)
@@ -58,24 +53,19 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     negative_prompt = stored.settings["negative_prompt"] if stored else None
-    if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # earlier releases stored the English one unasked
+    if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # earlier releases stored the English prompt by default
         is_wan = data.objective.model.family.name == DEFAULT_FAMILY.name
         negative_prompt = ENGLISH_NEGATIVE_PROMPT if is_wan and steps_of_earlier_release(settings) else None
-    return ValidationSettings.parse(
-        settings.model_dump(
-            include={"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames"}
-        )
-        | ({"data_path": first.dataset.root} if stored else {})
-        | {
-            "output_dir": join(settings.output_dir, VALIDATION),
-            "negative_prompt": negative_prompt,
-            "height": settings.num_height,
-            "width": settings.num_width,
-            "guidance_scale": settings.validation_guidance_scale,
-            "vae_tiling": settings.vae_tiling,
-        }
-        | sampling_settings(settings, is_student=bool(data.objective.student))
-    )
+    values = settings.model_dump(include=_SHARED_SETTINGS) | {
+        "output_dir": join(settings.output_dir, VALIDATION),
+        "negative_prompt": negative_prompt,
+        "height": settings.num_height,
+        "width": settings.num_width,
+        "guidance_scale": settings.validation_guidance_scale,
+    }
+    if stored:
+        values["data_path"] = first.dataset.root
+    return ValidationSettings.parse(values | sampling_settings(settings, is_student=bool(data.objective.student)))
 
 
 def prepare_prompts(
@@ -112,15 +102,13 @@ def prepare_prompts(
     earlier_steps = {} if validation.sigmas else steps_of_earlier_release(settings)
     for case, negative_text, (picture, features) in zip(cases, negatives, first_frames, strict=True):
         guided = not student and validation.with_options(case.options).guidance_for(model).scale > 1
-        conditions = encoder.conditions(
-            case, texts[case.number], embeddings[negative_text] if guided else None, picture, features
-        )
+        negative_embedding = embeddings[negative_text] if guided else None
+        conditions = encoder.conditions(case, texts[case.number], negative_embedding, picture, features)
         default_steps = earlier_steps.get(case.caption, case.steps)
         counts = (case.steps,) if student else settings.validation_sampling_steps or (default_steps,)
-        prompts += [
-            EncodedCase(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
-            for steps in counts
-        ]
+        for steps in counts:
+            noise = noise_for(case, model.geometry, settings.seed)
+            prompts.append(EncodedCase(replace(case, steps=steps), conditions, noise))
     del encoder
     release_memory()
     return prompts
@@ -188,11 +176,11 @@ def _case_from_row(
     options = json.loads(stored["sampling_options"] or "{}")
     seed = options.pop("seed", None)
     row = ValidationRow(where, stored["caption"], options=PromptOptions(**options))
-    check_row(row, model, is_student=bool(student))
-    check_unshifted(row, validation)
+    row_checks.check_row(row, model, is_student=bool(student))
+    row_checks.check_unshifted(row, validation)
     if student:
-        check_unguided(row)
-    row = fill_trigger_word(row, model, validation.negative_prompt)
+        row_checks.check_unguided(row)
+    row = row_checks.fill_trigger_word(row, model, validation.negative_prompt)
 
     geometry = model.geometry
     height, width, frames, fps = geometry.native
@@ -201,7 +189,7 @@ def _case_from_row(
     geometry.check_frames("The length of a validation video", window.frames)
     for side in size:
         geometry.check_side("A side of a validation video", side)
-    check_video_size(where, window, geometry)
+    row_checks.check_video_size(where, window, geometry)
     check_blocks(window, geometry, student)
     default_steps = len(student.timesteps) if student else stored["num_inference_steps"]
     steps = validation.given_steps or default_steps or model.defaults.steps
@@ -227,22 +215,19 @@ def _first_frame(row: Row, case: Case, model: Model, student: Student | None) ->
 
 def sampling_settings(settings: TrainSettings, *, is_student: bool) -> dict[str, Any]:
     """Return the validation solver, shift and sigmas under `fvflow validate`'s names. Refuse conflicting flags."""
-    values = {
-        name.removeprefix("validation_"): value for name, value in settings.model_dump(include=_SAMPLING_FLAGS).items()
-    }
-    solver = values.get("solver")
-    sigmas = values.get("sigmas")
+    solver = settings.validation_solver
+    sigmas = settings.validation_sigmas
     if is_student and solver:
         raise RequestError("A few-step student has no solver. Leave out --validation-solver.")
     if sigmas and settings.validation_sampling_steps:
         raise RequestError("--validation-sigmas has one level for each step. Leave out --validation-sampling-steps.")
-    if sigmas and values.get("flow_shift"):
+    if sigmas and settings.validation_flow_shift:
         raise RequestError("--validation-sigmas are used as they are. Leave out --validation-flow-shift.")
     if sigmas and solver == "scheduler":
         raise RequestError("--validation-solver scheduler has noise levels of its own. Leave out --validation-sigmas.")
     if not (is_student or solver or sigmas) and steps_of_earlier_release(settings):
-        values["solver"] = "scheduler"
-    return values
+        solver = "scheduler"
+    return {"flow_shift": settings.validation_flow_shift, "solver": solver, "sigmas": sigmas}
 
 
 def steps_of_earlier_release(settings: TrainSettings) -> dict[str, int]:

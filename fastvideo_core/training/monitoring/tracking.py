@@ -186,9 +186,8 @@ class Throughput:
         """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
         world = self._world
         shapes = [example.target.shape for batch in batches for example in batch.examples]
-        rank_counts = torch.tensor(
-            [sum(map(self._geometry.tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64
-        )
+        rank_tokens = sum(map(self._geometry.tokens, shapes))
+        rank_counts = torch.tensor([rank_tokens, sum(map(self.flops, shapes))], dtype=torch.float64)
         tokens, flops = (world.total(rank_counts) / world.sequence_size / seconds).tolist()
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if world.device.type == "cuda":

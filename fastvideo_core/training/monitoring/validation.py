@@ -1,4 +1,4 @@
-"""Validation during training. It draws only from generators of its own, so it cannot change the training."""
+"""Generating and scoring validation videos during training. Separate random generators keep training unaffected."""
 
 from collections import defaultdict
 from collections.abc import Sequence

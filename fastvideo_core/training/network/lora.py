@@ -71,10 +71,8 @@ def adapter_for(denoiser: nn.Module, network: str) -> str:
 @contextmanager
 def adapter_of(denoiser: nn.Module, network: str | None) -> Iterator[None]:
     """Temporarily activate only the network's adapter, or none. peft's own switch would freeze the other adapters."""
-    has_adapters = hasattr(denoiser, "peft_config")
-    layers: list[Any] = (
-        [module for module in denoiser.modules() if "_active_adapter" in vars(module)] if has_adapters else []
-    )
+    modules = denoiser.modules() if hasattr(denoiser, "peft_config") else ()
+    layers: list[Any] = [module for module in modules if "_active_adapter" in vars(module)]
     previous = [layer._active_adapter for layer in layers]
     for layer in layers:
         layer._active_adapter = [] if network is None else [adapter_for(denoiser, network)]
@@ -112,9 +110,7 @@ class TrainedLora:
         return torch.addmm(base.float(), up, down, alpha=self._alpha / self._rank)
 
     def save(self, folder: Path, family: Family, export: ExportMetadata) -> None:
-        """Write the files for diffusers and for ComfyUI. Each has metadata in its header, since it is shared on its
-        own.
-        """
+        """Write the files for diffusers and for ComfyUI. Each has metadata in its header, as it is shared alone."""
         if family.has_original_lora_form:
             diffusers = comfyui = self._peft_tensors("diffusion_model", family.original_name)
         else:
@@ -182,14 +178,9 @@ class InitialLora:
         for choice in choices:
             lora = read_lora(choice, model, component)
             if untrained := sorted({*lora.differences, *lora.pairs.keys() - adapted}):
-                is_only_unselected = not lora.differences and {*untrained} <= {
-                    *lora_layers(settings, model, every=True)
-                }
-                remedy = (
-                    "Leave out --lora-layers"
-                    if is_only_unselected
-                    else "Such a LoRA serves only `fvflow generate --lora`"
-                )
+                remedy = "Such a LoRA serves only `fvflow generate --lora`"
+                if not lora.differences and set(untrained) <= set(lora_layers(settings, model, every=True)):
+                    remedy = "Leave out --lora-layers"
                 raise RequestError(f"{choice.name} changes {untrained[0]}, which this run would not train. {remedy}.")
             pairs |= {layer: _concatenate(pairs.get(layer), pair) for layer, pair in lora.pairs.items()}
         widest = max(pairs.values(), key=lambda pair: len(pair.down))

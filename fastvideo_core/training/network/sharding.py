@@ -22,7 +22,7 @@ from fastvideo_core.training.network.recomputation import InputsOnHost, recomput
 from fastvideo_core.training.parallel import World, local_rows, local_tensor
 from fastvideo_core.training.settings import TrainSettings
 
-# It warns of wrong gradients if an output is changed in place, which nothing here does.
+# FSDP warns of wrong gradients if an output is changed in place, which nothing here does.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
 
 SCALE_SUFFIX = "_scale"

@@ -1,5 +1,6 @@
-"""Choosing a run's attention kernel, and whether to compile its blocks. A new run times the candidates on one block (a
-"race"), and a resumed run keeps its checkpoint's choice.
+"""Choosing a run's attention kernel, and whether to compile its blocks.
+
+A new run times the candidates on one block, which is called a race. A resumed run keeps its checkpoint's choice.
 """
 
 from collections.abc import Mapping

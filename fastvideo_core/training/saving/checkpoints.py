@@ -1,6 +1,4 @@
-"""Saving and loading checkpoints in torch's distributed format. A checkpoint counts as complete once its
-checkpoint.json exists, which is written last.
-"""
+"""Saving and loading checkpoints in torch's distributed format. checkpoint.json is written last, to mark completion."""
 
 import io
 import pickle
@@ -78,9 +76,8 @@ class Checkpoints:
         def commit() -> None:
             storage = Storage(location)
             sizes = {file: size for file, size in storage.sizes("").items() if _TORCH_FILE.fullmatch(file)}
-            storage.write(
-                CHECKPOINT_METADATA, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode()
-            )
+            metadata = checkpoint.model_copy(update={"sizes": sizes})
+            storage.write(CHECKPOINT_METADATA, metadata.model_dump_json().encode())
             earlier = [stored for stored in whole_checkpoints(self._folder) if stored.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 

@@ -71,13 +71,9 @@ class Exporter:
         A snapshot is the LoRA alone, for which a merged export of the same weights serves as well. It is small, so it
         is finished even after a signal.
         """
-        with_locations = metadata.replace(
-            format_version=FORMAT_VERSION,
-            adapter_only=is_snapshot or self._settings.export_adapter_only,
-        )
-        metadata = self._world.once(
-            lambda: self._provenance.replace_locations(with_locations, self._model, self._settings)
-        )
+        adapter_only = is_snapshot or self._settings.export_adapter_only
+        with_locations = metadata.replace(format_version=FORMAT_VERSION, adapter_only=adapter_only)
+        metadata = self._world.once(lambda: self._provenance.shareable(with_locations, self._model, self._settings))
         if self._world.once(lambda: self._is_written(name, metadata, is_snapshot=is_snapshot)):
             return
         self._world.once(lambda: check_unchanged(self._folder, name))
@@ -165,14 +161,11 @@ class Exporter:
                 yield key, base.read(key)
 
     def _frozen_files(self) -> dict[str, Path]:
-        model = self._model
-        frozen = [component for component in model.files if component != self._component]
-        base = model.fetch(frozen)
-        names = (
-            INDEX,
-            f"{self._component}/config.json",
-            *(name for component in frozen for name in model.files[component]),
-        )
+        """Return the base model's files that an export copies, by their names in the export."""
+        frozen = [component for component in self._model.files if component != self._component]
+        base = self._model.fetch(frozen)
+        names = [INDEX, f"{self._component}/config.json"]
+        names += [name for component in frozen for name in self._model.files[component]]
         return {name: (base / name).resolve() for name in names}
 
     def _add_frozen_parts(self, target: Path) -> dict[str, str]:
@@ -223,7 +216,7 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], template: Mapping[str, 
     for key, weight in weights:
         file = split.tensor_to_filename[key]
         pending[file][key] = weight.contiguous()
-        total = total + weight.nbytes
+        total += weight.nbytes
         if len(pending[file]) == len(split.filename_to_tensors[file]):
             save_file(pending.pop(file), folder / file, {"format": "pt"})
     assert not pending
@@ -247,9 +240,7 @@ def diffusers_sampling(student: Student) -> DiffusersSampling:
 
 
 def write_scheduler(export: Path, sigmas: list[float]) -> None:
-    """Write a scheduler config that adds fresh noise at each step. Pipelines take no list of sigmas, so a shift is
-    fitted.
-    """
+    """Write a scheduler config that adds fresh noise at each step. Pipelines take no sigmas, so a shift is fitted."""
     config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": _fit_shift(sigmas)[0]}
     config |= {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
     (export / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
@@ -261,7 +252,7 @@ def _fit_shift(sigmas: list[float]) -> tuple[float, float]:
     """Return the shift that brings diffusers' scheduler nearest to the sigmas, and its largest error in timesteps."""
     if len(sigmas) < 3:
         return 1.0, 0.0
-    # It shifts its lowest level once, spaces the levels evenly, shifts them all, and stretches them to the last sigma.
+    # The scheduler shifts its lowest level once, spaces all evenly, shifts them, and stretches them to the last sigma.
     even_levels = 1 - np.linspace(0, 1, len(sigmas)) * (1 - apply_shift(0.001, _SHIFTS))
     levels: NDArray[np.float64] = apply_shift(even_levels, _SHIFTS)
     stretched = 1 - (1 - levels) * (1 - sigmas[-1]) / (1 - levels[:, -1:])
@@ -301,7 +292,7 @@ class Provenance:
                 "export. Put the earlier ones back, and repeat the command."
             )
 
-    def replace_locations(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
+    def shareable(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
         """Record the metadata's locations in the run's folder, and return it with content keys in their place."""
         dataset = metadata.data_path
         assert dataset

@@ -219,9 +219,8 @@ def _check_can_continue(request: _ResumeRequest, previous: CheckpointMetadata, d
 
     unchangeable = set(_TENSOR_LAYOUT_KEYS)
     if not settings.lora_training and not settings.method.starting_paths(settings):
-        unchangeable.add(
-            _BASE
-        )  # the checkpoint replaces all of the base's weights, so none would come from the new one
+        # The checkpoint replaces all of the base's weights, so a new base model would have no effect.
+        unchangeable.add(_BASE)
     can_continue = differences.keys().isdisjoint(unchangeable)
     needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
     # Without a step, old weights would be exported under the new description. Dropping the average needs none.
@@ -284,9 +283,8 @@ def _differences(request: _ResumeRequest, previous: CheckpointMetadata) -> dict[
         before = earlier[name]
         follows_rank_count = name == _BATCH and previous.data_ranks != current.data_ranks
         if name != _DATA and before != after and not follows_rank_count:
-            differences[name] = phrases.get(
-                name, f"{flag(name)} was {format_value(before)} and is {format_value(after)}"
-            )
+            change = f"{flag(name)} was {format_value(before)} and is {format_value(after)}"
+            differences[name] = phrases.get(name, change)
     if earlier[_DATA] != current.identity[_DATA]:
         differences = _data_differences(request, previous) | differences
     if previous.step > settings.max_train_steps:

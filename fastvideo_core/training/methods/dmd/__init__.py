@@ -1,5 +1,6 @@
-"""The declaration of DMD2 distillation. A few-step student learns from the difference between two predictions for its
-own samples: that of a frozen teacher, and that of a critic which is trained on those samples.
+"""The declaration of DMD2 distillation.
+
+A few-step student learns from the gap between a frozen teacher and a critic that is trained on the student's samples.
 """
 
 import logging
@@ -121,9 +122,7 @@ class DistillationMethod(Method[DistillationRun]):
         return StepMemory(max(counter.trained_bytes.values()), max(activations, scoring), on_host)
 
     def step_flops(self, settings: DistillationRun, training: float, forward: float) -> float:
-        """Each step samples and trains the critic. A student update also samples, trains, and makes three scoring
-        calls.
-        """
+        """Each step samples and trains the critic. A student update adds sampling, training and three scoring calls."""
         sampling = (1 + len(settings.student_timesteps or STUDENT_TIMESTEPS)) / 2 + self.causal
         student_updates = 1 / settings.student_every
         return (1 + student_updates) * (training + sampling * forward) + 3 * student_updates * forward

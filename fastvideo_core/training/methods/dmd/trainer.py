@@ -56,16 +56,13 @@ class Distillation(Objective):
         shift = settings.flow_shift if settings.warp_denoising_step else 1.0
         self.student = Student(settings.student_timesteps, shift, settings.causal_frames)
         height, width, frames, _ = model.geometry.native
-        size = {"frames": frames, "height": height, "width": width}
-        self._default_shape: Shape = model.geometry.latent_shape(
-            *((recipe or {}).get(name) or size[name] for name in size)
-        )
+        recipe = recipe or {}
+        size = recipe.get("frames") or frames, recipe.get("height") or height, recipe.get("width") or width
+        self._default_shape: Shape = model.geometry.latent_shape(*size)
         self._shapes = set[Shape]()
 
     def shape_for(self, stored: Shape | None) -> Shape:
-        """Return the shape to sample at. A causal student has only one, since sharded ranks must sample equally many
-        blocks.
-        """
+        """Return the shape to sample. A causal student has only one, as sharded ranks need equally many blocks."""
         if not self.settings.simulate_generator_forward:
             if not stored:
                 raise RequestError("These rows have no latents to start from. Leave out --simulate-generator-forward.")
@@ -91,7 +88,7 @@ class Distillation(Objective):
     def export_fields(self) -> dict[str, Any]:
         teacher = self.settings.model_dump(include={"guidance_scale", "negative_prompt"})
         geometry = self.model.geometry
-        (_, frames, height, width) = max(self._shapes)
+        _, frames, height, width = max(self._shapes)
         size = (frames - 1) * geometry.temporal + 1, height * geometry.spatial, width * geometry.spatial
         return {
             "teacher": {"model_path": self.settings.teacher_path, **teacher},
@@ -121,12 +118,8 @@ class Distiller(Trainer):
     def optimiser_settings(self, network: str) -> TrainSettings:
         settings = super().optimiser_settings(network)
         rate = settings.critic_learning_rate or settings.learning_rate
-        critic_values = {
-            "learning_rate": rate,
-            "betas": settings.critic_betas,
-            "lr_scheduler": settings.critic_lr_scheduler,
-        }
-        return settings.model_copy(update=critic_values) if network == CRITIC else settings
+        critic = {"learning_rate": rate, "betas": settings.critic_betas, "lr_scheduler": settings.critic_lr_scheduler}
+        return settings.model_copy(update=critic) if network == CRITIC else settings
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
         metrics = {}
@@ -137,10 +130,8 @@ class Distiller(Trainer):
 
     def losses(self, examples: Sequence[Any], step: int = 0) -> Tensor:
         """Return the critic's flow-matching loss on a new sample for each example."""
-        samples = _join_blocks(self._sample_videos(examples, step, CRITIC)[0])
-        noisy = [
-            self._noisy_example(example, sample, CRITIC) for example, sample in zip(examples, samples, strict=True)
-        ]
+        blocks, _ = self._sample_videos(examples, step, CRITIC)
+        noisy = list(map(partial(self._noisy_example, CRITIC), examples, _join_blocks(blocks)))
         return torch.stack(list(map(self.objective.loss, self.velocities(noisy, CRITIC), noisy)))
 
     def students_losses(self, step: int, examples: Sequence[Any]) -> list[LossTerm]:
@@ -152,23 +143,15 @@ class Distiller(Trainer):
     @torch.no_grad()
     def gradients(self, examples: Sequence[SeededExample], samples: Sequence[Tensor]) -> list[Tensor]:
         """Return each sample's DMD gradient g: the critic's clean prediction minus the teacher's, normalised."""
-        noisy = [
-            self._noisy_example(example, sample, TEACHER) for example, sample in zip(examples, samples, strict=True)
-        ]
+        noisy = list(map(partial(self._noisy_example, TEACHER), examples, samples))
         critic_predictions = self._predict_clean(noisy, CRITIC)
         teacher_predictions = self._predict_clean(noisy, TEACHER)
-        negative = self.objective.negative_text
-        if negative is not None:
-            text = negative.to(self.world.device)
-            scale = self.settings.guidance_scale
-            unconditional = self._predict_clean(
-                [self._with_input(example, example.video.latents, example.video.timesteps, text) for example in noisy],
-                TEACHER,
-            )
-            teacher_predictions = [
-                torch.lerp(negative_prediction, prediction, scale or 0)
-                for negative_prediction, prediction in zip(unconditional, teacher_predictions, strict=True)
-            ]
+        if self.objective.negative_text is not None:  # classifier-free guidance
+            text = self.objective.negative_text.to(self.world.device)
+            negatives = [self._with_input(item, item.video.latents, item.video.timesteps, text) for item in noisy]
+            pairs = zip(self._predict_clean(negatives, TEACHER), teacher_predictions, strict=True)
+            scale = self.settings.guidance_scale or 0
+            teacher_predictions = [torch.lerp(negative, positive, scale) for negative, positive in pairs]
         return [
             (critic - teacher) / (sample - teacher).abs().mean()
             for sample, critic, teacher in zip(samples, critic_predictions, teacher_predictions, strict=True)
@@ -184,9 +167,8 @@ class Distiller(Trainer):
         conditions = [Conditions(example.video.text) for example in examples]
         sampler = StudentSampler.of(self.objective.model, self.denoiser, student, conditions)
         frames = examples[0].target.shape[1]
-        steps = [
-            self._draw_step_count(step, purpose, block) for block in range(frames // (student.block_frames or frames))
-        ]
+        block_count = frames // (student.block_frames or frames)
+        steps = [self._draw_step_count(step, purpose, block) for block in range(block_count)]
         pairs = list(zip((example.target for example in examples), randoms, strict=True))
         with self.acting_as(EXPORTED), autocast(self.settings, device):
             if not self.settings.simulate_generator_forward:
@@ -202,7 +184,7 @@ class Distiller(Trainer):
         drawn = seed_of(settings.seed, f"{step} {0 if settings.same_step_across_blocks else block}", f"steps {purpose}")
         return count if settings.last_step_only or not step else 1 + drawn % count
 
-    def _noisy_example(self, example: SeededExample, sample: Tensor, purpose: str) -> Example:
+    def _noisy_example(self, purpose: str, example: SeededExample, sample: Tensor) -> Example:
         """Return flow matching's example of a sample, at one level for the whole video."""
         settings = self.settings
         random = example.random(f"noise for the {purpose}")

@@ -1,6 +1,4 @@
-"""The flow-matching objective: it adds noise to a clip's latents, and compares the predicted velocity with the true
-one.
-"""
+"""The flow-matching objective: add noise to a clip's latents, and compare the predicted velocity with the true one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,9 +27,8 @@ class FlowMatching(Objective):
         has_default_sampling = not settings.flow_shift and settings.timestep_sampling == "uniform"
         self._uses_family_sigmas = has_default_sampling and model.defaults.training_shift is None
         self._caption_dropout = settings.caption_dropout(model)
-        has_pictures = any(
-            condition.task == (recipe or {}).get("schema") for condition in model.geometry.conditions.optional
-        )
+        schema = (recipe or {}).get("schema")
+        has_pictures = any(condition.task == schema for condition in model.geometry.conditions.optional)
         self._first_frame_rate = float(has_pictures) if settings.first_frame_rate is None else settings.first_frame_rate
         self._has_videos = False
         self._quantiles = 0.0, 1.0
@@ -67,9 +64,8 @@ class FlowMatching(Objective):
         noise = torch.randn(clean.shape, generator=random)
         noisy, target = noisy_input_and_target(clean, noise, sigma)
         keeps_first_frame = clean.shape[1] > 1 and torch.rand((), generator=random) < self._first_frame_rate
-        return self.conditioned(
-            row, noisy, 1000 * sigma[None], target, captioned=captioned, clean=clean if keeps_first_frame else None
-        )
+        clean_frames = clean if keeps_first_frame else None
+        return self.conditioned(row, noisy, 1000 * sigma[None], target, captioned=captioned, clean=clean_frames)
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         return flow_loss(velocity, example.target, example.given_frames)

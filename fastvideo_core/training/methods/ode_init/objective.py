@@ -53,6 +53,5 @@ class OdeInit(Objective):
 
     def _state_indices(self, row: Row) -> Tensor:
         """Return the positions in the row's trajectory of the student's timesteps, and of its clean end."""
-        return torch.tensor(
-            student_states(row["trajectory_timesteps"], self.student.timesteps, self.student.flow_shift)
-        )
+        indices = student_states(row["trajectory_timesteps"], self.student.timesteps, self.student.flow_shift)
+        return torch.tensor(indices)
