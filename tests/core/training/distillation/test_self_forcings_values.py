@@ -32,7 +32,7 @@ def trainer(monkeypatch):
     found = trainer_of(objective="self_forcing", flow_shift=5)
     found.objective.negative_text = 0.3 * wave(2, 512, 32)
     noises = iter([wave(3, *SHAPE), wave(5, *SHAPE)])  # the student's start, and then that for teacher and critic
-    monkeypatch.setattr(found, "_steps", lambda *_: 3)
+    monkeypatch.setattr(found, "_draw_step_count", lambda *_: 3)
     monkeypatch.setattr(distillation, "uniform", lambda *_: 0.5)
     monkeypatch.setattr(distillation, "add_noise", lambda *_: next(noises))
     monkeypatch.setattr(student, "add_noise", lambda clean, sigma, _: torch.lerp(clean, wave(4, 16, 3, 4, 4), sigma))

@@ -122,7 +122,7 @@ def test_compiled_ranks_train_as_one_stock_process_does(data, tmp_path):
 
 def test_fp8_keeps_each_weight_within_a_sixteenth_whatever_its_rows_size():
     rows = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-20, 20, 64)[:, None]
-    values, scales = sharding.quantised(torch.cat([rows, torch.zeros(1, 256)]))
+    values, scales = sharding.quantise_rows(torch.cat([rows, torch.zeros(1, 256)]))
     restored = (values.bfloat16() * scales.bfloat16()).float()
     assert values.element_size() == 1
     assert not restored[-1].any()
@@ -138,7 +138,7 @@ def test_an_fp8_base_computes_what_diffusers_does_with_those_rounded_weights():
     exact = stock(*given).sample[0]
     for layer in stock.blocks.modules():
         if isinstance(layer, torch.nn.Linear):
-            values, scales = sharding.quantised(layer.weight)
+            values, scales = sharding.quantise_rows(layer.weight)
             layer.weight.copy_(values.float() * scales)
     torch.testing.assert_close(ours([video])[0], stock(*given).sample[0], atol=1e-4, rtol=0)
     assert 1e-3 < (ours([video])[0] - exact).norm() / exact.norm() < 0.1
