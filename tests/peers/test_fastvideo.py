@@ -220,7 +220,7 @@ def test_a_dmd_critic_has_the_same_loss(root, theirs, monkeypatch):
     step = theirs["text_only"]["critic"]
     trainer, example = distiller_at(root, step["fake_score_timestep"], theirs["text_only"]["noise"][-1], monkeypatch)
     sample = student.Prediction(0, 1.0, [], [channels_first(step["generator_pred_video"])])
-    monkeypatch.setattr(trainer, "_sampled", lambda *_: ([sample], None))
+    monkeypatch.setattr(trainer, "_sample_videos", lambda *_: ([sample], None))
     assert trainer.losses([example]).item() == pytest.approx(step["loss"], rel=0.02)
 
 

@@ -68,7 +68,7 @@ def test_the_step_under_way_is_saved_and_the_same_request_resumes_bit_for_bit(
     [
         slow(sampling, "guided_velocity", WATCHED, "validation/step_2.json"),
         slow(WanDecoder3d, "forward", WATCHED, "validation/step_2.json"),
-        slow(export, "whole", {"weight_only_checkpointing_steps": 2}, "export-2"),
+        slow(export, "gather_tensor", {"weight_only_checkpointing_steps": 2}, "export-2"),
         (export, "save_file", {"weight_only_checkpointing_steps": 2}, "export-2"),
     ],
     ids=["sampling", "decoding", "gathering", "writing"],
