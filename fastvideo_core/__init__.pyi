@@ -19,7 +19,7 @@ from .dataset.schemas import SCHEMAS as SCHEMAS
 from .evaluation.command_settings import ComparisonSettings as ComparisonSettings
 from .evaluation.command_settings import GenerationSettings as GenerationSettings
 from .evaluation.command_settings import JudgingSettings as JudgingSettings
-from .evaluation.comparison import ComparisonSummary as ComparisonSummary
+from .evaluation.comparison_summary import ComparisonSummary as ComparisonSummary
 from .evaluation.generation import GenerationSummary as GenerationSummary
 from .evaluation.judging import JudgingSummary as JudgingSummary
 from .inputs.entry import Layout as Layout

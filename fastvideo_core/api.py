@@ -1,12 +1,13 @@
 """The stages as Python functions. Each runs in the caller's process what its command runs on Ray."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastvideo_core.curation.clip import CurationSummary
 from fastvideo_core.curation.run import curate_footage
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
+from fastvideo_core.evaluation.comparison_summary import ComparisonSummary
 from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
 from fastvideo_core.evaluation.judging import JudgingSummary, judge_model
 from fastvideo_core.evaluation.validation import validate_model
@@ -17,9 +18,6 @@ from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.sampling.results import ValidationSummary
 from fastvideo_core.sampling.video_settings import ValidationSettings
-
-if TYPE_CHECKING:
-    from fastvideo_core.evaluation.comparison import ComparisonSummary
 
 
 def curate_clips(
@@ -65,7 +63,7 @@ def generate_from_prompts(
 
 def compare_snapshots(
     settings: ComparisonSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
-) -> "ComparisonSummary":
+) -> ComparisonSummary:
     """Compare a run's snapshots with its base model in this process, write the page, and name the best step.
 
     `settings` has the keys of `fvflow compare`, and `run`. `on_progress` is given "compare", the jobs that are done
@@ -85,7 +83,7 @@ def judge_student(
     return judge_with_page(JudgingSettings.coerce(settings), LocalExecutor(on_progress))
 
 
-def compare_with_page(settings: ComparisonSettings, executor: Executor) -> "ComparisonSummary":
+def compare_with_page(settings: ComparisonSettings, executor: Executor) -> ComparisonSummary:
     """Compare a run's snapshots, and write the report's page."""
     from fastvideo_core.evaluation.comparison import compare_run  # imported here, since it loads torch
 

@@ -6,19 +6,18 @@ The best has the lowest held-out loss. Without held-out rows, it is the last one
 import json
 import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Any, ClassVar
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
+from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.copies import Outline, TrainingClips
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, check_result_folder
 from fastvideo_core.evaluation.snapshots import TrainedRun, open_run
@@ -39,7 +38,7 @@ from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
-from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, Summary, format_count
+from fastvideo_core.summary import format_count
 
 if TYPE_CHECKING:
     from fastvideo_core.evaluation.comparison_worker import ComparisonWorker
@@ -52,52 +51,6 @@ _CACHE_VERSION = 1  # of the stored losses and outlines
 
 GridRequests = Mapping[tuple[int, float, int], VideoRequest]  # by step, strength and prompt
 Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level
-
-
-class GridCell(BaseModel, frozen=True):
-    """One video of the grid. Step 0 is the base model."""
-
-    prompt: int  # an index into the summary's prompts
-    step: int
-    strength: float
-    video: str
-    nearest_clip: str | None = None  # the most similar training clip
-    likeness: float | None = None  # the correlation with that clip, from -1 to 1
-    is_copy: bool = False
-    metrics: dict[str, float] = {}  # those of --metrics
-
-
-class ComparisonSummary(Summary):
-    """What a comparison found, as its comparison.json has it."""
-
-    panel_name: ClassVar[str] = "comparison"
-
-    best_step: int
-    best_snapshots: list[str]  # its folder, or a pair's two
-    command: str  # generates videos with the best snapshot
-    basis: str  # explains how the best step was chosen
-    warnings: list[str]
-    prompts: list[dict[str, str]]  # each one's `text` and `origin`
-    cells: list[GridCell]
-    generated: int
-    reused: int
-    sigmas: list[float]
-    held_out_loss: dict[int, list[float]]  # by step, at each of the sigmas
-    run: str
-    report: str
-    metrics: dict[int, dict[str, float]] = {}  # by step, the mean of each of --metrics over its cells
-
-    def describe(self) -> Iterator[Block]:
-        yield f"The best step is {self.best_step:,}. {self.basis}"
-        if self.metrics:
-            rows = [
-                {"step": step} | {name: f"{mean:.4g}" for name, mean in means.items()}
-                for step, means in self.metrics.items()
-            ]
-            yield DataTable(rows)
-        yield f"Generated {format_count(self.generated, 'video')}, and reused {self.reused:,}."
-        yield ReportLink(self.report)
-        yield ShellCommand("To use it", f"{self.command} --output-dir videos --prompt ...")
 
 
 class _PagePreview(VideoFeature):

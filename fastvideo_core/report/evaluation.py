@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fastvideo_core.downsample import evenly_spaced
-from fastvideo_core.evaluation.comparison import ComparisonSummary, GridCell
+from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.judging import JudgingSummary
 from fastvideo_core.evaluation.output_folders import (
     COMPARISON_FILE,
