@@ -19,7 +19,8 @@ from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
-SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
+SMALL = "Wan2.1-T2V-1.3B"
+LARGE = "Wan2.1-T2V-14B"
 # Latent frames, rows and columns: stills and clips, upright and wide.
 BUCKETS = [
     (5, 8, 12),
@@ -41,7 +42,9 @@ def settings_for(model: Model, **options: Any) -> TrainSettings:
 
 def compilations(buckets: list[tuple[int, int, int]]) -> tuple[int, int]:
     """The graph breaks and the recompilations in passes of the tiny model, with attention kept, over these sizes."""
-    model, device, plan = open_model("tiny", Cache()), torch.device("cpu"), MemoryPlan("attention")
+    model = open_model("tiny", Cache())
+    device = torch.device("cpu")
+    plan = MemoryPlan("attention")
     denoiser = sharding.load(settings_for(model), model, "transformer", World(0, 1, device), plan)
     sharding.arrange_blocks(denoiser, plan, device, compiles=True)
     torch.compiler.reset()
@@ -69,7 +72,8 @@ def main(root: Path) -> None:
         (LARGE, 1, {"lora_rank": 32, "base_precision": "fp8"}, MemoryPlan("full")),
         (LARGE, 8, {}, MemoryPlan("attention")),
     ):
-        settings, tokens = settings_for(models[name], mixed_precision="bf16", **options), 21 * 30 * 52
+        settings = settings_for(models[name], mixed_precision="bf16", **options)
+        tokens = 21 * 30 * 52
         traced = traced_memory(settings, models[name], plan, ranks, (16, 21, 60, 104))
         estimate = estimate_memory(settings, models[name], Workload(tokens, tokens, 21, ranks=ranks), plan).allocated
         print(

@@ -48,7 +48,8 @@ def timed(*command: object, **env: str) -> tuple[float, float, str]:
     def cpu() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    started, spent = time.perf_counter(), cpu()
+    started = time.perf_counter()
+    spent = cpu()
     done = subprocess.run([sys.executable, *map(str, command)], env=os.environ | env, check=True, capture_output=True)
     return time.perf_counter() - started, cpu() - spent, done.stdout.decode()
 
@@ -66,7 +67,8 @@ def cuts(root: Path) -> None:
         curate_clips({"input": video, "output_dir": root / video.stem, "cache_dir": root / "cache"})
         folder = CurationFolder(str(root / video.stem))
         scan = folder.read_scan(*folder.record().digests.values(), needs_samples=True)
-        found, listed = np.flatnonzero(hard_cuts(scan.frames, 3)), CUTS.get(video.name, [])
+        found = np.flatnonzero(hard_cuts(scan.frames, 3))
+        listed = CUTS.get(video.name, [])
         hits = sum(any(abs(found - cut) <= 1) for cut in listed)
         false = [at for at in found.tolist() if all(abs(at - cut) > 1 for cut in listed) and at not in (360, 361)]
         print(f"{video.name}: {hits} of {len(listed)} hard cuts; false ones {false}")
@@ -99,7 +101,10 @@ def memory(root: Path) -> None:
 
 def duplicates(root: Path) -> None:
     """Each clip's hash drifts by a bit a frame. A copy is trimmed by up to a third, and has 1 to 4 bits off."""
-    random, count, frames, copies = np.random.default_rng(0), 1_000_000, 96, 100_000
+    random = np.random.default_rng(0)
+    count = 1_000_000
+    frames = 96
+    copies = 100_000
 
     def bits(*shape: int) -> np.ndarray:
         return np.uint64(1) << random.integers(0, 64, shape, np.uint64)
@@ -124,7 +129,8 @@ def contact_sheet(root: Path) -> None:
     curate_clips({"input": footage("sintel-30s.mp4"), "output_dir": root / "out", "cache_dir": root / "cache"})
     header, *rows = (table := root / "out/clips.csv").read_text().splitlines(keepends=True)
     table.write_text(header + "".join(rows[at % len(rows)] for at in range(10_000)))
-    started, summary = time.perf_counter(), write_report(str(root / "out"), ReportSettings())
+    started = time.perf_counter()
+    summary = write_report(str(root / "out"), ReportSettings())
     pages = [each.stat().st_size / 1e6 for each in root.glob("out/report-clips/*")]
     print(
         f"10,000 clips: {time.perf_counter() - started:.0f} s; the report has {summary.bytes / 1e6:.1f} MB, and "

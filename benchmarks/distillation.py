@@ -15,12 +15,14 @@ from fastvideo_core.models.devices import default_device, device_name
 from flows.distill_settings import DistillSettings
 
 CONFIGS = Path(__file__).parents[1] / "deployments/configs"
-_SEEDS, _MOST_SECONDS = (0, 1, 2), 600
+_SEEDS = (0, 1, 2)
+_MOST_SECONDS = 600
 
 
 def distilled(name: str, root: Path, **train: Any) -> tuple[dict[str, Any], float]:
     """Take a config's stages in this process. Return the judgement, and the seconds of all steps of training."""
-    config, run = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()), root / "-".join(map(str, train.values()))
+    config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
+    run = root / "-".join(map(str, train.values()))
     config["train"] |= {"output_dir": str(run / "train"), "wandb_mode": "disabled"} | train
     if "ode_init" in config:
         config["ode_init"] |= {"output_dir": str(root / f"ode_init-{train.get('seed')}"), "seed": train.get("seed", 42)}

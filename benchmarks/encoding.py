@@ -72,7 +72,8 @@ class PlainLoop:
 def write_clips(folder: Path, lengths: Sequence[int], height: int, width: int) -> list[Path]:
     """Each differs from the others, and has a caption."""
     folder.mkdir()
-    scene, paths = DEMO_SCENES[0], [folder / f"{number:02d}.mp4" for number in range(len(lengths))]
+    scene = DEMO_SCENES[0]
+    paths = [folder / f"{number:02d}.mp4" for number in range(len(lengths))]
     frames = scene.render(max(lengths), width)[:, :height]
     for number, (path, length) in enumerate(zip(paths, lengths, strict=True)):
         path.write_bytes(encode_mp4(np.roll(frames[:length], 3 * number, axis=2), 16))
@@ -82,7 +83,8 @@ def write_clips(folder: Path, lengths: Sequence[int], height: int, width: int) -
 
 def preprocessing(root: Path, scale: Scale) -> None:
     lengths = [5] * _PER_SHARD + [FRAMES] * _PER_SHARD * ROUNDS  # the first shard warms up
-    clips, plain = write_clips(root / "clips", lengths, scale.height, scale.width), PlainLoop(root / "model")
+    clips = write_clips(root / "clips", lengths, scale.height, scale.width)
+    plain = PlainLoop(root / "model")
     plain.row(clips[0], i2v=True)
     for task in ("t2v", "i2v"):
         options = {"preprocess_task": task, "frame_buckets": "5", "samples_per_file": _PER_SHARD}

@@ -85,7 +85,8 @@ def write_merge(captions: Mapping[Path, str]) -> Path:
 def _facts(clip: Path) -> dict[str, Any]:
     with av.open(str(clip)) as container:
         stream = container.streams.video[0]
-        fps, size = float(stream.average_rate), {"width": stream.width, "height": stream.height}
+        fps = float(stream.average_rate)
+        size = {"width": stream.width, "height": stream.height}
         return {"resolution": size, "fps": fps, "duration": stream.frames / fps, "num_frames": stream.frames}
 
 

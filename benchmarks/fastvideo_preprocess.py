@@ -19,7 +19,8 @@ from benchmarks.race import ON_CUDA, largest_difference
 from benchmarks.whole_command import learn_digests
 from fastvideo_core import open_dataset
 
-_FEW, _MANY = 2, 6
+_FEW = 2
+_MANY = 6
 _TENSORS = {"t2v": ("vae_latent", "text_embedding")}
 _TENSORS["i2v"] = (*_TENSORS["t2v"], "first_frame_latent", "clip_feature")
 
@@ -37,11 +38,14 @@ def differences(ours: Path, theirs: Path, task: str) -> str:
 
 
 def compare(root: Path, task: str, merges: dict[int, Path], size: dict[str, int]) -> None:
-    model, ours, theirs = model_for_fastvideo(root / "model", root, task), {}, {}
+    model = model_for_fastvideo(root / "model", root, task)
+    ours = {}
+    theirs = {}
     for count, merge in merges.items():
         flags = size | {"data_merge_path": merge, "preprocess_task": task, "train_fps": 16}
         flags |= {"samples_per_file": count, "flush_frequency": count, "preprocess_video_batch_size": 1}
-        our_output, their_output = root / f"ours-{task}-{count}", root / f"theirs-{task}-{count}"
+        our_output = root / f"ours-{task}-{count}"
+        their_output = root / f"theirs-{task}-{count}"
         arguments = as_arguments(flags | {"output_dir": our_output, "encode_like": "fastvideo"})
         ours[count] = measure("preprocess", *arguments, cache=root / "cache", model=root / "model").seconds
         started = time.perf_counter()
@@ -63,7 +67,8 @@ def main(size: str = "80x48", frames: str | int = wan.FRAMES) -> None:
     width, height = map(int, size.split("x"))
     print(f"{size}x{frames} in fp32 on {device()}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        root, merges = Path(scratch), {}
+        root = Path(scratch)
+        merges = {}
         learn_digests(root, wan.save_model(root / "model", wan.SMALL))
         for count in (_FEW, _MANY):
             clips = write_clips(root / f"clips-{count}", [int(frames)] * count, height, width)

@@ -30,7 +30,8 @@ _SECONDS = 470
 
 
 def run_part(name: str, root: Path) -> dict[str, Any]:
-    found, started = root / f"{name}.out", time.perf_counter()
+    found = root / f"{name}.out"
+    started = time.perf_counter()
     arguments = ["benchmarks.models", *PARTS[name], "--root", str(root), "--json", str(found)]
     if name == "tests":
         arguments = ["pytest", "-q", "-m", "gpu", "tests/gpu", "--ignore=tests/gpu/test_assignment.py"]  # it needs Ray
@@ -53,7 +54,8 @@ def main() -> int:
     if unknown := set(given.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
     results = json.loads(given.output.read_text()) if given.output.exists() else {}
-    machine, names = {"device": device_name(default_device()), "torch": torch.__version__}, given.parts or list(PARTS)
+    machine = {"device": device_name(default_device()), "torch": torch.__version__}
+    names = given.parts or list(PARTS)
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             results[name] = machine | run_part(name, Path(scratch))

@@ -19,7 +19,10 @@ from benchmarks.slow_s3 import BUCKET, control, slow_s3
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
-RELEASE, DELAY, SIZES, MILLION = "069d9ca", 0.02, (500, 5000), 1_000_000
+RELEASE = "069d9ca"
+DELAY = 0.02
+SIZES = (500, 5000)
+MILLION = 1_000_000
 CLIP = encode_mp4(DEMO_SCENES[0].render(9), 16)
 SMALL = {"model_path": "tiny", "max_height": 64, "max_width": 64, "num_frames": 9}
 FLAGS = [f"--{name}={value}" for name, value in SMALL.items() if name != "model_path"]
@@ -88,7 +91,8 @@ def million(root: Path) -> None:
     control(delay=DELAY)
     started = time.perf_counter()
     listings_unchanged(ListingRecord(str(root), {("tree", f"s3://{BUCKET}/million"): ""}))
-    seconds, pages = time.perf_counter() - started, control(delay=0)["LIST"]
+    seconds = time.perf_counter() - started
+    pages = control(delay=0)["LIST"]
     print(f"listing a million clips and their captions: {seconds:.0f} s, {peak_mb():.0f} MB, {pages:,} requests")
 
 
@@ -105,7 +109,8 @@ def small_local(root: Path) -> None:
     print(f"20 local clips, unchanged: preprocess {again:.2f} s, plan {plan:.2f} s; {again / plan:.2f}x")
     waits = {}
     for command in ("--help", "status", "plan", "preprocess", "verify", "train", "run"):
-        started, program = time.perf_counter(), Path(sys.executable).with_name("fvflow")
+        started = time.perf_counter()
+        program = Path(sys.executable).with_name("fvflow")
         with subprocess.Popen([program, command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
             assert process.stdout is not None
             process.stdout.readline()
@@ -121,11 +126,14 @@ def updates(root: Path) -> None:
         settings = SMALL | {"input": f"s3://{BUCKET}/grows-{size}", "output_dir": f"s3://{BUCKET}/grown-{size}"}
         settings |= {"cache_dir": root / "cache", "max_height": 16, "max_width": 16}
         add_clips(f"grows-{size}", 0, size)
-        first, written, most = build_dataset(settings), [control()["metadata bytes"]], 0
+        first = build_dataset(settings)
+        written = [control()["metadata bytes"]]
+        most = 0
         for number in range(size, size + 200):
             add_clips(f"grows-{size}", number, number + 1)
             summary = build_dataset(settings)
-            assert (summary.written, summary.encoded["text"]) == (1, 1)
+            assert summary.written == 1
+            assert summary.encoded["text"] == 1
             written.append(control()["metadata bytes"])
             most = max(most, summary.shards) if number > size else 0
         print(

@@ -11,7 +11,9 @@ from benchmarks.measure import measure
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
-SHARDS, PER_SHARD, SIZE = 4, 7, 192
+SHARDS = 4
+PER_SHARD = 7
+SIZE = 192
 
 
 def main(root: Path) -> None:

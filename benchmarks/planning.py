@@ -65,7 +65,8 @@ def ranges_of_a_long_video(root: Path) -> None:
     seconds = []
     with Decoders() as decoders:
         for origin in (0, 0, 60, 3590):  # the first starts the decoder
-            started, window = time.perf_counter(), Window(0, 81, 480, 832, 16, origin)
+            started = time.perf_counter()
+            window = Window(0, 81, 480, 832, 16, origin)
             decoders.decode(local_file(f"{root}/long.mp4", (root / "long.mp4").stat()), window, lambda *_: None)
             seconds.append(time.perf_counter() - started)
     early, late = (each / seconds[1] for each in seconds[2:])
@@ -92,7 +93,8 @@ def repeated(source: Path, target: Path, times: int) -> Path:
                 stream = output.streams.video[0] if turn else output.add_stream_from_template(video)
                 for packet in clip.demux(video):
                     if packet.pts is not None and packet.dts is not None and video.duration:
-                        packet.pts, packet.dts = packet.pts + turn * video.duration, packet.dts + turn * video.duration
+                        packet.pts = packet.pts + turn * video.duration
+                        packet.dts = packet.dts + turn * video.duration
                         packet.stream = stream
                         output.mux(packet)
     return target

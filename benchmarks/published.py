@@ -72,7 +72,8 @@ def write_configs(name: str, folder: Path, **transformer: Any) -> Path:
         return _write_ltx2(folder, transformer, is_2_3="LTX-2.3" in name)
     name = name.removeprefix("Wan-AI/").removesuffix("-Diffusers").removesuffix("-diffusers")
     sizes = _TRANSFORMERS[name] | {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256} | transformer
-    has_clip, is_ti2v = "image_dim" in sizes, "TI2V" in name
+    has_clip = "image_dim" in sizes
+    is_ti2v = "TI2V" in name
     shutil.copytree(TINY / ("i2v" if has_clip else "t2v"), folder, ignore=shutil.ignore_patterns("*.safetensors"))
 
     def change(file: str, values: dict[str, Any]) -> None:
@@ -99,10 +100,8 @@ def _write_ltx2(folder: Path, transformer: dict[str, Any], *, is_2_3: bool) -> P
 
     gemma = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48, "vocab_size": 262208}
     gemma |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
-    index, configs = (
-        {"text_encoder": ["transformers", "Gemma3ForConditionalGeneration"]},
-        {"text_encoder": {"text_config": gemma}},
-    )
+    index = {"text_encoder": ["transformers", "Gemma3ForConditionalGeneration"]}
+    configs = {"text_encoder": {"text_config": gemma}}
     kinds = {
         "transformer": "LTX2VideoTransformer3DModel",
         "vae": "AutoencoderKLLTX2Video",
@@ -113,7 +112,8 @@ def _write_ltx2(folder: Path, transformer: dict[str, Any], *, is_2_3: bool) -> P
             name: each.default for name, each in inspect.signature(getattr(diffusers, kind).__init__).parameters.items()
         }
         del defaults["self"]
-        index[component], configs[component] = ["diffusers", kind], defaults
+        index[component] = ["diffusers", kind]
+        configs[component] = defaults
     if is_2_3:
         configs["transformer"] |= _LTX_2_3_TRANSFORMER
         configs["connectors"] |= _LTX_2_3_CONNECTORS

@@ -77,7 +77,8 @@ def _once(way: Callable[[int], Any], number: int) -> Result:
     else:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, started = _peak(), time.perf_counter()
+    before = _peak()
+    started = time.perf_counter()
     output = way(number)
     if ON_CUDA:
         torch.cuda.synchronize()

@@ -27,7 +27,8 @@ _READS = 8
 
 def decoding(root: Path, _: Scale) -> None:
     """77 frames at 16 fps from 15 s of 832x480 at 30 fps."""
-    path, picture = root / "long.mp4", DEMO_SCENES[0].render(1, 64)[0].repeat(21, axis=0).repeat(21, axis=1)
+    path = root / "long.mp4"
+    picture = DEMO_SCENES[0].render(1, 64)[0].repeat(21, axis=0).repeat(21, axis=1)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=30, width=832, height=480, options={"preset": "veryfast"})
         for shift in range(450):
@@ -78,7 +79,8 @@ def _rows_of_one_file(root: Path, count: int) -> None:
         compression="zstd",
     )
     del table
-    ours, theirs = open_dataset(root / "ours"), reader(str(root / "theirs"), 1, schemas.pyarrow_schema_t2v)
+    ours = open_dataset(root / "ours")
+    theirs = reader(str(root / "theirs"), 1, schemas.pyarrow_schema_t2v)
     order = random.Random(0).sample(range(count), _READS)
     ways = {
         "ours": lambda _: [collate([ours[at]])["vae_latent"][0, 0, 0].clone() for at in order],

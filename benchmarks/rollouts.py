@@ -16,7 +16,8 @@ from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.builtin import seeded_noise
 from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 
-_STEPS, _FRAMES = 4, 81
+_STEPS = 4
+_FRAMES = 81
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):
@@ -35,12 +36,12 @@ def rollout(root: Path, scale: Scale) -> None:
         num_frames=_FRAMES,
         num_inference_steps=_STEPS,
     )
-    recipe, models, sample = plan.recipe, LoadedModels(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
+    recipe = plan.recipe
+    models = LoadedModels(plan.recipe, LONG_JOB)
+    sample = plan.jobs[0].samples[0]
     texts = models.text_encoder.encode([sample.caption, recipe.settings.negative_prompt])
-    conditions, noise = (
-        Conditions(*texts),
-        seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
-    )
+    conditions = Conditions(*texts)
+    noise = seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample))
     transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer", torch_dtype=DTYPE).to(DEVICE)
     pipeline = WanPipeline(None, None, None, transformer=transformer, scheduler=_EvenEuler(shift=5.0))
     pipeline.set_progress_bar_config(disable=True)

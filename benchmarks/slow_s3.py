@@ -25,7 +25,8 @@ class _Store:
     def __init__(self) -> None:
         self.objects: dict[str, tuple[bytes, str]] = {}
         self.keys: list[str] = []
-        self.delay, self.counts = 0.0, Counter[str]()
+        self.delay = 0.0
+        self.counts = Counter[str]()
 
     def put(self, key: str, data: bytes) -> None:
         if key not in self.objects:
@@ -33,8 +34,10 @@ class _Store:
         self.objects[key] = data, hashlib.md5(data).hexdigest()
 
     async def control(self, request: web.Request) -> web.Response:
-        asked, counts = await request.json(), dict(self.counts)
-        self.delay, self.counts = asked.get("delay", self.delay), Counter()
+        asked = await request.json()
+        counts = dict(self.counts)
+        self.delay = asked.get("delay", self.delay)
+        self.counts = Counter()
         if folder := asked.get("folder"):
             clip = bytes.fromhex(asked["clip"])
             stored = clip, hashlib.md5(clip).hexdigest()
@@ -46,7 +49,8 @@ class _Store:
         return web.json_response(counts)
 
     async def answer(self, request: web.Request) -> web.Response:
-        key, method = request.match_info["key"].lstrip("/"), request.method
+        key = request.match_info["key"].lstrip("/")
+        method = request.method
         self.counts[method if key else "LIST"] += 1
         await asyncio.sleep(self.delay)
         if not key:
@@ -71,11 +75,11 @@ class _Store:
         )
 
     def page(self, query: Any) -> str:
-        prefix, delimiter, entries = query.get("prefix", ""), query.get("delimiter"), list[str]()
-        at, most = (
-            int(query.get("continuation-token") or bisect.bisect_left(self.keys, prefix)),
-            int(query.get("max-keys", _PAGE)),
-        )
+        prefix = query.get("prefix", "")
+        delimiter = query.get("delimiter")
+        entries = list[str]()
+        at = int(query.get("continuation-token") or bisect.bisect_left(self.keys, prefix))
+        most = int(query.get("max-keys", _PAGE))
         while (has_more := at < len(self.keys) and self.keys[at].startswith(prefix)) and len(entries) < most:
             key = self.keys[at]
             if delimiter and (cut := key.find(delimiter, len(prefix))) >= 0:
@@ -121,6 +125,7 @@ def slow_s3() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    store, app = _Store(), web.Application(client_max_size=1 << 30)
+    store = _Store()
+    app = web.Application(client_max_size=1 << 30)
     app.add_routes([web.post("/control", store.control), web.route("*", f"/{BUCKET}{{key:.*}}", store.answer)])
     web.run_app(app, sock=socket.socket(fileno=int(sys.argv[1])), print=None, access_log=None, backlog=1024)

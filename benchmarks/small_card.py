@@ -19,7 +19,8 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.training.run import train_model
 
-_CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
+_CARD = 23.5 * 2**30
+_CONTEXT = 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
 _FILES = 8
 
 
@@ -65,7 +66,8 @@ def _begin() -> float:
 
 
 def _record(work: str, told: str, **figures: object) -> None:
-    allocated, reserved = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
+    allocated = torch.cuda.max_memory_allocated() / 1e9
+    reserved = torch.cuda.max_memory_reserved() / 1e9
     told += f"; {allocated:.1f} GB allocated, {reserved:.1f} reserved"
     record(work, told, allocated=allocated, reserved=reserved, **figures)
 
@@ -86,7 +88,8 @@ def _save_14b(root: Path) -> Path:
 
     files = {}
     for number in range(_FILES):
-        file, ours = f"{DIFFUSERS_STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors", shapes[number::_FILES]
+        file = f"{DIFFUSERS_STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors"
+        ours = shapes[number::_FILES]
         save_file({name: drawn(name, shape) for name, shape in ours}, folder / "transformer" / file)
         files |= {name: file for name, _ in ours}
     (folder / "transformer" / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))

@@ -62,7 +62,8 @@ def fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks:
 
 
 def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
-    geometry, channels = model.geometry, model.configs["transformer"]["in_channels"]
+    geometry = model.geometry
+    channels = model.configs["transformer"]["in_channels"]
     image = torch.empty(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
     video = DenoiserInput(
         torch.empty(channels, *shape[1:]),

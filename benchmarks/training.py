@@ -33,7 +33,8 @@ from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
 _WORLD = World(0, 1, DEVICE)
-_STEPS, _PACKS = 4, 6 if ON_CUDA else 12
+_STEPS = 4
+_PACKS = 6 if ON_CUDA else 12
 _SHARING = {"gpu_memory": torch.cuda.mem_get_info()[1] / 2**30 - 17} if ON_CUDA else {}  # with the bare loop's state
 
 
@@ -46,7 +47,8 @@ class _Ours:
         places = {"model_path": model_path, "data_path": rows, "output_dir": root / "run", "cache_dir": root / "cache"}
         settings = TrainSettings.parse(places | {"max_train_steps": LONG_JOB} | options)
         model = open_model(settings.model_path, settings.cache)
-        data, self.racer = TrainingData(settings, model), Racer(settings.variants, settings.cache, DEVICE)
+        data = TrainingData(settings, model)
+        self.racer = Racer(settings.variants, settings.cache, DEVICE)
         planner = planner_for(settings, model, data, _WORLD)
         self.plan = plan = plan or planner.plan
         self.estimate = estimate_memory(settings, model, planner.work, plan)
@@ -80,10 +82,8 @@ def _bare_loop(model_path: Path) -> Callable[[Sequence[Example]], float]:
             torch.stack([F.pad(tensor, (0, 0, 0, 0, 0, frames - tensor.shape[1])) for tensor in tensors]).to(DEVICE)
             for tensors in zip(*((each.video.latents, each.target) for each in examples), strict=True)
         )
-        timesteps, text = (
-            torch.cat([e.video.timesteps for e in examples]),
-            torch.stack([e.video.text for e in examples]),
-        )
+        timesteps = torch.cat([e.video.timesteps for e in examples])
+        text = torch.stack([e.video.text for e in examples])
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_CUDA):
             loss = F.mse_loss(model(latents, timesteps.to(DEVICE), text.to(DEVICE)).sample.float(), target)
         loss.backward()
@@ -107,7 +107,8 @@ def random_rows(root: Path, name: str, scale: Scale, lengths: Sequence[int], tex
 
 def step(root: Path, scale: Scale) -> None:
     model = without_clip(root)
-    ours, bare = _Ours(root, model, random_rows(root, "clips", scale, [20] * 8), **_SHARING), _bare_loop(model)
+    ours = _Ours(root, model, random_rows(root, "clips", scale, [20] * 8), **_SHARING)
+    bare = _bare_loop(model)
     first = abs(ours() - bare(ours.examples[-1]))
     ours.seconds.clear()
     results = race({"ours": ours, "diffusers": lambda _: bare(ours.examples[-1])}, _STEPS)
@@ -123,7 +124,8 @@ def training_memory(root: Path, scale: Scale) -> None:
     """What a step takes on the GPU under each plan, beside the estimate. Compiled blocks need less than these."""
     if not ON_CUDA:
         return print("training memory: skipped, since there is no GPU.")
-    model, rows = without_clip(root), random_rows(root, "full-length", scale, [21] * 2)
+    model = without_clip(root)
+    rows = random_rows(root, "full-length", scale, [21] * 2)
     for plan, options in (
         (None, {}),
         (MemoryPlan("attention"), {}),
@@ -152,16 +154,18 @@ def packing(root: Path, scale: Scale) -> None:
 
     A CPU takes the tiny model at 224x128, whose sequences are as long for its width as Wan's are at 480p.
     """
-    model, text_dim = without_clip(root), 4096
+    model = without_clip(root)
+    text_dim = 4096
     if not ON_CUDA:
-        model, text_dim, scale = TINY / "t2v", 32, replace(scale, height=128, width=224)
-    rows, cap = (
-        random_rows(root, "mixed", scale, [1] * 8 + list(range(5, 22)), text_dim),
-        42 * scale.height * scale.width // 256,
-    )
+        model = TINY / "t2v"
+        text_dim = 32
+        scale = replace(scale, height=128, width=224)
+    rows = random_rows(root, "mixed", scale, [1] * 8 + list(range(5, 22)), text_dim)
+    cap = 42 * scale.height * scale.width // 256
     plan = MemoryPlan("full" if ON_CUDA else None)  # so that packing is all that differs from the bare loop
     packed, single = (_Ours(root, model, rows, plan, variants="stock", pack_tokens=each) for each in (cap, None))
-    single.trainer, bare = packed.trainer, _bare_loop(model)  # a third set of weights would not fit 80 GB
+    single.trainer = packed.trainer
+    bare = _bare_loop(model)  # a third set of weights would not fit 80 GB
     single(), packed(), bare(single.examples[0])  # to warm up
     seconds: dict[str, float] = {}
     tokens = dict.fromkeys(("packed", "padded", "one sample a step"), 0)

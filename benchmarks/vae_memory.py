@@ -19,15 +19,13 @@ def vae_memory(root: Path, _: Scale) -> None:
     """At 832x480, for the tiny VAE unless there is a GPU: Wan's own would take a CPU half an hour."""
     model = open_model(str(root / "model") if ON_CUDA else "tiny", Cache(str(root / "cache")))
     precision = resolve_precision("auto", on_cuda=ON_CUDA, is_vae=True)
-    vae, frames = (
-        model.family.vae(
-            model,
-            precision,
-            DEVICE,
-            Racer(["vae=winograd-64" if DEVICE.type == "cpu" else "vae=stock"], Cache(), DEVICE),
-        ),
-        torch.randint(256, (1, 77, 3, 480, 832), dtype=torch.uint8),
+    vae = model.family.vae(
+        model,
+        precision,
+        DEVICE,
+        Racer(["vae=winograd-64" if DEVICE.type == "cpu" else "vae=stock"], Cache(), DEVICE),
     )
+    frames = torch.randint(256, (1, 77, 3, 480, 832), dtype=torch.uint8)
     ways = {f"{count} frames": lambda _, count=count: vae.encode(frames[:, :count]) for count in (33, 77)}
     for name, result in race(ways | {"the condition": lambda _: vae.encode_condition(frames[:, 0], 77)}, 1).items():
         record(f"encoding {name} by {vae.variant}", f"{result.peak_mb:.0f} MB", peak_mb=result.peak_mb)
@@ -42,7 +40,8 @@ def decoding_memory(root: Path, _: Scale) -> None:
         with DEVICE:
             AutoencoderKLWan.from_config(AutoencoderKLWan.load_config(folder / "vae")).save_pretrained(folder / "vae")
         model = open_model(str(folder), Cache(str(root / "cache")))
-        vae, (height, width, *_) = model.family.vae(model, "fp32", DEVICE), model.geometry.native
+        vae = model.family.vae(model, "fp32", DEVICE)
+        (height, width, *_) = model.geometry.native
         for frames, tiled in ((9, False), (9, True), (33, True)):
             latents = torch.randn(model.geometry.latent_shape(frames, height, width))
             release_memory()

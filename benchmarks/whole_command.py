@@ -12,7 +12,9 @@ from benchmarks import wan
 from benchmarks.encoding import PlainLoop, write_clips
 from benchmarks.measure import measure
 
-_FEW, _MANY, _LOOPED = 2, 8, 2
+_FEW = 2
+_MANY = 8
+_LOOPED = 2
 
 
 def compare(root: Path, plain: PlainLoop, size: str) -> None:
@@ -37,7 +39,8 @@ def compare(root: Path, plain: PlainLoop, size: str) -> None:
             ]
             run = measure("preprocess", *flags, cache=root / "cache", model=root / "model")
             seconds[count] = run.seconds
-        ours, started = (seconds[_MANY] - seconds[_FEW]) / (_MANY - _FEW), time.perf_counter()
+        ours = (seconds[_MANY] - seconds[_FEW]) / (_MANY - _FEW)
+        started = time.perf_counter()
         for path in clips[_MANY][:_LOOPED]:
             plain.row(path, i2v=task == "i2v")
         theirs = (time.perf_counter() - started) / _LOOPED

@@ -98,7 +98,8 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", sorted(PROJECT.glob("deployments/configs/wan*.yaml")), ids=lambda path: path.name)
 def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
     settings = PipelineSettings.from_file(path)
-    assert (settings.train.model_path.startswith("Wan-AI/"), settings.validation.min_ssim) == (True, None)
+    assert settings.train.model_path.startswith("Wan-AI/")
+    assert settings.validation.min_ssim is None
 
 
 def test_the_nightlys_example_config_parses_and_its_tolerances_are_documented():

@@ -21,7 +21,11 @@ from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_sha
 from fastvideo_core.media.probe import Correction
 
 # Colour matrices, as H.273 numbers them.
-_BT709, _UNTAGGED, _RESERVED, _YCGCO, _BT2020 = 1, 2, 3, 8, 9
+_BT709 = 1
+_UNTAGGED = 2
+_RESERVED = 3
+_YCGCO = 8
+_BT2020 = 9
 _SCALER_MATRICES = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
 _UNSUPPORTED_MATRICES = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
 _UNSUPPORTED_MATRICES |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
@@ -34,8 +38,14 @@ PQ = 16
 HLG = 18  # PQ and HLG are the two HDR transfer functions, as H.273 numbers them
 _PEAK_NITS = 1000.0  # anything brighter is clipped
 _WHITE_NITS = 203.0  # the level of SDR's white
-_M1, _M2, _C1, _C2, _C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128  # BT.2100's PQ constants
-_HLG_A, _HLG_B, _HLG_C = 0.17883277, 0.28466892, 0.55991073
+_M1 = 2610 / 16384
+_M2 = 2523 / 32
+_C1 = 3424 / 4096
+_C2 = 2413 / 128
+_C3 = 2392 / 128  # BT.2100's PQ constants
+_HLG_A = 0.17883277
+_HLG_B = 0.28466892
+_HLG_C = 0.55991073
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
 _FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
 _FROM_P3 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]])

@@ -49,7 +49,8 @@ FIRST = [("i2v", "buckets", "bf16-storage", "lora", "packing", "s3")]
 
 def covering(chosen):
     """Further combinations, until every feature has met every other and every task."""
-    draws, more = random.Random(0), []
+    draws = random.Random(0)
+    more = []
     unmet = {*itertools.combinations(FEATURES, 2), *itertools.product(TASKS, FEATURES)} - {("packing", "streaming")}
     for each in chosen:
         unmet -= set(itertools.combinations(each, 2))
@@ -72,7 +73,8 @@ def options_of(features, table):
 def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp_path, monkeypatch, features):
     monkeypatch.chdir(tmp_path)
     root = request.getfixturevalue("bucket") if "s3" in features else tmp_path
-    clips, task = Path("in"), TASKS[features[0]]
+    clips = Path("in")
+    task = TASKS[features[0]]
     for name, size in {"a": {}, "b": {}, "long": {"count": 21}, "short": {"count": 5}, "tall": {"height": 64}}.items():
         write_sample(clips, f"{name}.mp4", name, **size)
     Image.fromarray(textured(1)[0]).save("in/still.png")
@@ -85,7 +87,8 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
     Path("in/b.mp4").unlink()
     write_sample(clips, "new.mp4", "new")
     encoded = build(clips, f"{root}/dataset", **options)["encoded"]
-    assert (encoded["vae"], encoded["text"]) == (1, 2)
+    assert encoded["vae"] == 1
+    assert encoded["text"] == 2
     build(clips, tmp_path / "fresh", **options)
     assert_same_rows(f"{root}/dataset", tmp_path / "fresh", tolerance=0.02 if "bf16-storage" in features else 1e-4)
     assert verify_dataset(f"{root}/dataset").problems == []

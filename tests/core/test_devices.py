@@ -36,7 +36,8 @@ def test_an_actor_without_a_gpu_is_kept_from_its_nodes_gpus(monkeypatch, has_gpu
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(os.environ["CUDA_VISIBLE_DEVICES"]))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * torch.cuda.is_available())
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert (prepare(has_gpu=has_gpu), os.environ["CUDA_VISIBLE_DEVICES"]) == (has_gpu, visible)
+    assert prepare(has_gpu=has_gpu) == has_gpu
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
 @pytest.mark.parametrize("start", [prepare, join], ids=["actor", "rank"])

@@ -14,7 +14,8 @@ def test_the_manuals_example_builds_trains_and_generates(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sidecar_folder(tmp_path / "clips", 1)
     exec(code_below("docs/guides/python.md", "In your own process"), names := {})
-    assert (len(open_dataset("data")), names["trained"].steps) == (1, 2)
+    assert len(open_dataset("data")) == 1
+    assert names["trained"].steps == 2
     assert reference.frames(names["scores"].videos[0].video, 99).shape == (9, 3, 32, 32)
 
 

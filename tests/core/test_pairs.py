@@ -96,11 +96,9 @@ def test_a_trainer_keeps_its_rows_while_their_shards_are_merged_and_collected(ou
     with in_step(2, update):
         trained(output, disturbed := Path("run").resolve(), **run)
     assert_identical(straight, disturbed)
-    assert (collect_garbage(output).removed_files >= 12, len(live_files(output)), len(raw_rows(output))) == (
-        True,
-        2,
-        13,
-    )
+    assert collect_garbage(output).removed_files >= 12
+    assert len(live_files(output)) == 2
+    assert len(raw_rows(output)) == 13
 
 
 @pytest.mark.parametrize(
@@ -150,7 +148,8 @@ def test_curated_footage_becomes_a_compared_lora_of_another_model(bucket, model,
     options |= {"loader": "streaming", "mixed_precision": "bf16", "validation_steps": 2, "validation_sampling_steps": 2}
     trained_and_resumed(data, run := f"{bucket}/train", **options)
     compared = compare_snapshots({"run": run} | TWO_STEPS).model_dump()
-    assert ({cell["step"] for cell in compared["cells"]}, compared["best_step"] in (0, 1, 2)) == ({0, 1, 2}, True)
+    assert {cell["step"] for cell in compared["cells"]} == {0, 1, 2}
+    assert compared["best_step"] in (0, 1, 2)
     assert {"dataset", "training"} <= set(write_report(bucket, ReportSettings()).sections)
 
 

@@ -225,7 +225,8 @@ class Training(Curating):
     @contextmanager
     def watching(self):
         """Note which footage each step is given, and which is scored."""
-        make_example, take_step = FlowMatching.example, Trainer.step
+        make_example = FlowMatching.example
+        take_step = Trainer.step
         made = []
         self.held_out = set()
 

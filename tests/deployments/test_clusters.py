@@ -45,7 +45,8 @@ def test_the_slurm_script_passes_shellcheck():
 )
 def test_the_slurm_script_refuses_a_wrong_start(env, message):
     result = Run(program=(SCRIPT,), env=env).finish()
-    assert (result.status, message in result.stderr) == (2, True)
+    assert result.status == 2
+    assert message in result.stderr
 
 
 def submit(folder, *arguments):
@@ -74,7 +75,8 @@ def test_a_slurm_job_that_trains_on_two_nodes_saves_its_last_step_and_requeues(t
     run.assert_nothing_is_left()
     saved = [path.parent.name for path in output.glob("checkpoints/*/checkpoint.json")]
     assert saved == [f"checkpoint-{metrics(output)[-1]['step']}"], result.stderr
-    assert (result.status, result.stdout.endswith("requeue 7\n")) == (130, True), result.stderr
+    assert result.status == 130, result.stderr
+    assert result.stdout.endswith("requeue 7\n"), result.stderr
 
 
 def home_of_ray(run):
@@ -106,7 +108,9 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
     settings = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"]))
     program, *tokens = shlex.split(job["spec"]["entrypoint"])
     call = parsed_call(tokens)
-    assert (program, call.func.__name__, settings.ray_address) == ("fvflow", "run", "auto")
+    assert program == "fvflow"
+    assert call.func.__name__ == "run"
+    assert settings.ray_address == "auto"
 
     cluster = job["spec"]["rayClusterSpec"]
     assert f"ray=={cluster['rayVersion']}" in (PROJECT / "requirements.txt").read_text().split()
@@ -142,7 +146,8 @@ def test_the_cluster_examples_train_on_every_gpu_that_they_ask_for():
             r"sbatch --nodes (\d+) --gpus-per-node (\d+) .* run (\S+)", page.read_text()
         ).groups()
         train = PipelineSettings.from_file(PROJECT / path).train
-        assert (train.nnodes, train.ranks_per_node) == (int(nodes), int(gpus))
+        assert train.nnodes == int(nodes)
+        assert train.ranks_per_node == int(gpus)
 
     config, job, _ = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
     train = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"])).train

@@ -22,9 +22,15 @@ from tests.support.training import forecast
 PROJECT = Path(__file__).parents[2]
 NAMED = re.compile(r"(\d+) GPUs? of (\d+) GB and (\d+) GB of host memory")
 CONFIGS = [*sorted(PROJECT.glob("deployments/configs/[!t]*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
-GIB, GEMMA = 2**30, 27.3e9  # the second with its vision tower and the connectors
+GIB = 2**30
+GEMMA = 27.3e9  # the second with its vision tower and the connectors
 # In bytes. The encoders' weights are the published ones, and the VAE's peaks were measured on an H100 at 832x480.
-UMT5, CLIP, ENCODING, CONDITION, CUDA, ACTOR = 11.4e9, 2.6e9, 7.3e9, 9.8e9, 1.5e9, 3e9
+UMT5 = 11.4e9
+CLIP = 2.6e9
+ENCODING = 7.3e9
+CONDITION = 9.8e9
+CUDA = 1.5e9
+ACTOR = 3e9
 
 
 @dataclass(frozen=True)

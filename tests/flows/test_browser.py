@@ -123,7 +123,8 @@ def test_a_report_opens_only_after_logging_in_to_the_ui(page, running_server):
 
 
 def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(page, server, tmp_path):
-    out, refused = tmp_path / "out", {"3.mp4"}
+    out = tmp_path / "out"
+    refused = {"3.mp4"}
     with clips_with_faults(tmp_path / "in", refused) as settings:
         first_ui = server.url.removesuffix("/api")  # Prefect ships two, which treat a table's cells differently
         ui = f"{first_ui}/v2"
@@ -158,7 +159,8 @@ def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(p
         expect(page.get_by_text("how-to-rerun")).to_have_count(0)
         look(page, "retried", tmp_path)
         assert sorted(Path(name).name[:11] for name in before & set(live_files(out))) == ["shard-00000", "shard-00002"]
-        assert (len(raw_rows(out)), verify_dataset(str(out)).problems) == (6, [])
+        assert len(raw_rows(out)) == 6
+        assert verify_dataset(str(out)).problems == []
         report = fvflow("report", out, "--json").json["report"]
 
     page.goto(Path(shutil.move(report, tmp_path / "alone.html")).as_uri())
@@ -216,7 +218,8 @@ def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp
     first = preview.screenshot()
     wait_until(lambda: preview.screenshot() != first, 30)
     copy, original = (each.bounding_box() for each in page.locator(".pairs figure").all())
-    assert (copy["y"], copy["x"] < original["x"]) == (original["y"], True)
+    assert copy["y"] == original["y"]
+    assert copy["x"] < original["x"]
     look(page, "contact-sheet", tmp_path)
     assert_fits_a_phone(page, "contact-sheet-phone", tmp_path)
 
@@ -261,7 +264,8 @@ def test_a_students_report_has_both_networks_curves_and_plays_the_videos_that_ar
     page.goto("http://127.0.0.1/report.html")
     for title in ("Loss", "Gradient norm", "Learning rate"):
         chart = b64decode(page.get_by_alt_text(title, exact=True).get_attribute("src").partition(",")[2])
-        assert (b"critic" in chart, b"student" in chart) == (True, True)
+        assert b"critic" in chart
+        assert b"student" in chart
     (last := page.locator(".cells .best video").last).scroll_into_view_if_needed()
     wait_until(lambda: last.evaluate("video => video.getVideoPlaybackQuality().totalVideoFrames") > 9, 60)
     look(page, "student", tmp_path)
@@ -291,7 +295,8 @@ def test_a_pipeline_is_cancelled_and_retried_with_no_step_lost_and_its_own_page_
     page.get_by_role("tab", name="Show").nth(2).click()
     expect(page.get_by_text("Num Inference Steps")).to_be_visible()
     look(page, "pipeline-form-unfolded", tmp_path)
-    run, metrics = submitted(page, server, "pipeline"), tmp_path / "out/train/metrics.jsonl"
+    run = submitted(page, server, "pipeline")
+    metrics = tmp_path / "out/train/metrics.jsonl"
     page.goto(f"{server.ui}/runs/flow-run/{run}")
     wait_until(lambda: steps() or server.request(f"/flow_runs/{run}")["state"]["type"] == "FAILED", 300, 0.5)
     assert fvflow("status", tmp_path / "out", "--json").json["activity"]["total"] == 1500

@@ -47,7 +47,9 @@ class Scenario:
             build(inputs / "old", output, samples_per_file=2, **TASKS[task])
         flags = as_flags(TASKS[task])
         self._arguments = preprocess(inputs / "new", output, "--samples-per-file", 2, "--commit-seconds", 0, *flags)
-        self._expected, self._output, self._services = inputs / task, str(output), services
+        self._expected = inputs / task
+        self._output = str(output)
+        self._services = services
         self._storage = Storage(self._output)
         self._before = set(self._storage.sizes(""))
         self.run = Run(*self._arguments, env=services)
@@ -88,7 +90,8 @@ def random_point(rng, task, victim, merges):
 def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, inputs, services, head, point):
     rng = random.Random(point)
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
-    victim, task = "actor" if point % 5 > 2 else "driver", "ode" if point % 4 == 2 or point % 8 == 5 else "t2v"
+    victim = "actor" if point % 5 > 2 else "driver"
+    task = "ode" if point % 4 == 2 or point % 8 == 5 else "t2v"
     scenario = Scenario(inputs, output, services, task, update=rng.random() < 0.5, merges=point % 3 == 0)
     scenario.reach(*random_point(rng, task, victim, merges=point % 3 == 0))
     time.sleep(rng.random() * 0.02)
@@ -140,9 +143,9 @@ def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services)
                     filler.write(bytes(4 << 20))
                 time.sleep(0.02)
         result = scenario.run.finish()
-        assert (result.status, "No space left" in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
-            result.stderr
-        )
+        assert result.status == 1, result.stderr
+        assert "No space left" in result.stderr, result.stderr
+        assert "Traceback" not in result.stderr, result.stderr
         assert verify_dataset(str(disk / "out")).damaged == []
         os.remove(disk / "filler")
         scenario.check_the_next_run()

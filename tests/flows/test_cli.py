@@ -35,7 +35,9 @@ def test_plan_writes_a_verdict_for_each_sample_and_loads_no_heavy_library(tmp_pa
     flags = ["--input", folder, "--output-dir", tmp_path / "out", "--verdicts", tmp_path / "v.jsonl", "--json"]
     result = fvflow("plan", *SMALL_FLAGS, *flags, program=(sys.executable, "-c", REPORT_IMPORTS))
     assert result.stderr.endswith("imported:\n")
-    assert (result.json["kept"], result.json["rejections"], result.json["buckets"]) == (1, {"empty": 1}, {"32x32x9": 1})
+    assert result.json["kept"] == 1
+    assert result.json["rejections"] == {"empty": 1}
+    assert result.json["buckets"] == {"32x32x9": 1}
     lines = [json.loads(line) for line in (tmp_path / "v.jsonl").read_text().splitlines()]
     assert [(line["file_name"], line["caption"], line["verdict"], line["reason"]) for line in lines] == [
         ("0.mp4", "clip number 0", "keep", "ok"),
@@ -56,7 +58,8 @@ def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
         --model_type wan --dataset t2v --text_max_length 256 --text_encoder_name google/t5 --group_frame
         --group_resolution --use_image_num 0 --num_latent_t 28 --training_cfg_rate 0.0 --json"""
     out, err = cli(*line.split())
-    assert (json.loads(out)["kept"], json.loads(out)["validation_rows"]) == (1, 2)
+    assert json.loads(out)["kept"] == 1
+    assert json.loads(out)["validation_rows"] == 2
     assert err.count("does nothing") == 9
 
 
@@ -90,7 +93,8 @@ def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins
         (tmp_path / f"{name}.txt").write_text(name)
     line = "plan --model-path tiny --input a.txt b.txt --input c.txt --output-dir out --json"
     out, _ = cli(*line.split(), "--preprocess-task", "t2v", "--preprocess_task", "text")
-    assert (json.loads(out)["kept"], json.loads(out)["schema"]) == (3, "text_only")
+    assert json.loads(out)["kept"] == 3
+    assert json.loads(out)["schema"] == "text_only"
 
 
 def test_calibrate_prints_its_trials_and_gives_plan_its_hours(cli, tmp_path):
@@ -140,8 +144,11 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
         "preprocess": {"data_merge_path": "/in"},
     }
     settings = PipelineSettings.parse(config)
-    assert (settings.train.data_path, settings.validation.model_path) == ("/runs/a/dataset", "/runs/a/train/export")
-    assert (settings.train.seed, settings.preprocess.workers, settings.preprocess.input) == (7, 3, ["/in"])
+    assert settings.train.data_path == "/runs/a/dataset"
+    assert settings.validation.model_path == "/runs/a/train/export"
+    assert settings.train.seed == 7
+    assert settings.preprocess.workers == 3
+    assert settings.preprocess.input == ["/in"]
     assert PipelineSettings.model_validate_json(settings.model_dump_json()) == settings
     with pytest.raises(
         ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"
@@ -150,7 +157,9 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
     with pytest.raises(ValueError, match="dry_run would leave nothing to validate"):
         PipelineSettings.parse(config | {"train": {"dry_run": True}})
     compared = PipelineSettings.parse(config | {"compare": True})
-    assert (settings.compare, compared.compare.run, compared.compare.seed) == (None, "/runs/a/train", 7)
+    assert settings.compare is None
+    assert compared.compare.run == "/runs/a/train"
+    assert compared.compare.seed == 7
     assert PipelineSettings.model_validate_json(compared.model_dump_json()) == compared
 
 
@@ -158,7 +167,8 @@ def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_pat
     build(sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
     monkeypatch.setitem(sys.modules, "tasks.runtime.prefect_server", None)
     out, _ = cli("train", "--model-path", "tiny", "--data-path", "out", "--output-dir", "run", "--dry-run")
-    assert (out.startswith("3 samples in an epoch"), (tmp_path / "run").exists()) == (True, False)
+    assert out.startswith("3 samples in an epoch")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("model", "task", "advice"), [("tiny-i2v", "t2v", "i2v"), ("tiny", "i2v", "t2v")])
@@ -183,7 +193,8 @@ def test_what_a_flag_implies_also_holds_with_the_defaults_that_a_form_sends(type
 def test_a_student_takes_the_blocks_that_its_rollouts_were_planned_for():
     rollouts = {"input": "/in", "preprocess_task": "ode_trajectory", "block_frames": 1}
     train = PipelineSettings.parse({"model_path": "tiny", "output_dir": "/r", "preprocess": rollouts}).train
-    assert (train.objective, train.block_frames) == ("ode_init", 1)
+    assert train.objective == "ode_init"
+    assert train.block_frames == 1
 
 
 def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkeypatch):
@@ -195,7 +206,9 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
     assert RerunSettings(output_dir=tmp_path / "out").merge_with_stored().ray_address == "old-head:6379"
     monkeypatch.setenv("RAY_ADDRESS", "new-head:6379")
     settings = RerunSettings(output_dir=tmp_path / "out", cache_dir="/new").merge_with_stored()
-    assert (settings.ray_address, settings.cache_dir, settings.num_frames) == (None, "/new", 9)
+    assert settings.ray_address is None
+    assert settings.cache_dir == "/new"
+    assert settings.num_frames == 9
 
 
 @pytest.mark.parametrize(
@@ -222,7 +235,8 @@ def test_fastvideos_newer_preprocessing_flags_carry_over(cli, tmp_path):
         --preprocess.dataset_type merged --preprocess.dataset_path in --preprocess.dataset_output_dir out
         --preprocess.max_height 32 --preprocess.max_width 48 --preprocess.num_frames 5 --json"""
     found = json.loads(cli(*line.split()).out)
-    assert (found["schema"], found["buckets"]) == ("i2v", {"48x32x5": 1})
+    assert found["schema"] == "i2v"
+    assert found["buckets"] == {"48x32x5": 1}
 
 
 def test_fastvideos_ode_init_flags_carry_over():
@@ -272,7 +286,8 @@ def test_init_a_dry_run_and_one_prompt_start_neither_prefect_nor_ray(cli, tmp_pa
 def test_text_that_looks_like_json_stays_text(text):
     quoted = shlex.quote(text)
     values = parsed(f"plan --model-path tiny --input i --output-dir o --exclude {quoted} --default-caption {quoted}")
-    assert (values["exclude"], values["default_caption"]) == ([text], text)
+    assert values["exclude"] == [text]
+    assert values["default_caption"] == text
     assert parsed(f"generate --model-path tiny --output-dir o --prompt {quoted}")["prompt"] == [text]
 
 

@@ -25,12 +25,14 @@ ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}
 
 def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ray(tmp_path, services, served):
     film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
-    flags, answers = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"], iter([400])
+    flags = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"]
+    answers = iter([400])
     with endpoint(lambda frames: next(answers, "a pan")) as server:
         flags += ["--captioner", server.url, "--captioner-model", "seer"]
         first = fvflow(*flags, env=services).json
     assert [first[name] for name in ("videos", "clips", "kept", "dropped", "decoded")] == [1, 3, 2, 1, 1]
-    assert ([row["caption"] for row in rows_of(tmp_path / "out")], len(server.asked)) == (["a pan", "a pan", ""], 3)
+    assert [row["caption"] for row in rows_of(tmp_path / "out")] == ["a pan", "a pan", ""]
+    assert len(server.asked) == 3
     (run,) = served.request(
         "/flow_runs/filter", {"flows": {"name": {"any_": ["curate"]}}, "sort": "START_TIME_DESC", "limit": 1}
     )
@@ -41,13 +43,16 @@ def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ra
 
     edit(tmp_path / "out", 0, keep="false")
     again = fvflow(*flags, env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
-    assert (again.json["kept"], again.json["decoded"], "imported:\n" in again.stderr) == (1, 0, True)
+    assert again.json["kept"] == 1
+    assert again.json["decoded"] == 0
+    assert "imported:\n" in again.stderr
 
 
 def test_a_config_with_curate_needs_no_other_input():
     config = {"model_path": "tiny", "output_dir": "/out", "workers": 2, "curate": {"input": "/raw"}}
     settings = PipelineSettings.parse(config)
-    assert (settings.preprocess.input, settings.curate.workers) == (["/out/curation/clips.csv"], 2)
+    assert settings.preprocess.input == ["/out/curation/clips.csv"]
+    assert settings.curate.workers == 2
     assert PipelineSettings.parse(settings.model_dump(mode="json")) == settings
     with pytest.raises(RequestError, match="would not read what curate keeps"):
         PipelineSettings.parse(config | {"preprocess": {"input": "/clips"}})
@@ -69,7 +74,8 @@ def test_a_killed_run_has_lost_no_caption(tmp_path, services):
         assert run.finish().status == -signal.SIGKILL
         server.answer = lambda frames: "a pan"
         summary = fvflow(*flags, "--captioner", server.url, env=services).json
-    assert (summary["kept"], summary["captioned"]) == (12, 4)
+    assert summary["kept"] == 12
+    assert summary["captioned"] == 4
 
 
 @pytest.mark.slow
@@ -101,7 +107,8 @@ def test_real_models_name_what_they_see_and_find_a_mirrored_copy(tmp_path, real_
         "deer": "",
         "deer mirrored": "duplicate",
     }
-    assert ("deer" in rows["deer"]["caption"].lower(), rows["deer"]["caption_by"]) == (True, f"model:{SMALL_CAPTIONER}")
+    assert "deer" in rows["deer"]["caption"].lower()
+    assert rows["deer"]["caption_by"] == f"model:{SMALL_CAPTIONER}"
 
 
 @pytest.mark.slow
@@ -109,7 +116,8 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
     shutil.copytree(real_footage, tmp_path / "footage")
     (tmp_path / "footage.yaml").write_text(config := code_below("docs/guides/raw-footage.md", "Run it", "yaml"))
     (script,) = shell_blocks("docs/guides/raw-footage.md", {"run footage.yaml": "run footage.yaml --json > run.json"})
-    env, out = EMBEDDED | ONLINE | {"OMP_NUM_THREADS": str(os.cpu_count())}, tmp_path / "film"
+    env = EMBEDDED | ONLINE | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    out = tmp_path / "film"
 
     def run():
         run_shell(script, tmp_path, env)
@@ -121,7 +129,9 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
 
     summary, kept = run()
     assert {row["caption_by"] for row in kept} == {f"model:{SMALL_CAPTIONER}"}
-    assert (summary["curate"]["videos"], len(kept), summary["preprocess"]["rejected"]) == (4, 6, 0)
+    assert summary["curate"]["videos"] == 4
+    assert len(kept) == 6
+    assert summary["preprocess"]["rejected"] == 0
     assert [0 < video["ssim_mean"] != video["base_ssim_mean"] for video in summary["videos"]] == [True, True]
     assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 10, 20}
     assert "Up to date" in fvflow("run", "footage.yaml", env=env, cwd=tmp_path).stderr
@@ -130,15 +140,19 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
     edit(out / "curation", rows_of(out / "curation").index(kept[0]), caption="my own words")
     (tmp_path / "footage.yaml").write_text(config.replace("train:\n", "train:\n  on_change: restart\n"))
     summary, kept = run()
-    assert (summary["curate"]["decoded"], summary["preprocess"]["encoded"]) == (0, NOTHING | {"text": 1})
-    assert (kept[0]["caption"], summary["train"]["steps"], summary["train"]["resumed_from"]) == ("my own words", 20, 0)
+    assert summary["curate"]["decoded"] == 0
+    assert summary["preprocess"]["encoded"] == NOTHING | {"text": 1}
+    assert kept[0]["caption"] == "my own words"
+    assert summary["train"]["steps"] == 20
+    assert summary["train"]["resumed_from"] == 0
 
 
 @pytest.mark.slow
 def test_real_footage_is_edited_renamed_stopped_and_resumed_and_only_the_right_clips_are_trained_on(
     tmp_path, real_footage, services
 ):
-    footage, out = Path(shutil.copytree(real_footage, tmp_path / "footage")), tmp_path / "film"
+    footage = Path(shutil.copytree(real_footage, tmp_path / "footage"))
+    out = tmp_path / "film"
     footage.chmod(0o755)
     train = {"lora_rank": 4, "learning_rate": 1e-3, "max_train_steps": 200, "snapshot_steps": 100}
     train |= {"checkpointing_steps": 5, "held_out_samples": 1, "variants": "stock"}

@@ -68,7 +68,8 @@ def assert_videos(result, count):
 def test_a_command_starts_its_own_prefect_and_ray_on_loopback(tmp_path):
     (tmp_path / "p.txt").write_text("a disc")
     result = run_offline(FVFLOW, tmp_path, *preprocess("p.txt", "out", "--preprocess-task", "text_only"))
-    assert (result.status, result.json["written"]) == (0, 1), result.stderr
+    assert result.status == 0, result.stderr
+    assert result.json["written"] == 1, result.stderr
 
 
 def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_path, services):
@@ -76,7 +77,8 @@ def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_pa
     assert_videos(result, 2)
     scores = result.json
     assert not scores["passed"]
-    assert (scores["preprocess"]["written"], scores["train"]["steps"]) == (4, 2)
+    assert scores["preprocess"]["written"] == 4
+    assert scores["train"]["steps"] == 2
     controls = [scores[f"ssim_{name}"] for name in ("mean", "untrained", "wrong_clip", "flat")]
     assert scores["ssim_reconstruction"] > max(controls) + 0.4
 

@@ -102,11 +102,13 @@ def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
         Path(live_files(tmp_path / "out")[0]).write_bytes(b"damaged")
         started = run_shell(RERUN, tmp_path, env | server.env)
         assert server.ended(run_id(started.stdout))["type"] == "COMPLETED"
-    assert (len(raw_rows(tmp_path / "out")), verify_dataset(str(tmp_path / "out")).problems) == (2, [])
+    assert len(raw_rows(tmp_path / "out")) == 2
+    assert verify_dataset(str(tmp_path / "out")).problems == []
 
 
 def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_others(served, head, tmp_path):
-    out, refused = tmp_path / "it's out", {"3.mp4"}
+    out = tmp_path / "it's out"
+    refused = {"3.mp4"}
     with clips_with_faults(tmp_path / "in", refused) as settings:
         run = served.start("preprocess", settings | {"output_dir": out, "ray_address": head.address})
         state = served.ended(run)
@@ -115,7 +117,8 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
         expected = {f"{node} shard-0000{number}": "COMPLETED" for node in ("encode", "flush") for number in range(3)}
         wait_until(lambda: (expected | {"flush shard-00001": "FAILED"}).items() <= served.task_states(run).items(), 60)
 
-        artifacts, shards = served.artifacts(run), served.table(run, "shards")
+        artifacts = served.artifacts(run)
+        shards = served.table(run, "shards")
         assert [(row["shard"], row["state"], row["rows"]) for row in shards] == [
             ("shard-00001", "failed", 1),
             ("shard-00000", "done", 2),
@@ -123,13 +126,15 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
         ]
         assert re.search(r"3\.mp4: .*403", shards[0]["error"])
         assert [(row["reason"], row["samples"]) for row in served.table(run, "rejections")] == [("empty", 1)]
-        assert (artifacts["progress-encode"]["type"], artifacts["progress-encode"]["data"]) == ("progress", 100)
+        assert artifacts["progress-encode"]["type"] == "progress"
+        assert artifacts["progress-encode"]["data"] == 100
         assert artifacts["previews"]["data"].count("data:image/webp") == 4
 
         before = stamps(out)
         refused.clear()
         program, *command = shlex.split(re.search(r"```sh\n(.*)", artifacts["how-to-rerun"]["data"])[1])
-        assert (program, json.loads(command[-1].removeprefix("settings="))["shard"]) == ("prefect", ["shard-00001"])
+        assert program == "prefect"
+        assert json.loads(command[-1].removeprefix("settings="))["shard"] == ["shard-00001"]
         rerun = run_id(served.cli(*command))
         assert served.ended(rerun)["type"] == "COMPLETED"
 
@@ -177,7 +182,9 @@ def cancel(server, run):
 def test_cancelling_commits_the_finished_shards_and_ends_the_actors(served, head, tmp_path):
     sidecar_folder(tmp_path / "in", 2)
     (tmp_path / "in/t.csv").write_text("path,text\n0.mp4,a clip\n1.mp4,another\n")
-    fetching, finished, fetches = threading.Event(), threading.Event(), itertools.count()
+    fetching = threading.Event()
+    finished = threading.Event()
+    fetches = itertools.count()
 
     def hold(request, path):
         if path.suffix == ".mp4" and "Range" not in request.headers and next(fetches):
@@ -265,6 +272,7 @@ def test_serve_works_from_a_wheel_and_keeps_what_was_changed_in_the_ui(tmp_path)
             assert "Access-Control-Allow-Origin" not in response.headers
     with fvflow_serve(tmp_path, env) as server:
         nightly = server.deployments()["nightly"]
-        assert (nightly["parameters"], len(nightly["schedules"])) == (edited, 1)
+        assert nightly["parameters"] == edited
+        assert len(nightly["schedules"]) == 1
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out")
     assert fvflow("report", tmp_path / "out", "--previews", 0, "--json", env=env).json["sections"] == ["dataset"]

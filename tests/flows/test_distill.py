@@ -34,11 +34,21 @@ CONFIG["train"] |= {"max_train_steps": 2, "student_every": 1, "guidance_scale": 
 def test_what_train_says_of_the_student_reaches_the_stages_before_it():
     train = CONFIG["train"] | {"num_height": 48, "teacher_path": "/large", "sp_size": 2, "learning_rate": 0.5}
     settings = DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": train, "seed": 7})
-    rollouts, start = settings.rollouts, settings.ode_init
-    assert (rollouts.student_timesteps, rollouts.guidance_scale, rollouts.block_frames) == ((1000, 500), 2, 1)
-    assert (rollouts.model_path, rollouts.max_height, rollouts.max_width, rollouts.seed) == ("/large", 48, 32, 7)
-    assert (start.data_path, start.lora_rank, start.sp_size, start.learning_rate) == ("/o/rollouts", 2, 2, None)
-    assert (settings.train.model_path, settings.train.init_lora) == ("tiny", ("/o/ode_init/export",))
+    rollouts = settings.rollouts
+    start = settings.ode_init
+    assert rollouts.student_timesteps == (1000, 500)
+    assert rollouts.guidance_scale == 2
+    assert rollouts.block_frames == 1
+    assert rollouts.model_path == "/large"
+    assert rollouts.max_height == 48
+    assert rollouts.max_width == 32
+    assert rollouts.seed == 7
+    assert start.data_path == "/o/rollouts"
+    assert start.lora_rank == 2
+    assert start.sp_size == 2
+    assert start.learning_rate is None
+    assert settings.train.model_path == "tiny"
+    assert settings.train.init_lora == ("/o/ode_init/export",)
     assert DistillSettings.parse(settings.model_dump(mode="json")) == settings  # as Prefect stores it, for a retry
     whole = {name: value for name, value in CONFIG["train"].items() if name != "lora_rank"}
     assert DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": whole}).train.model_path == "/o/ode_init/export"
@@ -68,7 +78,9 @@ def test_a_wrong_config_is_refused_before_any_stage(change, message):
 def test_every_stage_runs_and_the_gate_stops_a_student_that_has_learned_nothing(tmp_path, services, prefect_url):
     (tmp_path / "c.yaml").write_text(json.dumps(CONFIG))
     found = fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
-    assert (found["preprocess"]["rows"], found["rollouts"]["rows"], found["train"]["steps"]) == (2, 1, 2)
+    assert found["preprocess"]["rows"] == 2
+    assert found["rollouts"]["rows"] == 1
+    assert found["train"]["steps"] == 2
     assert list(found["judge"]["scores"]) == ["teacher", "guided", "unguided", "start", "student"]
     assert "The student did not pass" in found["error"]
     server = Server(prefect_url)
@@ -88,9 +100,13 @@ def test_only_the_stages_after_a_change_are_done_again_in_s3(tmp_path, bucket, s
 
     distil(2)
     found = distil(3)
-    assert (found["preprocess"]["written"], found["rollouts"]["written"]) == (0, 0)
-    assert (found["ode_init"]["resumed_from"], found["train"]["resumed_from"], found["train"]["steps"]) == (1, 2, 3)
-    assert (found["judge"]["generated"], found["judge"]["reused"]) == (2, 8)
+    assert found["preprocess"]["written"] == 0
+    assert found["rollouts"]["written"] == 0
+    assert found["ode_init"]["resumed_from"] == 1
+    assert found["train"]["resumed_from"] == 2
+    assert found["train"]["steps"] == 3
+    assert found["judge"]["generated"] == 2
+    assert found["judge"]["reused"] == 8
 
 
 @pytest.mark.slow

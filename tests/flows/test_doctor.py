@@ -32,7 +32,8 @@ def as_a_command(_, *arguments):
 )
 def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket, capsys, run, flags, raced):
     status, found = run(capsys, "doctor", "--output-dir", bucket, *flags, "--json")
-    assert (status, found["passed"]) == (0, True)
+    assert status == 0
+    assert found["passed"] is True
     names = ["torch", "collective", "disks", "shared memory", "store", "model", "encoding", "training", "sampling"]
     assert [check["name"] for check in found["checks"]] == names
     assert [race["path"] for race in found["races"]] == raced

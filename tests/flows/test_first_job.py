@@ -77,7 +77,8 @@ def test_one_command_trains_a_pair_that_the_compare_deployment_judges(tmp_path, 
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", model_path=model)
     flags = {"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run", "lora_rank": 2}
     summary = fvflow("train", *as_flags(flags), "--max-train-steps", 2, "--json", env=services).json
-    assert (list(summary["experts"]), len(list(Path(summary["export"]).glob("*.safetensors")))) == (["high", "low"], 4)
+    assert list(summary["experts"]) == ["high", "low"]
+    assert len(list(Path(summary["export"]).glob("*.safetensors"))) == 4
     settings = {"run": str(tmp_path / "run"), "num_inference_steps": 2, "ray_address": services["RAY_ADDRESS"]}
     assert served.ended(served.start("compare", settings))["type"] == "COMPLETED"
     assert json.loads((tmp_path / "run/comparison/comparison.json").read_text())["best_step"] == 2
@@ -90,12 +91,14 @@ def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path
     commands = {line.split()[0]: shlex.split(line, comments=True) for line in re.findall(r"(?m)^fvflow (.*)", readme)}
     assert list(commands) == ["doctor", "plan", "preprocess", "train", "validate", "report"]
     (tmp_path / "clips").symlink_to(real_clips)
-    here, small = {"cwd": tmp_path, "env": EMBEDDED}, ["--max-height", 96, "--max-width", 160, "--num-frames", 17]
+    here = {"cwd": tmp_path, "env": EMBEDDED}
+    small = ["--max-height", 96, "--max-width", 160, "--num-frames", 17]
     assert fvflow(*commands["doctor"], "--variants", "stock", "--json", **here).json["passed"]
     assert fvflow(*commands["plan"], *small, "--json", **here).json["kept"] == 3
     fvflow(*commands["preprocess"], *small, **here)
 
-    run, log = Run(*(train := [*commands["train"], "--max-train-steps", 200, "--json"]), **here), tmp_path / "run"
+    run = Run(*(train := [*commands["train"], "--max-train-steps", 200, "--json"]), **here)
+    log = tmp_path / "run"
     run.wait_for(lambda: (log / "metrics.jsonl").exists() and (log / "metrics.jsonl").read_text().count("\n") > 2)
     run.signal_everything()
     assert run.finish().status == 130
@@ -105,6 +108,8 @@ def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path
     assert column(metrics(log), "step") == list(range(1, 201))
 
     validated = fvflow(*commands["validate"], "--num-inference-steps", 4, "--json", **here).json
-    assert (validated["passed"], len(validated["videos"]), 0 < validated["ssim_mean"] < 1) == (True, 3, True)
+    assert validated["passed"] is True
+    assert len(validated["videos"]) == 3
+    assert 0 < validated["ssim_mean"] < 1
     fvflow(*commands["report"], **here)
     assert (tmp_path / "run/report.html").stat().st_size

@@ -38,7 +38,8 @@ def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy
     result = fvflow("plan", "--help-all", program=(sys.executable, "-c", REPORT_IMPORTS), env={"COLUMNS": "1000"})
     assert result.stderr.endswith("imported:\n")
     (title, first), *others = panels(result.stdout).items()
-    assert (title, first[:4]) == ("Main options", ["--model-path", "--input", "--output-dir", "--preprocess-task"])
+    assert title == "Main options"
+    assert first[:4] == ["--model-path", "--input", "--output-dir", "--preprocess-task"]
     assert "--verdicts" in first
     assert dict(others)["Reading the input"][:3] == ["--path-column", "--caption-column", "--media-root"]
 
@@ -48,7 +49,8 @@ def test_every_flag_is_shown_once_under_a_heading(shown, name):
     groups = panels(shown(name, "--help-all"))
     flags = [flag for rows in groups.values() for flag in rows if flag.startswith("--")]
     assert sorted(flags) == sorted("--" + flag.replace("_", "-") for flag in COMMANDS[name].flags)
-    assert (next(iter(groups)), len(groups["Main options"]) <= 12) == ("Main options", True)
+    assert next(iter(groups)) == "Main options"
+    assert len(groups["Main options"]) <= 12
     assert "Options" not in groups, "A settings class has no heading."
 
 

@@ -110,7 +110,8 @@ def write_inputs(folder):
     with pq.ParquetWriter(folder / "rows.parquet", pa.schema({"caption": pa.null()})) as writer:
         for _ in range(51):
             writer.write_table(pa.table({"caption": pa.nulls(10**6)}))
-    name, data = "prompt.txt", b"one"
+    name = "prompt.txt"
+    data = b"one"
     for outer in ("nested-1.zip", "nested-2.zip", "nested-3.zip", "nested.zip"):
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             archive.writestr(name, data)
@@ -141,7 +142,8 @@ def test_an_outsized_request_is_refused_within_a_gigabyte_and_ten_cpu_seconds(ou
 @pytest.mark.parametrize("name", REMEDIED)
 def test_the_remedies_for_an_outsized_input_work_under_the_same_cap(outcomes, name):
     status, output = outcomes[name]
-    assert (status, json.loads(output).get("kept")) == (0, REMEDIED[name][1]), output
+    assert status == 0, output
+    assert json.loads(output).get("kept") == REMEDIED[name][1], output
 
 
 def test_the_largest_ordinary_settings_are_accepted():
@@ -149,7 +151,8 @@ def test_the_largest_ordinary_settings_are_accepted():
     eight_k = {"max_height": 4320, "max_width": 7680, "num_frames": 10_001, "train_fps": 960, "workers": 4096}
     inputs = [f"s3://bucket/shard-{number:06d}.tar" for number in range(20_000)]
     settings = PreprocessSettings.parse(shared | eight_k | {"input": inputs, "num_inference_steps": 1000})
-    assert (settings.input, settings.max_width) == (inputs, 7680)
+    assert settings.input == inputs
+    assert settings.max_width == 7680
     long_run = {"data_path": "/data", "max_train_steps": 10**9, "nnodes": 2048, "max_grad_norm": 1e30}
     assert TrainFlowSettings.parse(shared | long_run).max_train_steps == 10**9
 

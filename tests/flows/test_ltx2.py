@@ -21,7 +21,9 @@ def test_one_run_takes_real_clips_to_a_validated_lora(tmp_path, services):
     }
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     found = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json
-    assert (found["preprocess"]["rows"], found["train"]["steps"], found["passed"]) == (3, 4, True)
+    assert found["preprocess"]["rows"] == 3
+    assert found["train"]["steps"] == 4
+    assert found["passed"] is True
     assert [(each["size"], len(each["ssim_by_frame"])) for each in found["videos"]] == [("96x64x9", 9)]
     pipeline = diffusers.LTX2Pipeline.from_pretrained(tmp_path / "model")
     pipeline.load_lora_weights(found["train"]["export"], weight_name="pytorch_lora_weights.safetensors")

@@ -24,7 +24,9 @@ pytestmark = pytest.mark.slow
 def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket, services):
     changes = {"s3://my-bucket": bucket, WAN: f"{SMALL} --samples-per-file 2"}
     first, after_a_crash, repair, update = shell_blocks("docs/guides/large-datasets.md", changes)
-    clips, data, (fs, root) = sidecar_folder(tmp_path / "clips", 40), f"{bucket}/data", filesystem(bucket)
+    clips = sidecar_folder(tmp_path / "clips", 40)
+    data = f"{bucket}/data"
+    (fs, root) = filesystem(bucket)
     fs.put(str(clips), f"{root}/clips", recursive=True)
 
     run = start_shell(first, tmp_path, services)
@@ -45,7 +47,8 @@ def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket
     for name in ("new.mp4", "new.txt", "7.txt"):
         fs.put_file(str(clips / name), f"{root}/clips/{name}")
     assert "Encoded: vae 1, text 2" in run_shell(update, tmp_path, services).stdout
-    assert (Storage(data).sizes("_fvflow/retired"), "<video" in (tmp_path / "report.html").read_text()) == ({}, True)
+    assert Storage(data).sizes("_fvflow/retired") == {}
+    assert "<video" in (tmp_path / "report.html").read_text()
     build(clips, tmp_path / "fresh")
     assert_same_rows(data, tmp_path / "fresh")
 
@@ -67,7 +70,8 @@ def test_a_plans_verdicts_and_a_calibration(tmp_path):
     assert {each["file_name"]: each["reason"] for each in verdicts} == {"long.mp4": "ok", "short.mp4": "too_short"}
     (tmp_path / "prompts.txt").write_text("a red disc\n")
     printed = run_shell("".join(shell_blocks("docs/reference/formats.md", {WAN: SMALL})), tmp_path).stdout
-    assert ("multistep" in printed, "hours" in printed) == (True, True)
+    assert "multistep" in printed
+    assert "hours" in printed
 
 
 def test_a_memory_plan_an_fp8_lora_and_packs(tmp_path, services):

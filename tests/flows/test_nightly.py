@@ -47,8 +47,11 @@ def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services)
     result = fvflow(*nightly, env=services, program=(sys.executable, "-c", REPORT_IMPORTS))
     second = result.json
     assert result.stderr.endswith("imported: prefect ray\n")
-    assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
-    assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
+    assert first["status"] == "no_baseline"
+    assert second["status"] == "passed"
+    assert second["baseline"] == first["run"]
+    assert Storage(bucket).children("runs") == [second["run"]]
+    assert second["report"] == f"{bucket}/report.html"
 
 
 def guides_commands(folder):
@@ -61,7 +64,8 @@ def home(tmp_path_factory, services):
     """With the default nightly's baseline."""
     folder = tmp_path_factory.mktemp("nightly")
     summary = fvflow(*guides_commands(folder)[0], env=services).json
-    assert (summary["status"], summary["accepted"]) == ("no_baseline", True)
+    assert summary["status"] == "no_baseline"
+    assert summary["accepted"] is True
     return NightlyFolder(str(folder))
 
 
@@ -70,7 +74,8 @@ def home(tmp_path_factory, services):
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
     root = home.storage.root
     summary = fvflow(*guides_commands(root)[1], env=services).json
-    assert (summary["status"], summary["differences"]) == ("passed", {})
+    assert summary["status"] == "passed"
+    assert summary["differences"] == {}
     compared = {(check["case"], check["subject"]) for check in summary["checks"]}
     for case in ("t2v", "i2v"):
         assert {(case, each) for each in ("vae_latent", "loss", "overfit", "video 1", "throughput")} <= compared
@@ -84,7 +89,8 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
         query = {"deployments": {"id": {"any_": [nightly]}}, "flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
         (run,) = wait_until(lambda: server.request("/flow_runs/filter", query), interval=0.5)
         server.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
-        assert (run["auto_scheduled"], server.ended(run["id"], seconds=1500)["type"]) == (True, "COMPLETED")
+        assert run["auto_scheduled"] is True
+        assert server.ended(run["id"], seconds=1500)["type"] == "COMPLETED"
         assert {row["outcome"] for row in server.table(run["id"], "checks")} <= {"passed", "warning"}
         (validation,) = server.request("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["i2v validate"]}}})
         assert len(server.table(validation["id"], "ssim")) == 2
@@ -168,10 +174,12 @@ def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(home, services, tmp_pa
     result = Inspector(str(root), config.tolerances, False).judge(work.name, list(map(config.case, config.names)))
     regressed = {(check.case, check.subject) for check in result.with_outcome("regressed")}
     if caught_by:
-        assert (result.status, caught_by in regressed) == ("regressed", True)
+        assert result.status == "regressed"
+        assert caught_by in regressed
         assert {case for case, _ in regressed} == {caught_by[0]}
     else:
-        assert (result.status, regressed) == ("passed", set())
+        assert result.status == "passed"
+        assert regressed == set()
 
 
 @pytest.fixture
@@ -206,7 +214,8 @@ def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_
     nightly = ["nightly", "--output-dir", tmp_path / "nightly", "--config", tmp_path / "c.yaml", "--json", "--notify"]
     assert "has no block custom-webhook/typo" in fvflow(*nightly, "custom-webhook/typo", env=services, status=2).stderr
     nightly.append("custom-webhook/alerts")
-    assert (fvflow(*nightly, "--accept", env=services).json["accepted"], webhook) == (True, [])
+    assert fvflow(*nightly, "--accept", env=services).json["accepted"] is True
+    assert webhook == []
 
     for package in ("fastvideo_core", "flows", "tasks"):
         shutil.copytree(PROJECT / package, tmp_path / "copy" / package)
@@ -214,7 +223,8 @@ def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_
     pixels.write_text(pixels.read_text().replace(".div_(127.5).sub_(1)", ".div_(255)"))
     env = EMBEDDED | {"PREFECT_API_URL": services["PREFECT_API_URL"], "PYTHONPATH": str(tmp_path / "copy")}
     summary = fvflow(*nightly, env=env, status=1).json
-    assert (summary["status"], list(summary["differences"])) == ("regressed", ["fastvideo-flows"])
+    assert summary["status"] == "regressed"
+    assert list(summary["differences"]) == ["fastvideo-flows"]
     assert [message["text"] for message in webhook] == [summary["error"]]
     assert "rollout vae_latent" in summary["error"]
 

@@ -64,7 +64,8 @@ def test_the_dry_run_plans_for_a_card_from_the_configs_alone(tmp_path, services)
     model = write_configs("Wan2.1-T2V-14B", tmp_path / "model")
     flags = as_flags({"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run"})
     summary = fvflow("train", *flags, "--dry-run", "--gpu-memory", "12", "--json", env=services).json
-    assert (summary["fits"], summary["memory_bytes"] > 12 * 2**30) == (False, True)
+    assert summary["fits"] is False
+    assert summary["memory_bytes"] > 12 * 2**30
     shown = fvflow("train", *flags, "--dry-run", "--gpu-memory", "80", "--lora-rank", "32", env=services).stdout
     assert "the fastest that fits" in " ".join(shown.split())
     assert not (tmp_path / "run").exists()

@@ -16,7 +16,9 @@ from tests.support.processes import EMBEDDED, REPORT_IMPORTS, fvflow
 
 @pytest.mark.slow
 def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_clips, services):
-    height, width, frames = 240, 416, 5
+    height = 240
+    width = 416
+    frames = 5
     config = {
         "model_path": "tiny",
         "output_dir": str(tmp_path),
@@ -32,7 +34,9 @@ def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_cl
     }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
     summary = fvflow("run", tmp_path / "run.yaml", "--json", env=services).json
-    assert (summary["passed"], summary["preprocess"]["written"], summary["train"]["steps"]) == (True, 3, 2)
+    assert summary["passed"] is True
+    assert summary["preprocess"]["written"] == 3
+    assert summary["train"]["steps"] == 2
     for metric in ("ssim", "ms_ssim"):
         assert 0 <= summary[f"{metric}_min"] <= summary[f"{metric}_mean"] <= summary[f"{metric}_max"] < 1
     for row in raw_rows(tmp_path / "dataset"):
@@ -54,7 +58,8 @@ def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_pat
     flags += ["--variants", "attention=cudnn"]
     summary = (result := fvflow("validate", "--model-path", "tiny", *flags, "--json", env=services, status=1)).json
     assert result.stderr.count("note: attention=cudnn cannot run here") == 1
-    assert (summary["passed"], len(summary["videos"])) == (False, 3)
+    assert summary["passed"] is False
+    assert len(summary["videos"]) == 3
     assert json.loads((tmp_path / "videos/ssim.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
 
 
@@ -70,10 +75,8 @@ def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validat
     }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
     summary = fvflow("run", tmp_path / "run.yaml", "--json", env=services).json
-    (before,), (after,) = (
-        json.loads((tmp_path / "train/validation/step_0.json").read_text())["videos"],
-        summary["videos"],
-    )
+    (before,) = json.loads((tmp_path / "train/validation/step_0.json").read_text())["videos"]
+    (after,) = summary["videos"]
     assert summary["preprocess"]["encoded"]["rollout"] == 1
     assert after["latent_error"] < 0.85 * before["latent_error"]
     assert after["ssim_mean"] > before["ssim_mean"]
@@ -104,7 +107,9 @@ def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is
     first = fvflow("run", file, "--json", env=services).json
     assert first["base_ssim_mean"] == first["videos"][0]["base_ssim_mean"] != first["ssim_mean"]
     again = fvflow("run", file, "--json", env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
-    assert ("Up to date" in again.stderr, "imported:\n" in again.stderr) == (True, True)
-    assert (again.json["videos"], again.json["preprocess"]["reused"]) == (first["videos"], 1)
+    assert "Up to date" in again.stderr
+    assert "imported:\n" in again.stderr
+    assert again.json["videos"] == first["videos"]
+    assert again.json["preprocess"]["reused"] == 1
     (tmp_path / "out/validation/video_0.mp4").unlink()
     assert result_without_workers(PipelineSettings.from_file(file)) is None

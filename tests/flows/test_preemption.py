@@ -87,7 +87,8 @@ def test_a_signal_while_loading_is_no_crash_and_claims_no_checkpoint(dataset, tm
     run = started(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
     run.wait_for(lambda: ranks_of(run.mark))[0].terminate()
     result = run.finish()
-    assert (result.status, "before any checkpoint" in result.json["error"]) == (130, True), result.stderr
+    assert result.status == 130, result.stderr
+    assert "before any checkpoint" in result.json["error"], result.stderr
     run.assert_nothing_is_left()
 
 
@@ -101,7 +102,8 @@ def test_a_second_signal_ends_a_rank_that_cannot_save(dataset, tmp_path, prefect
     run.process.terminate()
     result = run.finish()
     saved = max(int(path.parent.name.split("-")[1]) for path in tmp_path.glob("checkpoints/*/checkpoint.json"))
-    assert (result.status, f"checkpoint at step {saved}." in result.json["error"]) == (130, True)
+    assert result.status == 130
+    assert f"checkpoint at step {saved}." in result.json["error"]
     assert ("were not saved" in result.json["error"]) == (metrics(tmp_path)[-1]["step"] > saved)
     run.assert_nothing_is_left()
 
@@ -155,6 +157,7 @@ def test_sigterm_to_every_process_of_preprocess_ends_it_as_an_interruption(tmp_p
     assert any("tasks.runtime.server_app" in process.cmdline() for process in marked(run.mark))
     run.signal_everything()
     result = run.finish()
-    assert (result.status, result.json["error"].startswith("Interrupted")) == (130, True), result.stderr
+    assert result.status == 130, result.stderr
+    assert result.json["error"].startswith("Interrupted"), result.stderr
     assert "Traceback" not in result.stderr
     run.assert_nothing_is_left()

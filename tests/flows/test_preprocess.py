@@ -52,7 +52,8 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     result = fvflow(*arguments, env=services, **driver)
     counts = [result.json[name] for name in ("inputs", "written", "reused", "rejected", "failed", "rejections")]
     assert counts == [10, 9, 0, 1, 0, {"truncated": 1}]
-    assert (len(raw_rows(tmp_path / "out")), len(live_files(tmp_path / "out"))) == (9, 2)
+    assert len(raw_rows(tmp_path / "out")) == 9
+    assert len(live_files(tmp_path / "out")) == 2
     assert result.stderr.endswith("imported: prefect ray\n")
     # Ray's GPU is only a declared one, so the automatic precision must be the CPU's.
     row = raw_rows(tmp_path / "out")[0]
@@ -60,7 +61,8 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
 
     latest = {"flows": {"name": {"any_": ["preprocess"]}}, "sort": "START_TIME_DESC", "limit": 1}
     (flow_run,) = ask_prefect(services["PREFECT_API_URL"], "flow_runs", latest)
-    assert (flow_run["state_type"], flow_run["parameters"]["settings"]["samples_per_file"]) == ("COMPLETED", 8)
+    assert flow_run["state_type"] == "COMPLETED"
+    assert flow_run["parameters"]["settings"]["samples_per_file"] == 8
     nodes = {"download model", "download data", "filter", "commit"}
     nodes |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
     query = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
@@ -69,11 +71,13 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     )
 
     unchanged = fvflow(*arguments, env=EMBEDDED, **driver)
-    assert (unchanged.json["reused"], unchanged.stderr.endswith("imported:\n")) == (9, True)
+    assert unchanged.json["reused"] == 9
+    assert unchanged.stderr.endswith("imported:\n")
 
     shutil.copytree(folder, tmp_path / "moved")
     again = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
-    assert (again.json["reused"], again.json["encoded"]) == (9, NOTHING)
+    assert again.json["reused"] == 9
+    assert again.json["encoded"] == NOTHING
     assert again.stderr.endswith("imported: prefect\n")
 
 
@@ -131,12 +135,16 @@ def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path,
     with served_clips(tmp_path / "in", 6, on_fetch) as table:
         arguments = preprocess(table, tmp_path / "out", "--samples-per-file", 3, "--retries", 1)
         summary = fvflow(*arguments, env=services, status=1).json
-        assert (summary["written"], summary["failed"], list(summary["failed_shards"])) == (5, 1, ["shard-00000"])
+        assert summary["written"] == 5
+        assert summary["failed"] == 1
+        assert list(summary["failed_shards"]) == ["shard-00000"]
         assert f"fvflow rerun {tmp_path}/out" in summary["error"]
         untouched = live_files(tmp_path / "out")[1]
         lethal.clear()
         summary = fvflow("rerun", tmp_path / "out", "--shard", "shard-00000", "--json", env=services).json
-    assert (summary["written"], summary["reused"], summary["encoded"]) == (1, 5, NOTHING | {"vae": 1, "text": 1})
+    assert summary["written"] == 1
+    assert summary["reused"] == 5
+    assert summary["encoded"] == NOTHING | {"vae": 1, "text": 1}
     assert untouched in live_files(tmp_path / "out")
     build(tmp_path / "in", tmp_path / "fresh")
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
@@ -173,7 +181,8 @@ def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url
 def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_path, bucket, prefect_url, report_sink):
     fs, path = filesystem(bucket)
     fs.put(f"{reference.T2V}/", f"{path}/model", recursive=True)
-    fetched, lost = [], threading.Event()
+    fetched = []
+    lost = threading.Event()
 
     def on_fetch(name):
         fetched.append(name)
@@ -211,7 +220,8 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
     (tmp_path / ".aws/credentials").write_text(
         "[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in CREDENTIALS.items())
     )
-    stopped, fetches = threading.Event(), itertools.count()
+    stopped = threading.Event()
+    fetches = itertools.count()
     with served_clips(tmp_path / "in", 3, lambda _: next(fetches) and stopped.wait(240)) as table:
         env = EMBEDDED | {"HOME": str(tmp_path)} | dict.fromkeys(CREDENTIALS)
         run = Run(*preprocess(table, bucket, "--samples-per-file", 1, "--workers", 1), env=env)
@@ -220,11 +230,11 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
         result = run.finish()
         run.assert_nothing_is_left()
         stopped.set()
-        assert (result.status, "Traceback" in result.stderr) == (-9 if how == signal.SIGKILL else 130, False), (
-            result.stderr
-        )
+        assert result.status == (-9 if how == signal.SIGKILL else 130), result.stderr
+        assert "Traceback" not in result.stderr, result.stderr
         assert not (tmp_path / ".ray").exists()
-        assert (dataset_status(bucket).state, dataset_status(bucket).staged_shards) == ("incomplete", 1)
+        assert dataset_status(bucket).state == "incomplete"
+        assert dataset_status(bucket).staged_shards == 1
         assert len(raw_rows(bucket)) == (how != signal.SIGKILL)
         assert fvflow("rerun", bucket, "--json", env=services).json["encoded"] == NOTHING | {"vae": 2, "text": 2}
 
@@ -236,8 +246,6 @@ def test_weights_that_do_not_load_stop_the_run_and_leave_no_process(tmp_path):
     run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model), env=EMBEDDED)
     result = run.finish()
     run.assert_nothing_is_left()
-    assert (result.status, "Download the model again" in result.stderr, "Traceback" in result.stderr) == (
-        2,
-        True,
-        False,
-    )
+    assert result.status == 2
+    assert "Download the model again" in result.stderr
+    assert "Traceback" not in result.stderr

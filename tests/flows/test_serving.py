@@ -46,14 +46,16 @@ def test_a_commands_run_whose_process_died_becomes_crashed(served):
     Run(program=(sys.executable, "-c", DIES), env=served.env).finish()
     (run,) = served.request("/flow_runs/filter", {"flows": {"name": {"any_": ["dies"]}}})
     state = served.ended(run["id"], seconds=120)
-    assert (state["type"], "Run the same command again" in state["message"]) == ("CRASHED", True)
+    assert state["type"] == "CRASHED"
+    assert "Run the same command again" in state["message"]
 
 
 @pytest.mark.slow
 def test_a_run_that_was_killed_with_serve_is_crashed_at_the_next_start(tmp_path):
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
     settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
-    server, env = Server(f"http://127.0.0.1:{(port := free_port())}/api"), EMBEDDED | {"HOME": str(tmp_path)}
+    server = Server(f"http://127.0.0.1:{(port := free_port())}/api")
+    env = EMBEDDED | {"HOME": str(tmp_path)}
     first = Run("serve", "--port", port, "--state-dir", tmp_path / "state", env=env)
     try:
         wait_until(server.is_deployed, interval=0.5)
@@ -65,5 +67,6 @@ def test_a_run_that_was_killed_with_serve_is_crashed_at_the_next_start(tmp_path)
     wait_until(lambda: first.signal_everything(signal.SIGKILL) or not marked(first.mark))
     with fvflow_serve(tmp_path) as server:
         state = server.ended(run, seconds=60)
-        assert (state["type"], "Choose Retry" in state["message"]) == ("CRASHED", True)
+        assert state["type"] == "CRASHED"
+        assert "Choose Retry" in state["message"]
         assert server.task_states(run)["train"] == "CRASHED"

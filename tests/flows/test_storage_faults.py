@@ -21,7 +21,8 @@ def test_the_advice_for_a_damaged_manifest_and_then_gc_keep_every_row(tmp_path, 
     max((output / "_fvflow/manifests").iterdir()).write_text("{")
     error = fvflow("gc", output, "--json", status=2).json["error"]
     summary = fvflow(*advised(error), "--json", env={"PREFECT_API_URL": prefect_url}).json
-    assert (summary["reused"], summary["encoded"]) == (3, NOTHING)
+    assert summary["reused"] == 3
+    assert summary["encoded"] == NOTHING
     fvflow("gc", output)
     assert len(raw_rows(output)) == 3
 
@@ -33,8 +34,11 @@ def test_a_store_that_takes_no_shard_stops_the_run_after_three(tmp_path, strict,
     strict.break_transfers("PUT", "staged/shards/", after=1, status=403)
     summary = fvflow(*preprocess(tmp_path / "p.txt", strict.url, *flags), env=services, status=1).json
     assert "3 shards in a row failed alike (WorkError: PermissionError" in summary["error"]
-    assert (summary["written"], summary["failed"], len(raw_rows(strict.url))) == (1, 8, 1)
+    assert summary["written"] == 1
+    assert summary["failed"] == 8
+    assert len(raw_rows(strict.url)) == 1
     assert len(strict.refused("broken")) <= 5  # with the two that were under way
     strict.mend()
     summary = fvflow(*advised(summary["error"]), "--json", env=services).json
-    assert (summary["rows"], summary["encoded"]) == (9, NOTHING | {"text": 8})
+    assert summary["rows"] == 9
+    assert summary["encoded"] == NOTHING | {"text": 8}

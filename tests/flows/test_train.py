@@ -51,7 +51,8 @@ def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_
     run.wait_for((tmp_path / "run/checkpoints/checkpoint-3/checkpoint.json").exists)
     ranks_of(run.mark)[0].kill()
     result = run.finish()
-    assert (result.status, result.json["resumed_from"]) == (0, 3), result.stderr
+    assert result.status == 0, result.stderr
+    assert result.json["resumed_from"] == 3, result.stderr
     assert_identical(tmp_path / "straight", tmp_path / "run")
     assert {path.name for path in (tmp_path / "run/validation").glob("*.json")} == {
         f"step_{step}.json" for step in (0, 3, 6)
@@ -69,7 +70,9 @@ def test_a_stalled_rank_ends_the_group_and_the_retry_resumes(tmp_path, dataset, 
     )
     ranks_of(run.mark)[ranks - 1].suspend()
     result = run.finish()
-    assert (result.status, result.json["resumed_from"], len(metrics(tmp_path))) == (0, 20, 40), result.stderr
+    assert result.status == 0, result.stderr
+    assert result.json["resumed_from"] == 20, result.stderr
+    assert len(metrics(tmp_path)) == 40, result.stderr
     assert cause in result.stderr
     run.assert_nothing_is_left()
 

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.gpu
 
 def test_the_compiled_kernel_follows_each_packs_own_mask():
     cuda.needs_gpus(1)
-    device, attend = default_device(), torch.compile(flex_attention)
+    device = default_device()
+    attend = torch.compile(flex_attention)
     given = torch.randn(3, 1, 2, 400, 32, generator=torch.Generator().manual_seed(0))
     for splits in (
         Splits((300, 70), (20, 150, 130, 70), ("causal", "noise", "full", "full")),

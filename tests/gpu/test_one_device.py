@@ -44,7 +44,9 @@ EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_state
 
 
 def distance(actual, expected):
-    assert (actual.device.type, actual.dtype, actual.shape) == ("cpu", torch.float32, expected.shape)
+    assert actual.device.type == "cpu"
+    assert actual.dtype == torch.float32
+    assert actual.shape == expected.shape
     return float((actual - expected).norm() / expected.norm())
 
 
@@ -55,7 +57,8 @@ def noise(*shape, seed=0):
 @contextmanager
 def transformers_on_the_device():
     """For each call of a transformer, how many of those called so far have weights on the device."""
-    called, counts = set(), []
+    called = set()
+    counts = []
 
     def count(module, *_):
         if isinstance(module, WanTransformer3DModel):
@@ -73,7 +76,8 @@ def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision
     options = {f"{name}_precision": precision for name in ("vae", "image_encoder", "text_encoder")}
     with cuda():
         build(folder, tmp_path / "out", on_cuda=True, preprocess_task="i2v", model_path="tiny-i2v", **options)
-    (row,), video = raw_rows(tmp_path / "out"), reference.frames(folder / "0.mp4", 9)
+    (row,) = raw_rows(tmp_path / "out")
+    video = reference.frames(folder / "0.mp4", 9)
     expected = {
         "vae_latent": reference.posterior(video, reference.I2V).mean[0],
         "first_frame_latent": reference.condition(video),
@@ -87,11 +91,13 @@ def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision
 
 def test_by_default_the_vae_is_as_exact_as_diffusers_on_that_device(cuda, tmp_path):
     folder = sidecar_folder(tmp_path / "in", 1)
-    video, vae = reference.frames(folder / "0.mp4", 9), AutoencoderKLWan.from_pretrained(reference.T2V / "vae")
+    video = reference.frames(folder / "0.mp4", 9)
+    vae = AutoencoderKLWan.from_pretrained(reference.T2V / "vae")
     with cuda() as device, torch.no_grad():
         build(folder, tmp_path / "out", on_cuda=True)
         theirs = vae.to(device).encode((video / 127.5 - 1).transpose(0, 1)[None].to(device)).latent_dist.mean[0].cpu()
-    ours, exact = raw_rows(tmp_path / "out")[0]["vae_latent"], reference.posterior(video).mean[0]
+    ours = raw_rows(tmp_path / "out")[0]["vae_latent"]
+    exact = reference.posterior(video).mean[0]
     assert distance(ours, exact) == pytest.approx(distance(theirs, exact), rel=0.5, abs=EXACT)
 
 
@@ -100,7 +106,8 @@ def test_by_default_the_vae_is_as_exact_as_diffusers_on_that_device(cuda, tmp_pa
 @torch.no_grad()
 def test_the_stream_of_frames_runs_every_kind_of_layer(cuda, winograd):
     torch.manual_seed(0)
-    vae, video = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval(), noise(5, 3, 16, 24)
+    vae = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval()
+    video = noise(5, 3, 16, 24)
     expected = vae.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
     with cuda() as device, without_tf32():
         ours = FrameEncoder(vae.to(device), winograd=winograd).encode(video.to(device), 5).cpu()
@@ -158,7 +165,8 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
 
 
 def test_the_first_expert_goes_to_the_device_without_a_stay_in_host_memory(cuda, two_experts, monkeypatch):
-    loaded, load = [], WanTransformer3DModel.from_pretrained
+    loaded = []
+    load = WanTransformer3DModel.from_pretrained
 
     def watched(*given, **options):
         module, report = load(*given, **options)
@@ -204,8 +212,12 @@ def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypat
 @torch.no_grad()
 def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cuda):
     stock = WanTransformer3DModel.from_pretrained(reference.I2V / "transformer")
-    latents, timestep, text, image = noise(36, 2, 4, 4), torch.tensor([937.5]), noise(512, 32), noise(17, 32)
-    expected, past = stock(latents[None], timestep, text[None], image[None]).sample[0], KVCache()
+    latents = noise(36, 2, 4, 4)
+    timestep = torch.tensor([937.5])
+    text = noise(512, 32)
+    image = noise(17, 32)
+    expected = stock(latents[None], timestep, text[None], image[None]).sample[0]
+    past = KVCache()
     with cuda() as device, torch.autocast("cuda", torch.bfloat16):
         video = DenoiserInput(*(each.to(device) for each in (latents, timestep, text, image)))
         ours = WanDenoiser(stock.to(device))([video], past, remember=True)[0].cpu()
@@ -231,7 +243,8 @@ def test_a_trainer_in_bf16_measures_the_loss_and_the_videos_of_the_cpu(cuda, tmp
         watched = {"held_out_samples": 1, "validation_sampling_steps": "2", "validation_guidance_scale": 1}
         settings = settings_for(tmp_path / "data", tmp_path / world.device.type, **watched, **options)
         model = open_model(settings.model_path, settings.cache)
-        corpus, folder = TrainingData(settings, model), RunFolder(settings.output_dir)
+        corpus = TrainingData(settings, model)
+        folder = RunFolder(settings.output_dir)
         trainer = Trainer(settings, sharding.load(settings, model, "transformer", world), corpus.objective, world)
         tracker = Tracker(settings, folder, 0)
         TrainingValidator(settings, corpus, model, world).run(0, trainer, tracker)

@@ -13,9 +13,11 @@ from tests.support.training import CPU, assert_same_update, metrics, on_ranks, s
 
 pytestmark = pytest.mark.gpu
 
-FP32, BF16 = {"mixed_precision": "no"}, {"mixed_precision": "bf16"}
+FP32 = {"mixed_precision": "no"}
+BF16 = {"mixed_precision": "bf16"}
 WATCHED = {"validation_steps": 3, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
-OFFLOADED, RECOMPUTED = {"cpu_offload": True}, {"gradient_checkpointing": True}
+OFFLOADED = {"cpu_offload": True}
+RECOMPUTED = {"gradient_checkpointing": True}
 # The dataset; what decides the result; what only the GPUs are given.
 ON_ANY = {
     "fp32": ("t2v", FP32, {}),
@@ -50,7 +52,8 @@ def data(tmp_path_factory):
     cuda.needs_gpus(1)
     root = tmp_path_factory.mktemp("data")
     (root / "v.json").write_text(json.dumps([{"caption": "clip number 0", "video_path": "in/0.mp4"}]))
-    clips, options = sidecar_folder(root / "in", 3), {"validation_dataset_file": root / "v.json"}
+    clips = sidecar_folder(root / "in", 3)
+    options = {"validation_dataset_file": root / "v.json"}
     build(clips, root / "t2v", **options)
     build(clips, root / "i2v", preprocess_task="i2v", model_path="tiny-i2v", **options)
     build(clips, root / "ode", preprocess_task="ode_trajectory", num_inference_steps=4, guidance_scale=1, **options)

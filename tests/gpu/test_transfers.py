@@ -31,7 +31,9 @@ def _gpu():
 
 
 def trainer_and_batch(plan, *, compiles=False, **options):
-    settings, model, world = settings_for("a", "b", **options), open_model("tiny", Cache()), World(0, 1, CUDA)
+    settings = settings_for("a", "b", **options)
+    model = open_model("tiny", Cache())
+    world = World(0, 1, CUDA)
     denoiser = sharding.load(settings, model, "transformer", world, plan)
     sharding.arrange_blocks(denoiser, plan, CUDA, compiles=compiles)
     video = random_video(model, (3, 32, 32), CPU)

@@ -30,7 +30,9 @@ from tests.support.trainers import trainer_of
 from tests.support.training import trained
 
 PROMPT = "a red disc moves left over blue and white dots"
-HEIGHT, WIDTH, FRAMES = 32, 48, 21
+HEIGHT = 32
+WIDTH = 48
+FRAMES = 21
 TRAINERS = {
     "t2v": "wan_training_pipeline:WanTrainingPipeline",
     "i2v": "wan_i2v_training_pipeline:WanI2VTrainingPipeline",

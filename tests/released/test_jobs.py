@@ -36,7 +36,8 @@ def test_a_curation_keeps_its_captions_and_edits():
     """Its video is scanned again, since the release took passing changes for cuts."""
     with endpoint() as server:
         summary = curate_clips(CURATION | {"captioner": server.url})
-    assert (summary.decoded, server.asked) == (1, [])
+    assert summary.decoded == 1
+    assert server.asked == []
     kept = [(row["caption"], row["keep"]) for row in rows_of("curated")]
     assert kept == [("my own words", "true"), ("a pan", "false"), ("a pan", "true")]
     assert dataset_status(str(Path("ranges").resolve())).verified_at
@@ -94,6 +95,7 @@ def test_a_rerun_of_another_familys_rows_takes_its_own_negative_prompt():
 def test_another_familys_rows_open_whole():
     """Its model's seeded weights differ in their last bits between processors, and with them the keys."""
     write_ltx2(Path("ltx2"))
-    assert (len(open_dataset("other-family")), verify_dataset(str(Path("other-family").resolve())).problems) == (1, [])
+    assert len(open_dataset("other-family")) == 1
+    assert verify_dataset(str(Path("other-family").resolve())).problems == []
     build("input", "fresh", **LTX2)
     assert_same_rows(*(Path(name).resolve() for name in ("other-family", "fresh")), tolerance=1e-3)

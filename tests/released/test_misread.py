@@ -35,7 +35,8 @@ def test_only_rows_whose_pixels_change_are_rebuilt_and_the_plan_says_why(tmp_pat
     assert_same_rows(Path("dataset").resolve(), Path("fresh").resolve())
 
     again = forecast_of(INPUTS, "dataset", **OPTIONS, cache_dir=tmp_path / "a third cache")
-    assert (again["to_write"], again["corrected"]) == (0, {})
+    assert again["to_write"] == 0
+    assert again["corrected"] == {}
 
 
 def test_a_range_does_not_take_the_pixels_of_a_misread_window_at_the_same_time(tmp_path, monkeypatch):
@@ -44,4 +45,5 @@ def test_a_range_does_not_take_the_pixels_of_a_misread_window_at_the_same_time(t
     for start, encoded in ((5, 1), (0, 0)):
         Path("input/t.csv").write_text(f"video,start,duration,caption\nfiles/disc.mpg,{start},1.25,disc")
         plan = forecast_of("input/t.csv", "dataset", **OPTIONS, cache_dir=tmp_path / "cache")
-        assert (plan["kept"], plan["to_encode"]["vae"]) == (1, encoded)
+        assert plan["kept"] == 1
+        assert plan["to_encode"]["vae"] == encoded

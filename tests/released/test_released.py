@@ -61,7 +61,9 @@ def test_an_update_costs_only_what_changed(name, options, cost):
     Path("input/1.txt").write_text("another caption")
     write_sample(Path("input"), "new.mp4", "a new clip")
     summary = build("input", name, **options)
-    assert (summary["reused"], summary["written"], summary["encoded"]) == (2, 2, NOTHING | cost)
+    assert summary["reused"] == 2
+    assert summary["written"] == 2
+    assert summary["encoded"] == NOTHING | cost
     build("input", "fresh", **options)
     assert_same_rows(here(name), here("fresh"))
 
@@ -74,12 +76,14 @@ def test_a_checkpoint_resumes_as_the_run_that_was_never_stopped_went_on():
 
 
 def test_a_baseline_is_still_compared_with_and_its_history_reported(monkeypatch):
-    folder, run = NightlyFolder(here("nightly")), new_run()
+    folder = NightlyFolder(here("nightly"))
+    run = new_run()
     (accepted,) = folder.history(9)
     monkeypatch.setattr(inspector, "current_environment", lambda _: accepted.evidence.environment)
     build("input", f"nightly/runs/{run}/rollout/dataset", **ROLLOUTS)
     result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [NightlyCase("rollout", {})])
-    assert (result.status, result.baseline) == ("passed", accepted.run)
+    assert result.status == "passed"
+    assert result.baseline == accepted.run
     assert "trajectory_latents" in {check.subject for check in result.checks}
     assert write_report(here("nightly"), ReportSettings()).sections == ["nightly"]
 
@@ -91,7 +95,8 @@ def restored_packs():
 
 
 def test_a_packed_dataset_goes_on_from_its_state():
-    packs, following = restored_packs(), json.loads(Path("packs.json").read_text())["following"]
+    packs = restored_packs()
+    following = json.loads(Path("packs.json").read_text())["following"]
     assert [list(next(packs).sample_ids) for _ in following] == following
 
 

@@ -19,7 +19,8 @@ from tests.support.media import numbered, textured, write_video
 
 
 def write(root):
-    files, tables = root / "files", root / "tables"
+    files = root / "files"
+    tables = root / "tables"
     for seed, name in enumerate(["plain.mp4", "plain.mkv", "test/held.mp4"]):
         write_video(files / name, textured(seed, 20))
     Image.fromarray(textured(3, 1)[0]).save(files / "plain.jpg")

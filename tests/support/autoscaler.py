@@ -20,7 +20,9 @@ _START = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
 def autoscaling_ray(version, worker, most, env):
     """The head has one CPU, and up to `most` nodes with the resources `worker` start on demand."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
-        folder, marks, address = Path(name), mark_environment(), f"127.0.0.1:{free_port()}"
+        folder = Path(name)
+        marks = mark_environment()
+        address = f"127.0.0.1:{free_port()}"
         config = {f"{each}_commands": [] for each in _COMMANDS} | {
             "cluster_name": "tests",
             "max_workers": most,

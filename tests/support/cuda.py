@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
-CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+CPU = torch.device("cpu")
+CUDA = torch.device("cuda", 0)
 _TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_)
 
 
@@ -61,7 +62,8 @@ def _computed(operation, args, kwargs):
         checked = tensors[:1] if operation.overloadpacket in _TAKE_CPU_INDICES else tensors
         if any(not isinstance(each, OnCuda) and each.ndim for each in checked):
             raise RuntimeError(f"{operation} was given tensors on both cuda:0 and the CPU")
-    args, kwargs = _held(args), {name: _held(each) for name, each in kwargs.items()}
+    args = _held(args)
+    kwargs = {name: _held(each) for name, each in kwargs.items()}
     if operation is aten.convolution.default and torch.backends.cudnn.allow_tf32:
         args = (*map(_as_tf32, args[:2]), *args[2:])
     result = operation(*args, **(kwargs | {"device": CPU} if wanted else kwargs))
@@ -135,7 +137,8 @@ def _cpus_device_guard():
     """Indexing and autograd switch devices through a table of guards, where CUDA's follows the CPU's idle one."""
     library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
     guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    before, guards[1] = guards[1], guards[0]
+    before = guards[1]
+    guards[1] = guards[0]
     try:
         yield
     finally:

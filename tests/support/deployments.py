@@ -142,7 +142,8 @@ def fvflow_serve(home, env=EMBEDDED, flags=(), **options):
         server.run = run
         server.mark = run.mark
         yield server
-    assert (run.result.status, run.result.json["api_url"]) == (0, server.url), run.result.stderr
+    assert run.result.status == 0, run.result.stderr
+    assert run.result.json["api_url"] == server.url, run.result.stderr
 
 
 @contextmanager

@@ -20,7 +20,8 @@ FPS = 16
 
 def shot(seed, count=24, height=64, width=96, speed=1):
     """A pan over a landscape of its own, with large shapes and fine grain."""
-    random, wide = np.random.default_rng(seed), width + count * speed
+    random = np.random.default_rng(seed)
+    wide = width + count * speed
 
     def layer(cell):
         cells = random.integers(0, 256, (height // cell + 2, wide // cell + 2, 3), np.uint8)
@@ -102,7 +103,9 @@ class _Chat(BaseHTTPRequestHandler):
 def endpoint(answer=lambda frames: f"a view of level {frames[0].mean():.0f}"):
     """`answer` gives a caption, the fields of a whole choice, or an HTTP status."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Chat) as server:
-        server.answer, server.asked, server.models = answer, [], ["seer"]
+        server.answer = answer
+        server.asked = []
+        server.models = ["seer"]
         server.unsupported = []  # parameters, which it refuses as OpenAI's reasoning models do
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -37,7 +37,8 @@ AS_IN_DIFFUSERS = {"solver": "scheduler", "negative_prompt": ENGLISH_NEGATIVE_PR
 
 def random_lora(rank=4, seed=0, layers=tuple(ORIGINAL)):
     """By layer, the down and up matrices."""
-    transformer, random = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer"), torch.Generator()
+    transformer = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
+    random = torch.Generator()
     random.manual_seed(seed)
     return {
         name: tuple(
@@ -52,13 +53,15 @@ def random_lora(rank=4, seed=0, layers=tuple(ORIGINAL)):
 def write_lora(folder, pairs, alpha, format):
     """Each file changes a weight by alpha / rank * up @ down. Returns what to give as --lora."""
     folder.mkdir(parents=True, exist_ok=True)
-    rank, tensors = len(next(iter(pairs.values()))[0]), {}
+    rank = len(next(iter(pairs.values()))[0])
+    tensors = {}
     if format == "peft":
         config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(pairs))
         model = peft.get_peft_model(WanTransformer3DModel.from_pretrained(reference.T2V / "transformer"), config)
         for layer, (down, up) in pairs.items():
             module = model.base_model.model.get_submodule(layer)
-            module.lora_A.default.weight.data, module.lora_B.default.weight.data = down, up
+            module.lora_A.default.weight.data = down
+            module.lora_B.default.weight.data = up
         model.save_pretrained(folder)
         return folder
     for layer, (down, up) in pairs.items():

@@ -31,5 +31,6 @@ def start_shell(script, cwd, env=None, prefix=()):
 
 def run_shell(script, cwd, env=None, prefix=()):
     result = start_shell(script, cwd, env, prefix).finish()
-    assert (result.status, "Traceback" in result.stderr) == (0, False), result.stdout + result.stderr
+    assert result.status == 0, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stdout + result.stderr
     return result

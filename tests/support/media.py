@@ -9,7 +9,9 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 
-RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
+RED = (255, 0, 0)
+GREEN = (0, 255, 0)
+BLUE = (0, 0, 255)
 
 
 def write_video(
@@ -33,7 +35,8 @@ def write_video(
                 np.ascontiguousarray(pixels), format="rgba" if pixels.shape[2] == 4 else "rgb24"
             )
             if times:
-                frame.pts, frame.time_base = ticks[index], Fraction(1, 3000)
+                frame.pts = ticks[index]
+                frame.time_base = Fraction(1, 3000)
             packets += stream.encode(frame)
         for packet in packets + stream.encode():
             if times:

@@ -10,7 +10,9 @@ from moto.s3.responses import S3Response
 
 from tests.support.strict_s3 import StrictLayer
 
-_lock, _put_object, _run_simple = threading.Lock(), S3Response.put_object, server.run_simple
+_lock = threading.Lock()
+_put_object = S3Response.put_object
+_run_simple = server.run_simple
 
 
 def put_object(response):
@@ -23,5 +25,6 @@ def run_simple(host, port, application, **options):
 
 
 if __name__ == "__main__":
-    S3Response.put_object, server.run_simple = put_object, run_simple
+    S3Response.put_object = put_object
+    server.run_simple = run_simple
     server.main()

@@ -14,7 +14,8 @@ def write_yuv(path, planes, pix_fmt="yuv444p", count=1, **tags):
     """A lossless video of these planes [3, H, W], with the given colour tags."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", rate=16)
-        (stream.height, stream.width), stream.pix_fmt = planes.shape[1:], pix_fmt
+        (stream.height, stream.width) = planes.shape[1:]
+        stream.pix_fmt = pix_fmt
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         for _ in range(count):
@@ -38,7 +39,8 @@ def sliding_bar(count, step=3):
 
 def write_interlaced(path, fields, fps=16, order="tff"):
     """Weave each two pictures into a frame."""
-    woven, later = fields[::2].copy(), slice(int(order == "tff"), None, 2)
+    woven = fields[::2].copy()
+    later = slice(int(order == "tff"), None, 2)
     woven[:, later] = fields[1::2][:, later]
     graph = av.filter.Graph()
     source = graph.add_buffer(width=woven.shape[2], height=woven.shape[1], format="rgb24", time_base=Fraction(1, fps))
@@ -71,7 +73,8 @@ def write_with_aperture(path, frames, margin=16):
     count, height, width, _ = frames.shape
     green = solid(GREEN, count, margin, width)
     data = bytearray(write_video(path, np.concatenate([green, frames, green], axis=1)).read_bytes())
-    box, at = struct.pack(">I4s8I", 40, b"clap", width, 1, height, 1, 0, 1, 0, 1), data.rindex(b"moov")
+    box = struct.pack(">I4s8I", 40, b"clap", width, 1, height, 1, 0, 1, 0, 1)
+    at = data.rindex(b"moov")
     for kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):  # the index comes last in the file
         at = data.index(kind, at)
         struct.pack_into(">I", data, at - 4, (size := struct.unpack_from(">I", data, at - 4)[0]) + len(box))

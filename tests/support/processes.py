@@ -187,7 +187,9 @@ def ray_node(*options, head=None, env=None, warm=False):
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name,
         ExitStack() as stack,
     ):
-        folder, marks, port = Path(name), mark_environment(), free_port()
+        folder = Path(name)
+        marks = mark_environment()
+        port = free_port()
         address = head.address if head else f"127.0.0.1:{port}"
         environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
 

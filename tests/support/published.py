@@ -36,7 +36,8 @@ _TI2V_VAE = {
 
 def write_published(root, layout, dtype=torch.float32):
     """`dtype` is that of the stored transformers. As on the Hub, Wan2.2's text encoder is stored in bfloat16."""
-    is_first, source = layout.startswith("2.1"), reference.I2V if layout in _WITH_CLIP else reference.T2V
+    is_first = layout.startswith("2.1")
+    source = reference.I2V if layout in _WITH_CLIP else reference.T2V
     shutil.copytree(source, root)
     index = {
         "_class_name": "WanImageToVideoPipeline" if layout.endswith(("-i2v", "-flf2v")) else "WanPipeline",
@@ -138,7 +139,8 @@ def _shard(folder, dtype, count=3):
 def _as_umt5_tokenizer(folder):
     """Unlike T5's, its piece 2 is <s> and its unknown piece is 3."""
     pieces = [tuple(each) for each in json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]]
-    special, extra = ["<pad>", "</s>", "<s>", "<unk>"], ["<extra_id_0>", "<extra_id_1>"]
+    special = ["<pad>", "</s>", "<s>", "<unk>"]
+    extra = ["<extra_id_0>", "<extra_id_1>"]
     pieces = [*((name, 0.0) for name in special), *pieces[3:-3], *((name, 0.0) for name in reversed(extra))]
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(Regex(" {2,}"), " ")])

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, BatchFeature, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
 WEIGHTS = Path(__file__).parents[2] / "fastvideo_core/models/tiny/weights"
-T2V, I2V = WEIGHTS / "t2v", WEIGHTS / "i2v"
+T2V = WEIGHTS / "t2v"
+I2V = WEIGHTS / "i2v"
 
 
 def assert_close(actual, expected):

@@ -96,12 +96,16 @@ class StrictLayer:
     """The server's side, as WSGI middleware."""
 
     def __init__(self, application):
-        self._application, self._lock = application, threading.Lock()
-        self._rules, self._refused, self._parts = defaultdict(dict), defaultdict(list), defaultdict(dict)
+        self._application = application
+        self._lock = threading.Lock()
+        self._rules = defaultdict(dict)
+        self._refused = defaultdict(list)
+        self._parts = defaultdict(dict)
         self._requests = defaultdict(list)
 
     def __call__(self, environ, respond):
-        path, method = environ["PATH_INFO"], environ["REQUEST_METHOD"]
+        path = environ["PATH_INFO"]
+        method = environ["REQUEST_METHOD"]
         if path.startswith(_CONTROL):
             bucket = path.removeprefix(_CONTROL)
             self._rules[bucket] |= json.loads(_body(environ))

@@ -16,7 +16,8 @@ def _spare():
 def warm_decoders():
     from fastvideo_core.media.decoder import Decoders
 
-    start, close = Decoders._start, Decoders.close
+    start = Decoders._start
+    close = Decoders.close
 
     def take(self):
         with suppress(IndexError):

@@ -45,9 +45,11 @@ class _Files(BaseHTTPRequestHandler):
         data = path.read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
         if self.server.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
-            start, stop = int(span[1]), min(int(span[2] or len(data)) + 1, len(data))
+            start = int(span[1])
+            stop = min(int(span[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
-            status, data = 206, data[start:stop]
+            status = 206
+            data = data[start:stop]
         else:
             status = 200
         if self.command == "GET":
@@ -68,7 +70,8 @@ class _Hub(_Files):
 
     def refusal(self, path):
         """As the Hub documents it: a gated repository lists its files to anyone, and a private one does not."""
-        rules, kind = self.server.rules, "api" if path.startswith("/api/") else "resolvers"
+        rules = self.server.rules
+        kind = "api" if path.startswith("/api/") else "resolvers"
         if kind in rules.limited:
             lifts = rules.lifts.setdefault(kind, time.monotonic() + rules.limited[kind])
             if (left := lifts - time.monotonic()) > 0:
@@ -128,8 +131,12 @@ def serve(root, *, hub=False, ranges=True, before=lambda request, path: None):
     `served` lists (name, bytes). A hub keeps to `rules`, and lists in `refused` the (path, status) that they cost.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub if hub else _Files)
-    server.root, server.ranges, server.before, server.served = root, ranges, before, []
-    server.rules, server.refused = HubRules(), []
+    server.root = root
+    server.ranges = ranges
+    server.before = before
+    server.served = []
+    server.rules = HubRules()
+    server.refused = []
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.handle_error = lambda *_: None  # clients hang up on purpose
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

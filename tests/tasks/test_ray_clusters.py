@@ -82,7 +82,9 @@ def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive
     with autoscaling_ray(version, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
         steps = ["size()", "size(workers=9, jobs=1)", "size(workers=2)", "size(workers=3)", "demands()"]
         (default, one_job, two, three, demands), _ = drive(head.address, *steps, env=QUICK)
-    assert (default, one_job, two) == ([1, 1], [1, 1], [2, 1])
+    assert default == [1, 1]
+    assert one_job == [1, 1]
+    assert two == [2, 1]
     assert three.startswith("2: 3 workers of 1 GPU each do not fit the cluster's 2 GPUs")
     assert demands == ["REMOVED"]
 

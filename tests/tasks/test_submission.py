@@ -5,7 +5,8 @@ from tasks.executor import submit_in_window
 
 
 def test_no_more_tasks_are_pending_than_the_window():
-    submitted, results = [], {}
+    submitted = []
+    results = {}
     with ThreadPoolExecutor(2) as threads:
 
         def submit(item):

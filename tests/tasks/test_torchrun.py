@@ -16,7 +16,9 @@ def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(tmp_
     build(sidecar_folder(tmp_path / "in", 1), dataset := tmp_path / "data")
     variable, mark = next(iter(mark_environment().items()))
     monkeypatch.setenv(variable, mark)
-    run, output, status = torchrun.Torchrun(), "", None
+    run = torchrun.Torchrun()
+    output = ""
+    status = None
     run.start(settings_for(dataset, tmp_path / "run", max_train_steps=10_000).model_dump_json(), 1)
     try:
         wait_until(lambda: any("LOCAL_RANK" in each.environ() for each in marked(mark)))

@@ -42,7 +42,8 @@ def pretrain(output_dir: Path, *, steps: int = 6000, seed: int = 0) -> None:
     """Write `t2v/` and `i2v/` under OUTPUT_DIR. The VAE and the T2V transformer take STEPS steps, I2V a third."""
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
-    tokenizer, image_encoder = architecture.tokenizer(), architecture.image_encoder().eval()
+    tokenizer = architecture.tokenizer()
+    image_encoder = architecture.image_encoder().eval()
     text_encoder = architecture.text_encoder(len(tokenizer))
     side = architecture.IMAGE_SIZE
     processor = CLIPImageProcessorPil(size={"height": side, "width": side}, do_center_crop=False)
@@ -129,7 +130,9 @@ def _train_vae(rng: np.random.Generator, steps: int) -> Any:
 @torch.no_grad()
 def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -> Corpus:
     """Encode the scenes, and record the latents' mean and deviation in the VAE's config."""
-    latents, conditions, features = [], [], []
+    latents = []
+    conditions = []
+    features = []
     for scene in scenes:
         frames = scene.render(FRAMES)
         pixels = _pixels(frames[None])
@@ -154,9 +157,11 @@ def _flow_loss(transformer: Any, embed: Callable[[list[str]], Tensor], corpus: C
     chosen = torch.randint(len(corpus.captions), (BATCH,))
     length = (1, 3, 3, 5, 6)[int(torch.randint(5, ()))]
     clean = corpus.latents[chosen, :, :length]
-    noise, level = torch.randn_like(clean), torch.rand(BATCH)
+    noise = torch.randn_like(clean)
+    level = torch.rand(BATCH)
     sigma = 3 * level / (1 + 2 * level)
-    inputs, image = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1)), None
+    inputs = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1))
+    image = None
     if transformer.config.image_dim:
         inputs = torch.cat([inputs, corpus.conditions[chosen, :, :length]], dim=1)
         image = corpus.image_features[chosen]

@@ -47,7 +47,8 @@ def test_only_kept_clips_without_a_caption_get_one_from_their_own_frames_and_onc
             assert (
                 min(np.abs(np.stack(each["frames"]) - shot(seed)[4::8].astype(int)).mean() for each in server.asked) < 6
             )
-        assert (curate(raw, out, **options).decoded, len(server.asked)) == (0, 2)
+        assert curate(raw, out, **options).decoded == 0
+        assert len(server.asked) == 2
 
         edit(out, 0, caption="mine")
         edit(out, 2, keep="true")
@@ -74,7 +75,9 @@ def test_a_failing_endpoint_costs_only_its_clips_until_the_next_run(raw, tmp_pat
         assert [row["reason"] for row in rows_of(out)] == ["failed", "", "too_short", ""]
         server.answer = lambda frames: "mended"
         summary = curate(raw, out, captioner=server.url)
-    assert (summary.captioned, summary.edited, [text for text, _ in captions(out)][:2]) == (1, 0, ["mended", "fine"])
+    assert summary.captioned == 1
+    assert summary.edited == 0
+    assert [text for text, _ in captions(out)][:2] == ["mended", "fine"]
     assert curate(raw, out, captioner=server.url).kept == 3  # though it is down now
 
 
@@ -125,7 +128,9 @@ def test_a_clip_that_the_captioner_declines_is_dropped_until_it_answers(tmp_path
     film(tmp_path / "in/a.mp4", shot(1))
     with endpoint(lambda frames: answer) as server:
         summary = curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
-        assert (summary.kept, summary.captioned, summary.reasons) == (0, 0, {"no_caption": 1})
+        assert summary.kept == 0
+        assert summary.captioned == 0
+        assert summary.reasons == {"no_caption": 1}
         server.answer = lambda frames: "A pan."
         assert curate(tmp_path / "in", tmp_path / "out", captioner=server.url).kept == 1
 

@@ -26,7 +26,9 @@ def test_it_has_each_clip_in_motion_and_a_copy_beside_its_original_without_the_v
     edit(out, 0, caption="<b>mine")
     (tmp_path / "in").rename(tmp_path / "gone")
     page = Path(write_report(str(out), ReportSettings()).report).read_text()
-    assert ("&lt;b&gt;mine" in page, "<b>mine" in page, page.count("the better copy")) == (True, False, 1)
+    assert "&lt;b&gt;mine" in page
+    assert "<b>mine" not in page
+    assert page.count("the better copy") == 1
     for preview, frame in zip(previews(page), (shot(1)[0], shot(2)[0], shot(2)[2], shot(2)[0]), strict=True):
         assert preview.n_frames == 6
         assert np.abs(np.asarray(preview.convert("RGB")) - frame.astype(int)).mean() < 12

@@ -15,7 +15,8 @@ def kept(output):
 
 
 def test_reencoded_resized_and_trimmed_copies_give_way_to_the_best(tmp_path):
-    original, folder = shot(1, 64, 128, 192, speed=3), tmp_path / "in"
+    original = shot(1, 64, 128, 192, speed=3)
+    folder = tmp_path / "in"
     film(folder / "the original.mp4", original)
     film(folder / "coarse.mp4", original, options={"crf": "30"})
     film(folder / "half.mp4", np.stack([np.asarray(Image.fromarray(each).resize((96, 64))) for each in original]))
@@ -38,7 +39,8 @@ def test_reencoded_resized_and_trimmed_copies_give_way_to_the_best(tmp_path):
 
 def test_two_takes_before_one_background_both_stay(tmp_path):
     for take in range(3):
-        frames, random = shot(1, 48, speed=0).copy(), np.random.default_rng(take)
+        frames = shot(1, 48, speed=0).copy()
+        random = np.random.default_rng(take)
         for frame, (top, left) in zip(
             frames, 20 + random.integers(-2, 3, (48, 2)).cumsum(axis=0).clip(-15, 20), strict=True
         ):

@@ -46,9 +46,11 @@ def test_edits_outlast_runs_thresholds_and_a_renamed_video_and_reach_the_dataset
         assert cells(out, "caption", "keep", "end", "notes") == expected
     for suffix in ("mp4", "txt"):
         (out.parent / f"in/a.{suffix}").rename(out.parent / f"in/b.{suffix}")
-    assert (again(out).decoded, cells(out, "caption", "keep", "end", "notes")) == (0, expected)
+    assert again(out).decoded == 0
+    assert cells(out, "caption", "keep", "end", "notes") == expected
     summary = build(out / "clips.csv", out.with_name("data"), **SIZE)
-    assert (summary["rows"], summary["unused"]) == (2, {"not_kept": 1})
+    assert summary["rows"] == 2
+    assert summary["unused"] == {"not_kept": 1}
     assert sorted(row["caption"] for row in open_dataset(str(out.with_name("data")))) == ["=mine", "café 猫"]
 
 
@@ -69,7 +71,8 @@ def test_a_spreadsheets_own_way_of_saving_is_no_edit(out, encoding, delimiter):
     save(out, [dict(reversed(row.items())) for row in rows], encoding, delimiter)
     usable = 0 if encoding == "cp1252" else 2  # it leaves question marks in both captions, until the next run
     assert len(screened(out / "clips.csv", out.with_name("data"), **SIZE).screened.samples) == usable
-    assert (again(out).edited, (out / "clips.csv").read_bytes()) == (1, before)
+    assert again(out).edited == 1
+    assert (out / "clips.csv").read_bytes() == before
 
 
 def test_a_table_that_was_open_during_a_run_brings_only_its_edits(out):
@@ -78,7 +81,8 @@ def test_a_table_that_was_open_during_a_run_brings_only_its_edits(out):
     again(out, min_seconds=0)
     opened[0]["caption"] = "mine"
     save(out, opened)
-    assert (again(out, min_seconds=0).edited, cells(out, "keep")) == (1, [("true",)] * 4)
+    assert again(out, min_seconds=0).edited == 1
+    assert cells(out, "keep") == [("true",)] * 4
 
 
 def test_a_deleted_row_stays_out_a_copied_one_is_a_clip_and_an_edit_can_be_taken_back(out):
@@ -99,7 +103,8 @@ def test_a_table_without_our_last_columns_still_has_its_edits(out):
     save(out, [*rows, {"file_name": "Total", "start": "4.5", "end": "8"}])
     again(out)
     assert cells(out, "edited")[:3] == [("",), ("caption",), ("",)]
-    assert (ranges_of(out)[:3], cells(out, "reason")[3]) == ([(0, 24), (24, 48), (48, 58)], ("not_in_input",))
+    assert ranges_of(out)[:3] == [(0, 24), (24, 48), (48, 58)]
+    assert cells(out, "reason")[3] == ("not_in_input",)
 
 
 def test_the_kept_seconds_need_no_scores_and_a_blank_end_adds_none(out):
@@ -145,7 +150,8 @@ def test_an_edited_table_is_kept_and_a_lost_record_costs_no_edit(out):
     edit(out, 0, caption="mine")
     saved = (out / "clips.csv").read_bytes()
     (out / "_fvflow/curation.json").write_text("{")
-    assert (again(out).decoded, cells(out, "caption")[0]) == (0, ("mine",))
+    assert again(out).decoded == 0
+    assert cells(out, "caption")[0] == ("mine",)
     assert [path.read_bytes() for path in (out / "_fvflow/edited").iterdir()] == [saved]
     (out / "_fvflow/curation.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(RequestError, match="Upgrade"):

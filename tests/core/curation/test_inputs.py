@@ -92,7 +92,8 @@ def test_a_new_video_or_a_damaged_annotation_costs_only_itself(raw, tmp_path):
     assert curate(raw, out).decoded == 1
     table = (out / "clips.csv").read_bytes()
     scan.write_bytes(scan.read_bytes()[:200] + b"rust" + scan.read_bytes()[204:])
-    assert (curate(raw, out).decoded, (out / "clips.csv").read_bytes()) == (1, table)
+    assert curate(raw, out).decoded == 1
+    assert (out / "clips.csv").read_bytes() == table
 
 
 def test_a_damaged_video_ends_in_a_verdict_and_keeps_the_shots_before_the_damage(raw, tmp_path):
@@ -104,7 +105,8 @@ def test_a_damaged_video_ends_in_a_verdict_and_keeps_the_shots_before_the_damage
     curate(raw, out := tmp_path / "out")
     found = [(Path(row["file_name"]).stem, row["reason"]) for row in rows_of(out)]
     assert found[:5] == [("black", "blank"), ("a", ""), ("a", ""), ("empty", "empty"), ("rusty", "")]
-    assert (found[-1], curate(raw, out).decoded) == (("rusty", "corrupt"), 0)
+    assert found[-1] == ("rusty", "corrupt")
+    assert curate(raw, out).decoded == 0
 
 
 def test_a_run_that_is_stopped_keeps_what_it_has_scanned(raw, tmp_path):
@@ -118,24 +120,29 @@ def test_a_run_that_is_stopped_keeps_what_it_has_scanned(raw, tmp_path):
     with mock.patch.object(Annotator, "_scan", scan), pytest.raises(KeyboardInterrupt):
         curate(raw, out)
     assert folder_status(str(out)).state == "incomplete"
-    assert (curate(raw, out).decoded, folder_status(str(out)).state) == (1, "complete")
+    assert curate(raw, out).decoded == 1
+    assert folder_status(str(out)).state == "complete"
 
 
 def test_the_manuals_scorer_is_a_column_with_a_threshold(raw, tmp_path):
     film(raw / "grey.mp4", shot(3).mean(axis=-1, keepdims=True).repeat(3, -1).astype(np.uint8))
-    (code, points), out = example("A scorer"), tmp_path / "out"
+    (code, points) = example("A scorer")
+    out = tmp_path / "out"
     with installed(tmp_path / "site", code, points):
         assert curate(raw, out, scorers="colour:10").reasons == {"low_colour": 1}
         assert float(rows_of(out)[0]["colour"]) == pytest.approx(np.ptp(shot(1), axis=-1).mean(), rel=0.15)
         summary = curate(raw, out, scorers="colour::10")
-        assert (summary.reasons, summary.decoded) == ({"high_colour": 2}, 0)
+        assert summary.reasons == {"high_colour": 2}
+        assert summary.decoded == 0
     broken = code.replace("version = 1", "version = 2").replace("return ", "return 1 / 0 or ")
     with (
         installed(tmp_path / "site 2", broken, points),
         pytest.raises(WorkError, match=r"'colour' failed \(ZeroDivision"),
     ):
         curate(raw, out, scorers="colour")
-    assert (curate(raw, out).decoded, "colour" in rows_of(out)[0], len(ranges_of(out))) == (0, False, 3)
+    assert curate(raw, out).decoded == 0
+    assert "colour" not in rows_of(out)[0]
+    assert len(ranges_of(out)) == 3
 
 
 def test_prompts_and_a_folder_of_other_things_are_refused(raw, tmp_path):

@@ -44,7 +44,8 @@ def test_its_captions_follow_the_frames_and_are_kept_when_it_is_moved(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1), shot(2))
     curate(tmp_path / "in", out := tmp_path / "out", captioner=write_qwen(tmp_path / "qwen"), caption_tokens=8)
     first, second = rows_of(out)
-    assert (first["caption"] != second["caption"], first["caption_by"]) == (True, "model:qwen")
+    assert first["caption"] != second["caption"]
+    assert first["caption_by"] == "model:qwen"
     moved = (tmp_path / "qwen").rename(tmp_path / "moved")
     assert curate(tmp_path / "in", out, captioner=moved, caption_tokens=8).decoded == 0
 

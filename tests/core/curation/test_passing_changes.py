@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.footage import FPS, curate, film, rows_of, shot
 
-HEIGHT, WIDTH = 108, 192
+HEIGHT = 108
+WIDTH = 192
 TWO_SHOTS = [(0, 32), (32, 48)]
 WHITE = (255, 255, 255)
 

@@ -18,12 +18,17 @@ def test_every_shot_gets_a_row_and_only_one_under_a_second_is_too_short(tmp_path
     summary = curate(tmp_path / "in", tmp_path / "out")
     assert ranges_of(tmp_path / "out") == [(0, 16), (16, 31), (31, 34), (42, 72)]
     assert [row["reason"] for row in rows_of(tmp_path / "out")] == ["", "too_short", "too_short", ""]
-    assert (summary.videos, summary.clips, summary.kept, summary.dropped, summary.decoded) == (1, 4, 2, 2, 1)
+    assert summary.videos == 1
+    assert summary.clips == 4
+    assert summary.kept == 2
+    assert summary.dropped == 2
+    assert summary.decoded == 1
 
 
 @pytest.mark.parametrize("between", ["black", "white", "nothing"])
 def test_fades_and_dissolves_are_trimmed_off(tmp_path, between):
-    first, second = shot(1, 48, 128, 192), shot(2, 48, 128, 192)
+    first = shot(1, 48, 128, 192)
+    second = shot(2, 48, 128, 192)
     flat = np.full_like(first[:8], 255 * (between == "white"))
     middle = [blend(first[40:], second[:8])]
     if between != "nothing":
@@ -32,8 +37,10 @@ def test_fades_and_dissolves_are_trimmed_off(tmp_path, between):
     curate(tmp_path / "in", tmp_path / "out")
     (start, before), (after, end) = ranges_of(tmp_path / "out")
     clean = 40 + sum(map(len, middle))
-    assert (start, end) == (0, clean + 40)
-    assert (34 <= before <= 41, clean - 1 <= after <= clean + 6) == (True, True), (before, after)
+    assert start == 0
+    assert end == clean + 40
+    assert 34 <= before <= 41, (before, after)
+    assert clean - 1 <= after <= clean + 6, (before, after)
 
 
 def test_a_flash_a_fast_pan_and_repeated_frames_are_no_cuts(tmp_path):
@@ -89,13 +96,16 @@ def test_dark_static_and_blurry_clips_are_dropped_and_a_threshold_decodes_nothin
     assert float(rows_of(out)[2]["motion"]) == pytest.approx(4 * 256 / 64, rel=0.2)
     lenient = {"min_motion": 0, "min_sharpness": 0, "min_brightness": 0, "cut_threshold": 4, "max_seconds": 1}
     summary = curate(tmp_path / "in", out, **lenient, min_seconds=0.5, cache_dir=tmp_path / "another machine")
-    assert (summary.kept, summary.decoded, ranges_of(out)[:2]) == (8, 0, [(0, 12), (12, 24)])
+    assert summary.kept == 8
+    assert summary.decoded == 0
+    assert ranges_of(out)[:2] == [(0, 12), (12, 24)]
 
 
 def test_cuts_alone_leave_bars_and_scores_out(tmp_path):
     film(tmp_path / "in/a.mp4", np.pad(np.concatenate([shot(1, speed=0), shot(2)]), ((0, 0), (8, 8), (0, 0), (0, 0))))
     assert curate(tmp_path / "in", out := tmp_path / "out", stages="cuts").kept == 2
-    assert ("motion" in rows_of(out)[0], rows_of(out)[0]["crop"]) == (False, "")
+    assert "motion" not in rows_of(out)[0]
+    assert rows_of(out)[0]["crop"] == ""
     assert [curate(tmp_path / "in", out, **each).decoded for each in ({}, {"stages": "cuts"})] == [1, 0]
 
 
@@ -104,7 +114,8 @@ def test_real_footage_has_its_listed_cuts_and_bars(tmp_path, real_footage):
     (tmp_path / "in").mkdir()
     shutil.copy(real_footage / "sintel-30s.mp4", tmp_path / "in")
     curate(tmp_path / "in", tmp_path / "out")
-    ranges, cuts = ranges_of(tmp_path / "out", 24), {176, 286, 348, 356, 372, 523, 573, 610, 624}
+    ranges = ranges_of(tmp_path / "out", 24)
+    cuts = {176, 286, 348, 356, 372, 523, 573, 610, 624}
     assert cuts <= {end for each in ranges for end in each}
     transitions = cuts | {73, 232, 340, 380, 473, 627}
     assert [each for each in ranges if any(each[0] < frame < each[1] for frame in transitions)] == []

@@ -43,7 +43,8 @@ def test_a_row_of_any_schema_comes_back_as_it_was_written(output, schema):
     row = example(schema)
     write_rows(f"{output}/a.parquet", schema, [row, row | {"id": "b"}])
     dataset = open_dataset(output)
-    assert (dataset.schema.name, dataset.column("id")) == (schema, [row["id"], "b"])
+    assert dataset.schema.name == schema
+    assert dataset.column("id") == [row["id"], "b"]
     read = dataset[0]
     for name, value in row.items():
         assert torch.equal(read[name], value) if isinstance(value, torch.Tensor) else read[name] == value

@@ -75,13 +75,15 @@ def test_rollouts_are_durable_one_by_one(tmp_path):
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
 
 
-SLOTS, VERSIONS = st.integers(0, 4), st.integers(0, 3)
+SLOTS = st.integers(0, 4)
+VERSIONS = st.integers(0, 3)
 EDITS = st.lists(st.tuples(st.sampled_from(["video", "caption", "delete"]), SLOTS, VERSIONS), max_size=3)
 ENDINGS = st.one_of(st.integers(1, 16), st.sampled_from(["finish", "fail a shard", "gc"]))
 
 
 def check_history(root, history):
-    clips, options = sidecar_folder(root / "in", 3), {"samples_per_file": 2, "force": True}
+    clips = sidecar_folder(root / "in", 3)
+    options = {"samples_per_file": 2, "force": True}
     write_sample(clips, "always.mp4", "always there")
     for edits, ending in history:
         for action, slot, version in edits:

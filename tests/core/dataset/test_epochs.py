@@ -29,7 +29,9 @@ def test_batches_are_full_and_every_epoch_has_every_sample_once(buckets, size):
 
 @given(buckets=BUCKETS, before=st.integers(1, 6), after=st.integers(1, 6), steps=st.integers(0, 9))
 def test_a_restored_stream_goes_on_without_loss_also_in_batches_of_another_size(buckets, before, after, steps):
-    first, same, other = batches(buckets, before), batches(buckets, before), batches(buckets, after)
+    first = batches(buckets, before)
+    same = batches(buckets, before)
+    other = batches(buckets, after)
     taken = list(islice(first, steps))
     for restored in (same, other):
         restored.restore(json.loads(json.dumps(first.state)))

@@ -82,7 +82,9 @@ def normal(*shape):
 
 @pytest.mark.parametrize("masked", [True, False])
 def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
-    text, latent, condition = normal(5, 8), normal(16, 3, 4, 6), normal(20, 3, 4, 6)
+    text = normal(5, 8)
+    latent = normal(16, 3, 4, 6)
+    condition = normal(20, 3, 4, 6)
     image = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
     old = {
         "id": "clip",
@@ -105,7 +107,10 @@ def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
     rows = open_dataset(tmp_path, "i2v")[:]
     assert [(row["id"], row["caption"]) for row in rows] == [("clip", "a"), ("clip#2", "b"), ("clip#3", "c")]
     row = rows[1]
-    assert (row["width"], row["height"], row["fps"], row["latents_normalized"]) == (48, 32, 16, False)
+    assert row["width"] == 48
+    assert row["height"] == 32
+    assert row["fps"] == 16
+    assert row["latents_normalized"] is False
     expected = {"vae_latent": latent, "text_embedding": text, "first_frame_latent": condition[4:]}
     for name, array in (expected | {"pil_image": image.transpose(2, 0, 1)[None] / 127.5 - 1}).items():
         torch.testing.assert_close(row[name], torch.from_numpy(array).float())
@@ -116,7 +121,8 @@ def test_text_without_captions_and_with_a_wrong_dtype_label_is_read(tmp_path):
         tmp_path / "a.parquet", [{"id": "a", "text_embedding": normal(5, 8), "text_embedding_dtype": "torch.bfloat16"}]
     )
     (row,) = dataset = open_dataset(tmp_path)
-    assert (dataset.schema.name, row["caption"]) == ("text_only", "")
+    assert dataset.schema.name == "text_only"
+    assert row["caption"] == ""
     assert np.array_equal(row["text_embedding"], normal(5, 8))
 
 

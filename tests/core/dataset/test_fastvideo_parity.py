@@ -90,7 +90,8 @@ def test_from_the_same_noise_fastvideos_state_i_is_our_next_one(tmp_path, monkey
     # It rolls out 81 frames whatever --num_frames says.
     flags = {"flow_shift": 5, "num_frames": 81, "max_width": 32, "only_ours": {"keep_states": "all"}}
     ((ours, theirs),) = paired_rows(tmp_path, "ode_trajectory", prompts(tmp_path, 1), **flags)
-    our_states, their_states = ours["trajectory_latents"][0], theirs["trajectory_latents"][0]
+    our_states = ours["trajectory_latents"][0]
+    their_states = theirs["trajectory_latents"][0]
     error = (our_states[1:] - their_states).flatten(1).norm(dim=1) / their_states.flatten(1).norm(dim=1)
     unshifted = (our_states[:-1] - their_states).flatten(1).norm(dim=1) / their_states.flatten(1).norm(dim=1)
     assert error.max() < 0.02  # measured: 0.007, as its transformer runs in bfloat16

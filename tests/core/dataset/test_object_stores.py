@@ -28,7 +28,8 @@ def test_a_datasets_whole_life_needs_nothing_outside_its_prefix(tmp_path, strict
     pin(output, build_prompts(tmp_path, output, "old", 1)["version"], "/runs/a")
     build_prompts(tmp_path, output, "new", 1)
     collect_garbage(output)
-    assert (verify_dataset(output).passed, dataset_status(output).state) == (True, "complete")
+    assert verify_dataset(output).passed is True
+    assert dataset_status(output).state == "complete"
     assert words_in(open_dataset(output)) == ["new"]
 
 
@@ -39,7 +40,8 @@ def test_a_file_of_several_parts_is_uploaded_and_moved_on_r2(tmp_path, strict):
     storage = Storage(strict.url)
     storage.upload(tmp_path / "file", "a")
     storage.move("a", "b")
-    assert (storage.read("b") == data, storage.children()) == (True, ["b"])
+    assert storage.read("b") == data
+    assert storage.children() == ["b"]
 
 
 @pytest.mark.parametrize(("behaviour", "flaw"), [("ignored", "ignores"), ("unimplemented", "does not implement")])
@@ -51,7 +53,8 @@ def test_a_store_without_conditional_writes_is_refused_and_takes_a_copy(tmp_path
     build_prompts(tmp_path, tmp_path / "out", "a", 1)
     fs, path = filesystem(strict.url)
     fs.put(f"{tmp_path}/out/", path, recursive=True)
-    assert (words_in(open_dataset(strict.url)), verify_dataset(strict.url).passed) == (["a"], True)
+    assert words_in(open_dataset(strict.url)) == ["a"]
+    assert verify_dataset(strict.url).passed is True
 
 
 def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog, monkeypatch):
@@ -74,14 +77,16 @@ def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog
     ids=["stored rows", "clip", "upload"],
 )
 def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, method, pattern, status):
-    clips, output = sidecar_folder(tmp_path / "in", 1), f"{strict.url}/out"
+    clips = sidecar_folder(tmp_path / "in", 1)
+    output = f"{strict.url}/out"
     build(clips, output)
     (clips / "0.txt").write_text("another caption")
     fs, path = filesystem(f"{strict.url}/in")
     fs.put(f"{clips}/", path, recursive=True)
     strict.break_transfers(method, pattern, times=2, status=status)
     summary = build(f"{strict.url}/in", output, cache_dir=tmp_path / "empty")
-    assert (summary["encoded"], len(strict.refused("broken"))) == (NOTHING | {"text": 1}, 2)
+    assert summary["encoded"] == NOTHING | {"text": 1}
+    assert len(strict.refused("broken")) == 2
     build(clips, tmp_path / "fresh")
     assert_same_rows(output, tmp_path / "fresh")
 
@@ -102,7 +107,8 @@ def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, str
 
 
 def test_a_transfer_that_breaks_after_ten_minutes_gets_another_attempt(monkeypatch):
-    attempts, clock = itertools.count(1), [time.monotonic()]
+    attempts = itertools.count(1)
+    clock = [time.monotonic()]
 
     def transfer():
         clock[0] += 600

@@ -85,4 +85,5 @@ def test_a_running_update_blocks_neither_opening_nor_pinning_the_last_whole_vers
         writer.commit(writer.manifest.model_copy(update={"unfinished": writer.manifest.request}))
         dataset = open_dataset(output)
         pin(output, dataset.manifest.version, "/runs/b")
-        assert (words_in(dataset), dataset.manifest.is_whole) == (["new"] * 2, True)
+        assert words_in(dataset) == ["new"] * 2
+        assert dataset.manifest.is_whole is True

@@ -106,10 +106,12 @@ def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(o
 
 def test_a_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output):
     build_prompts(tmp_path, output, "old")
-    opened, unread = open_dataset(output), open_dataset(output)
+    opened = open_dataset(output)
+    unread = open_dataset(output)
     assert words_in(opened) == ["old"] * 4
     build_prompts(tmp_path, output, "new")
-    assert (words_in(opened), words_in(open_dataset(output))) == (["old"] * 4, ["new"] * 4)
+    assert words_in(opened) == ["old"] * 4
+    assert words_in(open_dataset(output)) == ["new"] * 4
     assert collect_garbage(output).removed_bytes > 0
     with pytest.raises(FileNotFoundError, match="fvflow gc"):
         unread[3]

@@ -91,20 +91,24 @@ def assert_mended(dataset, original):
     collect_garbage(str(dataset))
     assert verify_dataset(str(dataset)).problems == []
     status = dataset_status(str(dataset))
-    assert (status.state, status.rejections) == ("complete", {"empty": 1})
+    assert status.state == "complete"
+    assert status.rejections == {"empty": 1}
     assert len(open_dataset(dataset / "validation_parquet_dataset")) == 2
     assert_same_rows(dataset, original, tolerance=0)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_lost_records_survive_gc_and_rerun_rebuilds_them_without_a_model(sound, dataset, tmp_path, loss):
-    files, key = data_of(dataset), open_dataset(dataset).content_key()
+    files = data_of(dataset)
+    key = open_dataset(dataset).content_key()
     LOSSES[loss](dataset)
     assert_gc_takes_nothing(dataset)
     summary = rerun(dataset, cache_dir=tmp_path / "empty")
-    assert (summary["encoded"], summary["reused"]) == (NOTHING, 3)
+    assert summary["encoded"] == NOTHING
+    assert summary["reused"] == 3
     assert_mended(dataset, sound / "out")
-    assert (data_of(dataset), open_dataset(dataset).content_key()) == (files, key)
+    assert data_of(dataset) == files
+    assert open_dataset(dataset).content_key() == key
 
 
 @pytest.mark.slow
@@ -131,7 +135,8 @@ def test_the_command_in_the_message_about_a_manifest_mends_it(sound, dataset, lo
 def test_status_and_verify_notice_a_silent_loss_and_advise_rerun(dataset, loss):
     LOSSES[loss](dataset)
     status = dataset_status(str(dataset))
-    assert (status.state, "Run `fvflow rerun`" in status.warnings[0]) == ("incomplete", True)
+    assert status.state == "incomplete"
+    assert "Run `fvflow rerun`" in status.warnings[0]
     assert not verify_dataset(str(dataset)).passed
     assert rerun(dataset)["encoded"] == NOTHING
     assert verify_dataset(str(dataset)).passed
@@ -209,10 +214,12 @@ def test_the_lost_manifest_of_an_update_does_not_bring_back_the_old_rows(tmp_pat
         collect_garbage(output)
     Storage(output).delete(f"_fvflow/manifests/{version:08d}.json")
     summary = collect_garbage(output, force=True)
-    assert (summary.removed_files, "Run `fvflow rerun`" in summary.warnings[0]) == (0, True)
+    assert summary.removed_files == 0
+    assert "Run `fvflow rerun`" in summary.warnings[0]
     assert rerun(output)["encoded"] == NOTHING
     collect_garbage(output)
-    assert (words_in(open_dataset(output)), Storage(output).children("_fvflow/retired")) == (["new"] * 4, [])
+    assert words_in(open_dataset(output)) == ["new"] * 4
+    assert Storage(output).children("_fvflow/retired") == []
 
 
 def test_gc_keeps_retired_files_that_no_manifest_accounts_for(tmp_path):
@@ -224,7 +231,8 @@ def test_gc_keeps_retired_files_that_no_manifest_accounts_for(tmp_path):
     (warning,) = collect_garbage(str(output), force=True).warnings
     assert "what replaced 4 retired files" in warning
     shutil.rmtree(output / "_fvflow/retired")
-    assert (verify_dataset(str(output)).passed, collect_garbage(str(output)).warnings) == (True, [])
+    assert verify_dataset(str(output)).passed is True
+    assert collect_garbage(str(output)).warnings == []
 
 
 def test_gc_keeps_the_older_file_of_a_shard_that_is_lost_and_rerun_takes_from_it(sound, dataset, tmp_path):
@@ -233,7 +241,8 @@ def test_gc_keeps_the_older_file_of_a_shard_that_is_lost_and_rerun_takes_from_it
     build(clips, dataset)
     Path(live_files(dataset)[0]).unlink()
     summary = collect_garbage(str(dataset), force=True)
-    assert (summary.removed_files, "Run `fvflow rerun` first" in summary.warnings[0]) == (0, True)
+    assert summary.removed_files == 0
+    assert "Run `fvflow rerun` first" in summary.warnings[0]
     assert rerun(dataset)["encoded"] == NOTHING | {"text": 1}
     assert collect_garbage(str(dataset)).removed_files > 0
 

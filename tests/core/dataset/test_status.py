@@ -34,7 +34,10 @@ def dataset(dataset):
 def test_the_status_and_the_report_notice_a_missing_or_resized_file(dataset, damage, cause, capsys):
     damage(Path(live_files(dataset)[1]))
     status = dataset_status(dataset)
-    assert (status.state, status.rows, status.damaged_rows, status.fastvideo_ready) == ("incomplete", 2, 2, False)
+    assert status.state == "incomplete"
+    assert status.rows == 2
+    assert status.damaged_rows == 2
+    assert status.fastvideo_ready is False
     assert main(["status", dataset]) == 0
     for text in (capsys.readouterr().out, Path(write_report(dataset, ModelFreeReportSettings()).report).read_text()):
         assert [each for each in ("incomplete", "shard-00001", cause, "never been verified") if each not in text] == []
@@ -44,7 +47,8 @@ def test_they_say_when_the_bytes_were_last_verified_and_what_is_newer(sound, dat
     before = datetime.now(UTC).replace(microsecond=0)
     verify_dataset(dataset)
     status = dataset_status(dataset)
-    assert (datetime.fromisoformat(status.verified_at) >= before, status.unverified_shards) == (True, 0)
+    assert datetime.fromisoformat(status.verified_at) >= before
+    assert status.unverified_shards == 0
     write_sample(clips := shutil.copytree(sound / "in", tmp_path / "in"), "new.mp4", "new")
     build(clips, dataset)
     page = Path(write_report(dataset, ModelFreeReportSettings()).report).read_text()
@@ -56,19 +60,25 @@ def test_a_named_shard_is_checked_and_rebuilt_without_a_verify(sound, dataset):
     first.write_bytes(first.read_bytes()[:1000] + b"\xff" * 4 + first.read_bytes()[1004:])
     summary = build(sound / "in", dataset, only=["shard-00000", "shard-00001"])
     assert summary["checked_shards"] == {"shard-00000": "its file does not match its checksum", "shard-00001": "sound"}
-    assert (summary["written"], summary["encoded"], second.exists()) == (2, NOTHING | {"vae": 1}, True)
+    assert summary["written"] == 2
+    assert summary["encoded"] == NOTHING | {"vae": 1}
+    assert second.exists()
     assert_same_rows(dataset, sound / "out")
 
 
 def test_a_build_under_way_shows_its_progress_and_can_be_trained_on(sound, tmp_path):
-    output, meter = str(tmp_path / "dataset"), Meter("encode", 4)
+    output = str(tmp_path / "dataset")
+    meter = Meter("encode", 4)
     with begun(sound / "in", output, samples_per_file=1, commit_seconds=0) as (version, builder):
         with version.usage.stage(meter, 2, 0.5):
             version.record(builder.build(version.plan.jobs[0]))
             meter.advance(1)
             wait_until(lambda: (now := dataset_status(output)).rows and now.activity and now.activity.done, 60)
             status = folder_status(str(tmp_path))
-        assert (status.state, status.rows, status.activity.step, status.activity.total) == ("running", 1, "encode", 4)
+        assert status.state == "running"
+        assert status.rows == 1
+        assert status.activity.step == "encode"
+        assert status.activity.total == 4
         assert status.spent.gpu_hours == status.spent.worker_hours / 2 > 0
         assert open_dataset(output).column("file_name") == ["0.mp4"]
         with pytest.raises(ValueError, match="--allow-failed-shards"):
@@ -88,7 +98,8 @@ def test_reuse_is_priced_at_what_the_samples_cost_before(sound, dataset, tmp_pat
     status = dataset_status(dataset)
     assert status.saved.worker_hours == pytest.approx(sum(first.timing.models.values()) / 3600)
     assert status.spent_in_all.worker_hours == pytest.approx(first.usage.spent.worker_hours + status.spent.worker_hours)
-    assert (first.usage.saved.worker_hours, status.spent.gpu_hours) == (0, 0)
+    assert first.usage.saved.worker_hours == 0
+    assert status.spent.gpu_hours == 0
 
 
 def test_a_training_runs_status_has_its_step_and_what_resuming_saved(dataset, tmp_path, capsys):
@@ -97,7 +108,10 @@ def test_a_training_runs_status_has_its_step_and_what_resuming_saved(dataset, tm
     first = folder_status(run)
     seconds = [line["step_time"] for line in trained(dataset, run, max_train_steps=3)]
     status = folder_status(run)
-    assert (status.state, status.step, status.checkpoint_step, status.export) == ("complete", 3, 3, f"{run}/export")
+    assert status.state == "complete"
+    assert status.step == 3
+    assert status.checkpoint_step == 3
+    assert status.export == f"{run}/export"
     assert status.saved.worker_hours == pytest.approx(sum(seconds[:2]) / 3600)
     assert status.spent.worker_hours > seconds[2] / 3600
     assert status.spent_in_all.worker_hours == pytest.approx(first.spent.worker_hours + status.spent.worker_hours)
@@ -110,7 +124,8 @@ def test_a_meters_rate_counts_from_its_first_item_and_sees_into_work_under_way()
         meter = Meter("encode", 100, within := mock.Mock(return_value=0))
         clock.return_value = 600
         meter.advance(10)
-        clock.return_value, within.return_value = 660, 30
+        clock.return_value = 660
+        within.return_value = 30
         assert str(meter.reading()) == "40/100 in 0:11:00, 30/min, ETA 0:02:00"
         within.return_value = 0
         assert meter.reading().done == 40

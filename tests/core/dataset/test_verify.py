@@ -112,4 +112,5 @@ def test_a_stray_file_is_reported_and_never_touched(sound, dataset):
     build(sound / "in", dataset)
     collect_garbage(str(dataset))
     assert "mine.parquet is not part of the dataset" in verify_dataset(str(dataset)).problems[0]
-    assert (dataset_status(str(dataset)).fastvideo_ready, stray.read_text()) == (False, "mine")
+    assert dataset_status(str(dataset)).fastvideo_ready is False
+    assert stray.read_text() == "mine"

@@ -49,7 +49,8 @@ def losses_by_diffusers(run, steps, sigmas):
     mean, std = (torch.tensor(pipeline.vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
     clean = torch.stack([(row["vae_latent"] - mean) / std for row in rows])
     text = torch.stack([F.pad(row["text_embedding"], (0, 0, 0, 512 - len(row["text_embedding"]))) for row in rows])
-    noise, losses = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)), {}
+    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+    losses = {}
     for step in steps:
         pipeline.unload_lora_weights()
         if step:
@@ -104,11 +105,15 @@ def test_only_new_cells_are_generated(tmp_path, clips, output):
         "prompt": "<b>a",
     } | QUICK
     first = compare_snapshots(given)
-    assert ([cell.step for cell in first.cells], first.generated, first.best_step) == ([0, 1, 2], 3, 2)
+    assert [cell.step for cell in first.cells] == [0, 1, 2]
+    assert first.generated == 3
+    assert first.best_step == 2
     assert "--held-out-samples" in first.basis
     short_run(tmp_path, clips, lora_rank=2, snapshot_steps=1, max_train_steps=3)
     second = compare_snapshots(given | {"strengths": "0.5,1"})
-    assert (len(second.cells), second.generated, second.reused) == (8, 4, 3)
+    assert len(second.cells) == 8
+    assert second.generated == 4
+    assert second.reused == 3
     assert compare_snapshots(given | {"strengths": "0.5,1", "steps": 3}).generated == 0
 
 

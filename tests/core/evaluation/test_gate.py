@@ -34,7 +34,10 @@ def test_the_energy_distance_of_two_gaussians_is_the_analytic_one_even_from_the_
 def test_detail_and_motion_of_a_chequerboard_that_blinks():
     time, row, column = np.mgrid[:3, :8, :8]
     frames = np.repeat(((time + row + column) % 2 * 10).astype(np.uint8)[..., None], 3, axis=3)
-    assert (detail(frames), motion(frames), motion(frames[:1]), detail(frames * 0 + 200)) == (40**2, 10, 0, 0)
+    assert detail(frames) == 40**2
+    assert motion(frames) == 10
+    assert motion(frames[:1]) == 0
+    assert detail(frames * 0 + 200) == 0
 
 
 @pytest.fixture(scope="module")
@@ -62,11 +65,13 @@ def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teache
         "unguided": 2,
         "student": 2,
     }
-    assert (len(first["prompts"]), first["generated"]) == (1, 8)  # the one that was held out
+    assert len(first["prompts"]) == 1
+    assert first["generated"] == 8  # the one that was held out
     assert first == json.loads((tmp_path / "judgement.json").read_text())
     assert (tmp_path / "report.html").read_text().count("<video") == 8
     second = failed({"model_path": run / "export-1", "output_dir": tmp_path})
-    assert (second["generated"], second["reused"]) == (2, 6)
+    assert second["generated"] == 2
+    assert second["reused"] == 6
     assert second["scores"]["student"]["energy_distance"] == pytest.approx(
         first["scores"]["student"]["energy_distance"], rel=0.01
     )
@@ -75,7 +80,8 @@ def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teache
 def test_a_prompt_stays_text_on_the_page(run, tmp_path):
     failed({"model_path": run, "output_dir": tmp_path, "prompt": HOSTILE})
     page = (tmp_path / "report.html").read_text()
-    assert ("&lt;script&gt;window.hacked" in page, "<script>window.hacked" in page) == (True, False)
+    assert "&lt;script&gt;window.hacked" in page
+    assert "<script>window.hacked" not in page
 
 
 def test_what_cannot_be_judged_is_refused(run, tmp_path):

@@ -27,7 +27,8 @@ def generate(tmp_path, rows=None, on_progress=None, **options):
 
 def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has_no_scores_in_it(tmp_path):
     write_sample(tmp_path, "a.mp4", "a")
-    rows, told = [{"caption": "a", "video_path": "a.mp4"}, {"caption": "b"}], []
+    rows = [{"caption": "a", "video_path": "a.mp4"}, {"caption": "b"}]
+    told = []
     summary = generate(tmp_path, rows, lambda *now: told.append(now), height=32, width=32, num_frames=1)
     stored = json.loads((tmp_path / "videos/ssim.json").read_text())
     assert told == [("validate", done, 2) for done in range(3)]
@@ -97,7 +98,9 @@ def test_a_clip_that_decoding_rejected_is_no_reference_on_a_machine_that_never_s
 def test_a_decode_that_runs_out_of_memory_frees_the_transformer_then_tiles_and_never_samples_again(
     tmp_path, monkeypatch, fits_from, tiled
 ):
-    decode, attempts, transformers = AutoencoderKLWan.decode, [], []
+    decode = AutoencoderKLWan.decode
+    attempts = []
+    transformers = []
 
     def short_of_memory(vae, latents):
         attempts.append((vae.use_tiling, any(each() is not None for each in transformers)))

@@ -49,7 +49,8 @@ def base_and_merged(pairs, tmp_path_factory):
     merged = changed_model(
         root / "model", {f"{name}.weight": ALPHA / 4 * up @ down for name, (down, up) in pairs.items()}
     )
-    base, adapted = generated_frames(root)[0], generated_frames(root, model_path=merged)[0]
+    base = generated_frames(root)[0]
+    adapted = generated_frames(root, model_path=merged)[0]
     assert differ(base, adapted)
     return base, adapted
 
@@ -157,10 +158,8 @@ def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):
     model = write_published(tmp_path / "model", "2.2-t2v")
     high = write_lora(tmp_path / "a", pairs, ALPHA, "comfyui")
     low = write_lora(tmp_path / "b", random_lora(seed=1), ALPHA, "comfyui")
-    pipeline, options = (
-        WanPipeline.from_pretrained(model, dtype=torch.float32),
-        {"guidance_scale": 4, "guidance_scale_2": 3},
-    )
+    pipeline = WanPipeline.from_pretrained(model, dtype=torch.float32)
+    options = {"guidance_scale": 4, "guidance_scale_2": 3}
     pipeline.load_lora_weights(high, adapter_name="high")
     pipeline.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
     loras = [f"{high}:high", f"{low}:1:low"]

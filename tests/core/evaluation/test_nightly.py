@@ -79,16 +79,17 @@ def test_a_distance_is_relative_and_what_cannot_be_compared_is_infinitely_far():
 
 def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
     first = night()
-    assert (first.status, "--accept" in failure_message(first, "d")) == ("no_baseline", True)
+    assert first.status == "no_baseline"
+    assert "--accept" in failure_message(first, "d")
     accepted = night(accept=True)
-    assert (accepted.status, accepted.accepted, failure_message(accepted, "d")) == ("no_baseline", True, None)
+    assert accepted.status == "no_baseline"
+    assert accepted.accepted is True
+    assert failure_message(accepted, "d") is None
     third = night()
-    assert (third.status, third.baseline, third.differences, failure_message(third, "d")) == (
-        "passed",
-        accepted.run,
-        {},
-        None,
-    )
+    assert third.status == "passed"
+    assert third.baseline == accepted.run
+    assert third.differences == {}
+    assert failure_message(third, "d") is None
     assert night.home.runs() == [first.run, accepted.run, third.run]
 
 
@@ -113,11 +114,13 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
     monkeypatch.setattr(inspector.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
     result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
     assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
-    assert (result.status, regressed(result)) == ("regressed", {"loss"})
+    assert result.status == "regressed"
+    assert regressed(result) == {"loss"}
     write_report(night.home.storage.root, ReportSettings())
     page = (tmp_path / "nightly/report.html").read_text()
     assert f'<td data-label="baseline">{np.__version__}</td><td data-label="this run">99.1</td>' in page
-    assert ("Loss of t2v" in page, page.count("<video")) == (True, 1)
+    assert "Loss of t2v" in page
+    assert page.count("<video") == 1
 
 
 @pytest.mark.parametrize(
@@ -135,27 +138,32 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
 def test_a_fault_is_named(night, fault, subjects):
     night(accept=True)
     result = night(**fault)
-    assert (result.status, regressed(result)) == ("regressed", subjects)
+    assert result.status == "regressed"
+    assert regressed(result) == subjects
 
 
 def test_throughput_warns_unless_it_is_asked_to_gate(night):
     night(accept=True)
-    warned, gated = night(step_time=1), night(step_time=1, gate=True)
+    warned = night(step_time=1)
+    gated = night(step_time=1, gate=True)
     assert warned.status == "passed"
     assert [check.finding for check in warned.with_outcome("warning")] == [
         "1 training steps per second against 2 (at least 1.4)"
     ]
-    assert (gated.status, regressed(gated)) == ("regressed", {"throughput"})
+    assert gated.status == "regressed"
+    assert regressed(gated) == {"throughput"}
 
 
 def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(night):
     night(accept=True)
     changed = night(accept=True, frames=textured(2))
-    assert (changed.status, changed.accepted) == ("regressed", True)
+    assert changed.status == "regressed"
+    assert changed.accepted is True
     unlearned = night(accept=True, ssim=0.2)
     crashed = add_to_history(night.home, crashed_run_result(new_run(), "t2v", "an error"), accept=True)
     for result in (unlearned, crashed):
-        assert (result.accepted, "cannot be accepted" in failure_message(result, "d")) == (False, True)
+        assert result.accepted is False
+        assert "cannot be accepted" in failure_message(result, "d")
     assert night(frames=textured(2)).baseline == changed.run
 
 
@@ -164,7 +172,8 @@ def test_pruning_keeps_history_baselines_and_other_peoples_files(night, tmp_path
     (tmp_path / "nightly/runs/0 mine").mkdir()
     night.home.prune(1)
     assert sorted(path.name for path in (tmp_path / "nightly/runs").iterdir()) == ["0 mine", runs[1]]
-    assert (night.home.runs(), night().status) == (runs, "passed")
+    assert night.home.runs() == runs
+    assert night().status == "passed"
     next((tmp_path / "nightly/baselines").rglob("*.safetensors")).unlink()
     assert regressed(night()) == {"baseline"}
     with pytest.raises(RequestError, match="did not write"):
@@ -212,10 +221,13 @@ def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_
 def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
     (tmp_path / "c.yaml").write_text("tolerances: {loss: 0.5}")
     config = NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml", workers=2), "/n/runs/1")
-    assert (config.names, config.tolerances.loss) == (["t2v", "i2v", "rollout", "dmd", "self_forcing"], 0.5)
+    assert config.names == ["t2v", "i2v", "rollout", "dmd", "self_forcing"]
+    assert config.tolerances.loss == 0.5
     stages = config.i2v
-    assert (stages.preprocess.preprocess_task, stages.train.output_dir) == ("i2v", "/n/runs/1/i2v/train")
-    assert (stages.validation.workers, config.rollout.workers) == (2, 2)
+    assert stages.preprocess.preprocess_task == "i2v"
+    assert stages.train.output_dir == "/n/runs/1/i2v/train"
+    assert stages.validation.workers == 2
+    assert config.rollout.workers == 2
 
 
 def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():

@@ -91,7 +91,9 @@ def test_lines_that_differ_in_one_option_are_different_videos(tmp_path):
 
 def test_the_flags_of_size_and_steps_outrank_a_line(tmp_path):
     (case,) = cases_of(tmp_path, LINE, tiny(), width=16, num_inference_steps=1)
-    assert (case.window.width, case.window.height, case.steps) == (16, 32, 1)
+    assert case.window.width == 16
+    assert case.window.height == 32
+    assert case.steps == 1
 
 
 @pytest.mark.slow
@@ -178,7 +180,8 @@ def loras(*words):
 
 def test_the_placeholder_is_filled_with_a_loras_word(tmp_path):
     (case,) = cases_of(tmp_path, "[trigger] waves --n no [trigger]", tiny(loras=loras("ohwx", "ohwx")))
-    assert (case.caption, case.options.negative_prompt) == ("ohwx waves", "no ohwx")
+    assert case.caption == "ohwx waves"
+    assert case.options.negative_prompt == "no ohwx"
 
 
 def test_the_placeholder_is_refused_among_several_words(tmp_path):

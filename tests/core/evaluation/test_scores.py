@@ -32,4 +32,5 @@ def test_the_gate_is_on_the_mean_and_not_on_the_best_frame():
     ]
     videos = [VideoResult(caption="a", video="a.mp4", tiled=False, **scores) for scores in videos]
     assert [gate_videos(videos, bar).passed for bar in (None, 0.5, 0.51)] == [True, True, False]
-    assert (gate_videos(videos, None).ssim_min, gate_videos(videos, None).ssim_max) == (0.1, 0.99)
+    assert gate_videos(videos, None).ssim_min == 0.1
+    assert gate_videos(videos, None).ssim_max == 0.99

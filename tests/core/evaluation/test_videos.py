@@ -33,13 +33,11 @@ def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
     assert len({Path(each.video).read_bytes() for each in videos}) == 6
     with av.open(videos[-1].video) as container:
         stream = container.streams.video[0]
-        assert (stream.codec.name, stream.pix_fmt, stream.width, stream.height, stream.frames) == (
-            "h264",
-            "yuv420p",
-            48,
-            32,
-            5,
-        )
+        assert stream.codec.name == "h264"
+        assert stream.pix_fmt == "yuv420p"
+        assert stream.width == 48
+        assert stream.height == 32
+        assert stream.frames == 5
     (again,) = generate_from_prompts(
         json.loads(Path(videos[-1].settings).read_text()) | {"output_dir": tmp_path}
     ).videos
@@ -63,10 +61,8 @@ def test_an_image_gives_the_first_frame_and_the_shape(tmp_path):
     (second,) = generate(tmp_path, **sized, image=picture)
     assert Path(first.video).read_bytes() != Path(second.video).read_bytes()
     plan = plan_generation(GenerationSettings.parse(sized | {"image": picture, "output_dir": tmp_path}))
-    assert (plan.requests[0].case.window.height, plan.requests[0].case.window.width) == (
-        896,
-        448,
-    )  # the area of 480x832
+    assert plan.requests[0].case.window.height == 896
+    assert plan.requests[0].case.window.width == 448  # the area of 480x832
 
 
 @pytest.mark.parametrize(

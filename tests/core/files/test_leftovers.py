@@ -37,7 +37,9 @@ def test_the_partial_file_of_a_living_writer_stays(tmp_path):
 
 
 def test_a_partial_file_of_an_unknown_writer_goes_once_it_is_old_and_a_users_never(tmp_path):
-    old, recent, users = ".0123456789abcdef.partial", ".fedcba9876543210.partial", ".notes.partial"
+    old = ".0123456789abcdef.partial"
+    recent = ".fedcba9876543210.partial"
+    users = ".notes.partial"
     write(tmp_path, dict.fromkeys([old, recent, users], "half"))
     for name in (old, users):
         os.utime(tmp_path / name, (0, 0))

@@ -83,7 +83,9 @@ def test_a_refused_url_fails_alone_counts_against_max_failed_and_keeps_its_signa
         rows = "".join(f"{server.url}/{number}.mp4?sig=hunter2,clip {number}\n" for number in range(3))
         (tmp_path / "t.csv").write_text(f"path,text\n{rows}")
         summary = build(tmp_path / "t.csv", tmp_path / "out", max_failed=1, judged=True)
-        assert (summary["written"], summary["failed"], summary["rejections"]) == (1, 1, {"missing": 1})
+        assert summary["written"] == 1
+        assert summary["failed"] == 1
+        assert summary["rejections"] == {"missing": 1}
         with pytest.raises(WorkError, match=r"1 samples failed.*403"):
             build(tmp_path / "t.csv", tmp_path / "out", judged=True)
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
@@ -93,7 +95,8 @@ def test_a_download_is_retried_until_whole_and_then_cached(tmp_path):
     (tmp_path / "a.bin").write_bytes(b"x" * 100_000)
     faults = []
     with serve(tmp_path, before=lambda *_: faults.pop() if faults else None) as server:
-        file, cache = stat(f"{server.url}/a.bin"), Cache(str(tmp_path / "cache"))
+        file = stat(f"{server.url}/a.bin")
+        cache = Cache(str(tmp_path / "cache"))
         faults += ["cut", "unavailable"]
         assert cached_copy(file, cache).read_bytes() == b"x" * 100_000
         assert not faults

@@ -97,7 +97,8 @@ def test_a_password_follows_a_redirect_on_its_own_server(tmp_path):
 
 
 def test_the_traceback_of_an_expired_signature_does_not_hold_it(tmp_path):
-    faults, signature = [], "hunter2"
+    faults = []
+    signature = "hunter2"
     with serve(write(tmp_path, {"a.mp4": "clip"}), before=lambda *_: faults and "forbidden") as server:
         file = stat(f"{server.url}/a.mp4?s={signature}")
         faults.append(True)

@@ -64,7 +64,8 @@ def test_every_layout_gives_the_same_samples_wherever_it_is(tmp_path, request, l
             (tmp_path / "set" / entry_point).rename(
                 tmp_path / "set" / ("merge.txt" if layout == "merge.txt" else "t.tsv")
             )
-        root, entry_point = shutil.make_archive(str(tmp_path / "packed"), place, tmp_path, "set"), ""
+        root = shutil.make_archive(str(tmp_path / "packed"), place, tmp_path, "set")
+        entry_point = ""
     assert read(f"{root}/{entry_point}") == EXPECTED
 
 

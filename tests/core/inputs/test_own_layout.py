@@ -75,7 +75,8 @@ def test_it_reads_text_beside_the_given_file_in_the_users_charset(tmp_path):
 
 @pytest.mark.parametrize(("order", "caption"), [(-1, "two"), (1, "one")])
 def test_the_lower_order_wins(tmp_path, order, caption):
-    one, two = "Layout(lambda _: [('b.mp4', 'one')])", f"Layout(lambda _: [('b.mp4', 'two')], order={order})"
+    one = "Layout(lambda _: [('b.mp4', 'one')])"
+    two = f"Layout(lambda _: [('b.mp4', 'two')], order={order})"
     with own(tmp_path, one=one, two=two):
         assert read(write(tmp_path / "set", FILES)) == [("b.mp4", (caption,), b"B")]
 

@@ -23,7 +23,8 @@ ROW = "file_name,text\na.mp4,a kite"
 
 
 def arrow(rows):
-    stream, table = io.BytesIO(), pa.Table.from_pylist(rows)
+    stream = io.BytesIO()
+    table = pa.Table.from_pylist(rows)
     with pa.ipc.new_stream(stream, table.schema) as writer:
         writer.write_table(table)
     return stream.getvalue()
@@ -136,7 +137,8 @@ def test_commas_inside_texts_are_untouched(tmp_path):
 )
 def test_two_files_that_match_are_named_and_neither_is_taken(tmp_path, files, rivals):
     (verdict,) = screened(write(tmp_path, files), "/nowhere").screened.left_out
-    assert (verdict.reason, rivals in verdict.detail) == ("ambiguous", True)
+    assert verdict.reason == "ambiguous"
+    assert rivals in verdict.detail
 
 
 def test_clips_that_were_found_by_a_search_are_reported(tmp_path):
@@ -196,7 +198,8 @@ SPLITS = {
 @pytest.mark.parametrize("layout", SPLITS)
 def test_only_the_training_split_is_read_unless_another_is_asked_for(tmp_path, layout):
     write(tmp_path, SPLITS[layout])
-    assert ([each[1] for each in read(tmp_path)], list(unused(tmp_path))) == ([("train",)], ["held_out"])
+    assert [each[1] for each in read(tmp_path)] == [("train",)]
+    assert list(unused(tmp_path)) == ["held_out"]
     assert len(read(tmp_path, splits="train,validation,test")) == len(read(tmp_path, splits="all")) == 2
     assert [each[1] == ("train",) for each in read(tmp_path, splits="validation,test")] == [False]
 
@@ -230,7 +233,9 @@ def test_every_file_is_a_sample_or_is_counted_and_named(tmp_path):
     }
     plan = forecast_of(write(tmp_path / "sidecars", files), tmp_path / "out")
     assert plan["unused_files"] == {"thumbnail": ["a.jpg"], "caption": ["gone.txt"], "unknown": ["notes.odt"]}
-    assert (plan["inputs"], plan["rejections"], set(plan["unused"].values())) == (2, {"unsupported": 1}, {1})
+    assert plan["inputs"] == 2
+    assert plan["rejections"] == {"unsupported": 1}
+    assert set(plan["unused"].values()) == {1}
     assert [name in " ".join(plan["warnings"]) for name in ("a.jpg", "gone.txt", "notes.odt")] == [True] * 3
 
 
@@ -275,11 +280,9 @@ def test_a_folder_of_frames_is_one_video_in_the_order_of_its_numbers(tmp_path, r
     elif place != "disk":
         root = shutil.make_archive(str(tmp_path / "packed"), place, tmp_path, "set")
     (sample,) = screened(root, "/nowhere", train_fps=24, num_frames=5, clips_per_video=2).screened.samples[1:]
-    assert (sample.file_name, sample.caption, numbers_in(frames_of(decoders, sample))) == (
-        "kite",
-        "a kite",
-        [5, 6, 7, 8, 9],
-    )
+    assert sample.file_name == "kite"
+    assert sample.caption == "a kite"
+    assert numbers_in(frames_of(decoders, sample)) == [5, 6, 7, 8, 9]
 
 
 def test_a_range_of_a_folder_of_frames_and_one_with_two_series(tmp_path, decoders):

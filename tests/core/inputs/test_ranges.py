@@ -92,8 +92,10 @@ def test_a_range_keeps_its_id_when_others_come_and_go(tmp_path):
         day(tmp_path, "t.csv", "video,start,end,caption\n" + "\n".join(f"day.mp4,{row}" for row in rows))
         return {each.caption: each.id for each in screened(tmp_path, "/nowhere").screened.samples}
 
-    alone, among = ids("4,6,dusk"), ids("2,4,dawn", "0:04,6.0,dusk", "4,5,early dusk")
-    assert (alone["dusk"], len(set(among.values()))) == (among["dusk"], 3)
+    alone = ids("4,6,dusk")
+    among = ids("2,4,dawn", "0:04,6.0,dusk", "4,5,early dusk")
+    assert alone["dusk"] == among["dusk"]
+    assert len(set(among.values())) == 3
 
 
 def test_one_caption_on_two_ranges_is_no_duplicate_but_on_one_range_it_is(tmp_path, decoders):
@@ -115,7 +117,8 @@ def test_one_caption_on_two_ranges_is_no_duplicate_but_on_one_range_it_is(tmp_pa
 def test_a_faulty_range_rejects_its_row_alone(tmp_path, table, detail):
     input = screened(day(tmp_path, *table), "/nowhere").screened
     (verdict,) = input.left_out
-    assert ([each.caption for each in input.samples], verdict.reason) == (["dawn"], "bad_range")
+    assert [each.caption for each in input.samples] == ["dawn"]
+    assert verdict.reason == "bad_range"
     assert detail in verdict.detail
 
 
@@ -183,7 +186,8 @@ def test_a_crop_is_read_however_it_is_written(tmp_path, decoders, cells, options
     write_video(tmp_path / "a.mkv", frames, codec="ffv1", pix_fmt="bgr0")
     write(tmp_path, {"t.json": json.dumps([{"path": "a.mkv", "caption": "blue"} | cells])})
     (sample,) = screened(tmp_path, "/nowhere", **options).screened.samples  # whole, it would be too wide
-    assert (sample.clip.probe.width, sample.clip.probe.height) == (16, 20)
+    assert sample.clip.probe.width == 16
+    assert sample.clip.probe.height == 20
     assert frames_of(decoders, sample).movedim(1, -1).flatten(0, 2).unique(dim=0).tolist() == [list(BLUE)]
 
 

@@ -57,7 +57,8 @@ def test_too_short_gives_the_source_count_the_retimed_count_and_what_fits():
 
 
 def test_short_clips_survive_at_the_given_rate_and_are_trimmed():
-    chosen, lengths = framing(drop_short_ratio=0.25), []
+    chosen = framing(drop_short_ratio=0.25)
+    lengths = []
     for number in range(400):
         try:
             lengths += [window.frames for window in chosen.windows(video(2), str(number))]
@@ -102,7 +103,9 @@ def test_seeded_windows_stay_inside_the_clip_and_never_overlap():
 def test_each_window_of_a_long_video_is_a_row_with_its_own_frames(tmp_path):
     path = write_sample(tmp_path / "in", "a.mp4", "a", count=30)
     summary = build(tmp_path / "in", tmp_path / "out", clips_per_video=5)
-    assert (summary["inputs"], summary["encoded"]["vae"], summary["encoded"]["text"]) == (3, 3, 1)
+    assert summary["inputs"] == 3
+    assert summary["encoded"]["vae"] == 3
+    assert summary["encoded"]["text"] == 1
     for start, row in zip((0, 9, 18), raw_rows(tmp_path / "out"), strict=True):
         reference.assert_close(
             row["vae_latent"], reference.posterior(reference.frames(path, 27)[start : start + 9]).mean[0]
@@ -158,7 +161,8 @@ def test_990_absent_clips_make_one_line(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 10)
     (folder / "metadata.csv").write_text("path,text\n" + "".join(f"{number}.mp4,x\n" for number in range(1000)))
     plan = summarise_plan(screened(folder, tmp_path / "out"))
-    assert (plan.kept, plan.rejections) == (10, {"missing": 990})
+    assert plan.kept == 10
+    assert plan.rejections == {"missing": 990}
     assert len([line for line in plain_lines(plan.describe()) if "missing" in line]) == 1
 
 
@@ -169,7 +173,8 @@ def test_adding_a_caption_changes_the_choice_only_to_the_new_one(tmp_path):
         )
         return {name: line["caption"] for name, line in verdicts_of(tmp_path / "t.json", tmp_path / "out").items()}
 
-    before, after = chosen(["a", "b", "c"]), chosen(["d", "c", "b", "a"])
+    before = chosen(["a", "b", "c"])
+    after = chosen(["d", "c", "b", "a"])
     assert set(before.values()) == {"a", "b", "c"}
     assert all(after[name] in (caption, "d") for name, caption in before.items())
 
@@ -191,7 +196,8 @@ def test_blank_and_frozen_clips_have_the_right_range_and_are_rejected_only_on_re
     for name, level in (("black", 0.0), ("white", 255.0)):
         reference.assert_close(latents[name], reference.posterior(torch.full((9, 3, 32, 32), level)).mean[0])
     later = build(folder, tmp_path / "out", **filters)
-    assert (later["rejections"], later["encoded"]) == ({"blank": 2, "static": 1}, NOTHING)
+    assert later["rejections"] == {"blank": 2, "static": 1}
+    assert later["encoded"] == NOTHING
 
 
 def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tmp_path):
@@ -201,7 +207,9 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
     data[end - 150 : end] = b"\xff" * 150
     (folder / "1.mp4").write_bytes(data)
     summary = build(folder, tmp_path / "out")
-    assert (summary["written"], summary["rejections"], summary["encoded"]["text"]) == (2, {"corrupt": 1}, 2)
+    assert summary["written"] == 2
+    assert summary["rejections"] == {"corrupt": 1}
+    assert summary["encoded"]["text"] == 2
     with open(summary["verdicts"]) as stored:
         assert [(line["file_name"], line["reason"]) for line in map(json.loads, stored)] == [("1.mp4", "corrupt")]
     moved = shutil.copytree(folder, tmp_path / "moved")

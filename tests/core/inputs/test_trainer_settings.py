@@ -152,7 +152,8 @@ def test_training_without_a_flow_follows_the_file_too(dataset, tmp_path):
     assert forecast_training(given).global_batch == 2
     train_model(given | {"wandb_mode": "disabled", "lora_rank": 2, "export_adapter_only": True})
     identity = json.loads((tmp_path / "run/beginning.json").read_text())["identity"]
-    assert (identity["global_batch"], identity["training_cfg_rate"]) == (2, 0.25)
+    assert identity["global_batch"] == 2
+    assert identity["training_cfg_rate"] == 0.25
 
 
 @pytest.mark.slow

@@ -51,7 +51,8 @@ def test_a_url_keeps_its_signature_out_of_the_name(folder):
             json.dumps([{"caption": "one", "image_path": f"{server.url}/v/a.mp4?sig=secret"}])
         )
         (row,) = read_validation_file(str(folder / "t.json"), Cache())
-    assert (row.image_path.file_name, row.image_path.file.size) == (f"{server.url}/v/a.mp4", 1)
+    assert row.image_path.file_name == f"{server.url}/v/a.mp4"
+    assert row.image_path.file.size == 1
 
 
 @pytest.mark.parametrize(

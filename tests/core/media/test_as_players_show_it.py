@@ -93,7 +93,8 @@ def test_a_clean_aperture_hides_the_margins(tmp_path, decoders):
 
 def test_an_animations_fallback_picture_is_no_frame(tmp_path, decoders):
     path = odd_media.write_apng_with_fallback(tmp_path / "a.png")
-    assert (decoders.probe(stat(str(path))).duration, numbers_in(window_of(decoders, path, 12))) == (0.75, [*range(12)])
+    assert decoders.probe(stat(str(path))).duration == 0.75
+    assert numbers_in(window_of(decoders, path, 12)) == [*range(12)]
 
 
 @pytest.mark.parametrize("offsets", [(0, 3600, 7200), (500, 0, 0), (0, 30, 1)])

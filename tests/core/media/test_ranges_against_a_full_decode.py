@@ -15,7 +15,8 @@ from tests.support.media import numbered, textured, write_video
 from tests.support.numbered_clips import frames_of
 from tests.support.training import slow
 
-COUNT, NTSC = 250, Fraction(30000, 1001)
+COUNT = 250
+NTSC = Fraction(30000, 1001)
 UNEVEN = np.cumsum([0, *np.random.default_rng(0).choice([60, 100, 140], COUNT)]).tolist()  # in 1/3000 s
 MPEG2 = {"codec": "mpeg2video", "options": {"g": "15", "bf": "2", "qmax": "4"}}
 VIDEOS = {
@@ -51,7 +52,9 @@ def test_each_window_is_the_full_decodes_frames_from_the_ranges_first(tmp_path, 
         else [Fraction(n) / rate for n in range(COUNT + 1)]
     )
 
-    draw, ranges, rows = random.Random(name + unit), [(0, 20), (COUNT - 20, COUNT)], []
+    draw = random.Random(name + unit)
+    ranges = [(0, 20), (COUNT - 20, COUNT)]
+    rows = []
     ranges += [(first, min(COUNT, first + draw.randint(16, 50))) for first in draw.sample(range(COUNT - 20), 14)]
     for number, (first, end) in enumerate(ranges):
         rounded = draw.choice([math.floor, math.ceil])

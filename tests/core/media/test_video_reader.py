@@ -22,7 +22,9 @@ from tests.support.media import BLUE, GREEN, RED, numbered, numbers_in, solid, t
 def test_exactly_17_frames_are_each_used_once_in_any_container(tmp_path, decoders, name, codec):
     path = write_video(tmp_path / name, numbered(17, 64, 64), codec=codec)
     probe = decoders.probe(stat(str(path)))
-    assert (probe.frames, probe.fps, retimed_count(probe.duration, 16)) == (17, 16, 17)
+    assert probe.frames == 17
+    assert probe.fps == 16
+    assert retimed_count(probe.duration, 16) == 17
     assert numbers_in(window_of(decoders, path, 17)) == list(range(17))
 
 
@@ -68,11 +70,9 @@ def test_frames_that_an_edit_list_cuts_off_are_not_used(tmp_path, decoders):
     ):
         stream = cut.add_stream_from_template(whole.streams.video[0])
         for packet in (packet for packet in whole.demux() if packet.size):
-            packet.pts, packet.dts, packet.stream = (
-                packet.pts - 3 * packet.duration,
-                packet.dts - 3 * packet.duration,
-                stream,
-            )
+            packet.pts = packet.pts - 3 * packet.duration
+            packet.dts = packet.dts - 3 * packet.duration
+            packet.stream = stream
             cut.mux(packet)
     assert decoders.probe(stat(str(tmp_path / "a.mp4"))).frames == 17
     assert numbers_in(window_of(decoders, tmp_path / "a.mp4", 17)) == list(range(3, 20))
@@ -80,26 +80,23 @@ def test_frames_that_an_edit_list_cuts_off_are_not_used(tmp_path, decoders):
 
 def test_the_length_is_the_videos_even_when_the_audio_is_longer(tmp_path, decoders):
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
-        video, audio = (
-            container.add_stream("libx264", rate=16),
-            container.add_stream("pcm_s16le", rate=8000, layout="mono"),
-        )
+        video = container.add_stream("libx264", rate=16)
+        audio = container.add_stream("pcm_s16le", rate=8000, layout="mono")
         video.height = video.width = 32
         for pixels in textured(0, 16):
             container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         sound = av.AudioFrame.from_ndarray(np.zeros((1, 40000), np.int16), format="s16", layout="mono")
-        sound.sample_rate, sound.pts = 8000, 0
+        sound.sample_rate = 8000
+        sound.pts = 0
         container.mux([*video.encode(), *audio.encode(sound), *audio.encode()])
     assert decoders.probe(stat(str(tmp_path / "a.mkv"))).duration == 1
 
 
 def quadrants(height=32, width=64):
     frame = np.zeros((height, width, 3), np.uint8)
-    frame[: height // 2, : width // 2], frame[: height // 2, width // 2 :], frame[height // 2 :, : width // 2] = (
-        RED,
-        GREEN,
-        BLUE,
-    )
+    frame[: height // 2, : width // 2] = RED
+    frame[: height // 2, width // 2 :] = GREEN
+    frame[height // 2 :, : width // 2] = BLUE
     return frame
 
 
@@ -149,10 +146,14 @@ def test_the_tagged_matrix_and_range_are_used(tmp_path, decoders, colorspace, co
     """Each triple is RGB (200, 58, 49), by the standard's own formula."""
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         stream = container.add_stream("ffv1", rate=16)
-        stream.height, stream.width, stream.pix_fmt = 32, 32, "yuv444p"
-        stream.codec_context.colorspace, stream.codec_context.color_range = colorspace, color_range
+        stream.height = 32
+        stream.width = 32
+        stream.pix_fmt = "yuv444p"
+        stream.codec_context.colorspace = colorspace
+        stream.codec_context.color_range = color_range
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(solid(yuv, 1)[0].transpose(2, 0, 1)), format="yuv444p")
-        frame.colorspace, frame.color_range = colorspace, color_range
+        frame.colorspace = colorspace
+        frame.color_range = color_range
         container.mux([*stream.encode(frame), *stream.encode()])
     assert_looks_like(window_of(decoders, tmp_path / "a.mkv"), solid((200, 58, 49), 1)[0], 2.5)
 

@@ -63,7 +63,8 @@ def test_offline_a_model_that_another_program_downloaded_is_the_same_model(hub, 
     go_offline(monkeypatch)
     model = open_model(name, Cache(str(tmp_path / "new")))
     assert_has_the_vae(model)
-    assert (model.name, hub.served) == (f"{MODEL}@{COMMIT}", [])
+    assert model.name == f"{MODEL}@{COMMIT}"
+    assert hub.served == []
     assert model.identity("vae", "tokenizer") == open_model("tiny", Cache()).identity("vae", "tokenizer")
 
 
@@ -188,7 +189,8 @@ class TestLoras:
 
     def test_a_file_or_a_folder_is_pinned_and_fetched_with_its_config(self, hub, published):
         file, folder = open_loras([f"{MODEL}/v2/lora.safetensors:0.5", f"{MODEL}@main/peft"], Cache())
-        assert (file.name, file.strength) == (f"{MODEL}@{COMMIT}/v2/lora.safetensors", 0.5)
+        assert file.name == f"{MODEL}@{COMMIT}/v2/lora.safetensors"
+        assert file.strength == 0.5
         assert file.path().read_bytes() == (published / "v2/lora.safetensors").read_bytes()
         assert folder.config["lora_alpha"] == 2
         assert open_loras([file.name], Cache())[0].digest() == file.digest()

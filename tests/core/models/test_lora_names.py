@@ -8,7 +8,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.lora.files import check_experts, open_loras
 
-HIGH, LOW = ["transformer"], ["transformer_2"]
+HIGH = ["transformer"]
+LOW = ["transformer_2"]
 BOTH = HIGH + LOW
 
 

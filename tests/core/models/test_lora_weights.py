@@ -18,15 +18,18 @@ from fastvideo_core.models.lora.weights import apply_loras, read_lora, read_lora
 from tests.support import reference
 from tests.support.ltx2 import write_ltx2
 
-LAYER, THEIRS = "blocks.0.attn1.to_out.0", "diffusion_model.blocks.0.self_attn.o"
-WIDTH, RANK = 96, 4
+LAYER = "blocks.0.attn1.to_out.0"
+THEIRS = "diffusion_model.blocks.0.self_attn.o"
+WIDTH = 96
+RANK = 4
 
 
 def drawn(*shape, seed=0):
     return 0.3 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-DOWN, UP = drawn(RANK, WIDTH), drawn(WIDTH, RANK, seed=1)
+DOWN = drawn(RANK, WIDTH)
+UP = drawn(WIDTH, RANK, seed=1)
 PLAIN = {f"{THEIRS}.lora_A.weight": DOWN, f"{THEIRS}.lora_B.weight": UP}
 
 
@@ -158,7 +161,8 @@ def test_what_peft_saves_acts_as_it_does_in_peft(model, transformer, tmp_path, c
 
 
 def test_lycoris_does_not_scale_a_lokr_of_whole_factors(model, transformer, write):
-    first, second = drawn(8, 8), drawn(12, 12)
+    first = drawn(8, 8)
+    second = drawn(12, 12)
     file = write({f"{THEIRS}.lokr_w1": first, f"{THEIRS}.lokr_w2": second, f"{THEIRS}.alpha": torch.tensor(1e10)})
     expected = torch.einsum("ij,kl->ikjl", first, second).reshape(WIDTH, WIDTH)
     assert_close(change_by(f"{file}:0.5", model, transformer), 0.5 * expected)
@@ -210,7 +214,8 @@ def test_stacked_loras_of_every_kind_come_off_again(model, transformer, write):
 
 
 def test_a_lora_on_the_patch_embeddings_convolution_is_applied(model, transformer, write):
-    down, up = drawn(RANK, 16, 1, 2, 2), drawn(WIDTH, RANK, 1, 1, 1)
+    down = drawn(RANK, 16, 1, 2, 2)
+    up = drawn(WIDTH, RANK, 1, 1, 1)
     expected = transformer.patch_embedding.weight.detach() + torch.einsum("or,rcthw->octhw", up[..., 0, 0, 0], down)
     change_by(
         write({"patch_embedding.lora_down.weight": down, "patch_embedding.lora_up.weight": up}), model, transformer

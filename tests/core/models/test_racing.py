@@ -12,7 +12,9 @@ from fastvideo_core.models import attention, racing
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.racing import RaceCandidates, Racer
 
-CPU, LONG, SHORT = torch.device("cpu"), 1e20, 1e9
+CPU = torch.device("cpu")
+LONG = 1e20
+SHORT = 1e9
 
 
 @pytest.fixture
@@ -48,7 +50,8 @@ def test_the_fastest_within_stocks_own_rounding_wins_and_a_tie_goes_to_the_simpl
 
 
 def test_a_winner_is_remembered_for_its_shape_until_a_race_is_asked_for(tmp_path, contestants):
-    first, second = contestants(compiled=(5, 1.0)), contestants(compiled=(20, 1.0))
+    first = contestants(compiled=(5, 1.0))
+    second = contestants(compiled=(20, 1.0))
     assert chosen(tmp_path, first) == chosen(tmp_path, second) == "compiled"
     assert chosen(tmp_path, second, shape=(2,)) == "stock"
     assert chosen(tmp_path, second, "race") == chosen(tmp_path, first) == "stock"
@@ -94,5 +97,6 @@ def test_a_variant_that_ends_the_process_is_dropped_by_the_next_attempt(tmp_path
     first = multiprocessing.get_context("fork").Process(target=attempt, args=[lambda: os._exit(9)], daemon=True)
     first.start()
     first.join(60)
-    assert (first.exitcode, attempt(lambda: pytest.fail("it was tried again"))) == (9, "stock")
+    assert first.exitcode == 9
+    assert attempt(lambda: pytest.fail("it was tried again")) == "stock"
     assert "it ended the process that tried it" in caplog.text

@@ -111,7 +111,8 @@ def test_a_dataset_whose_keys_counted_them_is_extended_without_encoding_its_rows
     dataset = shutil.copytree(earlier, tmp_path / "data")
     write_sample(clips, "new.mp4", "a new clip")
     summary = build(clips, dataset, model_path=cluttered)
-    assert (summary["reused"], summary["written"]) == (2, 1)
+    assert summary["reused"] == 2
+    assert summary["written"] == 1
     assert open_dataset(dataset).recipe["weights"] == open_dataset(earlier).recipe["weights"]
 
 

@@ -7,7 +7,12 @@ import torch
 
 from fastvideo_core import PackedDataset, Sample, Text, TextTemplate, VaeVideo, VitVideo
 
-BEGIN, END, OPEN, CLOSE, BLANK, HOLE = 1, 2, 3, 4, 5, 6
+BEGIN = 1
+END = 2
+OPEN = 3
+CLOSE = 4
+BLANK = 5
+HOLE = 6
 TOKENS = {
     "text_begin": BEGIN,
     "text_end": END,
@@ -46,7 +51,8 @@ def texts(name, lengths, **options):
 
 def mixed_samples(name, count):
     """Every kind of segment, with random tensors and conditions that may be dropped."""
-    draws, generator = random.Random(name), torch.Generator().manual_seed(count)
+    draws = random.Random(name)
+    generator = torch.Generator().manual_seed(count)
 
     def clip():
         return torch.randn(2, draws.randint(1, 3), 2 * draws.randint(1, 2), 4, generator=generator)

@@ -17,7 +17,9 @@ def read(tmp_path, text, encoding="utf-8"):
 
 def test_the_defaults(tmp_path):
     settings = read(tmp_path, GROUP)
-    assert (settings.max_tokens, settings.max_loss_tokens, settings.look_ahead) == (36_864, 1_000_000, 50)
+    assert settings.max_tokens == 36_864
+    assert settings.max_loss_tokens == 1_000_000
+    assert settings.look_ahead == 50
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -34,7 +36,9 @@ def test_a_config_as_people_write_it(tmp_path, encoding):
           stills: {<<: *shared, mandatory: no}
     """
     settings = read(tmp_path, text.replace("\n", "\r\n"), encoding)
-    assert (settings.max_tokens, settings.dropout.vit, settings.tokens.text_begin) == (65_536, 0.4, 7)
+    assert settings.max_tokens == 65_536
+    assert settings.dropout.vit == 0.4
+    assert settings.tokens.text_begin == 7
     groups = [(name, each.datasets[0].path, each.weight, each.mandatory) for name, each in settings.groups.items()]
     assert groups == [("2024", "/data/café", 0.1, True), ("stills", "/data/café", 0.1, False)]
 

@@ -55,7 +55,9 @@ def loader_of(dataset, workers):
 @pytest.mark.slow
 @pytest.mark.parametrize(("workers", "rank", "ranks"), [(0, 0, 1), (0, 1, 2), (2, 0, 2), (2, 1, 2)])
 def test_a_resumed_loader_yields_the_packs_of_an_uninterrupted_one(workers, rank, ranks):
-    loader, packs, states = loader_of(two_groups(rank, ranks), workers), [], []
+    loader = loader_of(two_groups(rank, ranks), workers)
+    packs = []
+    states = []
     for pack in islice(loader, 16):
         packs.append(contents(pack))
         states.append(loader.state_dict())
@@ -99,7 +101,8 @@ def test_the_state_of_other_data_is_refused():
             PackedDataset(config_of({"a": {}}, max_tokens=10), {"a": texts("a", lengths)}, rank=0, world_size=2)
         )
 
-    first, longer = reader_of([5] * 9), reader_of([6] * 9)
+    first = reader_of([5] * 9)
+    longer = reader_of([6] * 9)
     next(first)
     with pytest.raises(RequestError, match="group sizes: a 9 then, and a 8 now"):
         reader_of([5] * 8).load_state_dict(first.state_dict())
@@ -111,7 +114,8 @@ def test_the_state_of_other_data_is_refused():
 def test_a_run_that_an_oversized_sample_stopped_can_resume_and_skip_it():
     samples = texts("a", [5] * 40 + [11])
     stopped = iter(dataset_of(samples, max_tokens=10, look_ahead=1, epochs=1))
-    seen, state = [next(stopped)], stopped.state_dict()
+    seen = [next(stopped)]
+    state = stopped.state_dict()
     with pytest.raises(RequestError, match=r"Sample 40 of 'all' \(id a40\) has 11 tokens, .* `oversized: skip`"):
         list(stopped)
     resumed = iter(dataset_of(samples, max_tokens=10, look_ahead=1, epochs=1, oversized="skip"))
@@ -120,7 +124,8 @@ def test_a_run_that_an_oversized_sample_stopped_can_resume_and_skip_it():
 
 
 def test_ranks_and_workers_together_see_each_sample_once_and_as_one_process_would():
-    samples, config = mixed_samples("a", 50), config_of({"a": {}}, max_tokens=64, epochs=1, dropout={"text": 0.5})
+    samples = mixed_samples("a", 50)
+    config = config_of({"a": {}}, max_tokens=64, epochs=1, dropout={"text": 0.5})
 
     def occurrences(packs):
         found = []
@@ -178,7 +183,8 @@ def test_packs_neither_read_nor_change_global_random_state():
 
 
 def test_building_leaves_the_config_as_it_was_and_a_dataset_can_be_read_twice():
-    config, sources = config_of({"a": {"weight": 2, "mandatory": True}}, epochs=1), {"a": texts("a", [3, 4])}
+    config = config_of({"a": {"weight": 2, "mandatory": True}}, epochs=1)
+    sources = {"a": texts("a", [3, 4])}
     original = copy.deepcopy(config)
     dataset = PackedDataset(config, sources)
     assert config == original
@@ -305,8 +311,11 @@ def test_parquet_clips_and_stills_of_any_size_become_captioned_targets(tmp_path)
     assert sorted(order) == [0, 1, 2]
     assert contents(pack.vae.tensors) == contents([torch.full(shapes[at], float(at)) for at in order])
     assert pack.text.ids.tolist() == [BEGIN, *RED_DISC, END, OPEN, CLOSE] * 3
-    assert (len(pack.vae.indexes), len(pack.vae.loss_indexes)) == (18 + 16 + 2, 12 + 16 + 1)
-    assert (set(pack.tasks.tolist()), len(pack.text.labels), dataset.markers.unconditional) == ({2}, 0, 2)
+    assert len(pack.vae.indexes) == 18 + 16 + 2
+    assert len(pack.vae.loss_indexes) == 12 + 16 + 1
+    assert set(pack.tasks.tolist()) == {2}
+    assert len(pack.text.labels) == 0
+    assert dataset.markers.unconditional == 2
 
 
 def test_for_understanding_a_caption_is_predicted_from_features_a_latent_or_nothing(tmp_path):
@@ -320,7 +329,8 @@ def test_for_understanding_a_caption_is_predicted_from_features_a_latent_or_noth
     for path, seen in cases:
         (pack,) = parquet_dataset({"captions": {"datasets": path, "kind": "understanding"}})
         assert pack.modalities.tolist() == seen + [0] * 4
-        assert (pack.text.labels.tolist(), len(pack.vae.loss_indexes)) == ([*RED_DISC, END], 0)
+        assert pack.text.labels.tolist() == [*RED_DISC, END]
+        assert len(pack.vae.loss_indexes) == 0
     with pytest.raises(RequestError, match="text_only rows, without a vae_latent"):
         parquet_dataset({"clips": {"datasets": tmp_path / "text"}})
 
@@ -332,7 +342,8 @@ def test_a_parquet_dataset_resumes_in_workers_after_it_has_moved(tmp_path):
 
     first = loader(write_clips(tmp_path / "old", [(2, 1 + at % 4, 4, 2) for at in range(20)]))
     packs = iter(first)
-    seen, state = list(islice(packs, 3)), first.state_dict()
+    seen = list(islice(packs, 3))
+    state = first.state_dict()
     rest = list(packs)
     resumed = loader((tmp_path / "old").rename(tmp_path / "new"))
     resumed.load_state_dict(state)

@@ -21,7 +21,8 @@ class Token(NamedTuple):
 
 
 def sees(tokens, q, k):
-    query, key = tokens[q], tokens[k]
+    query = tokens[q]
+    key = tokens[k]
     one_split = query.sample == key.sample and query.split == key.split
     return (
         query.sample == key.sample
@@ -37,7 +38,8 @@ def by_the_rule(tokens):
 @st.composite
 def visuals(draw, joins, droppable):
     """A segment, and the length and mode of its run of tokens."""
-    count, kind = draw(st.integers(1, 3)), draw(st.sampled_from(["vit", "reference", "edit_source", "target"]))
+    count = draw(st.integers(1, 3))
+    kind = draw(st.sampled_from(["vit", "reference", "edit_source", "target"]))
     options = {"joins_previous": joins, "droppable": droppable and kind != "target"}
     if kind == "vit":
         return VitVideo(features=torch.zeros(count, 1), **options), (count + 2, "full")
@@ -50,7 +52,8 @@ def visuals(draw, joins, droppable):
 @st.composite
 def plans(draw, droppable=False):
     """A sample's segments, and the length and mode of each split that they should make."""
-    segments, splits = [], []
+    segments = []
+    splits = []
     for _ in range(draw(st.integers(1, 3))):
         kind = draw(st.sampled_from(["joined", "answer", "template"]))
         if kind == "answer":
@@ -67,7 +70,9 @@ def plans(draw, droppable=False):
                 if draw(st.booleans()):
                     segment, run = draw(visuals(at > 0, droppable))
                 else:
-                    count, begin, end = draw(st.integers(1, 3)), draw(st.booleans()), draw(st.booleans())
+                    count = draw(st.integers(1, 3))
+                    begin = draw(st.booleans())
+                    end = draw(st.booleans())
                     options = {"joins_previous": at > 0, "droppable": droppable}
                     segment = Text([9] * count, begin_marker=begin, end_marker=end, **options)
                     run = (count + begin + end, "causal")
@@ -92,7 +97,8 @@ def test_dense_and_flex_masks_follow_the_rule(samples, padding):
     ]
     assert torch.equal(torch.block_diag(*pack.dense_masks()), by_the_rule(tokens))
 
-    padded, cap = pack.padded_splits, count + padding
+    padded = pack.padded_splits
+    cap = count + padding
     assert sum(padded.lengths) == sum(padded.sample_lengths) == cap
     assert padded.sample_lengths == pack.sample_lengths + ((padding,) if padding else ())
     flex = create_mask(pack.block_mask().mask_mod, 1, 1, cap, cap, "cpu")[0, 0]
@@ -108,7 +114,10 @@ def test_arrays_agree_in_length_whatever_dropout_takes(samples, text_mode, rate)
     given = [Sample(str(at), segments) for at, (segments, _) in enumerate(samples)]
     dropout = {"text": rate, "vit": rate, "vae": rate, "text_mode": text_mode}
     (pack,) = dataset_of(given, epochs=1, dropout=dropout)
-    count, text, vae, vit = sum(pack.sample_lengths), pack.text, pack.vae, pack.vit
+    count = sum(pack.sample_lengths)
+    text = pack.text
+    vae = pack.vae
+    vit = pack.vit
     assert {len(each) for each in (pack.sample_ids, pack.sample_kinds, pack.target_counts)} == {len(samples)}
     assert min(pack.sample_lengths + pack.splits.lengths) > 0
     assert len(pack.positions) == len(pack.tasks) == len(pack.modalities) == sum(pack.splits.lengths) == count
@@ -119,7 +128,8 @@ def test_arrays_agree_in_length_whatever_dropout_takes(samples, text_mode, rate)
     assert len(vae.timesteps) == len(vae.positions) == len(vae.position_ids) == len(vae.indexes)
     for visual, tokens_in in ((vae, lambda tensor: math.prod(tensor.shape[1:]) // 4), (vit, len)):
         assert visual.grids.prod(1).tolist() == [tokens_in(tensor) for tensor in visual.tensors]
-        assert (visual.grids.prod(1).sum(), len(visual.forms)) == (len(visual.indexes), len(visual.tensors))
+        assert visual.grids.prod(1).sum() == len(visual.indexes)
+        assert len(visual.forms) == len(visual.tensors)
     assert set(pack.modalities[vae.loss_indexes].tolist()) <= {1}
     assert set(text.loss_indexes.tolist()) <= set(text.indexes.tolist())
 

@@ -119,7 +119,8 @@ def test_every_pack_has_the_required_sources_and_the_others_lose_nothing(lengths
 
 
 def test_a_long_sample_waits_for_a_required_one_that_is_short_enough():
-    refused, lengths = [], [[5] + [30] * 4, [90] + [20] * 40]
+    refused = []
+    lengths = [[5] + [30] * 4, [90] + [20] * 40]
     packs = list(packer_of(lengths, [{0}], refused, epochs=1, max_tokens=100, look_ahead=4))
     assert refused == []
     assert [sorted(pack.lengths)[-2:] for pack in packs if 90 in pack.lengths] == [[5, 90]]
@@ -175,7 +176,8 @@ def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop
         packer = packer_of(lengths, required, max_tokens=40, look_ahead=5)
         return packer, balanced_steps(packer, per_step, seed=0, pool_steps=4)
 
-    first, second = start(), start()
+    first = start()
+    second = start()
     list(islice(first[1], stop))
     for saved, restored in zip(first, second, strict=True):
         restored.load_state_dict(json.loads(json.dumps(saved.state_dict())))
@@ -212,7 +214,8 @@ def test_steps_have_every_pack_once_and_none_leaves_its_pool(count, per_step, po
     packs = list(islice(plan_packs([range(1, 21)], 30, seed=0), count))
     steps = list(balanced_steps(packs, per_step, seed=0, pool_steps=pool_steps))
     assert all(len(step) == per_step for step in steps[:-1])
-    regrouped, pool = [pack for step in steps for pack in step], per_step * pool_steps
+    regrouped = [pack for step in steps for pack in step]
+    pool = per_step * pool_steps
     assert len(regrouped) == count
     assert all(set(regrouped[at : at + pool]) == set(packs[at : at + pool]) for at in range(0, count, pool))
 

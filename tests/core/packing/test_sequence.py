@@ -37,20 +37,27 @@ def test_an_edit_sample_token_by_token():
     assert pack.tasks.tolist() == [2] * 19
     assert pack.text.indexes.tolist() == [0, 1, 2, 3, 4, 7, 8, 11, 12, 15, 16, 17, 18]
     assert pack.text.ids.tolist() == [BEGIN, 10, 11, END, *[OPEN, CLOSE] * 3, BEGIN, 12, END]
-    assert (pack.vit.indexes.tolist(), pack.vae.indexes.tolist()) == ([5, 6], [9, 10, 13, 14])
-    assert (pack.vit.grids.tolist(), pack.vae.grids.tolist()) == ([[1, 1, 2]], [[1, 1, 2], [2, 1, 1]])
-    assert (pack.vit.forms, pack.vae.forms) == (("features",), ("latent", "latent"))
+    assert pack.vit.indexes.tolist() == [5, 6]
+    assert pack.vae.indexes.tolist() == [9, 10, 13, 14]
+    assert pack.vit.grids.tolist() == [[1, 1, 2]]
+    assert pack.vae.grids.tolist() == [[1, 1, 2], [2, 1, 1]]
+    assert pack.vit.forms == ("features",)
+    assert pack.vae.forms == ("latent", "latent")
     assert pack.vae.loss_indexes.tolist() == [13, 14]
     assert pack.vae.timesteps[:2].tolist() == [CLEAN, CLEAN]
-    assert (pack.text.loss_indexes.tolist(), pack.text.labels.tolist()) == ([16, 17], [12, END])
-    assert (pack.sample_ids, pack.sample_kinds, pack.target_counts) == (("only",), ("generation",), (1,))
+    assert pack.text.loss_indexes.tolist() == [16, 17]
+    assert pack.text.labels.tolist() == [12, END]
+    assert pack.sample_ids == ("only",)
+    assert pack.sample_kinds == ("generation",)
+    assert pack.target_counts == (1,)
 
 
 def test_positions_restart_and_indexes_run_on_in_the_next_sample():
     samples = [Sample(task, [Text([10], loss=True), target()], task) for task in ("t2v", "identity_reference")]
     (pack,) = dataset_of(samples, epochs=1, max_tokens=48)
     assert pack.positions.tolist() == [0, 1, 2, 3, 3, 3] * 2
-    assert (pack.text.loss_indexes.tolist(), pack.vae.loss_indexes.tolist()) == ([0, 1, 6, 7], [4, 10])
+    assert pack.text.loss_indexes.tolist() == [0, 1, 6, 7]
+    assert pack.vae.loss_indexes.tolist() == [4, 10]
     assert pack.tasks.tolist() == [int(id != "t2v") for id in pack.sample_ids for _ in range(6)]
     assert pack.fill == 0.25
 
@@ -76,20 +83,24 @@ def test_a_reference_that_names_no_modality_is_a_reference_image():
 def test_text_predicts_each_next_token_with_either_marker_left_out(begin, end, ids):
     text = pack_of(Text([]), Text(np.array([7, 8]), loss=True, begin_marker=begin, end_marker=end)).text
     span = len(ids) - 1
-    assert (text.ids[2:].tolist(), text.labels.tolist()) == (ids, ids[1:])
+    assert text.ids[2:].tolist() == ids
+    assert text.labels.tolist() == ids[1:]
     assert text.loss_indexes.tolist() == list(range(2, 2 + span))
     assert text.loss_weights.tolist() == pytest.approx([span**-0.5] * span)
 
 
 def test_a_closing_marker_may_carry_a_loss_at_weight_one():
     text = pack_of(Text([7, 8, 9], loss=True, closing_label=OPEN), target(closing_label=END)).text
-    assert (text.loss_indexes.tolist(), text.labels.tolist()) == ([0, 1, 2, 3, 4, 7], [7, 8, 9, END, OPEN, END])
+    assert text.loss_indexes.tolist() == [0, 1, 2, 3, 4, 7]
+    assert text.labels.tolist() == [7, 8, 9, END, OPEN, END]
     assert text.loss_weights.tolist() == [0.5, 0.5, 0.5, 0.5, 1, 1]
 
 
 def test_an_81_frame_480p_clip_fits_the_default_budget():
     pack = pack_of(VaeVideo(pixels=torch.zeros((), dtype=torch.uint8).expand(1, 81, 480, 832), role="target"))
-    assert (pack.vae.grids.tolist(), pack.tokens, pack.max_tokens) == ([[21, 30, 52]], 32_760 + 2, 36_864)
+    assert pack.vae.grids.tolist() == [[21, 30, 52]]
+    assert pack.tokens == 32_760 + 2
+    assert pack.max_tokens == 36_864
 
 
 @pytest.mark.parametrize(
@@ -105,7 +116,9 @@ def test_pixels_make_the_documented_grid_and_are_cut_to_it(kind, shape, grid, ke
     pixels = torch.arange(3 * math.prod(shape)).view(3, *shape)
     pack = pack_of(kind(pixels=pixels))
     visual = pack.vae if kind is VaeVideo else pack.vit
-    assert (visual.grids.tolist(), visual.forms, pack.tokens) == ([grid], ("pixels",), math.prod(grid) + 2)
+    assert visual.grids.tolist() == [grid]
+    assert visual.forms == ("pixels",)
+    assert pack.tokens == math.prod(grid) + 2
     assert torch.equal(visual.tensors[0], pixels[:, : kept[0], : kept[1], : kept[2]])
 
 
@@ -121,7 +134,8 @@ def test_the_geometry_can_be_another_models():
     clip = torch.zeros(3, 13, 32, 48)
     visuals = VaeVideo(pixels=clip), VaeVideo(latent=torch.zeros(1, 4, 2, 3)), VitVideo(pixels=clip)
     pack = pack_of(*visuals, features(6, grid=(1, 2, 3)), geometry=geometry)
-    assert (pack.vae.grids.tolist(), pack.vit.grids.tolist()) == ([[2, 2, 3]] * 2, [[13, 2, 3], [1, 2, 3]])
+    assert pack.vae.grids.tolist() == [[2, 2, 3]] * 2
+    assert pack.vit.grids.tolist() == [[13, 2, 3], [1, 2, 3]]
 
 
 def test_joined_targets_share_a_split_and_a_timestep_and_move_on_by_their_frame_delta():
@@ -196,15 +210,18 @@ def test_conditions_are_dropped_independently_at_the_default_rates():
 
 @pytest.mark.parametrize("span", [[HOLE], [OPEN, HOLE, CLOSE], [OPEN, HOLE, HOLE, CLOSE]])
 def test_a_template_is_filled_in_order_however_its_spans_were_rendered(span):
-    ids, after = [20, *span, 10, 11, *span, 21, 12, END], 1 + len(span)
+    ids = [20, *span, 10, 11, *span, 21, 12, END]
+    after = 1 + len(span)
     answer = (len(ids) - 2, len(ids))
     pack = pack_of(TextTemplate(ids, [features(2), target(2)], prompts=[(after, after + 2)], answers=[answer]))
     assert pack.text.ids.tolist() == [20, OPEN, CLOSE, 10, 11, OPEN, CLOSE, 21, 12, END]
     assert splits_of(pack) == [(1, "causal"), (4, "full"), (2, "causal"), (4, "noise"), (3, "causal")]
     assert pack.positions.tolist() == [0, 1, 1, 1, 1, 2, 3, 4, 4, 4, 4, 5, 6, 7]
     assert pack.modalities.tolist() == [-1, 4, 4, 4, 4, 0, 0, 1, 1, 1, 1, -1, 0, 0]
-    assert (pack.vit.indexes.tolist(), pack.vae.loss_indexes.tolist()) == ([2, 3], [8, 9])
-    assert (pack.text.loss_indexes.tolist(), pack.text.labels.tolist()) == ([11, 12], [12, END])
+    assert pack.vit.indexes.tolist() == [2, 3]
+    assert pack.vae.loss_indexes.tolist() == [8, 9]
+    assert pack.text.loss_indexes.tolist() == [11, 12]
+    assert pack.text.labels.tolist() == [12, END]
     assert pack.text.loss_weights.tolist() == pytest.approx([2**-0.5] * 2)
 
 
@@ -217,7 +234,8 @@ def test_a_template_loses_its_prompts_together_and_keeps_its_own_text():
 def test_an_answer_that_opens_a_sample_is_not_predicted_from_the_sample_before():
     samples = [Sample("a", [TextTemplate([10, 11, 12], answers=[(0, 3)])])] * 2
     (pack,) = dataset_of(samples, epochs=1)
-    assert (pack.text.loss_indexes.tolist(), pack.text.labels.tolist()) == ([0, 1, 3, 4], [11, 12, 11, 12])
+    assert pack.text.loss_indexes.tolist() == [0, 1, 3, 4]
+    assert pack.text.labels.tolist() == [11, 12, 11, 12]
 
 
 @pytest.mark.parametrize(
@@ -275,7 +293,8 @@ def test_a_pack_moves_every_tensor_and_can_be_pinned(monkeypatch):
     pack = pack_of(Text([7], loss=True), features(), target())
     moved = pack.to("meta")
     assert [tensor.device.type for tensor in tensors_in(moved)] == ["meta"] * 18
-    assert (moved.splits, moved.dense_masks()[0].device.type) == (pack.splits, "meta")
+    assert moved.splits == pack.splits
+    assert moved.dense_masks()[0].device.type == "meta"
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # the real one needs a GPU
     pinned = torch.utils.data._utils.pin_memory.pin_memory(pack)

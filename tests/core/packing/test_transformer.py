@@ -11,7 +11,8 @@ from torch import nn
 from fastvideo_core import PackedDataset, Sample, Text, VaeVideo, VitVideo
 from tests.core.packing.examples import config_of, dataset_of, mixed_samples
 
-WIDTH, HEADS = 32, 2
+WIDTH = 32
+HEADS = 2
 
 
 def patches(tensors):
@@ -28,16 +29,21 @@ class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.positions, self.tags, self.grid = (nn.Embedding(64, WIDTH) for _ in range(4))
-        self.latents, self.features = nn.Linear(9, WIDTH), nn.Linear(8, WIDTH)
+        self.latents = nn.Linear(9, WIDTH)
+        self.features = nn.Linear(8, WIDTH)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, dropout=0, norm_first=True) for _ in range(2)
         )
-        self.logits, self.velocity = nn.Linear(WIDTH, 20), nn.Linear(WIDTH, 8)
+        self.logits = nn.Linear(WIDTH, 20)
+        self.velocity = nn.Linear(WIDTH, 8)
 
     def forward(self, pack, mask=None):
         """Each token's output, the weighted text losses and the latent losses."""
-        text, vae, vit = pack.text, pack.vae, pack.vit
-        clean, sigma = patches(vae.tensors), vae.timesteps.sigmoid()[:, None]
+        text = pack.text
+        vae = pack.vae
+        vit = pack.vit
+        clean = patches(vae.tensors)
+        sigma = vae.timesteps.sigmoid()[:, None]
         # Noise that follows from a token's timestep and place, so that it is the same in a pack and alone.
         phase = 1000 * sigma.double() * torch.arange(1, 9) * (1 + vae.position_ids[:, None] % 61)
         noise = 2**0.5 * phase.sin().float()
@@ -76,8 +82,10 @@ def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_one_by_one(model)
     options = {"epochs": 1, "dropout": {"text": 0.5, "vit": 0.5, "vae": 0.5}}
     packed = list(dataset_of(mixed_samples("s", 12), **options))
     alone = list(dataset_of(mixed_samples("s", 12), target_tokens=1, **options))
-    assert (len(packed), len(alone)) == (1, 12)
-    together, apart = outputs_and_gradients(model, packed), outputs_and_gradients(model, alone)
+    assert len(packed) == 1
+    assert len(alone) == 12
+    together = outputs_and_gradients(model, packed)
+    apart = outputs_and_gradients(model, alone)
     torch.testing.assert_close(together, apart, atol=1e-4, rtol=1e-4)
     assert all(gradient.any() for gradient in together[1].values())
 
@@ -85,7 +93,8 @@ def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_one_by_one(model)
 @torch.no_grad()
 def test_changing_one_sample_leaves_its_neighbours_outputs_unchanged(model):
     def changed(samples, mask=None):
-        (before,), (after,) = dataset_of(original, epochs=1), dataset_of(samples, epochs=1)
+        (before,) = dataset_of(original, epochs=1)
+        (after,) = dataset_of(samples, epochs=1)
         differs = (model(before, mask)[0] != model(after, mask)[0]).split(before.sample_lengths)
         return {id for id, each in zip(before.sample_ids, differs, strict=True) if each.any()}
 
@@ -101,15 +110,20 @@ def test_changing_one_sample_leaves_its_neighbours_outputs_unchanged(model):
 @pytest.mark.slow
 def test_it_learns_both_to_caption_features_and_to_draw_captions(model):
     generator = torch.Generator().manual_seed(0)
-    looks, colours = torch.randn(4, 8, generator=generator), torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
-    describe, draw = [], []
+    looks = torch.randn(4, 8, generator=generator)
+    colours = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
+    describe = []
+    draw = []
     for at in range(24):
-        topic, size = at % 4, 1 + at % 3
-        caption, clip = [10 + topic, 14 + topic], colours[topic].view(2, 1, 1, 1).expand(2, size, 2, 4)
+        topic = at % 4
+        size = 1 + at % 3
+        caption = [10 + topic, 14 + topic]
+        clip = colours[topic].view(2, 1, 1, 1).expand(2, size, 2, 4)
         describe.append(Sample(str(at), [VitVideo(features=looks[topic].expand(size, 8)), Text(caption, loss=True)]))
         draw.append(Sample(str(at), [Text(caption), VaeVideo(latent=clip, role="target")]))
     config = config_of({"describe": {"kind": "understanding"}, "draw": {}}, max_tokens=96, require_both_kinds=True)
-    optimizer, history = torch.optim.Adam(model.parameters(), 5e-3), []
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    history = []
     for pack in islice(PackedDataset(config, {"describe": describe, "draw": draw}), 150):
         _, words, latents = model(pack)
         losses = torch.stack([words.sum() / pack.text.loss_weights.sum(), latents.mean()])
@@ -117,7 +131,8 @@ def test_it_learns_both_to_caption_features_and_to_draw_captions(model):
         losses.sum().backward()
         optimizer.step()
         history.append(losses.detach())
-    (first_text, first_latent), (text, latent) = history[0], torch.stack(history[-10:]).mean(0)
+    (first_text, first_latent) = history[0]
+    (text, latent) = torch.stack(history[-10:]).mean(0)
     assert first_text > 2
     assert first_latent > 1
     # Blind to the features, the text loss cannot go below ln(4) / 3 = 0.46. The best constant latent scores 1.

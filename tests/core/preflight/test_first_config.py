@@ -34,7 +34,9 @@ def test_every_clip_of_a_mixed_folder_is_kept_by_the_config(tmp_path):
     config = init(clips, model_path="tiny")
     assert config["preprocess"].items() >= {"trigger_word": "mydog1", "max_height": 64, "max_width": 96}.items()
     found = dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()
-    assert (found["plan"]["kept"], found["train"]["held_out"], found["warnings"]) == (4, 1, [])
+    assert found["plan"]["kept"] == 4
+    assert found["train"]["held_out"] == 1
+    assert found["warnings"] == []
     assert not (tmp_path / "runs").exists()
     with pytest.raises(RequestError, match="never overwritten"):
         write_first_config(str(clips), InitSettings(output_file=tmp_path / "1.yaml"))
@@ -70,7 +72,8 @@ def test_the_hours_are_near_those_that_an_h100_took(large, tmp_path):
 def test_long_footage_is_curated_first(tmp_path):
     write_sample(tmp_path / "raw", "film.mp4", "a film", count=16 * 40)
     config = init(tmp_path / "raw", model_path="tiny")
-    assert (config["curate"], "input" in config["preprocess"]) == ({"input": str(tmp_path / "raw")}, False)
+    assert config["curate"] == {"input": str(tmp_path / "raw")}
+    assert "input" not in config["preprocess"]
     assert "not cut yet" in dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["warnings"][0]
 
 

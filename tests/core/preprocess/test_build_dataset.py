@@ -20,11 +20,15 @@ def settings(tmp_path):
 def test_it_takes_a_mapping_or_the_model_and_reports_its_progress(settings, tmp_path):
     reports = []
     summary = build_dataset(settings, on_progress=lambda *report: reports.append(report))
-    assert (summary.rows, summary.written, summary.encoded) == (3, 3, NOTHING | {"vae": 3, "text": 3})
+    assert summary.rows == 3
+    assert summary.written == 3
+    assert summary.encoded == NOTHING | {"vae": 3, "text": 3}
     assert reports[:3] == [("filter", 1, 3), ("filter", 2, 3), ("filter", 3, 3)]
     assert reports[-2:] == [("encode", 2, 3), ("encode", 3, 3)]
     again = build_dataset(DatasetSettings.parse(settings))
-    assert (again.reused, again.encoded, again.version) == (3, NOTHING, summary.version)
+    assert again.reused == 3
+    assert again.encoded == NOTHING
+    assert again.version == summary.version
     assert len(open_dataset(tmp_path / "out")) == 3
 
 
@@ -38,7 +42,8 @@ def test_it_rolls_out_and_decodes_trajectories(settings, tmp_path):
 
 
 def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(settings, tmp_path, monkeypatch):
-    faults, build = {"shard-00000": 1, "shard-00001": 9}, ShardBuilder.build
+    faults = {"shard-00000": 1, "shard-00001": 9}
+    build = ShardBuilder.build
 
     def unreliable(self, job, overlap=False):
         faults[job.name] -= 1
@@ -50,7 +55,8 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(setti
     monkeypatch.setattr("fastvideo_core.executor.RETRY_DELAYS", [0])
     with pytest.raises(RuntimeError, match=r"1 samples failed .*the store went away.* fvflow rerun") as failure:
         build_dataset(settings)
-    assert (failure.value.summary["rows"], list(failure.value.summary["failed_shards"])) == (2, ["shard-00001"])
+    assert failure.value.summary["rows"] == 2
+    assert list(failure.value.summary["failed_shards"]) == ["shard-00001"]
     assert faults == {"shard-00000": -1, "shard-00001": 9 - 3}
 
 

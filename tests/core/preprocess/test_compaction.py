@@ -21,7 +21,8 @@ TEXT = {"preprocess_task": "text_only"}
 
 @pytest.mark.parametrize("first", [[8] * 13, [16] * 63, [1] * 200, list(range(1, 40))], ids=len)
 def test_two_hundred_updates_leave_at_most_twenty_shards_and_copy_a_row_a_few_times(first):
-    rows, copied = list(first), 0
+    rows = list(first)
+    copied = 0
     for _ in range(200):
         shards = [Shard(name=f"{at:03d}", rows=count) for at, count in enumerate(rows)]
         for group in shards_to_merge(shards, 256, 1e9):
@@ -72,19 +73,25 @@ def test_a_run_that_stops_in_a_merge_publishes_each_row_once(prompts, output, or
         raise KeyboardInterrupt
     assert len({row["id"] for row in raw_rows(output)}) == len(raw_rows(output)) == 13
     assert build(prompts, output, **TEXT)["encoded"] == NOTHING
-    assert (len(raw_rows(output)), verify_dataset(output).problems) == (13, [])
+    assert len(raw_rows(output)) == 13
+    assert verify_dataset(output).problems == []
 
 
 def test_a_merge_whose_manifest_is_lost_is_taken_in(prompts, output):
     summary = build(prompts, output, **TEXT)
     Storage(output).delete(paths.numbered_path(paths.MANIFESTS, summary["version"]))
     assert build(prompts, output, **TEXT)["encoded"] == NOTHING
-    assert (len(live_files(output)), len(raw_rows(output)), verify_dataset(output).problems) == (2, 13, [])
+    assert len(live_files(output)) == 2
+    assert len(raw_rows(output)) == 13
+    assert verify_dataset(output).problems == []
 
 
 def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tmp_path):
-    storage, cache, rng = Storage(str(tmp_path / "out")), Cache(str(tmp_path / "cache")), random.Random(0)
-    notes, truth = [], {f"probe:{number}": number for number in range(1000)}
+    storage = Storage(str(tmp_path / "out"))
+    cache = Cache(str(tmp_path / "cache"))
+    rng = random.Random(0)
+    notes = []
+    truth = {f"probe:{number}": number for number in range(1000)}
 
     def update():
         facts, lacks_some = read_input_metadata(storage, Manifest(facts=next(iter(notes), None), later_facts=notes[1:]))
@@ -102,7 +109,9 @@ def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tm
     for number in range(40):
         truth |= {f"new:{number}": 0, f"probe:{rng.randrange(1000)}": -number}
         update()
-    assert (update(), len(notes) <= 6, stored_bytes() < 1.5 * first) == (truth, True, True)
+    assert update() == truth
+    assert len(notes) <= 6
+    assert stored_bytes() < 1.5 * first
     truth = dict(list(truth.items())[:100])
     update()
     assert (

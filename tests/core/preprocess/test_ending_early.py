@@ -39,7 +39,9 @@ def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips
     for rows in (1, 2):
         interrupt(clips, output, after=1)
         status = dataset_status(output)
-        assert (status.state, status.rows, len(raw_rows(output))) == ("incomplete", rows, rows)
+        assert status.state == "incomplete"
+        assert status.rows == rows
+        assert len(raw_rows(output)) == rows
         assert not open_dataset(output).manifest.is_whole
         assert not verify_dataset(output).passed
         collect_garbage(output, force=True)
@@ -113,7 +115,8 @@ def test_three_shards_that_fail_alike_stop_the_run_and_the_advised_rerun_finishe
         run_with_faults(prompts, tmp_path / "out", [None, *map(full, range(6))])
     assert [stop.value.summary[name] for name in ("inputs", "written", "failed", "rows")] == [7, 1, 6, 1]
     summary = rerun(advised_rerun(stop.value))
-    assert (summary["rows"], summary["encoded"]) == (7, NOTHING | {"text": 6})
+    assert summary["rows"] == 7
+    assert summary["encoded"] == NOTHING | {"text": 6}
 
 
 def test_the_advised_max_failed_gets_past_samples_that_are_at_fault(prompts, tmp_path):

@@ -44,7 +44,9 @@ def test_a_long_video_is_fetched_once_for_all_of_its_ranges_and_shards(tmp_path)
         tmp_path / "in", before=lambda request, path: fetched.update([path.name] * ("Range" not in request.headers))
     ) as server:
         summary = build(f"{server.url}/t.csv", tmp_path / "out", num_frames=1, samples_per_file=9)
-    assert (summary["rows"], summary["shards"], fetched["day.mp4"]) == (20, 3, 1)
+    assert summary["rows"] == 20
+    assert summary["shards"] == 3
+    assert fetched["day.mp4"] == 1
 
 
 def test_embedded_clips_give_the_rows_of_their_files(tmp_path):
@@ -64,7 +66,8 @@ TABLE = (
 
 
 def test_kept_columns_are_typed_and_changing_them_runs_no_model(tmp_path):
-    clips, out = write(sidecar_folder(tmp_path / "in", 2), {"metadata.csv": TABLE.format(5)}), tmp_path / "out"
+    clips = write(sidecar_folder(tmp_path / "in", 2), {"metadata.csv": TABLE.format(5)})
+    out = tmp_path / "out"
     build(clips, out)
     assert build(clips, out, keep_columns=True)["encoded"] == NOTHING
     names = ["aes_score", "code", "size_bytes", "nsfw", "source_fps", "note", "fps"]
@@ -75,8 +78,11 @@ def test_kept_columns_are_typed_and_changing_them_runs_no_model(tmp_path):
 
     write(clips, {"metadata.csv": TABLE.format(6)})
     summary = rerun(out)
-    assert (summary["encoded"], summary["written"], summary["reused"]) == (NOTHING, 1, 1)
-    assert (open_dataset(out).column("aes_score"), verify_dataset(str(out)).problems) == ([6, 4.5], [])
+    assert summary["encoded"] == NOTHING
+    assert summary["written"] == 1
+    assert summary["reused"] == 1
+    assert open_dataset(out).column("aes_score") == [6, 4.5]
+    assert verify_dataset(str(out)).problems == []
     assert build(clips, out, keep_columns="code")["encoded"] == NOTHING
     assert {"code", "aes_score"} & open_dataset(out)[0].keys() == {"code"}
 

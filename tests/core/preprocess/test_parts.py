@@ -37,12 +37,14 @@ def changed(**replacements):
 def test_each_of_our_parts_is_stored_with_its_key_and_about_its_size(clips, tmp_path):
     (tmp_path / "v.json").write_text('{"data": [{"caption": "a clip", "video_path": "in/0.mp4"}]}')
     rollouts = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4}
-    ends, seen = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}, set()
+    ends = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}
+    seen = set()
     for name, options in {"a": rollouts | {"validation_dataset_file": tmp_path / "v.json"}, "b": ends}.items():
         build(clips, tmp_path / name, **options)
         jobs = plan_of(clips, tmp_path / "elsewhere", **options).jobs
         for job, folder in zip(jobs, ("combined_parquet_dataset", "validation_parquet_dataset"), strict=False):
-            sample, row = job.samples[-1], raw_rows(tmp_path / name, folder)[-1]
+            sample = job.samples[-1]
+            row = raw_rows(tmp_path / name, folder)[-1]
             assert len(set(job.recipe.keys(sample).values())) == len(job.recipe.parts)
             for part in job.recipe.parts:
                 (tensor,) = (row[column] for column in part.columns if column in row)

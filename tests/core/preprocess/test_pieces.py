@@ -16,10 +16,15 @@ ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_
 
 def simulated(jobs, workers):
     """Each rollout takes a minute. Returns the minutes until the last worker is done, and how many workers had any."""
-    work, running, idle, now, used = JobQueue(jobs, workers, rollouts=True), [], list(range(workers)), 0, set()
+    work = JobQueue(jobs, workers, rollouts=True)
+    running = []
+    idle = list(range(workers))
+    now = 0
+    used = set()
     while work.waiting or running:
         while work.waiting and idle:
-            minutes, worker = work.samples_finished_by(item := work.waiting.popleft()), idle.pop()
+            minutes = work.samples_finished_by(item := work.waiting.popleft())
+            worker = idle.pop()
             used.update([worker] * bool(minutes))
             heapq.heappush(running, (now + minutes, worker, item))
         now, worker, item = heapq.heappop(running)
@@ -44,7 +49,8 @@ def in_pieces(source, output, workers, *, failing=(), **options):
     with begun(source, output, **options) as (version, builder):
         jobs = version.plan.jobs
         for rollouts in (False, True):
-            work, jobs = JobQueue(jobs, workers, rollouts=rollouts), []
+            work = JobQueue(jobs, workers, rollouts=rollouts)
+            jobs = []
             while work.waiting:
                 if isinstance(item := work.waiting.popleft(), PartialJob):
                     calls.append(Counter(sample.file_name for sample in item.samples))
@@ -63,14 +69,18 @@ def test_pieces_give_the_rows_of_whole_shards_and_encode_each_once(tmp_path, opt
     summary, calls = in_pieces(clips, tmp_path / "out", 4, **options)
     whole = build(clips, tmp_path / "fresh", **options)
     assert len(calls) == (6 if options else 3)
-    assert (summary["shards"], summary["rejected"], summary["encoded"]) == (1, 1, whole["encoded"])
+    assert summary["shards"] == 1
+    assert summary["rejected"] == 1
+    assert summary["encoded"] == whole["encoded"]
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
     assert len(list((tmp_path / "out/_fvflow/staged/parts").iterdir())) == bool(options)  # the negative prompt
 
 
 def test_a_piece_that_fails_costs_only_its_samples(tmp_path):
     summary, _ = in_pieces(sidecar_folder(tmp_path / "in", 3), tmp_path / "out", 4, failing={"1.mp4"})
-    assert (summary["rows"], summary["failed"], summary["examples"]["failed"]) == (2, 1, "1.mp4: WorkError: lost")
+    assert summary["rows"] == 2
+    assert summary["failed"] == 1
+    assert summary["examples"]["failed"] == "1.mp4: WorkError: lost"
     assert build(tmp_path / "in", tmp_path / "out")["encoded"]["vae"] == 1
 
 
@@ -81,7 +91,8 @@ def test_the_windows_of_a_video_go_to_one_worker_even_from_several_shards(tmp_pa
     jobs = plan_of(tmp_path / "in", tmp_path / "out", **options).jobs
     assert ["".join(each.file_name[0] for each in job.samples) for job in jobs] == ["aa", "bbl", "lll", "lll"]
     summary, calls = in_pieces(tmp_path / "in", tmp_path / "out", 2, **options)
-    assert (calls, summary["encoded"]["vae"]) == ([{"long.mp4": 7}], 11)
+    assert calls == [{"long.mp4": 7}]
+    assert summary["encoded"]["vae"] == 11
     build(tmp_path / "in", tmp_path / "fresh", **options)
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
 

@@ -31,7 +31,8 @@ def matching(pattern, requests):
 
 
 def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_path):
-    source, output = f"{strict.url}/in", f"{strict.url}/out"
+    source = f"{strict.url}/in"
+    output = f"{strict.url}/out"
     write_sample(sidecar_folder(tmp_path / "in", 2), "short.mp4", "short", count=5)
     upload(tmp_path / "in", source)
     options = {"frame_buckets": "5", "max_height": 128, "max_width": 128}  # the reads of smaller rows are merged
@@ -45,7 +46,8 @@ def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_pat
     with_an_empty_cache(build, "second")
 
     summary, asked = with_an_empty_cache(build, "third")
-    assert (summary["encoded"], matching(r"in/|parquet|notes/", asked)) == (NOTHING, [])
+    assert summary["encoded"] == NOTHING
+    assert matching(r"in/|parquet|notes/", asked) == []
 
     strict.requests()
     assert verify_dataset(output).passed
@@ -61,7 +63,9 @@ def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_pat
     write_sample(tmp_path / "new", "new.mp4", "new")
     upload(tmp_path / "new", source)
     summary, asked = with_an_empty_cache(build, "fourth")
-    assert (summary["written"], summary["reused"], matching(r"in/(?!new)", asked)) == (1, 3, [])
+    assert summary["written"] == 1
+    assert summary["reused"] == 3
+    assert matching(r"in/(?!new)", asked) == []
 
 
 @pytest.mark.slow

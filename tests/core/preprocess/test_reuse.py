@@ -55,14 +55,10 @@ def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
     apply(clips)
     forecast = forecast_of(clips, output)
     summary = build(clips, output)
-    assert ((summary["written"], summary["reused"], summary["removed"]), summary["encoded"]) == (
-        counts,
-        NOTHING | encoded,
-    )
-    assert ((forecast["to_write"], forecast["reused"], forecast["removed"]), forecast["to_encode"]) == (
-        counts,
-        NOTHING | encoded,
-    )
+    assert (summary["written"], summary["reused"], summary["removed"]) == counts
+    assert summary["encoded"] == NOTHING | encoded
+    assert (forecast["to_write"], forecast["reused"], forecast["removed"]) == counts
+    assert forecast["to_encode"] == NOTHING | encoded
     assert len(set(before) & set(live_files(output))) == files_kept
     build(clips, tmp_path / "fresh")
     assert_same_rows(output, tmp_path / "fresh")
@@ -73,14 +69,17 @@ def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_aga
     monkeypatch.setattr(file_info, "content_digest", lambda *_, **__: pytest.fail("hashed again"))
     monkeypatch.setattr(file_info.Decoders, "probe", lambda *_: pytest.fail("probed again"))
     summary = build(clips, tmp_path / "out")
-    assert (summary["reused"], summary["version"]) == (4, version)
+    assert summary["reused"] == 4
+    assert summary["version"] == version
 
 
 def test_a_moved_input_and_model_leave_no_shard_to_write(clips, tmp_path):
     build(clips, tmp_path / "out")
     moved = {"model_path": shutil.copytree(reference.T2V, tmp_path / "model"), "cache_dir": tmp_path / "empty"}
     forecast = forecast_of(shutil.copytree(clips, tmp_path / "moved"), tmp_path / "out", **moved)
-    assert (forecast["shards_to_write"], forecast["reused"], forecast["provisional"]) == (0, 4, 0)
+    assert forecast["shards_to_write"] == 0
+    assert forecast["reused"] == 4
+    assert forecast["provisional"] == 0
 
 
 @pytest.mark.parametrize(
@@ -127,14 +126,17 @@ def test_reordering_prompts_changes_nothing(tmp_path):
     build(tmp_path / "p.txt", tmp_path / "out", **ODE)
     (tmp_path / "p.txt").write_text("new\none\none\ntwo")
     summary = build(tmp_path / "p.txt", tmp_path / "out", **ODE)
-    assert (summary["reused"], summary["encoded"]) == (3, NOTHING | {"text": 1, "rollout": 1})
+    assert summary["reused"] == 3
+    assert summary["encoded"] == NOTHING | {"text": 1, "rollout": 1}
 
 
 def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clips, tmp_path):
     build(clips, tmp_path / "out", samples_per_file=2)
     (clips / "0.txt").write_text("edited")
     summary = build(clips, tmp_path / "out", failing=["shard-00000"])
-    assert (summary["inputs"], summary["reused"], summary["failed"]) == (4, 2, 2)
+    assert summary["inputs"] == 4
+    assert summary["reused"] == 2
+    assert summary["failed"] == 2
     assert sorted(row["file_name"] for row in raw_rows(tmp_path / "out")) == ["2.mp4", "3.mp4"]
     assert dataset_status(str(tmp_path / "out")).state == "incomplete"
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"text": 1}
@@ -147,16 +149,20 @@ def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, t
     (clips / "0.mp4").touch()
     with mock.patch.object(Decoders, "probe", side_effect=DecodeError("the machine may be out of memory")):
         summary = build(clips, tmp_path / "out", retries=0)
-    assert (summary["failed"], summary["rejected"], summary["rows"]) == (1, 0, 3)
+    assert summary["failed"] == 1
+    assert summary["rejected"] == 0
+    assert summary["rows"] == 3
     collect_garbage(str(tmp_path / "out"), force=True)
     summary = build(clips, tmp_path / "out")
-    assert (summary["rows"], summary["encoded"]) == (4, NOTHING)
+    assert summary["rows"] == 4
+    assert summary["encoded"] == NOTHING
 
 
 def test_naming_shards_retries_only_those(clips, tmp_path):
     build(clips, tmp_path / "out", samples_per_file=2, failing=["shard-00000", "shard-00001"])
     summary = build(clips, tmp_path / "out", only=["shard-00001"])
-    assert (summary["written"], list(summary["failed_shards"])) == (2, ["shard-00000"])
+    assert summary["written"] == 2
+    assert list(summary["failed_shards"]) == ["shard-00000"]
     with pytest.raises(RequestError, match=r"no shard 'shard-0000'\. Did you mean"):
         build(clips, tmp_path / "out", only=["shard-0000"])
 

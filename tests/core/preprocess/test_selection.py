@@ -35,7 +35,8 @@ def test_changing_the_trigger_word_encodes_only_text(tmp_path):
     build(clips, tmp_path / "out", trigger_word="sks", default_caption="a video of [trigger]")
     assert captions(tmp_path / "out") == {"0.mp4": "sks, a dog", "1.mp4": "a video of sks"}
     encoded = build(clips, tmp_path / "out", trigger_word=1990, default_caption="a video of [trigger]")["encoded"]
-    assert (encoded["vae"], encoded["text"]) == (0, 2)
+    assert encoded["vae"] == 0
+    assert encoded["text"] == 2
     assert captions(tmp_path / "out") == {"0.mp4": "1990, a dog", "1.mp4": "a video of 1990"}
 
 
@@ -68,7 +69,8 @@ def tree(tmp_path_factory):
 def test_what_an_exclusion_names(tree, monkeypatch, exclude, gone):
     monkeypatch.chdir(tree)
     found = screened(tree / "in", tree / "out", exclude=exclude).screened
-    assert (set(found.unused_files.names["excluded"]), len(found.samples)) == (gone, 5 - len(gone))
+    assert set(found.unused_files.names["excluded"]) == gone
+    assert len(found.samples) == 5 - len(gone)
     assert len(found.warnings) == 1
 
 
@@ -79,7 +81,8 @@ def test_an_exclusion_that_names_nothing_is_reported(tree):
 
 
 def test_an_edited_list_of_exclusions_is_noticed(tmp_path):
-    clips, listed = sidecar_folder(tmp_path / "in", 3), tmp_path / "skip.txt"
+    clips = sidecar_folder(tmp_path / "in", 3)
+    listed = tmp_path / "skip.txt"
     for text, kept in (("0.mp4", {"1.mp4", "2.mp4"}), ("1.mp4", {"0.mp4", "2.mp4"})):
         listed.write_text(text)
         build(clips, tmp_path / "out", exclude=str(listed))
@@ -91,7 +94,9 @@ def test_a_trials_rows_are_reused_and_a_trial_discards_nothing(tmp_path):
     assert build(clips, tmp_path / "out", max_samples=2)["rows"] == 2
     assert build(clips, tmp_path / "out", max_samples=3)["encoded"]["vae"] == 1
     full = build(clips, tmp_path / "out")
-    assert (full["rows"], full["reused"], full["encoded"]["vae"]) == (10, 3, 7)
+    assert full["rows"] == 10
+    assert full["reused"] == 3
+    assert full["encoded"]["vae"] == 7
     with pytest.raises(RequestError, match="--max-samples 9 would discard"):
         build(clips, tmp_path / "out", max_samples=9)
 
@@ -110,7 +115,8 @@ def test_a_guessed_encoding_is_reported_with_a_line_and_the_flag_mends_it(tmp_pa
     assert "Koèka bìží pøes øeku" in warning
     assert "--charset" in warning
     mended = screened(clips, tmp_path / "out", charset="cp1250").screened
-    assert (mended.samples[0].caption, mended.warnings) == ("Kočka běží přes řeku", [])
+    assert mended.samples[0].caption == "Kočka běží přes řeku"
+    assert mended.warnings == []
 
 
 def test_a_rollout_says_that_it_passes_over_a_column_of_file_names(tmp_path):

@@ -39,7 +39,9 @@ def built(tmp_path):
 
 def test_the_short_way_says_what_the_long_way_does(tmp_path, built):
     short = is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built, cache_dir=tmp_path / "empty")
-    assert (short["reused"], short["rejected"], short["encoded"]) == (2, 1, NOTHING)
+    assert short["reused"] == 2
+    assert short["rejected"] == 1
+    assert short["encoded"] == NOTHING
     assert any("were cut" in warning for warning in short["warnings"])
     (tmp_path / "out" / paths.LAST_RESULT).unlink()
     assert not is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
@@ -51,7 +53,9 @@ def test_any_change_takes_the_long_way(tmp_path, built):
     def rewrite(path):
         path.write_bytes(path.read_bytes())
 
-    source, output, record = tmp_path / "in", tmp_path / "out", tmp_path / "out" / paths.LAST_RESULT
+    source = tmp_path / "in"
+    output = tmp_path / "out"
+    record = tmp_path / "out" / paths.LAST_RESULT
     changes = {
         "a caption": lambda: rewrite(source / "1.txt"),
         "a new clip": lambda: write_sample(source, "more/2.mp4", "new"),
@@ -73,7 +77,8 @@ def test_any_change_takes_the_long_way(tmp_path, built):
 def test_other_weights_with_the_same_size_and_time_are_a_change(tmp_path, built):
     weights = next((tmp_path / "model/vae").glob("*.safetensors"))
     assert is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
-    before, data = weights.stat(), weights.read_bytes()
+    before = weights.stat()
+    data = weights.read_bytes()
     weights.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)

@@ -32,7 +32,8 @@ class Page(HTMLParser):
     def __init__(self, folder, **settings):
         super().__init__()
         self.summary = write_report(str(folder), ReportSettings(**settings))
-        self.elements, self.texts = [], []
+        self.elements = []
+        self.texts = []
         self.feed(Storage(str(folder)).read("report.html").decode())
         self.text = " ".join(" ".join(self.texts).split())
 
@@ -62,7 +63,8 @@ def test_stored_latents_are_decoded_beside_the_window_that_they_came_from(tmp_pa
     build(tmp_path / "in", tmp_path / "out", clips_per_video=2, normalize_latents=normalised, **size)
     for video, own, other in zip(Page(tmp_path / "out").videos(), (0, 9), (9, 0), strict=True):
         source, decoded = np.split(video, 2, axis=2)
-        right, wrong = frames[own : own + 9], frames[other : other + 9]
+        right = frames[own : own + 9]
+        wrong = frames[other : other + 9]
         assert np.abs(source - right).mean() < np.abs(source - wrong).mean() / 2
         assert np.abs(decoded - source).mean() > 0
         assert np.abs(decoded - right).mean() < min(20, np.abs(decoded - wrong).mean())
@@ -99,7 +101,9 @@ def test_a_model_that_has_gone_costs_only_the_previews(tmp_path):
     )
     shutil.rmtree(tmp_path / "m")
     page = Page(tmp_path / "out")
-    assert ("No row is shown" in page.text, "t2v rows 1" in page.text, page.videos()) == (True, True, [])
+    assert "No row is shown" in page.text
+    assert "t2v rows 1" in page.text
+    assert page.videos() == []
 
 
 def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
@@ -125,7 +129,8 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     manifest["verdicts"] = write_metadata_file(Storage(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
     path.write_text(json.dumps(manifest))
     page = Page(tmp_path / "out")
-    assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)
+    assert "t2v rows 1,000,000" in page.text
+    assert "and 4,969 more" in page.text
     assert page.summary.bytes < small + 120_000  # most of which is the 300 rejected files that it names
 
 
@@ -150,7 +155,8 @@ def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
         assert expected in page.text
     assert HOSTILE in page.texts
     assert b"held out" in page.embedded("img", "Loss")[0]
-    assert (len(page.embedded("img", "SSIM by frame")), len(page.embedded("img", "Mean SSIM"))) == (2, 1)
+    assert len(page.embedded("img", "SSIM by frame")) == 2
+    assert len(page.embedded("img", "Mean SSIM")) == 1
     assert np.abs(page.videos()[1] - textured(2)).mean() < np.abs(page.videos()[1] - textured(1)).mean() / 3
     assert page.summary.bytes < 150_000
 
@@ -163,18 +169,22 @@ def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refu
     with pytest.raises(RequestError, match="never overwritten"):
         Page(tmp_path)
     write_report(str(tmp_path), ReportSettings(output_file=tmp_path / "other.html"))
-    assert ((tmp_path / "report.html").read_text(), (tmp_path / "other.html").exists()) == ("mine", True)
+    assert (tmp_path / "report.html").read_text() == "mine"
+    assert (tmp_path / "other.html").exists()
 
 
 def test_long_series_are_thinned_evenly():
     assert [evenly_spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
-    assert (bin_means([1, 3, 5, 7, 9, 11], 3), bin_means([2], 3), bin_means([], 3)) == ([2, 6, 10], [2], [])
+    assert bin_means([1, 3, 5, 7, 9, 11], 3) == [2, 6, 10]
+    assert bin_means([2], 3) == [2]
+    assert bin_means([], 3) == []
 
 
 @pytest.mark.parametrize("scored", [[0, 1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3]], ids=["t2v", "i2v", "flf2v"])
 def test_each_score_is_drawn_at_its_own_frame(tmp_path, monkeypatch, scored):
     write_validation(tmp_path, np.zeros((5, 32, 32, 3), np.uint8))
-    summary, drawn = json.loads((tmp_path / "ssim.json").read_text()), []
+    summary = json.loads((tmp_path / "ssim.json").read_text())
+    drawn = []
     summary["videos"][0]["ssim_by_frame"] = [0.5] * len(scored)
     (tmp_path / "ssim.json").write_text(json.dumps(summary))
     monkeypatch.setattr(charts, "lines", lambda series, *_, **__: drawn.extend(series[""][0]))
@@ -189,4 +199,5 @@ def test_the_status_of_a_distillation_is_that_of_the_stage_that_it_has_reached(t
         assert folder_status(str(tmp_path / "out")).output_dir == str(tmp_path / "out" / name)
     write_training(tmp_path / "out/ode_init", [1.0])
     status = folder_status(str(tmp_path / "out"))
-    assert (status.output_dir, status.state) == (str(tmp_path / "out/ode_init"), "incomplete")
+    assert status.output_dir == str(tmp_path / "out/ode_init")
+    assert status.state == "incomplete"

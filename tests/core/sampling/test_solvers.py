@@ -37,7 +37,9 @@ def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
 @given(steps=st.integers(6, 60), timesteps=st.sets(st.integers(1, 1000), min_size=1, max_size=5))
 def test_the_multistep_grid_passes_through_any_students_timesteps(steps, timesteps):
     grid = schedule("multistep", steps, student_timesteps=tuple(timesteps))
-    assert (len(grid.sigmas), grid.sigmas[0], grid.sigmas[-1]) == (steps + 1, 1, 0)
+    assert len(grid.sigmas) == steps + 1
+    assert grid.sigmas[0] == 1
+    assert grid.sigmas[-1] == 0
     assert list(grid.sigmas) == sorted(set(grid.sigmas), reverse=True)
     assert grid.timesteps == pytest.approx([5000 * t / (1000 + 4 * t) for t in (*sorted(timesteps, reverse=True), 0)])
 
@@ -61,11 +63,9 @@ def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_say
     trials = {(trial.solver, trial.steps): trial for trial in found.trials}
     assert set(trials) == {("euler", 24), ("euler", 48), ("multistep", 10), ("multistep", 24)}
     assert trials["multistep", 24].error < trials["euler", 48].error < trials["euler", 24].error
-    assert (found.recommended.solver, found.recommended.model_calls, trials["euler", 48].model_calls) == (
-        "multistep",
-        48,
-        96,
-    )
+    assert found.recommended.solver == "multistep"
+    assert found.recommended.model_calls == 48
+    assert trials["euler", 48].model_calls == 96
     assert Calibration.read(str(tmp_path / "saved.json")) == found
 
 
@@ -87,7 +87,8 @@ def test_another_solver_is_another_rollout_with_the_same_labels(prompts, tmp_pat
 
 
 def test_hours_are_the_measured_seconds_times_what_is_left_to_encode(tmp_path):
-    clips, options = sidecar_folder(tmp_path / "in", 3), {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory"}
+    clips = sidecar_folder(tmp_path / "in", 3)
+    options = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory"}
     given = {"input": clips, "step_counts": "4", "num_inference_steps": 4, "reference_steps": 8, "max_samples": 1}
     found = calibrate(CalibrationSettings.parse(SMALL | options | given))
     assert {name for name, seconds in found.seconds.items() if seconds > 0} == {"text", "vae", "clip", "rollout"}
@@ -95,10 +96,8 @@ def test_hours_are_the_measured_seconds_times_what_is_left_to_encode(tmp_path):
         json.dumps(found.model_dump() | {"seconds": {"text": 1, "vae": 20, "clip": 3, "rollout": 6}})
     )
     known = Calibration.read(str(tmp_path / "known.json"))
-    recipe, to_encode = (
-        screened(clips, tmp_path / "out", **options).recipe,
-        forecast_of(clips, tmp_path / "out", **options)["to_encode"],
-    )
+    recipe = screened(clips, tmp_path / "out", **options).recipe
+    to_encode = forecast_of(clips, tmp_path / "out", **options)["to_encode"]
     assert known.hours(recipe, to_encode) == pytest.approx(3 * (24 + 96 * 6) / 3600)
     with pytest.raises(RequestError, match="size 32x32x9, and this run has 48x32x9"):
         known.hours(screened(clips, tmp_path / "out", max_width=48, **options).recipe, {})

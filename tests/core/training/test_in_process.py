@@ -40,7 +40,10 @@ def test_it_reports_each_step_and_returns_what_the_folder_records(given, capsys)
     first = train_model(given | {"max_train_steps": 2})
     second = train_model(given, on_progress=lambda *call: calls.append(call))
     assert calls == [("train", 3, 3)]
-    assert (first.steps, first.resumed_from, second.steps, second.resumed_from) == (2, 0, 3, 2)
+    assert first.steps == 2
+    assert first.resumed_from == 0
+    assert second.steps == 3
+    assert second.resumed_from == 2
     assert second.train_loss == metrics(given["output_dir"])[-1]["train_loss"]
     assert second.model_dump(mode="json") == summary(given["output_dir"])
     assert not capsys.readouterr().out
@@ -52,7 +55,8 @@ def test_it_leaves_the_process_as_it_was_whether_it_fails_or_not(given, tmp_path
     train_model(given | {"output_dir": tmp_path / "first"})  # libraries set variables and start threads on first use
     for name in ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING"):
         monkeypatch.delenv(name, raising=False)
-    before, given = process_state(), given | {"allow_tf32": True, "wandb_mode": "offline"}
+    before = process_state()
+    given = given | {"allow_tf32": True, "wandb_mode": "offline"}
     with crashed_in_step(2):
         train_model(given)
     assert process_state() == before

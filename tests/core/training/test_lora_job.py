@@ -58,7 +58,8 @@ def test_a_snapshot_is_the_lora_alone_and_each_file_says_what_it_is(run):
 
 
 def test_our_own_files_at_strength_1_give_the_merged_export(run, tmp_path, caplog):
-    merged, base = generated_frames(tmp_path, model_path=run)[0], generated_frames(tmp_path)[0]
+    merged = generated_frames(tmp_path, model_path=run)[0]
+    base = generated_frames(tmp_path)[0]
     assert differ(merged, base)
     assert "lack the trigger word 'ohwx'" in caplog.text
     for name in FILES:
@@ -171,10 +172,8 @@ def test_one_command_trains_a_pair_and_resumes_within_its_second_run(data, tmp_p
     assert {path.name for path in export.glob("*.safetensors")} == {
         f"{at}_noise_{name}" for at in ("high", "low") for name in FILES
     }
-    pipeline, guidance = (
-        WanPipeline.from_pretrained(model, dtype=torch.float32),
-        {"guidance_scale": 4, "guidance_scale_2": 3},
-    )
+    pipeline = WanPipeline.from_pretrained(model, dtype=torch.float32)
+    guidance = {"guidance_scale": 4, "guidance_scale_2": 3}
     pipeline.load_lora_weights(export / "high_noise_comfyui_lora.safetensors", "high")
     pipeline.load_lora_weights(export / "low_noise_comfyui_lora.safetensors", "low", load_into_transformer_2=True)
     ours = generated_frames(tmp_path, model_path=tmp_path / "run", **AS_IN_DIFFUSERS, **guidance)[0]

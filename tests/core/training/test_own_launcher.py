@@ -35,7 +35,8 @@ def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_p
     needs_own_network()
     for name in ("prefect", "ray"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('it was imported')")
-    port, path = free_port(), f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    port = free_port()
+    path = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
     script = {
         "torchrun": f'"$0" -m torch.distributed.run --nproc-per-node 2 --master-port {port} "$@"',
         # What `srun -n 2` gives each task.
@@ -49,7 +50,8 @@ def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_p
         program=program,
         env={"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
     ).finish()
-    assert (result.status, "step: 3/3" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert result.status == 0, result.stdout + result.stderr
+    assert "step: 3/3" in result.stdout, result.stdout + result.stderr
     trained(dataset, tmp_path / "one", train_batch_size=2)
     assert_same_update(tmp_path / "one", tmp_path / "two", reference.T2V)
 
@@ -61,7 +63,9 @@ def test_ranks_save_under_a_users_own_torchrun(dataset, tmp_path):
     run = Run(*torchrun, *MODULE, *unsaved, program=[*OWN_NETWORK, sys.executable], env={"GLOO_SOCKET_IFNAME": "lo"})
     run.wait_for(lambda: (log := tmp_path / "metrics.jsonl").exists() and log.read_text().count("\n") > 2)
     run.signal_everything()
-    result, last = run.finish(), metrics(tmp_path)[-1]["step"]
-    assert (result.status != 0, f"checkpoint at step {last}." in result.stdout) == (True, True), result.stderr
+    result = run.finish()
+    last = metrics(tmp_path)[-1]["step"]
+    assert result.status != 0, result.stderr
+    assert f"checkpoint at step {last}." in result.stdout, result.stderr
     assert (tmp_path / f"checkpoints/checkpoint-{last}/checkpoint.json").exists()
     run.assert_nothing_is_left()

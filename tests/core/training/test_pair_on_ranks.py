@@ -20,4 +20,5 @@ def test_a_pair_is_extended_on_two_ranks_in_s3(data, two_experts, bucket):
     assert {lora.expert: lora.metadata.step for lora in open_trained(bucket, Cache()).loras} == {"high": 2, "low": 2}
     run = open_run(bucket, Cache(), None)
     assert list(run.snapshots) == [1, 2]
-    assert (len(run.held_out), len(run.trained)) == (1, 2)
+    assert len(run.held_out) == 1
+    assert len(run.trained) == 2

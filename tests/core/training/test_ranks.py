@@ -18,7 +18,8 @@ from tests.support.training import (
 )
 
 WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
-DMD, LORA = {"objective": "dmd", "student_every": 2, "max_train_steps": 4, "learning_rate": 1e-4}, {"lora_rank": 3}
+DMD = {"objective": "dmd", "student_every": 2, "max_train_steps": 4, "learning_rate": 1e-4}
+LORA = {"lora_rank": 3}
 FORCING = DMD | {"objective": "self_forcing", "block_frames": 1}
 # The dataset; what decides the result; how two ranks share a step; how one process takes the same step.
 ON_TWO = {

@@ -32,13 +32,15 @@ def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog)
     settings = settings_from(FASTVIDEO)
     assert TrainSettings.extract_from(of_command).model_dump() == settings.model_dump()
     assert caplog.text.count("does nothing") == 2 * 6
-    assert (settings.datasets, settings.ranks_per_node, mesh_shape(settings, 4)) == ([("/a", 2), ("/b", 1)], 4, (1, 4))
-    assert (settings.training_cfg_rate, settings.checkpointing_steps, settings.ema_decay) == (0.2, 1000, 0)
-    assert (settings.validation_sampling_steps, settings.checkpointing, settings.lora_training) == (
-        (2, 50),
-        "full",
-        True,
-    )
+    assert settings.datasets == [("/a", 2), ("/b", 1)]
+    assert settings.ranks_per_node == 4
+    assert mesh_shape(settings, 4) == (1, 4)
+    assert settings.training_cfg_rate == 0.2
+    assert settings.checkpointing_steps == 1000
+    assert settings.ema_decay == 0
+    assert settings.validation_sampling_steps == (2, 50)
+    assert settings.checkpointing == "full"
+    assert settings.lora_training is True
     assert TrainSettings.model_validate_json(settings.model_dump_json()) == settings
 
 
@@ -58,7 +60,9 @@ def test_the_modules_flags_outrank_its_file_in_every_spelling(tmp_path):
         "--training-cfg-rate 0.5 --seed 1 --seed -2 --allow-tf32 yes --cpu-offload --wandb-run-name -h --vae_tiling=1"
     )
     settings = settings_from([str(file), *flags.split()])
-    assert (settings.training_cfg_rate, settings.seed, settings.wandb_run_name) == (0.5, -2, "-h")
+    assert settings.training_cfg_rate == 0.5
+    assert settings.seed == -2
+    assert settings.wandb_run_name == "-h"
     assert settings.allow_tf32 and settings.cpu_offload and settings.vae_tiling  # noqa: PT018
     for flags, message in (("--seed 1 2", "Give lists with commas"), ("--sed 1", "Did you mean '--seed'")):
         with pytest.raises(RequestError, match=message):
@@ -100,6 +104,9 @@ def test_a_mesh_that_does_not_fit_the_ranks_is_refused(options, message):
 def test_a_dry_run_counts_samples_and_fill_and_writes_nothing(data, tmp_path, monkeypatch):
     monkeypatch.delattr(sharding, "WeightFiles")
     plain = forecast(settings_for(f"{data}/mixed:2,{data}/one", tmp_path / "run", nproc_per_node=2, train_batch_size=3))
-    assert (plain["samples"], plain["dropped"], plain["global_batch"], plain["longest_tokens"]) == (9, 0, 6, 27)
+    assert plain["samples"] == 9
+    assert plain["dropped"] == 0
+    assert plain["global_batch"] == 6
+    assert plain["longest_tokens"] == 27
     assert forecast(settings_for(data / "t2v", tmp_path / "run", pack_tokens=30))["fill"] == pytest.approx(24 / 30)
     assert not (tmp_path / "run").exists()

@@ -37,7 +37,8 @@ def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(d
     trained(data / "mixed", tmp_path / "averaged", ema_decay=0.125, ema_start_step=2, **options)
 
     model = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
-    adam, history = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1), []
+    adam = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)
+    history = []
     for examples, line in zip(steps_of(settings_for(data / "mixed", tmp_path, **options)), lines, strict=True):
         outputs = [model(e.video.latents[None], e.video.timesteps, e.video.text[None]).sample[0] for e in examples]
         loss = sum((output - each.target).square().mean() for output, each in zip(outputs, examples, strict=True)) / 4
@@ -112,7 +113,8 @@ def test_held_out_samples_are_never_trained_on_and_measuring_them_changes_nothin
     assert_identical(tmp_path / "often", tmp_path / "once")
     assert [line.get("held_out_loss") for line in once] == [None, None, None, often[-1]["held_out_loss"]]
     frozen = trained(data / "t2v", tmp_path / "frozen", held_out_steps=1, learning_rate=0, **options)
-    assert (len(set(column(frozen, "held_out_loss"))), len(set(column(often, "held_out_loss")))) == (1, 4)
+    assert len(set(column(frozen, "held_out_loss"))) == 1
+    assert len(set(column(often, "held_out_loss"))) == 4
 
 
 def test_packs_lose_no_sample_and_their_loss_is_the_mean_over_tokens(data, tmp_path):

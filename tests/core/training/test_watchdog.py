@@ -15,7 +15,10 @@ def test_torchruns_timer_covers_a_rank_from_its_first_instant_to_its_last(tmp_pa
         with Watchdog(900, rank=0):
             at_once = requests.readlines()
         assert at_once
-        first, last = json.loads(at_once[0]), json.loads(requests.readlines()[-1])
-    assert (first["pid"], first["signal"]) == (os.getpid(), signal.SIGKILL)
+        first = json.loads(at_once[0])
+        last = json.loads(requests.readlines()[-1])
+    assert first["pid"] == os.getpid()
+    assert first["signal"] == signal.SIGKILL
     assert first["expiration_time"] > started + 900
-    assert (last["scope_id"], last["expiration_time"]) == (first["scope_id"], -1)
+    assert last["scope_id"] == first["scope_id"]
+    assert last["expiration_time"] == -1

@@ -58,7 +58,8 @@ def pictures(frames):
 
 
 class WanConformance(Conformance):
-    layout, given = "2.1-t2v", 0  # how many pictures
+    layout = "2.1-t2v"
+    given = 0  # how many pictures
 
     @pytest.fixture(autouse=True)
     def without_ftfy(self, monkeypatch):
@@ -86,7 +87,8 @@ class WanConformance(Conformance):
         return pipeline
 
     def encoded(self, pipeline, frames, caption):
-        config, text = pipeline.vae.config, pipeline.encode_prompt(caption, do_classifier_free_guidance=False)[0][0]
+        config = pipeline.vae.config
+        text = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)[0][0]
         mean, deviation = torch.tensor([config.latents_mean, config.latents_std])[..., None, None, None]
         latents = (pipeline.vae.encode(signed(frames)).latent_dist.mean[0] - mean) / deviation
         found = {"vae_latent": latents, "text_embedding": text[text.any(dim=1)]}
@@ -115,7 +117,8 @@ class TestWanT2v(WanConformance):
 
 @pytest.mark.slow
 class TestWanI2v(WanConformance):
-    layout, given = "2.1-i2v", 1
+    layout = "2.1-i2v"
+    given = 1
     published = "Wan2.1-I2V-14B-480P"
 
     def makers_sampling(self):
@@ -123,7 +126,8 @@ class TestWanI2v(WanConformance):
 
 
 class TestWanFlf2v(WanConformance):
-    layout, given = "2.1-flf2v", 2
+    layout = "2.1-flf2v"
+    given = 2
     published = "Wan2.1-FLF2V-14B-720P"
 
     def makers_sampling(self):
@@ -131,7 +135,8 @@ class TestWanFlf2v(WanConformance):
 
 
 class WanTi2vConformance(WanConformance):
-    layout, published = "2.2-ti2v", "Wan2.2-TI2V-5B"
+    layout = "2.2-ti2v"
+    published = "Wan2.2-TI2V-5B"
 
     def makers_sampling(self):
         return wans_sampling(50, 5, {0: 0.9998, 25: 0.833055, 49: 0.092507})
@@ -143,11 +148,14 @@ class TestWanTi2vFromText(WanTi2vConformance):
 
 
 class TestWanTi2vFromAPicture(WanTi2vConformance):
-    given, train_settings = 1, {"first_frame_rate": 1}
+    given = 1
+    train_settings = {"first_frame_rate": 1}
 
 
 class TestLtx2(Conformance):
-    version, steps, sigmas = "2", 40, {0: 1.0, 1: 0.996449, 20: 0.876908, 39: 0.1}
+    version = "2"
+    steps = 40
+    sigmas = {0: 1.0, 1: 0.996449, 20: 0.876908, 39: 0.1}
 
     def makers_sampling(self):
         """The levels are those of ltx-core's scheduler, and the rest is from the constants of ltx-pipelines."""
@@ -173,7 +181,8 @@ class TestLtx2(Conformance):
         return pipeline
 
     def encoded(self, pipeline, frames, caption):
-        vae, (hidden, mask, *_) = pipeline.vae, pipeline.encode_prompt(caption, do_classifier_free_guidance=False)
+        vae = pipeline.vae
+        (hidden, mask, *_) = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)
         latents = pipeline._normalize_latents(
             vae.encode(signed(frames)).latent_dist.mean, vae.latents_mean, vae.latents_std
         )
@@ -194,7 +203,9 @@ class TestLtx2(Conformance):
 
 @pytest.mark.slow
 class TestLtx23(TestLtx2):
-    version, steps, sigmas = "2.3", 30, {0: 1.0, 1: 0.994957, 15: 0.869858, 29: 0.1}
+    version = "2.3"
+    steps = 30
+    sigmas = {0: 1.0, 1: 0.994957, 15: 0.869858, 29: 0.1}
 
 
 @pytest.mark.parametrize(

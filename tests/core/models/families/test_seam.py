@@ -29,7 +29,8 @@ from tests.support.extensions import installed
 from tests.support.ltx2 import write_ltx2
 from tests.support.published import edit_json
 
-PROJECT, CPU = Path(__file__).parents[4], torch.device("cpu")
+PROJECT = Path(__file__).parents[4]
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module", params=[*TINY_MODELS, "2", "2.3"])
@@ -81,7 +82,8 @@ def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_
         [sys.executable, "-c", _ON_THE_DRIVER, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
     ).splitlines()
     assert {"tiny-another Another", "tiny Wan"} < set(lines)
-    assert (len(lines), lines[-1]) == (len(TINY_MODELS) + 3, "False")
+    assert len(lines) == len(TINY_MODELS) + 3
+    assert lines[-1] == "False"
 
 
 _OF_A_USER = """
@@ -105,21 +107,26 @@ def test_a_users_family_is_found_by_its_entry_point_and_an_unknown_model_is_refu
 
 
 def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(model, tmp_path):
-    geometry, captions = model.geometry, ["a disc", "a disc " * model.geometry.text_length]
+    geometry = model.geometry
+    captions = ["a disc", "a disc " * model.geometry.text_length]
     short, long = model.family.text_encoder(model, "fp32", CPU).encode(captions)
-    assert (short.shape[1], long.shape) == (geometry.text_dim, (geometry.text_length, geometry.text_dim))
+    assert short.shape[1] == geometry.text_dim
+    assert long.shape == (geometry.text_length, geometry.text_dim)
     folder = shutil.copytree(model.fetch([]), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     encoder = model.family.text_encoder(open_model(str(folder), Cache()), "fp32", CPU)
     assert list(map(encoder.is_truncated, captions)) == [False, True]
 
 
 def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
-    vae, clip, called = model.family.vae(model, "fp32", CPU), clip_for(model), set()
+    vae = model.family.vae(model, "fp32", CPU)
+    clip = clip_for(model)
+    called = set()
     mean, deviation = vae.encode(clip[None])
     assert mean.shape == deviation.shape == (1, *model.geometry.latent_shape(len(clip), *clip.shape[2:]))
     with register_module_forward_pre_hook(lambda module, _: called.add(type(module))):
         decoded = vae.decode(mean[0])
-    assert (decoded.shape, decoded.dtype) == (clip.shape, torch.uint8)
+    assert decoded.shape == clip.shape
+    assert decoded.dtype == torch.uint8
     assert model.family.decoder_class() in called
 
 
@@ -143,7 +150,8 @@ def test_all_of_a_denoisers_attention_goes_through_one_function(model, monkeypat
 
 
 def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_loras(model):
-    family, size = model.family, model.family.transformer_size(model)
+    family = model.family
+    size = model.family.transformer_size(model)
     denoiser = family.denoiser(empty_transformer(model, "transformer"))
     weights = {denoiser.stored_name(name): weight for name, weight in denoiser.named_parameters()}
     WeightFiles(model, "transformer").check(weights)
@@ -164,14 +172,18 @@ def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_lor
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
     model = open_model(name, Cache())
-    family, geometry, clip = model.family, model.geometry, clip_for(model)
-    vae, size = family.vae(model, "fp32", CPU), (len(clip), *clip.shape[2:])
+    family = model.family
+    geometry = model.geometry
+    clip = clip_for(model)
+    vae = family.vae(model, "fp32", CPU)
+    size = (len(clip), *clip.shape[2:])
     texts = tuple(family.text_encoder(model, "fp32", CPU).encode(["a red disc", "dots"]))
     tensors = {}
     if geometry.conditions.required:
         tensors[FIRST_FRAME_LATENTS] = vae.encode_condition(clip[:1], len(clip))[0]
         tensors[FIRST_FRAME_FEATURES] = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0]
-    conditions, random = Conditions(*texts, tensors), torch.Generator()
+    conditions = Conditions(*texts, tensors)
+    random = torch.Generator()
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
     pipeline = DiffusionPipeline.from_pretrained(reference.I2V if tensors else reference.T2V)

@@ -24,7 +24,8 @@ def three_threads():
 def test_readers_leave_torchs_threads_to_models_on_the_cpu(tmp_path, monkeypatch, has_gpu, expected):
     input = screened(sidecar_folder(tmp_path, 3), tmp_path / "out")
     samples = input.screened.samples
-    in_readers, measure = [], clips.measure
+    in_readers = []
+    measure = clips.measure
     monkeypatch.setattr(clips, "measure", lambda frames: in_readers.append(torch.get_num_threads()) or measure(frames))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     with closing(clips.ClipReader(input.settings.cache, decode_timeout=60, ahead=2)) as reader:

@@ -75,7 +75,8 @@ def test_a_vae_like_ti2v_5bs_sets_the_geometry_and_i2v_needs_no_clip(tmp_path):
         build(tmp_path / "in", tmp_path / "out", model_path=model, max_height=720)
     build(tmp_path / "in", tmp_path / "out", model_path=model, preprocess_task="i2v", train_fps=16)
     (row,) = raw_rows(tmp_path / "out")
-    assert (row["vae_latent"].shape, row["clip_feature"]) == ((48, 3, 2, 2), None)
+    assert row["vae_latent"].shape == (48, 3, 2, 2)
+    assert row["clip_feature"] is None
     assert_close(row["vae_latent"], reference.posterior(reference.frames(path, 9), model).mean[0])
     assert_close(row["first_frame_latent"], reference.condition(reference.frames(path, 9), model))
 
@@ -84,7 +85,9 @@ def test_text_only_needs_only_the_text_weights_and_does_not_pad(prompts, tmp_pat
     model = shutil.copytree(T2V, tmp_path / "model", ignore=shutil.ignore_patterns("diffusion_pytorch_model*"))
     prompts.write_text(prompts.read_text() + "disc " * 600 + "\n" + "disc " * 511)
     summary = build(prompts, tmp_path / "out", model_path=model, preprocess_task="text")
-    assert (summary["rows"], summary["encoded"]["text"], summary["truncated_captions"]) == (5, 4, 1)
+    assert summary["rows"] == 5
+    assert summary["encoded"]["text"] == 4
+    assert summary["truncated_captions"] == 1
     rows = raw_rows(tmp_path / "out")
     assert len({row["id"] for row in rows}) == 5
     for row in rows:
@@ -152,7 +155,8 @@ def test_the_validation_set_starts_with_the_negative_prompt_and_keeps_its_order(
     for order in (listed[::-1], listed):
         (tmp_path / "v.json").write_text(json.dumps(order))
         summary = build(clips, tmp_path / "out", **options)
-    assert (summary["rows"], summary["validation_rows"]) == (3, 3)
+    assert summary["rows"] == 3
+    assert summary["validation_rows"] == 3
     rows = raw_rows(tmp_path / "out", "validation_parquet_dataset")
     assert [(row["caption"], row["width"], row["num_inference_steps"]) for row in rows] == [
         (ENGLISH_NEGATIVE_PROMPT, 0, 0),
@@ -174,16 +178,16 @@ def test_the_other_conventions_are_applied_and_recorded(clips, tmp_path):
     build(clips, tmp_path / "out", **options)
     for row in raw_rows(tmp_path / "out"):
         posterior = reference.posterior(reference.frames(clips / row["file_name"], 9))
-        mean, shifted = (
-            reference.normalised(posterior.mean[0]),
-            reference.normalised((posterior.mean + posterior.std)[0]),
-        )
+        mean = reference.normalised(posterior.mean[0])
+        shifted = reference.normalised((posterior.mean + posterior.std)[0])
         draws = (row["vae_latent"] - mean) / (shifted - mean)
         assert (draws.mean().item(), draws.std().item()) == pytest.approx((0, 1), abs=0.15)
         assert 1e-4 < (row["text_embedding"] - reference.text(row["caption"])).abs().mean() < 0.05
     recorded = json.loads(pq.read_schema(live_files(tmp_path / "out")[0]).metadata[b"fvflow"])
-    assert (recorded["latents_normalized"], recorded["latent_sampling"]) == (True, "sample")
-    assert (recorded["storage_dtype"], recorded["precision"]) == ("float32", {"text": "bf16", "vae": "fp32"})
+    assert recorded["latents_normalized"] is True
+    assert recorded["latent_sampling"] == "sample"
+    assert recorded["storage_dtype"] == "float32"
+    assert recorded["precision"] == {"text": "bf16", "vae": "fp32"}
 
 
 def test_batch_and_shard_sizes_change_nothing(clips, tmp_path):
@@ -196,14 +200,17 @@ def test_batch_and_shard_sizes_change_nothing(clips, tmp_path):
     options |= {"latent_sampling": "sample"}
     build(clips, tmp_path / "one", samples_per_file=1, text_batch_size=1, dataloader_num_workers=0, **options)
     build(clips, tmp_path / "all", preprocess_video_batch_size=3, **options)
-    assert (len(live_files(tmp_path / "one")), len(live_files(tmp_path / "all"))) == (3, 1)
+    assert len(live_files(tmp_path / "one")) == 3
+    assert len(live_files(tmp_path / "all")) == 1
     assert_same_rows(tmp_path / "one", tmp_path / "all")
 
 
 def test_a_non_finite_output_fails_its_sample_and_is_never_written(clips, tmp_path):
     model = reference.altered(T2V, tmp_path / "model", "vae", lambda weight: weight * torch.nan)
     summary = build(clips, tmp_path / "out", model_path=model)
-    assert (summary["failed"], summary["rejected"], live_files(tmp_path / "out")) == (3, 0, [])
+    assert summary["failed"] == 3
+    assert summary["rejected"] == 0
+    assert live_files(tmp_path / "out") == []
     assert "NaN" in summary["examples"]["failed"]
 
 

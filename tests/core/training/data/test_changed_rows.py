@@ -261,7 +261,9 @@ def test_added_clips_stop_neither_expert_of_an_interrupted_pair(pair):
 @pytest.mark.slow
 def test_a_pairs_status_counts_both_experts(pair):
     status = pair_status(str(pair.run))
-    assert (status.state, status.step, status.steps) == ("incomplete", 3, 4)
+    assert status.state == "incomplete"
+    assert status.step == 3
+    assert status.steps == 4
     assert {name: each.state for name, each in status.experts.items()} == {"high": "complete", "low": "incomplete"}
     pair.train(2, held_out_samples=1)
     status = pair_status(str(pair.run))
@@ -277,4 +279,5 @@ def test_added_prompts_do_not_stop_a_distillation_at_its_finished_first_run(tmp_
         (tmp_path / "prompts.txt").write_text(prompts)
         build(tmp_path / "prompts.txt", tmp_path / "data", **rollouts)
         finished = train_model(settings)
-    assert (finished.resumed_from, finished.samples) == (1, 1)
+    assert finished.resumed_from == 1
+    assert finished.samples == 1

@@ -41,7 +41,9 @@ def test_no_window_of_a_held_out_video_is_trained_on(windows, tmp_path, has_reco
         windows = shutil.copytree(windows / "combined_parquet_dataset", tmp_path / "files")
     for count, videos in ((2, 1), (5, 2)):
         held_out, learned = names_of(settings_for(windows, tmp_path, held_out_samples=count))
-        assert (list(held_out.values()), len(learned), learned & held_out.keys()) == ([4] * videos, 4 - videos, set())
+        assert list(held_out.values()) == [4] * videos
+        assert len(learned) == 4 - videos
+        assert learned & held_out.keys() == set()
 
 
 def test_a_single_long_video_has_no_rows_to_hold_out(tmp_path, caplog):
@@ -80,7 +82,8 @@ def test_a_base_models_validation_says_whose_size_it_took_and_reads_a_named_enco
     with pytest.raises(RequestError, match="--charset"):
         generate_videos(given)
     (video,) = generate_videos(given | {"charset": "gbk", "height": 32, "width": 32, "num_inference_steps": 1}).videos
-    assert (video.caption, video.size) == ("一只猫在河边跑步", "32x32x81")
+    assert video.caption == "一只猫在河边跑步"
+    assert video.size == "32x32x81"
     assert video.size_origin == "the flags' and the model's own; for a dataset's, give --data-path"
 
 

@@ -77,14 +77,16 @@ def test_the_notice_says_how_to_go_on_with_the_newest_rows(dataset, update, tmp_
     collect_garbage(str(dataset))
     assert not retired(dataset)
     trained(dataset, tmp_path / "run", **RUN, on_change="continue")
-    assert (summary(tmp_path / "run")["resumed_from"], summary(tmp_path / "run")["samples"]) == (2, 4)
+    assert summary(tmp_path / "run")["resumed_from"] == 2
+    assert summary(tmp_path / "run")["samples"] == 4
 
 
 def test_a_finished_run_is_extended_with_the_rows_that_were_added(dataset, update, tmp_path):
     trained(dataset, tmp_path / "run")
     update()
     trained(dataset, tmp_path / "run", max_train_steps=4)
-    assert (summary(tmp_path / "run")["resumed_from"], summary(tmp_path / "run")["samples"]) == (3, 4)
+    assert summary(tmp_path / "run")["resumed_from"] == 3
+    assert summary(tmp_path / "run")["samples"] == 4
 
 
 @pytest.mark.slow
@@ -101,7 +103,8 @@ def test_a_checkpoint_of_the_first_release_names_its_version_too(dataset, update
 
 @pytest.mark.slow
 def test_validation_keeps_the_prompts_of_the_runs_version(data, tmp_path):
-    dataset, watched = shutil.copytree(data / "t2v", tmp_path / "data"), {"validation_sampling_steps": "1"}
+    dataset = shutil.copytree(data / "t2v", tmp_path / "data")
+    watched = {"validation_sampling_steps": "1"}
     with crashed_in_step(1):
         trained(dataset, tmp_path / "run", max_train_steps=1)
     build(data / "in", dataset, force=True)

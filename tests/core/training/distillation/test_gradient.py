@@ -17,7 +17,9 @@ from tests.support import reference
 from tests.support.training import CPU, settings_for
 
 MODEL = open_model("tiny", Cache())
-PROMPT, NEGATIVE, DEVIATION = 1.0, 0.5, 0.5  # the teacher's Gaussians
+PROMPT = 1.0
+NEGATIVE = 0.5
+DEVIATION = 0.5  # the teacher's Gaussians
 
 
 def posterior_mean(noisy, sigma, mean, deviation):
@@ -30,8 +32,10 @@ class Toy(nn.Module):
 
     def __init__(self, clean, mean=0.0, deviation=1.0):
         super().__init__()
-        self.clean, self.seen = clean, []
-        self.mean, self.deviation = nn.Parameter(torch.tensor(mean)), nn.Parameter(torch.tensor(deviation))
+        self.clean = clean
+        self.seen = []
+        self.mean = nn.Parameter(torch.tensor(mean))
+        self.deviation = nn.Parameter(torch.tensor(deviation))
 
     def stored_name(self, name):
         return name
@@ -76,9 +80,11 @@ def test_the_gradient_is_the_analytic_one_of_two_gaussians():
     """For Gaussians, E[x0 | x] = (x + sigma² score(x)) / (1 - sigma), so the two predictions differ by their scores."""
     trainer = gaussians(flow_shift=3)
     found = students_gradients(trainer, batch())
-    noises, expected = [each.latents for each in trainer.denoiser.seen[:4]], torch.zeros(2)
+    noises = [each.latents for each in trainer.denoiser.seen[:4]]
+    expected = torch.zeros(2)
     for z, video in zip(noises, trainer.networks["critic"].seen, strict=True):
-        x, sigma = video.latents, video.timesteps / 1000
+        x = video.latents
+        sigma = video.timesteps / 1000
         real, fake = (
             -(x - (1 - sigma) * mean) / ((1 - sigma) ** 2 * deviation**2 + sigma**2)
             for mean, deviation in ((NEGATIVE + 4 * (PROMPT - NEGATIVE), DEVIATION), (0, 1))
@@ -111,17 +117,20 @@ def test_levels_are_clamped_after_the_shift():
     trainer = gaussians(flow_shift=5)
     trainer.losses(batch(count=1500, shape=(16, 1, 1, 1)).examples)
     levels = torch.cat([each.timesteps for each in trainer.networks["critic"].seen])
-    assert (levels.min() >= 20, levels.max()) == (True, 980)
+    assert levels.min() >= 20
+    assert levels.max() == 980
     assert (levels == 980).float().mean() == pytest.approx(1 - 0.98 / (5 - 4 * 0.98), abs=0.02)
 
 
 def test_a_students_sampler_has_the_variance_of_fresh_noise_at_each_step():
-    student, variance = Student((1000, 750, 500, 250), 5), 0
+    student = Student((1000, 750, 500, 250), 5)
+    variance = 0
     for sigma in (1, 0.9375, 0.83333, 0.625):
         gain = (1 - sigma) * DEVIATION**2 / ((1 - sigma) ** 2 * DEVIATION**2 + sigma**2)
         variance = gain**2 * ((1 - sigma) ** 2 * variance + sigma**2)
     random = torch.Generator().manual_seed(0)
-    noise, conditions = torch.randn(16, 4, 32, 32, generator=random), Conditions(torch.zeros(1, 32))
+    noise = torch.randn(16, 4, 32, 32, generator=random)
+    conditions = Conditions(torch.zeros(1, 32))
     sample = sample_student(MODEL, Toy(gaussian, 0.0, DEVIATION), conditions, student, noise, random)
     assert sample.std() == pytest.approx(variance**0.5, rel=0.01)
 
@@ -151,11 +160,14 @@ def test_a_critic_that_is_the_unguided_teacher_teaches_nothing():
 def test_blocks_one_at_a_time_give_the_gradient_of_diffusers_model_under_a_mask(recomputes):
     """The reference sees each block after the clean earlier ones, whose keys and values carry no gradient."""
     options = {"block_frames": 1, "last_step_only": True, "gradient_checkpointing": recomputes}
-    trainer, given, calls = real_trainer(objective="self_forcing", **options), prompted(), []
+    trainer = real_trainer(objective="self_forcing", **options)
+    given = prompted()
+    calls = []
     trainer.denoiser.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0]))
     found = students_gradients(trainer, given)
 
-    stock, frame = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer"), torch.arange(12) // 4
+    stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
+    frame = torch.arange(12) // 4
     state = {}
     for block in stock.blocks:
         block.attn1.register_forward_pre_hook(lambda _, given: (given[0], given[1], state["mask"], *given[3:]))
@@ -184,7 +196,8 @@ def test_two_adapters_on_one_base_learn_as_three_separate_models_do(objective):
     options = {"lora_rank": 2, "student_every": 2, "block_frames": 1, "gradient_checkpointing": True}
     shared = real_trainer(objective=objective, **options)
     assert len(set(shared.networks.values())) == 1
-    settings, roles = shared.settings, {"": "exported", "critic": "trained", "teacher": "frozen"}
+    settings = shared.settings
+    roles = {"": "exported", "critic": "trained", "teacher": "frozen"}
     networks = {name: sharding.load(settings, MODEL, "transformer", CPU, role=role) for name, role in roles.items()}
     apart = Distiller(settings, networks.pop(""), shared.objective, CPU, others=networks)
     for step in range(1, 5):

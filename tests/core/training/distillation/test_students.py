@@ -65,9 +65,15 @@ def test_fastvideos_distillation_flags_carry_over():
         --dfake_gen_update_ratio 4 --fake_score_learning_rate 8e-6 --fake_score_betas 0.0,0.99 --betas 0.0,0.999
         --min_timestep_ratio 0.02 --same_step_across_blocks True --simulate_generator_forward --context_noise 0
         --independent_first_frame False --enable_gradient_masking --gradient_mask_last_n_frames 21""")
-    assert (settings.model_path, settings.teacher_path, settings.critic_path) == ("/r/export", "/m/large", "tiny")
-    assert (settings.guidance_scale, settings.ema_decay, settings.student_every) == (4, 0.999, 4)
-    assert (settings.critic_learning_rate, settings.critic_betas, settings.betas) == (8e-6, (0, 0.99), (0, 0.999))
+    assert settings.model_path == "/r/export"
+    assert settings.teacher_path == "/m/large"
+    assert settings.critic_path == "tiny"
+    assert settings.guidance_scale == 4
+    assert settings.ema_decay == 0.999
+    assert settings.student_every == 4
+    assert settings.critic_learning_rate == 8e-6
+    assert settings.critic_betas == (0, 0.99)
+    assert settings.betas == (0, 0.999)
     assert type(settings).parse(settings.model_dump(mode="json")) == settings
 
 
@@ -140,16 +146,19 @@ def test_self_forcing_keeps_its_starts_steps_and_blocks_and_resumes_bit_for_bit(
 
 def test_diffusers_samples_the_export_as_we_do(data, tmp_path, monkeypatch):
     trained(data / "text", tmp_path, **DMD, dmd_denoising_steps="1000,757,522")
-    model, told = open_model(str(tmp_path / "export"), Cache()), note_of(tmp_path)["sampling"]
+    model = open_model(str(tmp_path / "export"), Cache())
+    told = note_of(tmp_path)["sampling"]
     settings = GenerationSettings(model_path=model.name, output_dir="unused", prompt=PROMPT)
     (case,) = prompt_cases(settings, model)
     noises = list(torch.randn(3, 1, 16, 3, case.window.height // 8, case.window.width // 8))
-    for_us, for_them = iter(noises), iter(noises)
+    for_us = iter(noises)
+    for_them = iter(noises)
     monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: next(for_us)[0])
     monkeypatch.setattr(sampling, "add_noise", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(for_us)[0])
     ours = Sampler(settings, model, [case]).latents(case)
 
-    pipeline, scheduler = WanPipeline.from_pretrained(tmp_path / "export"), FlowMatchEulerDiscreteScheduler.__module__
+    pipeline = WanPipeline.from_pretrained(tmp_path / "export")
+    scheduler = FlowMatchEulerDiscreteScheduler.__module__
     monkeypatch.setattr(f"{scheduler}.randn_tensor", lambda *_, **__: next(for_them, noises[0]))
     size = {"height": case.window.height, "width": case.window.width, "num_frames": 9}
     options = {name: told[name] for name in ("num_inference_steps", "guidance_scale")}
@@ -159,7 +168,8 @@ def test_diffusers_samples_the_export_as_we_do(data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("timesteps", [(1000,), (1000, 500), (1000, 750, 500, 250), (1000, 875, 750, 500, 250)])
 def test_the_exported_scheduler_is_as_near_to_the_students_steps_as_the_note_says(tmp_path, timesteps):
-    student, export = Student(timesteps, 5), shutil.copytree(reference.T2V, tmp_path / "export")
+    student = Student(timesteps, 5)
+    export = shutil.copytree(reference.T2V, tmp_path / "export")
     write_scheduler(export, student.sigmas)
     scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(export / "scheduler")
     scheduler.set_timesteps(len(timesteps))
@@ -182,15 +192,18 @@ def test_a_students_lora_makes_its_base_model_sample_as_the_student(data, tmp_pa
 def test_a_causal_student_streams_past_its_length_and_past_diffusers_positions(initialised):
     model = open_model(str(initialised), Cache())
     settings = GenerationSettings(model_path=model.name, output_dir="unused", prompt=PROMPT, height=16, width=16)
-    videos, held = {}, []
+    videos = {}
+    held = []
     for frames in (21, 77):
         (case,) = prompt_cases(settings.model_copy(update={"num_frames": frames}), model)
         sampler = Sampler(settings, model, [case])
         sampler._student_denoiser.register_forward_hook(lambda _, given, __: held.append(given[1].layers.get(0)))
         videos[frames] = sampler.latents(case)
-    assert (videos[77].shape[1], max(each[0].shape[1] for each in held if each)) == (20, 4)
+    assert videos[77].shape[1] == 20
+    assert max(each[0].shape[1] for each in held if each) == 4
 
-    denoiser, outputs = sampler._student_denoiser, []
+    denoiser = sampler._student_denoiser
+    outputs = []
     blocks = [random_video(model, (2, 4, 4), torch.device("cpu"), seed) for seed in range(2)]
     for first in (0, 5000):  # only differences of position count
         past = KVCache(2)
@@ -200,9 +213,12 @@ def test_a_causal_student_streams_past_its_length_and_past_diffusers_positions(i
 
 
 def test_a_rolling_cache_equals_a_sliding_mask_in_diffusers_model():
-    stock, model = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer"), open_model("tiny", Cache())
+    stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
+    model = open_model("tiny", Cache())
     videos = [random_video(model, (5, 4, 4), torch.device("cpu"), seed) for seed in range(2)]
-    denoiser, past, frame = model.family.denoiser(stock), KVCache(2), torch.arange(20) // 4
+    denoiser = model.family.denoiser(stock)
+    past = KVCache(2)
+    frame = torch.arange(20) // 4
     cached = [
         denoiser([type(each)(each.latents[:, [at]], each.timesteps, each.text) for each in videos], past, remember=True)
         for at in range(5)

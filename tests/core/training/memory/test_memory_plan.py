@@ -23,10 +23,12 @@ from tests.support import reference
 from tests.support.training import CPU, assert_same_update, forecast, settings_for, slow, trained
 
 GIB = 2**30
-SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
+SMALL = "Wan2.1-T2V-1.3B"
+LARGE = "Wan2.1-T2V-14B"
 AT_480P = (16, 21, 60, 104)
 TOKENS = 21 * 30 * 52
-FORCING, LORA = {"objective": "self_forcing", "student_timesteps": "1000"}, {"lora_rank": 32}
+FORCING = {"objective": "self_forcing", "student_timesteps": "1000"}
+LORA = {"lora_rank": 32}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,8 @@ def planned(published, tmp_path):
 
 
 def planner(folder, gpu, host=None, ranks=1, **options):
-    settings, model = settings_for("a", "b", model_path=folder, **options), open_model(str(folder), Cache())
+    settings = settings_for("a", "b", model_path=folder, **options)
+    model = open_model(str(folder), Cache())
     return Planner(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), Hardware(gpu * GIB, host and host * GIB))
 
 
@@ -100,7 +103,8 @@ def test_flags_are_followed_with_a_warning_near_the_limit_and_refused_far_beyond
 
 
 def test_each_plan_after_running_out_is_smaller_until_there_is_none(published):
-    needs, size = [], 80
+    needs = []
+    size = 80
     while size:
         current = planner(published(SMALL), size)
         needs.append(current.summary()["memory_bytes"])
@@ -169,7 +173,8 @@ def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(publishe
     options = FORCING | LORA | {"objective": objective, "ema_decay": 0.99, "mixed_precision": "bf16"}
     chosen = planner(published(name), 79, ranks=ranks, **options)
     traced = traced_memory(chosen.settings, chosen.model, chosen.plan, ranks, AT_480P)
-    assert (chosen.plan.cpu_offload, chosen.plan.inputs_on_host) == (False, False)
+    assert chosen.plan.cpu_offload is False
+    assert chosen.plan.inputs_on_host is False
     assert 1.08 * traced + 1.5 * GIB < 79.6 * GIB  # with fragmentation and CUDA's own, on an H100
     estimate = estimate_memory(chosen.settings, chosen.model, chosen.work, chosen.plan)
     assert estimate.allocated == pytest.approx(traced, rel=0.1)
@@ -229,7 +234,9 @@ def test_the_tables_that_diffusers_keeps_in_float32_are_so_in_training(options):
 
 @pytest.mark.slow
 def test_sharded_blocks_compute_with_those_tables_in_float32():
-    settings, model, seen = settings_for("a", "b", mixed_precision="bf16"), open_model("tiny", Cache()), set()
+    settings = settings_for("a", "b", mixed_precision="bf16")
+    model = open_model("tiny", Cache())
+    seen = set()
     with fake_trainer(settings, model, MemoryPlan(), ranks=2) as trainer:
         for name, module in trainer.denoiser.named_modules():
             if name.endswith(("norm2", "attn1.to_q")):
@@ -252,8 +259,10 @@ class Counting(TorchDispatchMode):
 @pytest.mark.parametrize(("whole", "scatters"), [(False, 3), (True, 1)])
 def test_copies_exchange_gradients_once_a_step_and_shards_too_if_they_can_keep_them(whole, scatters):
     settings = settings_for("a", "b", hsdp_replicate_dim=2, gradient_accumulation_steps=3)
-    model, groups = open_model("tiny", Cache()), 4  # three blocks, and the rest
+    model = open_model("tiny", Cache())
+    groups = 4  # three blocks, and the rest
     with fake_trainer(settings, model, MemoryPlan(whole_gradients=whole), ranks=4) as trainer, Counting() as sent:
         for number in (1, 2, 3):
             trainer.accumulate(number, fake_batch(model, (16, 1, 4, 4)))
-    assert (sent.counts["allreduce_"], sent.counts["_reduce_scatter_base_"]) == (groups, scatters * groups)
+    assert sent.counts["allreduce_"] == groups
+    assert sent.counts["_reduce_scatter_base_"] == scatters * groups

@@ -123,12 +123,15 @@ def adam_for(model):
 
 @pytest.mark.parametrize("name", METHODS.names)
 def test_every_method_keeps_the_contract(data, tmp_path, name):
-    method, model = METHODS.load(name), open_model("tiny", Cache())
-    dataset, options = data / DATASETS[method.schemas(model.geometry)[0]], {"objective": name, "held_out_samples": 1}
+    method = METHODS.load(name)
+    model = open_model("tiny", Cache())
+    dataset = data / DATASETS[method.schemas(model.geometry)[0]]
+    options = {"objective": name, "held_out_samples": 1}
     options |= {"student_every": 2} if "student_every" in method.settings.model_fields else {}
     settings = settings_for(dataset, tmp_path / "straight", **options)
     loaded = TrainingData(settings.with_model_defaults(model), model)
-    objective, row = loaded.objective, loaded.sources[0].dataset[0]
+    objective = loaded.objective
+    row = loaded.sources[0].dataset[0]
     state = torch.get_rng_state()
     first, again = (
         each.example(row, torch.Generator().manual_seed(1))
@@ -173,7 +176,8 @@ assert "torch" not in sys.modules
 def test_the_manuals_method_trains_as_a_plain_loop_with_its_loss_does(data, huber_run, tmp_path):
     lines = metrics(huber_run)
     model = stock()
-    adam, losses = adam_for(model), []
+    adam = adam_for(model)
+    losses = []
     for (each,) in steps_of(settings_for(data / "t2v", tmp_path)):
         error = (velocity(model, each) - each.target).abs()
         losses.append(descend(model, adam, torch.where(error < 0.25, error**2 / 2, (error - 0.125) / 4).mean()))
@@ -265,8 +269,11 @@ def test_a_method_that_cannot_be_found_is_refused_before_anything_is_trained(dat
 
 
 def test_two_optimisers_take_their_own_steps_as_in_a_plain_loop(data, alternated):
-    student, critic, teacher = stock(), stock(), stock()
-    students_adam, critics_adam = adam_for(student), adam_for(critic)
+    student = stock()
+    critic = stock()
+    teacher = stock()
+    students_adam = adam_for(student)
+    critics_adam = adam_for(critic)
     steps = steps_of(settings_for(data / "t2v", "unused", **ALTERNATING))
     for (each,), line in zip(steps, metrics(alternated), strict=True):
         loss = descend(critic, critics_adam, (velocity(critic, each) - each.target).square().mean())

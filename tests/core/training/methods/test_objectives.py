@@ -15,9 +15,11 @@ from tests.support.training import settings_for
 
 
 def examples(location, count=1, **options):
-    settings, dataset = settings_for(location, "unused", **options), open_dataset(location)
+    settings = settings_for(location, "unused", **options)
+    dataset = open_dataset(location)
     model = open_model(settings.model_path, Cache())
-    objective, row = settings.method.objective_class(settings, model, dataset.recipe), dataset[0]
+    objective = settings.method.objective_class(settings, model, dataset.recipe)
+    row = dataset[0]
     return objective, [objective.example(row, torch.Generator().manual_seed(seed)) for seed in range(count)]
 
 
@@ -32,8 +34,10 @@ def test_the_true_velocity_has_no_loss_whichever_way_latents_are_stored(data, na
 
 def test_i2v_takes_noise_then_the_mask_then_the_condition_within_num_latent_t(data):
     _, (example,) = examples(data / "i2v", model_path="tiny-i2v", num_latent_t=2)
-    row, latents = raw_rows(data / "i2v")[0], example.video.latents
-    assert (latents.shape, example.target.shape) == ((36, 2, 4, 4), (16, 2, 4, 4))
+    row = raw_rows(data / "i2v")[0]
+    latents = example.video.latents
+    assert latents.shape == (36, 2, 4, 4)
+    assert example.target.shape == (16, 2, 4, 4)
     assert latents[16:20].mean(dim=(0, 2, 3)).tolist() == [1, 0]
     assert torch.equal(latents[20:], row["first_frame_latent"][:, :2])
     assert torch.equal(example.video.image, row["clip_feature"])

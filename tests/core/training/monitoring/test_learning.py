@@ -43,7 +43,8 @@ def test_validation_in_training_shows_the_exported_model_and_leaves_the_training
         "i2v": {"model_path": "tiny-i2v"},
         "low expert": {"model_path": two_experts, "expert": "low"},
     }[kind]
-    dataset, options = data / ("i2v" if kind == "i2v" else "t2v"), options | {"ema_decay": 0.5}
+    dataset = data / ("i2v" if kind == "i2v" else "t2v")
+    options = options | {"ema_decay": 0.5}
     trained(dataset, tmp_path / "plain", **options)
     state = torch.get_rng_state()
     trained(
@@ -111,7 +112,8 @@ def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp
     trained(tmp_path / "data", tmp_path / "run", model_path=model, flow_shift=8, cfg=0, train_batch_size=2, **schedule)
     gate = {"data_path": tmp_path / "data", "num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.6}
     before, after = (validated(each, tmp_path / "videos", **gate) for each in (model, tmp_path / "run/export"))
-    assert (before["passed"], after["passed"]) == (False, True)
+    assert before["passed"] is False
+    assert after["passed"] is True
     assert len(after["videos"][0]["ssim_by_frame"]) == (8 if task == "i2v" else 9)
 
 

@@ -57,7 +57,8 @@ def test_after_a_rollback_no_run_has_a_step_twice_and_a_new_run_has_a_group_of_i
     if passed_in_own_network(request, tmp_path):
         return
     with ThreadingHTTPServer(("127.0.0.1", 0), _Wandb) as server:
-        server.histories, server.groups = defaultdict(list), {}
+        server.histories = defaultdict(list)
+        server.groups = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)

@@ -131,8 +131,10 @@ def test_fp8_keeps_each_weight_within_a_sixteenth_whatever_its_rows_size():
 
 @torch.no_grad()
 def test_an_fp8_base_computes_what_diffusers_does_with_those_rounded_weights():
-    model, settings = open_model("tiny", Cache()), settings_for("a", "b", lora_rank=2, base_precision="fp8")
-    ours, video = sharding.load(settings, model, "transformer", CPU), random_video(model, (2, 4, 4), CPU.device)
+    model = open_model("tiny", Cache())
+    settings = settings_for("a", "b", lora_rank=2, base_precision="fp8")
+    ours = sharding.load(settings, model, "transformer", CPU)
+    video = random_video(model, (2, 4, 4), CPU.device)
     stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
     given = video.latents[None], video.timesteps, video.text[None]
     exact = stock(*given).sample[0]

@@ -31,7 +31,8 @@ def test_the_export_loads_in_diffusers_and_has_the_frozen_files_byte_for_byte(da
     trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16")
     weight = pipeline.from_pretrained(tmp_path / "run/export").transformer.proj_out.weight
     assert 0 < (weight - weights(model)["proj_out.weight"]).abs().max() < 4e-3
-    scheduler, encoder = "scheduler/scheduler_config.json", "text_encoder/model.safetensors"
+    scheduler = "scheduler/scheduler_config.json"
+    encoder = "text_encoder/model.safetensors"
     assert (tmp_path / "run/export" / scheduler).read_bytes() == (model / scheduler).read_bytes()
     assert (tmp_path / "run/export" / encoder).read_bytes() == (model / encoder).read_bytes()
 
@@ -62,11 +63,10 @@ def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every
     tensors = Optimiser(sharding.named_weights(denoiser), settings.with_method_defaults()).tensors()
     load_checkpoint(read_checkpoint(f"{tmp_path}/checkpoints/checkpoint-3"), tensors, CPU)
     random = torch.Generator().manual_seed(0)
-    latents, text = (
-        torch.randn(1, 36 if task == "i2v" else 16, 3, 4, 4, generator=random),
-        torch.randn(1, 512, 32, generator=random),
-    )
-    image, timestep = torch.randn(1, 17, 32, generator=random) if task == "i2v" else None, torch.tensor([700.0])
+    latents = torch.randn(1, 36 if task == "i2v" else 16, 3, 4, 4, generator=random)
+    text = torch.randn(1, 512, 32, generator=random)
+    image = torch.randn(1, 17, 32, generator=random) if task == "i2v" else None
+    timestep = torch.tensor([700.0])
     (expected,) = denoiser([DenoiserInput(latents[0], timestep, text[0], None if image is None else image[0])])
 
     def output(loaded):

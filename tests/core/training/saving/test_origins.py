@@ -190,7 +190,8 @@ def test_a_video_is_not_reused_for_weights_that_kept_their_size_and_time(project
 
 @pytest.mark.parametrize("name", ["run", "run/export"])
 def test_a_lora_run_is_sampled_from_its_bases_transformer(project, name):
-    model, weight = opened(project / name), "blocks.0.attn1.to_q.weight"
+    model = opened(project / name)
+    weight = "blocks.0.attn1.to_q.weight"
     assert torch.equal(WeightFiles(model, "transformer").read(weight), weights(reference.T2V)[weight])
     assert [lora.name for lora in model.loras] == [str(project / "run/export/pytorch_lora_weights.safetensors")]
 
@@ -309,7 +310,8 @@ def test_an_export_shares_no_file_with_its_base(moved_project):
 @pytest.mark.slow
 def test_files_that_the_user_has_added_stay_in_an_export(data, output):
     trained(data / "t2v", output, max_train_steps=1)
-    storage, added = Storage(str(output)), ["export/README.md", "export/vae/better.safetensors"]
+    storage = Storage(str(output))
+    added = ["export/README.md", "export/vae/better.safetensors"]
     for name in added:
         storage.write(name, b"mine")
     trained(data / "t2v", output, max_train_steps=2)

@@ -26,12 +26,14 @@ REFUSAL = r"no checkpoint could bring back, and {}.*Give --on-change restart .* 
 def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output, monkeypatch):
     trained(data / "t2v", output, **EXPORTING)
     RunFolder(output).remove("checkpoints")
-    before, loss = results(output), summary(output)["train_loss"]
+    before = results(output)
+    loss = summary(output)["train_loss"]
     monkeypatch.delattr(Trainer, "step")
     for on_change in ("stop", "restart"):
         trained(data / "t2v", output, **EXPORTING, on_change=on_change)
     assert results(output) == before
-    assert (summary(output)["resumed_from"], summary(output)["train_loss"]) == (3, loss)
+    assert summary(output)["resumed_from"] == 3
+    assert summary(output)["train_loss"] == loss
 
 
 @pytest.mark.slow
@@ -105,7 +107,8 @@ def test_giving_up_the_average_exports_the_trained_weights(data, plain, tmp_path
 def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_checkpoint(data, output, monkeypatch):
     """On a disk it ends between its two renames, and in S3 among the moves."""
     trained(data / "t2v", output)
-    old, (owner, name) = weights(f"{output}/export"), (Path, "rename") if Storage(output).local else (Storage, "move")
+    old = weights(f"{output}/export")
+    (owner, name) = (Path, "rename") if Storage(output).local else (Storage, "move")
     original = getattr(owner, name)
 
     def ending(self, *paths):

@@ -29,7 +29,8 @@ def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_
     trained(data / "mixed", output, max_train_steps=3, **RICH)
     trained(data / "mixed", output, max_train_steps=6, checkpointing_steps=1, **RICH)
     assert_identical(tmp_path / "straight", output)
-    assert (summary(output)["resumed_from"], checkpoints(output)) == (3, ["checkpoint-5", "checkpoint-6"])
+    assert summary(output)["resumed_from"] == 3
+    assert checkpoints(output) == ["checkpoint-5", "checkpoint-6"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,8 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(dat
         trained(data / "t2v", tmp_path, max_train_steps=4)
     assert list(tmp_path.glob("checkpoints/checkpoint-3/*.distcp"))
     trained(data / "t2v", tmp_path, max_train_steps=4, on_change="restart")
-    assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (0, ["checkpoint-4"])
+    assert summary(tmp_path)["resumed_from"] == 0
+    assert checkpoints(tmp_path) == ["checkpoint-4"]
 
 
 @pytest.mark.slow
@@ -107,7 +109,8 @@ def test_a_checkpoint_that_was_passed_over_stays_until_the_run_has_got_as_far(da
         trained(data / "t2v", tmp_path, max_train_steps=5)
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
     trained(data / "t2v", tmp_path, max_train_steps=5)
-    assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (3, ["checkpoint-3", "checkpoint-5"])
+    assert summary(tmp_path)["resumed_from"] == 3
+    assert checkpoints(tmp_path) == ["checkpoint-3", "checkpoint-5"]
 
 
 def test_a_change_stops_the_run_and_is_named(data, tmp_path):
@@ -150,10 +153,8 @@ def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
     for steps in (2, 3):
         trained(data / "mixed", tmp_path / "run", max_train_steps=steps, on_change="restart")
     assert_identical(tmp_path / "fresh", tmp_path / "run")
-    assert (summary(tmp_path / "run")["resumed_from"], checkpoints(tmp_path / "run")) == (
-        2,
-        ["checkpoint-2", "checkpoint-3"],
-    )
+    assert summary(tmp_path / "run")["resumed_from"] == 2
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
     assert not (tmp_path / "run/export-4").exists()
 
 
@@ -163,8 +164,10 @@ def test_a_continuation_keeps_the_weights_and_the_history(data, plain, tmp_path,
     lines = trained(
         data / "one", tmp_path / "run", max_train_steps=5, learning_rate=0, ema_decay=after, on_change="continue"
     )
-    assert (lines[:3], column(lines, "step")) == (first, [1, 2, 3, 4, 5])
-    ours, expected = weights(tmp_path / "run/export"), weights(plain / "export")
+    assert lines[:3] == first
+    assert column(lines, "step") == [1, 2, 3, 4, 5]
+    ours = weights(tmp_path / "run/export")
+    expected = weights(plain / "export")
     assert all(ours[name].equal(expected[name]) for name in expected)
 
 
@@ -175,7 +178,8 @@ def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tm
     for steps, resumed_from in ((3, 2), (4, 3)):
         trained(data / "t2v", tmp_path / "second", max_train_steps=steps, resume_from_checkpoint=origin)
         assert summary(tmp_path / "second")["resumed_from"] == resumed_from
-    first, second = weights(tmp_path / "first/export"), weights(tmp_path / "second/export")
+    first = weights(tmp_path / "first/export")
+    second = weights(tmp_path / "second/export")
     assert all(first[name].equal(second[name]) for name in first)
     with pytest.raises(RequestError, match="checkpoint of its own, at step 4"):
         trained(data / "t2v", tmp_path / "first", max_train_steps=4, resume_from_checkpoint=origin)

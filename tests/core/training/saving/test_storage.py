@@ -99,7 +99,8 @@ def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room
     data, plain, tmp_path, left, resumed_from
 ):
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
-        run, filler = disk / "run", disk / "filler"
+        run = disk / "run"
+        filler = disk / "filler"
         with (
             in_step(3, lambda: filler.write_bytes(bytes(shutil.disk_usage(disk).free - left))),
             pytest.raises(WorkError, match=r"No space left on device.*Free some space, and run the same command again"),
@@ -113,7 +114,8 @@ def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room
 
 
 def test_the_frozen_weights_are_copied_to_another_disk(data, tmp_path):
-    model, encoder = shutil.copytree(reference.T2V, tmp_path / "model"), "text_encoder/model.safetensors"
+    model = shutil.copytree(reference.T2V, tmp_path / "model")
+    encoder = "text_encoder/model.safetensors"
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
         trained(data / "t2v", disk, model_path=model)
         assert not [path for path in disk.rglob("*") if path.is_symlink()]
@@ -163,13 +165,16 @@ def test_a_failed_transfer_of_a_checkpoint_is_repeated(data, strict, method, pat
         trained(data / "t2v", strict.url, max_train_steps=2, checkpointing_steps=1)
     strict.break_transfers(method, pattern, times=times, status=400)
     trained(data / "t2v", strict.url, max_train_steps=2)
-    assert (len(strict.refused("broken")), summary(strict.url)["resumed_from"]) == (times, 1)
+    assert len(strict.refused("broken")) == times
+    assert summary(strict.url)["resumed_from"] == 1
     assert read_checkpoint(f"{strict.url}/checkpoints/checkpoint-2")
 
 
 def test_a_save_outlasts_an_outage_that_other_transfers_give_up_on(strict, monkeypatch):
     monkeypatch.setattr("tenacity.nap.time.sleep", lambda _: None)
     strict.break_transfers("PUT", "distcp", times=20, status=400)
-    tensors, loaded = {"a": torch.rand(9)}, {"a": torch.zeros(9)}
+    tensors = {"a": torch.rand(9)}
+    loaded = {"a": torch.zeros(9)}
     load_checkpoint(Checkpoints(RunFolder(strict.url)).save(NOTE, tensors, CPU, 1), loaded, CPU)
-    assert (loaded["a"].equal(tensors["a"]), len(strict.refused())) == (True, 20)
+    assert loaded["a"].equal(tensors["a"])
+    assert len(strict.refused()) == 20

@@ -43,7 +43,8 @@ def test_rows_are_normalised_whole_and_at_the_rate_of_their_latents(root):
     again = build(
         root / "in", root / "data", model_path=root / "model", frame_buckets="1", normalize_latents=True, **SIZE
     )
-    assert (again["reused"], again["written"]) == (3, 0)
+    assert again["reused"] == 3
+    assert again["written"] == 0
 
 
 def test_rows_that_fastvideo_wrote_are_not_normalised_again(root, tmp_path):
@@ -60,7 +61,8 @@ def test_rows_that_fastvideo_wrote_are_not_normalised_again(root, tmp_path):
 
 @pytest.mark.parametrize(("tokens", "mean"), [(1024, 0.95), (7168, 3.15)])
 def test_training_levels_follow_the_stretched_logit_normal(root, tokens, mean):
-    family, random = open_model(str(root / "model"), Cache()).family, torch.Generator().manual_seed(0)
+    family = open_model(str(root / "model"), Cache()).family
+    random = torch.Generator().manual_seed(0)
     drawn = [float(family.training_sigma(tokens, random)) for _ in range(2000)]
     low, high = (1 / (1 + math.exp(-mean - z)) for z in (-2.5758, 3.0902))
 
@@ -78,7 +80,8 @@ def test_a_dropped_caption_is_the_encoded_empty_one_and_none_is_dropped_unasked(
     empty = pipeline.connectors(*pipeline.encode_prompt("", do_classifier_free_guidance=False)[:2])[0][0].detach()
     for options, is_dropped in (({"training_cfg_rate": 1}, True), ({}, False)):
         data = TrainingData(settings_for(root / "data", "unused", model_path=model.name, **options), model)
-        objective, row = data.objective.prepared(torch.device("cpu")), data.sources[0].dataset[0]
+        objective = data.objective.prepared(torch.device("cpu"))
+        row = data.sources[0].dataset[0]
         for seed in range(30):
             text = objective.example(row, torch.Generator().manual_seed(seed)).video.text
             torch.testing.assert_close(text, empty if is_dropped else row["text_embedding"], atol=1e-4, rtol=0)
@@ -115,7 +118,9 @@ def test_generating_takes_the_published_defaults(root, tmp_path):
     settings = {"model_path": root / "model", "output_dir": tmp_path, "prompt": "a disc", "num_frames": 1}
     (video,) = generate_from_prompts(settings | {"height": 64, "width": 64}).videos
     told = json.loads((tmp_path / video.settings).read_text())
-    assert (told["num_inference_steps"], told["guidance_scale"], told["fps"]) == (40, 3, 24)
+    assert told["num_inference_steps"] == 40
+    assert told["guidance_scale"] == 3
+    assert told["fps"] == 24
     assert told["negative_prompt"] == diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT
     with pytest.raises(RequestError, match="needs at least 64"):
         generate_from_prompts(settings | {"height": 32})
@@ -159,7 +164,8 @@ def test_the_connectors_are_counted_as_diffusers_builds_them(tmp_path, name):
 @pytest.mark.parametrize("name", ["LTX-2", slow("LTX-2.3")])
 def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path, name):
     model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
-    size, stock = model.family.transformer_size(model), empty_transformer(model, "transformer")
+    size = model.family.transformer_size(model)
+    stock = empty_transformer(model, "transformer")
     for counted, module in ((size.total, model.family.denoiser(stock)), (size.total + size.unused, stock)):
         assert counted == pytest.approx(sum(each.numel() for each in module.parameters()), rel=1e-3)
 

@@ -39,7 +39,9 @@ def prompts(tmp_path):
 def test_a_published_model_is_told_by_its_configs(tmp_path, name, shift, high_noise, low_noise):
     model = open_model(str(write_configs(name, tmp_path / "any name")), Cache())
     defaults = model.family.defaults(model)
-    assert (defaults.sampling_shift, defaults.guidance, defaults.low_noise_guidance) == (shift, high_noise, low_noise)
+    assert defaults.sampling_shift == shift
+    assert defaults.guidance == high_noise
+    assert defaults.low_noise_guidance == low_noise
 
 
 def test_two_experts_roll_out_with_their_own_shift_and_a_guidance_each(two_experts, prompts, tmp_path):

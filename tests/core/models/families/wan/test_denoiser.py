@@ -24,10 +24,8 @@ def stock(request):
 
 def video(stock, shape, seed, timesteps=None):
     random = torch.Generator().manual_seed(seed)
-    latents, text = (
-        torch.randn(stock.config.in_channels, *shape, generator=random),
-        torch.randn(512, 32, generator=random),
-    )
+    latents = torch.randn(stock.config.in_channels, *shape, generator=random)
+    text = torch.randn(512, 32, generator=random)
     image = torch.randn(17, 32, generator=random) if stock.config.image_dim else None
     return DenoiserInput(latents, torch.tensor(timesteps or [937.5 - 200 * seed]), text, image)
 
@@ -45,7 +43,8 @@ def gradients(stock, outputs):
 
 def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_run_one_by_one(stock):
     videos = [video(stock, shape, seed) for seed, shape in enumerate(SHAPES)]
-    packed, separate = WanDenoiser(stock)(videos), [alone(stock, each) for each in videos]
+    packed = WanDenoiser(stock)(videos)
+    separate = [alone(stock, each) for each in videos]
     torch.testing.assert_close(packed, separate, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(gradients(stock, packed), gradients(stock, separate), atol=1e-4, rtol=1e-3)
 
@@ -75,7 +74,8 @@ def test_the_causal_student_is_diffusers_under_a_block_mask_with_a_timestep_for_
 
 @torch.no_grad()
 def test_changing_a_later_block_leaves_earlier_outputs_unchanged(stock):
-    student, sample = WanDenoiser(stock, block_frames=2), video(stock, (6, 4, 4), 0, [1000, 500, 625.0])
+    student = WanDenoiser(stock, block_frames=2)
+    sample = video(stock, (6, 4, 4), 0, [1000, 500, 625.0])
     (before,) = student([sample])
     sample.latents[:, 2:4] += 1
     sample.timesteps[1] = 100
@@ -86,17 +86,21 @@ def test_changing_a_later_block_leaves_earlier_outputs_unchanged(stock):
 
 @torch.no_grad()
 def test_cached_sampling_equals_uncached(stock):
-    is_i2v, given = bool(stock.config.image_dim), video(stock, (6, 4, 4), 0)
-    noise, first_frame = given.latents[:16], given.latents[20:] if is_i2v else None
+    is_i2v = bool(stock.config.image_dim)
+    given = video(stock, (6, 4, 4), 0)
+    noise = given.latents[:16]
+    first_frame = given.latents[20:] if is_i2v else None
     model = open_model("tiny-i2v" if is_i2v else "tiny", Cache())
     tensors = {FIRST_FRAME_LATENTS: first_frame, FIRST_FRAME_FEATURES: given.image} if is_i2v else {}
-    conditions, random = Conditions(given.text, None, tensors), torch.Generator().manual_seed(1)
+    conditions = Conditions(given.text, None, tensors)
+    random = torch.Generator().manual_seed(1)
     student = WanDenoiser(stock, block_frames=2)
     cached = sample_student(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, random)
 
     mask = torch.zeros(4, 6, 4, 4).index_fill(1, torch.tensor(0), 1)
     extra = torch.cat([mask, first_frame]) if is_i2v else torch.zeros(0, 6, 4, 4)
-    random, finished = torch.Generator().manual_seed(1), []
+    random = torch.Generator().manual_seed(1)
+    finished = []
     for state in noise.split(2, dim=1):
         for sigma, following in ((1, 0.9375), (0.9375, 5 / 6), (5 / 6, 0.625), (0.625, 0)):
             latents = torch.cat([*finished, state], dim=1)

@@ -28,7 +28,8 @@ from tests.support.media import sidecar_folder, textured, write_sample
 from tests.support.published import write_published
 from tests.support.training import settings_for, slow, trained
 
-SIZE, QUICK = {"max_height": 32, "max_width": 32, "num_frames": 9}, {"num_inference_steps": 2, "guidance_scale": 1}
+SIZE = {"max_height": 32, "max_width": 32, "num_frames": 9}
+QUICK = {"num_inference_steps": 2, "guidance_scale": 1}
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +91,8 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
     )
     model = open_model(settings.model_path, Cache())
     (case,) = prompt_cases(settings, model)
-    sampler, pipeline = (
-        Sampler(settings, model, [case]),
-        diffusers.WanImageToVideoPipeline.from_pretrained(root / layout),
-    )
+    sampler = Sampler(settings, model, [case])
+    pipeline = diffusers.WanImageToVideoPipeline.from_pretrained(root / layout)
     reference.resize_like_wan(pipeline)
     texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embeddings_for(case)]
     theirs = pipeline(
@@ -126,9 +125,11 @@ def test_a_lora_is_validated_and_compared_without_the_frames_that_it_was_given(
     )
     base = json.loads((tmp_path / "out/base/ssim.json").read_text())["videos"]
     assert [len(each[0]["ssim_by_frame"]) for each in (during, after.model_dump()["videos"], base)] == [scored] * 3
-    assert (len(during), len(after.videos)) == (2, 2)
+    assert len(during) == 2
+    assert len(after.videos) == 2
     compared = compare_snapshots({"run": tmp_path / "run"} | QUICK)
-    assert (len(compared.cells), list(compared.held_out_loss)) == (4, [0, 3])
+    assert len(compared.cells) == 4
+    assert list(compared.held_out_loss) == [0, 3]
 
 
 def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root, tmp_path):

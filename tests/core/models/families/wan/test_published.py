@@ -73,8 +73,11 @@ def slow(*values):
     ],
 )
 def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(published, tmp_path, layout, dtype, options):
-    model, data, export = published(layout, dtype), tmp_path / "data", tmp_path / "run/export"
-    clips, task = sidecar_folder(tmp_path / "in", 1), "i2v" if layout.endswith("-i2v") else "t2v"
+    model = published(layout, dtype)
+    data = tmp_path / "data"
+    export = tmp_path / "run/export"
+    clips = sidecar_folder(tmp_path / "in", 1)
+    task = "i2v" if layout.endswith("-i2v") else "t2v"
     component = "transformer_2" if options.get("expert") == "low" else "transformer"
     encoders = {"vae", "text_encoder", *(["image_encoder"] if layout == "2.1-i2v" else [])}
     where = {"model_path": "Wan-AI/Wan-Diffusers", "cache_dir": tmp_path / "cache"}
@@ -91,11 +94,13 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     for name in files_in(model) - set(UNUSED):
         if not name.startswith(f"{component}/diffusion_pytorch_model"):
             assert (export / name).read_bytes() == (model / name).read_bytes()
-    pipeline, base = DiffusionPipeline.from_pretrained(export, dtype=torch.float32), stored_weights(model / component)
+    pipeline = DiffusionPipeline.from_pretrained(export, dtype=torch.float32)
+    base = stored_weights(model / component)
     changes = [(weight - base[name]).abs().max() for name, weight in getattr(pipeline, component).state_dict().items()]
     assert 0 < max(changes) < 2e-3  # one step of Adam
 
-    (row,), video = raw_rows(data), reference.frames(clips / "0.mp4", 9)
+    (row,) = raw_rows(data)
+    video = reference.frames(clips / "0.mp4", 9)
     reference.assert_close(row["vae_latent"], reference.posterior(video, model).mean[0])
     embedding = stored_weights(model / "text_encoder")["shared.weight"].float()
     assert torch.equal(pipeline.text_encoder.encoder.embed_tokens.weight, embedding)
@@ -113,11 +118,13 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["2.1-t2v", "2.1-i2v", "2.2-t2v", "2.2-i2v", "2.2-ti2v"])
 def test_a_rollout_is_that_of_the_models_own_pipeline(published, tmp_path, layout):
-    model, clips = published(layout), sidecar_folder(tmp_path / "in", 1)
+    model = published(layout)
+    clips = sidecar_folder(tmp_path / "in", 1)
     options = {"num_inference_steps": 4, "guidance_scale": 1, "solver": "euler", "keep_states": "all", "flow_shift": 5}
     build(clips, tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", **options)
     (row,) = raw_rows(tmp_path / "out")
-    states, pipeline = row["trajectory_latents"][0], DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
+    states = row["trajectory_latents"][0]
+    pipeline = DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
     pipeline.scheduler = reference._EvenEuler(shift=5.0)
     image = {"image": reference.picture(reference.frames(clips / "0.mp4", 1))} if layout.endswith("-i2v") else {}
     text = torch.nn.functional.pad(row["text_embedding"], (0, 0, 0, 512 - len(row["text_embedding"])))

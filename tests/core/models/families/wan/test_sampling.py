@@ -89,7 +89,8 @@ def test_the_high_noise_expert_takes_the_authors_share_of_the_steps(tmp_path, na
 
 def solved(stepping):
     """Follow a made-up velocity from a made-up noise."""
-    scheduler, state = scheduler_for(tiny(), stepping, NOISE), torch.tensor([1.0, -0.5, 0.25]).view(1, 1, 1, 1, 3)
+    scheduler = scheduler_for(tiny(), stepping, NOISE)
+    state = torch.tensor([1.0, -0.5, 0.25]).view(1, 1, 1, 1, 3)
     for timestep in scheduler.timesteps:
         state = scheduler.step(torch.sin(3 * state) + timestep / 1000 * state, timestep, state).prev_sample
     return state.flatten().tolist()
@@ -106,7 +107,8 @@ def test_a_solver_ends_where_the_authors_does(solver, expected):
 @pytest.mark.parametrize(("solver", "expected"), [("euler", -(0.4 + 0.6 * 0.6)), ("multistep", -(0.4 + 0.6 * 0.3))])
 def test_given_levels_are_stepped_through_as_they_are(solver, expected):
     """The velocity is the level itself. The second step goes by its value at 0.6, or at 0.3 if it extrapolates."""
-    scheduler, state = scheduler_for(tiny(), Stepping(solver, 2, sigmas=(1.0, 0.6)), NOISE), torch.zeros(1)
+    scheduler = scheduler_for(tiny(), Stepping(solver, 2, sigmas=(1.0, 0.6)), NOISE)
+    state = torch.zeros(1)
     for timestep in scheduler.timesteps:
         state = scheduler.step(timestep[None] / 1000, timestep, state).prev_sample
     assert float(state) == pytest.approx(expected)
@@ -137,7 +139,8 @@ def test_the_scheduler_file_does_not_decide_for_a_published_architecture(tmp_pat
 @pytest.mark.parametrize("solver", ["unipc", "dpm++", "euler", "multistep"])
 @pytest.mark.slow
 def test_diffusers_pipeline_and_our_own_loop_solve_alike(two_experts, solver):
-    model, flags = open_model(str(two_experts), Cache()), {"solver": solver, "sigmas": "1,0.875,0.5,0.2"}
+    model = open_model(str(two_experts), Cache())
+    flags = {"solver": solver, "sigmas": "1,0.875,0.5,0.2"}
     ours = latents(model, variants="sampling=paired", **flags)
     torch.testing.assert_close(ours, latents(model, variants="stock", **flags), atol=1e-3, rtol=0)
 

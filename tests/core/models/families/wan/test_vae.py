@@ -59,7 +59,9 @@ def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
 @pytest.mark.parametrize("winograd", [0, 64])
 @pytest.mark.parametrize("frames", [5, 13, 77, pytest.param(137, marks=pytest.mark.slow)])
 def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
-    picture, encoder, seen = clip(1)[0] / 127.5 - 1, FrameEncoder(deep, winograd=winograd), []
+    picture = clip(1)[0] / 127.5 - 1
+    encoder = FrameEncoder(deep, winograd=winograd)
+    seen = []
     expected = deep.encode(F.pad(picture[None, :, None], (0, 0, 0, 0, 0, frames - 1))).latent_dist.parameters[0]
     with deep.encoder.down_blocks[2].resample.register_forward_hook(lambda _, given, __: seen.append(len(given[0]))):
         ours = encoder.encode([picture, torch.zeros_like(picture)], frames)
@@ -86,9 +88,11 @@ def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path
         )
     else:
         model = reference.altered(reference.T2V, tmp_path / "model", "vae", lambda weight: weight * 8)
-    vae, video = WanVae(open_model(str(model), Cache()), "fp32", CPU, Racer((), Cache(), CPU)), clip(5)
+    vae = WanVae(open_model(str(model), Cache()), "fp32", CPU, Racer((), Cache(), CPU))
+    video = clip(5)
     assert torch.equal(vae.encode(video[None])[0], reference.posterior(video, model).mean)
     torch.testing.assert_close(
         vae.encode_condition(video[:1], 5)[0], reference.condition(video, model), atol=1e-3, rtol=1e-3
     )
-    assert (vae.variant, "is off by" in caplog.text) == ("stock", kind != "Wan2.2's layers")
+    assert vae.variant == "stock"
+    assert ("is off by" in caplog.text) == (kind != "Wan2.2's layers")

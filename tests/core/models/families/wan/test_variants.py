@@ -52,7 +52,8 @@ def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path
 
 @pytest.mark.slow
 def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
-    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"))
+    racer = Racer(["race"], Cache(str(tmp_path)), CPU)
+    conditions = Conditions(*map(reference.text, "ab"))
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2)
     torch.compiler.reset()
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),), "force_disable_caches": True}):
@@ -69,7 +70,8 @@ def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkey
     folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     shutil.copytree(reference.T2V / "transformer", folder / "transformer")
     monkeypatch.setitem(VARIANTS, "sampling", ("stock", "paired"))
-    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"))
+    racer = Racer(["race"], Cache(str(tmp_path)), CPU)
+    conditions = Conditions(*map(reference.text, "ab"))
     teacher = Teacher(open_model(str(folder), Cache()), "fp32", racer)
     teacher.roll_out(
         torch.zeros(open_model("tiny", Cache()).geometry.latent_shape(5, 32, 32)), conditions, EULER, Guidance(2, 2)
@@ -115,7 +117,8 @@ def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path
 def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts, tmp_path):
     model = two_experts if model == "two experts" else model
     stock, paired = (validated(tmp_path, model, guidance_scale=3, variants=each) for each in ("", "sampling=paired"))
-    assert (stock["variants"]["sampling"], paired["variants"]["sampling"]) == ("stock", "paired")
+    assert stock["variants"]["sampling"] == "stock"
+    assert paired["variants"]["sampling"] == "paired"
     assert paired["ssim_by_frame"] == pytest.approx(stock["ssim_by_frame"], abs=1e-3)
 
 
