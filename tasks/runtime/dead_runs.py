@@ -19,13 +19,13 @@ _LABEL = "fvflow.process"
 _UNFINISHED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
-class _Attempt(ProcessIdentity):
+class _RunProcess(ProcessIdentity):
     run_count: int
 
 
 def label_with_process(run: FlowRun) -> None:
     with get_client(sync_client=True) as client:
-        attempt = _Attempt(**this_process(), run_count=run.run_count)
+        attempt = _RunProcess(**this_process(), run_count=run.run_count)
         client.update_flow_run_labels(run.id, {_LABEL: attempt.model_dump_json()})
 
 
@@ -40,7 +40,7 @@ def crash_dead_runs(idle_pool: str | None = None) -> None:
 
 def _has_ended(run: FlowRun) -> bool:
     with suppress(ValidationError):
-        attempt = _Attempt.model_validate_json(str(run.labels.get(_LABEL)))
+        attempt = _RunProcess.model_validate_json(str(run.labels.get(_LABEL)))
         return attempt.run_count == run.run_count and attempt.has_ended
     return False
 
