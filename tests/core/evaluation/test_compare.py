@@ -1,4 +1,4 @@
-"""`compare_snapshots`, on a run that was made to overfit and on runs that lack something."""
+"""Tests of `compare_snapshots`: choosing the best step, detecting memorised clips and reusing videos."""
 
 import json
 import shutil
@@ -26,6 +26,7 @@ QUICK = {"num_inference_steps": 2, "guidance_scale": 1}
 
 @pytest.fixture(scope="module")
 def overfitted(tmp_path_factory):
+    """Return a run that was trained until it overfits, and the comparison of its snapshots."""
     run = overfitted_run(tmp_path_factory.mktemp("overfitted"))
     return run, compare_snapshots({"run": run, "num_inference_steps": 6, "guidance_scale": 1})
 
@@ -42,7 +43,7 @@ def short_run(root, clips, model="tiny", task="t2v", **options):
 
 
 def losses_by_diffusers(run, steps, sigmas):
-    """By step and noise level, with other noise than a comparison's."""
+    """Compute the held-out loss for each step and noise level with diffusers, using independent noise."""
     held_out = json.loads((run / "export/fvflow.json").read_text())["held_out"]
     rows = 2 * [row for row in open_dataset(run.parent / "data") if row["id"] in held_out]
     pipeline = WanPipeline.from_pretrained(reference.T2V)
@@ -56,68 +57,77 @@ def losses_by_diffusers(run, steps, sigmas):
         if step:
             pipeline.load_lora_weights(run / f"export-{step}/pytorch_lora_weights.safetensors")
         with torch.no_grad():
-            answers = (
-                pipeline.transformer(clean.lerp(noise, at), torch.full([len(rows)], 1000 * at), text) for at in sigmas
+            predictions = (
+                pipeline.transformer(clean.lerp(noise, sigma), torch.full([len(rows)], 1000 * sigma), text)
+                for sigma in sigmas
             )
-            losses[step] = [float(F.mse_loss(each.sample, noise - clean)) for each in answers]
+            losses[step] = [float(F.mse_loss(each.sample, noise - clean)) for each in predictions]
     return losses
 
 
-def test_the_best_step_is_where_diffusers_finds_the_lowest_held_out_loss(overfitted):
-    run, found = overfitted
-    theirs = losses_by_diffusers(run, (0, 30, 60, 90, 120, 150, 420), found.sigmas)
-    means = {step: fmean(levels) for step, levels in theirs.items()}
-    assert means[found.best_step] <= 1.015 * min(means.values())  # neighbours differ by as little as the noise does
-    assert 1.05 * means[found.best_step] < min(means[0], means[420])
-    assert found.best_step in {cell.step for cell in found.cells}
-    for step, levels in theirs.items():
-        assert found.held_out_loss[step] == pytest.approx(levels, rel=0.15)
-    assert "lowest loss on 6 held-out samples" in found.basis
-    assert found.best_snapshots == [f"{run}/export-{found.best_step}"]
+def test_best_step_has_the_lowest_held_out_loss_according_to_diffusers(overfitted):
+    run, comparison = overfitted
+    diffusers_losses = losses_by_diffusers(run, (0, 30, 60, 90, 120, 150, 420), comparison.sigmas)
+    means = {step: fmean(levels) for step, levels in diffusers_losses.items()}
+    assert means[comparison.best_step] <= 1.015 * min(
+        means.values()
+    )  # neighbours differ by as little as the noise does
+    assert 1.05 * means[comparison.best_step] < min(means[0], means[420])
+    assert comparison.best_step in {cell.step for cell in comparison.cells}
+    for step, levels in diffusers_losses.items():
+        assert comparison.held_out_loss[step] == pytest.approx(levels, rel=0.15)
+    assert "lowest loss on 6 held-out samples" in comparison.basis
+    assert comparison.best_snapshots == [f"{run}/export-{comparison.best_step}"]
 
 
-def test_copies_are_found_late_and_name_the_clip_of_their_caption(overfitted):
-    run, found = overfitted
-    copies = [cell for cell in found.cells if cell.is_copy]
-    assert min(cell.step for cell in copies) > found.best_step
-    own = [cell for cell in copies if found.prompts[cell.prompt]["origin"] == "a training caption"]
-    assert own
-    for cell in own:
-        assert (run.parent / "in" / cell.nearest_clip).with_suffix(".txt").read_text() == found.prompts[cell.prompt][
-            "text"
-        ]
-    assert "copies of training clips" in found.warnings[0]
+def test_memorised_videos_appear_after_the_best_step_and_name_their_source_clip(overfitted):
+    run, comparison = overfitted
+    copies = [cell for cell in comparison.cells if cell.is_copy]
+    assert min(cell.step for cell in copies) > comparison.best_step
+    from_training_captions = [
+        cell for cell in copies if comparison.prompts[cell.prompt]["origin"] == "a training caption"
+    ]
+    assert from_training_captions
+    for cell in from_training_captions:
+        assert (run.parent / "in" / cell.nearest_clip).with_suffix(".txt").read_text() == comparison.prompts[
+            cell.prompt
+        ]["text"]
+    assert "copies of training clips" in comparison.warnings[0]
 
 
-def test_a_cell_is_what_generate_gives_from_the_same_noise_after_other_loras_were_on(overfitted, tmp_path):
-    run, found = overfitted
-    for cell in [each for each in found.cells if each.prompt == 1][::3]:
+def test_comparison_video_equals_generate_output_despite_earlier_loras(overfitted, tmp_path):
+    run, comparison = overfitted
+    for cell in [each for each in comparison.cells if each.prompt == 1][::3]:
         model = {"model_path": f"{run}/export-{cell.step}"} if cell.step else {"model_path": "tiny"}
         size = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 6, "guidance_scale": 1}
-        given = model | size | {"prompt": found.prompts[1]["text"], "seed": 43, "output_dir": tmp_path}
-        assert Path(generate_from_prompts(given).videos[0].video).read_bytes() == Path(cell.video).read_bytes()
+        settings = model | size | {"prompt": comparison.prompts[1]["text"], "seed": 43, "output_dir": tmp_path}
+        assert Path(generate_from_prompts(settings).videos[0].video).read_bytes() == Path(cell.video).read_bytes()
 
 
-def test_only_new_cells_are_generated(tmp_path, clips, output):
-    given = {
+def test_repeated_comparison_generates_only_the_missing_videos(tmp_path, clips, output):
+    settings = {
         "run": short_run(tmp_path, clips, lora_rank=2, snapshot_steps=1),
         "output_dir": output,
         "prompt": "<b>a",
     } | QUICK
-    first = compare_snapshots(given)
+    first = compare_snapshots(settings)
     assert [cell.step for cell in first.cells] == [0, 1, 2]
     assert first.generated == 3
     assert first.best_step == 2
     assert "--held-out-samples" in first.basis
+
+    # One more training step and a second strength add videos.
     short_run(tmp_path, clips, lora_rank=2, snapshot_steps=1, max_train_steps=3)
-    second = compare_snapshots(given | {"strengths": "0.5,1"})
+    second = compare_snapshots(settings | {"strengths": "0.5,1"})
     assert len(second.cells) == 8
     assert second.generated == 4
     assert second.reused == 3
-    assert compare_snapshots(given | {"strengths": "0.5,1", "steps": 3}).generated == 0
+
+    # A subset of the existing videos needs no generation.
+    assert compare_snapshots(settings | {"strengths": "0.5,1", "steps": 3}).generated == 0
 
 
-def test_a_runs_report_has_its_comparison_and_a_prompt_stays_text(tmp_path, clips):
+def test_run_report_includes_the_comparison_with_prompts_html_escaped(tmp_path, clips):
     run = short_run(tmp_path, clips, lora_rank=2)
     shutil.rmtree(tmp_path / "data")
     compare_snapshots({"run": run, "prompt": "<script>a", "height": 32, "width": 32, "num_frames": 1} | QUICK)
@@ -127,7 +137,7 @@ def test_a_runs_report_has_its_comparison_and_a_prompt_stays_text(tmp_path, clip
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["i2v", "pair", "full"])
-def test_other_kinds_of_run(tmp_path, clips, kind):
+def test_comparison_supports_i2v_two_expert_and_full_fine_tuning_runs(tmp_path, clips, kind):
     options = {"lora_rank": 2, "snapshot_steps": 1}
     if kind == "i2v":
         options |= {"model": "tiny-i2v", "task": "i2v"}
@@ -136,13 +146,13 @@ def test_other_kinds_of_run(tmp_path, clips, kind):
     else:
         options = {"weight_only_checkpointing_steps": 1}
     run = short_run(tmp_path, clips, held_out_samples=1, learning_rate=0.01, **options)
-    found = compare_snapshots({"run": run, "num_inference_steps": 4})
-    assert len({Path(cell.video).read_bytes() for cell in found.cells}) == 9
-    assert all(len(set(level)) == 3 for level in zip(*found.held_out_loss.values(), strict=True))
-    assert len(found.best_snapshots) == 1 + (kind == "pair")
+    comparison = compare_snapshots({"run": run, "num_inference_steps": 4})
+    assert len({Path(cell.video).read_bytes() for cell in comparison.cells}) == 9
+    assert all(len(set(level)) == 3 for level in zip(*comparison.held_out_loss.values(), strict=True))
+    assert len(comparison.best_snapshots) == 1 + (kind == "pair")
 
 
-def test_refusals(tmp_path, clips):
+def test_invalid_comparison_requests_are_refused(tmp_path, clips):
     run = short_run(tmp_path, clips)
     for options, message in [
         ({"run": clips}, "is no training run"),

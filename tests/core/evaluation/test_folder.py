@@ -1,4 +1,4 @@
-"""A validation replaces and removes its own earlier files, and no others."""
+"""Tests that validation replaces or deletes only files that an earlier validation wrote."""
 
 import json
 
@@ -12,20 +12,21 @@ QUICK = {"model_path": "tiny", "height": 16, "width": 16, "num_frames": 1, "num_
 
 
 def validate(tmp_path, prompts, on_progress=None):
+    """Validate the prompts and return the names of the files in the output folder."""
     (tmp_path / "p.json").write_text(json.dumps(list(prompts)))
     places = {"validation_dataset_file": tmp_path / "p.json", "output_dir": tmp_path / "out"}
     generate_videos(QUICK | places, on_progress=on_progress)
     return sorted(path.name for path in (tmp_path / "out").iterdir() if path.name != ".fvflow-videos")
 
 
-def test_a_smaller_validation_removes_the_earlier_videos_but_not_one_that_the_user_replaced(tmp_path):
+def test_smaller_validation_deletes_stale_videos_except_those_the_user_replaced(tmp_path):
     validate(tmp_path, "abc")
     (tmp_path / "out/video_2.mp4").write_bytes(b"mine")
     assert validate(tmp_path, "a") == ["ssim.json", "video_0.mp4", "video_2.mp4"]
 
 
 @pytest.mark.slow
-def test_the_videos_of_an_interrupted_validation_are_removed_but_not_one_that_the_user_added(tmp_path):
+def test_videos_of_an_interrupted_validation_are_deleted_but_user_files_are_kept(tmp_path):
     def interrupt(_, done, __):
         if done == 2:
             raise KeyboardInterrupt
@@ -37,21 +38,21 @@ def test_the_videos_of_an_interrupted_validation_are_removed_but_not_one_that_th
 
 
 @pytest.mark.parametrize("name", ["video_0.mp4", "ssim.json"])
-def test_someone_elses_file_is_not_overwritten(tmp_path, name):
+def test_validation_refuses_to_overwrite_a_file_it_did_not_write(tmp_path, name):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text('{"mine": 1}')
     with pytest.raises(RequestError, match=f"{name} was not written by fvflow"):
         validate(tmp_path, "a")
 
 
-def test_an_earlier_video_that_is_now_the_reference_is_not_removed(tmp_path):
+def test_validation_refuses_to_delete_an_earlier_video_now_used_as_a_reference(tmp_path):
     write_sample(tmp_path / "out", "video_0.mp4", "a")
     (tmp_path / "out/ssim.json").write_text(json.dumps({"passed": True, "videos": [{"video": "video_0.mp4"}]}))
     with pytest.raises(RequestError, match="is a reference"):
         validate(tmp_path, [{"caption": "a", "video_path": "out/video_0.mp4"}])
 
 
-def test_an_output_that_cannot_be_written_is_refused(tmp_path):
+def test_unwritable_output_folder_is_refused(tmp_path):
     (tmp_path / "out").touch()
     with pytest.raises(RequestError, match="Cannot write to"):
         validate(tmp_path, "a")

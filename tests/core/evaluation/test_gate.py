@@ -1,4 +1,4 @@
-"""The gate's measures against known distributions, and its verdict on students that are sound or not."""
+"""Tests of the quality gate for distilled students (`judge_student`): its metrics and its verdict."""
 
 import json
 import math
@@ -21,17 +21,19 @@ from tests.support.training import trained
 QUICK = {"num_videos": 2, "num_inference_steps": 4, "variants": "stock"}
 
 
-def test_the_energy_distance_of_two_gaussians_is_the_analytic_one_even_from_the_same_noise():
+def test_energy_distance_of_two_gaussians_matches_the_analytic_value():
     """E|X - Y| for X - Y ~ N(m, 2) is the mean of a folded normal."""
     noise, other = np.random.default_rng(0).normal(size=(2, 1500, 1))
     folded = 2 / math.sqrt(math.pi) * math.exp(-1 / 4) + math.erf(1 / 2)
     assert mean_distance(noise, noise) == pytest.approx(2 / math.sqrt(math.pi), rel=0.04)
     assert energy_distance(noise + 1, noise) == pytest.approx(2 * folded - 4 / math.sqrt(math.pi), rel=0.04)
-    few = [energy_distance(*pair) for pair in zip(noise.reshape(-1, 3, 1), other.reshape(-1, 3, 1), strict=True)]
-    assert np.mean(few) == pytest.approx(0, abs=0.08)
+    small_sample_distances = [
+        energy_distance(*pair) for pair in zip(noise.reshape(-1, 3, 1), other.reshape(-1, 3, 1), strict=True)
+    ]
+    assert np.mean(small_sample_distances) == pytest.approx(0, abs=0.08)
 
 
-def test_detail_and_motion_of_a_chequerboard_that_blinks():
+def test_detail_and_motion_metrics_of_a_blinking_chequerboard():
     time, row, column = np.mgrid[:3, :8, :8]
     frames = np.repeat(((time + row + column) % 2 * 10).astype(np.uint8)[..., None], 3, axis=3)
     assert detail(frames) == 40**2
@@ -42,6 +44,7 @@ def test_detail_and_motion_of_a_chequerboard_that_blinks():
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """Return a distillation run with learning rate 0, whose student has therefore learned nothing."""
     root = tmp_path_factory.mktemp("student")
     (root / "prompts.txt").write_text(f"a red disc\na blue disc\n{HOSTILE}\n")
     build(root / "prompts.txt", root / "text", preprocess_task="text_only", num_frames=5)
@@ -50,14 +53,14 @@ def run(tmp_path_factory):
     return root / "run"
 
 
-def failed(settings):
+def judge_expecting_failure(settings):
     with pytest.raises(WorkError, match="did not pass") as error:
         judge_student(QUICK | settings)
     return error.value.summary
 
 
-def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teachers_videos(run, tmp_path):
-    first = failed({"model_path": run, "output_dir": tmp_path})
+def test_untrained_student_fails_and_a_second_judgement_reuses_teacher_videos(run, tmp_path):
+    first = judge_expecting_failure({"model_path": run, "output_dir": tmp_path})
     assert {each["name"] for each in first["criteria"] if not each["passed"]} >= {"unguided", "guided"}
     assert {name: each["passes"] for name, each in first["scores"].items()} == {
         "teacher": 8,
@@ -66,10 +69,12 @@ def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teache
         "student": 2,
     }
     assert len(first["prompts"]) == 1
-    assert first["generated"] == 8  # the one that was held out
+    assert first["generated"] == 8  # 4 samplers x 2 videos of the held-out prompt
     assert first == json.loads((tmp_path / "judgement.json").read_text())
     assert (tmp_path / "report.html").read_text().count("<video") == 8
-    second = failed({"model_path": run / "export-1", "output_dir": tmp_path})
+
+    # Judging another snapshot generates only the student's videos.
+    second = judge_expecting_failure({"model_path": run / "export-1", "output_dir": tmp_path})
     assert second["generated"] == 2
     assert second["reused"] == 6
     assert second["scores"]["student"]["energy_distance"] == pytest.approx(
@@ -77,21 +82,21 @@ def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teache
     )
 
 
-def test_a_prompt_stays_text_on_the_page(run, tmp_path):
-    failed({"model_path": run, "output_dir": tmp_path, "prompt": HOSTILE})
+def test_judgement_report_escapes_html_in_prompts(run, tmp_path):
+    judge_expecting_failure({"model_path": run, "output_dir": tmp_path, "prompt": HOSTILE})
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;window.hacked" in page
     assert "<script>window.hacked" not in page
 
 
-def test_what_cannot_be_judged_is_refused(run, tmp_path):
+def test_invalid_judge_requests_are_refused(run, tmp_path):
     with pytest.raises(RequestError, match="no few-step student"):
         judge_student({"model_path": "tiny", "output_dir": tmp_path})
     with pytest.raises(RequestError, match="holds files that `fvflow judge` did not write"):
         judge_student({"model_path": run, "output_dir": run})
     export = shutil.copytree(run / "export", tmp_path / "export")
-    note = json.loads((export / "fvflow.json").read_text())
-    (export / "fvflow.json").write_text(json.dumps(note | {"data_key": "of a dataset that is not here"}))
+    metadata = json.loads((export / "fvflow.json").read_text())
+    (export / "fvflow.json").write_text(json.dumps(metadata | {"data_key": "of a dataset that is not here"}))
     with pytest.raises(RequestError, match="Give --prompt or --prompt-file"):
         judge_student({"model_path": export, "output_dir": tmp_path / "out"})
 
@@ -104,10 +109,10 @@ def flipped_sign(patch):
 def frozen_critic(patch):
     settings = Distiller.optimiser_settings
 
-    def without_the_critics_rate(self, network):
+    def with_zero_critic_learning_rate(self, network):
         return settings(self, network).model_copy(update={"learning_rate": 0} if network == CRITIC else {})
 
-    patch.setattr(Distiller, "optimiser_settings", without_the_critics_rate)
+    patch.setattr(Distiller, "optimiser_settings", with_zero_critic_learning_rate)
 
 
 @pytest.fixture(scope="module")
@@ -118,8 +123,8 @@ def folder(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("plant", [flipped_sign, frozen_critic])
-def test_a_fault_in_the_tiny_run_fails_the_gate(folder, monkeypatch, plant):
-    """The guide's test has the same config pass without one."""
+def test_injected_distillation_bug_fails_the_gate(folder, monkeypatch, plant):
+    """The test of the distillation guide checks that the same config passes without an injected bug."""
     plant(monkeypatch)
     judged, _ = distilled("tiny-dmd", folder, wandb_run_name=plant.__name__)
     assert not judged["passed"]

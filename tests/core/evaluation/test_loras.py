@@ -1,4 +1,4 @@
-"""Other trainers' LoRAs, against diffusers' pipeline and against merged weights."""
+"""Tests of generating with LoRAs from other trainers, checked against diffusers and against merged weights."""
 
 import shutil
 
@@ -31,10 +31,12 @@ ALPHA = 2.0
 
 @pytest.fixture(scope="module")
 def pairs():
+    """Return a random LoRA as a mapping from layer name to its (down, up) matrices."""
     return random_lora()
 
 
 def changed_model(folder, changes):
+    """Copy the tiny model and add `changes` to its transformer's weights."""
     shutil.copytree(reference.T2V, folder)
     edit_weights(
         folder / "transformer",
@@ -45,6 +47,7 @@ def changed_model(folder, changes):
 
 @pytest.fixture(scope="module")
 def base_and_merged(pairs, tmp_path_factory):
+    """Return the frames from the base model and from a copy with the LoRA merged into its weights."""
     root = tmp_path_factory.mktemp("merged")
     merged = changed_model(
         root / "model", {f"{name}.weight": ALPHA / 4 * up @ down for name, (down, up) in pairs.items()}
@@ -56,13 +59,13 @@ def base_and_merged(pairs, tmp_path_factory):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_strength_0_is_the_base_model_and_strength_1_the_merged_one(tmp_path, pairs, base_and_merged, format):
+def test_strength_0_gives_the_base_model_and_strength_1_the_merged_model(tmp_path, pairs, base_and_merged, format):
     lora = write_lora(tmp_path / "lora", pairs, ALPHA, format)
     assert np.array_equal(generated_frames(tmp_path, lora=f"{lora}:0")[0], base_and_merged[0])
     assert_same_frames(generated_frames(tmp_path, lora=lora)[0], base_and_merged[1])
 
 
-def test_two_loras_at_their_strengths_give_the_frames_of_diffusers_pipeline(tmp_path, pairs):
+def test_two_weighted_loras_match_the_diffusers_pipeline(tmp_path, pairs):
     first = write_lora(tmp_path / "a", pairs, ALPHA, "kohya")
     second = write_lora(
         tmp_path / "b", random_lora(2, seed=1, layers=("attn1.to_v", "ffn.net.2")), 8.0, "diffusers_with_alpha"
@@ -78,8 +81,8 @@ def test_two_loras_at_their_strengths_give_the_frames_of_diffusers_pipeline(tmp_
     assert differ(ours[0], plain)
 
 
-def test_an_extracted_loras_differences_are_all_applied(tmp_path):
-    random = torch.Generator().manual_seed(0)
+def test_full_weight_differences_in_an_extracted_lora_are_applied(tmp_path):
+    generator = torch.Generator().manual_seed(0)
     keys = {
         "blocks.1.norm3.diff": ("blocks.1.norm2.weight", [96]),
         "blocks.0.self_attn.norm_q.diff": ("blocks.0.attn1.norm_q.weight", [96]),
@@ -88,14 +91,14 @@ def test_an_extracted_loras_differences_are_all_applied(tmp_path):
         "head.head.diff": ("proj_out.weight", [64, 96]),
         "patch_embedding.diff_b": ("patch_embedding.bias", [96]),
     }
-    values = {key: 0.1 * torch.randn(shape, generator=random) for key, (_, shape) in keys.items()}
+    values = {key: 0.1 * torch.randn(shape, generator=generator) for key, (_, shape) in keys.items()}
     save_file({f"diffusion_model.{key}": 2 * each for key, each in values.items()}, tmp_path / "x.safetensors")
     merged = changed_model(tmp_path / "model", {keys[key][0]: each for key, each in values.items()})
     ours = generated_frames(tmp_path, lora=f"{tmp_path}/x.safetensors:0.5")[0]
     assert_same_frames(ours, generated_frames(tmp_path, model_path=merged)[0])
 
 
-def test_every_original_name_is_the_one_that_diffusers_converts_from():
+def test_original_weight_names_round_trip_through_the_diffusers_converter():
     names = list(WanTransformer3DModel.from_pretrained(reference.I2V / "transformer").state_dict())
     converted = convert_wan_transformer_to_diffusers({DEFAULT_FAMILY.original_name(name): name for name in names})
     assert converted == {name: name for name in names}
@@ -105,24 +108,27 @@ def test_every_original_name_is_the_one_that_diffusers_converts_from():
     ("change", "message"),
     [
         (
-            lambda it: it | {"lora_unet_blocks_9_ffn_0.lora_up.weight": torch.ones(1)},
+            lambda tensors: tensors | {"lora_unet_blocks_9_ffn_0.lora_up.weight": torch.ones(1)},
             "1 keys .* match nothing .*blocks_9",
         ),
-        (lambda it: it | {"lora_unet_blocks_0_ffn_0.on_input": torch.ones(1)}, "match nothing .*on_input"),
-        (lambda it: it | {"lora_unet_blocks_0_ffn_0.dora_scale": torch.ones(7, 1)}, "another size"),
-        (lambda it: it | {"lora_te_layer_0.lora_down.weight": torch.ones(1)}, "match nothing .*lora_te"),
-        (lambda it: it | {"lora_unet_blocks_0_ffn_0.lora_up.weight": torch.ones(9, 4)}, "another size"),
-        (lambda it: {key: it[key] for key in it if "0_ffn_0.lora_up" not in key}, "only a part of blocks.0.ffn"),
+        (lambda tensors: tensors | {"lora_unet_blocks_0_ffn_0.on_input": torch.ones(1)}, "match nothing .*on_input"),
+        (lambda tensors: tensors | {"lora_unet_blocks_0_ffn_0.dora_scale": torch.ones(7, 1)}, "another size"),
+        (lambda tensors: tensors | {"lora_te_layer_0.lora_down.weight": torch.ones(1)}, "match nothing .*lora_te"),
+        (lambda tensors: tensors | {"lora_unet_blocks_0_ffn_0.lora_up.weight": torch.ones(9, 4)}, "another size"),
+        (
+            lambda tensors: {key: tensors[key] for key in tensors if "0_ffn_0.lora_up" not in key},
+            "only a part of blocks.0.ffn",
+        ),
     ],
 )
-def test_a_key_that_fits_nothing_is_refused_even_at_strength_0(tmp_path, pairs, change, message):
+def test_lora_with_an_unusable_key_is_refused_even_at_strength_0(tmp_path, pairs, change, message):
     save_file(change(load_file(file := write_lora(tmp_path, pairs, ALPHA, "kohya"))), file)
     with pytest.raises(RequestError, match=message):
         generated_frames(tmp_path / "out", lora=f"{file}:0")
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_files_that_are_no_lora_are_refused_by_name(tmp_path, pairs):
+def test_invalid_lora_files_are_refused_with_the_reason(tmp_path, pairs):
     torch.save({"a": torch.ones(1)}, tmp_path / "old.pt")
     whole = write_lora(tmp_path / "two", pairs, ALPHA, "kohya")
     (tmp_path / "two/cut.safetensors").write_bytes(whole.read_bytes()[:-9])
@@ -147,14 +153,14 @@ def test_files_that_are_no_lora_are_refused_by_name(tmp_path, pairs):
         ("s3://bucket/a.safetensors:.5", "s3://bucket/a.safetensors:.5"),
     ],
 )
-def test_a_name_is_a_path_or_on_the_hub(tmp_path, monkeypatch, given, stored):
+def test_lora_argument_is_normalised_to_a_path_url_or_hub_id(tmp_path, monkeypatch, given, stored):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()
     settings = GenerationSettings.parse({"model_path": "tiny", "output_dir": "o", "prompt": "a", "lora": given})
     assert settings.lora == (stored.format(tmp_path),)
 
 
-def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):
+def test_high_and_low_noise_loras_each_apply_to_their_own_expert(tmp_path, pairs):
     model = write_published(tmp_path / "model", "2.2-t2v")
     high = write_lora(tmp_path / "a", pairs, ALPHA, "comfyui")
     low = write_lora(tmp_path / "b", random_lora(seed=1), ALPHA, "comfyui")
@@ -168,7 +174,7 @@ def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):
 
 
 @pytest.mark.slow
-def test_a_lora_in_a_store_gives_the_same_frames(tmp_path, bucket, pairs, base_and_merged):
+def test_lora_loads_from_object_storage(tmp_path, bucket, pairs, base_and_merged):
     for file in write_lora(tmp_path / "lora", pairs, ALPHA, "peft").glob("adapter_*"):
         Storage(bucket).upload(file, file.name)
     assert_same_frames(generated_frames(tmp_path, lora=bucket)[0], base_and_merged[1])

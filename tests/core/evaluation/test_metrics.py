@@ -1,4 +1,4 @@
-"""The store of videos, and the guide's metric on it."""
+"""Tests of the cache of generated videos and of custom metrics, using the example metric from the guide."""
 
 import json
 import shutil
@@ -22,14 +22,15 @@ RELEASED = Path(__file__).parents[2] / "released/format-2-jobs"
 
 
 @pytest.fixture
-def flicker(tmp_path):
+def flicker_plugin(tmp_path):
+    """Install the guide's `flicker` metric as a plugin."""
     with installed(tmp_path / "package", CODE, ENTRY_POINTS):
         yield
 
 
 @pytest.fixture
-def sampled(monkeypatch):
-    """The captions of the videos that have been sampled."""
+def sampled_captions(monkeypatch):
+    """Record the caption of every video that is sampled, as opposed to read from the cache."""
     captions = []
     latents = Sampler.latents
 
@@ -47,29 +48,31 @@ def generate(folder, **options):
 
 def validate(folder, rows, **options):
     (folder / "rows.json").write_text(json.dumps(rows))
-    places = {"validation_dataset_file": folder / "rows.json", "output_dir": folder / "validation"}
-    return generate_videos({"model_path": "tiny"} | places | SIZE | options)
+    paths = {"validation_dataset_file": folder / "rows.json", "output_dir": folder / "validation"}
+    return generate_videos({"model_path": "tiny"} | paths | SIZE | options)
 
 
-def test_a_later_metric_samples_nothing_and_sees_the_uncompressed_frames(tmp_path, flicker, sampled):
+def test_metric_added_later_reads_cached_uncompressed_frames_without_sampling(
+    tmp_path, flicker_plugin, sampled_captions
+):
     (frames,) = generated_frames(tmp_path / "out")
     summary = generate(tmp_path / "out", metrics="flicker")
-    assert sampled == ["a red disc"]
+    assert sampled_captions == ["a red disc"]
     expected = np.abs(np.diff(frames.mean(axis=(1, 2, 3)))).mean()
     assert summary.videos[0].metrics == summary.metrics == {"flicker": pytest.approx(expected, rel=1e-9)}
 
 
-def test_a_value_is_measured_again_only_for_another_version(tmp_path):
+def test_metric_is_recomputed_only_when_its_version_changes(tmp_path):
     constant = CODE.replace("np.abs(np.diff(brightness))", "7")
-    found = []
+    values = []
     for number, code in enumerate([CODE, constant, constant.replace("version = 1", "version = 2")]):
         with installed(tmp_path / f"package-{number}", code, ENTRY_POINTS):
-            found.append(generate(tmp_path / "out", metrics="flicker").metrics["flicker"])
-    assert found[0] == found[1] != 7
-    assert found[2] == 7
+            values.append(generate(tmp_path / "out", metrics="flicker").metrics["flicker"])
+    assert values[0] == values[1] != 7
+    assert values[2] == 7
 
 
-def test_a_validations_metric_is_in_its_summary_its_json_and_its_page(tmp_path, flicker):
+def test_validation_metrics_appear_in_the_summary_json_and_report(tmp_path, flicker_plugin):
     summary = validate(tmp_path, ["a"], metrics="flicker,motion")
     assert f"flicker: mean {summary.metrics['flicker']:.4g}" in summary.describe()
     stored = json.loads((tmp_path / "validation/ssim.json").read_text())
@@ -77,42 +80,44 @@ def test_a_validations_metric_is_in_its_summary_its_json_and_its_page(tmp_path, 
     assert "mean flicker" in Path(write_report(summary.output_dir, ModelFreeReportSettings()).report).read_text()
 
 
-def test_a_repeated_validation_gives_the_same_result_without_sampling(tmp_path, sampled):
+def test_repeated_validation_gives_the_same_result_without_sampling(tmp_path, sampled_captions):
     write_sample(tmp_path, "a.mp4", "a")
     rows = [{"caption": "a", "video_path": "a.mp4"}]
     assert validate(tmp_path, rows) == validate(tmp_path, rows)
-    assert sampled == ["a"]
+    assert sampled_captions == ["a"]
 
 
-def test_a_validation_with_another_seed_is_sampled_again(tmp_path):
+def test_validation_with_a_different_seed_samples_a_new_video(tmp_path):
     assert validate(tmp_path, ["a"], seed=1).videos[0].sha256 != validate(tmp_path, ["a"], seed=2).videos[0].sha256
 
 
-def test_rows_with_one_caption_share_a_video_and_keep_their_own_scores(tmp_path, sampled):
+def test_rows_with_the_same_caption_share_a_video_but_are_scored_separately(tmp_path, sampled_captions):
     write_sample(tmp_path, "a.mp4", "a")
     write_sample(tmp_path, "b.mp4", "b", seed=5)
     first, second = validate(tmp_path, [{"caption": "a", "video_path": name} for name in ("a.mp4", "b.mp4")]).videos
-    assert sampled == ["a"]
+    assert sampled_captions == ["a"]
     assert first.ssim_mean != second.ssim_mean
 
 
-def test_commands_with_one_store_share_a_video(tmp_path, sampled):
-    (made,) = generate(tmp_path / "out", seed=3, video_store=tmp_path / "store").videos
+def test_generate_and_validate_share_videos_through_a_common_video_store(tmp_path, sampled_captions):
+    (generated,) = generate(tmp_path / "out", seed=3, video_store=tmp_path / "store").videos
     (validated,) = validate(tmp_path, [{"caption": "a red disc", "seed": 3}], video_store=tmp_path / "store").videos
-    assert sampled == ["a red disc"]
-    assert Path(validated.video).read_bytes() == Path(made.video).read_bytes()
+    assert sampled_captions == ["a red disc"]
+    assert Path(validated.video).read_bytes() == Path(generated.video).read_bytes()
 
 
-def test_a_released_comparison_gets_a_metric_from_its_mp4_files(tmp_path, flicker, sampled, caplog):
+def test_comparison_from_an_earlier_release_is_measured_on_its_mp4_files(
+    tmp_path, flicker_plugin, sampled_captions, caplog
+):
     run = shutil.copytree(RELEASED, tmp_path / "stored") / "lora"
     summary = compare_snapshots(SAMPLING | {"run": run, "metrics": "flicker"})
-    assert sampled == []
+    assert sampled_captions == []
     assert "measured on the mp4" in caplog.text
     assert summary.metrics == {cell.step: cell.metrics for cell in summary.cells}
     assert "Mean flicker" in Path(summary.report).read_text()
 
 
-def test_a_metric_that_gives_nan_fails_the_command_and_keeps_the_video(tmp_path):
+def test_nan_metric_fails_the_command_but_the_video_stays_cached(tmp_path):
     code = CODE.replace("np.abs(np.diff(brightness))", "np.nan")
     with installed(tmp_path / "package", code, ENTRY_POINTS), pytest.raises(WorkError, match="'flicker' failed"):
         generate(tmp_path / "out", metrics="flicker")
@@ -120,6 +125,6 @@ def test_a_metric_that_gives_nan_fails_the_command_and_keeps_the_video(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "message"), [("moton", "There is no metric 'moton'"), ("ssim", "needs references")])
-def test_a_metric_that_cannot_be_measured_is_refused(tmp_path, name, message):
+def test_unknown_or_inapplicable_metric_is_refused(tmp_path, name, message):
     with pytest.raises(RequestError, match=message):
         generate(tmp_path, metrics=name)

@@ -1,4 +1,4 @@
-"""Baselines, history and comparison, on real datasets and made-up training. tests/flows has real nightlies."""
+"""Tests of nightly baselines, history and regression checks, on real datasets and fake training results."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured
 from tests.support.runs import write_training, write_validation
 
-FALLING = [1 / step for step in range(1, 51)]
+FALLING_LOSSES = [1 / step for step in range(1, 51)]
 SETTINGS = {"preprocess.model_path": "tiny", "preprocess.cache_dir": None, "preprocess.seed": 42}
 
 
@@ -43,11 +43,14 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture
-def night(tmp_path, clips):
-    home = NightlyFolder(str(tmp_path / "nightly"))
-    home.claim()
+def run_nightly(tmp_path, clips):
+    """Return a function that fakes a nightly run, checks it against the baseline and adds it to the history."""
+    nightly_folder = NightlyFolder(str(tmp_path / "nightly"))
+    nightly_folder.claim()
 
-    def run(*, accept=False, gate=False, losses=FALLING, frames=None, step_time=0.5, ssim=0.8, settings=None, **data):
+    def run(
+        *, accept=False, gate=False, losses=FALLING_LOSSES, frames=None, step_time=0.5, ssim=0.8, settings=None, **data
+    ):
         name = new_run()
         folder = tmp_path / "nightly/runs" / name / "t2v"
         if data:
@@ -58,65 +61,76 @@ def night(tmp_path, clips):
         write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
         case = NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
         return add_to_history(
-            home,
-            Inspector(home.storage.root, Tolerances(), gate).judge(name, [case]),
+            nightly_folder,
+            Inspector(nightly_folder.storage.root, Tolerances(), gate).judge(name, [case]),
             accept=accept,
         )
 
-    run.home = home
+    run.home = nightly_folder
     return run
 
 
-def regressed(result):
+def regressed_subjects(result):
     return {check.subject for check in result.with_outcome("regressed")}
 
 
-def test_a_distance_is_relative_and_what_cannot_be_compared_is_infinitely_far():
+def test_distance_is_relative_to_the_baseline():
     baseline = torch.tensor([3.0, 4.0])
     assert distance(torch.tensor([3.0, 5.0]), baseline) == pytest.approx(1 / 5)
+
+
+def test_distance_is_infinite_for_missing_misshapen_or_nan_values():
+    baseline = torch.tensor([3.0, 4.0])
     assert [distance(each, baseline) for each in (None, baseline[:1], baseline * torch.nan)] == [float("inf")] * 3
 
 
-def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
-    first = night()
+def test_runs_pass_only_after_a_baseline_is_accepted(run_nightly):
+    first = run_nightly()
     assert first.status == "no_baseline"
     assert "--accept" in failure_message(first, "d")
-    accepted = night(accept=True)
+
+    # Accept the second run as the baseline.
+    accepted = run_nightly(accept=True)
     assert accepted.status == "no_baseline"
     assert accepted.accepted is True
     assert failure_message(accepted, "d") is None
-    third = night()
+
+    # An identical third run passes.
+    third = run_nightly()
     assert third.status == "passed"
     assert third.baseline == accepted.run
     assert third.differences == {}
     assert failure_message(third, "d") is None
-    assert night.home.runs() == [first.run, accepted.run, third.run]
+    assert run_nightly.home.runs() == [first.run, accepted.run, third.run]
 
 
-def test_the_advice_to_accept_a_run_keeps_its_config(night):
-    message = failure_message(night(), "nights", "my cases.yaml")
+def test_suggested_accept_command_includes_the_config_file(run_nightly):
+    message = failure_message(run_nightly(), "nights", "my cases.yaml")
     assert message.endswith("fvflow nightly --output-dir nights --config 'my cases.yaml' --accept")
 
 
 @pytest.mark.parametrize("changed", ["device", "precision", "attention"])
-def test_another_device_precision_or_attention_backend_has_no_baseline(night, monkeypatch, changed):
-    night(accept=True)
+def test_baseline_is_specific_to_device_precision_and_attention_backend(run_nightly, monkeypatch, changed):
+    run_nightly(accept=True)
     if changed == "device":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     if changed == "attention":
         monkeypatch.setattr(inspector, "DIFFUSERS_ATTN_BACKEND", "flash")
-    assert night(settings={"train.mixed_precision": "bf16"} if changed == "precision" else {}).status == "no_baseline"
+    assert (
+        run_nightly(settings={"train.mixed_precision": "bf16"} if changed == "precision" else {}).status
+        == "no_baseline"
+    )
 
 
-def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night, monkeypatch, tmp_path):
-    night(accept=True)
+def test_changed_versions_and_settings_are_reported_and_the_run_is_still_compared(run_nightly, monkeypatch, tmp_path):
+    run_nightly(accept=True)
     installed = inspector.metadata.version
     monkeypatch.setattr(inspector.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
-    result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
+    result = run_nightly(losses=[1.0] * 50, settings={"train.learning_rate": 0})
     assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
     assert result.status == "regressed"
-    assert regressed(result) == {"loss"}
-    write_report(night.home.storage.root, ReportSettings())
+    assert regressed_subjects(result) == {"loss"}
+    write_report(run_nightly.home.storage.root, ReportSettings())
     page = (tmp_path / "nightly/report.html").read_text()
     assert f'<td data-label="baseline">{np.__version__}</td><td data-label="this run">99.1</td>' in page
     assert "Loss of t2v" in page
@@ -128,54 +142,62 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
     [
         ({"normalize_latents": True}, {"vae_latent"}),
         ({"num_frames": 5}, {"vae_latent"}),
-        ({"losses": FALLING[:40]}, {"loss"}),
+        ({"losses": FALLING_LOSSES[:40]}, {"loss"}),
         ({"frames": textured(2)}, {"video 0"}),
         ({"frames": textured(1)[[4] * 9]}, {"video 0", "video 0 motion"}),
         ({"frames": textured(1, count=5)}, {"video 0"}),
     ],
     ids=["normalised", "shorter clips", "fewer steps", "another video", "frozen", "shorter video"],
 )
-def test_a_fault_is_named(night, fault, subjects):
-    night(accept=True)
-    result = night(**fault)
+def test_regression_names_the_output_that_changed(run_nightly, fault, subjects):
+    run_nightly(accept=True)
+    result = run_nightly(**fault)
     assert result.status == "regressed"
-    assert regressed(result) == subjects
+    assert regressed_subjects(result) == subjects
 
 
-def test_throughput_warns_unless_it_is_asked_to_gate(night):
-    night(accept=True)
-    warned = night(step_time=1)
-    gated = night(step_time=1, gate=True)
+def test_throughput_drop_only_warns_unless_gating_is_enabled(run_nightly):
+    run_nightly(accept=True)
+    warned = run_nightly(step_time=1)
+    gated = run_nightly(step_time=1, gate=True)
     assert warned.status == "passed"
     assert [check.finding for check in warned.with_outcome("warning")] == [
         "1 training steps per second against 2 (at least 1.4)"
     ]
     assert gated.status == "regressed"
-    assert regressed(gated) == {"throughput"}
+    assert regressed_subjects(gated) == {"throughput"}
 
 
-def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(night):
-    night(accept=True)
-    changed = night(accept=True, frames=textured(2))
+def test_accept_updates_the_baseline_unless_the_run_is_broken(run_nightly):
+    run_nightly(accept=True)
+
+    # A run that merely differs from the baseline can be accepted.
+    changed = run_nightly(accept=True, frames=textured(2))
     assert changed.status == "regressed"
     assert changed.accepted is True
-    unlearned = night(accept=True, ssim=0.2)
-    crashed = add_to_history(night.home, crashed_run_result(new_run(), "t2v", "an error"), accept=True)
-    for result in (unlearned, crashed):
+
+    # A run below the minimum SSIM and a crashed run cannot.
+    low_ssim = run_nightly(accept=True, ssim=0.2)
+    crashed = add_to_history(run_nightly.home, crashed_run_result(new_run(), "t2v", "an error"), accept=True)
+    for result in (low_ssim, crashed):
         assert result.accepted is False
         assert "cannot be accepted" in failure_message(result, "d")
-    assert night(frames=textured(2)).baseline == changed.run
+    assert run_nightly(frames=textured(2)).baseline == changed.run
 
 
-def test_pruning_keeps_history_baselines_and_other_peoples_files(night, tmp_path):
-    runs = [night(accept=True).run, night().run]
+def test_pruning_keeps_history_baselines_and_user_files(run_nightly, tmp_path):
+    runs = [run_nightly(accept=True).run, run_nightly().run]
     (tmp_path / "nightly/runs/0 mine").mkdir()
-    night.home.prune(1)
+    run_nightly.home.prune(1)
     assert sorted(path.name for path in (tmp_path / "nightly/runs").iterdir()) == ["0 mine", runs[1]]
-    assert night.home.runs() == runs
-    assert night().status == "passed"
+    assert run_nightly.home.runs() == runs
+    assert run_nightly().status == "passed"
+
+    # A baseline with a missing file counts as a regression.
     next((tmp_path / "nightly/baselines").rglob("*.safetensors")).unlink()
-    assert regressed(night()) == {"baseline"}
+    assert regressed_subjects(run_nightly()) == {"baseline"}
+
+    # A folder with other files cannot become a nightly folder.
     with pytest.raises(RequestError, match="did not write"):
         NightlyFolder(str(tmp_path)).claim()
 
@@ -189,15 +211,16 @@ def test_pruning_keeps_history_baselines_and_other_peoples_files(night, tmp_path
         ({"rollout": {"model_path": "tiny"}}, "rollout.input is required"),
     ],
 )
-def test_a_wrong_config_is_refused(tmp_path, config, message):
+def test_invalid_nightly_config_is_refused(tmp_path, config, message):
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     with pytest.raises(RequestError, match=message):
         NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml"), "/n/runs/1")
 
 
-def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_still_serves(night):
-    def distilled(distance, *, passed=True, accept=False):
-        work = Path(night.home.storage.root, "runs", name := new_run())
+def test_student_is_checked_against_its_gate_and_its_baseline(run_nightly):
+    def run_with_student(distance, *, passed=True, accept=False):
+        """Fake a run with a distillation case. Return whether it was accepted, and the checks that did not pass."""
+        work = Path(run_nightly.home.storage.root, "runs", name := new_run())
         shutil.copytree(work.with_name(first.run) / "t2v", work / "t2v")
         shutil.copytree(work / "t2v", work / "dmd")
         scores = {"student": {"energy_distance": distance, "detail": 1, "motion": 1, "diversity": 1}}
@@ -208,17 +231,22 @@ def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_
             NightlyCase("dmd", {"judge.vae_precision": "bf16"}),
         ]
         result = add_to_history(
-            night.home, Inspector(night.home.storage.root, Tolerances(), False).judge(name, cases), accept=accept
+            run_nightly.home,
+            Inspector(run_nightly.home.storage.root, Tolerances(), False).judge(name, cases),
+            accept=accept,
         )
         return result.accepted, [(each.subject, each.outcome) for each in result.checks if each.outcome != "passed"]
 
-    first = night(accept=True)
-    assert distilled(0.2, passed=False, accept=True) == (False, [("gate", "regressed"), ("case", "warning")])
-    assert distilled(0.2, accept=True) == (True, [("case", "warning")])
-    assert [distilled(each)[1] for each in (0.25, 0.4)] == [[], [("energy_distance", "regressed")]]
+    # The first baseline has no distillation case, which is only a warning.
+    first = run_nightly(accept=True)
+    assert run_with_student(0.2, passed=False, accept=True) == (False, [("gate", "regressed"), ("case", "warning")])
+    assert run_with_student(0.2, accept=True) == (True, [("case", "warning")])
+
+    # Against the accepted distance of 0.2, 0.25 passes and 0.4 regresses.
+    assert [run_with_student(each)[1] for each in (0.25, 0.4)] == [[], [("energy_distance", "regressed")]]
 
 
-def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
+def test_config_with_only_tolerances_keeps_the_default_cases(tmp_path):
     (tmp_path / "c.yaml").write_text("tolerances: {loss: 0.5}")
     config = NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml", workers=2), "/n/runs/1")
     assert config.names == ["t2v", "i2v", "rollout", "dmd", "self_forcing"]
@@ -230,7 +258,7 @@ def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
     assert config.rollout.workers == 2
 
 
-def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():
+def test_baseline_key_includes_only_the_precision_settings_of_earlier_releases():
     released = {
         "preprocess.vae_precision": "auto",
         "preprocess.image_encoder_precision": "fp32",
@@ -246,7 +274,7 @@ def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():
         assert inspector.current_environment((released | more).items()).precision == prefix + expected
 
 
-def test_the_summary_of_a_run_that_broke_off_has_every_field():
+def test_summary_of_a_crashed_run_has_every_field():
     summary = NightlySummary.of(crashed_run_result("run-1", "t2v", "an error"), "/nightly")
     assert summary.model_dump(mode="json") == {
         "run": "run-1",

@@ -1,4 +1,4 @@
-"""`generate_from_prompts`: its files, its reuse and its refusals."""
+"""Tests of `generate_from_prompts`: output files, reuse of existing videos and invalid requests."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ def generate(output, **options):
     return generate_from_prompts({"model_path": "tiny", "output_dir": output} | SIZE | options).videos
 
 
-def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
+def test_videos_are_playable_and_reproducible_from_their_settings_files(tmp_path):
     (tmp_path / "p.txt").write_text("a red disc, text, and a logo\r\n\r\n../猫 <b>\r\n", encoding="utf-8-sig")
     videos = generate(tmp_path / "out", prompt="[a] disc", prompt_file=tmp_path / "p.txt", num_videos=2, seed=5)
     prompts = ["[a] disc", "a red disc, text, and a logo", "../猫 <b>"]
@@ -31,6 +31,8 @@ def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
         name for each in videos for name in (each.video, each.settings)
     } | {str(tmp_path / "out/.fvflow-videos")}
     assert len({Path(each.video).read_bytes() for each in videos}) == 6
+
+    # The video has a widely playable codec and the requested size.
     with av.open(videos[-1].video) as container:
         stream = container.streams.video[0]
         assert stream.codec.name == "h264"
@@ -38,13 +40,15 @@ def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
         assert stream.width == 48
         assert stream.height == 32
         assert stream.frames == 5
-    (again,) = generate_from_prompts(
+
+    # Its settings file reproduces it byte for byte.
+    (reproduced,) = generate_from_prompts(
         json.loads(Path(videos[-1].settings).read_text()) | {"output_dir": tmp_path}
     ).videos
-    assert Path(again.video).read_bytes() == Path(videos[-1].video).read_bytes()
+    assert Path(reproduced.video).read_bytes() == Path(videos[-1].video).read_bytes()
 
 
-def test_a_video_is_made_once_and_never_replaced_by_another(output):
+def test_existing_video_is_reused_and_different_settings_get_a_new_file(output):
     (first,) = generate(output, prompt="a disc")
     assert [(each.video == first.video, each.reused) for each in generate(output, prompt="a disc", num_videos=2)] == [
         (True, True),
@@ -53,7 +57,7 @@ def test_a_video_is_made_once_and_never_replaced_by_another(output):
     assert generate(output, prompt="a disc", guidance_scale=2)[0].video != first.video
 
 
-def test_an_image_gives_the_first_frame_and_the_shape(tmp_path):
+def test_input_image_determines_the_video_content_and_aspect_ratio(tmp_path):
     sized = {"model_path": "tiny-i2v", "prompt": "a disc", "num_frames": 1, "num_inference_steps": 1}
     Image.fromarray(np.full((200, 100, 3), 200, np.uint8)).save(picture := tmp_path / "a.png")
     (first,) = generate(tmp_path, **sized, image=picture)
@@ -76,7 +80,7 @@ def test_an_image_gives_the_first_frame_and_the_shape(tmp_path):
         ({"prompt": "a", "num_frames": 4}, "Use 1 or 5"),
     ],
 )
-def test_refusals(tmp_path, options, message):
+def test_invalid_request_is_refused_before_creating_the_output_folder(tmp_path, options, message):
     with pytest.raises(RequestError, match=message):
         generate(tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
@@ -91,19 +95,19 @@ def test_refusals(tmp_path, options, message):
         ({"height": 4096, "width": 4096, "num_frames": 81}, "past the limit of 1,000,000 tokens"),
     ],
 )
-def test_an_outsized_request_is_refused(tmp_path, options, message):
+def test_oversized_request_is_refused(tmp_path, options, message):
     with pytest.raises(RequestError, match=message):
         generate(tmp_path, **{"prompt": "a"} | options)
 
 
-def test_an_output_that_cannot_be_written_is_found_while_planning(tmp_path):
+def test_unwritable_output_folder_is_refused_during_planning(tmp_path):
     (tmp_path / "file").touch()
     settings = GenerationSettings.parse({"model_path": "tiny", "prompt": "a", "output_dir": tmp_path / "file/out"})
     with pytest.raises(RequestError, match="Cannot write to"):
         plan_generation(settings)
 
 
-def test_a_video_that_has_lost_its_settings_is_not_replaced(tmp_path):
+def test_video_without_a_settings_file_is_not_overwritten(tmp_path):
     (video,) = generate(tmp_path, prompt="a disc")
     Path(video.video).write_bytes(b"edited")
     Path(video.settings).unlink()
@@ -111,7 +115,7 @@ def test_a_video_that_has_lost_its_settings_is_not_replaced(tmp_path):
     assert Path(video.video).read_bytes() == b"edited"
 
 
-def test_the_signature_of_an_images_url_is_not_written_beside_the_video(tmp_path):
+def test_image_url_signature_is_not_saved_in_the_settings_file(tmp_path):
     Image.fromarray(np.full((32, 48, 3), 200, np.uint8)).save(tmp_path / "a.png")
     with serve(tmp_path) as server:
         (tmp_path / "p.txt").write_text(f"a disc --i {server.url}/a.png?pass=secret")
@@ -119,7 +123,7 @@ def test_the_signature_of_an_images_url_is_not_written_beside_the_video(tmp_path
     assert json.loads(Path(video.settings).read_text())["image"] == f"{server.url}/a.png"
 
 
-def test_prompts_are_encoded_in_batches_between_the_videos(tmp_path, monkeypatch):
+def test_prompts_are_encoded_in_batches_on_demand(tmp_path, monkeypatch):
     encoded = []
     encode = Umt5Encoder.encode
 

@@ -1,4 +1,4 @@
-"""A model's files are used whole or refused: by every loader, and whatever its pipeline class."""
+"""Tests that a model whose weights, config or pipeline class are not fully supported is refused."""
 
 import shutil
 
@@ -24,21 +24,23 @@ def folder(tmp_path):
     return shutil.copytree(reference.I2V, tmp_path / "model")
 
 
-def opened(folder):
+def open_folder(folder):
     return open_model(str(folder), Cache())
 
 
 def load(folder, component):
-    return load_module(opened(folder), component, "fp32", CPU)
+    return load_module(open_folder(folder), component, "fp32", CPU)
 
 
-def a_matrix(weights):
+def last_matrix_name(weights):
     return max(name for name, each in weights.items() if name.endswith(".weight") and each.dim() > 1)
 
 
 def scale_to_fp8(folder, scale_name="scale_weight"):
+    """Quantise one weight matrix to fp8 and store its scale beside it."""
+
     def scaled(weights):
-        name = a_matrix(weights)
+        name = last_matrix_name(weights)
         scale = weights[name].float().abs().max() / 448
         return weights | {name: (weights[name] / scale).to(torch.float8_e4m3fn), name[:-6] + scale_name: scale}
 
@@ -55,54 +57,56 @@ def test_weights_with_scales_are_refused_as_quantised(folder, component, scale_n
         load(folder, component)
 
 
-def test_trainings_reader_refuses_weights_with_scales(folder):
+def test_training_weight_reader_refuses_quantised_weights(folder):
     scale_to_fp8(folder / "transformer")
     with pytest.raises(RequestError, match="is quantised"):
-        WeightFiles(opened(folder), "transformer")
+        WeightFiles(open_folder(folder), "transformer")
 
 
-def test_quantised_weights_have_no_identity_under_which_stored_rows_could_be_reused(folder):
+def test_model_identity_is_refused_for_quantised_weights(folder):
     scale_to_fp8(folder / "text_encoder")
     with pytest.raises(RequestError, match="is quantised"):
-        opened(folder).identity("tokenizer", "text_encoder")
+        open_folder(folder).identity("tokenizer", "text_encoder")
 
 
 def test_integer_weights_are_refused_as_quantised(folder):
-    edit_weights(folder / "vae", lambda weights: weights | {a_matrix(weights): weights[a_matrix(weights)].char()})
+    edit_weights(
+        folder / "vae", lambda weights: weights | {last_matrix_name(weights): weights[last_matrix_name(weights)].char()}
+    )
     with pytest.raises(RequestError, match="stored as I8"):
         load(folder, "vae")
 
 
-def test_fp8_weights_without_scales_load_with_their_values(folder):
+def test_fp8_weights_without_scales_load_unchanged(folder):
     edit_weights(folder / "transformer", lambda weights: {k: v.to(torch.float8_e4m3fn) for k, v in weights.items()})
     expected = stored_weights(folder / "transformer")["proj_out.weight"].float()
     assert torch.equal(load(folder, "transformer").proj_out.weight, expected)
-    assert torch.equal(WeightFiles(opened(folder), "transformer").read("proj_out.weight").float(), expected)
+    assert torch.equal(WeightFiles(open_folder(folder), "transformer").read("proj_out.weight").float(), expected)
 
 
-def test_a_quantised_file_that_only_lies_beside_the_weights_does_no_harm(folder):
+def test_stray_quantised_file_beside_the_weights_is_ignored(folder):
     save_file({"scaled_fp8": torch.zeros(1)}, folder / "text_encoder/umt5_fp8_scaled.safetensors")
-    assert opened(folder).identity("text_encoder")
+    assert open_folder(folder).identity("text_encoder")
 
 
 @pytest.mark.parametrize("component", COMPONENTS)
-def test_a_tensor_that_the_network_has_no_place_for_is_refused_by_name(folder, component):
+def test_unexpected_tensor_is_refused_by_name(folder, component):
     edit_weights(folder / component, lambda weights: weights | {"blocks.0.to_gate_compress.weight": torch.ones(2)})
     with pytest.raises(RequestError, match=r"no place for, such as .*to_gate_compress"):
         load(folder, component)
 
 
 @pytest.mark.parametrize("component", ["transformer", "text_encoder"])
-def test_a_tensor_of_another_shape_is_refused(folder, component):
+def test_tensor_with_the_wrong_shape_is_refused(folder, component):
     edit_weights(folder / component, lambda weights: weights | {min(weights): torch.ones(3, 5)})
     with pytest.raises(RequestError, match="of the shapes that its config gives"):
         load(folder, component)
 
 
-def test_a_config_with_fewer_layers_than_the_weights_is_refused(folder):
+def test_config_with_fewer_layers_than_the_weights_is_refused(folder):
     edit_json(folder / "transformer/config.json", num_layers=1)
     with pytest.raises(RequestError, match=r"no place for, such as blocks\.1\."):
-        WeightFiles(opened(folder), "transformer")
+        WeightFiles(open_folder(folder), "transformer")
 
 
 @pytest.mark.parametrize(
@@ -114,36 +118,36 @@ def test_a_config_with_fewer_layers_than_the_weights_is_refused(folder):
         ("image_encoder", "visual_projection.weight"),
     ],
 )
-def test_a_published_checkpoints_unused_tensor_changes_nothing(folder, component, extra):
+def test_known_unused_tensors_in_published_checkpoints_are_ignored(folder, component, extra):
     before = load(folder, component).state_dict()
     edit_weights(folder / component, lambda weights: weights | {extra: torch.ones(2)})
     torch.testing.assert_close(load(folder, component).state_dict(), before)
 
 
-def test_a_config_field_that_is_not_implemented_is_refused_by_name(folder):
+def test_unsupported_config_field_is_refused_by_name(folder):
     edit_json(folder / "transformer/config.json", local_attn_size=-1, r_embedder=False, sink_size=3)
     with pytest.raises(RequestError, match="sets sink_size to 3"):
         load(folder, "transformer")
 
 
-def test_fastvideos_dmd_model_is_sampled_at_its_three_timesteps(folder):
+def test_fastvideo_dmd_model_uses_its_three_timesteps(folder):
     edit_json(folder / "model_index.json", _class_name="WanDMDPipeline")
-    assert Student.of(opened(folder)).sigmas == pytest.approx([1, 0.757, 0.522])
+    assert Student.of(open_folder(folder)).sigmas == pytest.approx([1, 0.757, 0.522])
 
 
-def test_fastvideos_causal_model_is_sampled_in_its_blocks(folder):
+def test_fastvideo_causal_model_uses_its_block_and_window_sizes(folder):
     edit_json(folder / "model_index.json", _class_name="WanCausalDMDPipeline")
     edit_json(folder / "transformer/config.json", _class_name="CausalWanTransformer3DModel")
-    assert Student.of(opened(folder)) == Student((1000, 750, 500, 250), 5, block_frames=3, window_frames=21)
+    assert Student.of(open_folder(folder)) == Student((1000, 750, 500, 250), 5, block_frames=3, window_frames=21)
 
 
-def test_a_causal_transformer_is_refused_in_a_pipeline_that_is_not_causal(folder):
+def test_causal_transformer_is_refused_in_a_non_causal_pipeline(folder):
     edit_json(folder / "transformer/config.json", _class_name="CausalWanTransformer3DModel")
     with pytest.raises(RequestError, match="is a CausalWanTransformer3DModel"):
-        Student.of(opened(folder))
+        Student.of(open_folder(folder))
 
 
-def test_a_few_step_model_is_no_teacher_for_rollouts(tmp_path):
+def test_few_step_model_is_refused_as_a_rollout_teacher(tmp_path):
     shutil.copytree(reference.T2V, student := tmp_path / "student")
     edit_json(student / "model_index.json", _class_name="WanDMDPipeline")
     (tmp_path / "prompts.txt").write_text("a red disc\n")
@@ -160,7 +164,7 @@ def test_a_few_step_model_is_no_teacher_for_rollouts(tmp_path):
         ({"dmd_denoising_steps": [1000, 500]}, "sets dmd_denoising_steps"),
     ],
 )
-def test_an_unknown_way_of_sampling_is_refused_by_name(folder, change, message):
+def test_unknown_pipeline_class_or_sampling_option_is_refused_by_name(folder, change, message):
     edit_json(folder / "model_index.json", **change)
     with pytest.raises(RequestError, match=message):
-        Student.of(opened(folder))
+        Student.of(open_folder(folder))

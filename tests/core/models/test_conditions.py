@@ -1,4 +1,4 @@
-"""What follows from the conditions that a family declares, whichever family that is."""
+"""Tests of the conditioning inputs that a model family declares, such as a first frame."""
 
 from dataclasses import replace
 
@@ -32,25 +32,27 @@ def geometry_with(*conditions):
         ((END_FRAMES_LATENTS,), ("flf2v",), "bc"),
     ],
 )
-def test_the_tasks_and_the_scored_frames_follow_from_the_conditions(declared, tasks, generated):
+def test_conditions_determine_the_supported_tasks_and_the_generated_frames(declared, tasks, generated):
     geometry = geometry_with(*declared)
     assert geometry.tasks == tasks
+
+    # Each letter stands for a frame.
     assert "abcd"[geometry.conditions.generated_frames] == generated
 
 
-def test_a_student_does_not_take_an_optional_condition():
+def test_student_does_not_accept_an_optional_condition():
     conditions = ConditionSet((CLEAN_FIRST_FRAME,))
     assert conditions.accepts(FIRST_FRAME)
     assert not conditions.accepts(FIRST_FRAME, is_student=True)
 
 
-def test_a_clean_frame_replaces_the_noisy_one_at_timestep_zero():
+def test_clean_first_frame_replaces_the_noisy_frame_at_timestep_zero():
     conditions = Conditions(TEXT).with_clean_frames(torch.ones(1, 3, 1, 1), geometry_with(CLEAN_FIRST_FRAME))
     assert conditions.masked_frames == 1
     assert conditions.put_in_place(torch.zeros(1, 3, 1, 1)).flatten().tolist() == [1, 0, 0]
     assert conditions.frame_timesteps(torch.tensor([700.0]), 3).tolist() == [0, 700, 700]
 
 
-def test_a_still_is_not_given_its_only_frame():
+def test_still_image_is_not_conditioned_on_its_only_frame():
     conditions = Conditions(TEXT).with_clean_frames(torch.ones(1, 1, 1, 1), geometry_with(CLEAN_FIRST_FRAME))
     assert conditions.masked_frames == 0

@@ -1,4 +1,4 @@
-"""Models on the Hub, through its real client and a server on loopback that keeps to the Hub's rules."""
+"""Tests of loading models from the Hugging Face Hub, using the real client and a local fake Hub."""
 
 import re
 import shlex
@@ -28,7 +28,7 @@ def published():
 
 @pytest.fixture
 def hub(published, tmp_path, monkeypatch):
-    """The client reads most of its environment once, when it is imported."""
+    """Start a fake Hub. Constants are patched because the client reads its environment only at import."""
     with serve(published, hub=True) as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -42,6 +42,7 @@ def hub(published, tmp_path, monkeypatch):
 
 
 def download(*names):
+    """Download files into the Hugging Face cache as another program would. The default is the whole model."""
     for name in names or [str(path.relative_to(reference.T2V)) for path in reference.T2V.rglob("*.*")]:
         hf_hub_download(MODEL, name)
 
@@ -50,34 +51,32 @@ def go_offline(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
-def assert_has_the_vae(model):
+def assert_vae_is_fetchable(model):
     assert (model.fetch(["vae"]) / VAE).read_bytes() == (reference.T2V / VAE).read_bytes()
 
 
 @pytest.mark.parametrize("symlinks", [True, False])
 @pytest.mark.parametrize("name", [MODEL, f"{MODEL}@{COMMIT}"])
-def test_offline_a_model_that_another_program_downloaded_is_the_same_model(hub, tmp_path, monkeypatch, name, symlinks):
+def test_offline_mode_uses_a_model_that_another_program_downloaded(hub, tmp_path, monkeypatch, name, symlinks):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not symlinks)
     download()
     hub.served.clear()
     go_offline(monkeypatch)
     model = open_model(name, Cache(str(tmp_path / "new")))
-    assert_has_the_vae(model)
+    assert_vae_is_fetchable(model)
     assert model.name == f"{MODEL}@{COMMIT}"
     assert hub.served == []
     assert model.identity("vae", "tokenizer") == open_model("tiny", Cache()).identity("vae", "tokenizer")
 
 
-def test_offline_a_node_that_shares_only_the_hugging_face_cache_finds_what_fvflow_downloaded(
-    hub, tmp_path, monkeypatch
-):
+def test_offline_mode_needs_only_the_hugging_face_cache(hub, tmp_path, monkeypatch):
     open_model(MODEL, Cache()).fetch(["vae"])
     shutil.rmtree(tmp_path / "xdg")
     go_offline(monkeypatch)
-    assert_has_the_vae(open_model(MODEL, Cache()))
+    assert_vae_is_fetchable(open_model(MODEL, Cache()))
 
 
-def test_offline_weights_that_were_never_downloaded_are_a_wrong_request(hub, monkeypatch):
+def test_offline_error_for_missing_weights_suggests_a_download_command(hub, monkeypatch):
     open_model(MODEL, Cache())
     go_offline(monkeypatch)
     with pytest.raises(RequestError, match=f"hf download {MODEL} --revision {COMMIT}"):
@@ -85,7 +84,7 @@ def test_offline_weights_that_were_never_downloaded_are_a_wrong_request(hub, mon
 
 
 @pytest.mark.slow
-def test_the_download_that_an_offline_job_asks_for_lets_it_run(hub, tmp_path):
+def test_suggested_download_command_lets_an_offline_job_run(hub, tmp_path):
     (tmp_path / "p.txt").write_text("one")
     plan = ["plan", *SMALL_FLAGS, "--model-path", MODEL, "--preprocess-task", "text", "--json"]
     plan += ["--input", tmp_path / "p.txt", "--output-dir", tmp_path / "out"]
@@ -98,26 +97,26 @@ def test_the_download_that_an_offline_job_asks_for_lets_it_run(hub, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["api", "resolvers"])
-def test_a_rate_limit_is_waited_out_without_pressing_on(hub, kind):
+def test_short_rate_limit_is_waited_out_without_repeated_requests(hub, kind):
     hub.rules.limited = {kind: 1}
     assert open_model(MODEL, Cache()).name == f"{MODEL}@{COMMIT}"
     assert {status for _, status in hub.refused} == {429}
     assert max(Counter(hub.refused).values()) <= 2
 
 
-def test_a_rate_limit_of_hours_is_reported_and_a_known_model_goes_on(hub, tmp_path):
+def test_long_rate_limit_fails_only_for_models_not_seen_before(hub, tmp_path):
     open_model(MODEL, Cache())
     hub.rules.limited = {"api": 7200}
-    assert_has_the_vae(open_model(MODEL, Cache()))
+    assert_vae_is_fetchable(open_model(MODEL, Cache()))
     with pytest.raises(WorkError, match="limits this address's requests"):
         open_model("owner/other", Cache())
     hub.rules.limited = {}
-    assert_has_the_vae(open_model("owner/other", Cache()))
+    assert_vae_is_fetchable(open_model("owner/other", Cache()))
 
 
-def test_a_passing_outage_does_not_end_a_first_run(hub):
+def test_transient_hub_outage_is_retried(hub):
     hub.rules.outages = 1
-    assert_has_the_vae(open_model(MODEL, Cache()))
+    assert_vae_is_fetchable(open_model(MODEL, Cache()))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_a_passing_outage_does_not_end_a_first_run(hub):
     [("gated", "", 401), ("gated", "hf_other", 403), ("private", "", 401), ("private", "hf_other", 404)],
 )
 @pytest.mark.parametrize("was_open", [False, True], ids=["first", "remembered"])
-def test_a_model_without_access_is_refused_at_once_until_a_token_is_set(
+def test_gated_or_private_model_is_refused_without_retries_until_a_token_is_set(
     hub, monkeypatch, rule, token, status, was_open
 ):
     if was_open:
@@ -137,12 +136,12 @@ def test_a_model_without_access_is_refused_at_once_until_a_token_is_set(
     assert max(Counter(hub.refused).values()) == 1
     assert "hf_other" not in str(refusal.value)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert_has_the_vae(open_model(MODEL, Cache()))
+    assert_vae_is_fetchable(open_model(MODEL, Cache()))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["gated", "private"])
-def test_a_dataset_without_access_is_refused_alike(tmp_path, rule):
+def test_gated_or_private_dataset_is_refused_until_a_token_is_set(tmp_path, rule):
     (folder := tmp_path / "set").mkdir()
     (folder / "metadata.csv").write_text("caption\none")
     plan = ["plan", *SMALL_FLAGS, "--preprocess-task", "text", "--input", "hf://datasets/owner/name", "--json"]
@@ -155,7 +154,7 @@ def test_a_dataset_without_access_is_refused_alike(tmp_path, rule):
 
 
 @pytest.mark.parametrize("by", ["flag", "variable"])
-def test_a_named_cache_takes_the_downloads_and_reuses_what_hugging_face_has(hub, tmp_path, monkeypatch, by):
+def test_custom_cache_dir_receives_downloads_and_reuses_the_hugging_face_cache(hub, tmp_path, monkeypatch, by):
     download(VAE)
     hub.served.clear()
     if by == "variable":
@@ -166,16 +165,18 @@ def test_a_named_cache_takes_the_downloads_and_reuses_what_hugging_face_has(hub,
     assert (folder / VAE).read_bytes() == (reference.T2V / VAE).read_bytes()
     assert [name for name, _ in hub.served if name.endswith(".safetensors")] == ["text_encoder/model.safetensors"]
     assert [path.parent.name for path in (tmp_path / "hf").rglob("*.safetensors")] == ["vae"]
+
+    # The reused file is a copy, so it survives clearing the Hugging Face cache.
     assert not (folder / VAE).samefile(next((tmp_path / "hf").rglob("*.safetensors")))
     shutil.rmtree(tmp_path / "hf")
-    assert_has_the_vae(model)
+    assert_vae_is_fetchable(model)
 
 
-def test_without_a_named_cache_downloads_go_to_hugging_faces(hub, tmp_path):
+def test_downloads_go_to_the_hugging_face_cache_by_default(hub, tmp_path):
     assert open_model(MODEL, Cache()).fetch(["vae"]).is_relative_to(tmp_path / "hf/hub")
 
 
-def test_a_name_that_the_hub_does_not_allow_is_a_wrong_request(hub):
+def test_invalid_hub_id_is_refused(hub):
     with pytest.raises(RequestError, match="neither a folder nor a Hub id"):
         open_model("owner/a--b", Cache())
 
@@ -187,7 +188,7 @@ class TestLoras:
         write_lora(tmp_path / "repository/v2", random_lora(), 2.0, "kohya")
         return tmp_path / "repository"
 
-    def test_a_file_or_a_folder_is_pinned_and_fetched_with_its_config(self, hub, published):
+    def test_lora_file_or_folder_is_pinned_and_fetched_with_its_config(self, hub, published):
         file, folder = open_loras([f"{MODEL}/v2/lora.safetensors:0.5", f"{MODEL}@main/peft"], Cache())
         assert file.name == f"{MODEL}@{COMMIT}/v2/lora.safetensors"
         assert file.strength == 0.5

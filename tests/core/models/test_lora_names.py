@@ -1,4 +1,4 @@
-"""Which expert a LoRA changes, going by its name, its neighbours and its header."""
+"""Tests of inferring which expert (high or low noise) a LoRA is for from its file name, siblings and header."""
 
 import numpy as np
 import pytest
@@ -14,18 +14,19 @@ BOTH = HIGH + LOW
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(name, metadata=None, keys=()):
+def write_lora_file(tmp_path):
+    def write_lora_file(name, metadata=None, keys=()):
         path = tmp_path / "loras" / f"{name}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file({key: np.zeros(1) for key in keys}, path, metadata)
         return str(path)
 
-    return write
+    return write_lora_file
 
 
-def changed(*given):
-    return [choice.components(BOTH) for choice in open_loras(list(map(str, given)), Cache())]
+def target_experts(*arguments):
+    """Return, for each --lora argument, the transformers that it applies to."""
+    return [choice.components(BOTH) for choice in open_loras(list(map(str, arguments)), Cache())]
 
 
 @pytest.mark.parametrize(
@@ -47,54 +48,54 @@ def changed(*given):
         ("low_noise_model/style", LOW),
     ],
 )
-def test_only_a_clear_mark_chooses_an_expert(write, name, expected):
-    assert changed(write(name)) == [expected]
+def test_only_an_unambiguous_name_selects_an_expert(write_lora_file, name, expected):
+    assert target_experts(write_lora_file(name)) == [expected]
 
 
 @pytest.mark.parametrize("name", ["style_high", "style-low", "X-HIGH-v2", "wan22_high_cat", "cat_L", "low/style"])
-def test_an_unclear_name_is_asked_about(write, name):
+def test_ambiguous_name_is_refused_with_a_request_for_a_suffix(write_lora_file, name):
     with pytest.raises(RequestError, match="add :high, :low or :both"):
-        changed(write(name))
+        target_experts(write_lora_file(name))
 
 
 @pytest.mark.parametrize(("answer", "expected"), [("high", HIGH), ("low", LOW), ("both", BOTH)])
-def test_the_users_answer_settles_an_unclear_name(write, answer, expected):
-    assert changed(f"{write('style_high')}:0.5:{answer}") == [expected]
+def test_explicit_suffix_resolves_an_ambiguous_name(write_lora_file, answer, expected):
+    assert target_experts(f"{write_lora_file('style_high')}:0.5:{answer}") == [expected]
 
 
-def test_a_choice_for_both_can_be_given_again(write):
-    (choice,) = open_loras([f"{write('style_high')}:both"], Cache())
-    assert changed(choice.as_argument) == [BOTH]
+def test_both_suffix_survives_conversion_back_to_an_argument(write_lora_file):
+    (choice,) = open_loras([f"{write_lora_file('style_high')}:both"], Cache())
+    assert target_experts(choice.as_argument) == [BOTH]
 
 
-def test_an_unclear_name_does_not_matter_to_one_transformer(write):
-    assert open_loras([write("style_high")], Cache())[0].components(HIGH) == HIGH
+def test_ambiguous_name_is_accepted_for_a_single_transformer(write_lora_file):
+    assert open_loras([write_lora_file("style_high")], Cache())[0].components(HIGH) == HIGH
 
 
 @pytest.mark.parametrize("names", [("style_high", "style_low"), ("High/cat", "Low/cat"), ("cat_H", "cat_L")])
-def test_files_that_differ_only_in_high_and_low_are_a_pair(write, names):
-    assert changed(*map(write, names)) == [HIGH, LOW]
+def test_names_that_differ_only_in_high_and_low_form_a_pair(write_lora_file, names):
+    assert target_experts(*map(write_lora_file, names)) == [HIGH, LOW]
 
 
-def test_two_subjects_are_no_pair(write):
-    assert changed(write("high_angle"), write("low_angle")) == [BOTH, BOTH]
+def test_high_angle_and_low_angle_are_not_an_expert_pair(write_lora_file):
+    assert target_experts(write_lora_file("high_angle"), write_lora_file("low_angle")) == [BOTH, BOTH]
 
 
-def test_an_expert_added_to_a_pairs_folder_picks_its_file(write, tmp_path):
-    write("style_high")
-    low = write("style_low")
+def test_expert_suffix_on_a_folder_selects_the_matching_file(write_lora_file, tmp_path):
+    write_lora_file("style_high")
+    low = write_lora_file("style_low")
     assert [choice.name for choice in open_loras([f"{tmp_path}/loras:low"], Cache())] == [low]
 
 
-def test_the_timesteps_that_a_lora_was_trained_on_tell_its_expert(write):
-    assert changed(write("cat", {"ss_min_timestep": "0", "ss_max_timestep": "875"})) == [LOW]
+def test_training_timesteps_in_the_header_select_the_expert(write_lora_file):
+    assert target_experts(write_lora_file("cat", {"ss_min_timestep": "0", "ss_max_timestep": "875"})) == [LOW]
 
 
-def test_diffusers_prefix_for_the_second_transformer_tells_the_expert(write):
-    assert changed(write("cat", keys=["transformer_2.proj_out.lora_A.weight"])) == [LOW]
+def test_transformer_2_key_prefix_selects_the_low_noise_expert(write_lora_file):
+    assert target_experts(write_lora_file("cat", keys=["transformer_2.proj_out.lora_A.weight"])) == [LOW]
 
 
-def test_a_pair_is_refused_on_one_transformer(write):
-    pair = open_loras([write("cat_HN"), write("cat_LN")], Cache())
+def test_lora_pair_is_refused_for_a_single_transformer(write_lora_file):
+    pair = open_loras([write_lora_file("cat_HN"), write_lora_file("cat_LN")], Cache())
     with pytest.raises(RequestError, match="only one transformer"):
         check_experts(pair, HIGH)

@@ -1,4 +1,4 @@
-"""What a LoRA's file does to a layer, against PEFT and against the formulas of the methods."""
+"""Tests of how each LoRA format changes a layer, checked against PEFT and against each method's formula."""
 
 import logging
 import math
@@ -19,18 +19,18 @@ from tests.support import reference
 from tests.support.ltx2 import write_ltx2
 
 LAYER = "blocks.0.attn1.to_out.0"
-THEIRS = "diffusion_model.blocks.0.self_attn.o"
+ORIGINAL_LAYER = "diffusion_model.blocks.0.self_attn.o"
 WIDTH = 96
 RANK = 4
 
 
-def drawn(*shape, seed=0):
+def random_tensor(*shape, seed=0):
     return 0.3 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-DOWN = drawn(RANK, WIDTH)
-UP = drawn(WIDTH, RANK, seed=1)
-PLAIN = {f"{THEIRS}.lora_A.weight": DOWN, f"{THEIRS}.lora_B.weight": UP}
+DOWN = random_tensor(RANK, WIDTH)
+UP = random_tensor(WIDTH, RANK, seed=1)
+PLAIN_LORA = {f"{ORIGINAL_LAYER}.lora_A.weight": DOWN, f"{ORIGINAL_LAYER}.lora_B.weight": UP}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +44,12 @@ def transformer():
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(tensors, metadata=None):
+def write_file(tmp_path):
+    def write_file(tensors, metadata=None):
         save_file(tensors, tmp_path / "style.safetensors", metadata)
         return tmp_path / "style.safetensors"
 
-    return write
+    return write_file
 
 
 def with_lora(model, file):
@@ -57,17 +57,18 @@ def with_lora(model, file):
 
 
 @torch.no_grad()
-def acting_weight(network, layer=LAYER):
-    """The matrix by which a layer multiplies, however it is wrapped."""
+def effective_weight(network, layer=LAYER):
+    """Return the matrix that a layer multiplies its input by, including any adapters."""
     module = network.get_submodule(layer)
     identity = torch.eye(module.in_features, dtype=network.dtype)
     return (module(identity) - module(0 * identity)).T.float()
 
 
-def change_by(file, model, transformer):
-    before = acting_weight(transformer)
+def apply_and_diff(file, model, transformer):
+    """Apply the LoRA to `transformer` and return the change in LAYER's effective weight."""
+    before = effective_weight(transformer)
     apply_loras(transformer, read_loras(with_lora(model, file))["transformer"])
-    return acting_weight(transformer) - before
+    return effective_weight(transformer) - before
 
 
 def assert_close(ours, expected):
@@ -75,7 +76,8 @@ def assert_close(ours, expected):
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
 
-def pair_in(file, model):
+def read_pair(file, model):
+    """Return the low-rank factors that the file holds for LAYER."""
     return read_lora(open_loras([str(file)], Cache())[0], model, "transformer").pairs[LAYER]
 
 
@@ -92,19 +94,19 @@ def pair_in(file, model):
         ({"lora_adapter_metadata": '{"lora_alpha": 1, "alpha_pattern": {"self_attn.o": 12}}'}, 12 / RANK),
     ],
 )
-def test_alpha_in_the_header_scales_the_lora(model, write, header, scale):
-    assert pair_in(write(PLAIN, header), model).scale == scale
+def test_alpha_in_the_header_scales_the_lora(model, write_file, header, scale):
+    assert read_pair(write_file(PLAIN_LORA, header), model).scale == scale
 
 
-def test_a_layers_own_alpha_wins_over_the_headers(model, write):
-    file = write(PLAIN | {f"{THEIRS}.alpha": torch.tensor(2)}, {"ss_network_alpha": "Dynamic"})
-    assert pair_in(file, model).scale == 2 / RANK
+def test_per_layer_alpha_overrides_the_header(model, write_file):
+    file = write_file(PLAIN_LORA | {f"{ORIGINAL_LAYER}.alpha": torch.tensor(2)}, {"ss_network_alpha": "Dynamic"})
+    assert read_pair(file, model).scale == 2 / RANK
 
 
-def test_pefts_config_still_serves_a_renamed_file(model, write, tmp_path):
+def test_peft_adapter_config_applies_to_a_renamed_weights_file(model, write_file, tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 1}')
-    file = write({f"base_model.model.{LAYER}.lora_A.weight": DOWN, f"base_model.model.{LAYER}.lora_B.weight": UP})
-    assert pair_in(file, model).scale == 1 / RANK
+    file = write_file({f"base_model.model.{LAYER}.lora_A.weight": DOWN, f"base_model.model.{LAYER}.lora_B.weight": UP})
+    assert read_pair(file, model).scale == 1 / RANK
 
 
 @pytest.mark.parametrize(
@@ -117,9 +119,9 @@ def test_pefts_config_still_serves_a_renamed_file(model, write, tmp_path):
         ({"lora_adapter_metadata": "{"}, "lora_adapter_metadata .* is damaged"),
     ],
 )
-def test_a_setting_that_cannot_take_effect_is_refused_by_name(model, write, header, message):
+def test_conflicting_or_unsupported_header_setting_is_refused_by_name(model, write_file, header, message):
     with pytest.raises(RequestError, match=message):
-        pair_in(write(PLAIN, header), model)
+        read_pair(write_file(PLAIN_LORA, header), model)
 
 
 @pytest.mark.parametrize(
@@ -134,8 +136,8 @@ def test_a_setting_that_cannot_take_effect_is_refused_by_name(model, write, head
         ("blocks.0.attn1.to_out.0.lora_linear_layer.{}.weight", "down", "up"),
     ],
 )
-def test_each_spelling_reaches_its_layer(model, write, spelled, down, up):
-    pair = pair_in(write({spelled.format(down): DOWN, spelled.format(up): UP}), model)
+def test_each_key_naming_convention_maps_to_the_right_layer(model, write_file, spelled, down, up):
+    pair = read_pair(write_file({spelled.format(down): DOWN, spelled.format(up): UP}), model)
     assert torch.equal(pair.up @ pair.down, UP @ DOWN)
 
 
@@ -150,85 +152,103 @@ def test_each_spelling_reaches_its_layer(model, write, spelled, down, up):
     ],
     ids=["dora", "rslora", "loha", "lokr", "lokr with whole factors"],
 )
-def test_what_peft_saves_acts_as_it_does_in_peft(model, transformer, tmp_path, config):
+def test_adapter_saved_by_peft_has_the_same_effect_as_in_peft(model, transformer, tmp_path, config):
     theirs = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer", torch_dtype=torch.float32)
     wrapped = peft.get_peft_model(theirs, replace(config, target_modules=[LAYER])).eval()
     for seed, parameter in enumerate(each for each in wrapped.parameters() if each.requires_grad):
-        parameter.data = drawn(*parameter.shape, seed=seed)
+        parameter.data = random_tensor(*parameter.shape, seed=seed)
     wrapped.save_pretrained(tmp_path)
-    expected = acting_weight(theirs) - acting_weight(transformer)
-    assert_close(change_by(tmp_path, model, transformer), expected)
+    expected = effective_weight(theirs) - effective_weight(transformer)
+    assert_close(apply_and_diff(tmp_path, model, transformer), expected)
 
 
-def test_lycoris_does_not_scale_a_lokr_of_whole_factors(model, transformer, write):
-    first = drawn(8, 8)
-    second = drawn(12, 12)
-    file = write({f"{THEIRS}.lokr_w1": first, f"{THEIRS}.lokr_w2": second, f"{THEIRS}.alpha": torch.tensor(1e10)})
+def test_lycoris_lokr_with_full_factors_ignores_alpha(model, transformer, write_file):
+    first = random_tensor(8, 8)
+    second = random_tensor(12, 12)
+    file = write_file(
+        {
+            f"{ORIGINAL_LAYER}.lokr_w1": first,
+            f"{ORIGINAL_LAYER}.lokr_w2": second,
+            f"{ORIGINAL_LAYER}.alpha": torch.tensor(1e10),
+        }
+    )
     expected = torch.einsum("ij,kl->ikjl", first, second).reshape(WIDTH, WIDTH)
-    assert_close(change_by(f"{file}:0.5", model, transformer), 0.5 * expected)
+    assert_close(apply_and_diff(f"{file}:0.5", model, transformer), 0.5 * expected)
 
 
-def test_a_dora_on_the_input_axis_gives_each_column_its_norm(model, transformer, write):
-    norms = drawn(1, WIDTH).abs()
-    change_by(write(PLAIN | {f"{THEIRS}.dora_scale": norms}), model, transformer)
-    assert_close(acting_weight(transformer).norm(dim=0), norms[0])
+def test_input_axis_dora_sets_the_norm_of_each_column(model, transformer, write_file):
+    norms = random_tensor(1, WIDTH).abs()
+    apply_and_diff(write_file(PLAIN_LORA | {f"{ORIGINAL_LAYER}.dora_scale": norms}), model, transformer)
+    assert_close(effective_weight(transformer).norm(dim=0), norms[0])
 
 
 @pytest.mark.parametrize(("tall", "wide"), ["12", "21"])
-def test_glora_changes_a_layers_input_and_its_output(model, transformer, write, tall, wide):
+def test_glora_applies_its_input_and_output_terms(model, transformer, write_file, tall, wide):
     factors = {f"a{tall}": UP, f"a{wide}": DOWN, f"b{tall}": 2 * UP, f"b{wide}": 3 * DOWN}
-    expected = acting_weight(transformer) @ UP @ DOWN + 6 * UP @ DOWN
-    file = write({f"{THEIRS}.{name}.weight": each for name, each in factors.items()})
-    assert_close(change_by(file, model, transformer), expected)
+    expected = effective_weight(transformer) @ UP @ DOWN + 6 * UP @ DOWN
+    file = write_file({f"{ORIGINAL_LAYER}.{name}.weight": each for name, each in factors.items()})
+    assert_close(apply_and_diff(file, model, transformer), expected)
 
 
 @pytest.mark.parametrize(("shape", "sign"), [((48, 2, 2), -1), ((1, 48, 2, 2), 1)], ids=["oft", "boft"])
-def test_an_orthogonal_change_turns_pairs_of_rows(model, transformer, write, shape, sign):
+def test_oft_and_boft_rotate_pairs_of_rows(model, transformer, write_file, shape, sign):
     """The Cayley transform of [[0, 1], [-1, 0]] is that same quarter turn. OFT applies its transpose."""
     blocks = torch.tensor([[0.0, 1.0], [0.0, 0.0]]).expand(shape).contiguous()
-    before = acting_weight(transformer)
-    change_by(write({f"{THEIRS}.oft_blocks": blocks}), model, transformer)
-    assert_close(acting_weight(transformer)[0::2], sign * before[1::2])
+    before = effective_weight(transformer)
+    apply_and_diff(write_file({f"{ORIGINAL_LAYER}.oft_blocks": blocks}), model, transformer)
+    assert_close(effective_weight(transformer)[0::2], sign * before[1::2])
 
 
-def test_a_small_change_is_not_rounded_into_16_bit_weights(model, transformer, write):
+def test_small_update_is_not_lost_to_bfloat16_rounding(model, transformer, write_file):
     """Each change is under half the spacing of bfloat16 at 1, and the weights' own terms cancel."""
     layer = transformer.bfloat16().get_submodule(LAYER)
     layer.weight.data = torch.tensor([1.0, -1.0]).repeat(WIDTH, WIDTH // 2).bfloat16()
     layer.bias.data.zero_()
-    file = write({f"{THEIRS}.lokr_w1": torch.full((8, 8), 2.0**-10), f"{THEIRS}.lokr_w2": torch.ones(12, 12)})
+    file = write_file(
+        {f"{ORIGINAL_LAYER}.lokr_w1": torch.full((8, 8), 2.0**-10), f"{ORIGINAL_LAYER}.lokr_w2": torch.ones(12, 12)}
+    )
     apply_loras(transformer, read_loras(with_lora(model, file))["transformer"])
     assert transformer.get_submodule(LAYER)(torch.ones(1, WIDTH).bfloat16())[0, 0] == WIDTH * 2.0**-10
 
 
-def test_stacked_loras_of_every_kind_come_off_again(model, transformer, write):
+def test_stacked_loras_of_different_types_can_be_undone(model, transformer, write_file):
     before = {name: each.clone() for name, each in transformer.state_dict().items()}
-    acting = acting_weight(transformer)
-    other = {f"{THEIRS}.lokr_w1": drawn(8, 8), f"{THEIRS}.lokr_w2": drawn(12, 12), f"{THEIRS}.diff_b": drawn(WIDTH)}
-    loras = [read_loras(with_lora(model, write(tensors)))["transformer"][0] for tensors in (other, PLAIN, PLAIN)]
+    original_weight = effective_weight(transformer)
+    other = {
+        f"{ORIGINAL_LAYER}.lokr_w1": random_tensor(8, 8),
+        f"{ORIGINAL_LAYER}.lokr_w2": random_tensor(12, 12),
+        f"{ORIGINAL_LAYER}.diff_b": random_tensor(WIDTH),
+    }
+    loras = [
+        read_loras(with_lora(model, write_file(tensors)))["transformer"][0]
+        for tensors in (other, PLAIN_LORA, PLAIN_LORA)
+    ]
     undo = apply_loras(transformer, loras)
-    assert_close(acting_weight(transformer) - acting, torch.kron(drawn(8, 8), drawn(12, 12)) + 2 * UP @ DOWN)
+    assert_close(
+        effective_weight(transformer) - original_weight,
+        torch.kron(random_tensor(8, 8), random_tensor(12, 12)) + 2 * UP @ DOWN,
+    )
     undo()
     torch.testing.assert_close(dict(transformer.state_dict()), before)
-    assert torch.equal(acting_weight(transformer), acting)
+    assert torch.equal(effective_weight(transformer), original_weight)
 
 
-def test_a_lora_on_the_patch_embeddings_convolution_is_applied(model, transformer, write):
-    down = drawn(RANK, 16, 1, 2, 2)
-    up = drawn(WIDTH, RANK, 1, 1, 1)
+def test_lora_applies_to_the_patch_embedding_convolution(model, transformer, write_file):
+    down = random_tensor(RANK, 16, 1, 2, 2)
+    up = random_tensor(WIDTH, RANK, 1, 1, 1)
     expected = transformer.patch_embedding.weight.detach() + torch.einsum("or,rcthw->octhw", up[..., 0, 0, 0], down)
-    change_by(
-        write({"patch_embedding.lora_down.weight": down, "patch_embedding.lora_up.weight": up}), model, transformer
+    apply_and_diff(
+        write_file({"patch_embedding.lora_down.weight": down, "patch_embedding.lora_up.weight": up}), model, transformer
     )
     assert_close(transformer.patch_embedding.weight.detach(), expected)
 
 
-def test_set_weight_replaces_a_weight(model, transformer, write):
-    change_by(write({f"{THEIRS}.set_weight": UP @ DOWN}), model, transformer)
-    assert_close(acting_weight(transformer), UP @ DOWN)
+def test_set_weight_key_replaces_the_weight(model, transformer, write_file):
+    apply_and_diff(write_file({f"{ORIGINAL_LAYER}.set_weight": UP @ DOWN}), model, transformer)
+    assert_close(effective_weight(transformer), UP @ DOWN)
 
 
-def test_each_expert_gets_its_own_half_of_a_diffusers_file(model, write):
+def test_each_expert_gets_its_own_keys_from_a_combined_diffusers_file(model, write_file):
     pair = replace(
         model,
         index=model.index | {"transformer_2": model.index["transformer"]},
@@ -239,39 +259,41 @@ def test_each_expert_gets_its_own_half_of_a_diffusers_file(model, write):
     for factor, component in enumerate(pair.transformers, 1):
         tensors[f"{component}.{LAYER}.lora_A.weight"] = DOWN.clone()
         tensors[f"{component}.{LAYER}.lora_B.weight"] = factor * UP
-    loras = read_loras(with_lora(pair, write(tensors)))
+    loras = read_loras(with_lora(pair, write_file(tensors)))
     assert torch.equal(loras["transformer"][0].pairs[LAYER].up, UP)
     assert torch.equal(loras["transformer_2"][0].pairs[LAYER].up, 2 * UP)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_no_number_names_its_file(model, write, value):
+def test_nan_or_infinite_values_are_refused_with_the_file_name(model, write_file, value):
     with pytest.raises(RequestError, match=r"style\.safetensors has NaN or infinite values, in .*lora_B"):
-        pair_in(write(PLAIN | {f"{THEIRS}.lora_B.weight": UP + value}), model)
+        read_pair(write_file(PLAIN_LORA | {f"{ORIGINAL_LAYER}.lora_B.weight": UP + value}), model)
 
 
-def test_image_layers_that_the_model_lacks_are_left_out_with_a_warning(model, transformer, write, caplog):
+def test_image_layer_keys_are_skipped_with_a_warning_on_a_t2v_model(model, transformer, write_file, caplog):
     image = {"blocks.0.cross_attn.k_img.lora_A.weight": DOWN.clone(), "img_emb.proj.0.diff": torch.ones(32)}
     with caplog.at_level(logging.WARNING):
-        assert_close(change_by(write(PLAIN | image), model, transformer), UP @ DOWN)
+        assert_close(apply_and_diff(write_file(PLAIN_LORA | image), model, transformer), UP @ DOWN)
     assert "2 keys" in caplog.text
 
 
-def test_an_image_layer_that_an_i2v_model_lacks_is_refused(write):
-    file = write(PLAIN | {"blocks.99.cross_attn.k_img.lora_A.weight": DOWN.clone()})
+def test_unmatched_image_layer_key_is_refused_on_an_i2v_model(write_file):
+    file = write_file(PLAIN_LORA | {"blocks.99.cross_attn.k_img.lora_A.weight": DOWN.clone()})
     with pytest.raises(RequestError, match="match nothing"):
-        pair_in(file, open_model("tiny-i2v", Cache()))
+        read_pair(file, open_model("tiny-i2v", Cache()))
 
 
 @pytest.mark.slow
-def test_an_ltx2_lora_changes_the_connectors_as_in_diffusers(tmp_path, write):
+def test_ltx2_lora_changes_the_connectors_as_in_diffusers(tmp_path, write_file):
     folder = write_ltx2(tmp_path / "model")
     theirs = "text_embedding_projection.aggregate_embed"
-    file = write({f"{theirs}.lora_A.weight": drawn(RANK, 48), f"{theirs}.lora_B.weight": drawn(16, RANK)})
+    file = write_file(
+        {f"{theirs}.lora_A.weight": random_tensor(RANK, 48), f"{theirs}.lora_B.weight": random_tensor(16, RANK)}
+    )
     pipeline = LTX2Pipeline.from_pretrained(folder)
     pipeline.load_lora_weights(load_file(file))
     model = with_lora(open_model(str(folder), Cache()), file)
     _, connectors = model.family.text_encoder(model, "fp32", torch.device("cpu"))._modules
-    assert_close(acting_weight(connectors, "text_proj_in"), acting_weight(pipeline.connectors, "text_proj_in"))
+    assert_close(effective_weight(connectors, "text_proj_in"), effective_weight(pipeline.connectors, "text_proj_in"))
     with pytest.raises(RequestError, match="changes the connectors"):
         read_lora(model.loras[0], model, "transformer")

@@ -1,3 +1,5 @@
+"""Tests of opening a model from a folder, a bucket, a URL or the Hub, and of its identity (a hash of its weights)."""
+
 import json
 import shutil
 
@@ -21,12 +23,15 @@ def identity(location, component="vae"):
     return open_model(str(location), Cache()).identity(component)
 
 
-def test_the_tiny_models_are_small_and_were_not_trained_on_the_demos_textures():
+def test_tiny_models_total_under_10_mb():
     assert sum(path.stat().st_size for path in reference.WEIGHTS.rglob("*") if path.is_file()) < 10e6
+
+
+def test_tiny_models_were_not_pretrained_on_the_demo_textures():
     assert not {scene.texture for scene in DEMO_SCENES} & set(PRETRAINING_TEXTURES)
 
 
-def test_identity_follows_the_weights_and_not_their_place(tmp_path, bucket):
+def test_model_identity_depends_on_weights_and_not_on_location(tmp_path, bucket):
     fs, path = filesystem(bucket)
     fs.put(f"{reference.T2V}/", path, recursive=True)
     with serve(tmp_path) as server:
@@ -38,7 +43,7 @@ def test_identity_follows_the_weights_and_not_their_place(tmp_path, bucket):
 
 
 @pytest.mark.slow
-def test_a_hub_model_is_pinned_and_only_the_needed_weights_are_fetched_once(tmp_path, prefect_url):
+def test_hub_model_is_pinned_and_only_the_needed_weights_are_fetched_once(tmp_path, prefect_url):
     (tmp_path / "p.txt").write_text("one\ntwo")
     flags = [
         *SMALL_FLAGS[2:],
@@ -74,14 +79,14 @@ def test_a_hub_model_is_pinned_and_only_the_needed_weights_are_fetched_once(tmp_
     assert fvflow("plan", *flags, env={"HF_HUB_OFFLINE": "1"}).json["reused"] == 2
 
 
-def test_a_mistyped_relative_folder_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+def test_mistyped_relative_folder_is_not_treated_as_a_hub_id(tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
     assert ModelSettings(model_path="models/wna").model_path == str(tmp_path / "models/wna")
     assert ModelSettings(model_path="Wan-AI/Wan2.1-T2V-1.3B-Diffusers").model_path == "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 
-def test_a_folder_that_is_not_a_wan_model_is_refused(tmp_path):
+def test_folder_without_a_supported_model_is_refused(tmp_path):
     with pytest.raises(RequestError, match="not in diffusers format"):
         open_model(str(tmp_path), Cache())
     (tmp_path / "model_index.json").write_text(json.dumps({"vae": ["diffusers", "AutoencoderKL"]}))
@@ -90,7 +95,7 @@ def test_a_folder_that_is_not_a_wan_model_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("component", ["vae", "text_encoder"])
-def test_missing_weights_are_refused_instead_of_being_left_random(tmp_path, component):
+def test_missing_weights_are_refused_rather_than_left_random(tmp_path, component):
     shutil.copytree(reference.T2V, tmp_path / "model")
     (path,) = (tmp_path / "model" / component).glob("*.safetensors")
     save_file(
@@ -102,7 +107,7 @@ def test_missing_weights_are_refused_instead_of_being_left_random(tmp_path, comp
         load_module(open_model(str(tmp_path / "model"), Cache()), component, "fp32", torch.device("cpu"))
 
 
-def test_a_text_encoder_that_stores_its_embedding_once_under_an_untied_config_loads_whole(tmp_path):
+def test_text_encoder_loads_its_shared_embedding_despite_an_untied_config(tmp_path):
     """UMT5's published config says that embeddings are not tied, which is meant for its decoder's output."""
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     config = json.loads((model / "text_encoder/config.json").read_text())

@@ -1,4 +1,4 @@
-"""When a transformer's blocks wait in host memory for sampling, and that the video is the same if they do."""
+"""Tests of offloading transformer blocks to host memory during sampling."""
 
 from dataclasses import replace
 from unittest import mock
@@ -40,13 +40,15 @@ def sampler_and_cases(model, **flags):
         ("Wan2.1-T2V-1.3B", 23, TOKENS_AT_720P, 0, False),
     ],
 )
-def test_offloading_follows_the_size_and_the_card(tmp_path, monkeypatch, name, gib, tokens, cached, expected):
+def test_offloading_depends_on_model_size_video_size_and_free_gpu_memory(
+    tmp_path, monkeypatch, name, gib, tokens, cached, expected
+):
     model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
     monkeypatch.setattr(offloading, "free_bytes", lambda _: gib * GIB)
     assert offloading.must_offload(model, "bf16", CUDA, tokens, cached) == expected
 
 
-def test_the_largest_video_of_a_job_decides(tmp_path):
+def test_offloading_is_decided_by_the_largest_video_of_the_job(tmp_path):
     (tmp_path / "p.txt").write_text("small --w 32 --h 32 --f 1\nlarge --w 1280 --h 720 --f 81")
     sampler, _ = sampler_and_cases(open_model("tiny", Cache()), prompt=(), prompt_file=tmp_path / "p.txt")
     with mock.patch("fastvideo_core.models.families.wan.velocities.must_offload", return_value=False) as decide:
@@ -54,7 +56,7 @@ def test_the_largest_video_of_a_job_decides(tmp_path):
     assert decide.call_args.args[3] == TOKENS_AT_720P
 
 
-def assert_same_from_host_memory(model, monkeypatch, denoiser_of, **flags):
+def assert_offloading_keeps_latents(model, monkeypatch, denoiser_of, **flags):
     flags |= {"transformer_precision": "fp32", "text_encoder_precision": "fp32"}
     sampler, (case,) = sampler_and_cases(model, **flags)
     expected = sampler.latents(case)
@@ -67,15 +69,15 @@ def assert_same_from_host_memory(model, monkeypatch, denoiser_of, **flags):
 
 
 @pytest.mark.parametrize("block_frames", [pytest.param(None, marks=pytest.mark.slow), 1])
-def test_a_student_samples_the_same_from_host_memory(monkeypatch, block_frames):
+def test_offloading_does_not_change_a_students_output(monkeypatch, block_frames):
     student = {"timesteps": [1000, 500], "flow_shift": 5.0, "block_frames": block_frames}
     model = replace(open_model("tiny", Cache()), metadata=ExportMetadata(student=student))
     size = {"height": 16, "width": 16, "num_frames": 5}
-    assert_same_from_host_memory(model, monkeypatch, lambda sampler: sampler._student_denoiser, **size)
+    assert_offloading_keeps_latents(model, monkeypatch, lambda sampler: sampler._student_denoiser, **size)
 
 
 @pytest.mark.slow
-def test_ltx2_samples_the_same_from_host_memory(tmp_path, monkeypatch):
+def test_offloading_does_not_change_ltx2_output(tmp_path, monkeypatch):
     model = open_model(str(write_ltx2(tmp_path / "model")), Cache())
     size = {"height": 64, "width": 64, "num_frames": 9, "num_inference_steps": 2}
-    assert_same_from_host_memory(model, monkeypatch, lambda sampler: sampler.velocities._denoiser, **size)
+    assert_offloading_keeps_latents(model, monkeypatch, lambda sampler: sampler.velocities._denoiser, **size)

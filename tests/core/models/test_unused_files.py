@@ -1,4 +1,4 @@
-"""Weight files that lie in a repository, and that no library loads."""
+"""Tests that weight files which no library loads, such as fp16 duplicates, are ignored."""
 
 import hashlib
 import json
@@ -29,11 +29,11 @@ UNUSED = (
     "transformer/diffusion_pytorch_model.bf16.safetensors",
     "vae/old/diffusion_pytorch_model.safetensors",
 )
-TEXT = ("tokenizer", "text_encoder")
+TEXT_COMPONENTS = ("tokenizer", "text_encoder")
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
+def clean_model(tmp_path_factory):
     """The tiny model, with its text encoder in shards."""
     folder = shutil.copytree(reference.T2V, tmp_path_factory.mktemp("unused") / "plain")
     encoder = transformers.UMT5EncoderModel.from_pretrained(folder / "text_encoder")
@@ -44,8 +44,9 @@ def plain(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluttered(plain):
-    folder = shutil.copytree(plain, plain.with_name("cluttered"))
+def cluttered_model(clean_model):
+    """Return a copy of the clean model with the UNUSED files added."""
+    folder = shutil.copytree(clean_model, clean_model.with_name("cluttered"))
     for name in UNUSED:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
@@ -53,22 +54,23 @@ def cluttered(plain):
 
 
 @pytest.fixture(scope="module")
-def earlier(cluttered):
+def legacy_dataset(cluttered_model):
     """A dataset that was built when every file of an encoder was part of its key."""
-    root = cluttered.parent
+    root = cluttered_model.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Model, "identity", lambda _, *components, **__: key_of_all_files(cluttered, components))
-        build(sidecar_folder(root / "clips", 2), root / "earlier", model_path=cluttered)
+        patch.setattr(Model, "identity", lambda _, *components, **__: key_of_all_files(cluttered_model, components))
+        build(sidecar_folder(root / "clips", 2), root / "earlier", model_path=cluttered_model)
     return root / "earlier"
 
 
 @pytest.fixture(scope="module")
-def export(cluttered, earlier):
-    trained(earlier, cluttered.parent / "run", model_path=cluttered, max_train_steps=1)
-    return cluttered.parent / "run/export"
+def export(cluttered_model, legacy_dataset):
+    trained(legacy_dataset, cluttered_model.parent / "run", model_path=cluttered_model, max_train_steps=1)
+    return cluttered_model.parent / "run/export"
 
 
 def key_of_all_files(folder, components):
+    """Compute a model identity as earlier releases did, hashing unused files too."""
     parts = []
     for component in components:
         config_file = folder / component / "config.json"
@@ -84,47 +86,51 @@ def files_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_they_are_not_downloaded(plain, cluttered, bucket, tmp_path):
+def test_unused_files_are_not_downloaded(clean_model, cluttered_model, bucket, tmp_path):
     fs, path = filesystem(bucket)
-    fs.put(f"{cluttered}/", path, recursive=True)
+    fs.put(f"{cluttered_model}/", path, recursive=True)
     model = open_model(bucket, Cache(str(tmp_path)))
-    model.identity(*TEXT, "vae")
+    model.identity(*TEXT_COMPONENTS, "vae")
     downloaded = files_in(model.fetch(model.files))
     assert downloaded.isdisjoint(UNUSED)
-    assert downloaded >= {name for name in files_in(plain) if name.endswith(".safetensors")}
+    assert downloaded >= {name for name in files_in(clean_model) if name.endswith(".safetensors")}
 
 
-def test_an_encoder_is_the_same_without_them(plain, cluttered):
-    assert open_model(str(cluttered), Cache()).identity(*TEXT) == key_of_all_files(plain, TEXT)
+def test_encoder_identity_ignores_unused_files(clean_model, cluttered_model):
+    assert open_model(str(cluttered_model), Cache()).identity(*TEXT_COMPONENTS) == key_of_all_files(
+        clean_model, TEXT_COMPONENTS
+    )
 
 
-def test_a_transformer_keeps_the_key_by_which_runs_resume(cluttered):
-    assert open_model(str(cluttered), Cache()).identity("transformer") == key_of_all_files(cluttered, ["transformer"])
+def test_transformer_identity_still_includes_unused_files_so_that_old_runs_resume(cluttered_model):
+    assert open_model(str(cluttered_model), Cache()).identity("transformer") == key_of_all_files(
+        cluttered_model, ["transformer"]
+    )
 
 
-def test_they_are_not_exported(export):
+def test_unused_files_are_not_exported(export):
     assert files_in(export).isdisjoint(UNUSED)
 
 
-def test_a_dataset_whose_keys_counted_them_is_extended_without_encoding_its_rows_again(cluttered, earlier, tmp_path):
-    clips = earlier.with_name("clips")
-    dataset = shutil.copytree(earlier, tmp_path / "data")
+def test_legacy_dataset_is_extended_without_encoding_its_rows_again(cluttered_model, legacy_dataset, tmp_path):
+    clips = legacy_dataset.with_name("clips")
+    dataset = shutil.copytree(legacy_dataset, tmp_path / "data")
     write_sample(clips, "new.mp4", "a new clip")
-    summary = build(clips, dataset, model_path=cluttered)
+    summary = build(clips, dataset, model_path=cluttered_model)
     assert summary["reused"] == 2
     assert summary["written"] == 1
-    assert open_dataset(dataset).recipe["weights"] == open_dataset(earlier).recipe["weights"]
+    assert open_dataset(dataset).recipe["weights"] == open_dataset(legacy_dataset).recipe["weights"]
 
 
-def test_such_a_dataset_trains_an_export_that_lacks_them(earlier, export, tmp_path):
-    assert trained(earlier, tmp_path, model_path=export, max_train_steps=1)
+def test_legacy_dataset_can_train_an_export_that_lacks_the_unused_files(legacy_dataset, export, tmp_path):
+    assert trained(legacy_dataset, tmp_path, model_path=export, max_train_steps=1)
 
 
-def test_such_a_dataset_is_still_refused_by_another_encoder(cluttered, earlier, tmp_path):
-    other = shutil.copytree(cluttered, tmp_path / "other")
+def test_legacy_dataset_is_still_refused_with_a_different_encoder(cluttered_model, legacy_dataset, tmp_path):
+    other = shutil.copytree(cluttered_model, tmp_path / "other")
     shard = max((other / "text_encoder").glob("model-00002-*"))
     content = bytearray(shard.read_bytes())
     content[-4] ^= 1
     shard.write_bytes(content)
     with pytest.raises(RequestError, match="are from another"):
-        trained(earlier, tmp_path / "run", model_path=other)
+        trained(legacy_dataset, tmp_path / "run", model_path=other)

@@ -7,8 +7,8 @@ from fastvideo_core.preflight.calibrate import calibrate
 from fastvideo_core.preflight.settings import CalibrationSettings
 
 
-def test_a_file_that_is_no_calibration_is_not_replaced(tmp_path):
+def test_calibrate_refuses_to_overwrite_an_unrelated_file(tmp_path):
     (prompts := tmp_path / "prompts.json").write_text('[{"caption": "a kite"}]')
-    given = {"model_path": "tiny", "input": prompts, "preprocess_task": "text_only", "output_file": prompts}
+    settings = {"model_path": "tiny", "input": prompts, "preprocess_task": "text_only", "output_file": prompts}
     with pytest.raises(RequestError, match="is no calibration"):
-        calibrate(CalibrationSettings.parse(given))
+        calibrate(CalibrationSettings.parse(settings))

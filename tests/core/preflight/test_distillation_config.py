@@ -1,4 +1,4 @@
-"""What `fvflow distill --dry-run` checks and plans."""
+"""Tests of what `fvflow distill --dry-run` checks and plans."""
 
 import pytest
 
@@ -15,13 +15,13 @@ CONFIG = {
 }
 
 
-def planned(**changes):
+def dry_run(**changes):
     return forecast_distillation(DistillSettings.parse(CONFIG | changes)).as_dict()
 
 
-def test_each_run_is_planned_at_the_size_of_its_own_dataset(caplog):
-    found = planned(rollouts={"max_height": 64})
-    assert found["ode_init"]["longest_tokens"] == 2 * found["train"]["longest_tokens"]
+def test_each_stage_is_planned_for_the_size_of_its_own_dataset(caplog):
+    plan = dry_run(rollouts={"max_height": 64})
+    assert plan["ode_init"]["longest_tokens"] == 2 * plan["train"]["longest_tokens"]
     assert "does not start from" not in caplog.text
 
 
@@ -34,6 +34,6 @@ def test_each_run_is_planned_at_the_size_of_its_own_dataset(caplog):
         ({"preprocess": {"name": "mine"}}, "'name'"),
     ],
 )
-def test_what_a_later_stage_would_refuse_is_refused_at_once(changes, message):
+def test_invalid_settings_for_a_later_stage_are_refused_up_front(changes, message):
     with pytest.raises(RequestError, match=message):
-        planned(**changes)
+        dry_run(**changes)

@@ -1,4 +1,4 @@
-"""Each way in which the store or the machine can fail the doctor."""
+"""Tests of the storage and machine checks of `fvflow doctor`."""
 
 import shutil
 
@@ -15,7 +15,7 @@ from tests.support.strict_s3 import strict as strict
     ("rules", "told"),
     [({"if_none_match": "ignored"}, "ignores conditional writes"), ({"read_only": True}, "Cannot write")],
 )
-def test_a_store_that_would_fail_a_run_fails_here(strict, rules, told):
+def test_store_check_fails_without_write_access_or_conditional_writes(strict, rules, told):
     strict.enforce(only_prefix=True)
     assert "conditional writes hold" in check_store(strict.url)
     strict.enforce(**rules)
@@ -23,19 +23,19 @@ def test_a_store_that_would_fail_a_run_fails_here(strict, rules, told):
         check_store(strict.url)
 
 
-def test_a_folder_that_is_not_there_yet_is_not_made(tmp_path):
+def test_store_check_does_not_create_a_missing_folder(tmp_path):
     assert "free" in check_store(str(tmp_path / "a/b"))
     assert not list(tmp_path.iterdir())
 
 
-def test_a_cache_that_cannot_be_written_fails_and_another_passes(tmp_path):
+def test_disk_check_fails_only_for_an_unwritable_cache(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FvflowError, match="Set --cache-dir"):
         machine.check_disks(Cache(str(tmp_path / "file/cache")))
     assert str(tmp_path / "cache") in machine.check_disks(Cache(str(tmp_path / "cache")))
 
 
-def test_dockers_default_shared_memory_fails_only_with_several_gpus(monkeypatch):
+def test_docker_default_shared_memory_fails_only_with_several_gpus(monkeypatch):
     usage = shutil.disk_usage("/")._replace(free=64 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert "67.1 MB" in machine.check_shared_memory(gpus=1)
@@ -44,7 +44,7 @@ def test_dockers_default_shared_memory_fails_only_with_several_gpus(monkeypatch)
 
 
 @pytest.mark.slow
-def test_ranks_that_cannot_meet_fail_with_the_cause(monkeypatch):
+def test_collective_check_reports_why_ranks_cannot_connect(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-link")
     with pytest.raises(FvflowError, match=r"across 2 ranks failed.*no-such-link"):
         check_collective(gpus=0)

@@ -1,4 +1,4 @@
-"""The conformance suite on each family, with diffusers' pipelines for its oracles."""
+"""Runs the conformance suite on each model family, with diffusers' pipelines as the reference."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,7 +18,7 @@ from tests.support.ltx2 import write_ltx2
 from tests.support.published import write_published
 
 # From wan/configs/shared_config.py of Wan2.1 and Wan2.2.
-WANS_NEGATIVE_PROMPT = (
+WAN_NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"
     "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，"
     "手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
@@ -38,28 +38,29 @@ LIGHTRICKS_NEGATIVE_PROMPT = (
 )
 
 
-def wans_sampling(steps, guidance, sigmas, addition=""):
+def wan_sampling_defaults(steps, guidance, sigmas, addition=""):
+    """Return Wan's published defaults. `sigmas` maps step indices to noise levels."""
     return {
         "num_inference_steps": steps,
         "guidance_scale": guidance,
         "solver": "unipc",
-        "negative_prompt": addition + WANS_NEGATIVE_PROMPT,
+        "negative_prompt": addition + WAN_NEGATIVE_PROMPT,
         "sigmas": sigmas,
     }
 
 
-def signed(frames):
-    """[1, 3, T, H, W] in [-1, 1]."""
+def to_vae_input(frames):
+    """Convert uint8 frames [T, 3, H, W] to a batch [1, 3, T, H, W] in [-1, 1]."""
     return (frames / 127.5 - 1).transpose(0, 1)[None]
 
 
-def pictures(frames):
+def first_and_last_images(frames):
     return [Image.fromarray(frames[at].permute(1, 2, 0).numpy()) for at in (0, -1)]
 
 
 class WanConformance(Conformance):
     layout = "2.1-t2v"
-    given = 0  # how many pictures
+    given = 0  # the number of conditioning images
 
     @pytest.fixture(autouse=True)
     def without_ftfy(self, monkeypatch):
@@ -90,20 +91,20 @@ class WanConformance(Conformance):
         config = pipeline.vae.config
         text = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)[0][0]
         mean, deviation = torch.tensor([config.latents_mean, config.latents_std])[..., None, None, None]
-        latents = (pipeline.vae.encode(signed(frames)).latent_dist.mean[0] - mean) / deviation
-        found = {"vae_latent": latents, "text_embedding": text[text.any(dim=1)]}
+        latents = (pipeline.vae.encode(to_vae_input(frames)).latent_dist.mean[0] - mean) / deviation
+        tensors = {"vae_latent": latents, "text_embedding": text[text.any(dim=1)]}
         if pipeline.transformer.config.image_dim:
-            ends = [signed(frames)[:, :, at] for at in (0, -1)]
+            ends = [to_vae_input(frames)[:, :, at] for at in (0, -1)]
             last = ends[1] if self.given == 2 else None
             _, condition = pipeline.prepare_latents(
                 ends[0], 1, 16, 64, 64, len(frames), torch.float32, "cpu", last_image=last
             )
-            features = pipeline.encode_image(pictures(frames)[: self.given]).squeeze(0)
-            found |= {"first_frame_latent": condition[0, 4:], "clip_feature": features}
-        return found
+            features = pipeline.encode_image(first_and_last_images(frames)[: self.given]).squeeze(0)
+            tensors |= {"first_frame_latent": condition[0, 4:], "clip_feature": features}
+        return tensors
 
     def sampled(self, pipeline, frames, noise, fps, **options):
-        given = dict(zip(("image", "last_image"), pictures(frames)[: self.given], strict=False))
+        given = dict(zip(("image", "last_image"), first_and_last_images(frames)[: self.given], strict=False))
         return pipeline(latents=noise[None], output_type="latent", **given, **options).frames[0]
 
 
@@ -112,7 +113,7 @@ class TestWanT2v(WanConformance):
     published = "Wan2.1-T2V-1.3B"
 
     def makers_sampling(self):
-        return wans_sampling(50, 6, {0: 0.999875, 25: 0.888691, 49: 0.140228})
+        return wan_sampling_defaults(50, 6, {0: 0.999875, 25: 0.888691, 49: 0.140228})
 
 
 @pytest.mark.slow
@@ -122,7 +123,7 @@ class TestWanI2v(WanConformance):
     published = "Wan2.1-I2V-14B-480P"
 
     def makers_sampling(self):
-        return wans_sampling(40, 5, {0: 0.999666, 20: 0.749625, 39: 0.071361}, "镜头晃动，")
+        return wan_sampling_defaults(40, 5, {0: 0.999666, 20: 0.749625, 39: 0.071361}, "镜头晃动，")
 
 
 class TestWanFlf2v(WanConformance):
@@ -131,7 +132,7 @@ class TestWanFlf2v(WanConformance):
     published = "Wan2.1-FLF2V-14B-720P"
 
     def makers_sampling(self):
-        return wans_sampling(50, 5, {0: 0.999937, 25: 0.941066, 49: 0.245964}, "镜头切换，镜头晃动，")
+        return wan_sampling_defaults(50, 5, {0: 0.999937, 25: 0.941066, 49: 0.245964}, "镜头切换，镜头晃动，")
 
 
 class WanTi2vConformance(WanConformance):
@@ -139,7 +140,7 @@ class WanTi2vConformance(WanConformance):
     published = "Wan2.2-TI2V-5B"
 
     def makers_sampling(self):
-        return wans_sampling(50, 5, {0: 0.9998, 25: 0.833055, 49: 0.092507})
+        return wan_sampling_defaults(50, 5, {0: 0.9998, 25: 0.833055, 49: 0.092507})
 
 
 @pytest.mark.slow
@@ -184,7 +185,7 @@ class TestLtx2(Conformance):
         vae = pipeline.vae
         (hidden, mask, *_) = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)
         latents = pipeline._normalize_latents(
-            vae.encode(signed(frames)).latent_dist.mean, vae.latents_mean, vae.latents_std
+            vae.encode(to_vae_input(frames)).latent_dist.mean, vae.latents_mean, vae.latents_std
         )
         return {"vae_latent": latents[0], "text_embedding": pipeline.connectors(hidden, mask)[0][0]}
 
@@ -214,30 +215,30 @@ class TestLtx23(TestLtx2):
         (
             "test_stored_tensors_are_the_pipelines",
             "encode",
-            lambda own: lambda *given: [2 * each for each in own(*given)],
+            lambda original: lambda *given: [2 * each for each in original(*given)],
         ),
         (
             "test_sampling_from_a_training_row_is_the_pipelines",
             "condition",
-            lambda own: lambda *given: replace(own(*given), fps=24),
+            lambda original: lambda *given: replace(original(*given), fps=24),
         ),
     ],
 )
-def test_the_suite_catches_a_fault(tmp_path_factory, monkeypatch, test, member, fault):
+def test_conformance_suite_catches_wrong_latents_or_conditioning(tmp_path_factory, monkeypatch, test, member, fault):
     owner = Ltx2Vae if member == "encode" else Ltx2
     monkeypatch.setattr(owner, member, fault(getattr(owner, member)))
     with pytest.raises(AssertionError, match="not close"):
         getattr(type("Faulty", (TestLtx2,), {})(), test)(tmp_path_factory)
 
 
-def test_the_suite_catches_a_wrong_shift(tmp_path_factory, monkeypatch):
+def test_conformance_suite_catches_a_wrong_flow_shift(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(Wan, "flow_shift", lambda *_: 3.0)
     with pytest.raises(AssertionError, match="not close"):
         TestWanT2v().test_the_defaults_are_the_makers(tmp_path_factory)
 
 
 @pytest.mark.slow
-def test_the_suite_catches_a_wrong_key(tmp_path_factory, monkeypatch):
+def test_conformance_suite_catches_wrong_lora_key_names(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(Wan, "original_name", staticmethod(str))
     with pytest.raises(AssertionError, match="The makers' loader looks for"):
         type("Faulty", (TestWanT2v,), {})().test_the_makers_loader_reads_what_a_lora_has_learned(tmp_path_factory)

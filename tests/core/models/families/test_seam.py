@@ -1,4 +1,4 @@
-"""What every family must keep to, tried on small models."""
+"""Tests of the interface that every model family implements, run on tiny models."""
 
 import shutil
 import subprocess
@@ -41,7 +41,7 @@ def model(request, tmp_path_factory):
 
 
 def clip_for(model):
-    """Three latent frames, of two tokens by three."""
+    """Return a random clip that encodes to three latent frames of 2 x 3 tokens."""
     geometry = model.geometry
     shape = 2 * geometry.temporal + 1, 3, 2 * geometry.multiple, 3 * geometry.multiple
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
@@ -56,7 +56,7 @@ class Another(Wan):
 
 FAMILY = Another()
 """
-_ON_THE_DRIVER = """
+_DRIVER_SCRIPT = """
 import pickle, sys
 from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.families.settings import ModelSettings
@@ -73,20 +73,20 @@ print("torch" in sys.modules)
 """
 
 
-def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_path):
+def test_family_added_as_a_folder_is_discovered_and_no_family_imports_torch_on_the_driver(tmp_path):
     package = shutil.copytree(PROJECT / "fastvideo_core", tmp_path / "fastvideo_core")
     index = shutil.copytree(reference.T2V, package / "models/families/another/tiny") / "model_index.json"
     index.write_text(index.read_text().replace("WanTransformer3DModel", "AnotherTransformer"))
     (package / "models/families/another/__init__.py").write_text(_ANOTHER_FAMILY)
     lines = subprocess.check_output(
-        [sys.executable, "-c", _ON_THE_DRIVER, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
+        [sys.executable, "-c", _DRIVER_SCRIPT, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
     ).splitlines()
     assert {"tiny-another Another", "tiny Wan"} < set(lines)
     assert len(lines) == len(TINY_MODELS) + 3
     assert lines[-1] == "False"
 
 
-_OF_A_USER = """
+_PLUGIN_FAMILY = """
 from fastvideo_core.models.families.ltx2 import Ltx2
 
 class Mine(Ltx2):
@@ -96,9 +96,9 @@ MINE = Mine()
 """
 
 
-def test_a_users_family_is_found_by_its_entry_point_and_an_unknown_model_is_refused_with_all(tmp_path):
+def test_plugin_family_is_discovered_and_listed_in_the_unknown_model_error(tmp_path):
     folder = write_ltx2(tmp_path / "model")
-    with installed(tmp_path / "site", _OF_A_USER, {"fvflow.families": {"mine": "my_family:MINE"}}):
+    with installed(tmp_path / "site", _PLUGIN_FAMILY, {"fvflow.families": {"mine": "my_family:MINE"}}):
         edit_json(folder / "model_index.json", text_encoder=["transformers", "Gemma3Model"])
         assert open_model(str(folder), Cache()).family.name == "Mine"
         edit_json(folder / "model_index.json", transformer=["diffusers", "CogVideoXTransformer3DModel"])
@@ -106,7 +106,7 @@ def test_a_users_family_is_found_by_its_entry_point_and_an_unknown_model_is_refu
             open_model(str(folder), Cache())
 
 
-def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(model, tmp_path):
+def test_text_encoder_truncates_long_captions_and_detects_this_without_weights(model, tmp_path):
     geometry = model.geometry
     captions = ["a disc", "a disc " * model.geometry.text_length]
     short, long = model.family.text_encoder(model, "fp32", CPU).encode(captions)
@@ -117,7 +117,7 @@ def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(
     assert list(map(encoder.is_truncated, captions)) == [False, True]
 
 
-def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
+def test_vae_shapes_match_the_geometry_and_decoding_calls_the_declared_decoder_class(model):
     vae = model.family.vae(model, "fp32", CPU)
     clip = clip_for(model)
     called = set()
@@ -131,7 +131,7 @@ def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
 
 
 @torch.no_grad()
-def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
+def test_denoiser_matches_the_diffusers_forward_pass(model):
     transformer = load_module(model, "transformer", "fp32", CPU)
     videos = [random_video(model, (3, 4, 6), CPU, seed) for seed in range(2)]
     expected = model.family.stock_velocities(transformer, videos)  # first: a denoiser may replace its processors
@@ -141,7 +141,7 @@ def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
 
 
 @torch.no_grad()
-def test_all_of_a_denoisers_attention_goes_through_one_function(model, monkeypatch):
+def test_all_denoiser_attention_goes_through_the_dispatch_function(model, monkeypatch):
     monkeypatch.setattr(attention, "dispatch_attention_fn", lambda query, key, value: torch.zeros_like(query))
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     denoiser = model.family.denoiser(load_module(model, "transformer", "fp32", CPU))
@@ -149,7 +149,7 @@ def test_all_of_a_denoisers_attention_goes_through_one_function(model, monkeypat
     assert velocity.isfinite().all()
 
 
-def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_loras(model):
+def test_denoiser_parameters_match_the_weight_files_size_estimate_and_lora_layers(model):
     family = model.family
     size = model.family.transformer_size(model)
     denoiser = family.denoiser(empty_transformer(model, "transformer"))
@@ -170,7 +170,7 @@ def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_lor
 
 @torch.inference_mode()
 @pytest.mark.parametrize("name", TINY_MODELS)
-def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
+def test_sampling_matches_the_diffusers_pipeline(name):
     model = open_model(name, Cache())
     family = model.family
     geometry = model.geometry
@@ -183,7 +183,7 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
         tensors[FIRST_FRAME_LATENTS] = vae.encode_condition(clip[:1], len(clip))[0]
         tensors[FIRST_FRAME_FEATURES] = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0]
     conditions = Conditions(*texts, tensors)
-    random = torch.Generator()
+    generator = torch.Generator()
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
     pipeline = DiffusionPipeline.from_pretrained(reference.I2V if tensors else reference.T2V)
@@ -195,10 +195,10 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
         negative_prompt_embeds=negative,
         num_inference_steps=3,
         guidance_scale=2,
-        generator=random.manual_seed(0),
+        generator=generator.manual_seed(0),
         output_type="latent",
     ).frames[0]
-    noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
+    noise = torch.randn(geometry.latent_shape(*size), generator=generator.manual_seed(0))
     ours = sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, Stepping("scheduler", 3))
     reference.assert_close(ours, expected)
 

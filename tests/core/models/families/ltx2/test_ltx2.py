@@ -1,4 +1,4 @@
-"""What is particular to LTX-2. The conformance suite has the rest."""
+"""Tests of behaviour specific to LTX-2. The conformance suite covers what all model families share."""
 
 import json
 import math
@@ -28,6 +28,7 @@ SIZE = {"max_height": 64, "max_width": 64, "num_frames": 9, "train_fps": 20}
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
+    """Return a folder with clips (in/), a tiny LTX-2 model (model/) and a dataset built from them (data/)."""
     root = tmp_path_factory.mktemp("ltx2")
     clips = sidecar_folder(root / "in", 2, height=64, width=64)
     write_sample(clips, "short.mp4", "a red disc", count=3, height=64, width=64)
@@ -35,19 +36,19 @@ def root(tmp_path_factory):
     return root
 
 
-def test_rows_are_normalised_whole_and_at_the_rate_of_their_latents(root):
+def test_rows_store_normalised_latents_full_length_text_and_the_training_fps(root):
     rows = list(open_dataset(root / "data"))
     assert {(row["latents_normalized"], row["fps"], row["text_embedding"].shape) for row in rows} == {
         (True, 20, (1024, 16))
     }
-    again = build(
+    rebuilt = build(
         root / "in", root / "data", model_path=root / "model", frame_buckets="1", normalize_latents=True, **SIZE
     )
-    assert again["reused"] == 3
-    assert again["written"] == 0
+    assert rebuilt["reused"] == 3
+    assert rebuilt["written"] == 0
 
 
-def test_rows_that_fastvideo_wrote_are_not_normalised_again(root, tmp_path):
+def test_latents_written_by_fastvideo_are_not_normalised_twice(root, tmp_path):
     row = open_dataset(root / "data")[0]
     write_rows(tmp_path / "part.parquet", "t2v", [{name: row[name] for name in row if name != "latents_normalized"}])
     data = TrainingData(
@@ -60,21 +61,21 @@ def test_rows_that_fastvideo_wrote_are_not_normalised_again(root, tmp_path):
 
 
 @pytest.mark.parametrize(("tokens", "mean"), [(1024, 0.95), (7168, 3.15)])
-def test_training_levels_follow_the_stretched_logit_normal(root, tokens, mean):
+def test_training_sigmas_follow_the_stretched_logit_normal_distribution(root, tokens, mean):
     family = open_model(str(root / "model"), Cache()).family
-    random = torch.Generator().manual_seed(0)
-    drawn = [float(family.training_sigma(tokens, random)) for _ in range(2000)]
+    generator = torch.Generator().manual_seed(0)
+    sigmas = [float(family.training_sigma(tokens, generator)) for _ in range(2000)]
     low, high = (1 / (1 + math.exp(-mean - z)) for z in (-2.5758, 3.0902))
 
-    def below(sigma):
+    def expected_cdf(sigma):
         unstretched = low + sigma * (high - low)
         return 0.9 * stats.norm.cdf(stats.logistic.ppf(unstretched) - mean) + 0.1 * sigma
 
-    assert stats.kstest(drawn, below).statistic < 0.035
-    assert 0 < min(drawn) <= max(drawn) <= 1
+    assert stats.kstest(sigmas, expected_cdf).statistic < 0.035
+    assert 0 < min(sigmas) <= max(sigmas) <= 1
 
 
-def test_a_dropped_caption_is_the_encoded_empty_one_and_none_is_dropped_unasked(root):
+def test_caption_dropout_uses_the_empty_prompt_embedding_and_is_off_by_default(root):
     model = open_model(str(root / "model"), Cache())
     pipeline = diffusers.LTX2Pipeline.from_pretrained(root / "model")
     empty = pipeline.connectors(*pipeline.encode_prompt("", do_classifier_free_guidance=False)[:2])[0][0].detach()
@@ -95,7 +96,7 @@ def test_a_dropped_caption_is_the_encoded_empty_one_and_none_is_dropped_unasked(
         slow({"validation_steps": 3, "validation_sampling_steps": "1,2", "held_out_samples": 1}),
     ],
 )
-def test_an_export_keeps_the_audio_branch_as_it_was(root, tmp_path, options):
+def test_export_leaves_the_audio_weights_unchanged(root, tmp_path, options):
     trained(root / "data", tmp_path, model_path=root / "model", **options)
     before, after = (stored_weights(folder / "transformer") for folder in (root / "model", tmp_path / "export"))
     changed = {name for name in before if not before[name].equal(after[name])}
@@ -105,7 +106,7 @@ def test_an_export_keeps_the_audio_branch_as_it_was(root, tmp_path, options):
 
 
 @pytest.mark.slow
-def test_sharded_ranks_with_videos_of_several_sizes_reach_the_weights_of_one_process(root, tmp_path):
+def test_sharded_training_on_mixed_video_sizes_matches_a_single_process(root, tmp_path):
     kinds = {"full": {"model_path": root / "model"}, "lora": {"model_path": root / "model", "lora_rank": 2}}
     layout = {"train_batch_size": 2, "gradient_checkpointing": True}
     on_ranks(2, *(settings_for(root / "data", tmp_path / name, **options, **layout) for name, options in kinds.items()))
@@ -114,30 +115,30 @@ def test_sharded_ranks_with_videos_of_several_sizes_reach_the_weights_of_one_pro
         assert_same_update(tmp_path / name, tmp_path / f"{name} alone", root / "model")
 
 
-def test_generating_takes_the_published_defaults(root, tmp_path):
+def test_generation_uses_the_published_defaults(root, tmp_path):
     settings = {"model_path": root / "model", "output_dir": tmp_path, "prompt": "a disc", "num_frames": 1}
     (video,) = generate_from_prompts(settings | {"height": 64, "width": 64}).videos
-    told = json.loads((tmp_path / video.settings).read_text())
-    assert told["num_inference_steps"] == 40
-    assert told["guidance_scale"] == 3
-    assert told["fps"] == 24
-    assert told["negative_prompt"] == diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT
+    saved_settings = json.loads((tmp_path / video.settings).read_text())
+    assert saved_settings["num_inference_steps"] == 40
+    assert saved_settings["guidance_scale"] == 3
+    assert saved_settings["fps"] == 24
+    assert saved_settings["negative_prompt"] == diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT
     with pytest.raises(RequestError, match="needs at least 64"):
         generate_from_prompts(settings | {"height": 32})
 
 
 @pytest.mark.parametrize(
     ("steps", "expected"),
-    [(1, [1.0]), (2, [1.0, 0.1]), (4, [1.0, 0.86708, 0.63157, 0.1])],  # from Lightricks' scheduler, but for one step
+    [(1, [1.0]), (2, [1.0, 0.1]), (4, [1.0, 0.86708, 0.63157, 0.1])],  # from Lightricks' scheduler, except for steps=1
 )
-def test_sampling_levels_are_lightricks(root, steps, expected):
+def test_sampling_sigmas_match_the_lightricks_scheduler(root, steps, expected):
     model = open_model(str(root / "model"), Cache())
     levels = model.family.noise_levels(model, steps, model.defaults.sampling_shift, model.defaults.solver)
     assert levels == pytest.approx(expected, abs=1e-4)
 
 
 def test_queries_and_keys_are_normalised_outside_autocast(root, monkeypatch):
-    """CUDA's would give float32, which the memory plan does not count."""
+    """Under CUDA autocast, rms_norm would return float32, which the memory estimate does not allow for."""
     model = open_model(str(root / "model"), Cache())
     denoiser = model.family.denoiser(empty_transformer(model, "transformer", "cpu"))
     stock = torch.nn.functional.rms_norm
@@ -154,7 +155,7 @@ def test_queries_and_keys_are_normalised_outside_autocast(root, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["LTX-2", "LTX-2.3"])
-def test_the_connectors_are_counted_as_diffusers_builds_them(tmp_path, name):
+def test_text_encoder_parameter_count_includes_the_connectors(tmp_path, name):
     model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
     connectors = sum(each.numel() for each in empty_transformer(model, "connectors").parameters())
     gemma = 11_766_034_176  # the language model of Gemma 3 12B
@@ -162,7 +163,7 @@ def test_the_connectors_are_counted_as_diffusers_builds_them(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["LTX-2", slow("LTX-2.3")])
-def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path, name):
+def test_transformer_parameter_count_matches_diffusers(tmp_path, name):
     model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
     size = model.family.transformer_size(model)
     stock = empty_transformer(model, "transformer")
@@ -174,19 +175,19 @@ def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path, name):
     ("options", "feature"),
     [({"pack_tokens": 99}, "packing"), ({"sp_size": 2}, "sequence parallelism"), ({"objective": "dmd"}, "students")],
 )
-def test_training_that_it_does_not_support_is_refused_from_its_configs(tmp_path, options, feature):
+def test_unsupported_training_options_are_refused_without_loading_weights(tmp_path, options, feature):
     model = write_configs("LTX-2", tmp_path / "model")
     with pytest.raises(RequestError, match=rf"LTX-2 does not support {feature}: diffusers' .*Leave out --"):
         forecast(settings_for("unused", tmp_path / "run", model_path=model, dry_run=True, **options))
 
 
 @pytest.mark.parametrize(("task", "feature"), [("i2v", "first frames"), ("ode_trajectory", "rollouts")])
-def test_rows_that_it_does_not_support_are_refused_from_its_configs(tmp_path, task, feature):
+def test_unsupported_preprocess_tasks_are_refused_without_loading_weights(tmp_path, task, feature):
     with pytest.raises(RequestError, match=f"LTX-2 does not support {feature}: "):
         build("unused", tmp_path / "out", model_path=write_configs("LTX-2", tmp_path / "model"), preprocess_task=task)
 
 
-def test_each_family_refuses_the_others_dataset(root, tmp_path):
+def test_wan_and_ltx2_refuse_each_others_datasets(root, tmp_path):
     build(root / "in", tmp_path / "wan", frame_buckets="1", **SIZE)
     with pytest.raises(RequestError, match="was made for LTX-2, and tiny is of the family Wan"):
         trained(root / "data", tmp_path / "run")

@@ -1,4 +1,4 @@
-"""TI2V from a picture and FLF2V, from their flags to their videos. The conformance suite holds them to diffusers."""
+"""Tests of Wan models conditioned on frames: TI2V (first frame) and FLF2V (first and last frame)."""
 
 import json
 from dataclasses import replace
@@ -34,6 +34,7 @@ QUICK = {"num_inference_steps": 2, "guidance_scale": 1}
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
+    """Return a folder with clips, two images, a TI2V and an FLF2V model, and a dataset for each model."""
     root = tmp_path_factory.mktemp("given")
     clips = sidecar_folder(root / "in", 2, height=32, width=32)
     for name, seed in (("first", 1), ("last", 2)):
@@ -50,7 +51,7 @@ def root(tmp_path_factory):
     return root
 
 
-def test_a_share_of_ti2vs_samples_keep_a_clean_first_frame_which_has_no_loss(root, tmp_path):
+def test_ti2v_first_frame_conditioning_is_applied_at_the_set_rate_and_has_no_loss(root, tmp_path):
     model = open_model(str(root / "2.2-ti2v"), Cache())
 
     def examples(dataset, position=0, **options):
@@ -58,14 +59,20 @@ def test_a_share_of_ti2vs_samples_keep_a_clean_first_frame_which_has_no_loss(roo
         row = data.sources[0].dataset[position]
         return data.objective, [data.objective.example(row, torch.Generator().manual_seed(seed)) for seed in range(200)]
 
+    # About 30% of 200 examples get a clean first frame.
     objective, drawn = examples(root / "t2v", first_frame_rate=0.3)
     given = [each for each in drawn if each.video.timesteps[0] == 0]
     assert len(given) == pytest.approx(60, abs=20)
     assert all(each.video.latents[:, 0].equal(given[0].video.latents[:, 0]) for each in given)
-    answer = given[0].target + torch.tensor([100.0, 2, 2]).view(3, 1, 1)
-    assert objective.loss(answer, given[0]) == pytest.approx(4)
+
+    # The error of 100 in the first frame is ignored, which leaves 2 squared.
+    prediction = given[0].target + torch.tensor([100.0, 2, 2]).view(3, 1, 1)
+    assert objective.loss(prediction, given[0]) == pytest.approx(4)
+
+    # By default a t2v dataset conditions on no frame.
     assert {each.given_frames for each in examples(root / "t2v")[1]} == {0}
 
+    # In an i2v dataset a clip always conditions on its first frame, and a still image never does.
     write_sample(
         clips := sidecar_folder(tmp_path / "in", 1, height=32, width=32), "z.mp4", "still", count=1, height=32, width=32
     )
@@ -77,7 +84,7 @@ def test_a_share_of_ti2vs_samples_keep_a_clean_first_frame_which_has_no_loss(roo
 
 @pytest.mark.parametrize(("layout", "flags"), [("2.2-ti2v", ["image"]), ("2.1-flf2v", ["image", "last_image"])])
 @pytest.mark.parametrize("variants", ["stock", "sampling=paired"])
-def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, variants):
+def test_image_conditioned_generation_matches_the_diffusers_pipeline(root, layout, flags, variants):
     files = dict(zip(flags, (root / "first.png", root / "last.png"), strict=False))
     size = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2, "guidance_scale": 2}
     settings = GenerationSettings(
@@ -95,7 +102,7 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
     pipeline = diffusers.WanImageToVideoPipeline.from_pretrained(root / layout)
     reference.resize_like_wan(pipeline)
     texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embeddings_for(case)]
-    theirs = pipeline(
+    expected = pipeline(
         **{name: Image.open(file) for name, file in files.items()},
         prompt_embeds=texts[0],
         negative_prompt_embeds=texts[1],
@@ -103,7 +110,7 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
         output_type="latent",
         **size,
     ).frames[0]
-    torch.testing.assert_close(sampler.latents(replace(case, seed=5)), theirs, atol=1e-3, rtol=0)
+    torch.testing.assert_close(sampler.latents(replace(case, seed=5)), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -114,44 +121,44 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
         slow("2.2-ti2v", "t2v", {}, 9),
     ],
 )
-def test_a_lora_is_validated_and_compared_without_the_frames_that_it_was_given(
-    root, tmp_path, layout, task, options, scored
-):
+def test_lora_validation_scores_exclude_the_conditioning_frames(root, tmp_path, layout, task, options, scored):
     options = options | {"lora_rank": 2, "validation_steps": 9, "validation_sampling_steps": "1", "held_out_samples": 1}
     trained(root / task, tmp_path / "run", model_path=root / layout, **options)
-    during = json.loads((tmp_path / "run/validation/step_3.json").read_text())["videos"]
-    after = generate_videos(
+    during_training = json.loads((tmp_path / "run/validation/step_3.json").read_text())["videos"]
+    after_training = generate_videos(
         {"model_path": tmp_path / "run", "output_dir": tmp_path / "out", "compare_with_base": True} | QUICK
     )
     base = json.loads((tmp_path / "out/base/ssim.json").read_text())["videos"]
-    assert [len(each[0]["ssim_by_frame"]) for each in (during, after.model_dump()["videos"], base)] == [scored] * 3
-    assert len(during) == 2
-    assert len(after.videos) == 2
+    assert [
+        len(each[0]["ssim_by_frame"]) for each in (during_training, after_training.model_dump()["videos"], base)
+    ] == [scored] * 3
+    assert len(during_training) == 2
+    assert len(after_training.videos) == 2
     compared = compare_snapshots({"run": tmp_path / "run"} | QUICK)
     assert len(compared.cells) == 4
     assert list(compared.held_out_loss) == [0, 3]
 
 
-def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root, tmp_path):
+def test_validation_uses_a_first_frame_only_if_the_run_trains_with_it(root, tmp_path):
     model = open_model(str(root / "2.2-ti2v"), Cache())
     (rows := tmp_path / "validation.json").write_text(json.dumps([{"caption": "a", "video_path": f"{root}/in/0.mp4"}]))
     for task in ("t2v", "i2v"):
         options = {"preprocess_task": task, "validation_dataset_file": rows}
         build(root / "in", tmp_path / task, model_path=model.name, **options, **SIZE)
 
-    def is_given_one(start, **options):
+    def validates_with_first_frame(start, **options):
         settings = settings_for(tmp_path / "t2v", tmp_path / "run", model_path=model.name, **options)
         settings = settings.with_model_defaults(start)
         (prompt,) = prepare_prompts(settings, TrainingData(settings, start), start, torch.device("cpu"))
         return CLEAN_FIRST_FRAME in prompt.conditions.tensors
 
-    assert is_given_one(model, first_frame_rate=0.5)
-    assert not is_given_one(replace(model, metadata=ExportMetadata(first_frame_rate=0.5)))
-    assert is_given_one(model, validation_preprocessed_path=tmp_path / "i2v")
-    assert not is_given_one(model, validation_preprocessed_path=tmp_path / "i2v", objective="dmd")
+    assert validates_with_first_frame(model, first_frame_rate=0.5)
+    assert not validates_with_first_frame(replace(model, metadata=ExportMetadata(first_frame_rate=0.5)))
+    assert validates_with_first_frame(model, validation_preprocessed_path=tmp_path / "i2v")
+    assert not validates_with_first_frame(model, validation_preprocessed_path=tmp_path / "i2v", objective="dmd")
 
 
-def test_another_last_frame_is_another_video(root, tmp_path):
+def test_flf2v_requires_a_last_image_that_affects_the_video(root, tmp_path):
     settings = {
         "model_path": root / "2.1-flf2v",
         "output_dir": tmp_path,
@@ -169,7 +176,7 @@ def test_another_last_frame_is_another_video(root, tmp_path):
         generate_from_prompts(settings | {"model_path": "tiny-i2v", "last_image": root / "last.png"})
 
 
-def test_the_image_encoder_is_loaded_once_for_all_videos(root, tmp_path):
+def test_image_encoder_is_loaded_once_for_all_videos(root, tmp_path):
     family = type(open_model("tiny-i2v", Cache()).family)
     settings = {"model_path": "tiny-i2v", "output_dir": tmp_path, "prompt": "a disc", "image": root / "first.png"}
     settings |= QUICK | {"height": 32, "width": 32, "num_frames": 5, "num_videos": 3}
@@ -178,7 +185,7 @@ def test_the_image_encoder_is_loaded_once_for_all_videos(root, tmp_path):
     assert load.call_count == 1
 
 
-def test_the_key_of_a_validation_video_covers_the_colour_correction_of_its_first_frame(root):
+def test_video_cache_key_includes_the_first_frames_colour_correction(root):
     settings = GenerationSettings(model_path="tiny-i2v", output_dir=".", prompt="a disc", image=str(root / "first.png"))
     model = open_model("tiny-i2v", Cache())
     (case,) = prompt_cases(settings, model)
@@ -186,7 +193,7 @@ def test_the_key_of_a_validation_video_covers_the_colour_correction_of_its_first
     assert key_of_video(settings, model, "weights", case) != key_of_video(settings, model, "weights", corrected)
 
 
-def test_what_would_lose_a_given_frame_is_refused(root, tmp_path):
+def test_settings_incompatible_with_frame_conditioning_are_refused(root, tmp_path):
     for dataset, options, message in (
         ("flf2v", {"model_path": root / "2.1-flf2v", "num_latent_t": 2}, "--num-latent-t, which would cut it off"),
         ("flf2v", {"model_path": "tiny-i2v"}, "holds flf2v rows"),

@@ -1,4 +1,4 @@
-"""Models laid out as Wan's repositories on the Hub are."""
+"""Tests with tiny models that have the same file layout as Wan's repositories on the Hugging Face Hub."""
 
 import hashlib
 import re
@@ -32,13 +32,13 @@ from tests.support.web import serve
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """Gives the model of a layout, which no test may change."""
+    """Return a function that writes a model in a given layout. Models are shared, so tests must not modify them."""
     return cache(lambda *options: write_published(tmp_path_factory.mktemp("published") / "model", *options))
 
 
 @contextmanager
-def hub_of(model):
-    """This process's Hub, for the block."""
+def fake_hub(model):
+    """Serve `model` from a local fake Hub and point huggingface_hub at it."""
     with serve(model, hub=True) as hub, pytest.MonkeyPatch.context() as patch:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -47,7 +47,7 @@ def hub_of(model):
         yield hub
 
 
-def with_weights_served(hub):
+def components_downloaded(hub):
     return {name.partition("/")[0] for name, _ in hub.served if name.endswith(".safetensors")}
 
 
@@ -72,7 +72,7 @@ def slow(*values):
         slow("2.2-ti2v", torch.bfloat16, {"log_validation": True}),
     ],
 )
-def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(published, tmp_path, layout, dtype, options):
+def test_hub_model_from_download_through_training_to_generation(published, tmp_path, layout, dtype, options):
     model = published(layout, dtype)
     data = tmp_path / "data"
     export = tmp_path / "run/export"
@@ -80,15 +80,19 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     task = "i2v" if layout.endswith("-i2v") else "t2v"
     component = "transformer_2" if options.get("expert") == "low" else "transformer"
     encoders = {"vae", "text_encoder", *(["image_encoder"] if layout == "2.1-i2v" else [])}
-    where = {"model_path": "Wan-AI/Wan-Diffusers", "cache_dir": tmp_path / "cache"}
-    options = where | {"max_train_steps": 1, "validation_sampling_steps": "2"} | options
-    with hub_of(model) as hub:
-        build(clips, data, preprocess_task=task, train_fps=16, **where)
+    model_and_cache = {"model_path": "Wan-AI/Wan-Diffusers", "cache_dir": tmp_path / "cache"}
+    options = model_and_cache | {"max_train_steps": 1, "validation_sampling_steps": "2"} | options
+
+    # Preprocessing downloads only the encoders, and no file is downloaded twice.
+    with fake_hub(model) as hub:
+        build(clips, data, preprocess_task=task, train_fps=16, **model_and_cache)
         assert forecast_training(settings_for(data, tmp_path / "run", **options)).samples == 1
-        assert with_weights_served(hub) == encoders
+        assert components_downloaded(hub) == encoders
         trained(data, tmp_path / "run", **options)
     served = [name for name, _ in hub.served]
     assert len(served) == len(set(served) - set(UNUSED))
+
+    # The export is self-contained and differs from the base only in the trained transformer.
     shutil.rmtree(tmp_path / "cache")
 
     for name in files_in(model) - set(UNUSED):
@@ -99,6 +103,7 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     changes = [(weight - base[name]).abs().max() for name, weight in getattr(pipeline, component).state_dict().items()]
     assert 0 < max(changes) < 2e-3  # one step of Adam
 
+    # The stored latents and embeddings match the reference encoders.
     (row,) = raw_rows(data)
     video = reference.frames(clips / "0.mp4", 9)
     reference.assert_close(row["vae_latent"], reference.posterior(video, model).mean[0])
@@ -109,15 +114,16 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     if "image_encoder" in encoders:
         reference.assert_close(row["clip_feature"], reference.clip_feature(video))
 
-    (made,) = generate_videos(
+    # The export generates a video.
+    (generated,) = generate_videos(
         {"model_path": export, "output_dir": tmp_path / "videos", "num_inference_steps": 2}
     ).videos
-    assert reference.frames(made.video, 99).shape == video.shape
+    assert reference.frames(generated.video, 99).shape == video.shape
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["2.1-t2v", "2.1-i2v", "2.2-t2v", "2.2-i2v", "2.2-ti2v"])
-def test_a_rollout_is_that_of_the_models_own_pipeline(published, tmp_path, layout):
+def test_rollout_matches_the_models_diffusers_pipeline(published, tmp_path, layout):
     model = published(layout)
     clips = sidecar_folder(tmp_path / "in", 1)
     options = {"num_inference_steps": 4, "guidance_scale": 1, "solver": "euler", "keep_states": "all", "flow_shift": 5}
@@ -134,13 +140,13 @@ def test_a_rollout_is_that_of_the_models_own_pipeline(published, tmp_path, layou
 
 
 @pytest.mark.parametrize("caption", ["a red disc", "a 🦙 moves", "色调，disc", " two  spaces\nand a line ", ""])
-def test_tokens_are_those_of_the_tokenizers_own_file(published, caption):
+def test_token_ids_match_the_tokenizer_json_file(published, caption):
     model = published("2.1-t2v")
     expected = Tokenizer.from_file(str(model / "tokenizer/tokenizer.json")).encode(whitespace_clean(caption)).ids
     assert load_tokenizer(open_model(str(model), Cache()))(caption).input_ids == expected
 
 
-def test_vace_is_refused_with_the_models_that_would_do(published, tmp_path):
+def test_vace_model_is_refused_with_a_list_of_supported_models(published, tmp_path):
     model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
     edit_json(model / "model_index.json", transformer=["diffusers", "WanVACETransformer3DModel"])
     with pytest.raises(RequestError, match=r"its transformer is WanVACETransformer3DModel.* Use a Wan T2V"):
@@ -148,14 +154,14 @@ def test_vace_is_refused_with_the_models_that_would_do(published, tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["model-00002-of-00003.safetensors", "model.safetensors.index.json"])
-def test_an_unfinished_download_is_named_before_its_weights_are_hashed(published, tmp_path, lost):
+def test_incomplete_download_is_reported_before_hashing_weights(published, tmp_path, lost):
     model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
     (model / "text_encoder" / lost).unlink()
     with pytest.raises(RequestError, match=f"lacks text_encoder/{lost}. Finish downloading"):
         open_model(str(model), Cache()).identity("text_encoder")
 
 
-def test_a_model_that_would_give_an_incomplete_export_is_refused_before_the_first_step(published, tmp_path):
+def test_model_with_missing_files_is_refused_before_training_starts(published, tmp_path):
     model = shutil.copytree(published("2.2-t2v"), tmp_path / "model")
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data", model_path=model)
     (model / "transformer_2/diffusion_pytorch_model-00003-of-00003.safetensors").unlink()
@@ -164,7 +170,7 @@ def test_a_model_that_would_give_an_incomplete_export_is_refused_before_the_firs
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_the_trainer_reads_the_files_that_diffusers_does_when_others_lie_beside_them(published, tmp_path):
+def test_trainer_ignores_stray_weight_files_as_diffusers_does(published, tmp_path):
     model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
     zeros = {name: torch.zeros_like(weight) for name, weight in stored_weights(model / "transformer").items()}
     for name in ("diffusion_pytorch_model", "ema", "merged", "old"):
@@ -175,7 +181,7 @@ def test_the_trainer_reads_the_files_that_diffusers_does_when_others_lie_beside_
 
 
 @pytest.mark.slow
-def test_the_real_hub_pins_a_commit_and_gives_only_the_files_asked_for(tmp_path, monkeypatch):
+def test_real_hub_pins_a_commit_and_downloads_only_the_requested_files(tmp_path, monkeypatch):
     """Wan's own repositories are too large for a test, so this takes T5's sentencepiece tokenizer."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     try:
@@ -191,7 +197,7 @@ def test_the_real_hub_pins_a_commit_and_gives_only_the_files_asked_for(tmp_path,
 
 
 @pytest.mark.slow
-def test_two_ranks_read_their_rows_from_several_files_as_one_rank_does_from_one(published, tmp_path):
+def test_two_ranks_loading_sharded_weights_match_one_rank_loading_a_single_file(published, tmp_path):
     model = published("2.1-t2v")
     whole = shutil.copytree(model, tmp_path / "whole", ignore=shutil.ignore_patterns("transformer"))
     shutil.copytree(reference.T2V / "transformer", whole / "transformer")

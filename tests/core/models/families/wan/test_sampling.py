@@ -1,4 +1,4 @@
-"""Sampling as Wan's authors do. The numbers are those that the code of Wan2.1 and Wan2.2 gives."""
+"""Tests that sampling follows Wan's official code. Expected numbers come from the Wan2.1 and Wan2.2 repositories."""
 
 import hashlib
 import json
@@ -37,15 +37,15 @@ STUDENT = {"student": {"timesteps": [1000, 500], "flow_shift": 5.0}}
 SHA256_OF_THE_NEGATIVE_PROMPT = "ce96e0324e4b54ce4b6e867f669ca520952e1a34cc116543516b1897f0d3c47e"
 
 
-def published(name, folder):
+def published_model(name, folder):
     return open_model(str(write_configs(name, folder / "model")), Cache())
 
 
-def tiny(**changes):
+def tiny_model(**changes):
     return replace(open_model("tiny", Cache()), **changes)
 
 
-def request(model, **flags):
+def settings_and_case(model, **flags):
     settings = PromptSettings.parse({"model_path": model.name, "prompt": "a red disc"} | flags)
     return settings, prompt_cases(settings, model)[0]
 
@@ -55,8 +55,8 @@ def default_scheduler(model, height, width):
     return scheduler_for(model, settings.stepping(model, settings.steps_for(model), height, width), NOISE)
 
 
-def latents(model, **flags):
-    settings, case = request(model, **SMALL | flags)
+def sample_latents(model, **flags):
+    settings, case = settings_and_case(model, **SMALL | flags)
     return Sampler(settings, model, [case]).latents(case)
 
 
@@ -74,22 +74,22 @@ def latents(model, **flags):
         ("Wan2.2-TI2V-5B", (704, 1280), 50, [0.9998, 0.833055, 0.092507]),
     ],
 )
-def test_the_default_noise_levels_are_the_authors(tmp_path, name, size, steps, first_middle_and_last):
-    sigmas = default_scheduler(published(name, tmp_path), *size).sigmas
+def test_default_sigmas_match_the_official_code(tmp_path, name, size, steps, first_middle_and_last):
+    sigmas = default_scheduler(published_model(name, tmp_path), *size).sigmas
     assert len(sigmas) == steps + 1
     assert sigmas[[0, steps // 2, steps - 1]].tolist() == pytest.approx(first_middle_and_last, abs=1e-6)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("Wan2.2-T2V-A14B", 26), ("Wan2.2-I2V-A14B", 15)])
-def test_the_high_noise_expert_takes_the_authors_share_of_the_steps(tmp_path, name, expected):
-    model = published(name, tmp_path)
+def test_high_noise_expert_step_count_matches_the_official_code(tmp_path, name, expected):
+    model = published_model(name, tmp_path)
     experts = [model.expert_at(timestep / 1000) for timestep in default_scheduler(model, 720, 1280).timesteps.tolist()]
     assert experts.count("transformer") == expected
 
 
-def solved(stepping):
-    """Follow a made-up velocity from a made-up noise."""
-    scheduler = scheduler_for(tiny(), stepping, NOISE)
+def solve_toy_problem(stepping):
+    """Integrate an arbitrary velocity field from a fixed starting point and return the final state."""
+    scheduler = scheduler_for(tiny_model(), stepping, NOISE)
     state = torch.tensor([1.0, -0.5, 0.25]).view(1, 1, 1, 1, 3)
     for timestep in scheduler.timesteps:
         state = scheduler.step(torch.sin(3 * state) + timestep / 1000 * state, timestep, state).prev_sample
@@ -100,14 +100,14 @@ def solved(stepping):
     ("solver", "expected"),
     [("unipc", [-0.1690294, 0.0715438, -0.0350612]), ("dpm++", [-0.1698584, 0.0680889, -0.0333086])],
 )
-def test_a_solver_ends_where_the_authors_does(solver, expected):
-    assert solved(Stepping(solver, 6, 5.0)) == pytest.approx(expected, abs=1e-6)
+def test_solver_result_matches_the_official_code(solver, expected):
+    assert solve_toy_problem(Stepping(solver, 6, 5.0)) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("solver", "expected"), [("euler", -(0.4 + 0.6 * 0.6)), ("multistep", -(0.4 + 0.6 * 0.3))])
-def test_given_levels_are_stepped_through_as_they_are(solver, expected):
-    """The velocity is the level itself. The second step goes by its value at 0.6, or at 0.3 if it extrapolates."""
-    scheduler = scheduler_for(tiny(), Stepping(solver, 2, sigmas=(1.0, 0.6)), NOISE)
+def test_explicit_sigmas_are_used_without_shifting(solver, expected):
+    """The velocity equals sigma. Euler's second step uses its value at 0.6; multistep extrapolates it to 0.3."""
+    scheduler = scheduler_for(tiny_model(), Stepping(solver, 2, sigmas=(1.0, 0.6)), NOISE)
     state = torch.zeros(1)
     for timestep in scheduler.timesteps:
         state = scheduler.step(timestep[None] / 1000, timestep, state).prev_sample
@@ -123,14 +123,14 @@ def test_given_levels_are_stepped_through_as_they_are(solver, expected):
         ("Wan2.2-I2V-A14B", ""),
     ],
 )
-def test_the_negative_prompt_is_the_authors(tmp_path, name, addition):
-    model = published(name, tmp_path)
+def test_default_negative_prompt_matches_the_official_code(tmp_path, name, addition):
+    model = published_model(name, tmp_path)
     text = PromptSettings.parse({"model_path": model.name}).negative_prompt_for(model)
     assert text.startswith(addition)
     assert hashlib.sha256(text.removeprefix(addition).encode()).hexdigest() == SHA256_OF_THE_NEGATIVE_PROMPT
 
 
-def test_the_scheduler_file_does_not_decide_for_a_published_architecture(tmp_path):
+def test_published_model_ignores_the_flow_shift_in_its_scheduler_config(tmp_path):
     edit_json(write_configs("Wan2.1-T2V-14B", tmp_path / "m") / "scheduler/scheduler_config.json", flow_shift=1.5)
     sigmas = default_scheduler(open_model(str(tmp_path / "m"), Cache()), 480, 832).sigmas
     assert float(sigmas[25]) == pytest.approx(0.833055, abs=1e-6)
@@ -138,34 +138,48 @@ def test_the_scheduler_file_does_not_decide_for_a_published_architecture(tmp_pat
 
 @pytest.mark.parametrize("solver", ["unipc", "dpm++", "euler", "multistep"])
 @pytest.mark.slow
-def test_diffusers_pipeline_and_our_own_loop_solve_alike(two_experts, solver):
+def test_paired_sampling_loop_matches_the_diffusers_pipeline_for_each_solver(two_experts, solver):
     model = open_model(str(two_experts), Cache())
     flags = {"solver": solver, "sigmas": "1,0.875,0.5,0.2"}
-    ours = latents(model, variants="sampling=paired", **flags)
-    torch.testing.assert_close(ours, latents(model, variants="stock", **flags), atol=1e-3, rtol=0)
+    ours = sample_latents(model, variants="sampling=paired", **flags)
+    torch.testing.assert_close(ours, sample_latents(model, variants="stock", **flags), atol=1e-3, rtol=0)
 
 
-def test_a_students_levels_can_be_given():
-    expected = latents(tiny(metadata=ExportMetadata(student={"timesteps": [1000, 800, 300], "flow_shift": 1.0})))
-    torch.testing.assert_close(latents(tiny(metadata=ExportMetadata(**STUDENT)), sigmas="1,0.8,0.3,0"), expected)
+def test_explicit_sigmas_override_a_students_timesteps():
+    expected = sample_latents(
+        tiny_model(metadata=ExportMetadata(student={"timesteps": [1000, 800, 300], "flow_shift": 1.0}))
+    )
+    torch.testing.assert_close(
+        sample_latents(tiny_model(metadata=ExportMetadata(**STUDENT)), sigmas="1,0.8,0.3,0"), expected
+    )
 
 
-def test_each_way_of_sampling_has_its_own_key(tmp_path):
-    model = published("Wan2.1-T2V-14B", tmp_path)
-    ways = [{}, {"flow_shift": 3}, {"solver": "euler"}, {"solver": "scheduler"}, {"sigmas": "1,.5"}, {"sigmas": "1,.6"}]
-    ways.append({"negative_prompt": ENGLISH_NEGATIVE_PROMPT})
-    keys = {key_of_video(settings, model, "", case) for settings, case in (request(model, **way) for way in ways)}
-    assert len(keys) == len(ways)
+def test_each_sampling_setting_changes_the_video_cache_key(tmp_path):
+    model = published_model("Wan2.1-T2V-14B", tmp_path)
+    flag_sets = [
+        {},
+        {"flow_shift": 3},
+        {"solver": "euler"},
+        {"solver": "scheduler"},
+        {"sigmas": "1,.5"},
+        {"sigmas": "1,.6"},
+    ]
+    flag_sets.append({"negative_prompt": ENGLISH_NEGATIVE_PROMPT})
+    keys = {
+        key_of_video(settings, model, "", case)
+        for settings, case in (settings_and_case(model, **flag_set) for flag_set in flag_sets)
+    }
+    assert len(keys) == len(flag_sets)
 
 
 @pytest.mark.parametrize("flags", [{}, {"solver": "scheduler"}, {"sigmas": "1,0.5"}])
-def test_a_videos_description_asks_for_the_same_video(tmp_path, flags):
-    model = published("Wan2.1-T2V-14B", tmp_path)
-    settings, case = request(model, **flags)
+def test_reproduction_settings_give_the_same_video_cache_key(tmp_path, flags):
+    model = published_model("Wan2.1-T2V-14B", tmp_path)
+    settings, case = settings_and_case(model, **flags)
     description = reproduction_settings(settings, model, case)
     del description["lora"], description["seed"]
-    again, same_case = request(model, **description)
-    assert key_of_video(again, model, "", same_case) == key_of_video(settings, model, "", case)
+    new_settings, same_case = settings_and_case(model, **description)
+    assert key_of_video(new_settings, model, "", same_case) == key_of_video(settings, model, "", case)
 
 
 @pytest.mark.parametrize(
@@ -181,29 +195,29 @@ def test_a_videos_description_asks_for_the_same_video(tmp_path, flags):
         ({"num_inference_steps": 30}, STUDENT, "takes 2 steps"),
     ],
 )
-def test_a_setting_that_cannot_take_effect_is_refused(flags, note, message):
+def test_invalid_or_conflicting_sampling_flags_are_refused(flags, note, message):
     with pytest.raises(RequestError, match=message):
-        request(tiny(metadata=ExportMetadata(**note)), **flags)
+        settings_and_case(tiny_model(metadata=ExportMetadata(**note)), **flags)
 
 
-def test_a_validation_refuses_a_solver_for_a_student(tmp_path):
+def test_validation_refuses_a_solver_for_a_student(tmp_path):
     settings = ValidationSettings.parse({"model_path": "tiny", "output_dir": tmp_path, "solver": "euler"})
     with pytest.raises(RequestError, match="Leave out --solver"):
-        plan_validation(settings, tiny(metadata=ExportMetadata(**STUDENT)))
+        plan_validation(settings, tiny_model(metadata=ExportMetadata(**STUDENT)))
 
 
-def test_a_rows_shift_is_refused_beside_given_levels(tmp_path):
+def test_inline_flow_shift_is_refused_with_explicit_sigmas(tmp_path):
     (tmp_path / "p.txt").write_text("a disc --fs 5")
-    places = {"model_path": "tiny", "output_dir": tmp_path, "validation_dataset_file": tmp_path / "p.txt"}
+    paths = {"model_path": "tiny", "output_dir": tmp_path, "validation_dataset_file": tmp_path / "p.txt"}
     with pytest.raises(RequestError, match="has a flow_shift"):
-        plan_cases(ValidationSettings.parse(places | {"sigmas": "1,0.5"}), tiny())
+        plan_cases(ValidationSettings.parse(paths | {"sigmas": "1,0.5"}), tiny_model())
 
 
-def test_in_a_judgement_the_given_levels_are_only_the_teachers(tmp_path):
+def test_judge_applies_explicit_sigmas_only_to_the_teacher(tmp_path):
     student = reference.altered(reference.T2V, tmp_path / "student", "transformer")
     (student / "fvflow.json").write_text(json.dumps(STUDENT))
-    places = {"model_path": student, "teacher_path": "tiny", "output_dir": tmp_path / "out", "prompt": "a disc"}
-    plan = plan_judging(JudgingSettings.parse(places | SMALL | {"sigmas": "1,0.8,0.3", "solver": "euler"}))
+    paths = {"model_path": student, "teacher_path": "tiny", "output_dir": tmp_path / "out", "prompt": "a disc"}
+    plan = plan_judging(JudgingSettings.parse(paths | SMALL | {"sigmas": "1,0.8,0.3", "solver": "euler"}))
     levels = {}
     for name, prompts in plan.requests.items():
         levels[name] = plan.settings.with_options(prompts[0][0].case.options).sigmas
@@ -218,7 +232,7 @@ def run_options(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_samples_with_the_solver_and_levels_that_generate_takes(tmp_path, run_options):
+def test_training_samples_match_generate_with_the_same_solver_and_sigmas(tmp_path, run_options):
     trained(tmp_path / "data", tmp_path / "run", validation_solver="euler", validation_sigmas="1,0.7", **run_options)
     given = {"model_path": "tiny", "prompt_file": tmp_path / "p.txt", "output_dir": tmp_path / "videos"}
     (video,) = generate_from_prompts(given | {"solver": "euler", "sigmas": "1,0.7"}).videos
@@ -228,9 +242,11 @@ def test_a_run_samples_with_the_solver_and_levels_that_generate_takes(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_run_of_an_earlier_release_goes_on_sampling_as_it_began(two_experts, tmp_path, run_options):
+def test_resumed_run_from_an_earlier_release_keeps_its_validation_sampling_settings(two_experts, tmp_path, run_options):
     options = run_options | {"model_path": two_experts, "expert": "high", "lora_rank": 1}
     trained(tmp_path / "data", tmp_path / "run", validation_sampling_steps="3", **options)
+
+    # Earlier releases did not record the solver.
     first = tmp_path / "run/validation/step_0.json"
     edit_json(first, "solver")
     trained(tmp_path / "data", tmp_path / "run", **options | {"max_train_steps": 2})

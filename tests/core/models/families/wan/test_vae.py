@@ -1,4 +1,4 @@
-"""The faster ways to encode, against diffusers' own."""
+"""Tests of the optimised Wan VAE encoders against diffusers' encoder (the "stock" variant)."""
 
 import shutil
 
@@ -26,22 +26,22 @@ def no_gradients():
 
 
 @pytest.fixture(scope="module")
-def deep():
-    """Every kind of layer that Wan2.1's has, which the tiny model does not."""
+def deep_vae():
+    """Return a small VAE with every layer type of Wan2.1's VAE. The tiny model lacks some of them."""
     torch.manual_seed(0)
     return AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=2).eval()
 
 
-def clip(frames, height=16, width=24):
+def random_clip(frames, height=16, width=24):
     return torch.randint(256, (frames, 3, height, width), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 
 
 @settings(max_examples=20)
 @given(rows=st.integers(1, 12), columns=st.integers(1, 70), inputs=st.integers(1, 5), outputs=st.integers(1, 5))
-def test_winograd_is_the_convolution(rows, columns, inputs, outputs):
-    random = torch.Generator().manual_seed(0)
+def test_winograd_convolution_matches_conv3d(rows, columns, inputs, outputs):
+    generator = torch.Generator().manual_seed(0)
     weight, bias, padded = (
-        torch.randn(shape, generator=random)
+        torch.randn(shape, generator=generator)
         for shape in ((outputs, inputs, 3, 3, 3), (outputs,), (6, 4 * rows + 2, 4 * columns + 2, inputs))
     )
     expected = F.conv3d(padded.permute(3, 0, 1, 2), weight, bias).permute(1, 2, 3, 0)
@@ -50,37 +50,39 @@ def test_winograd_is_the_convolution(rows, columns, inputs, outputs):
 
 @pytest.mark.parametrize("winograd", [0, 64])
 @pytest.mark.parametrize("frames", [1, 5, 9, 21])
-def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
-    video = clip(frames, 24, 40) / 127.5 - 1
-    expected = deep.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
-    reference.assert_close(FrameEncoder(deep, winograd=winograd).encode(video, frames), expected)
+def test_streamed_encoding_matches_the_diffusers_posterior(deep_vae, winograd, frames):
+    video = random_clip(frames, 24, 40) / 127.5 - 1
+    expected = deep_vae.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
+    reference.assert_close(FrameEncoder(deep_vae, winograd=winograd).encode(video, frames), expected)
 
 
 @pytest.mark.parametrize("winograd", [0, 64])
 @pytest.mark.parametrize("frames", [5, 13, 77, pytest.param(137, marks=pytest.mark.slow)])
-def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
-    picture = clip(1)[0] / 127.5 - 1
-    encoder = FrameEncoder(deep, winograd=winograd)
-    seen = []
-    expected = deep.encode(F.pad(picture[None, :, None], (0, 0, 0, 0, 0, frames - 1))).latent_dist.parameters[0]
-    with deep.encoder.down_blocks[2].resample.register_forward_hook(lambda _, given, __: seen.append(len(given[0]))):
+def test_first_frame_condition_skips_repeated_padding_frames(deep_vae, winograd, frames):
+    picture = random_clip(1)[0] / 127.5 - 1
+    encoder = FrameEncoder(deep_vae, winograd=winograd)
+    frames_per_call = []
+    expected = deep_vae.encode(F.pad(picture[None, :, None], (0, 0, 0, 0, 0, frames - 1))).latent_dist.parameters[0]
+    with deep_vae.encoder.down_blocks[2].resample.register_forward_hook(
+        lambda _, given, __: frames_per_call.append(len(given[0]))
+    ):
         ours = encoder.encode([picture, torch.zeros_like(picture)], frames)
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
-    assert sum(seen) == min(frames, 2 + 2 * 5)  # five convolutions come before that layer
+    assert sum(frames_per_call) == min(frames, 2 + 2 * 5)  # five convolutions come before that layer
 
 
 @pytest.mark.parametrize(
     ("pins", "precision", "used"),
     [((), "fp32", "winograd-64"), (("vae=stock",), "fp32", "stock"), ((), "bf16", "stock")],
 )
-def test_convolutions_follow_the_precision_unless_they_are_pinned(pins, precision, used):
+def test_vae_variant_depends_on_precision_unless_pinned(pins, precision, used):
     vae = WanVae(open_model("tiny", Cache()), precision, CPU, Racer(pins, Cache(), CPU))
-    vae.encode(clip(1)[None])
+    vae.encode(random_clip(1)[None])
     assert vae.variant == used
 
 
 @pytest.mark.parametrize("kind", ["Wan2.2's layers", "weights that magnify rounding"])
-def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path, kind, caplog):
+def test_vae_unsuited_to_the_fast_encoder_falls_back_to_stock(tmp_path, kind, caplog):
     if kind == "Wan2.2's layers":
         model = shutil.copytree(reference.T2V, tmp_path / "model")
         AutoencoderKLWan(base_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1, is_residual=True).save_pretrained(
@@ -89,7 +91,7 @@ def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path
     else:
         model = reference.altered(reference.T2V, tmp_path / "model", "vae", lambda weight: weight * 8)
     vae = WanVae(open_model(str(model), Cache()), "fp32", CPU, Racer((), Cache(), CPU))
-    video = clip(5)
+    video = random_clip(5)
     assert torch.equal(vae.encode(video[None])[0], reference.posterior(video, model).mean)
     torch.testing.assert_close(
         vae.encode_condition(video[:1], 5)[0], reference.condition(video, model), atol=1e-3, rtol=1e-3

@@ -1,4 +1,4 @@
-"""Each variant of Wan's VAE and of its sampling, against diffusers and in races."""
+"""Tests of the speed variants of Wan's VAE and sampling, and of the benchmark ("race") that picks one."""
 
 import re
 import shutil
@@ -28,20 +28,20 @@ EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_state
 CLIP = torch.randint(256, (1, 5, 3, 16, 16), generator=torch.Generator().manual_seed(1), dtype=torch.uint8)
 
 
-def test_a_pin_that_cannot_run_here_gets_a_notice(tmp_path, caplog):
+def test_unavailable_pinned_variant_falls_back_to_stock_with_a_warning(tmp_path, caplog):
     assert validated(tmp_path, "tiny", variants="attention=cudnn")["variants"]["attention"] == "stock"
     assert "attention=cudnn cannot run here" in caplog.text
 
 
-def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path, monkeypatch, caplog):
+def test_race_drops_inaccurate_and_crashing_variants(tmp_path, monkeypatch, caplog):
     convolve = Winograd.__call__
 
-    def planted(self, padded):
+    def faulty_convolution(self, padded):
         if self._tiles_at_once == 16:
             raise RuntimeError("a planted crash")
         return convolve(self, padded) * (1.001 if self._tiles_at_once == 32 else 1)
 
-    monkeypatch.setattr(Winograd, "__call__", planted)
+    monkeypatch.setattr(Winograd, "__call__", faulty_convolution)
     racer = Racer(["race"], Cache(str(tmp_path)), CPU)
     mean, _ = WanVae(open_model("tiny", Cache()), "fp32", CPU, racer).encode(CLIP)
     assert [each.variant for each in racer.races[0].variants if each.dropped] == ["winograd-16", "winograd-32"]
@@ -51,7 +51,7 @@ def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path
 
 
 @pytest.mark.slow
-def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
+def test_missing_compiler_drops_only_the_compiled_variants(tmp_path):
     racer = Racer(["race"], Cache(str(tmp_path)), CPU)
     conditions = Conditions(*map(reference.text, "ab"))
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2)
@@ -66,7 +66,7 @@ def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
     torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
 
 
-def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkeypatch):
+def test_race_passes_no_image_embedding_to_a_transformer_without_image_layers(tmp_path, monkeypatch):
     folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     shutil.copytree(reference.T2V / "transformer", folder / "transformer")
     monkeypatch.setitem(VARIANTS, "sampling", ("stock", "paired"))
@@ -79,15 +79,15 @@ def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkey
     assert [(each.variant, each.dropped) for each in racer.races[0].variants] == [("stock", None), ("paired", None)]
 
 
-def in_full(*names):
-    """Those that compile, or differ from another only in a size, are slow."""
+def variant_params(*names):
+    """Return the variants as pytest params. Those that compile, or differ only in a size, are marked slow."""
     slow = re.compile(r"compiled|-(8|16|32|128|256)$")
     return [pytest.param(name, marks=pytest.mark.slow if slow.search(name) else ()) for name in names]
 
 
-@pytest.mark.parametrize("variant", in_full(*VARIANTS["vae"]))
+@pytest.mark.parametrize("variant", variant_params(*VARIANTS["vae"]))
 @torch.no_grad()
-def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
+def test_every_vae_variant_matches_diffusers(variant, tmp_path):
     folder = reference.altered(reference.T2V, tmp_path / "model", "vae")
     torch.manual_seed(0)
     stock = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval()
@@ -99,8 +99,8 @@ def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
     assert vae.variant == variant
 
 
-@pytest.mark.parametrize("variant", in_full(*VARIANTS["sampling"][1:]))
-def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path):
+@pytest.mark.parametrize("variant", variant_params(*VARIANTS["sampling"][1:]))
+def test_every_sampling_variant_matches_the_diffusers_rollout(variant, tmp_path):
     video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
     conditions = Conditions(
@@ -114,7 +114,7 @@ def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny-i2v", "two experts"])
-def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts, tmp_path):
+def test_validation_scores_agree_between_paired_and_stock_sampling(model, two_experts, tmp_path):
     model = two_experts if model == "two experts" else model
     stock, paired = (validated(tmp_path, model, guidance_scale=3, variants=each) for each in ("", "sampling=paired"))
     assert stock["variants"]["sampling"] == "stock"
@@ -122,7 +122,7 @@ def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts,
     assert paired["ssim_by_frame"] == pytest.approx(stock["ssim_by_frame"], abs=1e-3)
 
 
-def test_a_variant_is_recorded_with_the_run_and_changes_no_key(tmp_path):
+def test_variant_is_recorded_but_changing_it_does_not_invalidate_rows(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 1)
     assert build(clips, tmp_path / "out", variants="vae=streamed-8")["variants"] == ["vae=streamed-8"]
     assert build(clips, tmp_path / "out", variants="stock")["reused"] == 1
