@@ -1,4 +1,4 @@
-"""What can be counted without a GPU: a full-size step's arithmetic and memory, and the graphs that are compiled."""
+"""Counts what needs no GPU: a full-size training step's FLOPs and memory, and torch.compile's recompilations."""
 
 import tempfile
 from pathlib import Path
@@ -21,7 +21,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 SMALL = "Wan2.1-T2V-1.3B"
 LARGE = "Wan2.1-T2V-14B"
-# Latent frames, rows and columns: stills and clips, upright and wide.
+# Latent (frames, height, width) of stills and clips, in portrait and landscape.
 BUCKETS = [
     (5, 8, 12),
     (5, 12, 8),
@@ -41,7 +41,7 @@ def settings_for(model: Model, **options: Any) -> TrainSettings:
 
 
 def compilations(buckets: list[tuple[int, int, int]]) -> tuple[int, int]:
-    """The graph breaks and the recompilations in passes of the tiny model, with attention kept, over these sizes."""
+    """Return the graph breaks and recompilations of the compiled tiny model over these latent sizes."""
     model = open_model("tiny", Cache())
     device = torch.device("cpu")
     plan = MemoryPlan("attention")

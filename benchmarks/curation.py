@@ -1,4 +1,4 @@
-"""Curation's cuts, speed and memory: `[PART]...`.
+"""Measures curation's cut detection, speed and memory: `python -m benchmarks.curation [PART]...`.
 
 FVFLOW_TEST_FOOTAGE names a folder with sintel-30s.mp4 of cosmos-curate and testvideo.mp4 of PySceneDetect, and
 FVFLOW_TEST_CLIPS that of FastVideo's crush-smol example. PySceneDetect is taken from .venv/peers.
@@ -28,11 +28,11 @@ from fastvideo_core.report.settings import ReportSettings
 
 # Labelled by a model. Sintel's 360 and 361 are unclear, and count neither way.
 CUTS = {"sintel-30s.mp4": [176, 286, 348, 356, 372, 523, 573, 610, 624], "testvideo.mp4": [30, 180]}
-BARE = (
+DECODE_ONLY_SCRIPT = (
     "import av, sys; video = av.open(sys.argv[1]).streams.video[0]; video.thread_type = 'AUTO'\n"
     "for _ in video.container.decode(video): pass"
 )
-OURS = (
+CURATE_SCRIPT = (
     "import json, sys; from benchmarks.measure import peak_mb; from fastvideo_core import curate_clips;"
     "curate_clips(json.loads(sys.argv[1])); print(peak_mb())"
 )
@@ -43,45 +43,53 @@ def footage(name: str) -> Path:
 
 
 def timed(*command: object, **env: str) -> tuple[float, float, str]:
-    """Return a whole process's seconds, those of the CPU with its children's, and its output."""
+    """Run Python with these arguments, and return the wall seconds, the CPU seconds (with children) and the output."""
 
     def cpu() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     started = time.perf_counter()
-    spent = cpu()
-    done = subprocess.run([sys.executable, *map(str, command)], env=os.environ | env, check=True, capture_output=True)
-    return time.perf_counter() - started, cpu() - spent, done.stdout.decode()
+    cpu_before = cpu()
+    process = subprocess.run(
+        [sys.executable, *map(str, command)], env=os.environ | env, check=True, capture_output=True
+    )
+    return time.perf_counter() - started, cpu() - cpu_before, process.stdout.decode()
 
 
-def ours(video: Path, root: Path, **options: object) -> tuple[float, float, str]:
+def time_curation(video: Path, root: Path, **options: object) -> tuple[float, float, str]:
     folder = tempfile.mkdtemp(dir=root)
     return timed(
-        "-c", OURS, json.dumps({"input": str(video), "output_dir": f"{folder}/out", "cache_dir": folder} | options)
+        "-c",
+        CURATE_SCRIPT,
+        json.dumps({"input": str(video), "output_dir": f"{folder}/out", "cache_dir": folder} | options),
     )
 
 
 def cuts(root: Path) -> None:
+    """Compare the detected hard cuts with the labelled ones, allowing an error of one frame."""
     uncut = sorted(Path(os.environ["FVFLOW_TEST_CLIPS"]).rglob("*.mp4"))
     for video in (*map(footage, CUTS), *uncut):
         curate_clips({"input": video, "output_dir": root / video.stem, "cache_dir": root / "cache"})
         folder = CurationFolder(str(root / video.stem))
         scan = folder.read_scan(*folder.record().digests.values(), needs_samples=True)
         found = np.flatnonzero(hard_cuts(scan.frames, 3))
-        listed = CUTS.get(video.name, [])
-        hits = sum(any(abs(found - cut) <= 1) for cut in listed)
-        false = [at for at in found.tolist() if all(abs(at - cut) > 1 for cut in listed) and at not in (360, 361)]
-        print(f"{video.name}: {hits} of {len(listed)} hard cuts; false ones {false}")
+        labelled = CUTS.get(video.name, [])
+        hits = sum(any(abs(found - cut) <= 1) for cut in labelled)
+        false_cuts = [
+            at for at in found.tolist() if all(abs(at - cut) > 1 for cut in labelled) and at not in (360, 361)
+        ]
+        print(f"{video.name}: {hits} of {len(labelled)} hard cuts; false ones {false_cuts}")
 
 
 def speed(root: Path) -> None:
+    """Time curation against a plain decode and against PySceneDetect."""
     peers = os.pathsep.join([f"{sys.prefix}/peers", os.environ.get("PYTHONPATH", "")])
     for name in CUTS:
         video = repeated(footage(name), root / name, 8)
         runs = {
-            "a bare decode": partial(timed, "-c", BARE, video),
-            "all four stages": partial(ours, video, root),
-            "cuts alone": partial(ours, video, root, stages="cuts"),
+            "a bare decode": partial(timed, "-c", DECODE_ONLY_SCRIPT, video),
+            "all four stages": partial(time_curation, video, root),
+            "cuts alone": partial(time_curation, video, root, stages="cuts"),
             "scenedetect": partial(timed, "-m", "scenedetect", "-q", "-i", video, "detect-adaptive", PYTHONPATH=peers),
         }
         rounds = [{what: run()[:2] for what, run in runs.items()} for _ in range(3)]
@@ -94,13 +102,19 @@ def speed(root: Path) -> None:
 
 
 def memory(root: Path) -> None:
+    """Compare curation's peak memory on one minute and one hour of video."""
     for minutes in (1, 60):
-        seconds, _, peak = ours(repeated(footage("sintel-30s.mp4"), root / f"{minutes}.mp4", 2 * minutes), root)
+        seconds, _, peak = time_curation(
+            repeated(footage("sintel-30s.mp4"), root / f"{minutes}.mp4", 2 * minutes), root
+        )
         print(f"{minutes} min of video: {float(peak):.0f} MB, in {seconds:.0f} s")
 
 
 def duplicates(root: Path) -> None:
-    """Each clip's hash drifts by a bit a frame. A copy is trimmed by up to a third, and has 1 to 4 bits off."""
+    """Time the duplicate search on a million synthetic clips, and measure its recall.
+
+    Each clip's hash drifts by one bit per frame. A copy is trimmed by up to a third, and has 1 to 4 bits flipped.
+    """
     random = np.random.default_rng(0)
     count = 1_000_000
     frames = 96
@@ -126,6 +140,7 @@ def duplicates(root: Path) -> None:
 
 
 def contact_sheet(root: Path) -> None:
+    """Time the report of a curation with 10,000 clips, and measure its size."""
     curate_clips({"input": footage("sintel-30s.mp4"), "output_dir": root / "out", "cache_dir": root / "cache"})
     header, *rows = (table := root / "out/clips.csv").read_text().splitlines(keepends=True)
     table.write_text(header + "".join(rows[at % len(rows)] for at in range(10_000)))

@@ -16,11 +16,11 @@ from flows.distill_settings import DistillSettings
 
 CONFIGS = Path(__file__).parents[1] / "deployments/configs"
 _SEEDS = (0, 1, 2)
-_MOST_SECONDS = 600
+_MAX_TRAINING_SECONDS = 600
 
 
 def distilled(name: str, root: Path, **train: Any) -> tuple[dict[str, Any], float]:
-    """Take a config's stages in this process. Return the judgement, and the seconds of all steps of training."""
+    """Run a config's stages in this process, and return the student's evaluation and the total training seconds."""
     config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
     run = root / "-".join(map(str, train.values()))
     config["train"] |= {"output_dir": str(run / "train"), "wandb_mode": "disabled"} | train
@@ -52,7 +52,7 @@ def main(names: list[str]) -> None:
                 missed += [
                     f"{name}, seed {seed}: {each['finding']}" for each in judged["criteria"] if not each["passed"]
                 ]
-                missed += [f"{name}, seed {seed}: over {_MOST_SECONDS} s"] * (seconds > _MOST_SECONDS)
+                missed += [f"{name}, seed {seed}: over {_MAX_TRAINING_SECONDS} s"] * (seconds > _MAX_TRAINING_SECONDS)
     sys.exit("Missed:\n" + "\n".join(missed) if missed else 0)
 
 

@@ -1,4 +1,4 @@
-"""Preprocessing and text through the workers' own code, beside plain loops over diffusers' modules."""
+"""Times our preprocessing and text encoding against plain loops over diffusers' modules."""
 
 import io
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _TEXT_BATCH = DatasetSettings.model_fields["text_batch_size"].default
 
 
 class PlainLoop:
-    """What a script would do. It does not pad its text, which FastVideo no longer does either."""
+    """The baseline: a simple script over diffusers. Like current FastVideo, it does not pad its text."""
 
     def __init__(self, model: Path) -> None:
         self.vae = AutoencoderKLWan.from_pretrained(model / "vae").to(DEVICE)
@@ -70,7 +70,7 @@ class PlainLoop:
 
 
 def write_clips(folder: Path, lengths: Sequence[int], height: int, width: int) -> list[Path]:
-    """Each differs from the others, and has a caption."""
+    """Write a distinct, captioned clip of each length."""
     folder.mkdir()
     scene = DEMO_SCENES[0]
     paths = [folder / f"{number:02d}.mp4" for number in range(len(lengths))]
@@ -92,16 +92,16 @@ def preprocessing(root: Path, scale: Scale) -> None:
 
 
 def _preprocess(plan: Plan, plain: PlainLoop, task: str) -> None:
-    warming, *jobs = sorted(plan.jobs, key=lambda job: job.samples[0].clip.window.frames)
+    warm_up_job, *jobs = sorted(plan.jobs, key=lambda job: job.samples[0].clip.window.frames)
     with closing(ShardBuilder(plan.settings, LONG_JOB)) as builder:
-        builder.build(warming)
-        ways = {
+        builder.build(warm_up_job)
+        implementations = {
             "ours": lambda number: builder.build(jobs[number]).shard.file,
             "diffusers": lambda number: [
                 plain.row(Path(sample.clip.file.url), i2v=task == "i2v") for sample in jobs[number].samples
             ],
         }
-        results = race(ways, ROUNDS)
+        results = race(implementations, ROUNDS)
     ours = ParquetRows(paths.open_data(Storage(plan.settings.output_dir), results["ours"].output), "row")[0]
     theirs = results["diffusers"].output[0]
     difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))

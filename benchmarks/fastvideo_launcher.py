@@ -30,16 +30,16 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
 
 
 def run_fastvideo(flags: Mapping[str, object]) -> None:
-    """Run its `v1_preprocess`. Paths must be absolute.
+    """Run FastVideo's `v1_preprocess`, which needs absolute paths.
 
-    It fails on a batch whose captions differ in length, so give it batches of one. Of clips it saves only whole files,
-    and only after every `flush_frequency` of them: the rest are lost.
+    It fails on a batch whose captions differ in length, so use a batch size of one. It saves only full files, and only
+    after every `flush_frequency` clips: any remaining clips are lost.
     """
     run_beside_fastvideo(_PREPROCESS, as_arguments(flags))
 
 
 def run_beside_fastvideo(program: str | Path, arguments: Sequence[str]) -> None:
-    """Run its preprocessing, or a script of ours, in a process in which FastVideo works on a CPU."""
+    """Run FastVideo's preprocessing, or a script of ours, in a process where FastVideo is patched to work on a CPU."""
     assert all(folder.is_dir() for folder in _PACKAGES), "run `make test-full` or `make bench`, which install FastVideo"
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | _OFFLINE | {"CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
@@ -74,15 +74,15 @@ def model_for_fastvideo(model: Path, parent: Path, task: str) -> Path:
 
 
 def write_merge(captions: Mapping[Path, str]) -> Path:
-    """FastVideo's merge.txt and annotation, beside clips that share a folder."""
+    """Write FastVideo's merge.txt and annotation file into the clips' folder, and return the path of merge.txt."""
     (folder,) = {clip.parent for clip in captions}
-    annotation = [{"path": clip.name, "cap": [caption], **_facts(clip)} for clip, caption in captions.items()]
+    annotation = [{"path": clip.name, "cap": [caption], **_video_metadata(clip)} for clip, caption in captions.items()]
     (folder / "captions.json").write_text(json.dumps(annotation))
     (folder / "merge.txt").write_text(f"{folder},{folder / 'captions.json'}\n")
     return folder / "merge.txt"
 
 
-def _facts(clip: Path) -> dict[str, Any]:
+def _video_metadata(clip: Path) -> dict[str, Any]:
     with av.open(str(clip)) as container:
         stream = container.streams.video[0]
         fps = float(stream.average_rate)
@@ -91,7 +91,7 @@ def _facts(clip: Path) -> dict[str, Any]:
 
 
 def _read_video(path: str, output_format: str) -> tuple[torch.Tensor, None, dict[str, Any]]:
-    """Every frame, as uint8 [T, 3, H, W], as torchvision's own did through PyAV."""
+    """Replace torchvision's `read_video`: decode every frame with PyAV, as uint8 [T, 3, H, W]."""
     assert output_format == "TCHW"
     with av.open(path) as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])

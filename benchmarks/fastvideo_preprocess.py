@@ -1,4 +1,4 @@
-"""The whole `preprocess` command beside FastVideo 0.2.1's own script, on the same clips, model, flags and cores.
+"""Times the `preprocess` command against FastVideo 0.2.1's script, on the same clips, model, flags and cores.
 
 `python -m benchmarks.fastvideo_preprocess [WIDTHxHEIGHT [FRAMES]]`
 """
@@ -19,8 +19,8 @@ from benchmarks.race import ON_CUDA, largest_difference
 from benchmarks.whole_command import learn_digests
 from fastvideo_core import open_dataset
 
-_FEW = 2
-_MANY = 6
+_FEW_CLIPS = 2
+_MANY_CLIPS = 6
 _TENSORS = {"t2v": ("vae_latent", "text_embedding")}
 _TENSORS["i2v"] = (*_TENSORS["t2v"], "first_frame_latent", "clip_feature")
 
@@ -31,6 +31,7 @@ def device() -> str:
 
 
 def differences(ours: Path, theirs: Path, task: str) -> str:
+    """Describe the largest difference in each tensor between the two datasets."""
     sides = [sorted(open_dataset(each)[:], key=lambda row: row["caption"]) for each in (ours, theirs)]
     return ", ".join(
         f"{name} {largest_difference(*([row[name] for row in rows] for rows in sides)):.1e}" for name in _TENSORS[task]
@@ -52,7 +53,10 @@ def compare(root: Path, task: str, merges: dict[int, Path], size: dict[str, int]
         run_fastvideo(flags | {"output_dir": their_output, "model_path": model})
         theirs[count] = time.perf_counter() - started
         _report(f"{task}, the whole command on {count} clips", ours[count], theirs[count])
-    _report(f"{task}, each further clip", *((each[_MANY] - each[_FEW]) / (_MANY - _FEW) for each in (ours, theirs)))
+    _report(
+        f"{task}, each further clip",
+        *((each[_MANY_CLIPS] - each[_FEW_CLIPS]) / (_MANY_CLIPS - _FEW_CLIPS) for each in (ours, theirs)),
+    )
     print(f"{task}, largest differences: {differences(our_output, their_output, task)}", flush=True)
 
 
@@ -70,7 +74,7 @@ def main(size: str = "80x48", frames: str | int = wan.FRAMES) -> None:
         root = Path(scratch)
         merges = {}
         learn_digests(root, wan.save_model(root / "model", wan.SMALL))
-        for count in (_FEW, _MANY):
+        for count in (_FEW_CLIPS, _MANY_CLIPS):
             clips = write_clips(root / f"clips-{count}", [int(frames)] * count, height, width)
             merges[count] = write_merge({clip: clip.with_suffix(".txt").read_text() for clip in clips})
         for task in _TENSORS:

@@ -1,4 +1,4 @@
-"""All that there is to run on a GPU machine, into one JSON file: `python -m benchmarks.gpu [PART]...`.
+"""Runs the GPU tests and benchmarks, and writes one JSON file: `python -m benchmarks.gpu [PART]...`.
 
 Each part is a process of its own, and is ended after 8 minutes. A later call adds its parts to the same file.
 """
@@ -26,23 +26,29 @@ PARTS = {
     "memory": ["training_memory", "vae_memory", "decoding_memory"],
     "small_card": ["small_card"],
 }
-_SECONDS = 470
+_TIMEOUT_SECONDS = 470
 
 
 def run_part(name: str, root: Path) -> dict[str, Any]:
-    found = root / f"{name}.out"
+    result_file = root / f"{name}.out"
     started = time.perf_counter()
-    arguments = ["benchmarks.models", *PARTS[name], "--root", str(root), "--json", str(found)]
+    arguments = ["benchmarks.models", *PARTS[name], "--root", str(root), "--json", str(result_file)]
     if name == "tests":
         arguments = ["pytest", "-q", "-m", "gpu", "tests/gpu", "--ignore=tests/gpu/test_assignment.py"]  # it needs Ray
-        arguments.append(f"--junitxml={found}")
+        arguments.append(f"--junitxml={result_file}")
     try:
-        passed = subprocess.run([sys.executable, "-m", *arguments], timeout=_SECONDS, check=False).returncode == 0
+        passed = (
+            subprocess.run([sys.executable, "-m", *arguments], timeout=_TIMEOUT_SECONDS, check=False).returncode == 0
+        )
     except subprocess.TimeoutExpired:
         passed = False
     figures = []
-    if found.exists():
-        figures = [ElementTree.parse(found).getroot()[0].attrib] if name == "tests" else json.loads(found.read_text())
+    if result_file.exists():
+        figures = (
+            [ElementTree.parse(result_file).getroot()[0].attrib]
+            if name == "tests"
+            else json.loads(result_file.read_text())
+        )
     return {"passed": passed, "seconds": round(time.perf_counter() - started), "figures": figures}
 
 
@@ -50,16 +56,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
-    given = parser.parse_args()
-    if unknown := set(given.parts) - PARTS.keys():
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
-    results = json.loads(given.output.read_text()) if given.output.exists() else {}
+    results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
     machine = {"device": device_name(default_device()), "torch": torch.__version__}
-    names = given.parts or list(PARTS)
+    names = arguments.parts or list(PARTS)
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             results[name] = machine | run_part(name, Path(scratch))
-            given.output.write_text(json.dumps(results, indent=1))
+            arguments.output.write_text(json.dumps(results, indent=1))
     return not all(results[name]["passed"] for name in names)
 
 

@@ -16,7 +16,7 @@ _WITH_PEAK = (
 
 
 def peak_mb(process: int | str = "self") -> float:
-    """From Linux's own record: `ru_maxrss` would include the parent's memory at the fork."""
+    """Return a process's peak resident memory from /proc. `ru_maxrss` would include the parent's at the fork."""
     return int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
@@ -31,13 +31,16 @@ class Measured:
 
 
 def measure(*arguments: object, cache: Path, model: object = "tiny", source: Path | None = None) -> Measured:
-    """`source` is another checkout of the project, whose code runs instead of this one's."""
+    """Run an fvflow command, and return its time, peak memory and summary.
+
+    `source` is another checkout of the project, whose code runs instead of this one's.
+    """
     command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--json"]
     command += ["--model-path", str(model)] if model else []
     env = os.environ | {"FVFLOW_CACHE_DIR": str(cache)} | ({"PYTHONPATH": str(source)} if source else {})
     started = time.perf_counter()
-    done = subprocess.run(command, env=env, cwd=source, stdout=subprocess.PIPE, check=True)
-    summary, peak = done.stdout.splitlines()
+    process = subprocess.run(command, env=env, cwd=source, stdout=subprocess.PIPE, check=True)
+    summary, peak = process.stdout.splitlines()
     return Measured(time.perf_counter() - started, float(peak), json.loads(summary))
 
 

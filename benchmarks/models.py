@@ -1,4 +1,4 @@
-"""The library beside plain loops, on CUDA if there is one: `python -m benchmarks.models [CASE]...`.
+"""Times the library against plain loops, on CUDA if available: `python -m benchmarks.models [CASE]...`.
 
 It needs only `fastvideo_core`. A GPU gets the full models and frames, and a CPU fewer layers and smaller frames.
 """
@@ -15,7 +15,7 @@ from benchmarks import wan
 from benchmarks.race import FIGURES, ON_CUDA
 from fastvideo_core.models.devices import default_device, device_name, release_memory
 
-# By their modules, each of which is imported only if it is needed.
+# Maps each case to its module, which is imported only when the case runs.
 CASES = {
     "doctor": "races",
     "preprocessing": "encoding",
@@ -48,12 +48,12 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--root", type=Path, help="a folder that keeps the model and the races between calls")
     parser.add_argument("--json", type=Path, help="a file for the figures")
-    given = parser.parse_args()
-    if unknown := set(given.cases) - CASES.keys():
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"There is no case {min(unknown)}. Choose from {', '.join(CASES)}.")
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            run(given.cases or list(CASES), given.root or Path(scratch))
+            run(arguments.cases or list(CASES), arguments.root or Path(scratch))
         finally:
-            if given.json:
-                given.json.write_text(json.dumps(FIGURES))
+            if arguments.json:
+                arguments.json.write_text(json.dumps(FIGURES))

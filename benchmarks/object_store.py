@@ -1,6 +1,6 @@
-"""Datasets on a store that takes 20 ms for each request, beside the first release: `[PART]...`.
+"""Times dataset commands on a store with 20 ms of latency: `python -m benchmarks.object_store [PART]...`.
 
-The release is taken from this repository's history.
+The baseline is the first release, taken from this repository's history.
 """
 
 import os
@@ -32,7 +32,7 @@ def add_clips(folder: str, first: int, last: int) -> None:
     control(folder=folder, clip=CLIP.hex(), numbers=[first, last])
 
 
-def counted(root: Path, *arguments: object, **options: Any) -> tuple[Measured, int]:
+def measure_with_requests(root: Path, *arguments: object, **options: Any) -> tuple[Measured, int]:
     """Run a command with an empty cache, and count its requests."""
     control(delay=DELAY)
     result = measure(*arguments, cache=Path(tempfile.mkdtemp(dir=root)), **options)
@@ -41,6 +41,7 @@ def counted(root: Path, *arguments: object, **options: Any) -> tuple[Measured, i
 
 
 def commands(root: Path) -> None:
+    """Compare each command with the first release at two dataset sizes, and extrapolate to a million clips."""
     archive = subprocess.run(
         ["git", "archive", RELEASE], check=True, capture_output=True, cwd=Path(__file__).parents[1]
     )
@@ -50,9 +51,9 @@ def commands(root: Path) -> None:
     results: dict[str, list[Measured]] = {}
 
     def compare(name: str, *arguments: object, first: Callable[[], object] = lambda: None, **options: Any) -> None:
-        theirs, their_requests = counted(root, *arguments, source=release, **options)
+        theirs, their_requests = measure_with_requests(root, *arguments, source=release, **options)
         first()
-        ours, requests = counted(root, *arguments, **options)
+        ours, requests = measure_with_requests(root, *arguments, **options)
         results.setdefault(name, []).append(ours)
         print(
             f"{size:>6,} clips, {name:<16} {ours}, {requests:>6,} requests; the release {theirs}, "
@@ -72,7 +73,7 @@ def commands(root: Path) -> None:
             "unchanged rerun", "preprocess", *flags, first=partial(measure, "preprocess", *flags, cache=root / "cache")
         )
         add_clips(f"in-{size}", size, size + 1)
-        changed, requests = counted(root, "plan", *flags)
+        changed, requests = measure_with_requests(root, "plan", *flags)
         results.setdefault("plan of one new clip", []).append(changed)
         print(f"{size:>6,} clips, plan of one new clip {changed}, {requests:,} requests")
     for name, (small, large) in results.items():
@@ -84,7 +85,7 @@ def commands(root: Path) -> None:
 
 
 def million(root: Path) -> None:
-    """The listing that is all of an unchanged rerun's work for each clip, at full size."""
+    """Time the listing of a million clips, which is the only per-clip work of an unchanged rerun."""
     from fastvideo_core.files.listing import ListingRecord, listings_unchanged
 
     add_clips("million", 0, MILLION)
@@ -97,6 +98,7 @@ def million(root: Path) -> None:
 
 
 def small_local(root: Path) -> None:
+    """Time an unchanged rerun on 20 local clips, and how soon each command prints its first line."""
     (root / "clips").mkdir()
     for number in range(20):
         (root / f"clips/{number}.mp4").write_bytes(CLIP)
@@ -120,6 +122,7 @@ def small_local(root: Path) -> None:
 
 
 def updates(root: Path) -> None:
+    """Add 200 clips one at a time, and measure the number of shards and the metadata written."""
     from fastvideo_core import build_dataset
 
     for size in (100, 1000):
@@ -128,16 +131,16 @@ def updates(root: Path) -> None:
         add_clips(f"grows-{size}", 0, size)
         first = build_dataset(settings)
         written = [control()["metadata bytes"]]
-        most = 0
+        peak = 0
         for number in range(size, size + 200):
             add_clips(f"grows-{size}", number, number + 1)
             summary = build_dataset(settings)
             assert summary.written == 1
             assert summary.encoded["text"] == 1
             written.append(control()["metadata bytes"])
-            most = max(most, summary.shards) if number > size else 0
+            peak = max(peak, summary.shards) if number > size else 0
         print(
-            f"200 updates of {size:,} clips in {first.shards} shards leave {summary.shards}, and never more than {most}"
+            f"200 updates of {size:,} clips in {first.shards} shards leave {summary.shards}, and never more than {peak}"
         )
         print(f"  metadata: {median(written[1:]) / 1e3:.0f} kB for the median one, {written[0] / 1e3:.0f} kB at first")
 

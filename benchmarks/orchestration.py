@@ -1,4 +1,4 @@
-"""How long actors wait between shards, by their own timers; and how quickly the light commands answer."""
+"""Measures how long actors are idle between shards, and how quickly `--help` and `status` respond."""
 
 import subprocess
 import sys

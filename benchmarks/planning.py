@@ -1,4 +1,4 @@
-"""How `fvflow plan` grows with the input, and how decoding's memory does not."""
+"""Measures how `fvflow plan` scales with the input, and that decoding a window does not depend on a video's length."""
 
 import subprocess
 import sys

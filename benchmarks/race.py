@@ -1,4 +1,4 @@
-"""Timing several ways of doing one job, in turn within one process."""
+"""Times several implementations of one job, taking turns within one process."""
 
 import ctypes
 import gc
@@ -17,7 +17,7 @@ from fastvideo_core.models.variants import RaceResult
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CUDA = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_CUDA else torch.float32  # the default for the text encoder and the transformer
-LONG_JOB = 100_000  # samples or steps, which repay any race
+LONG_JOB = 100_000  # samples or steps: long enough that the library benchmarks its kernel variants
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,25 @@ class Result:
 
 
 def race(ways: Mapping[str, Callable[[int], Any]], rounds: int) -> dict[str, Result]:
-    """Each way is called with the round's number. Warm them up first."""
+    """Call each function once per round with the round's number, and return its result by name.
+
+    The caller must warm the functions up first.
+    """
     runs: dict[str, list[Result]] = {name: [] for name in ways}
     for number in range(rounds):
         for name, way in ways.items():
-            runs[name].append(_once(way, number))
+            runs[name].append(_time_one_call(way, number))
     return {
         name: Result(median(each.seconds for each in results), max(each.peak_mb for each in results), results[0].output)
         for name, results in runs.items()
     }
 
 
-FIGURES: list[dict[str, Any]] = []  # all that was recorded
+FIGURES: list[dict[str, Any]] = []  # every figure passed to `record`
 
 
 def record(work: str, text: str, **figures: Any) -> None:
+    """Print one result, and keep its figures for the JSON output."""
     print(f"{work}: {text}", flush=True)
     FIGURES.append({"work": work, **figures})
 
@@ -61,16 +65,17 @@ def report(work: str, results: Mapping[str, Result], difference: float | None = 
 
 
 def report_races(races: Iterable[RaceResult]) -> None:
+    """Print the speed of each kernel variant that the library timed, and which one it chose."""
     for each in races:
-        told = (f"{one.variant} {one.dropped or f'{one.speed:.2f}x'}" for one in each.variants)
-        record(f"  race of {each.path}", f"{', '.join(told)}; {each.chosen} is chosen", **each.model_dump())
+        speeds = (f"{one.variant} {one.dropped or f'{one.speed:.2f}x'}" for one in each.variants)
+        record(f"  race of {each.path}", f"{', '.join(speeds)}; {each.chosen} is chosen", **each.model_dump())
 
 
 def largest_difference(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
     return max(float((a.float().cpu() - b.float().cpu()).abs().max()) for a, b in zip(first, second, strict=True))
 
 
-def _once(way: Callable[[int], Any], number: int) -> Result:
+def _time_one_call(way: Callable[[int], Any], number: int) -> Result:
     gc.collect()
     if ON_CUDA:
         torch.cuda.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""Every race, and the checks of `fvflow doctor`."""
+"""Runs `fvflow doctor`, and reports its checks and its timings of every kernel variant."""
 
 from pathlib import Path
 

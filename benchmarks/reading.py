@@ -26,7 +26,7 @@ _READS = 8
 
 
 def decoding(root: Path, _: Scale) -> None:
-    """77 frames at 16 fps from 15 s of 832x480 at 30 fps."""
+    """Time reading 77 frames at 16 fps from 15 s of 832x480 at 30 fps, against decoding the whole video."""
     path = root / "long.mp4"
     picture = DEMO_SCENES[0].render(1, 64)[0].repeat(21, axis=0).repeat(21, axis=1)
     with av.open(str(path), "w") as container:
@@ -36,7 +36,7 @@ def decoding(root: Path, _: Scale) -> None:
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
-    def whole(_: int) -> torch.Tensor:
+    def decode_everything(_: int) -> torch.Tensor:
         with av.open(str(path)) as container:
             container.streams.video[0].thread_type = "AUTO"
             frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
@@ -46,31 +46,34 @@ def decoding(root: Path, _: Scale) -> None:
     assert file
     with Decoders() as decoders:
         decoders.probe(file)
-        ways = {
+        implementations = {
             "ours": lambda _: read_window(decoders, file, Window(0, 77, 480, 832, 16), is_image=False),
-            "full decode": whole,
+            "full decode": decode_everything,
         }
-        results = race(ways, 5)
+        results = race(implementations, 5)
         decoder = max(peak_mb(child.pid) for child in psutil.Process().children())
     report("decoding 77 frames", results, largest_difference([results["ours"].output], [results["full decode"].output]))
     print(f"  the decoder's process takes {decoder:.0f} MB more")
 
 
 def rows(root: Path, _: Scale) -> None:
-    """Rows of 480p and 77 frames, from the page cache. FastVideo writes a file as one row group under zstd."""
+    """Time random reads of 480p, 77-frame rows from the page cache, against FastVideo's reader.
+
+    FastVideo writes each file as one zstd-compressed row group.
+    """
     if not Path(sys.prefix, "oracle", "fastvideo").is_dir():
         return print("random row reads: skipped, since FastVideo's reader is not installed. `make bench` installs it.")
-    for count in (64, 8):  # its default for a file, and what its examples ask for
+    for count in (64, 8):  # FastVideo's default rows per file, and the number in its examples
         _rows_of_one_file(root / f"rows-{count}", count)
 
 
 def _rows_of_one_file(root: Path, count: int) -> None:
     schemas, reader = importlib.import_module("tests.support.fastvideo").load_reader()
-    made = (
+    random_rows = (
         {"id": str(at), "vae_latent": torch.randn(16, 20, 60, 104), "text_embedding": torch.randn(60, 4096)}
         for at in range(count)
     )
-    write_rows(root / "ours/rows.parquet", "t2v", made)
+    write_rows(root / "ours/rows.parquet", "t2v", random_rows)
     (root / "theirs").mkdir()
     table = pq.read_table(root / "ours/rows.parquet").select(schemas.pyarrow_schema_t2v.names)
     pq.write_table(
@@ -82,11 +85,11 @@ def _rows_of_one_file(root: Path, count: int) -> None:
     ours = open_dataset(root / "ours")
     theirs = reader(str(root / "theirs"), 1, schemas.pyarrow_schema_t2v)
     order = random.Random(0).sample(range(count), _READS)
-    ways = {
+    implementations = {
         "ours": lambda _: [collate([ours[at]])["vae_latent"][0, 0, 0].clone() for at in order],
         "FastVideo 0.2.1": lambda _: [theirs.__getitems__([at])["vae_latent"][0, 0, 0].clone() for at in order],
     }
-    results = race(ways, 3)
+    results = race(implementations, 3)
     report(
         f"{_READS} random rows, {count} to a file",
         results,

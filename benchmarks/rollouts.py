@@ -1,4 +1,4 @@
-"""Rollouts beside diffusers' pipeline, and the solvers' errors."""
+"""Times rollouts against diffusers' pipeline, and measures the solvers' errors."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class _EvenEuler(FlowMatchEulerDiscreteScheduler):
 
 
 def rollout(root: Path, scale: Scale) -> None:
-    """Only a few steps, since each costs the same."""
+    """Time a rollout of only a few steps, since every step costs the same."""
     (root / "prompts.txt").write_text("a disc")
     plan = plan_for(
         root,
@@ -46,14 +46,14 @@ def rollout(root: Path, scale: Scale) -> None:
     pipeline = WanPipeline(None, None, None, transformer=transformer, scheduler=_EvenEuler(shift=5.0))
     pipeline.set_progress_bar_config(disable=True)
     prompt, negative = (F.pad(each, (0, 0, 0, 512 - len(each)))[None].to(DEVICE) for each in texts)
-    given = {
+    pipeline_options = {
         "height": scale.height,
         "width": scale.width,
         "num_frames": _FRAMES,
         "guidance_scale": 6.0,
         "output_type": "latent",
     }
-    ways = {
+    implementations = {
         "ours": lambda _: models.teacher.roll_out(noise, conditions, recipe.schedule, recipe.guidance),
         "diffusers": lambda _: (
             pipeline(
@@ -61,12 +61,12 @@ def rollout(root: Path, scale: Scale) -> None:
                 negative_prompt_embeds=negative,
                 latents=noise[None],
                 num_inference_steps=_STEPS,
-                **given,
+                **pipeline_options,
             ).frames
         ),
     }
-    race(ways, 1)
-    results = race(ways, 2 if ON_CUDA else 7)
+    race(implementations, 1)
+    results = race(implementations, 2 if ON_CUDA else 7)
     states = results["ours"].output
     report(
         f"Euler rollout, {_STEPS} steps, {_FRAMES} frames",
@@ -77,7 +77,7 @@ def rollout(root: Path, scale: Scale) -> None:
 
 
 def solvers(root: Path, _: Scale) -> None:
-    """On the tiny model, since random weights make no flow worth solving."""
+    """Measure each solver's error on the trained tiny model, since errors with random weights mean nothing."""
     random = np.random.default_rng(0)
     (root / "scenes.txt").write_text("\n".join(random_scene(random, PRETRAINING_TEXTURES).caption for _ in range(4)))
     size = {"max_height": 64, "max_width": 64, "num_frames": 9, "max_samples": 4, "step_counts": "16,24"}

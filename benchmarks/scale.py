@@ -1,4 +1,4 @@
-"""100,000 prompts in 1,000 shards on embedded Prefect and Ray, and the same command again."""
+"""Times preprocessing 100,000 prompts in 1,000 shards on embedded Prefect and Ray, and an unchanged rerun."""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""As much of S3 as fvflow uses, in memory. It counts requests and delays each, and takes little CPU itself."""
+"""A minimal in-memory S3 server that counts and delays requests, and uses little CPU itself."""
 
 import asyncio
 import bisect
@@ -79,8 +79,8 @@ class _Store:
         delimiter = query.get("delimiter")
         entries = list[str]()
         at = int(query.get("continuation-token") or bisect.bisect_left(self.keys, prefix))
-        most = int(query.get("max-keys", _PAGE))
-        while (has_more := at < len(self.keys) and self.keys[at].startswith(prefix)) and len(entries) < most:
+        max_keys = int(query.get("max-keys", _PAGE))
+        while (has_more := at < len(self.keys) and self.keys[at].startswith(prefix)) and len(entries) < max_keys:
             key = self.keys[at]
             if delimiter and (cut := key.find(delimiter, len(prefix))) >= 0:
                 entries.append(f"<CommonPrefixes><Prefix>{quote(key[: cut + 1])}</Prefix></CommonPrefixes>")

@@ -1,4 +1,4 @@
-"""A Wan 14B LoRA at 832x480x81 and its validation, through whole runs on a GPU that is held to 24 GB."""
+"""Trains and validates a Wan 14B LoRA at 832x480x81 on a GPU whose memory is limited to 24 GB."""
 
 import json
 import shutil
@@ -19,8 +19,8 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.training.run import train_model
 
-_CARD = 23.5 * 2**30
-_CONTEXT = 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
+_GPU_BYTES = 23.5 * 2**30  # what a 24 GB card reports
+_CUDA_CONTEXT_BYTES = 2**30  # the part that torch's allocator cannot use
 _FILES = 8
 
 
@@ -30,7 +30,9 @@ def small_card(root: Path, scale: Scale) -> None:
     model = _save_14b(root)
     (root / "prompt.json").write_text(json.dumps([{"caption": "a disc", "num_inference_steps": 1}]))
     shared = {"model_path": model, "cache_dir": root / "cache", "variants": "stock"}
-    torch.cuda.set_per_process_memory_fraction(min(1.0, (_CARD - _CONTEXT) / torch.cuda.mem_get_info()[1]))
+    torch.cuda.set_per_process_memory_fraction(
+        min(1.0, (_GPU_BYTES - _CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info()[1])
+    )
     try:
         training = shared | {"data_path": random_rows(root, "480p", scale, [21] * 2), "lora_rank": 32}
         watched = {"validation_dataset_file": root / "prompt.json", "validation_guidance_scale": 1}
@@ -44,8 +46,8 @@ def small_card(root: Path, scale: Scale) -> None:
 
 def _train(folder: Path, options: dict[str, object]) -> None:
     run = {"output_dir": folder, "max_train_steps": 2, "export_adapter_only": True, "wandb_mode": "disabled"}
-    _begin()
-    plan = train_model(options | run | {"gpu_memory": _CARD / 2**30}).model_dump()["plan"]
+    _start_measuring()
+    plan = train_model(options | run | {"gpu_memory": _GPU_BYTES / 2**30}).model_dump()["plan"]
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     seconds = [line["step_time"] for line in lines if "step_time" in line][-1]
     _record(f"14B {folder.name}", f"{plan['description']}; {seconds:.1f} s a step", seconds=seconds, plan=plan)
@@ -54,26 +56,26 @@ def _train(folder: Path, options: dict[str, object]) -> None:
 def _validate(options: dict[str, object]) -> None:
     settings = ValidationSettings.parse(options)
     open_model(settings.model_path, settings.cache).weights_key()  # hashed once, which is not what is timed
-    started = _begin()
+    started = _start_measuring()
     generate_videos(options | {"guidance_scale": 1, "max_samples": 1})
     _record("14B validate", f"one step and the video in {time.perf_counter() - started:.0f} s")
 
 
-def _begin() -> float:
+def _start_measuring() -> float:
     release_memory()
     torch.cuda.reset_peak_memory_stats()
     return time.perf_counter()
 
 
-def _record(work: str, told: str, **figures: object) -> None:
+def _record(work: str, text: str, **figures: object) -> None:
     allocated = torch.cuda.max_memory_allocated() / 1e9
     reserved = torch.cuda.max_memory_reserved() / 1e9
-    told += f"; {allocated:.1f} GB allocated, {reserved:.1f} reserved"
-    record(work, told, allocated=allocated, reserved=reserved, **figures)
+    text += f"; {allocated:.1f} GB allocated, {reserved:.1f} reserved"
+    record(work, text, allocated=allocated, reserved=reserved, **figures)
 
 
 def _save_14b(root: Path) -> Path:
-    """In bf16 and a file at a time, with the other parts of the benchmarks' model."""
+    """Write a random 14B transformer in bf16, one file at a time, and link the benchmark model's other parts."""
     folder = write_configs("Wan2.1-T2V-14B", root / "14b")
     for part in ("vae", "text_encoder"):
         shutil.rmtree(folder / part)
@@ -82,15 +84,15 @@ def _save_14b(root: Path) -> Path:
         config = WanTransformer3DModel.load_config(folder / "transformer")
         shapes = [(name, each.shape) for name, each in WanTransformer3DModel.from_config(config).state_dict().items()]
 
-    def drawn(name: str, shape: torch.Size) -> torch.Tensor:
+    def random_weight(name: str, shape: torch.Size) -> torch.Tensor:
         values = torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5
         return (values + ("norm" in name and name.endswith("weight"))).bfloat16().cpu()
 
     files = {}
     for number in range(_FILES):
         file = f"{DIFFUSERS_STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors"
-        ours = shapes[number::_FILES]
-        save_file({name: drawn(name, shape) for name, shape in ours}, folder / "transformer" / file)
-        files |= {name: file for name, _ in ours}
+        shapes_in_file = shapes[number::_FILES]
+        save_file({name: random_weight(name, shape) for name, shape in shapes_in_file}, folder / "transformer" / file)
+        files |= {name: file for name, _ in shapes_in_file}
     (folder / "transformer" / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder

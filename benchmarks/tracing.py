@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 
 
 class _TotalTracker(MemTracker):
-    """Without the figures for each module, whose hooks fail on frozen weights and on a second pass."""
+    """A memory tracker without the per-module hooks, which fail on frozen weights and on a second pass."""
 
     def _pre_fw_hook(self, *_: object) -> None:
         pass
@@ -76,17 +76,17 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
 
 
 def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:
-    """The peak of one step's passes on latents of this shape, by torch's own tracker."""
+    """Return the peak bytes of one training step's passes on latents of this shape, by torch's memory tracker."""
     with fake_trainer(settings, model, plan, ranks) as trainer:
         tracker = _TotalTracker()
         weights = (weight for network in trainer.networks.values() for weight in network.parameters())
         tracker.track_external(*trainer.tensors().values(), *weights)
-        turns: dict[str, Any] = {EXPORTED: trainer.losses}
+        losses_by_network: dict[str, Any] = {EXPORTED: trainer.losses}
         if isinstance(trainer, Distiller):
             trainer.objective.negative_text = torch.empty(1, model.geometry.text_dim)
-            turns = {EXPORTED: partial(trainer.students_losses, 1), CRITIC: partial(trainer.losses, step=1)}
+            losses_by_network = {EXPORTED: partial(trainer.students_losses, 1), CRITIC: partial(trainer.losses, step=1)}
         with tracker:
-            for network, losses in turns.items():
+            for network, losses in losses_by_network.items():
                 for number in range(1, settings.gradient_accumulation_steps + 1):
                     trainer.accumulate(number, fake_batch(model, shape), losses, network)
                 trainer.networks[network].zero_grad()
@@ -95,7 +95,7 @@ def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks
 
 
 def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape: tuple[int, ...]) -> tuple[int, int]:
-    """Of one pass forward and backward, by torch's own counter: attention's, and all others."""
+    """Return the FLOPs of one forward and backward pass, by torch's counter: (attention, everything else)."""
 
     def forward(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return sdpa_flop_count(query, key, value)
@@ -103,7 +103,7 @@ def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape:
     def backward(gradient: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return sdpa_backward_flop_count(gradient, query, key, value)
 
-    kernels = {  # it knows only CUDA's
+    kernels = {  # the counter only has formulas for CUDA's attention kernels
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
@@ -115,12 +115,12 @@ def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape:
 
 
 def traced_decoding(model: Model, shape: tuple[int, ...]) -> int:
-    """The peak of decoding latents of this shape in tiles, weights included. cuDNN's workspace is not seen."""
+    """Return the peak bytes of decoding these latents in tiles, with the weights but without cuDNN's workspace."""
     return _traced_vae(model, lambda vae: (vae.enable_tiling(), to_bytes(vae.decode(torch.empty(1, *shape)).sample[0])))
 
 
 def traced_encoding(model: Model, size: tuple[int, int, int]) -> int:
-    """The same for diffusers' own encoding of so many frames, rows and columns."""
+    """Return the peak bytes of diffusers' VAE encoding a video of (frames, height, width), with the weights."""
     return _traced_vae(model, lambda vae: vae.encode(torch.empty(1, 3, *size)))
 
 

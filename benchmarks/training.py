@@ -1,4 +1,4 @@
-"""Training steps through the trainer, beside a bare diffusers loop; and packs beside padded and single samples."""
+"""Times our trainer against a bare diffusers loop, and packed batches against padded and single samples."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -35,11 +35,12 @@ from fastvideo_core.training.trainer import Trainer
 _WORLD = World(0, 1, DEVICE)
 _STEPS = 4
 _PACKS = 6 if ON_CUDA else 12
-_SHARING = {"gpu_memory": torch.cuda.mem_get_info()[1] / 2**30 - 17} if ON_CUDA else {}  # with the bare loop's state
+# The memory plan must leave 17 GiB for the bare loop, which shares the GPU.
+_SHARED_GPU_OPTIONS = {"gpu_memory": torch.cuda.mem_get_info()[1] / 2**30 - 17} if ON_CUDA else {}
 
 
-class _Ours:
-    """The trainer's loop with the plan and the variants of a long run, one step for each call."""
+class _OurTrainingLoop:
+    """Our trainer, with the memory plan and kernel variants of a long run. Each call takes one step."""
 
     def __init__(
         self, root: Path, model_path: Path, rows: Path, plan: MemoryPlan | None = None, **options: Any
@@ -70,7 +71,7 @@ class _Ours:
 
 
 def _bare_loop(model_path: Path) -> Callable[[Sequence[Example]], float]:
-    """Its examples are in memory already. Several are zero-padded to one size."""
+    """Return a plain diffusers training step on examples in memory, which it zero-pads to one size."""
     model = WanTransformer3DModel.from_pretrained(model_path / "transformer").to(DEVICE).train()
     if ON_CUDA:
         model.enable_gradient_checkpointing()
@@ -107,7 +108,7 @@ def random_rows(root: Path, name: str, scale: Scale, lengths: Sequence[int], tex
 
 def step(root: Path, scale: Scale) -> None:
     model = without_clip(root)
-    ours = _Ours(root, model, random_rows(root, "clips", scale, [20] * 8), **_SHARING)
+    ours = _OurTrainingLoop(root, model, random_rows(root, "clips", scale, [20] * 8), **_SHARED_GPU_OPTIONS)
     bare = _bare_loop(model)
     first = abs(ours() - bare(ours.examples[-1]))
     ours.seconds.clear()
@@ -115,13 +116,13 @@ def step(root: Path, scale: Scale) -> None:
     report("training step, 77 frames", results, max(first, abs(results["ours"].output - results["diffusers"].output)))
     figures = ours.throughput.of(ours.batches, results["ours"].seconds)
     figures["data_share"] = ours.seconds["data"] / sum(ours.seconds.values())
-    told = ", ".join(f"{name} {value:.3g}" for name, value in figures.items())
-    record("  ours", f"{ours.plan}; {told}", plan=str(ours.plan), **figures)
+    description = ", ".join(f"{name} {value:.3g}" for name, value in figures.items())
+    record("  ours", f"{ours.plan}; {description}", plan=str(ours.plan), **figures)
     report_races(ours.racer.races)
 
 
 def training_memory(root: Path, scale: Scale) -> None:
-    """What a step takes on the GPU under each plan, beside the estimate. Compiled blocks need less than these."""
+    """Compare a step's GPU memory under each memory plan with the estimate. Compiled blocks need less."""
     if not ON_CUDA:
         return print("training memory: skipped, since there is no GPU.")
     model = without_clip(root)
@@ -136,7 +137,7 @@ def training_memory(root: Path, scale: Scale) -> None:
         ours = None
         release_memory()
         torch.cuda.reset_peak_memory_stats()
-        ours = _Ours(root, model, rows, plan, variants="stock", **options)
+        ours = _OurTrainingLoop(root, model, rows, plan, variants="stock", **options)
         ours()
         figures = {
             "seconds": race({"ours": ours}, 1)["ours"].seconds,
@@ -145,13 +146,16 @@ def training_memory(root: Path, scale: Scale) -> None:
             "estimated": ours.estimate.allocated / 1e9,
             "planned": ours.estimate.total / 1e9,
         }
-        told = "{allocated:.1f} GB allocated, {estimated:.1f} estimated; {reserved:.1f} reserved, {planned:.1f} planned"
-        record(f"81 frames, {options}, {ours.plan}", (told + "; {seconds:.2f} s").format(**figures), **figures)
+        description = (
+            "{allocated:.1f} GB allocated, {estimated:.1f} estimated; {reserved:.1f} reserved, {planned:.1f} planned"
+        )
+        record(f"81 frames, {options}, {ours.plan}", (description + "; {seconds:.2f} s").format(**figures), **figures)
 
 
 def packing(root: Path, scale: Scale) -> None:
-    """A third are stills, and the others have 5 to 21 latent frames. A pack holds as much as two of the longest.
+    """Compare the useful tokens per second of packed, padded and single samples.
 
+    A third of the samples are stills, and the others have 5 to 21 latent frames. A pack holds two of the longest.
     A CPU takes the tiny model at 224x128, whose sequences are as long for its width as Wan's are at 480p.
     """
     model = without_clip(root)
@@ -163,7 +167,9 @@ def packing(root: Path, scale: Scale) -> None:
     rows = random_rows(root, "mixed", scale, [1] * 8 + list(range(5, 22)), text_dim)
     cap = 42 * scale.height * scale.width // 256
     plan = MemoryPlan("full" if ON_CUDA else None)  # so that packing is all that differs from the bare loop
-    packed, single = (_Ours(root, model, rows, plan, variants="stock", pack_tokens=each) for each in (cap, None))
+    packed, single = (
+        _OurTrainingLoop(root, model, rows, plan, variants="stock", pack_tokens=each) for each in (cap, None)
+    )
     single.trainer = packed.trainer
     bare = _bare_loop(model)  # a third set of weights would not fit 80 GB
     single(), packed(), bare(single.examples[0])  # to warm up
@@ -183,5 +189,5 @@ def packing(root: Path, scale: Scale) -> None:
         for name, taken in zip(tokens, (examples, drawn, drawn), strict=True):
             tokens[name] += sum(math.prod(each.target.shape[1:]) // 4 for each in taken)
     rates = {name: count / seconds[name] for name, count in tokens.items()}
-    told = "; ".join(f"{name} {rate:.0f} ({rates['packed'] / rate:.2f}x)" for name, rate in rates.items())
-    record("useful tokens a second", told, **rates)
+    description = "; ".join(f"{name} {rate:.0f} ({rates['packed'] / rate:.2f}x)" for name, rate in rates.items())
+    record("useful tokens a second", description, **rates)

@@ -1,4 +1,4 @@
-"""What the VAE needs to encode and to decode."""
+"""Measures the VAE's peak memory while encoding and decoding."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fastvideo_core.models.racing import Racer
 
 
 def vae_memory(root: Path, _: Scale) -> None:
-    """At 832x480, for the tiny VAE unless there is a GPU: Wan's own would take a CPU half an hour."""
+    """Measure encoding at 832x480. Without a GPU the tiny VAE is used, since Wan's would take half an hour."""
     model = open_model(str(root / "model") if ON_CUDA else "tiny", Cache(str(root / "cache")))
     precision = resolve_precision("auto", on_cuda=ON_CUDA, is_vae=True)
     vae = model.family.vae(
@@ -32,7 +32,7 @@ def vae_memory(root: Path, _: Scale) -> None:
 
 
 def decoding_memory(root: Path, _: Scale) -> None:
-    """Each generation's VAE at its own frame size, weights included, beside the estimate for tiles."""
+    """Measure the Wan2.1 and Wan2.2 VAEs at their native sizes, weights included, against the tiled estimate."""
     if not ON_CUDA:
         return print("decoding memory: skipped, since there is no GPU.")
     for name in ("Wan2.1-T2V-1.3B", "Wan2.2-TI2V-5B"):
@@ -49,6 +49,6 @@ def decoding_memory(root: Path, _: Scale) -> None:
             vae.decode(latents, tiled=tiled)
             figures = {"allocated": torch.cuda.max_memory_allocated() / 1e9}
             figures |= {"estimated": model.family.decoding_bytes(model, latents[0].numel() // 4) / 1e9} if tiled else {}
-            told = ", ".join(f"{size:.2f} GB {kind}" for kind, size in figures.items())
-            record(f"{name}: decoding {width}x{height}x{frames}{' in tiles' * tiled}", told, **figures)
+            description = ", ".join(f"{size:.2f} GB {kind}" for kind, size in figures.items())
+            record(f"{name}: decoding {width}x{height}x{frames}{' in tiles' * tiled}", description, **figures)
         del vae

@@ -22,6 +22,8 @@ FRAMES = 77
 
 @dataclass(frozen=True)
 class Scale:
+    """The frame size, and how many layers of each published model a benchmark uses."""
+
     height: int
     width: int
     text_layers: int
@@ -69,7 +71,7 @@ def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
 
 
 def without_clip(root: Path) -> Path:
-    """Or training would ask the rows for its features."""
+    """Return the benchmark model without its CLIP encoder, so that training does not require CLIP features."""
     if not (root / "t2v").exists():
         (root / "t2v").mkdir()
         shutil.copy(TINY / "t2v/model_index.json", root / "t2v")

@@ -1,4 +1,4 @@
-"""What each further clip adds to the whole `preprocess` command, beside a diffusers loop on the same cores.
+"""Measures the time per extra clip of the `preprocess` command, against a diffusers loop on the same cores.
 
 `python -m benchmarks.whole_command [WIDTHxHEIGHT]...`
 """
@@ -12,15 +12,16 @@ from benchmarks import wan
 from benchmarks.encoding import PlainLoop, write_clips
 from benchmarks.measure import measure
 
-_FEW = 2
-_MANY = 8
-_LOOPED = 2
+_FEW_CLIPS = 2
+_MANY_CLIPS = 8
+_BASELINE_CLIPS = 2
 
 
 def compare(root: Path, plain: PlainLoop, size: str) -> None:
     width, height = map(int, size.split("x"))
     clips = {
-        count: write_clips(root / f"{size}-{count}", [wan.FRAMES] * count, height, width) for count in (_FEW, _MANY)
+        count: write_clips(root / f"{size}-{count}", [wan.FRAMES] * count, height, width)
+        for count in (_FEW_CLIPS, _MANY_CLIPS)
     }
     plain.row(write_clips(root / size, [5], height, width)[0], i2v=True)
     for task in ("t2v", "i2v"):
@@ -39,11 +40,11 @@ def compare(root: Path, plain: PlainLoop, size: str) -> None:
             ]
             run = measure("preprocess", *flags, cache=root / "cache", model=root / "model")
             seconds[count] = run.seconds
-        ours = (seconds[_MANY] - seconds[_FEW]) / (_MANY - _FEW)
+        ours = (seconds[_MANY_CLIPS] - seconds[_FEW_CLIPS]) / (_MANY_CLIPS - _FEW_CLIPS)
         started = time.perf_counter()
-        for path in clips[_MANY][:_LOOPED]:
+        for path in clips[_MANY_CLIPS][:_BASELINE_CLIPS]:
             plain.row(path, i2v=task == "i2v")
-        theirs = (time.perf_counter() - started) / _LOOPED
+        theirs = (time.perf_counter() - started) / _BASELINE_CLIPS
         print(
             f"{task} at {size}: {ours:.2f} s for each further clip, {theirs / ours:.2f}x diffusers ({theirs:.2f} s); "
             f"{run.summary['variants']}, {run.summary['model_seconds']}",
@@ -52,7 +53,7 @@ def compare(root: Path, plain: PlainLoop, size: str) -> None:
 
 
 def learn_digests(root: Path, model: Path) -> None:
-    """A first, small run, so that no timed one has to hash the model."""
+    """Cache the model's hashes with a small run, so that no timed run has to compute them."""
     first = write_clips(root / "first", [5], 16, 16)[0].parent
     flags = ["--input", first, "--output-dir", root / "out", "--preprocess-task", "i2v", "--num-frames", 5]
     measure("preprocess", *flags, "--max-width", 16, "--max-height", 16, cache=root / "cache", model=model)

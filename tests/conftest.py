@@ -1,3 +1,5 @@
+"""Shared fixtures, the isolated environment of the test suite, and the order in which tests run."""
+
 import gc
 import json
 import logging
@@ -48,11 +50,11 @@ _END_TO_END = ("tests/flows/", "tests/tasks/", "tests/deployments/")
 _LONG = ("tests/flows/test_demo.py", "tests/core/training/", "tests/core/test_combinations.py", *_END_TO_END)
 
 
-def _place(item):
-    """Return a test's turn, and the group with which it goes to one of the two processes.
+def _order_and_group(item):
+    """Return a test's sort key, and the xdist group that assigns it to one of the two test processes.
 
     Long work comes first and short work last, so that both end together. The fast tests that need Prefect or Ray are
-    one group, so `make test` starts these once. The chaos run's points, each by itself, end `make test-full`.
+    one group, so `make test` starts these once. The chaos tests are ungrouped, and run last.
     """
     file = item.nodeid.partition("::")[0]
     if item.get_closest_marker("slow") and file.startswith(_END_TO_END):
@@ -64,9 +66,9 @@ def _place(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: _place(item)[0])
+    items.sort(key=lambda item: _order_and_group(item)[0])
     for item in items:
-        if group := _place(item)[1]:
+        if group := _order_and_group(item)[1]:
             item.add_marker(pytest.mark.xdist_group(group))
         location = getattr(item, "callspec", None) and item.callspec.params.get("output")
         if "bucket" in item.fixturenames or location == "s3":
@@ -78,22 +80,25 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _frozen_imports():
-    """Most of diffusers and transformers is imported only by the first tests."""
+def _freeze_imported_objects():
+    """Exclude newly imported modules from garbage collection.
+
+    diffusers and transformers import lazily, during tests.
+    """
     gc.collect()
     gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _warm_decoders(request):
-    """The tests of the decoders start and end their own."""
+    """Reuse decoder processes between tests, except in tests/core/media, which tests their life cycle."""
     with nullcontext() if request.node.nodeid.startswith("tests/core/media/") else warm_decoders():
         yield
 
 
 @pytest.fixture(autouse=True)
-def _own_log_level():
-    """A command that runs in this process would pass its quiet logs on to later tests."""
+def _restore_logging():
+    """Undo the logging set-up of any command that ran in this process, so that later tests are unaffected."""
     ours = logging.getLogger("fastvideo_core")
     before = ours.handlers[:], ours.propagate
     yield
@@ -103,6 +108,7 @@ def _own_log_level():
 
 @pytest.fixture(scope="session")
 def s3_relay(tmp_path_factory):
+    """Start the suite's S3 server, and yield the relay in front of it, which a test can cut."""
     import fsspec
 
     def make_bucket():
@@ -126,7 +132,7 @@ def bucket(s3_relay):
 
 @pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def output(request, tmp_path):
-    """Where a dataset goes, on each kind of storage in turn."""
+    """An output location for a dataset: once on local disk, and once on S3."""
     return f"{request.getfixturevalue('bucket')}/out" if request.param == "s3" else str(tmp_path / "out")
 
 
@@ -140,7 +146,7 @@ def decoders():
 
 @pytest.fixture(scope="session")
 def report_sink(tmp_path_factory):
-    """A Ray that `ray start` made reports that its usage statistics are off. That report goes here."""
+    """Environment variables that send Ray's "usage statistics are off" report to a local server."""
     from tests.support.web import serve
 
     with serve(tmp_path_factory.mktemp("sink")) as server:
@@ -169,7 +175,7 @@ def node_packages(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def head(report_sink, node_packages):
-    """The suite's Ray. It declares one GPU, so a stage that did not free it would block the next."""
+    """The head node of the suite's Ray. It declares one GPU, so a stage that did not free it would block the next."""
     from tests.support.processes import ray_node
 
     path = os.pathsep.join(filter(None, [str(node_packages), os.environ.get("PYTHONPATH")]))
@@ -202,7 +208,7 @@ def real_footage():
 
 @pytest.fixture(scope="session")
 def two_experts(tmp_path_factory):
-    """The tiny model in Wan2.2's layout."""
+    """The tiny model in Wan2.2's layout, with two different transformers (experts)."""
     from tests.support import reference
 
     model = reference.altered(reference.T2V, tmp_path_factory.mktemp("experts") / "model", "transformer")

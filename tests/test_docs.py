@@ -21,19 +21,22 @@ PAGES = {path.name: path.read_text() for path in FILES}
 MANUAL = "\n".join(path.read_text() for path in sorted(FILES))
 
 
-def test_every_reason_code_and_schema_is_documented():
+def test_every_reason_code_is_documented():
     assert set(re.findall(r"^\| `(\w+)` \|", PAGES["inputs.md"], re.MULTILINE)) == set(Reason)
+
+
+def test_every_schema_is_documented():
     assert [name for name in SCHEMAS if f"| `{name}` |" not in PAGES["formats.md"]] == []
 
 
-def test_every_test_that_backs_a_guarantee_exists():
+def test_every_test_cited_in_the_manual_exists():
     defined = {
         name for path in PROJECT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
     }
     assert set(re.findall(r"`(test_\w+)`", MANUAL)) - defined == set()
 
 
-def test_the_reference_is_what_the_code_says():
+def test_flag_reference_is_up_to_date():
     assert runpy.run_path(str(PROJECT / "docs/write_reference.py"))["page"]() == PAGES["flags.md"], "make docs"
 
 
@@ -58,7 +61,7 @@ def test_every_file_and_name_that_the_architecture_mentions_exists():
     assert set(re.findall(r"[`.]([A-Z]\w+|\w+_\w+)(?=[`.])", PAGES["architecture.md"])) - words == set()
 
 
-def test_every_flag_that_is_named_exists():
+def test_every_flag_named_in_the_manual_exists():
     known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
     present = MANUAL.replace(PAGES["CHANGELOG.md"], "")  # the changelog also names flags that have gone
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", present)}
@@ -72,15 +75,19 @@ def test_every_example_command_parses(line):
     assert parsed_call(tokens).func.__name__ == tokens[0]
 
 
-def test_the_readme_leads_to_every_page_and_a_test_takes_each_pages_commands():
+def test_readme_links_to_every_page():
     pages = {str(path.relative_to(PROJECT)): path.read_text() for path in FILES}
     assert pages.keys() - set(re.findall(r"\]\(([^)#]*)", pages["README.md"])) == {"README.md"}
+
+
+def test_every_page_with_shell_commands_is_run_by_a_test():
+    pages = {str(path.relative_to(PROJECT)): path.read_text() for path in FILES}
     tests = "".join(path.read_text() for path in PROJECT.glob("tests/**/*.py"))
     taken = set(re.findall(r'shell_blocks\(\s*"([\w/.-]+)"', tests))
     assert {page for page, text in pages.items() if "```sh" in text} == taken
 
 
-def test_every_message_that_the_page_of_symptoms_quotes_is_in_the_source():
+def test_every_message_quoted_in_troubleshooting_is_in_the_source():
     source = "".join(
         path.read_text() for name in ("fastvideo_core", "flows", "tasks") for path in (PROJECT / name).rglob("*.py")
     )
@@ -88,7 +95,7 @@ def test_every_message_that_the_page_of_symptoms_quotes_is_in_the_source():
     assert [words for words in re.findall(r'"(.+?)"', PAGES["troubleshooting.md"]) if words not in joined] == []
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch):
+def test_python_example_in_the_formats_reference_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", PAGES["formats.md"], re.DOTALL)
     exec(example, {})
@@ -96,14 +103,17 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(PROJECT.glob("deployments/configs/wan*.yaml")), ids=lambda path: path.name)
-def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
+def test_example_configs_use_a_published_model_and_set_no_ssim_threshold(path):
     settings = PipelineSettings.from_file(path)
     assert settings.train.model_path.startswith("Wan-AI/")
     assert settings.validation.min_ssim is None
 
 
-def test_the_nightlys_example_config_parses_and_its_tolerances_are_documented():
+def test_nightly_example_config_parses():
     settings = NightlySettings(output_dir="/nightly", config=PROJECT / "deployments/configs/nightly-wan2.1.yaml")
     assert NightlyConfig.of(settings, "/nightly/runs/1").names == ["t2v", "rollout"]
+
+
+def test_nightly_guide_lists_the_default_tolerances():
     documented = {name: float(value) for name, value in re.findall(r"`(\w+)`: ([\d.]+)", PAGES["nightly.md"])}
     assert documented == Tolerances().model_dump()

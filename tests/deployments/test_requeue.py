@@ -1,4 +1,4 @@
-"""What the Slurm script does on a signal, with stand-ins for Slurm's commands, for Ray and for fvflow."""
+"""Tests how the Slurm script handles signals, using fakes for Slurm's commands, Ray and fvflow."""
 
 import os
 import re
@@ -12,10 +12,11 @@ from tests.support.processes import Run
 SCRIPT = Path(__file__).parents[2] / "deployments/slurm/ray.sbatch"
 RUNNING = "JobState=RUNNING TimeLimit=04:00:00 PreemptTime=None"
 PREEMPTED = RUNNING.replace("None", "2026-01-01T00:00:00")
-SAVED = ["started", "saved", "ray ended", "ray ended"]
+EVENTS_OF_A_CLEAN_STOP = ["started", "saved", "ray ended", "ray ended"]
 
-# Each notes its events in one file. The command takes a while to save, and otherwise ends with what `status` holds.
-STAND_INS = {
+# Each fake appends its events to the file `events`. The fake fvflow takes a moment to save on SIGTERM. Without a
+# signal, it waits for the file `status` and exits with the number in that file.
+FAKE_COMMANDS = {
     "scontrol": """
         case "$1 $2" in
           "show hostnames") tr , "\\n" <<<"$3" ;;
@@ -37,9 +38,11 @@ STAND_INS = {
 
 
 class Job(Run):
+    """The Slurm script, running against the fake commands. `state` is what `scontrol show job` prints."""
+
     def __init__(self, folder, state=RUNNING):
         self.folder = folder
-        for name, text in STAND_INS.items():
+        for name, text in FAKE_COMMANDS.items():
             (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
             (folder / name).chmod(0o755)
         (folder / "job").write_text(state)
@@ -51,6 +54,7 @@ class Job(Run):
         return (self.folder / "events").read_text().splitlines()
 
     def outcome(self):
+        """Wait for the script to exit, and return its exit status and the recorded events."""
         status = self.finish().status
         self.assert_nothing_is_left()
         return status, self.events()
@@ -58,29 +62,29 @@ class Job(Run):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["script", "group"])
 @pytest.mark.parametrize("name", ["the warning", "TERM"])
-def test_a_signalled_job_saves_while_ray_is_up_and_then_requeues_itself(tmp_path, send, name):
+def test_signalled_job_saves_before_ray_stops_and_then_requeues(tmp_path, send, name):
     options = re.findall(r"(?m)^#SBATCH (.*)", SCRIPT.read_text())
     assert {"--requeue", "--open-mode=append"} <= set(options)
     (warning,) = re.findall(r"--signal=B:(\w+)@\d+", " ".join(options))
     job = Job(tmp_path)
     job.wait_for(job.events)
     send(job.process.pid, signal.Signals["SIG" + name.replace("the warning", warning)])
-    assert job.outcome() == (130, [*SAVED, "requeue 7"])
+    assert job.outcome() == (130, [*EVENTS_OF_A_CLEAN_STOP, "requeue 7"])
 
 
 @pytest.mark.parametrize(("number", "state"), [(signal.SIGTERM, "JobState=COMPLETING"), (signal.SIGINT, RUNNING)])
-def test_a_cancelled_job_saves_and_stays_cancelled(tmp_path, number, state):
+def test_cancelled_job_saves_and_is_not_requeued(tmp_path, number, state):
     job = Job(tmp_path, state)
     job.wait_for(job.events)
     job.process.send_signal(number)
-    assert job.outcome() == (130, SAVED)
+    assert job.outcome() == (130, EVENTS_OF_A_CLEAN_STOP)
 
 
 @pytest.mark.parametrize(
     ("status", "state", "then"),
     [(0, RUNNING, []), (1, RUNNING, []), (2, RUNNING, []), (0, PREEMPTED, []), (1, PREEMPTED, ["requeue 7"])],
 )
-def test_a_command_that_ends_by_itself_is_requeued_only_if_preemption_broke_it_off(tmp_path, status, state, then):
+def test_command_that_exits_on_its_own_is_requeued_only_if_it_failed_under_preemption(tmp_path, status, state, then):
     (tmp_path / "status").write_text(str(status))
     assert Job(tmp_path, state).outcome() == (status, ["started", "ray ended", "ray ended", *then])
 
@@ -93,7 +97,7 @@ def test_a_job_that_is_signalled_while_ray_starts_requeues_without_running_the_c
     assert job.outcome() == (130, ["ray ended", "ray ended", "requeue 7"])
 
 
-def test_a_job_too_short_for_the_warning_works_on(tmp_path):
+def test_job_with_a_short_time_limit_ignores_the_time_limit_warning(tmp_path):
     job = Job(tmp_path, RUNNING.replace("04:00:00", "00:10:00"))
     job.wait_for(job.events)
     job.process.send_signal(signal.SIGUSR1)

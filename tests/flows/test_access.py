@@ -1,4 +1,4 @@
-"""Who can use the servers that we start."""
+"""Tests access control for the Prefect servers that fvflow starts: passwords, file modes and listening addresses."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from tests.support.processes import EMBEDDED, Run, as_flags, marked
 from tests.support.s3 import free_port
 from tests.support.training import ENDLESS, QUICK
 
-ANNOUNCES_AND_DIES = """
+ANNOUNCE_THEN_CRASH_SCRIPT = """
 import os, sys
 from tasks.runtime.prefect_server import announce_server
 
@@ -32,7 +32,7 @@ with announce_server(int(sys.argv[1]), sys.argv[2]):
 """
 
 
-def status_of(url, headers=None, body=None):
+def http_status(url, headers=None, body=None):
     try:
         with urllib.request.urlopen(urllib.request.Request(url, body, headers or {})) as response:
             return response.status
@@ -41,18 +41,18 @@ def status_of(url, headers=None, body=None):
             return refusal.code
 
 
-def mode_of(path):
+def permissions(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
 @pytest.mark.parametrize(("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None)])
-def test_serve_answers_only_with_its_password(served, path, body):
+def test_serve_requires_its_password_for_the_api_and_reports(served, path, body):
     (served.state / "reports/private.html").write_text("captions")
     url = served.url.removesuffix("/api") + path
     password = (served.state / "password").read_text().strip()
-    assert status_of(url, body=body) == 401
-    assert status_of(url, Server(served.url, "fvflow:wrong").headers, body) == 401
-    assert status_of(url, Server(served.url, password).headers, body) == 200
+    assert http_status(url, body=body) == 401
+    assert http_status(url, Server(served.url, "fvflow:wrong").headers, body) == 401
+    assert http_status(url, Server(served.url, password).headers, body) == 200
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,11 @@ def test_a_websocket_without_the_password_is_closed(served, path):
             websocket.recv()
 
 
-def test_the_start_up_text_names_the_passwords_file(served):
+def test_serve_prints_the_path_of_its_password_file_at_startup(served):
     assert str(served.state / "password") in served.run.stderr_so_far()
 
 
-def test_the_password_is_in_no_output_command_line_or_other_file(served):
+def test_password_does_not_leak_into_output_command_lines_or_other_files(served):
     secret = served.password.partition(":")[2]
     assert secret not in served.run.stderr_so_far()
     for process in marked(served.mark):
@@ -80,28 +80,28 @@ def test_the_password_is_in_no_output_command_line_or_other_file(served):
     assert [file.name for file in files if secret.encode() in file.read_bytes()] == ["password"]
 
 
-def test_the_state_of_a_running_server_is_private(served):
-    assert mode_of(served.state) == 0o700
-    assert {mode_of(file) for file in [served.state / "password", *served.state.glob("prefect.db*")]} == {0o600}
+def test_state_folder_of_a_running_server_is_readable_only_by_its_owner(served):
+    assert permissions(served.state) == 0o700
+    assert {permissions(file) for file in [served.state / "password", *served.state.glob("prefect.db*")]} == {0o600}
 
 
-def test_an_earlier_releases_state_folder_is_closed_and_keeps_its_database(tmp_path):
+def test_state_folder_from_an_earlier_release_is_made_private_and_keeps_its_database(tmp_path):
     database = tmp_path / "prefect.db"
     database.write_bytes(b"runs")
     database.chmod(0o644)
     tmp_path.chmod(0o755)
     claim_state_folder(str(tmp_path))
-    assert mode_of(tmp_path) == 0o700
-    assert mode_of(database) == 0o600
+    assert permissions(tmp_path) == 0o700
+    assert permissions(database) == 0o600
     assert database.read_bytes() == b"runs"
 
 
-def test_a_folder_of_other_files_is_not_taken_for_the_state(tmp_path):
+def test_folder_with_unrelated_files_is_refused_as_a_state_folder(tmp_path):
     (tmp_path / "server.log").write_text("mine")
     tmp_path.chmod(0o755)
     with pytest.raises(RequestError, match="new or empty --state-dir"):
         claim_state_folder(str(tmp_path))
-    assert mode_of(tmp_path) == 0o755
+    assert permissions(tmp_path) == 0o755
 
 
 def test_another_users_state_folder_is_refused(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_state_folder_keeps_its_password(tmp_path):
     assert password_file(tmp_path).read_text() == first
 
 
-def test_deleting_the_password_gives_a_new_one(tmp_path):
+def test_deleting_the_password_file_generates_a_new_password(tmp_path):
     first = password_file(tmp_path).read_text()
     (tmp_path / "password").unlink()
     assert password_file(tmp_path).read_text() != first
@@ -123,6 +123,7 @@ def test_deleting_the_password_gives_a_new_one(tmp_path):
 
 @pytest.fixture
 def announced_port(tmp_path):
+    """Register a server with the password `me:secret` as the user's own, and yield its port."""
     (tmp_path / "password").write_text("me:secret\n")
     port = free_port()
     with announce_server(port, tmp_path / "password"):
@@ -143,11 +144,14 @@ def test_the_password_is_not_found_for_another_server(announced_port, url):
 
 def test_the_password_is_not_found_once_its_server_was_killed(tmp_path):
     port = free_port()
-    assert Run(port, password_file(tmp_path), program=(sys.executable, "-c", ANNOUNCES_AND_DIES)).finish().status == 0
+    assert (
+        Run(port, password_file(tmp_path), program=(sys.executable, "-c", ANNOUNCE_THEN_CRASH_SCRIPT)).finish().status
+        == 0
+    )
     assert find_own_server(f"http://127.0.0.1:{port}/api") is None
 
 
-def test_a_command_logs_in_to_its_users_server_whatever_password_is_configured(served):
+def test_command_logs_in_to_the_users_own_server_despite_another_configured_password(served):
     from prefect.client.orchestration import get_client
     from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
@@ -156,7 +160,7 @@ def test_a_command_logs_in_to_its_users_server_whatever_password_is_configured(s
         assert client.read_work_pool("fvflow").type == "process"
 
 
-def test_a_command_without_the_password_is_told_how_to_give_it(served, tmp_path, monkeypatch):
+def test_command_without_the_password_is_told_to_set_the_auth_variable(served, tmp_path, monkeypatch):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # as for another user
@@ -169,19 +173,19 @@ def test_a_command_without_the_password_is_told_how_to_give_it(served, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_commands_embedded_server_answers_only_that_command():
+def test_embedded_server_rejects_clients_other_than_its_own_command():
     from prefect.client.orchestration import get_client
 
     with prefect_server(), get_client(sync_client=True) as client:
         assert client.read_flows() == []
-        assert status_of(f"{client.api_url}flows/filter", body=b"{}") == 401
+        assert http_status(f"{client.api_url}flows/filter", body=b"{}") == 401
 
 
 @pytest.mark.slow
 def test_the_users_own_password_is_used_and_not_stored(tmp_path):
     with fvflow_serve(tmp_path, EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": "me:my-own"}) as server:
         assert Server(server.url, "me:my-own").is_deployed()
-        assert status_of(f"{server.url}/deployments/filter", body=b"{}") == 401
+        assert http_status(f"{server.url}/deployments/filter", body=b"{}") == 401
     assert not (server.state / "password").exists()
     assert "my-own" not in server.run.result.stderr
 

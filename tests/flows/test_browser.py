@@ -1,4 +1,7 @@
-"""`fvflow serve`'s UI and the report, in headless Chromium. FVFLOW_TEST_SCREENSHOTS names a folder for pictures."""
+"""Tests the Prefect UI of `fvflow serve` and the HTML reports in headless Chromium.
+
+Set FVFLOW_TEST_SCREENSHOTS to a folder to keep the screenshots.
+"""
 
 import json
 import os
@@ -28,7 +31,7 @@ from tests.support.training import trained
 
 pytestmark = pytest.mark.browser
 
-OFFLINE = [
+OFFLINE_CHROMIUM_FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-quic",
@@ -39,10 +42,11 @@ OFFLINE = [
 
 @pytest.fixture
 def page():
+    """Yield a browser page, and check afterwards that it requested nothing outside loopback."""
     chromium = os.environ.get("FVFLOW_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "Install Chromium, or name it in FVFLOW_TEST_CHROMIUM."
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
@@ -53,8 +57,8 @@ def page():
     assert requested - {None} == {"127.0.0.1"}
 
 
-def look(page, name, tmp_path):
-    """Check that no user's text has become part of the page, and take a picture."""
+def check_and_screenshot(page, name, tmp_path):
+    """Assert that no caption or file name was interpreted as HTML or Markdown, and save a screenshot."""
     assert page.evaluate("window.hacked") is None
     assert page.locator("img[src=x], a[href=x], strong:text-is('bold'), b:has-text('empty')").count() == 0
     page.screenshot(path=Path(os.environ.get("FVFLOW_TEST_SCREENSHOTS", tmp_path), f"{name}.png"), full_page=True)
@@ -81,13 +85,13 @@ def log_in(page, server):
     page.wait_for_url("**/dashboard*")
 
 
-def from_the_menu(page, action, confirmation):
+def click_menu_action(page, action, confirmation):
     page.get_by_role("button", name="Open menu").click()
     page.get_by_role("menuitem", name=action).click()
     page.get_by_role("button", name=confirmation).click()
 
 
-def submitted(page, server, name):
+def submit_form(page, server, name):
     """Submit the form, and return the id of its run."""
     with page.expect_response(f"**/deployments/{server.deployments()[name]['id']}/create_flow_run") as answer:
         page.get_by_role("button", name="Submit").click()
@@ -103,11 +107,12 @@ def open_artifact(page, server, run, key):
 
 
 def assert_fits_a_phone(page, name, tmp_path):
+    """Assert that nothing overflows horizontally in a phone-sized window."""
     page.set_viewport_size({"width": 390, "height": 800})
     page.locator("details").evaluate_all("all => all.forEach(it => it.open = true)")
     too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.innerText.slice(0, 60))"
     assert page.locator("html, .card, .tile").evaluate_all(too_wide) == []
-    look(page, name, tmp_path)
+    check_and_screenshot(page, name, tmp_path)
 
 
 def test_a_report_opens_only_after_logging_in_to_the_ui(page, running_server):
@@ -122,45 +127,56 @@ def test_a_report_opens_only_after_logging_in_to_the_ui(page, running_server):
     assert page.evaluate("window.ran") == 1
 
 
-def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(page, server, tmp_path):
+def test_ui_retry_redoes_only_the_failed_shard_and_captions_are_escaped(page, server, tmp_path):
     out = tmp_path / "out"
-    refused = {"3.mp4"}
-    with clips_with_faults(tmp_path / "in", refused) as settings:
-        first_ui = server.url.removesuffix("/api")  # Prefect ships two, which treat a table's cells differently
-        ui = f"{first_ui}/v2"
+    forbidden_clips = {"3.mp4"}
+    with clips_with_faults(tmp_path / "in", forbidden_clips) as settings:
+        v1_ui = server.url.removesuffix("/api")  # Prefect ships two, which treat a table's cells differently
+        v2_ui = f"{v1_ui}/v2"
+
+        # Start a run in which one shard fails, since one of its clips cannot be downloaded.
         run = server.start("preprocess", settings | {"output_dir": out})
-        page.goto(f"{ui}/deployments/deployment/{server.deployments()['rerun']['id']}/run")
+        page.goto(f"{v2_ui}/deployments/deployment/{server.deployments()['rerun']['id']}/run")
         expect(page.get_by_text("Check these shards, such as shard-00003")).to_be_visible()
-        look(page, "form", tmp_path)
+        check_and_screenshot(page, "form", tmp_path)
 
         assert server.ended(run)["type"] == "FAILED"
-        before = set(live_files(out))
+        files_before_retry = set(live_files(out))
+
+        # Both UIs show the markup in captions and file names as plain text.
         for key, text in {
             "previews": HOSTILE,
             "left-out": "<b>empty.mp4",
             "rejections": "<b>empty.mp4",
             "how-to-rerun": "rerun/rerun",
         }.items():
-            for version, root in enumerate((first_ui, ui), 1):
+            for version, root in enumerate((v1_ui, v2_ui), 1):
                 page.goto(f"{root}/artifacts/artifact/{server.artifacts(run)[key]['id']}")
                 expect(page.get_by_text(text).first).to_be_visible()
                 if key == "previews":
                     page.wait_for_function("() => document.querySelector('img[alt=preview]')?.naturalWidth > 0")
-                look(page, f"{key}-{version}", tmp_path)
+                check_and_screenshot(page, f"{key}-{version}", tmp_path)
 
-        page.goto(f"{ui}/runs/flow-run/{run}?tab=Artifacts")
+        page.goto(f"{v2_ui}/runs/flow-run/{run}?tab=Artifacts")
         expect(page.get_by_text("2 of 3 shards are done")).to_be_visible()
-        look(page, "failed", tmp_path)
-        refused.clear()
-        from_the_menu(page, "Retry", "Retry")
+        check_and_screenshot(page, "failed", tmp_path)
+
+        # Allow the download and retry: the files of the two finished shards are kept.
+        forbidden_clips.clear()
+        click_menu_action(page, "Retry", "Retry")
         assert server.ended(run, attempt=2)["type"] == "COMPLETED"
         page.reload()
         expect(page.get_by_text("3 of 3 shards are done. Samples: 1 written, 5 reused")).to_be_visible()
         expect(page.get_by_text("how-to-rerun")).to_have_count(0)
-        look(page, "retried", tmp_path)
-        assert sorted(Path(name).name[:11] for name in before & set(live_files(out))) == ["shard-00000", "shard-00002"]
+        check_and_screenshot(page, "retried", tmp_path)
+        assert sorted(Path(name).name[:11] for name in files_before_retry & set(live_files(out))) == [
+            "shard-00000",
+            "shard-00002",
+        ]
         assert len(raw_rows(out)) == 6
         assert verify_dataset(str(out)).problems == []
+
+        # The report works when moved away from the dataset, and also escapes the caption.
         report = fvflow("report", out, "--json").json["report"]
 
     page.goto(Path(shutil.move(report, tmp_path / "alone.html")).as_uri())
@@ -169,43 +185,47 @@ def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(p
     page.wait_for_function("() => [...document.querySelectorAll('video')].every(video => video.readyState >= 2)")
     assert page.locator("video").evaluate_all("all => all.map(it => [it.videoWidth, it.videoHeight])") == [[64, 32]] * 6
     assert page.locator("script").count() == 0
-    look(page, "report", tmp_path)
+    check_and_screenshot(page, "report", tmp_path)
     assert_fits_a_phone(page, "report-phone", tmp_path)
 
 
-def test_a_damaged_shard_is_found_and_repaired_without_a_terminal(page, server, tmp_path):
+def test_damaged_shard_is_found_and_repaired_from_the_ui_alone(page, server, tmp_path):
     build(sidecar_folder(tmp_path / "in", 4), out := tmp_path / "out", samples_per_file=2)
-    sound = shutil.copytree(out, tmp_path / "sound")
+    intact_copy = shutil.copytree(out, tmp_path / "sound")
     with open(live_files(out)[1], "r+b") as stream:
         stream.seek(1000)
         stream.write(b"rust")
+
+    # The verify deployment names the damaged shard, and links to the rerun deployment.
     open_form(page, server, "verify")
     page.get_by_label("Output Dir").fill(f"{out}\n")
-    run = submitted(page, server, "verify")
+    run = submit_form(page, server, "verify")
     assert server.ended(run)["type"] == "FAILED"
     open_artifact(page, server, run, "damaged-shards")
     expect(page.get_by_role("row").filter(has_text="shard-00001")).to_contain_text("does not match its checksum")
-    look(page, "damaged", tmp_path)
+    check_and_screenshot(page, "damaged", tmp_path)
     page.goto(Path(write_report(str(out), ModelFreeReportSettings()).report).as_uri())
     assert_fits_a_phone(page, "damaged-phone", tmp_path)
 
     page.set_viewport_size({"width": 1280, "height": 900})
     open_artifact(page, server, run, "how-to-rerun")
-    look(page, "how-to-repair", tmp_path)
+    check_and_screenshot(page, "how-to-repair", tmp_path)
     assert server.deployments()["rerun"]["id"] in page.get_by_role("link", name="rerun", exact=True).get_attribute(
         "href"
     )
+
+    # The rerun deployment rebuilds only that shard.
     open_form(page, server, "rerun")
     page.get_by_label("Output Dir").fill(str(out))
-    run = submitted(page, server, "rerun")
+    run = submit_form(page, server, "rerun")
     assert server.ended(run)["type"] == "COMPLETED"
     page.goto(f"{server.ui}/runs/flow-run/{run}?tab=Artifacts")
     expect(page.get_by_text("2 of 2 shards are done. Samples: 2 written, 2 reused")).to_be_visible()
     assert verify_dataset(str(out)).problems == []
-    assert_same_rows(out, sound)
+    assert_same_rows(out, intact_copy)
 
 
-def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp_path):
+def test_contact_sheet_animates_clips_and_escapes_captions(page, tmp_path):
     film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
     film(tmp_path / "in/b.mp4", shot(2)[2:])
     (tmp_path / "in/a.txt").write_text(HOSTILE)
@@ -214,24 +234,28 @@ def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp
     write_report(str(tmp_path / "out"), ModelFreeReportSettings())
     page.goto("http://127.0.0.1/report.html")
     expect(page.locator(".caption").first).to_have_text(HOSTILE)
+
+    # The preview is animated.
     (preview := page.get_by_alt_text("preview").first).scroll_into_view_if_needed()
     first = preview.screenshot()
     wait_until(lambda: preview.screenshot() != first, 30)
+
+    # A duplicate is shown beside its original.
     copy, original = (each.bounding_box() for each in page.locator(".pairs figure").all())
     assert copy["y"] == original["y"]
     assert copy["x"] < original["x"]
-    look(page, "contact-sheet", tmp_path)
+    check_and_screenshot(page, "contact-sheet", tmp_path)
     assert_fits_a_phone(page, "contact-sheet-phone", tmp_path)
 
 
-def test_a_comparisons_videos_play_in_step_and_follow_its_slider(page, tmp_path):
+def test_comparison_videos_play_in_sync_and_follow_the_slider(page, tmp_path):
     build(sidecar_folder(tmp_path / "in", 3), tmp_path / "data")
     trained(tmp_path / "data", run := tmp_path / "run", lora_rank=2, snapshot_steps=1, held_out_samples=1)
     options = {"prompt": [HOSTILE, "a red disc"], "strengths": "0.5,1", "num_inference_steps": 1, "fps": 3}
-    found = compare_snapshots({"run": run, "width": 48, **options})
-    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=found.report))
+    comparison = compare_snapshots({"run": run, "width": 48, **options})
+    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=comparison.report))
     page.goto("http://127.0.0.1/report.html")
-    expect(page.get_by_role("heading", name=f"The best step is {found.best_step}")).to_be_visible()
+    expect(page.get_by_role("heading", name=f"The best step is {comparison.best_step}")).to_be_visible()
     expect(page.locator(".cells .caption span").first).to_have_text(HOSTILE)
     expect(page.get_by_alt_text("Held-out loss by noise level")).to_be_visible()
     assert [each.split("\n")[0] for each in page.locator(".cells figcaption").all_inner_texts()] == 4 * [
@@ -242,19 +266,22 @@ def test_a_comparisons_videos_play_in_step_and_follow_its_slider(page, tmp_path)
     def first_row():
         return page.evaluate("[...document.querySelectorAll('video')].slice(0, 4).map(each => each.currentTime)")
 
+    # A video that is out of sync is brought back in line with its row.
     page.locator("video").first.scroll_into_view_if_needed()
-    page.evaluate("document.querySelectorAll('video')[1].currentTime = 2")  # as one that has stalled would differ
-    for start, end in ((1, 2), (0.1, 1)):  # the second is after they have looped
+    page.evaluate("document.querySelectorAll('video')[1].currentTime = 2")  # simulates a stalled video
+    for start, end in ((1, 2), (0.1, 1)):  # the second range is after the videos have looped
         wait_until(lambda: start < min(at := first_row()) and max(at) < min(end, min(at) + 0.1), 60)  # noqa: B023
+
+    # Moving the slider pauses the videos at that position.
     page.get_by_label("Position").fill("0.5")
     wait_until(lambda: first_row() == pytest.approx([1.5] * 4, abs=0.01), 30)  # of 9 frames at 3 a second
     expect(page.get_by_role("button", name="Play")).to_be_visible()
-    look(page, "comparison", tmp_path)
+    check_and_screenshot(page, "comparison", tmp_path)
     assert_fits_a_phone(page, "comparison-phone", tmp_path)
 
 
 @pytest.mark.slow
-def test_a_students_report_has_both_networks_curves_and_plays_the_videos_that_are_scrolled_to(page, tmp_path):
+def test_student_report_plots_student_and_critic_and_plays_videos_scrolled_into_view(page, tmp_path):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
     trained(tmp_path / "data", run := tmp_path / "train", objective="dmd", student_every=1)
     with suppress(WorkError):  # after so few steps, the verdict is chance
@@ -268,18 +295,19 @@ def test_a_students_report_has_both_networks_curves_and_plays_the_videos_that_ar
         assert b"student" in chart
     (last := page.locator(".cells .best video").last).scroll_into_view_if_needed()
     wait_until(lambda: last.evaluate("video => video.getVideoPlaybackQuality().totalVideoFrames") > 9, 60)
-    look(page, "student", tmp_path)
+    check_and_screenshot(page, "student", tmp_path)
     assert_fits_a_phone(page, "student-phone", tmp_path)
 
 
 @pytest.mark.slow
-def test_a_pipeline_is_cancelled_and_retried_with_no_step_lost_and_its_own_page_is_enough(page, server, tmp_path):
-    def steps():
+def test_pipeline_is_submitted_cancelled_retried_and_inspected_from_the_ui(page, server, tmp_path):
+    def logged_steps():
         return [json.loads(line)["step"] for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
 
+    # Fill in the pipeline's form and submit it.
     open_form(page, server, "pipeline")
     expect(page.get_by_text("Model Path", exact=True)).to_have_count(1)
-    look(page, "pipeline-form", tmp_path)
+    check_and_screenshot(page, "pipeline-form", tmp_path)
     assert page.locator("form").first.bounding_box()["height"] < 4500
 
     (sidecar_folder(tmp_path / "in", 2) / "empty.mp4").write_bytes(b"")
@@ -294,35 +322,42 @@ def test_a_pipeline_is_cancelled_and_retried_with_no_step_lost_and_its_own_page_
     page.get_by_label("Max Train Steps").fill("1500")
     page.get_by_role("tab", name="Show").nth(2).click()
     expect(page.get_by_text("Num Inference Steps")).to_be_visible()
-    look(page, "pipeline-form-unfolded", tmp_path)
-    run = submitted(page, server, "pipeline")
+    check_and_screenshot(page, "pipeline-form-unfolded", tmp_path)
+    run = submit_form(page, server, "pipeline")
+
+    # Cancel the run once training has begun.
     metrics = tmp_path / "out/train/metrics.jsonl"
     page.goto(f"{server.ui}/runs/flow-run/{run}")
-    wait_until(lambda: steps() or server.request(f"/flow_runs/{run}")["state"]["type"] == "FAILED", 300, 0.5)
+    wait_until(lambda: logged_steps() or server.request(f"/flow_runs/{run}")["state"]["type"] == "FAILED", 300, 0.5)
     assert fvflow("status", tmp_path / "out", "--json").json["activity"]["total"] == 1500
     page.reload()
-    from_the_menu(page, "Cancel", "Cancel Flow Run")
+    click_menu_action(page, "Cancel", "Cancel Flow Run")
     assert server.ended(run)["type"] == "CANCELLED"
     wait_until(lambda: folder_status(str(metrics.parent)).state == "incomplete")
-    reached = steps()[-1]
-    page.reload()
-    from_the_menu(page, "Retry", "Retry")
-    assert server.ended(run, attempt=2, seconds=700)["type"] == "COMPLETED"
-    assert json.loads((tmp_path / "out/train/summary.json").read_text())["resumed_from"] == reached < 1500
-    assert steps() == list(range(1, 1501))
 
-    shown = {"progress-train", "shards", "rejections", "warnings", "loss", "ssim", "videos", "summary"}
-    assert shown <= server.artifacts(run).keys()
+    # Retry: training resumes at the cancelled step, and logs each step exactly once.
+    cancelled_at = logged_steps()[-1]
+    page.reload()
+    click_menu_action(page, "Retry", "Retry")
+    assert server.ended(run, attempt=2, seconds=700)["type"] == "COMPLETED"
+    assert json.loads((tmp_path / "out/train/summary.json").read_text())["resumed_from"] == cancelled_at < 1500
+    assert logged_steps() == list(range(1, 1501))
+
+    # The pipeline's own page has the artifacts and logs of all its stages.
+    expected_artifacts = {"progress-train", "shards", "rejections", "warnings", "loss", "ssim", "videos", "summary"}
+    assert expected_artifacts <= server.artifacts(run).keys()
     assert all("base_ssim_mean" in row for row in server.table(run, "ssim"))
     assert "1 captions are longer than 512 tokens" in server.artifacts(run)["warnings"]["data"]
     for line in ("train: started", r"train: 1500/1500 .*/s.* loss", "1 captions are longer"):
         wait_until(lambda: any(re.match(line, each) for each in server.logs(run)), 60, 0.5)  # noqa: B023
     open_artifact(page, server, run, "loss")
     page.wait_for_function("() => document.querySelector('img[alt=loss]')?.naturalWidth > 0")
-    look(page, "loss", tmp_path)
+    check_and_screenshot(page, "loss", tmp_path)
     open_artifact(page, server, run, "summary")
     expect(page.get_by_text("SSIM of the base model on the same cases").first).to_be_visible()
-    look(page, "pipeline", tmp_path)
+    check_and_screenshot(page, "pipeline", tmp_path)
+
+    # The summary links to the training stage and to the report.
     links = {
         name: page.get_by_role("link", name=name, exact=True).get_attribute("href") for name in ("train", "Report")
     }

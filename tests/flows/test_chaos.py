@@ -1,4 +1,7 @@
-"""SIGKILL at seeded points of real runs. The next run must end with exactly the rows of an undisturbed build."""
+"""Kills real runs at seeded points or breaks their storage.
+
+The next run must produce exactly the rows of an undisturbed build.
+"""
 
 import os
 import random
@@ -24,7 +27,10 @@ LEASES = "_fvflow/leases"
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    """`new` is `old` with an edit in every shard, and the expected datasets are of `new`."""
+    """Write the input folders and, for each task, the expected dataset of `new`.
+
+    `old` differs from `new` in one sample of every shard, and `fewer` lacks one caption.
+    """
     root = tmp_path_factory.mktemp("chaos")
     new = shutil.copytree(sidecar_folder(root / "old", 2 * SHARDS), root / "new")
     for number, clip in enumerate(sorted(new.glob("*.mp4"))[::2]):
@@ -39,8 +45,14 @@ def inputs(tmp_path_factory):
 
 
 class Scenario:
+    """A running `fvflow preprocess` for a test to disturb."""
+
     def __init__(self, inputs, output, services, task="t2v", update=False, merges=False):
-        """A run commits as it goes. With `merges`, it adds a clip to eleven shards of one row, and merges those."""
+        """Start a run that commits after every shard.
+
+        With `update`, the run updates a dataset built from `old`. With `merges`, it adds a clip to eleven one-row
+        shards, and merges those.
+        """
         if merges:
             build(inputs / "fewer", output, samples_per_file=1, **TASKS[task])
         elif update:
@@ -56,7 +68,7 @@ class Scenario:
 
     def reach(self, folder, count):
         """Wait until the run has put `count` files into the folder, or has ended."""
-        if folder != LEASES:  # close watching takes a core, and the lease comes a second or more before all else
+        if folder != LEASES:  # fast polling costs a core, so poll slowly until the lease, which is written first
             self._watch(LEASES, 1, interval=0.2)
         self._watch(folder, count, interval=0.005)
 
@@ -67,6 +79,7 @@ class Scenario:
             time.sleep(interval)
 
     def check_the_next_run(self):
+        """Run the same command again, and assert that it produces the expected, valid dataset."""
         self.run.assert_nothing_is_left()
         assert fvflow(*self._arguments, env=self._services).json["rows"] == 2 * SHARDS
         assert_same_rows(self._output, self._expected)
@@ -74,7 +87,10 @@ class Scenario:
 
 
 def random_point(rng, task, victim, merges):
-    """A folder, and how many files the run has put there by then. A run that merges stages only one clip's parts."""
+    """Choose when to kill: return a folder, and how many files the run must have written there.
+
+    A run that merges stages the parts of only one clip.
+    """
     points = [("_fvflow/manifests", 1)]
     points += [(f"_fvflow/staged/{folder}", rng.randint(1, SHARDS - 3)) for folder in ("shards", "receipts")]
     parts = rng.randint(1, SHARDS + 2)
@@ -87,7 +103,7 @@ def random_point(rng, task, victim, merges):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("point", range(50))
-def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, inputs, services, head, point):
+def test_sigkill_at_a_random_point_loses_and_duplicates_no_rows(request, tmp_path, inputs, services, head, point):
     rng = random.Random(point)
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
     victim = "actor" if point % 5 > 2 else "driver"
@@ -107,7 +123,7 @@ def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_storage_outage_in_the_middle_of_a_run(inputs, bucket, s3_relay, services, killed):
+def test_storage_outage_during_a_run_loses_no_rows(inputs, bucket, s3_relay, services, killed):
     scenario = Scenario(inputs, bucket, services, update=True)
     scenario.reach("_fvflow/staged/shards", 2)
     s3_relay.cut(8)
@@ -133,7 +149,7 @@ def small_disk(path):
 
 
 @pytest.mark.slow
-def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services):
+def test_full_disk_fails_the_run_cleanly_and_the_next_run_completes(inputs, tmp_path, services):
     with small_disk(tmp_path / "disk") as disk:
         scenario = Scenario(inputs, disk / "out", services, update=True)
         scenario.reach("_fvflow/staged/receipts", 2)

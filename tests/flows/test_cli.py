@@ -1,4 +1,4 @@
-"""The command line, where it needs neither Prefect nor Ray."""
+"""Tests the commands and argument parsing that need neither Prefect nor Ray."""
 
 import json
 import logging
@@ -18,6 +18,7 @@ from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
+    """Return a function that runs `fvflow` in this process, checks its exit status and returns its output."""
     for attribute in ("handlers", "propagate"):  # `main` takes over the library's logger
         monkeypatch.setattr(logger := logging.getLogger("fastvideo_core"), attribute, getattr(logger, attribute))
     monkeypatch.chdir(tmp_path)
@@ -29,7 +30,7 @@ def cli(capsys, monkeypatch, tmp_path):
     return run
 
 
-def test_plan_writes_a_verdict_for_each_sample_and_loads_no_heavy_library(tmp_path):
+def test_plan_writes_a_verdict_per_sample_without_importing_torch_ray_or_prefect(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 2)
     (folder / "1.mp4").write_bytes(b"")
     flags = ["--input", folder, "--output-dir", tmp_path / "out", "--verdicts", tmp_path / "v.jsonl", "--json"]
@@ -46,7 +47,7 @@ def test_plan_writes_a_verdict_for_each_sample_and_loads_no_heavy_library(tmp_pa
     assert not (tmp_path / "out").exists()
 
 
-def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
+def test_plan_accepts_a_fastvideo_preprocessing_command_line(cli, tmp_path):
     sidecar_folder(tmp_path / "videos", 1)
     (tmp_path / "v.json").write_text('[{"path": "0.mp4", "cap": ["a"]}]')
     (tmp_path / "merge.txt").write_text("videos,v.json")
@@ -60,6 +61,8 @@ def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
     out, err = cli(*line.split())
     assert json.loads(out)["kept"] == 1
     assert json.loads(out)["validation_rows"] == 2
+
+    # Each FastVideo flag that has no effect here is reported.
     assert err.count("does nothing") == 9
 
 
@@ -82,13 +85,13 @@ def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
         ("prepocess", "preprocess"),
     ],
 )
-def test_a_mistake_gets_one_message_and_status_2(cli, arguments, message):
+def test_usage_error_prints_one_message_and_exits_with_status_2(cli, arguments, message):
     out, err = cli(*arguments.split(), "--json", status=2)
     assert message in json.loads(out)["error"]
     assert err == f"error: {json.loads(out)['error']}\n"
 
 
-def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins(cli, tmp_path):
+def test_input_flags_accumulate_while_other_repeated_flags_keep_the_last_value(cli, tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text(name)
     line = "plan --model-path tiny --input a.txt b.txt --input c.txt --output-dir out --json"
@@ -97,7 +100,7 @@ def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins
     assert json.loads(out)["schema"] == "text_only"
 
 
-def test_calibrate_prints_its_trials_and_gives_plan_its_hours(cli, tmp_path):
+def test_calibrate_prints_its_trials_and_plan_estimates_hours_from_them(cli, tmp_path):
     (tmp_path / "prompts.txt").write_text("a red disc")
     flags = [*SMALL_FLAGS, "--input", "prompts.txt", "--preprocess-task", "ode_trajectory", "--num-inference-steps", 4]
     out = cli(
@@ -108,13 +111,15 @@ def test_calibrate_prints_its_trials_and_gives_plan_its_hours(cli, tmp_path):
         ["multistep", "4", "8"],
         ["multistep", "5", "10"],
     ]
+
+    # The rollout makes 8 model calls: 4 steps, with two calls each for guidance.
     seconds = json.loads((tmp_path / "measured.json").read_text())["seconds"]
     planned = json.loads(cli("plan", *flags, "--output-dir", "out", "--calibration", "measured.json", "--json").out)
     assert planned["hours"] == pytest.approx((seconds["text"] + 8 * seconds["rollout"]) / 3600)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["measured.json", "prompts.txt"]
 
 
-def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
+def test_ssim_scores_identical_videos_as_1_and_refuses_mismatched_sizes(cli, tmp_path):
     for name, count, width in (("a", 3, 176), ("shorter", 2, 176), ("wider", 3, 192)):
         write_video(tmp_path / f"{name}.mp4", textured(0, count, 176, width))
     scores = json.loads(cli("ssim", "a.mp4", "a.mp4", "--json").out)
@@ -125,17 +130,19 @@ def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
         assert "differ in length or size" in cli("ssim", "a.mp4", other, status=2).err
 
 
-def test_status_verify_and_gc_tell_people_what_to_do(cli, tmp_path):
+def test_status_verify_and_gc_report_a_damaged_shard_and_advise_a_rerun(cli, tmp_path):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
     assert "is complete" in cli("status", "out").out
     assert "2 rows in 1 shard: sound" in cli("verify", "out").out
+
+    # Damage the only shard.
     next((tmp_path / "out").rglob("*.parquet")).write_bytes(b"x")
     assert "shard-00000 is damaged" in cli("verify", "out", status=1).out
     assert f"fvflow rerun {tmp_path}/out" in cli("status", "out").out
     assert "Run `fvflow rerun` first" in cli("gc", "out").err
 
 
-def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
+def test_pipeline_config_passes_paths_and_shared_settings_to_its_stages(tmp_path):
     config = {
         "model_path": "tiny",
         "output-dir": "/runs/a",
@@ -150,12 +157,16 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
     assert settings.preprocess.workers == 3
     assert settings.preprocess.input == ["/in"]
     assert PipelineSettings.model_validate_json(settings.model_dump_json()) == settings
+
+    # Unknown keys and a training dry run are refused.
     with pytest.raises(
         ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"
     ):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})
     with pytest.raises(ValueError, match="dry_run would leave nothing to validate"):
         PipelineSettings.parse(config | {"train": {"dry_run": True}})
+
+    # The compare stage is off unless the config asks for it.
     compared = PipelineSettings.parse(config | {"compare": True})
     assert settings.compare is None
     assert compared.compare.run == "/runs/a/train"
@@ -163,7 +174,7 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
     assert PipelineSettings.model_validate_json(compared.model_dump_json()) == compared
 
 
-def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):
+def test_training_dry_run_does_not_start_prefect_or_write_files(cli, tmp_path, monkeypatch):
     build(sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
     monkeypatch.setitem(sys.modules, "tasks.runtime.prefect_server", None)
     out, _ = cli("train", "--model-path", "tiny", "--data-path", "out", "--output-dir", "run", "--dry-run")
@@ -183,21 +194,21 @@ def test_plan_warns_of_rows_that_the_model_could_not_train_on(cli, tmp_path, mod
     ("typed", "switches"),
     [({}, (False, False)), ({"lora_rank": 8}, (True, False)), ({"validation_steps": 5}, (False, True))],
 )
-def test_what_a_flag_implies_also_holds_with_the_defaults_that_a_form_sends(typed, switches):
+def test_implied_switches_are_set_even_when_a_form_sends_every_default(typed, switches):
     form = TrainFlowSettings.model_json_schema()["properties"]
     sent = {name: field["default"] for name, field in form.items() if "default" in field}
     settings = TrainFlowSettings.parse(sent | typed | {"model_path": "tiny", "data_path": "/d", "output_dir": "/r"})
     assert (settings.lora_training, settings.log_validation) == switches
 
 
-def test_a_student_takes_the_blocks_that_its_rollouts_were_planned_for():
+def test_pipeline_trains_the_student_with_the_block_size_of_its_rollouts():
     rollouts = {"input": "/in", "preprocess_task": "ode_trajectory", "block_frames": 1}
     train = PipelineSettings.parse({"model_path": "tiny", "output_dir": "/r", "preprocess": rollouts}).train
     assert train.objective == "ode_init"
     assert train.block_frames == 1
 
 
-def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkeypatch):
+def test_rerun_on_another_machine_uses_that_machines_cluster_and_cache(tmp_path, monkeypatch):
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path / "old")
     path = max((tmp_path / "out/_fvflow/manifests").iterdir())
     manifest = json.loads(path.read_text())
@@ -224,22 +235,22 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
         ("generate --model-path tiny --output-dir o --prompt a red disc", "red"),
     ],
 )
-def test_advice_on_a_wrong_flag_is_right_or_absent(cli, line, message):
+def test_unknown_or_misused_flag_gets_accurate_advice(cli, line, message):
     assert message in " ".join(cli(*line.split(), status=2).err.split())
 
 
-def test_fastvideos_newer_preprocessing_flags_carry_over(cli, tmp_path):
+def test_plan_accepts_fastvideos_dotted_preprocessing_flags(cli, tmp_path):
     sidecar_folder(tmp_path / "in", 1)
     line = """plan --model_path tiny-i2v --mode preprocess --workload_type i2v
         --preprocess.video_loader_type torchvision
         --preprocess.dataset_type merged --preprocess.dataset_path in --preprocess.dataset_output_dir out
         --preprocess.max_height 32 --preprocess.max_width 48 --preprocess.num_frames 5 --json"""
-    found = json.loads(cli(*line.split()).out)
-    assert found["schema"] == "i2v"
-    assert found["buckets"] == {"48x32x5": 1}
+    summary = json.loads(cli(*line.split()).out)
+    assert summary["schema"] == "i2v"
+    assert summary["buckets"] == {"48x32x5": 1}
 
 
-def test_fastvideos_ode_init_flags_carry_over():
+def test_train_accepts_fastvideos_ode_init_flags():
     line = """train --model_path tiny --data_path /d/a:100,b --output_dir o --dmd_denoising_steps 1000,500
         --warp_denoising_step --log_visualization --override_transformer_cls_name CausalWanTransformer3DModel"""
     values = parsed(line)
@@ -260,7 +271,7 @@ def test_fastvideos_ode_init_flags_carry_over():
         ({"validation": {"num_frames": 6}}, "Use 5 or 9"),
     ],
 )
-def test_a_config_is_refused_before_anything_starts(cli, tmp_path, monkeypatch, config, message):
+def test_invalid_config_is_refused_before_the_flow_starts(cli, tmp_path, monkeypatch, config, message):
     monkeypatch.setattr("flows.cli.commands.run_flow", None)
     (tmp_path / "p.txt").write_text("a red disc\n")
     (tmp_path / "bad.csv").write_text("a,b\n1,2\n")
@@ -271,19 +282,21 @@ def test_a_config_is_refused_before_anything_starts(cli, tmp_path, monkeypatch, 
         assert message in json.loads(cli("run", "c.yaml", "--json", *flags, status=2).out)["error"]
 
 
-def test_init_a_dry_run_and_one_prompt_start_neither_prefect_nor_ray(cli, tmp_path, monkeypatch):
+def test_init_dry_run_and_single_prompt_generate_need_neither_prefect_nor_ray(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("flows.cli.commands.run_flow", None)
     sidecar_folder(tmp_path / "in", 2)
     assert "Next: fvflow run" in cli("init", "in", "--model-path", "tiny").out
-    said = cli("run", "fvflow.yaml", "--dry-run").out
-    assert all(words in said for words in ("2 kept", "Memory on each GPU", "8 snapshots", "hours (preprocess"))
+    output = cli("run", "fvflow.yaml", "--dry-run").out
+    assert all(words in output for words in ("2 kept", "Memory on each GPU", "8 snapshots", "hours (preprocess"))
+
+    # The prompt looks like JSON, but must stay a string.
     line = "generate --model-path tiny --output-dir o --height 32 --width 32 --num-frames 1 --num-inference-steps 1"
     videos = json.loads(cli(*line.split(), "--prompt", '["a", 1]', "--num-videos", 2, "--json").out)["videos"]
     assert [(each["prompt"], each["seed"]) for each in videos] == [('["a", 1]', 42), ('["a", 1]', 43)]
 
 
 @pytest.mark.parametrize("text", ["[ab]*", '["a"]', '{"a": 1}', "12"])
-def test_text_that_looks_like_json_stays_text(text):
+def test_flag_value_that_looks_like_json_stays_a_string(text):
     quoted = shlex.quote(text)
     values = parsed(f"plan --model-path tiny --input i --output-dir o --exclude {quoted} --default-caption {quoted}")
     assert values["exclude"] == [text]
@@ -291,7 +304,7 @@ def test_text_that_looks_like_json_stays_text(text):
     assert parsed(f"generate --model-path tiny --output-dir o --prompt {quoted}")["prompt"] == [text]
 
 
-def test_the_environment_names_the_cache(cli, tmp_path, monkeypatch):
+def test_cache_folder_is_taken_from_the_environment_variable(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FVFLOW_CACHE_DIR", str(tmp_path / "cache"))
     cli("plan", *SMALL_FLAGS, "--input", sidecar_folder(tmp_path / "in", 1), "--output-dir", "out")
     assert any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
@@ -311,6 +324,6 @@ def test_a_switch_without_a_default_can_be_turned_on_or_off(flags, expected):
     assert parsed(f"serve {flags}")["nightly"] is expected
 
 
-def test_the_section_for_validation_may_have_its_commands_name():
+def test_config_accepts_validate_as_an_alias_for_the_validation_section():
     config = {"model_path": "tiny", "output_dir": "/r", "preprocess": {"input": "/in"}, "validate": {"min_ssim": 0.5}}
     assert PipelineSettings.parse(config).validation.min_ssim == 0.5

@@ -23,9 +23,11 @@ SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}
 
 
-def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ray(tmp_path, services, served):
+def test_curate_runs_on_actors_and_refiltering_needs_neither_prefect_nor_ray(tmp_path, services, served):
     film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
     flags = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"]
+
+    # The captioning endpoint answers its first request with HTTP 400.
     answers = iter([400])
     with endpoint(lambda frames: next(answers, "a pan")) as server:
         flags += ["--captioner", server.url, "--captioner-model", "seer"]
@@ -33,6 +35,8 @@ def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ra
     assert [first[name] for name in ("videos", "clips", "kept", "dropped", "decoded")] == [1, 3, 2, 1, 1]
     assert [row["caption"] for row in rows_of(tmp_path / "out")] == ["a pan", "a pan", ""]
     assert len(server.asked) == 3
+
+    # The flow run has a table of the clips by reason.
     (run,) = served.request(
         "/flow_runs/filter", {"flows": {"name": {"any_": ["curate"]}}, "sort": "START_TIME_DESC", "limit": 1}
     )
@@ -41,6 +45,7 @@ def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ra
         ("too_short", 1),
     ]
 
+    # Drop a clip in the table and run again: nothing is decoded, and no heavy library is imported.
     edit(tmp_path / "out", 0, keep="false")
     again = fvflow(*flags, env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
     assert again.json["kept"] == 1
@@ -48,7 +53,7 @@ def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ra
     assert "imported:\n" in again.stderr
 
 
-def test_a_config_with_curate_needs_no_other_input():
+def test_pipeline_with_curate_preprocesses_the_curated_clips():
     config = {"model_path": "tiny", "output_dir": "/out", "workers": 2, "curate": {"input": "/raw"}}
     settings = PipelineSettings.parse(config)
     assert settings.preprocess.input == ["/out/curation/clips.csv"]
@@ -59,7 +64,7 @@ def test_a_config_with_curate_needs_no_other_input():
 
 
 @pytest.mark.slow
-def test_a_killed_run_has_lost_no_caption(tmp_path, services):
+def test_killed_curate_run_keeps_the_captions_it_already_received(tmp_path, services):
     film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(12)))
     flags = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"]
 
@@ -74,13 +79,15 @@ def test_a_killed_run_has_lost_no_caption(tmp_path, services):
         assert run.finish().status == -signal.SIGKILL
         server.answer = lambda frames: "a pan"
         summary = fvflow(*flags, "--captioner", server.url, env=services).json
+
+    # Eight of the twelve captions arrived before the kill.
     assert summary["kept"] == 12
     assert summary["captioned"] == 4
 
 
 @pytest.mark.slow
-def test_real_models_name_what_they_see_and_find_a_mirrored_copy(tmp_path, real_footage):
-    """In a process of its own, which may reach the Hub."""
+def test_real_models_caption_clips_and_detect_a_mirrored_duplicate(tmp_path, real_footage):
+    """Curation runs in a separate process, which is allowed to download the models from the Hub."""
     import av
     import numpy as np
 
@@ -112,7 +119,7 @@ def test_real_models_name_what_they_see_and_find_a_mirrored_copy(tmp_path, real_
 
 
 @pytest.mark.slow
-def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp_path, real_footage):
+def test_raw_footage_guide_trains_and_compares_a_lora_and_picks_up_a_caption_edit(tmp_path, real_footage):
     shutil.copytree(real_footage, tmp_path / "footage")
     (tmp_path / "footage.yaml").write_text(config := code_below("docs/guides/raw-footage.md", "Run it", "yaml"))
     (script,) = shell_blocks("docs/guides/raw-footage.md", {"run footage.yaml": "run footage.yaml --json > run.json"})
@@ -127,6 +134,7 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
         )
         return json.loads((tmp_path / "run.json").read_text()), kept
 
+    # The first run goes from the footage to a comparison.
     summary, kept = run()
     assert {row["caption_by"] for row in kept} == {f"model:{SMALL_CAPTIONER}"}
     assert summary["curate"]["videos"] == 4
@@ -137,6 +145,7 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
     assert "Up to date" in fvflow("run", "footage.yaml", env=env, cwd=tmp_path).stderr
     assert fvflow("report", out, "--previews", 0, "--json").json["sections"][0] == "curation"
 
+    # Edit a caption and restart training: only that caption is encoded again.
     edit(out / "curation", rows_of(out / "curation").index(kept[0]), caption="my own words")
     (tmp_path / "footage.yaml").write_text(config.replace("train:\n", "train:\n  on_change: restart\n"))
     summary, kept = run()
@@ -148,9 +157,7 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
 
 
 @pytest.mark.slow
-def test_real_footage_is_edited_renamed_stopped_and_resumed_and_only_the_right_clips_are_trained_on(
-    tmp_path, real_footage, services
-):
+def test_pipeline_trains_only_on_kept_clips_after_edits_renames_and_interruptions(tmp_path, real_footage, services):
     footage = Path(shutil.copytree(real_footage, tmp_path / "footage"))
     out = tmp_path / "film"
     footage.chmod(0o755)
@@ -180,23 +187,31 @@ def test_real_footage_is_edited_renamed_stopped_and_resumed_and_only_the_right_c
         run.process.send_signal(signal.SIGTERM)
         assert run.finish().status != 0
 
+    # Run until the first checkpoint.
     stop_in_training(start())
+
+    # In the clip table, drop one clip, delete another, and caption the rest of that film.
     rows = rows_of(out / "curation")
-    dropped, deleted, *wanted = [row for row in rows if row["keep"] == "true" and "sintel" in row["file_name"]]
+    dropped, deleted, *remaining = [row for row in rows if row["keep"] == "true" and "sintel" in row["file_name"]]
     dropped["keep"] = "false"
     rows.remove(deleted)
     expected = {("sintel-30s.mp4", "a scene")}  # the pan over rooftops, under the film's old name
-    for row in wanted:
+    for row in remaining:
         row["caption"] = f"the shot at {row['start']}"
         expected.add(("phone-pq.mp4", row["caption"]))
     save(out / "curation", rows)
+
+    # Swap the names of two source files.
     (footage / "sintel-30s.mp4").rename(footage / "film.mp4")
     (footage / "phone-pq.mp4").rename(footage / "sintel-30s.mp4")
     (footage / "film.mp4").rename(footage / "phone-pq.mp4")
 
+    # The data has changed, so resuming is refused.
     refused = start().finish()
     assert refused.status == 2
     assert "restart" in refused.json["error"]
+
+    # Restart, interrupt again, and resume to the end.
     stop_in_training(start(on_change="restart"))
     summary = start().finish().json
 

@@ -1,4 +1,4 @@
-"""`fvflow demo`, and the Prefect and Ray that a command starts itself."""
+"""Tests `fvflow demo`, and the embedded Prefect and Ray that a command starts for itself."""
 
 import re
 import shutil
@@ -13,10 +13,10 @@ from tests.support import reference
 from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow, preprocess
 
 PROJECT = Path(__file__).parents[2]
-WATCH = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", "trace"]
+STRACE_COMMAND = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", "trace"]
 
-# Without the pipeline's gate, the demo reaches its own.
-CUT_SHORT = """
+# The demo with two training steps. The pipeline's SSIM threshold is off, so that the demo's own check is reached.
+UNDERTRAINED_DEMO_SCRIPT = """
 from fastvideo_core.models.tiny import demo
 from flows.cli import entry_point
 
@@ -35,7 +35,7 @@ entry_point()
 
 
 def install(source, folder):
-    """Make an environment that borrows only the dependencies of this one, and return its site-packages."""
+    """Install the project into a new venv that borrows this venv's dependencies, and return its site-packages."""
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", source]
     for command in ([sys.executable, "-m", "venv", "--without-pip", folder], pip):
         subprocess.run(command, check=True, capture_output=True, cwd=folder)
@@ -45,11 +45,14 @@ def install(source, folder):
 
 
 def run_offline(program, folder, *arguments):
-    """Run it beside modules with the names of ours. It must stay on loopback and leave no process."""
+    """Run the program, and assert that it stays on loopback and leaves no process.
+
+    Its working directory holds decoy modules named like our packages, which it must not import.
+    """
     (folder / "flows").mkdir()
     for name in ("tasks.py", "flows/__init__.py", "fastvideo_core.py"):
         (folder / name).write_text("raise SystemExit('the wrong module was imported')")
-    watch = WATCH * bool(shutil.which("strace"))
+    watch = STRACE_COMMAND * bool(shutil.which("strace"))
     run = Run(*arguments, env=EMBEDDED | {"PYTHONPATH": None}, cwd=folder, program=(*watch, program))
     result = run.finish()
     run.assert_nothing_is_left()
@@ -72,8 +75,10 @@ def test_a_command_starts_its_own_prefect_and_ray_on_loopback(tmp_path):
     assert result.json["written"] == 1, result.stderr
 
 
-def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_path, services):
-    result = fvflow("demo", "--json", program=(sys.executable, "-c", CUT_SHORT), cwd=tmp_path, env=services, status=1)
+def test_demo_runs_every_stage_and_fails_when_undertrained(tmp_path, services):
+    result = fvflow(
+        "demo", "--json", program=(sys.executable, "-c", UNDERTRAINED_DEMO_SCRIPT), cwd=tmp_path, env=services, status=1
+    )
     assert_videos(result, 2)
     scores = result.json
     assert not scores["passed"]
@@ -84,8 +89,8 @@ def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_cleans_up(tmp_path, tmp_path_factory):
-    """pip builds a wheel of the last commit, and installs that."""
+def test_demo_installed_from_a_wheel_learns_its_clips_offline(tmp_path, tmp_path_factory):
+    """The wheel is built from the last commit, so uncommitted changes are not tested."""
     install(f"git+{PROJECT.as_uri()}", environment := tmp_path_factory.mktemp("env"))
     assert_videos(result := run_offline(environment / "bin/fvflow", tmp_path, "demo", "--json"), 4)
     assert result.status == 0, result.stderr

@@ -1,4 +1,4 @@
-"""deployments/prefect.yaml on a real Prefect server with a real worker: those of `fvflow serve`, or a user's own."""
+"""Tests deployments/prefect.yaml on a real Prefect server and worker, started by `fvflow serve` or by hand."""
 
 import itertools
 import json
@@ -39,13 +39,13 @@ PROJECT = Path(__file__).parents[2]
 SERVE, PREPROCESS, RERUN, WORKER, DEPLOY = shell_blocks("docs/guides/prefect.md")
 
 
-def stamps(output):
+def shard_times_and_bytes(output):
     return {name: (os.stat(name).st_mtime_ns, Path(name).read_bytes()) for name in live_files(output)}
 
 
 @pytest.fixture
-def users_own(head, tmp_path):
-    """A server, a worker and the deployments, each from Prefect's own command line."""
+def self_hosted_server(head, tmp_path):
+    """Start a server and a worker and create the deployments, all with Prefect's own command line."""
     server = Server(f"http://127.0.0.1:{(port := free_port())}/api")
     start = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off".split()
     work, deploy = (shlex.split(block)[1:] for block in (WORKER, DEPLOY))
@@ -61,6 +61,7 @@ def users_own(head, tmp_path):
 
 
 def assert_deployed(server):
+    """Assert that every flow is deployed with described form fields, and only the nightly has a schedule (off)."""
     deployments = server.deployments()
     assert deployments.keys() == DEPLOYMENTS
     crons = {name: [each["schedule"]["cron"] for each in it["schedules"]] for name, it in deployments.items()}
@@ -73,20 +74,20 @@ def assert_deployed(server):
         assert [name for name, field in form.items() if not field.get("description")] == []
 
 
-def test_every_flow_is_deployed_with_a_documented_form_and_only_the_nightly_has_a_schedule(served):
+def test_serve_deploys_every_flow_with_a_documented_form(served):
     assert_deployed(served)
 
 
 @pytest.mark.slow
-def test_a_users_own_server_and_worker_get_the_same_deployments_and_run_one(users_own, tmp_path):
-    assert_deployed(users_own)
+def test_self_hosted_server_gets_the_same_deployments_and_runs_preprocess(self_hosted_server, tmp_path):
+    assert_deployed(self_hosted_server)
     settings = SMALL | {"input": [sidecar_folder(tmp_path / "in", 2)], "output_dir": tmp_path / "out"}
-    assert users_own.ended(users_own.run_from_cli("preprocess", settings))["type"] == "COMPLETED"
+    assert self_hosted_server.ended(self_hosted_server.run_from_cli("preprocess", settings))["type"] == "COMPLETED"
     assert len(raw_rows(tmp_path / "out")) == 2
 
 
 @pytest.mark.slow
-def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
+def test_prefect_guide_commands_build_and_repair_a_dataset(head, tmp_path):
     for number in range(2):
         write_sample(tmp_path / "clips", f"{number}.mp4", f"clip {number}", number, count=17, height=64, width=112)
     port = free_port()
@@ -97,8 +98,12 @@ def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
         password = wait_until(lambda: password_file.exists() and password_file.read_text().strip())
         server = Server(f"http://127.0.0.1:{port}/api", password)
         wait_until(server.is_deployed, interval=0.5)
+
+        # Build the dataset.
         run_shell(PREPROCESS.replace("4200", str(port)), tmp_path, env)
         assert len(raw_rows(tmp_path / "out")) == 2
+
+        # Damage a shard, and repair it with the rerun deployment.
         Path(live_files(tmp_path / "out")[0]).write_bytes(b"damaged")
         started = run_shell(RERUN, tmp_path, env | server.env)
         assert server.ended(run_id(started.stdout))["type"] == "COMPLETED"
@@ -106,10 +111,11 @@ def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
     assert verify_dataset(str(tmp_path / "out")).problems == []
 
 
-def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_others(served, head, tmp_path):
+def test_rerun_deployment_repairs_a_failed_shard_without_touching_the_others(served, head, tmp_path):
     out = tmp_path / "it's out"
-    refused = {"3.mp4"}
-    with clips_with_faults(tmp_path / "in", refused) as settings:
+    forbidden_clips = {"3.mp4"}
+    with clips_with_faults(tmp_path / "in", forbidden_clips) as settings:
+        # One clip cannot be downloaded, so its shard fails.
         run = served.start("preprocess", settings | {"output_dir": out, "ray_address": head.address})
         state = served.ended(run)
         assert state["type"] == "FAILED"
@@ -117,6 +123,7 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
         expected = {f"{node} shard-0000{number}": "COMPLETED" for node in ("encode", "flush") for number in range(3)}
         wait_until(lambda: (expected | {"flush shard-00001": "FAILED"}).items() <= served.task_states(run).items(), 60)
 
+        # The run's artifacts show the shards, the rejections, the progress and the previews.
         artifacts = served.artifacts(run)
         shards = served.table(run, "shards")
         assert [(row["shard"], row["state"], row["rows"]) for row in shards] == [
@@ -130,21 +137,23 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
         assert artifacts["progress-encode"]["data"] == 100
         assert artifacts["previews"]["data"].count("data:image/webp") == 4
 
-        before = stamps(out)
-        refused.clear()
+        # Allow the download, and run the command that the `how-to-rerun` artifact gives.
+        before = shard_times_and_bytes(out)
+        forbidden_clips.clear()
         program, *command = shlex.split(re.search(r"```sh\n(.*)", artifacts["how-to-rerun"]["data"])[1])
         assert program == "prefect"
         assert json.loads(command[-1].removeprefix("settings="))["shard"] == ["shard-00001"]
         rerun = run_id(served.cli(*command))
         assert served.ended(rerun)["type"] == "COMPLETED"
 
+    # Only the failed shard was rebuilt, and the dataset equals a fresh build.
     wait_until(lambda: "commit" in served.task_states(rerun), 60)
     assert {name for name in served.task_states(rerun) if "shard-" in name} == {
         "encode shard-00001",
         "flush shard-00001",
     }
     assert "1 written, 5 reused" in served.artifacts(rerun)["shards"]["description"]
-    untouched = before.items() & stamps(out).items()
+    untouched = before.items() & shard_times_and_bytes(out).items()
     assert sorted(Path(name).name[:11] for name, _ in untouched) == ["shard-00000", "shard-00002"]
     assert verify_dataset(str(out)).problems == []
     build(tmp_path / "in/t.jsonl", tmp_path / "fresh")
@@ -152,8 +161,8 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
 
 
 @pytest.mark.slow
-def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(served):
-    """The refusal keeps this short. The nightly's own tests let a scheduled run go to its end."""
+def test_scheduled_nightly_starts_automatically_and_refuses_a_relative_path(served):
+    """The refusal keeps this test short. In test_nightly.py, a scheduled run goes to completion."""
     nightly = served.deployments()["nightly"]["id"]
     schedule = {"schedule": {"interval": 15}, "parameters": {"settings": {"output_dir": "nightly"}}}
     (created,) = served.request(f"/deployments/{nightly}/schedules", [schedule])
@@ -179,19 +188,19 @@ def cancel(server, run):
 
 
 @pytest.mark.slow
-def test_cancelling_commits_the_finished_shards_and_ends_the_actors(served, head, tmp_path):
+def test_cancelling_preprocess_commits_finished_shards_and_stops_the_actors(served, head, tmp_path):
     sidecar_folder(tmp_path / "in", 2)
     (tmp_path / "in/t.csv").write_text("path,text\n0.mp4,a clip\n1.mp4,another\n")
     fetching = threading.Event()
     finished = threading.Event()
     fetches = itertools.count()
 
-    def hold(request, path):
+    def block_second_download(request, path):
         if path.suffix == ".mp4" and "Range" not in request.headers and next(fetches):
             fetching.set()
             finished.wait(400)
 
-    with serve(tmp_path / "in", before=hold) as web:
+    with serve(tmp_path / "in", before=block_second_download) as web:
         settings = {"input": [f"{web.url}/t.csv"], "output_dir": tmp_path / "out", "samples_per_file": 1}
         run = served.start("preprocess", SMALL | settings | {"ray_address": head.address})
         assert fetching.wait(240)
@@ -204,7 +213,7 @@ def test_cancelling_commits_the_finished_shards_and_ends_the_actors(served, head
 
 
 @pytest.mark.slow
-def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(served, head, tmp_path):
+def test_retried_pipeline_continues_and_cancelling_it_checkpoints_and_stops_torchrun(served, head, tmp_path):
     def trainers():
         processes = [*marked(served.mark), *marked(head.mark)]
         return [each for each in processes if "fastvideo_core.training" in " ".join(each.cmdline())]
@@ -214,16 +223,22 @@ def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(serve
         "preprocess": {name: SMALL[name] for name in SMALL if name != "model_path"} | {"input": [tmp_path / "in"]}
     }
     stages["train"] = {"max_train_steps": 10**6, "nproc_per_node": 2}
+
+    # The first attempt fails, since the training folder holds a foreign file.
     (tmp_path / "out/train").mkdir()
     (tmp_path / "out/train/metrics.jsonl").write_text("someone else's, so the first attempt fails after preprocess")
     shared = {"model_path": "tiny", "output_dir": tmp_path / "out", "ray_address": head.address}
     run = served.start("pipeline", shared | stages)
     assert served.ended(run)["type"] == "FAILED"
+
+    # Remove the file and retry. The three processes are torchrun and its two ranks.
     (tmp_path / "out/train/metrics.jsonl").unlink()
     served.request(f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
     steps = tmp_path / "out/train/metrics.jsonl"
     wait_until(lambda: steps.exists() and steps.read_text())
     assert len(trainers()) >= 3
+
+    # Cancel: the processes exit, and the last step is in a checkpoint.
     cancel(served, run)
     wait_until(lambda: not trainers(), 60, 0.5)
     last = len(steps.read_text().splitlines())
@@ -231,38 +246,48 @@ def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(serve
 
 
 @pytest.mark.slow
-def test_training_saves_when_it_is_cancelled_and_when_serve_is_stopped(tmp_path):
-    def steps():
+def test_training_checkpoints_when_cancelled_and_when_serve_is_stopped(tmp_path):
+    def logged_steps():
         return len(metrics.read_text().splitlines()) if metrics.exists() else 0
 
-    def saved():
+    def checkpoint_steps():
         return {int(path.parent.name.split("-")[1]) for path in tmp_path.glob("run/checkpoints/*/checkpoint.json")}
 
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
     settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
     settings |= {"max_train_steps": 10**6, "checkpointing_steps": 0, "wandb_mode": "disabled"}
     metrics = tmp_path / "run/metrics.jsonl"
+
+    # Cancel a first run.
     with fvflow_serve(tmp_path) as server:
         run = server.start("train", settings)
-        wait_until(steps)
+        wait_until(logged_steps)
         cancel(server, run)
-        cancelled_at = steps()
-        assert saved() == {cancelled_at}
+        cancelled_at = logged_steps()
+
+        # Only the step at which the run was cancelled has a checkpoint.
+        assert checkpoint_steps() == {cancelled_at}
+
+        # Start a second run, which is still training when the server stops.
         server.start("train", settings)
-        wait_until(lambda: steps() > cancelled_at)
-    assert saved() == {cancelled_at, steps()}
+        wait_until(lambda: logged_steps() > cancelled_at)
+    assert checkpoint_steps() == {cancelled_at, logged_steps()}
 
 
 @pytest.mark.slow
-def test_serve_works_from_a_wheel_and_keeps_what_was_changed_in_the_ui(tmp_path):
+def test_serve_works_from_a_wheel_and_keeps_ui_edits_across_restarts(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, PROJECT], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     env = EMBEDDED | {"PYTHONPATH": str(tmp_path / "site")}
     edited = {"settings": {"output_dir": "/elsewhere"}}
+
+    # Edit one deployment and delete another.
     with fvflow_serve(tmp_path, env) as server:
         server.request(f"/deployments/{server.deployments()['nightly']['id']}", {"parameters": edited}, "PATCH")
         server.request(f"/deployments/{server.deployments()['train']['id']}", method="DELETE")
+
+        # A second server cannot take the port, and other origins get no CORS header.
         port = server.url.split(":")[2].removesuffix("/api")
         assert (
             "Choose another --port" in fvflow("serve", "--port", port, "--state-dir", tmp_path / "x", status=2).stderr
@@ -270,9 +295,13 @@ def test_serve_works_from_a_wheel_and_keeps_what_was_changed_in_the_ui(tmp_path)
         foreign = urllib.request.Request(f"{server.url}/health", headers={"Origin": "http://example.test"})
         with urllib.request.urlopen(foreign) as response:
             assert "Access-Control-Allow-Origin" not in response.headers
+
+    # After a restart, the edit is still there.
     with fvflow_serve(tmp_path, env) as server:
         nightly = server.deployments()["nightly"]
         assert nightly["parameters"] == edited
         assert len(nightly["schedules"]) == 1
+
+    # Reports work from the wheel too.
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out")
     assert fvflow("report", tmp_path / "out", "--previews", 0, "--json", env=env).json["sections"] == ["dataset"]

@@ -1,4 +1,4 @@
-"""`fvflow distill`, from its config to its judgement."""
+"""Tests `fvflow distill`, from parsing its config to evaluating the student."""
 
 import json
 import re
@@ -31,11 +31,11 @@ CONFIG = {
 CONFIG["train"] |= {"max_train_steps": 2, "student_every": 1, "guidance_scale": 2, "wandb_mode": "disabled"}
 
 
-def test_what_train_says_of_the_student_reaches_the_stages_before_it():
+def test_student_settings_in_the_train_section_propagate_to_earlier_stages():
     train = CONFIG["train"] | {"num_height": 48, "teacher_path": "/large", "sp_size": 2, "learning_rate": 0.5}
     settings = DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": train, "seed": 7})
     rollouts = settings.rollouts
-    start = settings.ode_init
+    ode_init = settings.ode_init
     assert rollouts.student_timesteps == (1000, 500)
     assert rollouts.guidance_scale == 2
     assert rollouts.block_frames == 1
@@ -43,17 +43,24 @@ def test_what_train_says_of_the_student_reaches_the_stages_before_it():
     assert rollouts.max_height == 48
     assert rollouts.max_width == 32
     assert rollouts.seed == 7
-    assert start.data_path == "/o/rollouts"
-    assert start.lora_rank == 2
-    assert start.sp_size == 2
-    assert start.learning_rate is None
+    assert ode_init.data_path == "/o/rollouts"
+    assert ode_init.lora_rank == 2
+    assert ode_init.sp_size == 2
+    assert ode_init.learning_rate is None
     assert settings.train.model_path == "tiny"
     assert settings.train.init_lora == ("/o/ode_init/export",)
     assert DistillSettings.parse(settings.model_dump(mode="json")) == settings  # as Prefect stores it, for a retry
-    whole = {name: value for name, value in CONFIG["train"].items() if name != "lora_rank"}
-    assert DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": whole}).train.model_path == "/o/ode_init/export"
-    own_start = CONFIG | {"train": whole | {"model_path": "/mine"}, "rollouts": None, "ode_init": None}
-    assert list(DistillSettings.parse(own_start).runs) == ["train"]
+
+    # Without LoRA, the student starts from the full export of ODE initialisation.
+    without_lora = {name: value for name, value in CONFIG["train"].items() if name != "lora_rank"}
+    assert (
+        DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": without_lora}).train.model_path
+        == "/o/ode_init/export"
+    )
+
+    # With a starting model of the user's own, only the train stage trains.
+    with_own_model = CONFIG | {"train": without_lora | {"model_path": "/mine"}, "rollouts": None, "ode_init": None}
+    assert list(DistillSettings.parse(with_own_model).runs) == ["train"]
 
 
 @pytest.mark.parametrize(
@@ -70,19 +77,19 @@ def test_what_train_says_of_the_student_reaches_the_stages_before_it():
         ({"judge": {"prompt_file": "gone.txt"}}, "does not exist"),
     ],
 )
-def test_a_wrong_config_is_refused_before_any_stage(change, message):
+def test_invalid_distill_config_is_refused_before_any_stage(change, message):
     with pytest.raises(RequestError, match=message):
         forecast_distillation(DistillSettings.parse(CONFIG | change))
 
 
-def test_every_stage_runs_and_the_gate_stops_a_student_that_has_learned_nothing(tmp_path, services, prefect_url):
+def test_distill_runs_every_stage_and_fails_an_untrained_student(tmp_path, services, prefect_url):
     (tmp_path / "c.yaml").write_text(json.dumps(CONFIG))
-    found = fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
-    assert found["preprocess"]["rows"] == 2
-    assert found["rollouts"]["rows"] == 1
-    assert found["train"]["steps"] == 2
-    assert list(found["judge"]["scores"]) == ["teacher", "guided", "unguided", "start", "student"]
-    assert "The student did not pass" in found["error"]
+    summary = fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
+    assert summary["preprocess"]["rows"] == 2
+    assert summary["rollouts"]["rows"] == 1
+    assert summary["train"]["steps"] == 2
+    assert list(summary["judge"]["scores"]) == ["teacher", "guided", "unguided", "start", "student"]
+    assert "The student did not pass" in summary["error"]
     server = Server(prefect_url)
     (flow,) = server.request(
         "/flow_runs/filter", {"flows": {"name": {"any_": ["distill"]}}, "sort": "START_TIME_DESC", "limit": 1}
@@ -92,28 +99,30 @@ def test_every_stage_runs_and_the_gate_stops_a_student_that_has_learned_nothing(
 
 
 @pytest.mark.slow
-def test_only_the_stages_after_a_change_are_done_again_in_s3(tmp_path, bucket, services):
+def test_distill_in_s3_repeats_only_the_stages_after_a_changed_setting(tmp_path, bucket, services):
     def distil(steps):
         config = CONFIG | {"output_dir": bucket, "train": CONFIG["train"] | {"max_train_steps": steps}}
         (tmp_path / "c.yaml").write_text(json.dumps(config))
         return fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
 
     distil(2)
-    found = distil(3)
-    assert found["preprocess"]["written"] == 0
-    assert found["rollouts"]["written"] == 0
-    assert found["ode_init"]["resumed_from"] == 1
-    assert found["train"]["resumed_from"] == 2
-    assert found["train"]["steps"] == 3
-    assert found["judge"]["generated"] == 2
-    assert found["judge"]["reused"] == 8
+    summary = distil(3)
+    assert summary["preprocess"]["written"] == 0
+    assert summary["rollouts"]["written"] == 0
+    assert summary["ode_init"]["resumed_from"] == 1
+    assert summary["train"]["resumed_from"] == 2
+    assert summary["train"]["steps"] == 3
+    assert summary["judge"]["generated"] == 2
+    assert summary["judge"]["reused"] == 8
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(2400)
-def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
+def test_distillation_guide_commands_work_with_the_tiny_models(tmp_path, services):
     (tmp_path / "deployments").symlink_to(PROJECT / "deployments")
     dmd, self_forcing, dry_run, judge = shell_blocks("docs/guides/distillation.md")
+
+    # The dry run plans for the published models, of which only the configs are real.
     for name in (WAN, WAN.replace("1.3B", "14B")):
         write_configs(name, tmp_path / name)
         for weights in reference.T2V.glob("*/*.safetensors"):  # a dry run sees that they are there, and reads none
@@ -121,16 +130,20 @@ def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/prompts.txt").write_text("".join(f"prompt {number}\n" for number in range(99)))
     assert "600 steps, each of 64 samples, on 8 ranks" in run_shell(dry_run, tmp_path).stdout
+
+    # Both tiny students train and pass their evaluation.
     for script in (dmd, self_forcing, judge):
         run_shell(script, tmp_path, services)
     assert json.loads((tmp_path / "judgement/judgement.json").read_text())["passed"]
-    for name, rivals in (("dmd", {"guided", "unguided"}), ("self-forcing", {"guided", "unguided", "start"})):
+    for name, baselines in (("dmd", {"guided", "unguided"}), ("self-forcing", {"guided", "unguided", "start"})):
         judged = json.loads((tmp_path / f"runs/tiny-{name}/judgement/judgement.json").read_text())
         assert judged["passed"]
-        assert {each["name"] for each in judged["criteria"]} == {*rivals, "detail", "motion", "diversity"}
+        assert {each["name"] for each in judged["criteria"]} == {*baselines, "detail", "motion", "diversity"}
     assert sorted(len(PreviewVideo.from_mp4(each.read_bytes()).frames) for each in tmp_path.glob("videos/*.mp4")) == [
         9,
         49,
     ]
-    again = fvflow("distill", "deployments/configs/tiny-dmd.yaml", cwd=tmp_path, env=EMBEDDED)
-    assert "Up to date" in again.stderr
+
+    # Running a finished config again does nothing.
+    second_run = fvflow("distill", "deployments/configs/tiny-dmd.yaml", cwd=tmp_path, env=EMBEDDED)
+    assert "Up to date" in second_run.stderr

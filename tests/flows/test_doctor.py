@@ -1,4 +1,4 @@
-"""`fvflow doctor`, and each way in which it finds that a run would not work."""
+"""Tests that `fvflow doctor` passes a healthy machine and detects each kind of problem."""
 
 import json
 import shutil
@@ -14,10 +14,12 @@ from tests.support.processes import Run
 
 
 def in_this_process(capsys, *arguments):
+    """Run fvflow in this process, and return its exit status and JSON output."""
     return main(list(arguments)), json.loads(capsys.readouterr().out)
 
 
 def as_a_command(_, *arguments):
+    """Run fvflow as a subprocess, and return its exit status and JSON output."""
     result = Run(*arguments).finish()
     return result.status, result.json
 
@@ -30,14 +32,16 @@ def as_a_command(_, *arguments):
     ],
     ids=["one race", "all"],
 )
-def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket, capsys, run, flags, raced):
-    status, found = run(capsys, "doctor", "--output-dir", bucket, *flags, "--json")
+def test_doctor_passes_a_healthy_machine_and_leaves_nothing_in_the_bucket(bucket, capsys, run, flags, raced):
+    status, diagnosis = run(capsys, "doctor", "--output-dir", bucket, *flags, "--json")
     assert status == 0
-    assert found["passed"] is True
+    assert diagnosis["passed"] is True
     names = ["torch", "collective", "disks", "shared memory", "store", "model", "encoding", "training", "sampling"]
-    assert [check["name"] for check in found["checks"]] == names
-    assert [race["path"] for race in found["races"]] == raced
-    for race in found["races"]:
+    assert [check["name"] for check in diagnosis["checks"]] == names
+
+    # A "race" times the implementation variants of one code path. The chosen one must be no slower than stock.
+    assert [race["path"] for race in diagnosis["races"]] == raced
+    for race in diagnosis["races"]:
         speeds = {each["variant"]: each["speed"] for each in race["variants"] if each["error"] < 1e-4}
         assert speeds["stock"] == 1 <= speeds[race["chosen"]]
         assert race["path"] == "vae" or tuple(speeds) == VARIANTS[race["path"]]
@@ -46,7 +50,7 @@ def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(
 
 @pytest.fixture
 def doctor(capsys, monkeypatch):
-    """The failed checks, and what was printed of them."""
+    """Return a function that runs `fvflow doctor` and returns the message of each failed check, by name."""
     monkeypatch.setattr("fastvideo_core.preflight.doctor.check_collective", lambda _: "")
 
     def run(*flags):
@@ -58,7 +62,7 @@ def doctor(capsys, monkeypatch):
     return run
 
 
-def test_a_file_of_the_model_that_is_cut_short_is_named(doctor, tmp_path):
+def test_doctor_names_a_truncated_weights_file(doctor, tmp_path):
     shutil.copytree(reference.I2V, tmp_path / "model")
     assert not doctor("--model-path", tmp_path / "model")
     (weights,) = (tmp_path / "model/image_encoder").glob("*.safetensors")
@@ -68,11 +72,11 @@ def test_a_file_of_the_model_that_is_cut_short_is_named(doctor, tmp_path):
     assert str(weights) in failed["model"]
 
 
-def test_a_step_that_computes_wrongly_fails(doctor, two_experts, monkeypatch):
+def test_doctor_fails_when_the_training_step_computes_wrong_values(doctor, two_experts, monkeypatch):
     assert not doctor("--model-path", two_experts)
     monkeypatch.setattr(denoiser, "_rotate", lambda heads, _: heads)
     assert list(doctor("--model-path", two_experts)) == ["training"]
 
 
-def test_a_missing_bucket_fails_and_the_other_checks_still_run(doctor, s3_relay):
+def test_doctor_reports_a_missing_bucket_as_a_failed_store_check(doctor, s3_relay):
     assert "does not exist" in doctor("--output-dir", "s3://no-such-bucket/a")["store"]

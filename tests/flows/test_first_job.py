@@ -1,4 +1,4 @@
-"""The guide to a first LoRA, exactly as it is printed, and the README's commands."""
+"""Runs the first-LoRA guide exactly as printed, the README's commands, and other first jobs of a new user."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from tests.support.training import column, metrics
 
 
 @pytest.mark.slow
-def test_the_first_job_does_what_its_guide_says(tmp_path, services):
+def test_first_lora_guide_commands_work_as_printed(tmp_path, services):
     clips = tmp_path / "clips"
     for name in "abcdef":
         write_sample(clips, f"{name}.mp4", name, height=16, width=32)
@@ -35,7 +35,7 @@ def test_the_first_job_does_what_its_guide_says(tmp_path, services):
     assert (tmp_path / "more/export/comfyui_lora.safetensors").stat().st_size
 
 
-def test_a_pipeline_ends_with_a_comparison_and_several_prompts_go_to_the_actors(tmp_path, services):
+def test_pipeline_ends_with_a_comparison_and_its_output_generates_several_prompts(tmp_path, services):
     sampling = {"num_inference_steps": 1, "guidance_scale": 1}
     config = {
         "model_path": "tiny",
@@ -52,9 +52,11 @@ def test_a_pipeline_ends_with_a_comparison_and_several_prompts_go_to_the_actors(
     }
     config["train"] |= {"export_adapter_only": True, "wandb_mode": "disabled"}
     (tmp_path / "c.yaml").write_text(json.dumps(config))
-    found = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json["compare"]
-    assert [cell["step"] for cell in found["cells"]] == [0, 0, 1, 1, 2, 2]
-    assert found["report"] == str(tmp_path / "out/comparison/report.html")
+    comparison = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json["compare"]
+    assert [cell["step"] for cell in comparison["cells"]] == [0, 0, 1, 1, 2, 2]
+    assert comparison["report"] == str(tmp_path / "out/comparison/report.html")
+
+    # Generate two prompts from the pipeline's output folder.
     flags = [
         "--model-path",
         "out",
@@ -72,7 +74,7 @@ def test_a_pipeline_ends_with_a_comparison_and_several_prompts_go_to_the_actors(
 
 
 @pytest.mark.slow
-def test_one_command_trains_a_pair_that_the_compare_deployment_judges(tmp_path, services, served):
+def test_train_trains_both_wan22_experts_and_the_compare_deployment_scores_them(tmp_path, services, served):
     model = write_published(tmp_path / "model", "2.2-t2v")
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", model_path=model)
     flags = {"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run", "lora_rank": 2}
@@ -85,31 +87,37 @@ def test_one_command_trains_a_pair_that_the_compare_deployment_judges(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path, real_clips):
-    """With the tiny model, smaller videos and fewer steps. `make demo` is the demo's own test."""
+def test_readme_commands_produce_a_validated_model_despite_a_sigterm(tmp_path, real_clips):
+    """Uses the tiny model, smaller videos and fewer steps. test_demo.py covers `make demo`."""
     _, readme = shell_blocks("README.md", {WAN: "tiny"})
     commands = {line.split()[0]: shlex.split(line, comments=True) for line in re.findall(r"(?m)^fvflow (.*)", readme)}
     assert list(commands) == ["doctor", "plan", "preprocess", "train", "validate", "report"]
     (tmp_path / "clips").symlink_to(real_clips)
-    here = {"cwd": tmp_path, "env": EMBEDDED}
+    run_options = {"cwd": tmp_path, "env": EMBEDDED}
     small = ["--max-height", 96, "--max-width", 160, "--num-frames", 17]
-    assert fvflow(*commands["doctor"], "--variants", "stock", "--json", **here).json["passed"]
-    assert fvflow(*commands["plan"], *small, "--json", **here).json["kept"] == 3
-    fvflow(*commands["preprocess"], *small, **here)
 
-    run = Run(*(train := [*commands["train"], "--max-train-steps", 200, "--json"]), **here)
-    log = tmp_path / "run"
-    run.wait_for(lambda: (log / "metrics.jsonl").exists() and (log / "metrics.jsonl").read_text().count("\n") > 2)
+    # Check the machine and build the dataset.
+    assert fvflow(*commands["doctor"], "--variants", "stock", "--json", **run_options).json["passed"]
+    assert fvflow(*commands["plan"], *small, "--json", **run_options).json["kept"] == 3
+    fvflow(*commands["preprocess"], *small, **run_options)
+
+    # Interrupt training, and resume it with the same command.
+    run = Run(*(train := [*commands["train"], "--max-train-steps", 200, "--json"]), **run_options)
+    run_folder = tmp_path / "run"
+    run.wait_for(
+        lambda: (run_folder / "metrics.jsonl").exists() and (run_folder / "metrics.jsonl").read_text().count("\n") > 2
+    )
     run.signal_everything()
     assert run.finish().status == 130
     run.assert_nothing_is_left()
-    reached = metrics(log)[-1]["step"]
-    assert fvflow(*train, **here).json["resumed_from"] == reached < 200
-    assert column(metrics(log), "step") == list(range(1, 201))
+    stopped_at = metrics(run_folder)[-1]["step"]
+    assert fvflow(*train, **run_options).json["resumed_from"] == stopped_at < 200
+    assert column(metrics(run_folder), "step") == list(range(1, 201))
 
-    validated = fvflow(*commands["validate"], "--num-inference-steps", 4, "--json", **here).json
+    # Validate the model and write the report.
+    validated = fvflow(*commands["validate"], "--num-inference-steps", 4, "--json", **run_options).json
     assert validated["passed"] is True
     assert len(validated["videos"]) == 3
     assert 0 < validated["ssim_mean"] < 1
-    fvflow(*commands["report"], **here)
+    fvflow(*commands["report"], **run_options)
     assert (tmp_path / "run/report.html").stat().st_size

@@ -11,13 +11,14 @@ from tests.support.processes import REPORT_IMPORTS, fvflow
 
 
 def panels(output):
-    """The first word of each row, by the title of its panel."""
+    """Parse help output into the first word of each row, by panel title."""
     found = re.findall(r"(?s)╭─ (.*?) ─.*?\n(.*?)╰", output)
     return {title: re.findall(r"(?m)^│ (?:\*  |   )?(\S+)", rows) for title, rows in found}
 
 
 @pytest.fixture
-def shown(capsys, monkeypatch):
+def help_text(capsys, monkeypatch):
+    """Return a function that runs fvflow in this process and returns what it printed."""
     monkeypatch.setenv("COLUMNS", "1000")
 
     def run(*arguments):
@@ -27,14 +28,14 @@ def shown(capsys, monkeypatch):
     return run
 
 
-def test_the_commands_are_grouped_by_what_they_are_for(shown):
-    groups = panels(shown("--help"))
+def test_help_groups_the_commands_by_purpose(help_text):
+    groups = panels(help_text("--help"))
     assert next(iter(groups.items())) == ("Get started", ["demo", "doctor", "init", "run", "distill"])
     assert groups.pop("Other") == ["--help", "--version"]
     assert [name for names in groups.values() for name in names] == list(COMMANDS)
 
 
-def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy_library():
+def test_help_lists_the_main_flags_first_without_importing_torch_ray_or_prefect():
     result = fvflow("plan", "--help-all", program=(sys.executable, "-c", REPORT_IMPORTS), env={"COLUMNS": "1000"})
     assert result.stderr.endswith("imported:\n")
     (title, first), *others = panels(result.stdout).items()
@@ -45,8 +46,8 @@ def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_flag_is_shown_once_under_a_heading(shown, name):
-    groups = panels(shown(name, "--help-all"))
+def test_every_flag_is_shown_once_under_a_heading(help_text, name):
+    groups = panels(help_text(name, "--help-all"))
     flags = [flag for rows in groups.values() for flag in rows if flag.startswith("--")]
     assert sorted(flags) == sorted("--" + flag.replace("_", "-") for flag in COMMANDS[name].flags)
     assert next(iter(groups)) == "Main options"
@@ -55,24 +56,24 @@ def test_every_flag_is_shown_once_under_a_heading(shown, name):
 
 
 @pytest.mark.parametrize("line", ["train --help", "train -h", "--help train", "train --sed 1 --help"])
-def test_help_shows_only_the_main_options_and_says_where_the_others_are(shown, line):
-    output = shown(*line.split())
+def test_short_help_shows_only_the_main_options_and_points_to_help_all(help_text, line):
+    output = help_text(*line.split())
     groups = panels(output)
     assert list(groups) == ["Main options"]
     hidden = len(COMMANDS["train"].flags) - len(groups["Main options"])
     assert f"`fvflow train --help-all` shows {hidden} more flags." in output
 
 
-def test_a_command_with_few_flags_shows_them_all(shown):
-    output = shown("rerun", "--help")
+def test_help_of_a_command_with_few_flags_shows_every_flag(help_text):
+    output = help_text("rerun", "--help")
     assert "Usage: fvflow rerun OUTPUT_DIR" in output
     assert "--ray-address" in panels(output)["Main options"]
     assert "--help-all" not in output
 
 
 @pytest.mark.parametrize("line", ["train --help-all", "--help-all train", "train --seed 1 --help-all"])
-def test_a_flag_comes_with_its_meaning_choices_and_default(shown, line):
-    output = shown(*line.split())
+def test_help_shows_each_flags_description_choices_and_default(help_text, line):
+    output = help_text(*line.split())
     assert "Usage: fvflow train --model-path VALUE --data-path VALUE --output-dir VALUE" in output
     assert re.search(r"--max-train-steps INT +Optimiser steps\. \[default: 1000\]", output)
     assert re.search(r"--loader CHOICE .* \[choices: map, streaming\] \[default: map\]", output)

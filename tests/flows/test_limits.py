@@ -1,4 +1,4 @@
-"""Outsized requests, each in a process whose memory and CPU time are capped, and the largest ordinary ones."""
+"""Tests that oversized requests are refused under memory and CPU caps, and that large realistic ones are accepted."""
 
 import io
 import json
@@ -19,9 +19,10 @@ from tests.support.processes import SMALL_FLAGS, Run
 PLAN = f"plan {' '.join(SMALL_FLAGS)} --output-dir out --preprocess-task text"
 PROMPT = f"{PLAN} --input prompt.txt"
 TRAIN = "train --model-path tiny --data-path data --output-dir out --dry-run"
-DEEP = "[" * 3000 + "]" * 3000
+DEEPLY_NESTED_LIST = "[" * 3000 + "]" * 3000
 
-REFUSED = {
+# Each case has a command line and a part of the expected error message.
+REFUSED_CASES = {
     "aliases": ("run aliases.yaml", "past the limit of 1,000,000 values"),
     "merges": ("run merges.yaml", "past the limit of 1,000,000 values"),
     "cycle": ("run cycle.yaml", "an alias lies within"),
@@ -54,7 +55,8 @@ REFUSED = {
     "ranks": (f"{TRAIN} --nproc-per-node 1000000", "--nproc-per-node: it is past the limit"),
     "passes": (f"{TRAIN} --gradient-accumulation-steps 10000000000", "past the limit"),
 }
-REMEDIED = {
+# The same inputs, changed as the error messages advise. Each case has a command line and the samples that it keeps.
+ACCEPTED_CASES = {
     "smaller files": (f"{PLAN} --input prompt.txt part-1.csv", 2),
     "narrower range": (f"{PLAN} --input part-{{1..2}}.csv", 2),
     "unpacked": (f"{PLAN} --input nested-2.zip", 1),
@@ -65,7 +67,7 @@ REMEDIED = {
 }
 
 # Each command gets a fork, so that the imports are paid once.
-_CAPPED = """
+_RUN_CAPPED_SCRIPT = """
 import json, os, resource, sys
 import psutil, pyarrow.parquet
 import fastvideo_core.preprocess.plan_checks
@@ -85,6 +87,7 @@ for name, line in json.loads(sys.argv[1]).items():
 
 
 def write_inputs(folder):
+    """Write the files that the cases name. The multi-gigabyte files are sparse."""
     levels = [(n, f"*a{n - 1}," * 9) for n in range(1, 11)]
     texts = {
         "prompt.txt": "one",
@@ -96,8 +99,8 @@ def write_inputs(folder):
         "aliases.yaml": "model_path: [&a0 [x]" + "".join(f", &a{n} [{each}]" for n, each in levels) + "]",
         "merges.yaml": "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{each}]}}\n" for n, each in levels),
         "cycle.yaml": "model_path: &a [*a]",
-        "deep.yaml": f"model_path: {DEEP}",
-        "deep.json": DEEP,
+        "deep.yaml": f"model_path: {DEEPLY_NESTED_LIST}",
+        "deep.json": DEEPLY_NESTED_LIST,
         "caption.json": '[{"caption": ' + "[" * 600 + "]" * 600 + "}]",
         "number.json": '[{"caption": ' + "9" * 5000 + "}]",
         "steps.json": '[{"caption": "a", "num_inference_steps": 4000000000}]',
@@ -119,31 +122,32 @@ def write_inputs(folder):
     (deepest := folder / "folders" / "/".join("a" * 210)).mkdir(parents=True)
     (deepest / "prompt.txt").write_text("one")
     shutil.copytree(reference.T2V, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    (folder / "model/vae/config.json").write_text(DEEP)
+    (folder / "model/vae/config.json").write_text(DEEPLY_NESTED_LIST)
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
+    """Run every case under the caps, and return its exit status and output, by name."""
     write_inputs(folder := tmp_path_factory.mktemp("limits"))
-    lines = {name: line for name, (line, _) in (REFUSED | REMEDIED).items()}
-    result = Run(json.dumps(lines), program=(sys.executable, "-c", _CAPPED), cwd=folder).finish()
+    lines = {name: line for name, (line, _) in (REFUSED_CASES | ACCEPTED_CASES).items()}
+    result = Run(json.dumps(lines), program=(sys.executable, "-c", _RUN_CAPPED_SCRIPT), cwd=folder).finish()
     statuses = zip(lines, result.stdout.split(), strict=True)
     return {name: (int(status), (folder / f"{name}.out").read_text()) for name, status in statuses}
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_an_outsized_request_is_refused_within_a_gigabyte_and_ten_cpu_seconds(outcomes, name):
+@pytest.mark.parametrize("name", REFUSED_CASES)
+def test_oversized_request_is_refused_within_a_gigabyte_and_ten_cpu_seconds(outcomes, name):
     status, output = outcomes[name]
     assert status == 2
-    assert REFUSED[name][1] in json.loads(output)["error"]
+    assert REFUSED_CASES[name][1] in json.loads(output)["error"]
     assert len(output) < 1000
 
 
-@pytest.mark.parametrize("name", REMEDIED)
-def test_the_remedies_for_an_outsized_input_work_under_the_same_cap(outcomes, name):
+@pytest.mark.parametrize("name", ACCEPTED_CASES)
+def test_advised_fix_for_an_oversized_input_works_under_the_same_caps(outcomes, name):
     status, output = outcomes[name]
     assert status == 0, output
-    assert json.loads(output).get("kept") == REMEDIED[name][1], output
+    assert json.loads(output).get("kept") == ACCEPTED_CASES[name][1], output
 
 
 def test_the_largest_ordinary_settings_are_accepted():
@@ -157,13 +161,13 @@ def test_the_largest_ordinary_settings_are_accepted():
     assert TrainFlowSettings.parse(shared | long_run).max_train_steps == 10**9
 
 
-def test_aliases_and_merges_keep_their_meaning(tmp_path):
+def test_yaml_aliases_and_merge_keys_work_in_a_config(tmp_path):
     (tmp_path / "a.yaml").write_text("one: &size {width: 1, height: 2}\ntwo: {<<: *size, height: 3}\nthree: *size")
     size = {"width": 1, "height": 2}
     assert read_config(tmp_path / "a.yaml") == {"one": size, "two": size | {"height": 3}, "three": size}
 
 
-def test_a_path_that_yaml_takes_for_a_list_works_in_quotes(tmp_path):
+def test_path_that_yaml_parses_as_a_list_is_refused_until_quoted(tmp_path):
     (config := tmp_path / "a.yaml").write_text("model_path: tiny\ninput: /in\noutput_dir: [new]")
     with pytest.raises(RequestError, match="put quotes around"):
         PreprocessSettings.from_file(config)
@@ -171,7 +175,7 @@ def test_a_path_that_yaml_takes_for_a_list_works_in_quotes(tmp_path):
     assert PreprocessSettings.from_file(config).output_dir.endswith("/[new]")
 
 
-def test_settings_from_a_form_or_a_program_are_bounded_too():
+def test_value_limit_also_applies_to_settings_passed_from_python():
     value = ["x"]
     for _ in range(7):
         value = [value] * 9

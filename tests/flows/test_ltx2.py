@@ -1,4 +1,4 @@
-"""One `fvflow run` on another family."""
+"""Tests a whole `fvflow run` with a small LTX-2 model."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tests.support.processes import fvflow
 
 
 @pytest.mark.skipif("FVFLOW_TEST_CLIPS" not in os.environ, reason="FVFLOW_TEST_CLIPS is not set")
-def test_one_run_takes_real_clips_to_a_validated_lora(tmp_path, services):
+def test_pipeline_trains_an_ltx2_lora_on_real_clips_that_diffusers_loads(tmp_path, services):
     config = {
         "model_path": str(write_ltx2(tmp_path / "model")),
         "output_dir": "out",
@@ -20,11 +20,11 @@ def test_one_run_takes_real_clips_to_a_validated_lora(tmp_path, services):
         "validation": {"num_inference_steps": 2, "max_samples": 1, "compare_with_base": False},
     }
     (tmp_path / "c.yaml").write_text(json.dumps(config))
-    found = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json
-    assert found["preprocess"]["rows"] == 3
-    assert found["train"]["steps"] == 4
-    assert found["passed"] is True
-    assert [(each["size"], len(each["ssim_by_frame"])) for each in found["videos"]] == [("96x64x9", 9)]
+    summary = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json
+    assert summary["preprocess"]["rows"] == 3
+    assert summary["train"]["steps"] == 4
+    assert summary["passed"] is True
+    assert [(each["size"], len(each["ssim_by_frame"])) for each in summary["videos"]] == [("96x64x9", 9)]
     pipeline = diffusers.LTX2Pipeline.from_pretrained(tmp_path / "model")
-    pipeline.load_lora_weights(found["train"]["export"], weight_name="pytorch_lora_weights.safetensors")
+    pipeline.load_lora_weights(summary["train"]["export"], weight_name="pytorch_lora_weights.safetensors")
     assert pipeline.transformer.transformer_blocks[1].attn2.to_v.lora_B["default_0"].weight.abs().max() > 0

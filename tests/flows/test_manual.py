@@ -1,4 +1,4 @@
-"""The commands of the pages that have no test beside their feature, with the tiny model in Wan's place."""
+"""Runs the shell examples of the manual pages that no other test covers, with the tiny model in place of Wan."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ SMALL = "tiny --max-height 32 --max-width 32 --num-frames 9"
 pytestmark = pytest.mark.slow
 
 
-def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket, services):
+def test_large_datasets_guide_resumes_repairs_and_updates_a_dataset_in_s3(tmp_path, bucket, services):
     changes = {"s3://my-bucket": bucket, WAN: f"{SMALL} --samples-per-file 2"}
     first, after_a_crash, repair, update = shell_blocks("docs/guides/large-datasets.md", changes)
     clips = sidecar_folder(tmp_path / "clips", 40)
@@ -29,6 +29,7 @@ def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket
     (fs, root) = filesystem(bucket)
     fs.put(str(clips), f"{root}/clips", recursive=True)
 
+    # Kill the build after two shards. The next run does not encode the finished shards again.
     run = start_shell(first, tmp_path, services)
     run.wait_for(lambda: len(Storage(data).children("_fvflow/staged/receipts")) >= 2)
     run.signal_everything(signal.SIGKILL)
@@ -37,11 +38,13 @@ def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket
     resumed = run_shell(f"{after_a_crash.strip()} --json > resumed.json", tmp_path, services)
     assert 0 < json.loads((tmp_path / "resumed.json").read_text())["encoded"]["vae"] <= 40 - 2 * finished, resumed
 
+    # Flip one bit. The repair encodes only the damaged latent.
     damaged = bytearray(fs.cat_file(shard := live_files(data)[3]))
     damaged[600] ^= 1  # in the first row's latent
     fs.pipe_file(shard, bytes(damaged))
     assert "Encoded: vae 1, text 0" in run_shell(repair, tmp_path, services).stdout
 
+    # Add a clip and edit a caption. The update encodes only those.
     write_sample(clips, "new.mp4", "a new clip")
     (clips / "7.txt").write_text("another caption")
     for name in ("new.mp4", "new.txt", "7.txt"):
@@ -53,7 +56,7 @@ def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket
     assert_same_rows(data, tmp_path / "fresh")
 
 
-def test_fastvideos_flags_and_merge_file(tmp_path, services):
+def test_fastvideo_migration_guide_builds_a_dataset_from_a_merge_file(tmp_path, services):
     sidecar_folder(tmp_path / "data/videos", 1)
     (tmp_path / "data/a.json").write_text('[{"path": "0.mp4", "cap": ["a clip"]}]')
     (tmp_path / "data/merge.txt").write_text("data/videos,data/a.json")
@@ -62,7 +65,7 @@ def test_fastvideos_flags_and_merge_file(tmp_path, services):
     assert [row["caption"] for row in open_dataset(str(tmp_path / "data/processed"))] == ["a clip"]
 
 
-def test_a_plans_verdicts_and_a_calibration(tmp_path):
+def test_reference_examples_write_verdicts_and_calibrate_rollouts(tmp_path):
     for name, frames in (("short.mp4", 9), ("long.mp4", 81)):
         write_sample(tmp_path / "clips", name, "a clip", count=frames, height=32, width=56)
     run_shell("".join(shell_blocks("docs/reference/inputs.md")), tmp_path)
@@ -74,7 +77,8 @@ def test_a_plans_verdicts_and_a_calibration(tmp_path):
     assert "hours" in printed
 
 
-def test_a_memory_plan_an_fp8_lora_and_packs(tmp_path, services):
+def test_reference_examples_plan_memory_train_an_fp8_lora_and_pack_samples(tmp_path, services):
+    # The training page: a dry run for a 14B model, then a LoRA.
     large = "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
     write_configs(large, tmp_path / large)
     changes = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": "tiny --max-train-steps 2 --validation-sampling-steps 2"}
@@ -84,13 +88,14 @@ def test_a_memory_plan_an_fp8_lora_and_packs(tmp_path, services):
     run_shell(lora, tmp_path, services)
     assert (tmp_path / "lora/export/comfyui_lora.safetensors").stat().st_size
 
+    # The packing page.
     shutil.move(tmp_path / "out", tmp_path / "video-dataset")
     build(tmp_path / "in", tmp_path / "image-dataset", num_frames=1)
     (packs,) = shell_blocks("docs/reference/packing.md")
     assert json.loads(run_shell(f"{packs.strip()} --json", tmp_path).stdout)["samples"] == 2 * 3 + 2
 
 
-def test_your_own_torchrun(tmp_path):
+def test_clusters_guide_trains_under_the_users_own_torchrun(tmp_path):
     """The page's other commands need Slurm or Kubernetes. tests/deployments checks what they are given."""
     needs_own_network()
     _, _, torchrun = shell_blocks("docs/guides/clusters.md")
@@ -100,7 +105,7 @@ def test_your_own_torchrun(tmp_path):
     assert metrics(tmp_path / "run")[-1]["step"] == 3
 
 
-def test_the_tiny_models_are_trained_again(tmp_path):
+def test_pretraining_script_writes_every_weights_file_of_the_tiny_models(tmp_path):
     (pretrain,) = shell_blocks("CONTRIBUTING.md")
     run_shell(f"{pretrain.strip()} --steps 3", tmp_path)
     written = {path.relative_to(tmp_path / "new-weights") for path in tmp_path.rglob("*.safetensors")}

@@ -1,4 +1,4 @@
-"""Whole nightlies on real Prefect, Ray and torchrun, and the faults that they must catch."""
+"""Runs the nightly regression check on real Prefect, Ray and torchrun, and injects faults that it must catch."""
 
 import json
 import shlex
@@ -38,7 +38,7 @@ PROJECT = Path(__file__).parents[2]
 pytestmark = pytest.mark.timeout(1800)
 
 
-def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services):
+def test_nightly_in_s3_passes_against_its_accepted_baseline(tmp_path, bucket, services):
     (tmp_path / "prompts.txt").write_text("a red disc")
     case = SMALL | {"input": str(tmp_path / "prompts.txt"), "num_inference_steps": 4, "guidance_scale": 1}
     (tmp_path / "c.json").write_text(json.dumps({"rollout": case}))
@@ -54,16 +54,17 @@ def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services)
     assert second["report"] == f"{bucket}/report.html"
 
 
-def guides_commands(folder):
+def commands_from_guide(folder):
+    """Return the arguments of each command in the nightly guide, with `folder` as the output."""
     (block,) = shell_blocks("docs/guides/nightly.md", {"~/fvflow-nightly": folder})
     return [[*shlex.split(line, comments=True)[1:], "--json"] for line in block.splitlines()]
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory, services):
-    """With the default nightly's baseline."""
+def nightly_with_baseline(tmp_path_factory, services):
+    """A nightly folder in which the default nightly has run once and was accepted as the baseline."""
     folder = tmp_path_factory.mktemp("nightly")
-    summary = fvflow(*guides_commands(folder)[0], env=services).json
+    summary = fvflow(*commands_from_guide(folder)[0], env=services).json
     assert summary["status"] == "no_baseline"
     assert summary["accepted"] is True
     return NightlyFolder(str(folder))
@@ -71,9 +72,11 @@ def home(tmp_path_factory, services):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
-    root = home.storage.root
-    summary = fvflow(*guides_commands(root)[1], env=services).json
+def test_nightly_passes_when_run_by_hand_and_when_run_by_its_schedule(nightly_with_baseline, services, head, tmp_path):
+    root = nightly_with_baseline.storage.root
+
+    # Run from the command line.
+    summary = fvflow(*commands_from_guide(root)[1], env=services).json
     assert summary["status"] == "passed"
     assert summary["differences"] == {}
     compared = {(check["case"], check["subject"]) for check in summary["checks"]}
@@ -82,6 +85,7 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
     assert {(case, each) for case in ("dmd", "self_forcing") for each in ("gate", "energy_distance")} <= compared
     assert {("rollout", "trajectory_latents"), ("i2v", "clip_feature"), ("i2v", "first_frame_latent")} <= compared
 
+    # Run from a schedule.
     with fvflow_serve(tmp_path, {"RAY_ADDRESS": head.address}) as server:
         nightly = server.deployments()["nightly"]["id"]
         schedule = {"schedule": {"cron": "* * * * *"}, "parameters": {"settings": {"output_dir": root}}}
@@ -95,24 +99,26 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
         (validation,) = server.request("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["i2v validate"]}}})
         assert len(server.table(validation["id"], "ssim")) == 2
         assert server.artifacts(validation["id"])["videos"]["data"].count("data:image/webp") == 2
-    assert [result.status for result in home.history(9)] == ["no_baseline", "passed", "passed"]
-    assert home.storage.read("report.html").count(b"<video") == 4
+    assert [result.status for result in nightly_with_baseline.history(9)] == ["no_baseline", "passed", "passed"]
+    assert nightly_with_baseline.storage.read("report.html").count(b"<video") == 4
 
 
 @pytest.mark.slow
-def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(home):
-    folder = Path(home.storage.root, "runs", home.runs()[0], "i2v")
+def test_report_of_a_nightly_case_has_dataset_training_and_validation_sections(nightly_with_baseline):
+    folder = Path(nightly_with_baseline.storage.root, "runs", nightly_with_baseline.runs()[0], "i2v")
     assert write_report(str(folder), ReportSettings()).sections == ["dataset", "training", "validation"]
     assert (folder / "report.html").read_text().count("<video") == 4
 
 
 def rebuild(settings):
+    """Delete a dataset and build it again in this process, so that monkeypatches apply."""
     shutil.rmtree(settings.output_dir)
     options = DatasetSettings.extract_from(settings).model_dump()
     build(options.pop("input"), options.pop("output_dir"), **options)
 
 
-def nothing(config, monkeypatch, services):
+def no_fault(config, monkeypatch, services):
+    """The control case: rebuild the datasets unchanged."""
     rebuild(config.t2v.preprocess)
     rebuild(config.rollout)
 
@@ -123,7 +129,7 @@ def pixels_from_0_to_1(config, monkeypatch, services):
 
 
 def latents_normalised_twice(config, monkeypatch, services):
-    """They are stored normalised but labelled raw, so that training normalises them again."""
+    """Store normalised latents labelled as raw, so that training normalises them again."""
     compute = LATENT.compute
 
     def normalised(batch, models):
@@ -146,6 +152,7 @@ def learning_rate_of_zero(config, monkeypatch, services):
 
 
 def frozen_output(config, monkeypatch, services):
+    """Replace a validation video with copies of its first frame."""
     path = Path(config.i2v.validation.output_dir, "video_1.mp4")
     first = reference.frames(path, 9)[[0] * 9].permute(0, 2, 3, 1).contiguous()
     path.write_bytes(encode_mp4(first.numpy(), 16))
@@ -155,7 +162,7 @@ def frozen_output(config, monkeypatch, services):
 @pytest.mark.parametrize(
     ("plant", "caught_by"),
     [
-        (nothing, None),
+        (no_fault, None),
         (pixels_from_0_to_1, ("t2v", "vae_latent")),
         (latents_normalised_twice, ("t2v", "vae_latent")),
         (labels_off_by_one_step, ("rollout", "trajectory_timesteps")),
@@ -164,10 +171,12 @@ def frozen_output(config, monkeypatch, services):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(home, services, tmp_path, monkeypatch, plant, caught_by):
-    """That stage's output is made again with the fault, in a copy of the baseline's own run."""
-    root = shutil.copytree(home.storage.root, tmp_path / "nightly")
-    work = (root / "runs" / home.runs()[0]).rename(root / "runs" / new_run())
+def test_nightly_catches_a_fault_injected_into_one_stage(
+    nightly_with_baseline, services, tmp_path, monkeypatch, plant, caught_by
+):
+    """The stage's output is rebuilt with the fault, in a copy of the baseline's run."""
+    root = shutil.copytree(nightly_with_baseline.storage.root, tmp_path / "nightly")
+    work = (root / "runs" / nightly_with_baseline.runs()[0]).rename(root / "runs" / new_run())
     config = NightlyConfig.of(NightlySettings(output_dir=root), str(work))
     with monkeypatch.context() as patches:
         plant(config, patches, services)
@@ -184,7 +193,7 @@ def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(home, services, tmp_pa
 
 @pytest.fixture
 def webhook(prefect_url):
-    """The messages that reach the block custom-webhook/alerts."""
+    """Create the Prefect block custom-webhook/alerts, and yield the list of messages that it delivers."""
     messages = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -206,17 +215,22 @@ def webhook(prefect_url):
 
 
 @pytest.mark.slow
-def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_path, services, webhook):
+def test_bug_in_the_source_fails_the_nightly_and_sends_a_notification(tmp_path, services, webhook):
     case = {"model_path": "tiny", "input": str(sidecar_folder(tmp_path / "in", 1)), "num_inference_steps": 4}
     (tmp_path / "c.yaml").write_text(
         json.dumps({"rollout": case | {"max_height": 32, "max_width": 32, "num_frames": 9}})
     )
     nightly = ["nightly", "--output-dir", tmp_path / "nightly", "--config", tmp_path / "c.yaml", "--json", "--notify"]
+
+    # An unknown notification block is refused.
     assert "has no block custom-webhook/typo" in fvflow(*nightly, "custom-webhook/typo", env=services, status=2).stderr
+
+    # Accepting a baseline sends no notification.
     nightly.append("custom-webhook/alerts")
     assert fvflow(*nightly, "--accept", env=services).json["accepted"] is True
     assert webhook == []
 
+    # Break the pixel scaling in a copy of the source: the nightly regresses and notifies.
     for package in ("fastvideo_core", "flows", "tasks"):
         shutil.copytree(PROJECT / package, tmp_path / "copy" / package)
     pixels = tmp_path / "copy/fastvideo_core/media/pixels.py"
@@ -228,13 +242,14 @@ def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_
     assert [message["text"] for message in webhook] == [summary["error"]]
     assert "rollout vae_latent" in summary["error"]
 
+    # A nightly that cannot run also notifies.
     shutil.rmtree(tmp_path / "in")
     assert fvflow(*nightly, env=services, status=2).json["status"] == "regressed"
     assert "does not exist" in webhook[1]["text"]
 
 
 @pytest.mark.slow
-def test_other_models_pass_the_nightly_in_the_cases_that_they_support(tmp_path, services):
+def test_ltx2_and_flf2v_models_pass_the_nightly_cases_they_support(tmp_path, services):
     clips = sidecar_folder(tmp_path / "in", 1, height=64, width=64)
     case = {"preprocess": {"input": str(clips), "max_height": 64, "max_width": 64, "num_frames": 9}}
     case |= {"train": {"max_train_steps": 5, "wandb_mode": "disabled"}, "validation": {"num_inference_steps": 2}}
@@ -246,11 +261,12 @@ def test_other_models_pass_the_nightly_in_the_cases_that_they_support(tmp_path, 
     (tmp_path / "c.json").write_text(json.dumps(config))
     nightly = ["nightly", "--output-dir", tmp_path / "out", "--config", tmp_path / "c.json", "--json"]
     fvflow(*nightly, "--accept", env=services)
-    found = fvflow(*nightly, env=services).json
-    assert found["status"] == "passed"
-    compared = {(check["case"], check["subject"]) for check in found["checks"]}
+    summary = fvflow(*nightly, env=services).json
+    assert summary["status"] == "passed"
+    compared = {(check["case"], check["subject"]) for check in summary["checks"]}
     assert {(name, each) for name in config for each in ("vae_latent", "loss", "video 0")} <= compared
 
+    # LTX-2 has no rollouts, so a rollout case is refused.
     config["rollout"] = case["preprocess"] | {"model_path": config["t2v"]["model_path"]}
     (tmp_path / "c.json").write_text(json.dumps(config))
     refused = fvflow(*nightly, env=services, status=2).json

@@ -1,4 +1,4 @@
-"""`fvflow train` when memory runs out, and its dry run for a card that is not here."""
+"""Tests `fvflow train` when memory runs out, and its dry run for a GPU of a given size."""
 
 import os
 
@@ -11,8 +11,9 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import as_flags, fvflow
 from tests.support.training import QUICK, assert_same_update, trained
 
-# In the ranks, autograd may keep fewer tensors than one block without recomputation has.
-SMALL_CARD = """
+# Simulates a small GPU: a rank runs out of memory once autograd has saved more than 60 tensors, which happens
+# without gradient checkpointing.
+SMALL_GPU_SITECUSTOMIZE = """
 import os
 if "LOCAL_RANK" in os.environ:
     import torch
@@ -34,15 +35,15 @@ def dataset(tmp_path_factory):
 
 
 @pytest.fixture
-def small_card(tmp_path, services):
-    (tmp_path / "sitecustomize.py").write_text(SMALL_CARD)
+def small_gpu_env(tmp_path, services):
+    (tmp_path / "sitecustomize.py").write_text(SMALL_GPU_SITECUSTOMIZE)
     return services | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
 
 
 @pytest.mark.slow
-def test_training_that_runs_out_of_memory_goes_on_with_a_smaller_plan(dataset, tmp_path, small_card):
+def test_out_of_memory_retries_training_with_gradient_checkpointing(dataset, tmp_path, small_gpu_env):
     flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
-    result = fvflow("train", *flags, "--train-batch-size", "8", "--json", env=small_card)
+    result = fvflow("train", *flags, "--train-batch-size", "8", "--json", env=small_gpu_env)
     assert result.json["plan"]["checkpointing"]
     assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
     trained(dataset, tmp_path / "roomy", train_batch_size=8)
@@ -50,17 +51,17 @@ def test_training_that_runs_out_of_memory_goes_on_with_a_smaller_plan(dataset, t
 
 
 @pytest.mark.slow
-def test_a_plan_that_the_user_named_is_not_tried_again(dataset, tmp_path, small_card):
+def test_out_of_memory_is_not_retried_when_the_user_chose_the_memory_settings(dataset, tmp_path, small_gpu_env):
     flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
     result = fvflow(
-        "train", *flags, "--train-batch-size", "8", "--gradient-checkpointing", "false", env=small_card, status=1
+        "train", *flags, "--train-batch-size", "8", "--gradient-checkpointing", "false", env=small_gpu_env, status=1
     )
     assert "leaving out the flags" in " ".join(result.stderr.split())
     assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
 
 
 @pytest.mark.slow
-def test_the_dry_run_plans_for_a_card_from_the_configs_alone(tmp_path, services):
+def test_dry_run_plans_for_a_given_gpu_size_from_model_configs_alone(tmp_path, services):
     model = write_configs("Wan2.1-T2V-14B", tmp_path / "model")
     flags = as_flags({"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run"})
     summary = fvflow("train", *flags, "--dry-run", "--gpu-memory", "12", "--json", env=services).json

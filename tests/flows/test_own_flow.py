@@ -1,4 +1,4 @@
-"""A user's own Prefect flow, and their own part on the actors."""
+"""Tests the manual's examples of a custom Prefect flow and a custom dataset part that runs on the Ray actors."""
 
 import sys
 
@@ -12,7 +12,7 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 
 
-def test_the_manuals_flow_builds_a_dataset_with_the_manuals_part(tmp_path, services, served, node_packages):
+def test_custom_flow_builds_a_dataset_with_a_custom_part(tmp_path, services, served, node_packages):
     clips = sidecar_folder(tmp_path / "in", 2)
     code = code_below("docs/guides/python.md", "In your own Prefect flow").replace(
         "**size", '**size, "extra_parts": "brightness"'

@@ -15,7 +15,7 @@ from tests.support.processes import EMBEDDED, REPORT_IMPORTS, fvflow
 
 
 @pytest.mark.slow
-def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_clips, services):
+def test_whole_pipeline_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_clips, services):
     height = 240
     width = 416
     frames = 5
@@ -53,7 +53,7 @@ def dataset(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_path, dataset, services):
+def test_validate_fails_below_min_ssim_and_shows_a_workers_notice_once(tmp_path, dataset, services):
     flags = ["--data-path", dataset, "--output-dir", tmp_path / "videos", "--num-inference-steps", 2, "--min-ssim", 0.5]
     flags += ["--variants", "attention=cudnn"]
     summary = (result := fvflow("validate", "--model-path", "tiny", *flags, "--json", env=services, status=1)).json
@@ -64,7 +64,7 @@ def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_pat
 
 
 @pytest.mark.slow
-def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validation(tmp_path, services):
+def test_pipeline_from_prompts_to_ode_initialisation_improves_the_student(tmp_path, services):
     (tmp_path / "prompts.txt").write_text("a red disc moves left over stripes")
     size = {"max_height": 32, "max_width": 32, "num_frames": 21, "num_inference_steps": 4, "guidance_scale": 1}
     config = {
@@ -91,7 +91,7 @@ def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validat
         ({"validation": {"validation_dataset_file": "gone"}}, "does not exist"),
     ],
 )
-def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, services, changes, message):
+def test_invalid_setting_of_a_later_stage_is_refused_before_the_first_stage(tmp_path, services, changes, message):
     config = {"model_path": "tiny", "output_dir": "out", "preprocess": {"input": str(sidecar_folder(tmp_path, 1))}}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config | changes))
     assert message in fvflow("run", "run.yaml", env=services, cwd=tmp_path, status=2).stderr
@@ -99,7 +99,7 @@ def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, s
 
 
 @pytest.mark.slow
-def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
+def test_unchanged_pipeline_is_up_to_date_without_prefect_until_a_video_is_deleted(tmp_path, services):
     size = {"max_height": 32, "max_width": 32, "num_frames": 9}
     config = {"model_path": "tiny", "output_dir": str(tmp_path / "out"), "train": {"max_train_steps": 1}}
     config |= {"preprocess": size | {"input": str(sidecar_folder(tmp_path / "in", 1))}}

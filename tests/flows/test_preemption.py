@@ -20,7 +20,7 @@ from tests.support.training import (
     trained,
 )
 
-UNSAVED = ENDLESS | {"checkpointing_steps": 0, "ema_decay": 0.5}
+NO_PERIODIC_CHECKPOINTS = ENDLESS | {"checkpointing_steps": 0, "ema_decay": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +30,19 @@ def dataset(tmp_path_factory):
     return root / "data"
 
 
-def started(dataset, output, options=None, **how):
-    flags = as_flags(QUICK | UNSAVED | {"data_path": dataset, "output_dir": output} | (options or {}))
+def start_training(dataset, output, options=None, **how):
+    flags = as_flags(QUICK | NO_PERIODIC_CHECKPOINTS | {"data_path": dataset, "output_dir": output} | (options or {}))
     return Run("train", "--json", *flags, **how)
 
 
-def in_training(dataset, output, **how):
-    run = started(dataset, output, **how)
+def start_and_wait_for_steps(dataset, output, **how):
+    run = start_training(dataset, output, **how)
     run.wait_for(lambda: (output / "metrics.jsonl").exists() and (output / "metrics.jsonl").read_text().count("\n") > 2)
     return run
 
 
-def assert_saved(run, output):
-    """Every step is in the one checkpoint by the time that the command has ended. Returns the last."""
+def assert_checkpointed_on_exit(run, output):
+    """Assert that the command exits cleanly with one checkpoint, at its last step, and return that step."""
     result = run.finish()
     last = metrics(output)[-1]["step"]
     assert result.status == 130, result.stderr
@@ -55,16 +55,18 @@ def assert_saved(run, output):
 
 
 @pytest.mark.parametrize("embedded", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["served", "embedded"])
-def test_sigterm_to_every_process_saves_and_the_run_resumes_bit_for_bit(dataset, tmp_path, prefect_url, embedded):
+def test_sigterm_to_every_process_checkpoints_and_training_resumes_bit_for_bit(
+    dataset, tmp_path, prefect_url, embedded
+):
     """An embedded Prefect server and W&B's service get the signal too."""
     options, env = ({"wandb_mode": "offline"}, EMBEDDED) if embedded else ({}, {"PREFECT_API_URL": prefect_url})
-    run = in_training(dataset, tmp_path / "run", options=options, env=env)
+    run = start_and_wait_for_steps(dataset, tmp_path / "run", options=options, env=env)
     run.signal_everything()
     run.process.terminate()  # as a batch script's trap does too
-    last = assert_saved(run, tmp_path / "run")
+    last = assert_checkpointed_on_exit(run, tmp_path / "run")
     assert f"stopped: Interrupted with a checkpoint at step {last}" in (tmp_path / "run/train.log").read_text()
     for name in ("run", "straight"):
-        trained(dataset, tmp_path / name, **UNSAVED | {"max_train_steps": last + 2})
+        trained(dataset, tmp_path / name, **NO_PERIODIC_CHECKPOINTS | {"max_train_steps": last + 2})
     assert_identical(tmp_path / "straight", tmp_path / "run")
 
 
@@ -76,15 +78,17 @@ RECIPIENTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipient", RECIPIENTS)
-def test_two_ranks_save_whoever_gets_the_signal(dataset, tmp_path, prefect_url, recipient):
-    run = in_training(dataset, tmp_path, options={"nproc_per_node": 2}, env={"PREFECT_API_URL": prefect_url})
+def test_two_ranks_checkpoint_whichever_process_gets_the_signal(dataset, tmp_path, prefect_url, recipient):
+    run = start_and_wait_for_steps(
+        dataset, tmp_path, options={"nproc_per_node": 2}, env={"PREFECT_API_URL": prefect_url}
+    )
     RECIPIENTS[recipient](run)
-    assert_saved(run, tmp_path)
+    assert_checkpointed_on_exit(run, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_signal_while_loading_is_no_crash_and_claims_no_checkpoint(dataset, tmp_path, prefect_url):
-    run = started(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
+def test_signal_during_model_loading_exits_cleanly_and_reports_no_checkpoint(dataset, tmp_path, prefect_url):
+    run = start_training(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
     run.wait_for(lambda: ranks_of(run.mark))[0].terminate()
     result = run.finish()
     assert result.status == 130, result.stderr
@@ -93,8 +97,10 @@ def test_a_signal_while_loading_is_no_crash_and_claims_no_checkpoint(dataset, tm
 
 
 @pytest.mark.slow
-def test_a_second_signal_ends_a_rank_that_cannot_save(dataset, tmp_path, prefect_url):
-    run = in_training(dataset, tmp_path, options={"checkpointing_steps": 2}, env={"PREFECT_API_URL": prefect_url})
+def test_second_signal_stops_a_rank_that_cannot_checkpoint(dataset, tmp_path, prefect_url):
+    run = start_and_wait_for_steps(
+        dataset, tmp_path, options={"checkpointing_steps": 2}, env={"PREFECT_API_URL": prefect_url}
+    )
     ranks_of(run.mark)[0].suspend()
     run.process.terminate()
     time.sleep(3)
@@ -109,15 +115,17 @@ def test_a_second_signal_ends_a_rank_that_cannot_save(dataset, tmp_path, prefect
 
 
 @pytest.mark.slow
-def test_a_slow_checkpoint_outlasts_torchruns_30_s_and_the_kill_that_prefects_cancel_then_sends(
-    dataset, tmp_path, prefect_url
-):
-    run = in_training(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
+def test_slow_checkpoint_survives_torchruns_grace_period_and_a_kill_of_the_command(dataset, tmp_path, prefect_url):
+    run = start_and_wait_for_steps(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
+
+    # Stall the rank for longer than the 30 s that torchrun allows by default.
     rank = ranks_of(run.mark)[0]
     rank.suspend()
     run.process.terminate()
     time.sleep(33)
     assert run.process.poll() is None
+
+    # Kill the command, as Prefect's Cancel does. The rank still saves once it can run.
     run.process.kill()
     run.finish()
     time.sleep(2)
@@ -128,7 +136,7 @@ def test_a_slow_checkpoint_outlasts_torchruns_30_s_and_the_kill_that_prefects_ca
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipient", ["command", "job"])
-def test_two_nodes_save_and_the_command_waits_for_them_although_ray_has_ended(
+def test_command_waits_for_two_nodes_to_checkpoint_even_after_ray_has_stopped(
     request, tmp_path, report_sink, recipient
 ):
     if passed_in_own_network(request, tmp_path):
@@ -138,7 +146,7 @@ def test_two_nodes_save_and_the_command_waits_for_them_although_ray_has_ended(
     }  # after which Ray kills its driver; 60 by default
     with ray_node("--num-cpus=1", env=env) as head, ray_node(head=head, env=env) as other:
         options = {"nnodes": 2, "ray_address": head.address}
-        run = in_training(request.getfixturevalue("dataset"), tmp_path, options=options, env=env)
+        run = start_and_wait_for_steps(request.getfixturevalue("dataset"), tmp_path, options=options, env=env)
         if recipient == "job":
             (slow := ranks_of(head.mark, other.mark)[1]).suspend()
             run.signal_everything(others=[head.mark, other.mark])
@@ -146,12 +154,12 @@ def test_two_nodes_save_and_the_command_waits_for_them_although_ray_has_ended(
             slow.resume()
         else:
             run.process.terminate()
-        assert_saved(run, tmp_path)
+        assert_checkpointed_on_exit(run, tmp_path)
         wait_until(lambda: not ranks_of(head.mark, other.mark), 30)
 
 
 @pytest.mark.slow
-def test_sigterm_to_every_process_of_preprocess_ends_it_as_an_interruption(tmp_path):
+def test_sigterm_to_every_process_of_preprocess_exits_as_interrupted(tmp_path):
     run = Run(*preprocess(sidecar_folder(tmp_path / "in", 12), tmp_path / "out", "--samples-per-file", 1), env=EMBEDDED)
     run.wait_for(lambda: list(tmp_path.glob("out/_fvflow/**/shard-*")))
     assert any("tasks.runtime.server_app" in process.cmdline() for process in marked(run.mark))

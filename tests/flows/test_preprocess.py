@@ -24,13 +24,16 @@ from tests.support.s3 import CREDENTIALS, free_port, wait_until
 from tests.support.web import serve
 
 
-def ask_prefect(url, what, query):
+def query_prefect(url, what, query):
     return Server(url).request(f"/{what}/filter", query)
 
 
 @contextmanager
 def served_clips(folder, count, on_fetch):
-    """A table's URL. `on_fetch` gets a clip's name whenever a worker fetches all of it."""
+    """Serve clips over HTTP, and yield the URL of their table.
+
+    `on_fetch` is called with a clip's name whenever a worker downloads the whole clip.
+    """
     sidecar_folder(folder, count)
     (folder / "t.csv").write_text(
         "path,text\n" + "".join(f"{number}.mp4,clip number {number}\n" for number in range(count))
@@ -44,11 +47,13 @@ def served_clips(folder, count, on_fetch):
         yield f"{server.url}/t.csv"
 
 
-def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
+def test_preprocess_rejects_a_corrupt_clip_shards_the_rest_and_reuses_them_on_rerun(tmp_path, services):
     folder = sidecar_folder(tmp_path / "in", 10)
     (folder / "4.mp4").write_bytes((folder / "4.mp4").read_bytes()[:900])
     arguments = preprocess(folder, tmp_path / "out", "--samples-per-file", 8)
     driver = {"program": (sys.executable, "-c", REPORT_IMPORTS)}
+
+    # Nine good clips at eight per file make two shards.
     result = fvflow(*arguments, env=services, **driver)
     counts = [result.json[name] for name in ("inputs", "written", "reused", "rejected", "failed", "rejections")]
     assert counts == [10, 9, 0, 1, 0, {"truncated": 1}]
@@ -59,30 +64,37 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     row = raw_rows(tmp_path / "out")[0]
     reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
 
+    # Prefect has the flow run, with a task run for each step and shard.
     latest = {"flows": {"name": {"any_": ["preprocess"]}}, "sort": "START_TIME_DESC", "limit": 1}
-    (flow_run,) = ask_prefect(services["PREFECT_API_URL"], "flow_runs", latest)
+    (flow_run,) = query_prefect(services["PREFECT_API_URL"], "flow_runs", latest)
     assert flow_run["state_type"] == "COMPLETED"
     assert flow_run["parameters"]["settings"]["samples_per_file"] == 8
-    nodes = {"download model", "download data", "filter", "commit"}
-    nodes |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
+    expected_tasks = {"download model", "download data", "filter", "commit"}
+    expected_tasks |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
     query = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
     assert wait_until(
-        lambda: nodes <= {run["name"] for run in ask_prefect(services["PREFECT_API_URL"], "task_runs", query)}, 60, 0.5
+        lambda: (
+            expected_tasks <= {run["name"] for run in query_prefect(services["PREFECT_API_URL"], "task_runs", query)}
+        ),
+        60,
+        0.5,
     )
 
+    # An unchanged rerun imports neither Prefect nor Ray.
     unchanged = fvflow(*arguments, env=EMBEDDED, **driver)
     assert unchanged.json["reused"] == 9
     assert unchanged.stderr.endswith("imported:\n")
 
+    # The same clips in another folder are reused without starting Ray.
     shutil.copytree(folder, tmp_path / "moved")
-    again = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
-    assert again.json["reused"] == 9
-    assert again.json["encoded"] == NOTHING
-    assert again.stderr.endswith("imported: prefect\n")
+    moved_run = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
+    assert moved_run.json["reused"] == 9
+    assert moved_run.json["encoded"] == NOTHING
+    assert moved_run.stderr.endswith("imported: prefect\n")
 
 
 @pytest.mark.slow
-def test_nothing_usable_exits_2_before_ray_or_a_model_is_touched(tmp_path, prefect_url):
+def test_input_with_no_usable_sample_exits_2_before_loading_ray_or_a_model(tmp_path, prefect_url):
     (sidecar_folder(tmp_path / "in", 1) / "0.mp4").write_bytes(b"")
     driver = {"program": (sys.executable, "-c", REPORT_IMPORTS), "env": {"PREFECT_API_URL": prefect_url}}
     result = fvflow(*preprocess(tmp_path / "in", tmp_path / "out"), status=2, **driver)
@@ -92,7 +104,7 @@ def test_nothing_usable_exits_2_before_ray_or_a_model_is_touched(tmp_path, prefe
 
 
 @pytest.mark.slow
-def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path, bucket, services):
+def test_rollouts_on_two_workers_sharing_a_gpu_match_a_single_process_build(tmp_path, bucket, services):
     folder = sidecar_folder(tmp_path / "in", 4)
     options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
     flags = as_flags(options)
@@ -102,18 +114,21 @@ def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path,
     build(folder, tmp_path / "one", model_path="tiny-i2v", **options)
     assert_same_rows(bucket, tmp_path / "one")
 
+    # There are five trajectory videos for each of the four samples.
     storage = Storage(bucket)
     videos = storage.sizes("trajectory_videos")
     assert len(videos) == 4 * 5
     (tmp_path / "state.mp4").write_bytes(storage.read(f"trajectory_videos/{min(videos)}"))
     assert reference.frames(tmp_path / "state.mp4", 99).shape == (9, 3, 32, 32)
+
+    # The S3 secret is stored neither in the dataset nor in Prefect.
     secret = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
     assert not any(secret.encode() in storage.read(name) for name in storage.sizes(""))
-    assert secret not in json.dumps(ask_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
+    assert secret not in json.dumps(query_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
 
 
 @pytest.mark.slow
-def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, prefect_url, report_sink):
+def test_driver_credentials_are_not_passed_to_the_actors(tmp_path, prefect_url, report_sink):
     seen = {}
     with (
         ray_node("--num-cpus=1", env=report_sink) as head,  # the suite's would not show its actors' own environment
@@ -125,11 +140,11 @@ def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, prefect_u
 
 
 @pytest.mark.slow
-def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path, services, head):
-    lethal = {"1.mp4"}
+def test_sample_that_kills_its_worker_fails_alone_and_rerun_repairs_it(tmp_path, services, head):
+    crashing_clips = {"1.mp4"}
 
     def on_fetch(name):
-        for actor in head.actors() if name in lethal else ():
+        for actor in head.actors() if name in crashing_clips else ():
             actor.kill()
 
     with served_clips(tmp_path / "in", 6, on_fetch) as table:
@@ -140,7 +155,9 @@ def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path,
         assert list(summary["failed_shards"]) == ["shard-00000"]
         assert f"fvflow rerun {tmp_path}/out" in summary["error"]
         untouched = live_files(tmp_path / "out")[1]
-        lethal.clear()
+
+        # Stop killing the worker, and rerun the failed shard.
+        crashing_clips.clear()
         summary = fvflow("rerun", tmp_path / "out", "--shard", "shard-00000", "--json", env=services).json
     assert summary["written"] == 1
     assert summary["reused"] == 5
@@ -159,14 +176,14 @@ def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path,
         ("in", ["--ray-address", "closed"], "No Ray cluster answers"),
     ],
 )
-def test_a_cluster_that_cannot_do_the_work_is_an_immediate_error(tmp_path, services, source, flags, message):
+def test_unusable_cluster_is_refused_immediately(tmp_path, services, source, flags, message):
     sidecar_folder(tmp_path / "in", 2)
     flags = [f"127.0.0.1:{free_port()}" if flag == "closed" else flag for flag in flags]
     assert message in fvflow(*preprocess(source, "out", *flags), env=services, cwd=tmp_path, status=2).json["error"]
 
 
 @pytest.mark.slow
-def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url, report_sink):
+def test_node_with_different_fvflow_source_is_refused_immediately(tmp_path, prefect_url, report_sink):
     other = shutil.copytree(Path(fastvideo_core.__file__).parent, tmp_path / "other/fastvideo_core")
     (other / "errors.py").write_text((other / "errors.py").read_text() + "# edited\n")
     with ray_node("--num-cpus=1", env=report_sink | {"PYTHONPATH": str(other.parent)}) as node:
@@ -178,16 +195,16 @@ def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url
 
 
 @pytest.mark.slow
-def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_path, bucket, prefect_url, report_sink):
+def test_two_nodes_sharing_only_s3_finish_after_one_node_is_killed(tmp_path, bucket, prefect_url, report_sink):
     fs, path = filesystem(bucket)
     fs.put(f"{reference.T2V}/", f"{path}/model", recursive=True)
     fetched = []
-    lost = threading.Event()
+    node_killed = threading.Event()
 
     def on_fetch(name):
         fetched.append(name)
         if len(fetched) > 4:
-            lost.wait(240)
+            node_killed.wait(240)
 
     def node(name, **options):
         return ray_node("--num-cpus=1", env=report_sink | {"FVFLOW_CACHE_DIR": str(tmp_path / name)}, **options)
@@ -203,7 +220,7 @@ def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_
         run = Run(*arguments, env={"PREFECT_API_URL": prefect_url})
         run.wait_for(lambda: len(fetched) >= 6 and second.actors(busy=True))
         second.kill()
-        lost.set()
+        node_killed.set()
         result = run.finish()
     assert result.status == 0, result.stderr
     assert len(fetched) > 8
@@ -214,8 +231,8 @@ def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
-def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shards(tmp_path, bucket, services, how):
-    """Its S3 credentials are only in ~/.aws, which the actors must find although Ray runs under another HOME."""
+def test_stopped_run_on_embedded_services_leaves_no_process_and_keeps_finished_shards(tmp_path, bucket, services, how):
+    """The S3 credentials are only in ~/.aws, which the actors must find although Ray runs under another HOME."""
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws/credentials").write_text(
         "[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in CREDENTIALS.items())
@@ -240,7 +257,7 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
 
 
 @pytest.mark.slow
-def test_weights_that_do_not_load_stop_the_run_and_leave_no_process(tmp_path):
+def test_corrupt_weights_stop_the_run_and_leave_no_process(tmp_path):
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     next((model / "vae").glob("*.safetensors")).write_bytes(b"cut short")
     run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model), env=EMBEDDED)

@@ -1,4 +1,4 @@
-"""What `fvflow serve` adds to Prefect's server: no lost submission, and no run that is Running after its death."""
+"""Tests what `fvflow serve` adds to Prefect's server: no submission is lost, and dead runs are marked Crashed."""
 
 import json
 import signal
@@ -14,7 +14,7 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, marked
 from tests.support.s3 import free_port, wait_until
 
-DIES = """
+CRASHING_FLOW_SCRIPT = """
 import os
 from flows.flow import flow
 from flows.settings import VerifySettings
@@ -27,7 +27,7 @@ dies(VerifySettings(output_dir="/"))
 """
 
 
-def test_submissions_at_the_same_moment_all_arrive_once(served):
+def test_concurrent_submissions_each_create_exactly_one_run(served):
     url = f"{served.url}/deployments/{served.deployments()['rerun']['id']}/create_flow_run"
     body = {"parameters": {"settings": {"output_dir": "/out"}}, "state": {"type": "PAUSED"}, "tags": ["at once"]}
 
@@ -42,8 +42,8 @@ def test_submissions_at_the_same_moment_all_arrive_once(served):
 
 
 @pytest.mark.slow
-def test_a_commands_run_whose_process_died_becomes_crashed(served):
-    Run(program=(sys.executable, "-c", DIES), env=served.env).finish()
+def test_flow_run_whose_process_died_is_marked_crashed(served):
+    Run(program=(sys.executable, "-c", CRASHING_FLOW_SCRIPT), env=served.env).finish()
     (run,) = served.request("/flow_runs/filter", {"flows": {"name": {"any_": ["dies"]}}})
     state = served.ended(run["id"], seconds=120)
     assert state["type"] == "CRASHED"
@@ -51,7 +51,7 @@ def test_a_commands_run_whose_process_died_becomes_crashed(served):
 
 
 @pytest.mark.slow
-def test_a_run_that_was_killed_with_serve_is_crashed_at_the_next_start(tmp_path):
+def test_flow_run_killed_together_with_serve_is_marked_crashed_at_the_next_start(tmp_path):
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
     settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
     server = Server(f"http://127.0.0.1:{(port := free_port())}/api")

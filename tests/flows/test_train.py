@@ -22,7 +22,7 @@ from tests.support.training import (
 
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
-    """With two lengths, so that ranks get batches of different shapes."""
+    """A dataset with two clip lengths, so that ranks get batches of different shapes."""
     root = tmp_path_factory.mktemp("train")
     write_sample(sidecar_folder(root / "in", 2), "short.mp4", "short", count=5)
     (root / "prompts.json").write_text('[{"caption": "short", "video_path": "in/short.mp4"}]')
@@ -35,7 +35,7 @@ def flags(dataset, output, **options):
 
 
 @pytest.mark.slow
-def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_path, dataset, services):
+def test_training_retried_after_a_sigkill_matches_an_uninterrupted_run(tmp_path, dataset, services):
     options = {
         "max_train_steps": 6,
         "checkpointing_steps": 3,
@@ -45,9 +45,9 @@ def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_
     }
     trained(dataset, tmp_path / "straight", **options)
     # Validation follows the checkpoint, and takes long enough for the kill to land before step 6.
-    watched = {"validation_steps": 3, "validation_sampling_steps": 20, "wandb_mode": "offline"}
+    validation_options = {"validation_steps": 3, "validation_sampling_steps": 20, "wandb_mode": "offline"}
     env = services | {"WANDB_SERVICE": f"3-1-unix-{tmp_path}/callers"}  # which the ranks must not use
-    run = Run("train", *flags(dataset, tmp_path / "run", **options, **watched), "--json", env=env)
+    run = Run("train", *flags(dataset, tmp_path / "run", **options, **validation_options), "--json", env=env)
     run.wait_for((tmp_path / "run/checkpoints/checkpoint-3/checkpoint.json").exists)
     ranks_of(run.mark)[0].kill()
     result = run.finish()
@@ -62,7 +62,9 @@ def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "cause"), [(2, "made no progress for 8 s"), (1, "A rank was killed")])
-def test_a_stalled_rank_ends_the_group_and_the_retry_resumes(tmp_path, dataset, services, ranks, cause):
+def test_stalled_rank_stops_all_ranks_and_the_retry_resumes_from_the_checkpoint(
+    tmp_path, dataset, services, ranks, cause
+):
     options = {"max_train_steps": 40, "checkpointing_steps": 20, "nproc_per_node": ranks, "stall_seconds": 8}
     run = Run("train", *flags(dataset, tmp_path, **options), "--json", env=services)
     run.wait_for(
@@ -78,7 +80,7 @@ def test_a_stalled_rank_ends_the_group_and_the_retry_resumes(tmp_path, dataset, 
 
 
 @pytest.mark.slow
-def test_a_long_validation_is_no_stall(tmp_path, dataset, services):
+def test_long_validation_is_not_mistaken_for_a_stall(tmp_path, dataset, services):
     options = {
         "nproc_per_node": 2,
         "stall_seconds": 8,
@@ -110,7 +112,7 @@ def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, servic
         ({"learning_rate": 1e18, "nproc_per_node": 2}, 1, "not finite at step 2"),
     ],
 )
-def test_what_a_retry_cannot_mend_reaches_the_user_as_one_message(
+def test_permanent_training_error_is_reported_once_and_not_retried(
     tmp_path, dataset, services, options, status, message
 ):
     assert fvflow("train", *flags(dataset, tmp_path, **options), env=services, status=status).stderr.count(message) == 1
@@ -118,7 +120,7 @@ def test_what_a_retry_cannot_mend_reaches_the_user_as_one_message(
 
 
 @pytest.mark.slow
-def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(dataset, bucket, services):
+def test_training_in_s3_writes_an_export_that_validates(dataset, bucket, services):
     build(dataset.parent / "in", f"{bucket}/data")
     summary = fvflow(
         "train", *flags(f"{bucket}/data", f"{bucket}/run", loader="streaming", lora_rank=2), "--json", env=services
@@ -128,7 +130,7 @@ def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(datase
 
 
 @pytest.mark.slow
-def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tmp_path, report_sink):
+def test_training_on_two_ray_nodes_matches_a_single_process(request, tmp_path, report_sink):
     if passed_in_own_network(request, tmp_path):
         return
     dataset = request.getfixturevalue("dataset")

@@ -1,3 +1,5 @@
+"""The `cuda` fixture, which runs a test on a simulated CUDA device and on a real one."""
+
 from contextlib import nullcontext
 
 import pytest
@@ -8,7 +10,7 @@ from tests.support import cuda as devices
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def cuda(request):
-    """Call it for a block in which there is a CUDA device."""
+    """Return a context manager factory. Inside `with cuda() as device`, a CUDA device is available."""
     if request.param == "real":
         devices.needs_gpus(1)
         return lambda: nullcontext(devices.CUDA)

@@ -1,4 +1,7 @@
-"""Every forward pass on CUDA, against diffusers and transformers on the CPU. Each also runs on a simulated device."""
+"""Compares every forward pass on CUDA with diffusers and transformers on the CPU.
+
+Each test runs on a simulated CUDA device, and on a real GPU if there is one.
+"""
 
 import json
 from contextlib import contextmanager
@@ -44,6 +47,7 @@ EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_state
 
 
 def distance(actual, expected):
+    """Return the relative L2 error of a float32 CPU tensor."""
     assert actual.device.type == "cpu"
     assert actual.dtype == torch.float32
     assert actual.shape == expected.shape
@@ -56,7 +60,7 @@ def noise(*shape, seed=0):
 
 @contextmanager
 def transformers_on_the_device():
-    """For each call of a transformer, how many of those called so far have weights on the device."""
+    """Yield a list that records, at each transformer call, how many of the transformers seen so far are on the GPU."""
     called = set()
     counts = []
 
@@ -71,7 +75,7 @@ def transformers_on_the_device():
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=slow), pytest.param("fp16", marks=slow)])
-def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision, caplog):
+def test_encoded_rows_match_diffusers_and_transformers_at_each_precision(cuda, tmp_path, precision, caplog):
     folder = sidecar_folder(tmp_path / "in", 1)
     options = {f"{name}_precision": precision for name in ("vae", "image_encoder", "text_encoder")}
     with cuda():
@@ -89,7 +93,7 @@ def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision
     assert "is off by" not in caplog.text
 
 
-def test_by_default_the_vae_is_as_exact_as_diffusers_on_that_device(cuda, tmp_path):
+def test_default_vae_on_cuda_is_as_accurate_as_diffusers_on_cuda(cuda, tmp_path):
     folder = sidecar_folder(tmp_path / "in", 1)
     video = reference.frames(folder / "0.mp4", 9)
     vae = AutoencoderKLWan.from_pretrained(reference.T2V / "vae")
@@ -104,7 +108,7 @@ def test_by_default_the_vae_is_as_exact_as_diffusers_on_that_device(cuda, tmp_pa
 @slow
 @pytest.mark.parametrize("winograd", [0, 64])
 @torch.no_grad()
-def test_the_stream_of_frames_runs_every_kind_of_layer(cuda, winograd):
+def test_streaming_frame_encoder_matches_a_vae_with_every_layer_type(cuda, winograd):
     torch.manual_seed(0)
     vae = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval()
     video = noise(5, 3, 16, 24)
@@ -131,7 +135,7 @@ def test_a_vae_that_ran_out_of_memory_keeps_no_activations(cuda, side, method):
 
 @slow
 @pytest.mark.parametrize("precision", TOLERANCE)
-def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision):
+def test_i2v_rollout_matches_the_diffusers_pipeline(cuda, tmp_path, precision):
     video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
     conditions = Conditions(
@@ -144,43 +148,47 @@ def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision
     assert distance(states, expected) < TOLERANCE[precision]
 
 
-def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_memory(cuda, two_experts, monkeypatch):
+def test_teacher_keeps_one_expert_on_the_gpu_and_recovers_from_out_of_memory(cuda, two_experts, monkeypatch):
     def fail_on_the_way_in(block, function):
         if function(torch.zeros(1)).is_cuda:
             raise torch.OutOfMemoryError
         return block
 
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
-    given = expected[0], Conditions(reference.text("a")), EULER, Guidance(1, 1)
+    arguments = expected[0], Conditions(reference.text("a")), EULER, Guidance(1, 1)
     with cuda() as device:
         teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer((), Cache(), device))
+
+        # Running out of memory while an expert moves to the GPU is reported.
         monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)
         with pytest.raises(RequestError, match="transformer_2 does not fit the GPU in fp32"):
-            teacher.roll_out(*given)
+            teacher.roll_out(*arguments)
+
+        # The same teacher works afterwards.
         monkeypatch.undo()
         with transformers_on_the_device() as counts:
-            states = teacher.roll_out(*given)
+            states = teacher.roll_out(*arguments)
     assert counts == [1] * 4
     assert distance(states, expected) < EXACT
 
 
-def test_the_first_expert_goes_to_the_device_without_a_stay_in_host_memory(cuda, two_experts, monkeypatch):
+def test_first_expert_loads_directly_onto_the_gpu(cuda, two_experts, monkeypatch):
     loaded = []
     load = WanTransformer3DModel.from_pretrained
 
-    def watched(*given, **options):
+    def recording_load(*given, **options):
         module, report = load(*given, **options)
         loaded.append({weight.device.type for weight in module.parameters()})
         return module, report
 
-    monkeypatch.setattr(WanTransformer3DModel, "from_pretrained", watched)
+    monkeypatch.setattr(WanTransformer3DModel, "from_pretrained", recording_load)
     with cuda() as device:
         Teacher(open_model(str(two_experts), Cache()), "fp32", Racer((), Cache(), device))
     assert loaded == [{"cuda"}, {"cpu"}]
 
 
 def validated(folder, model, **options):
-    """The result of one case with a reference."""
+    """Run validation on one prompt with a reference video, and return that video's result."""
     if not (folder / "a.mp4").exists():  # x264 does not always give the same pixels twice
         write_sample(folder, "a.mp4", "a")
     row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
@@ -198,7 +206,7 @@ def test_validation_keeps_one_expert_on_the_device(cuda, two_experts, tmp_path):
 
 @slow
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "student"])
-def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypatch):
+def test_bf16_validation_scores_match_the_cpu(cuda, tmp_path, kind, monkeypatch):
     model = reference.altered(reference.I2V if kind == "i2v" else reference.T2V, tmp_path / "model", "transformer")
     if kind == "student":
         student = {"timesteps": [1000, 750, 500], "flow_shift": 5, "block_frames": 1}
@@ -210,19 +218,19 @@ def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypat
 
 
 @torch.no_grad()
-def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cuda):
+def test_denoiser_under_autocast_matches_diffusers_and_caches_keys_in_bf16(cuda):
     stock = WanTransformer3DModel.from_pretrained(reference.I2V / "transformer")
     latents = noise(36, 2, 4, 4)
     timestep = torch.tensor([937.5])
     text = noise(512, 32)
     image = noise(17, 32)
     expected = stock(latents[None], timestep, text[None], image[None]).sample[0]
-    past = KVCache()
+    kv_cache = KVCache()
     with cuda() as device, torch.autocast("cuda", torch.bfloat16):
         video = DenoiserInput(*(each.to(device) for each in (latents, timestep, text, image)))
-        ours = WanDenoiser(stock.to(device))([video], past, remember=True)[0].cpu()
+        ours = WanDenoiser(stock.to(device))([video], kv_cache, remember=True)[0].cpu()
     assert distance(ours, expected) < TOLERANCE["bf16"]
-    assert {each.dtype for layer in past.layers.values() for each in layer} == {torch.bfloat16}
+    assert {each.dtype for layer in kv_cache.layers.values() for each in layer} == {torch.bfloat16}
 
 
 @slow
@@ -238,31 +246,33 @@ def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cud
     ],
     ids=["i2v", "lora", "student"],
 )
-def test_a_trainer_in_bf16_measures_the_loss_and_the_videos_of_the_cpu(cuda, tmp_path, rows, options):
-    def measured(world):
-        watched = {"held_out_samples": 1, "validation_sampling_steps": "2", "validation_guidance_scale": 1}
-        settings = settings_for(tmp_path / "data", tmp_path / world.device.type, **watched, **options)
+def test_bf16_trainer_matches_the_cpus_held_out_loss_and_validation_scores(cuda, tmp_path, rows, options):
+    def loss_and_scores(world):
+        validation_options = {"held_out_samples": 1, "validation_sampling_steps": "2", "validation_guidance_scale": 1}
+        settings = settings_for(tmp_path / "data", tmp_path / world.device.type, **validation_options, **options)
         model = open_model(settings.model_path, settings.cache)
-        corpus = TrainingData(settings, model)
+        training_data = TrainingData(settings, model)
         folder = RunFolder(settings.output_dir)
-        trainer = Trainer(settings, sharding.load(settings, model, "transformer", world), corpus.objective, world)
+        trainer = Trainer(
+            settings, sharding.load(settings, model, "transformer", world), training_data.objective, world
+        )
         tracker = Tracker(settings, folder, 0)
-        TrainingValidator(settings, corpus, model, world).run(0, trainer, tracker)
+        TrainingValidator(settings, training_data, model, world).run(0, trainer, tracker)
         tracker.close(failed=False)
-        loss = trainer.evaluate(Loader(corpus, settings, world).held_out())
+        loss = trainer.evaluate(Loader(training_data, settings, world).held_out())
         return loss, folder.read_json("validation/step_0.json")["videos"][0]["ssim_by_frame"]
 
     (tmp_path / "v.json").write_text(json.dumps([{"caption": "a", "video_path": "in/0.mp4"}]))
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", validation_dataset_file=tmp_path / "v.json", **rows)
-    expected_loss, expected_scores = measured(CPU)
+    expected_loss, expected_scores = loss_and_scores(CPU)
     with cuda() as device:
-        loss, scores = measured(World(0, 1, device))
+        loss, scores = loss_and_scores(World(0, 1, device))
     assert loss != expected_loss
     assert loss == pytest.approx(expected_loss, rel=0.03)
     assert scores == pytest.approx(expected_scores, abs=0.02)
 
 
-def test_a_packs_masks_are_made_on_its_device(cuda):
+def test_packed_attention_masks_are_created_on_the_requested_device(cuda):
     splits = Splits((4,), (1, 2, 1), ("causal", "noise", "causal"))
     expected = [[1, 0, 0, 0], [1, 1, 1, 0], [1, 1, 1, 0], [1, 0, 0, 1]]
     with cuda() as device:

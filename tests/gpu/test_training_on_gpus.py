@@ -15,31 +15,31 @@ pytestmark = pytest.mark.gpu
 
 FP32 = {"mixed_precision": "no"}
 BF16 = {"mixed_precision": "bf16"}
-WATCHED = {"validation_steps": 3, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
+WITH_VALIDATION = {"validation_steps": 3, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
 OFFLOADED = {"cpu_offload": True}
 RECOMPUTED = {"gradient_checkpointing": True}
-# The dataset; what decides the result; what only the GPUs are given.
-ON_ANY = {
+# Each case has a dataset, the options for both the CPU and the GPU run, and the options for the GPU run only.
+CASES_FOR_ANY_RANK_COUNT = {
     "fp32": ("t2v", FP32, {}),
     "bf16": ("t2v", BF16, RECOMPUTED),
     "products kept": ("t2v", BF16, {"enable_gradient_checkpointing_type": "ops"}),
     "attention kept": ("t2v", BF16, {"enable_gradient_checkpointing_type": "attention"}),
     "lora": ("t2v", BF16 | {"lora_rank": 3}, RECOMPUTED),
-    "i2v watched": ("i2v", FP32 | WATCHED | {"model_path": "tiny-i2v"}, {}),
-    "offloaded": ("t2v", FP32 | WATCHED, OFFLOADED),
+    "i2v watched": ("i2v", FP32 | WITH_VALIDATION | {"model_path": "tiny-i2v"}, {}),
+    "offloaded": ("t2v", FP32 | WITH_VALIDATION, OFFLOADED),
     "offloaded lora": ("t2v", BF16 | {"lora_rank": 3}, OFFLOADED | RECOMPUTED),
     "compiled": ("t2v", BF16, {"enable_gradient_checkpointing_type": "attention", "variants": "training=compiled"}),
     "fp8": ("t2v", BF16 | {"lora_rank": 3, "base_precision": "fp8"}, OFFLOADED | RECOMPUTED),
     "packed": ("t2v", FP32 | {"pack_tokens": 30}, {}),
-    "student": ("ode", FP32 | WATCHED | {"objective": "ode_init", "block_frames": 1}, {}),
+    "student": ("ode", FP32 | WITH_VALIDATION | {"objective": "ode_init", "block_frames": 1}, {}),
 }
-ON_TWO = {
+CASES_FOR_TWO_RANKS = {
     "replicated": ("t2v", FP32, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 1}),
     "sequence": ("t2v", BF16, {"sp_size": 2} | RECOMPUTED),
-    "student sequence": (*ON_ANY["student"][:2], {"sp_size": 2}),
+    "student sequence": (*CASES_FOR_ANY_RANK_COUNT["student"][:2], {"sp_size": 2}),
 }
-LAYOUTS = {1: ON_ANY, 2: ON_ANY | ON_TWO}
-PASSES = 2  # in a step, on all ranks together
+LAYOUTS = {1: CASES_FOR_ANY_RANK_COUNT, 2: CASES_FOR_ANY_RANK_COUNT | CASES_FOR_TWO_RANKS}
+PASSES = 2  # forward and backward passes per step, summed over all ranks
 
 
 def trained_on_cpu(data, output, **options):
@@ -68,6 +68,7 @@ def runs(ranks, data):
 
 @cache
 def all_runs(ranks, data):
+    """Train every case in a single torchrun, and return the folder that holds the runs."""
     root = data.with_name(f"{data.name}-on-{ranks}")
 
     def run(name, dataset, result, layout):
@@ -90,23 +91,23 @@ def ssim_by_frame(run):
 
 
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks in LAYOUTS for name in LAYOUTS[ranks]])
-def test_gpus_reach_the_weights_of_the_cpu(runs, name, data, tmp_path):
-    dataset, result, _ = LAYOUTS[2][name]
-    lines = trained_on_cpu(data / dataset, tmp_path, gradient_accumulation_steps=PASSES, **result)
+def test_gpu_training_produces_the_same_weights_as_cpu_training(runs, name, data, tmp_path):
+    dataset, shared_options, _ = LAYOUTS[2][name]
+    cpu_metrics = trained_on_cpu(data / dataset, tmp_path, gradient_accumulation_steps=PASSES, **shared_options)
     base = reference.I2V if dataset == "i2v" else reference.T2V
-    assert_same_update(runs / name, tmp_path, base, 0.03 if BF16.items() <= result.items() else 1e-3)
-    if "validation_steps" in result:
-        assert metrics(runs / name)[-1]["held_out_loss"] == pytest.approx(lines[-1]["held_out_loss"], rel=1e-3)
+    assert_same_update(runs / name, tmp_path, base, 0.03 if BF16.items() <= shared_options.items() else 1e-3)
+    if "validation_steps" in shared_options:
+        assert metrics(runs / name)[-1]["held_out_loss"] == pytest.approx(cpu_metrics[-1]["held_out_loss"], rel=1e-3)
         assert ssim_by_frame(runs / name) == pytest.approx(ssim_by_frame(tmp_path), abs=5e-3)
 
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
-def test_a_run_goes_on_from_the_cpu_to_offloaded_ranks_and_to_resident_ones(runs):
+def test_cpu_checkpoint_resumes_on_gpus_with_and_then_without_offloading(runs):
     assert json.loads((runs / "resumed/summary.json").read_text())["resumed_from"] == 2
     assert_same_update(runs / "resumed", runs / "fp32", reference.T2V)
 
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
-def test_ranks_take_their_gpus_and_so_compute_in_bf16(runs):
-    note = json.loads((runs / "automatic/checkpoints/checkpoint-1/checkpoint.json").read_text())
-    assert note["identity"]["mixed_precision"] == "bf16"
+def test_ranks_on_gpus_default_to_bf16(runs):
+    checkpoint = json.loads((runs / "automatic/checkpoints/checkpoint-1/checkpoint.json").read_text())
+    assert checkpoint["identity"]["mixed_precision"] == "bf16"

@@ -1,4 +1,4 @@
-"""What travels between the host and a real GPU, and when the host waits for it."""
+"""Tests transfers between the host and a real GPU, and when the host synchronises with the GPU."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def trainer_and_batch(plan, *, compiles=False, **options):
 
 
 @pytest.mark.parametrize("plan", [MemoryPlan("attention", 1), MemoryPlan("full", inputs_on_host=True)], ids=str)
-def test_the_host_never_waits_before_it_reads_a_steps_loss(plan):
+def test_training_step_does_not_synchronise_until_the_loss_is_read(plan):
     trainer, batch = trainer_and_batch(plan, ema_decay=0.5)
     trainer.step(1, [batch])
     torch.cuda.set_sync_debug_mode("error")
@@ -57,7 +57,7 @@ def test_the_host_never_waits_before_it_reads_a_steps_loss(plan):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_inputs_that_wait_on_the_host_give_the_same_gradients(compiles):
+def test_offloading_block_inputs_to_the_host_gives_the_same_gradients(compiles):
     def gradients(plan):
         trainer, batch = trainer_and_batch(plan, compiles=compiles, mixed_precision="no")
         trainer.accumulate(1, batch)
@@ -66,7 +66,9 @@ def test_inputs_that_wait_on_the_host_give_the_same_gradients(compiles):
     assert distance(gradients(MemoryPlan("full", inputs_on_host=True)), gradients(MemoryPlan("full"))) < EXACT
 
 
-def test_experts_that_do_not_fit_roll_out_and_validate_from_host_memory(two_experts, tmp_path, monkeypatch, caplog):
+def test_experts_too_large_for_the_gpu_roll_out_and_validate_from_host_memory(
+    two_experts, tmp_path, monkeypatch, caplog
+):
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
     resident = validated(tmp_path, two_experts, transformer_precision="fp32")
     monkeypatch.setattr("fastvideo_core.models.velocities.free_bytes", lambda _: 0)

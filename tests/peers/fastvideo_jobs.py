@@ -26,6 +26,8 @@ class FirstStepDoneError(Exception):
 
 
 class CpuGenerator(torch.Generator):
+    """A random generator that is on the CPU, whatever device is requested."""
+
     def __new__(cls, device=None):
         return super().__new__(cls, "cpu")
 
@@ -40,8 +42,9 @@ def masked_attention(query, key, value, block_mask):
 
 
 def put_cuda_on_the_cpu():
+    """Patch FastVideo and torch so that FastVideo's CUDA calls run on the CPU."""
     CpuPlatform.device_name = "cpu"
-    CpuPlatform.get_torch_device = lambda _: torch.cuda  # whose memory it logs, which is none
+    CpuPlatform.get_torch_device = lambda _: torch.cuda  # FastVideo only uses this to log GPU memory
     torch.Tensor.cuda = lambda tensor: tensor
     fsdp_load.init_device_mesh = lambda _, **options: init_device_mesh("cpu", **options)
     causal_wanvideo.flex_attention = masked_attention
@@ -86,7 +89,7 @@ def train(trainer, flags):
     result = {"calls": record_calls(pipeline.transformer)}
     distils = hasattr(pipeline, "fake_score_transformer")
     if distils:
-        # It encodes its negative prompt only while it validates. Zeros stand in for that.
+        # FastVideo encodes its negative prompt only during validation, so zeros replace the embedding.
         pipeline.negative_prompt_embeds = torch.zeros(1, 512, pipeline.transformer.config.text_dim).bfloat16()
         pipeline.negative_prompt_attention_mask = torch.ones(1, 512).bfloat16()
     take_step = pipeline.train_one_step

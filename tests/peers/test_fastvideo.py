@@ -1,4 +1,4 @@
-"""Our rows in FastVideo's own trainers, and our students in its own pipelines.
+"""Compares our training and sampling with FastVideo's own trainers and pipelines, on our datasets and students.
 
 FastVideo computes in bfloat16 whatever it is asked, and we compute in float32 here. That sets the tolerances.
 """
@@ -43,7 +43,7 @@ FINE_TUNED = ("t2v", "i2v")
 
 
 def write_models(root):
-    """FastVideo takes the first 257 tokens for the picture's, so the I2V model gets a CLIP that gives as many."""
+    """Write both models. FastVideo expects 257 image tokens, so the I2V model gets a CLIP that produces as many."""
     shutil.copytree(reference.T2V, root / "t2v-model")
     model = write_published(root / "i2v-model", "2.1-i2v")
     config = CLIPVisionConfig.from_pretrained(model / "image_encoder", image_size=224)
@@ -54,6 +54,7 @@ def write_models(root):
 
 
 def write_rows(root):
+    """Build a one-row dataset for each of FastVideo's trainers."""
     (root / "clips").mkdir()
     write_video(root / "clips/a.mp4", textured(0, FRAMES, HEIGHT, WIDTH), 16)
     (root / "clips/a.txt").write_text(PROMPT)
@@ -68,6 +69,7 @@ def write_rows(root):
 
 
 def training_jobs(root):
+    """Return the trainer class and flags for each FastVideo training job."""
     t2v = model_for_fastvideo(reference.T2V, root, "t2v")
     # The I2V trainer starts from an export of ours, which must have every weight that FastVideo insists on.
     trained(root / "i2v", root / "i2v-run", model_path=root / "i2v-model", max_train_steps=1, learning_rate=0)
@@ -78,7 +80,7 @@ def training_jobs(root):
     common |= {"num_gpus": 1, "sp_size": 1, "tp_size": 1, "hsdp_replicate_dim": 1, "hsdp_shard_dim": 1}
     common |= {"dataloader_num_workers": 0, "max_train_steps": 1, "learning_rate": 0, "training_cfg_rate": 0}
     common |= {"weight_decay": 0, "max_grad_norm": 1, "ema_start_step": 0}
-    further = {
+    task_flags = {
         "ode_trajectory": {"flow_shift": 5, "override_transformer_cls_name": "CausalWanTransformer3DModel"},
         "text_only": {"real_score_model_path": t2v, "fake_score_model_path": t2v, "generator_update_interval": 1}
         | {"flow_shift": 8, "dmd_denoising_steps": "1000,757,522", "real_score_guidance_scale": 3.5},  # FastWan's
@@ -87,7 +89,7 @@ def training_jobs(root):
     jobs = {}
     for task, trainer in TRAINERS.items():
         flags = dict.fromkeys(["model_path", "pretrained_model_name_or_path"], i2v if task == "i2v" else t2v)
-        flags |= common | further.get(task, {}) | {"data_path": root / task / "combined_parquet_dataset"}
+        flags |= common | task_flags.get(task, {}) | {"data_path": root / task / "combined_parquet_dataset"}
         jobs[task] = {"trainer": trainer, "flags": as_arguments(flags) + switches.get(task, [])}
     return jobs
 
@@ -130,8 +132,8 @@ def theirs(root):
     return torch.load(root / "results.pt")
 
 
-def distance(ours, theirs):
-    """The norm of the difference, as a share of the norm of theirs."""
+def relative_error(ours, theirs):
+    """Return the L2 norm of the difference, divided by the norm of FastVideo's tensor."""
     assert ours.shape == theirs.shape
     return float((ours.detach() - theirs).norm() / theirs.norm())
 
@@ -141,7 +143,7 @@ def channels_first(video):
     return video[0].transpose(0, 1).float()
 
 
-def row_of(root, task):
+def first_row(root, task):
     return open_dataset(str(root / task))[0]
 
 
@@ -151,39 +153,39 @@ def step_on(trainer, example):
 
 @pytest.fixture(params=FINE_TUNED)
 def fine_tuning(request, root, theirs, monkeypatch):
-    """Our trainer, its example of the row at FastVideo's noise and level, and FastVideo's step."""
+    """Return our trainer, our example with FastVideo's noise and noise level, and FastVideo's recorded step."""
     step = theirs[request.param]
     trainer = trainer_of(model_path=root / f"{request.param}-model", training_cfg_rate=0)
     with monkeypatch.context() as patch:
         patch.setattr(trainer.objective, "_draw_sigma", lambda *_: step["sigma"].reshape(()))
         patch.setattr(torch, "randn", lambda *_, **__: step["noise"][0][0])
-        example = trainer.objective.example(row_of(root, request.param), torch.Generator())
+        example = trainer.objective.example(first_row(root, request.param), torch.Generator())
     return trainer, example, step
 
 
-def test_fine_tuning_gives_the_model_the_same_noisy_latents_and_conditions(fine_tuning):
+def test_fine_tuning_model_input_matches_fastvideo(fine_tuning):
     _, example, step = fine_tuning
-    assert distance(example.video.latents, step["calls"][0]["hidden_states"][0]) < 0.01
+    assert relative_error(example.video.latents, step["calls"][0]["hidden_states"][0]) < 0.01
 
 
-def test_fine_tuning_has_the_same_target(fine_tuning):
+def test_fine_tuning_target_matches_fastvideo(fine_tuning):
     _, example, step = fine_tuning
-    assert distance(example.target, step["target"][0]) < 0.01
+    assert relative_error(example.target, step["target"][0]) < 0.01
 
 
-def test_fine_tuning_has_the_same_prediction(fine_tuning):
+def test_fine_tuning_prediction_matches_fastvideo(fine_tuning):
     trainer, example, step = fine_tuning
-    assert distance(trainer.velocities([example])[0], step["calls"][0]["output"][0]) < 0.02
+    assert relative_error(trainer.velocities([example])[0], step["calls"][0]["output"][0]) < 0.02
 
 
-def test_fine_tuning_has_the_same_loss_and_gradient_norm(fine_tuning):
+def test_fine_tuning_loss_and_gradient_norm_match_fastvideo(fine_tuning):
     trainer, example, step = fine_tuning
     metrics = step_on(trainer, example)
     assert metrics["train_loss"] == pytest.approx(step["loss"], rel=0.01)
     assert metrics["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.03)
 
 
-def test_ode_initialisation_has_the_same_input_loss_and_gradient_norm(root, theirs, monkeypatch):
+def test_ode_initialisation_step_matches_fastvideo(root, theirs, monkeypatch):
     step = theirs["ode_trajectory"]
     (call,) = step["calls"]
     levels = torch.tensor([1000, 937.5, 833.3, 625, 0])
@@ -192,33 +194,35 @@ def test_ode_initialisation_has_the_same_input_loss_and_gradient_norm(root, thei
     trainer = trainer_of(objective="ode_init", flow_shift=5)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "randint", lambda *_, **__: drawn)
-        example = trainer.objective.example(row_of(root, "ode_trajectory"), torch.Generator())
-    assert distance(example.video.latents, call["hidden_states"][0]) < 0.01
+        example = trainer.objective.example(first_row(root, "ode_trajectory"), torch.Generator())
+    assert relative_error(example.video.latents, call["hidden_states"][0]) < 0.01
     metrics = step_on(trainer, example)
     assert metrics["train_loss"] == pytest.approx(step["loss"], rel=0.02)
     assert metrics["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.03)
 
 
 def distiller_at(root, timestep, noise, monkeypatch):
-    """Our DMD trainer with its default guidance, which noises a sample as FastVideo did, and the row's example."""
+    """Return our DMD trainer, patched to use FastVideo's timestep and noise, and its example for the row."""
     trainer = trainer_of(objective="dmd", flow_shift=1, num_height=HEIGHT, num_width=WIDTH, num_frames=FRAMES)
     trainer.objective.negative_text = torch.zeros(512, 32)
     monkeypatch.setattr(distillation, "uniform", lambda *_: float(timestep) / 1000)
     monkeypatch.setattr(distillation, "add_noise", lambda *_: channels_first(noise))
-    return trainer, trainer.objective.example(row_of(root, "text_only"), torch.Generator())
+    return trainer, trainer.objective.example(first_row(root, "text_only"), torch.Generator())
 
 
-def test_a_dmd_student_has_the_same_gradient_at_the_published_guidance(root, theirs, monkeypatch):
+def test_dmd_student_gradient_matches_fastvideo_at_the_published_guidance(root, theirs, monkeypatch):
     step = theirs["text_only"]["student"]
     noise = theirs["text_only"]["noise"][4]  # after one that is not used, and the three of the student's sample
     trainer, example = distiller_at(root, step["dmd_timestep"], noise, monkeypatch)
     (gradient,) = trainer.gradients([example], [channels_first(step["generator_pred_video"])])
     assert float(gradient.square().mean() / 2) == pytest.approx(step["loss"], rel=0.03)
-    teachers_lead = channels_first(step["faker_score_pred_video"]) - channels_first(step["real_score_pred_video"])
-    assert distance(gradient / gradient.norm(), teachers_lead / teachers_lead.norm()) < 0.05
+    critic_minus_teacher = channels_first(step["faker_score_pred_video"]) - channels_first(
+        step["real_score_pred_video"]
+    )
+    assert relative_error(gradient / gradient.norm(), critic_minus_teacher / critic_minus_teacher.norm()) < 0.05
 
 
-def test_a_dmd_critic_has_the_same_loss(root, theirs, monkeypatch):
+def test_dmd_critic_loss_matches_fastvideo(root, theirs, monkeypatch):
     step = theirs["text_only"]["critic"]
     trainer, example = distiller_at(root, step["fake_score_timestep"], theirs["text_only"]["noise"][-1], monkeypatch)
     sample = student.Prediction(0, 1.0, [], [channels_first(step["generator_pred_video"])])
@@ -243,20 +247,20 @@ def our_latents(export, draws, monkeypatch, **options):
 
 
 @pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
-def test_its_pipeline_samples_our_student_as_we_do(root, theirs, objective, monkeypatch):
+def test_fastvideo_pipeline_samples_the_same_video_from_our_student(root, theirs, objective, monkeypatch):
     sampled = theirs[objective]
     latents = our_latents(root / objective / "export", sampled["noise"], monkeypatch)
-    assert distance(latents, sampled["latents"][0]) < 0.03
+    assert relative_error(latents, sampled["latents"][0]) < 0.03
 
     vae = AutoencoderKLWan.from_pretrained(reference.T2V / "vae").requires_grad_(False)
     mean = torch.tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
     deviation = torch.tensor(vae.config.latents_std).view(-1, 1, 1, 1)
     video = (vae.decode((latents * deviation + mean)[None]).sample + 1) / 2
-    assert distance(video, sampled["video"]) < 0.02
+    assert relative_error(video, sampled["video"]) < 0.02
 
 
 @pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
-def test_that_comparison_tells_a_wrong_shift(root, theirs, objective, monkeypatch):
+def test_sampling_with_a_wrong_shift_differs_from_fastvideo(root, theirs, objective, monkeypatch):
     sampled = theirs[objective]
     latents = our_latents(root / objective / "export", sampled["noise"], monkeypatch, flow_shift=8.0)
-    assert distance(latents, sampled["latents"][0]) > 0.06
+    assert relative_error(latents, sampled["latents"][0]) > 0.06

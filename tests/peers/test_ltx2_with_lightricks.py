@@ -1,4 +1,4 @@
-"""LTX-2 and LTX-2.3 beside Lightricks' ltx-core and ltx-pipelines, on the same small weights."""
+"""Compares our LTX-2 and LTX-2.3 with Lightricks' ltx-core and ltx-pipelines, on the same small weights."""
 
 import importlib
 import sys
@@ -33,12 +33,13 @@ from tests.support.media import window_of, write_sample
 from tests.support.training import settings_for, trained
 
 CPU = torch.device("cpu")
-CLOSE = {"atol": 1e-4, "rtol": 0}
-UNTIDY = " \ta  red disc &amp; a \u201cblue\u201d disc\n moves \n"
+TOLERANCE = {"atol": 1e-4, "rtol": 0}
+MESSY_PROMPT = " \ta  red disc &amp; a \u201cblue\u201d disc\n moves \n"
 
 
 @pytest.fixture(scope="module")
 def lightricks():
+    """Import the module that wraps Lightricks' code, with an empty stand-in for torchaudio."""
     importlib.import_module("transformers.models.gemma3.processing_gemma3")  # before it could see the empty torchaudio
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(PROJECT / ".venv/peer-packages")
@@ -63,7 +64,7 @@ def write_model(folder, version, layers):
     weights = {name: each + 0.05 * torch.randn(each.shape, generator=random) for name, each in load_file(file).items()}
     save_file({name: each.bfloat16().float() for name, each in weights.items()}, file, {"format": "pt"})
 
-    # Like Gemma's, this tokenizer sees each blank and each sign.
+    # Like Gemma's tokenizer, this one makes a token of every space and punctuation mark.
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\W"), "isolated")
     tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
@@ -86,6 +87,7 @@ def model(root):
 
 @pytest.fixture(scope="module")
 def theirs(lightricks, root, version):
+    """Lightricks' implementation, with the weights of our model."""
     return lightricks.Lightricks(root / "model", version)
 
 
@@ -101,7 +103,7 @@ def video(model, row):
 
 
 @pytest.fixture(scope="module")
-def without_lora(theirs, video):
+def base_velocity(theirs, video):
     return theirs.velocity(theirs.transformer(), video)
 
 
@@ -113,8 +115,8 @@ def export(root):
 
 
 @pytest.fixture(scope="module")
-def as_trained(export, video):
-    """The velocity of the merged weights, in which no LoRA's file has a part."""
+def merged_velocity(export, video):
+    """The velocity predicted by the merged export, which does not depend on any LoRA file."""
     return our_velocity(open_model(str(export), Cache()), video)
 
 
@@ -130,55 +132,55 @@ def validation_settings(root, model, **options):
 
 
 def assert_differs(one, other):
-    assert (one - other).abs().max() > 100 * CLOSE["atol"]
+    assert (one - other).abs().max() > 100 * TOLERANCE["atol"]
 
 
-@pytest.mark.parametrize("prompt", [UNTIDY, "", "a red disc " * 200], ids=["untidy", "empty", "too long"])
-def test_a_prompt_has_their_embedding(model, theirs, prompt):
+@pytest.mark.parametrize("prompt", [MESSY_PROMPT, "", "a red disc " * 200], ids=["untidy", "empty", "too long"])
+def test_prompt_embedding_matches_lightricks(model, theirs, prompt):
     (ours,) = model.family.text_encoder(model, "fp32", CPU).encode([prompt])
-    assert_close(ours, theirs.embedding(prompt), **CLOSE)
+    assert_close(ours, theirs.embedding(prompt), **TOLERANCE)
 
 
-@pytest.mark.parametrize("cleaned", [UNTIDY.replace("&amp;", "&"), " ".join(UNTIDY.split())])
-def test_that_comparison_would_notice_more_cleaning_than_theirs(theirs, cleaned):
-    assert_differs(theirs.embedding(cleaned), theirs.embedding(UNTIDY))
+@pytest.mark.parametrize("cleaned", [MESSY_PROMPT.replace("&amp;", "&"), " ".join(MESSY_PROMPT.split())])
+def test_extra_prompt_cleaning_would_change_the_lightricks_embedding(theirs, cleaned):
+    assert_differs(theirs.embedding(cleaned), theirs.embedding(MESSY_PROMPT))
 
 
-def test_a_row_has_their_latents(root, theirs, row):
+def test_stored_latents_match_lightricks(root, theirs, row):
     with Decoders() as decoders:
         frames = window_of(decoders, root / "clips/clip.mp4", frames=9)
-    assert_close(row["vae_latent"], theirs.latents(frames), **CLOSE)
+    assert_close(row["vae_latent"], theirs.latents(frames), **TOLERANCE)
 
 
-def test_latents_decode_to_their_frames(model, theirs, video):
+def test_decoded_frames_match_lightricks(model, theirs, video):
     ours = model.family.vae(model, "fp32", CPU).decode(video.latents)
     assert ours.float().std() > 10
     assert_close(ours.int(), theirs.frames(video.latents).int(), atol=1, rtol=0)  # they round down
 
 
-def test_a_forward_pass_is_theirs(model, video, without_lora):
-    assert_close(our_velocity(model, video), without_lora, **CLOSE)
+def test_forward_pass_matches_lightricks(model, video, base_velocity):
+    assert_close(our_velocity(model, video), base_velocity, **TOLERANCE)
 
 
-def test_the_training_target_is_the_velocity_that_they_take_to_the_clip(root, model, theirs, row):
+def test_training_target_matches_the_lightricks_velocity(root, model, theirs, row):
     data = TrainingData(settings_for(root / "data", "unused", model_path=model.name), model)
     example = data.objective.example(row, torch.Generator().manual_seed(0))
-    assert_close(example.target, theirs.target(example.video, row["vae_latent"]), **CLOSE)
+    assert_close(example.target, theirs.target(example.video, row["vae_latent"]), **TOLERANCE)
 
 
 @pytest.mark.parametrize("size", [(1, 64, 64), (121, 512, 768), (241, 1088, 1920), (481, 2176, 3840)], ids=str)
-def test_the_default_noise_levels_are_theirs_at_any_size(root, model, theirs, size):
+def test_default_noise_levels_match_lightricks_at_any_size(root, model, theirs, size):
     settings = validation_settings(root, model)
     stepping = settings.stepping(model, model.defaults.steps, *size[1:])
     noise = torch.zeros(()).expand(model.geometry.latent_shape(*size))
     assert_close(scheduler_for(model, stepping, noise).sigmas.float(), theirs.levels(), atol=1e-5, rtol=0)
 
 
-def test_the_default_negative_prompt_is_theirs(model, theirs):
+def test_default_negative_prompt_matches_lightricks(model, theirs):
     assert model.family.negative_prompt == theirs.negative_prompt
 
 
-def test_a_video_sampled_with_the_defaults_is_theirs(lightricks, root, version):
+def test_sampling_with_the_defaults_matches_lightricks(lightricks, root, version):
     folder = write_model(root / "deep", version, layers=30)  # their guidance perturbs block 28 or 29
     model = open_model(str(folder), Cache())
     theirs = lightricks.Lightricks(folder, version)
@@ -189,19 +191,21 @@ def test_a_video_sampled_with_the_defaults_is_theirs(lightricks, root, version):
 
 
 @pytest.mark.parametrize("file", [COMFYUI_FILE, DIFFUSERS_FILE])
-def test_our_lora_acts_in_their_loader_as_it_was_trained(theirs, video, without_lora, export, as_trained, file):
-    assert_differs(as_trained, without_lora)
-    assert_close(theirs.velocity(theirs.transformer(export / file), video), as_trained, **CLOSE)
+def test_our_lora_in_the_lightricks_loader_matches_the_merged_weights(
+    theirs, video, base_velocity, export, merged_velocity, file
+):
+    assert_differs(merged_velocity, base_velocity)
+    assert_close(theirs.velocity(theirs.transformer(export / file), video), merged_velocity, **TOLERANCE)
 
 
-def test_the_same_file_acts_so_in_diffusers(model, video, export, as_trained):
+def test_our_comfyui_lora_in_diffusers_matches_the_merged_weights(model, video, export, merged_velocity):
     pipeline = diffusers.LTX2Pipeline.from_pretrained(model.name)
     pipeline.load_lora_weights(export, weight_name=COMFYUI_FILE)
-    assert_close(model.family.stock_velocities(pipeline.transformer, [video])[0], as_trained, **CLOSE)
+    assert_close(model.family.stock_velocities(pipeline.transformer, [video])[0], merged_velocity, **TOLERANCE)
 
 
-def test_their_lora_acts_in_ours_as_in_their_loader(model, theirs, video, without_lora, tmp_path):
-    """It is saved as their trainer does it. Like their distilling LoRA, it changes every linear layer."""
+def test_lightricks_lora_has_the_same_effect_in_our_loader_as_in_theirs(model, theirs, video, base_velocity, tmp_path):
+    """The LoRA is saved as their trainer saves it. Like their distillation LoRA, it changes every linear layer."""
     config = peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear")
     adapted = peft.get_peft_model(theirs.transformer(), config)
     random = torch.Generator().manual_seed(2)
@@ -212,14 +216,18 @@ def test_their_lora_acts_in_ours_as_in_their_loader(model, theirs, video, withou
     file = tmp_path / "theirs.safetensors"
     save_file(tensors, file)
     expected = theirs.velocity(theirs.transformer(file, strength=0.7), video)
-    assert_differs(expected, without_lora)
-    assert_close(our_velocity(model, video, f"{file}:0.7"), expected, **CLOSE)
+    assert_differs(expected, base_velocity)
+    assert_close(our_velocity(model, video, f"{file}:0.7"), expected, **TOLERANCE)
 
 
-def test_the_manual_converts_a_lora_with_diffusers_keys(theirs, video, export, as_trained, tmp_path, monkeypatch):
+def test_manuals_script_converts_a_diffusers_lora_for_the_lightricks_loader(
+    theirs, video, export, merged_velocity, tmp_path, monkeypatch
+):
     tensors = load_file(export / DIFFUSERS_FILE)
     renamed = {name.replace("diffusion_model.", "transformer."): each for name, each in tensors.items()}
     save_file(renamed, tmp_path / DIFFUSERS_FILE, {"format": "pt"})
     monkeypatch.chdir(tmp_path)
     exec(code_below("docs/reference/lora.md", "LTX-2's LoRAs"), {})
-    assert_close(theirs.velocity(theirs.transformer(tmp_path / "ltx_lora.safetensors"), video), as_trained, **CLOSE)
+    assert_close(
+        theirs.velocity(theirs.transformer(tmp_path / "ltx_lora.safetensors"), video), merged_velocity, **TOLERANCE
+    )

@@ -1,4 +1,4 @@
-"""Each of Wan's tasks beside DiffSynth-Studio, on the same small weights.
+"""Compares each Wan task with DiffSynth-Studio ("theirs"), on the same small weights.
 
 DiffSynth has one solver, Euler's, and one default shift and guidance for all models. It is given those that Wan's
 makers publish, and ours are left to their defaults.
@@ -29,11 +29,11 @@ from tests.support.loras import generated_frames
 from tests.support.media import write_sample
 from tests.support.training import settings_for
 
-CLOSE = {"atol": 2e-4, "rtol": 0}
+TOLERANCE = {"atol": 2e-4, "rtol": 0}
 SIZE = {"height": 32, "width": 64, "num_frames": 9}
-STEPS = 4  # of which each expert gets some
+STEPS = 4  # enough for both experts to run
 SEED = 7
-UNTIDY = "a  \u201cred\u201d disc &amp;amp; a cafÃ©\uff0c\n\ufb01ne"
+MESSY_PROMPT = "a  \u201cred\u201d disc &amp;amp; a cafÃ©\uff0c\n\ufb01ne"
 
 # From wan/configs of Wan2.1 and Wan2.2.
 NEGATIVE_PROMPT = (
@@ -45,7 +45,7 @@ NEGATIVE_PROMPT = (
 
 @dataclass(frozen=True)
 class Task:
-    """A model, the rows and pictures that it is given, and how its makers sample it."""
+    """A model, the preprocessing task that builds its rows, and the sampling settings that Wan's authors publish."""
 
     architecture: Architecture
     rows: str
@@ -72,17 +72,17 @@ TASKS = {
 }
 
 
-class Pair:
+class BothImplementations:
     """One task in both implementations, with a clip that each has encoded."""
 
     def __init__(self, root, task):
         self.root = root
         self.task = task
         self.negative_prompt = task.addition + NEGATIVE_PROMPT
-        self.pipeline = write_model(root / "model", task.architecture, UNTIDY + "é" + self.negative_prompt)
+        self.pipeline = write_model(root / "model", task.architecture, MESSY_PROMPT + "é" + self.negative_prompt)
         self.model = open_model(str(root / "model"), Cache())
 
-        write_sample(root / "clips", "clip.mp4", UNTIDY, height=32, width=64)
+        write_sample(root / "clips", "clip.mp4", MESSY_PROMPT, height=32, width=64)
         options = {"preprocess_task": task.rows, "max_width": 64, "train_fps": 16}
         build(root / "clips", root / "data", model_path=self.model.name, **options)
         (self.row,) = open_dataset(root / "data")
@@ -99,7 +99,7 @@ class Pair:
         pipeline.scheduler.set_timesteps(1000, training=True)
         shared = SIZE | self._their_pictures() | {"input_video": self.frames, "rand_device": "cpu"}
         shared |= {"cfg_scale": 1, "cfg_merge": False}
-        inputs = shared, {"prompt": UNTIDY}, {}
+        inputs = shared, {"prompt": MESSY_PROMPT}, {}
         for unit in pipeline.units:
             inputs = pipeline.unit_runner(unit, pipeline, *inputs)
         return inputs[0] | inputs[1]
@@ -114,7 +114,7 @@ class Pair:
             pipeline.load_lora(transformer, str(file))
         options = {"sigma_shift": self.task.shift, "cfg_scale": self.task.guidance, "num_inference_steps": STEPS}
         video = pipeline(
-            prompt=UNTIDY,
+            prompt=MESSY_PROMPT,
             negative_prompt=self.negative_prompt,
             seed=SEED,
             switch_DiT_boundary=self.task.architecture.boundary or 0,
@@ -127,7 +127,7 @@ class Pair:
         return (video[0].permute(1, 2, 3, 0).numpy() + 1) * 127.5
 
     def our_video(self, output, **changed):
-        options = {"model_path": self.model.name, "prompt": UNTIDY, "seed": SEED, "num_inference_steps": STEPS}
+        options = {"model_path": self.model.name, "prompt": MESSY_PROMPT, "seed": SEED, "num_inference_steps": STEPS}
         for flag, picture in zip(("image", "last_image"), self.pictures, strict=False):
             options[flag] = self.root / f"{flag}.png"
             picture.save(options[flag])
@@ -139,11 +139,11 @@ class Pair:
 
 @pytest.fixture(scope="module", params=TASKS)
 def pair(request, tmp_path_factory):
-    return Pair(tmp_path_factory.mktemp("wan"), TASKS[request.param])
+    return BothImplementations(tmp_path_factory.mktemp("wan"), TASKS[request.param])
 
 
 @pytest.fixture(scope="module")
-def without_lora(pair):
+def their_base_video(pair):
     return pair.their_video()
 
 
@@ -168,40 +168,40 @@ def our_velocity(pair, example):
 
 
 def assert_same_video(ours, theirs):
-    """Ours is rounded to whole levels."""
+    """Assert equality up to rounding: our pixels are integers, and DiffSynth's are not."""
     assert np.abs(ours - theirs).max() < 0.6
 
 
-def assert_other_video(first, second):
+def assert_different_video(first, second):
     assert np.abs(first - second).max() > 3
 
 
-def test_a_caption_that_needs_cleaning_has_their_embedding(example, pair):
-    assert_close(example.video.text, pair.their_inputs["context"][0], **CLOSE)
+def test_embedding_of_a_messy_caption_matches_diffsynth(example, pair):
+    assert_close(example.video.text, pair.their_inputs["context"][0], **TOLERANCE)
 
 
-def test_a_row_has_their_latents(pair):
-    assert_close(normalized_latents(pair.row, pair.model.geometry), pair.their_inputs["input_latents"][0], **CLOSE)
+def test_stored_latents_match_diffsynth(pair):
+    assert_close(normalized_latents(pair.row, pair.model.geometry), pair.their_inputs["input_latents"][0], **TOLERANCE)
 
 
-def test_the_given_frames_have_their_mask_and_latents(pair, example):
+def test_conditioning_mask_and_latents_match_diffsynth(pair, example):
     ours = example.video.latents[pair.task.architecture.channels :]
-    assert_close(ours, pair.their_inputs["y"][0] if "y" in pair.their_inputs else ours[:0], **CLOSE)
+    assert_close(ours, pair.their_inputs["y"][0] if "y" in pair.their_inputs else ours[:0], **TOLERANCE)
 
 
-def test_the_given_frames_have_their_clip_features(pair, example):
+def test_clip_features_match_diffsynth(pair, example):
     theirs = pair.their_inputs.get("clip_feature")
-    assert_close(example.video.image, None if theirs is None else theirs.flatten(0, 1), **CLOSE)
+    assert_close(example.video.image, None if theirs is None else theirs.flatten(0, 1), **TOLERANCE)
 
 
-def test_a_forward_pass_is_theirs(pair, example, our_velocity):
+def test_forward_pass_matches_diffsynth(pair, example, our_velocity):
     noisy = example.video.latents[None, : pair.task.architecture.channels]
     inputs = pair.their_inputs | {"latents": noisy, "timestep": example.video.timesteps[-1:]}
     with torch.no_grad():
-        assert_close(our_velocity, pair.pipeline.model_fn(dit=pair.pipeline.dit, **inputs)[0], **CLOSE)
+        assert_close(our_velocity, pair.pipeline.model_fn(dit=pair.pipeline.dit, **inputs)[0], **TOLERANCE)
 
 
-def test_the_training_target_and_loss_are_theirs(pair, objective, example, our_velocity):
+def test_training_target_and_loss_match_diffsynth(pair, objective, example, our_velocity):
     """Their loss is given our noise and noise level. Its weighting of the levels is DiffSynth's own, and left out."""
     scheduler = pair.pipeline.scheduler
     scheduler.timesteps = example.video.timesteps[-1:]
@@ -211,13 +211,13 @@ def test_the_training_target_and_loss_are_theirs(pair, objective, example, our_v
     noise = (example.video.latents[: pair.task.architecture.channels] - (1 - sigma) * clean) / sigma
 
     target = scheduler.training_target(clean, noise, scheduler.timesteps)[0]
-    assert_close(example.target[:, example.given_frames :], target[:, example.given_frames :], **CLOSE)
+    assert_close(example.target[:, example.given_frames :], target[:, example.given_frames :], **TOLERANCE)
     with mock.patch("torch.randn_like", return_value=noise), torch.no_grad():
         loss = diffsynth().training.FlowMatchSFTLoss(pair.pipeline, **pair.their_inputs)
     assert_close(objective.loss(our_velocity, example), loss.squeeze(), atol=0, rtol=1e-4)
 
 
-def test_the_default_noise_levels_are_theirs_at_the_makers_shift(pair):
+def test_default_noise_levels_match_diffsynth_at_the_published_shift(pair):
     """Wan's UniPC starts at 0.999, which DiffSynth calls the denoising strength."""
     model = pair.model
     stepping = SamplingSettings.parse({"model_path": model.name}).stepping(model, model.defaults.steps, 480, 832)
@@ -225,37 +225,37 @@ def test_the_default_noise_levels_are_theirs_at_the_makers_shift(pair):
     assert_close(torch.tensor(stepping.levels(model)), pair.pipeline.scheduler.sigmas, atol=1e-6, rtol=0)
 
 
-def test_a_generated_video_is_theirs(pair, without_lora, tmp_path):
-    assert_same_video(pair.our_video(tmp_path), without_lora)
+def test_generated_video_matches_diffsynth(pair, their_base_video, tmp_path):
+    assert_same_video(pair.our_video(tmp_path), their_base_video)
 
 
-def test_that_comparison_would_notice_another_shift(pair, without_lora):
-    assert_other_video(pair.their_video(sigma_shift=pair.task.shift / 2), without_lora)
+def test_another_shift_would_change_the_diffsynth_video(pair, their_base_video):
+    assert_different_video(pair.their_video(sigma_shift=pair.task.shift / 2), their_base_video)
 
 
 @pytest.mark.filterwarnings("ignore:Alpha detected")
-def test_our_trained_lora_changes_their_video_as_it_changes_ours(pair, without_lora, tmp_path):
+def test_our_lora_gives_the_same_video_in_diffsynth(pair, their_base_video, tmp_path):
     options = {"lora_rank": 2, "lora_alpha": 6, "learning_rate": 0.02, "max_train_steps": 2, "variants": "stock"}
     options |= {"model_path": pair.model.name, "export_adapter_only": True}
     train_model(settings_for(pair.root / "data", tmp_path / "run", **options))
     export = tmp_path / "run/export"
     theirs = pair.their_video(sorted(export.glob("*comfyui_lora.safetensors")))  # high noise sorts before low
-    assert_other_video(theirs, without_lora)
+    assert_different_video(theirs, their_base_video)
     assert_same_video(pair.our_video(tmp_path / "videos", lora=[str(export)]), theirs)
 
 
-def test_their_lora_changes_our_video_as_it_changes_theirs(pair, without_lora, tmp_path):
+def test_diffsynth_lora_gives_the_same_video_in_our_sampler(pair, their_base_video, tmp_path):
     names = ["high_noise", "low_noise"] if pair.task.architecture.boundary else ["style"]
     files = [tmp_path / f"{name}.safetensors" for name in names]
     for seed, file in enumerate(files):
         write_their_lora(pair, file, seed)
     theirs = pair.their_video(files)
-    assert_other_video(theirs, without_lora)
+    assert_different_video(theirs, their_base_video)
     assert_same_video(pair.our_video(tmp_path / "videos", lora=list(map(str, files))), theirs)
 
 
 def write_their_lora(pair, file, seed):
-    """Add and save it as their trainer does, with its default layers."""
+    """Write a random LoRA as DiffSynth's trainer does, on its default layers."""
     trainer = diffsynth().training.DiffusionTrainingModule()
     trainer.dit = trainer.add_lora_to_model(pair.pipeline.dit, ["q", "k", "v", "o", "ffn.0", "ffn.2"], lora_rank=2)
     tensors = trainer.export_trainable_state_dict(trainer.state_dict(), remove_prefix="dit.")

@@ -1,4 +1,4 @@
-"""The settings that the stored fixtures were written with. They may be added to, and never changed."""
+"""The settings that the stored fixtures were written with. Add new ones, but never change these."""
 
 from fastvideo_core import Sample, Text
 

@@ -1,4 +1,4 @@
-"""What curation, distillation, comparison and the other models stored in each release is still used, and not redone."""
+"""Tests that stored curations, students, videos and other models' datasets of each release are still reused."""
 
 import json
 import shutil
@@ -28,12 +28,12 @@ from tests.support.training import column, metrics, trained
 
 @pytest.fixture(params=range(2, FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
 def stored(request, tmp_path, monkeypatch):
-    """The tests run in a copy."""
+    """Run each test inside a copy of the stored files of one released format."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}-jobs"), tmp_path / "stored"))
 
 
-def test_a_curation_keeps_its_captions_and_edits():
-    """Its video is scanned again, since the release took passing changes for cuts."""
+def test_released_curation_keeps_its_captions_and_edits():
+    """The video is scanned again, because the release mistook brief changes of the picture for cuts."""
     with endpoint() as server:
         summary = curate_clips(CURATION | {"captioner": server.url})
     assert summary.decoded == 1
@@ -44,21 +44,21 @@ def test_a_curation_keeps_its_captions_and_edits():
     assert build("curated/clips.csv", "ranges", max_width=48, keep_columns="motion")["encoded"] == NOTHING
 
 
-def test_a_curation_has_its_previews_before_it_is_scanned_again():
+def test_released_curation_has_previews_before_it_is_scanned_again():
     folder = CurationFolder("curated")
     (digest,) = set(folder.record().digests.values())
     assert Previews(folder).of(CuratedClip("a.mp4", digest, TimeRange(0, 1500))).startswith("data:image/webp")
 
 
-def test_a_student_and_its_critic_resume_as_the_run_that_was_never_stopped_went_on():
+def test_released_student_and_critic_resume_like_an_uninterrupted_run():
     resumed = trained("clips", Path("student").resolve(), **STUDENT, max_train_steps=4)
     assert json.loads(Path("student/summary.json").read_text())["resumed_from"] == 2
     for name in ("train_loss", "grad_norm", "student_grad_norm"):
         assert column(resumed, name) == pytest.approx(column(metrics(Path("longer-student").resolve()), name), rel=1e-3)
 
 
-def test_no_video_of_a_judgement_a_comparison_or_generate_is_made_again():
-    """They are the tiny model's, whose defaults are still its scheduler file and the English negative prompt."""
+def test_released_videos_of_judge_compare_and_generate_are_reused():
+    """The videos come from the tiny model, whose default scheduler and negative prompt have not changed."""
     with pytest.raises(WorkError, match="did not pass") as judged:
         judge_student(JUDGING)
     compared = compare_snapshots(SAMPLING | {"run": "lora"}).model_dump()
@@ -80,20 +80,20 @@ def test_a_stored_video_is_reused_only_for_the_settings_that_it_was_sampled_with
     assert (plan_generation(settings).pending == []) == is_reused
 
 
-def test_rows_with_both_ends_are_not_encoded_again():
+def test_released_flf2v_rows_are_not_encoded_again():
     write_published(Path("flf2v"), "2.1-flf2v")
     assert build("input", "ends", **ENDS)["encoded"] == NOTHING
     build("input", "fresh", **ENDS, encode_like="fastvideo")
     assert_same_rows(*(Path(name).resolve() for name in ("ends", "fresh")))
 
 
-def test_a_rerun_of_another_familys_rows_takes_its_own_negative_prompt():
+def test_rerun_of_a_released_ltx2_dataset_uses_the_models_default_negative_prompt():
     settings = RerunSettings.parse({"output_dir": "other-family"}).merge_with_stored()
     assert settings.negative_prompt is None
 
 
-def test_another_familys_rows_open_whole():
-    """Its model's seeded weights differ in their last bits between processors, and with them the keys."""
+def test_released_ltx2_dataset_opens_and_matches_a_fresh_build():
+    """Reuse is not checked: the seeded weights differ in their last bits between CPUs, and so do the content keys."""
     write_ltx2(Path("ltx2"))
     assert len(open_dataset("other-family")) == 1
     assert verify_dataset(str(Path("other-family").resolve())).problems == []

@@ -1,4 +1,4 @@
-"""The keys that the first release computed are computed today, and its LoRA checkpoint resumes as it did then."""
+"""Tests that content keys are unchanged since the first release, and that its LoRA checkpoint still resumes."""
 
 import json
 import shutil
@@ -60,13 +60,13 @@ def assert_has_fields(stored, fields, where):
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=() if case in QUICK_KEYS else pytest.mark.slow) for case in KEYS]
 )
-def test_content_keys(case):
-    """Another key would make the next update of a stored dataset encode that part again."""
+def test_content_keys_are_unchanged_since_the_first_release(case):
+    """A changed key would make the next update of a stored dataset encode that part again."""
     assert keys_of(KEYS[case]["options"]) == KEYS[case]["keys"]
 
 
 @pytest.mark.parametrize("case", BASELINES)
-def test_the_key_of_a_baseline(case):
+def test_baseline_key_is_unchanged_since_the_first_release(case):
     """With another key, the nightly would find no baseline."""
     Path("config.json").write_text(json.dumps(BASELINES[case]["config"]))
     cases = NightlyConfig.of(NightlySettings(output_dir="/nightly", config="config.json"), "/nightly/runs/1")
@@ -74,8 +74,8 @@ def test_the_key_of_a_baseline(case):
     assert environment.model_copy(update={"device": "AMD EPYC (AVX2)"}).key == BASELINES[case]["key"]
 
 
-def test_a_loras_checkpoint_resumes_with_its_moving_average_and_writes_the_same_files():
-    """The export holds the moving average, which no loss depends on."""
+def test_released_lora_checkpoint_resumes_with_its_ema_and_writes_the_same_files():
+    """The export is compared because it holds the EMA weights, which do not affect any loss."""
     recorded = json.loads(Path("resumed.json").read_text())
     metrics = trained("clips", "run", **TRAINING, max_train_steps=4)
     summary = json.loads(Path("run/summary.json").read_text())

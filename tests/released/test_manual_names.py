@@ -1,4 +1,4 @@
-"""The names that a released manual shows still work."""
+"""Tests that the names shown in a released manual (listed in manual_names.toml) still exist."""
 
 import pkgutil
 import shutil
@@ -19,31 +19,32 @@ DEPLOYMENTS = yaml.safe_load((HERE.parents[1] / "deployments/prefect.yaml").read
 NAMES = tomllib.loads((HERE / "manual_names.toml").read_text())
 
 
-def lost(released, today):
+def missing_names(released, today):
+    """Return the names in the space-separated string `released` that are not in `today`."""
     return set(released.split()) - set(today)
 
 
-def test_the_commands_and_their_flags():
+def test_released_commands_and_flags_still_exist():
     for name, flags in NAMES["flags"].items():
         command = COMMANDS[name]
-        assert not lost(flags, {*command.flags, *command.settings.aliases}), name
+        assert not missing_names(flags, {*command.flags, *command.settings.aliases}), name
     assert COMMANDS["plan"].flags >= COMMANDS["preprocess"].flags
     assert COMMANDS["calibrate"].flags >= set(fastvideo_core.DatasetSettings.model_fields)
 
 
-def test_the_python_names():
-    assert not lost(NAMES["python"], fastvideo_core.__all__)
+def test_released_python_names_still_exist():
+    assert not missing_names(NAMES["python"], fastvideo_core.__all__)
     for name in fastvideo_core.__all__:
         assert getattr(fastvideo_core, name)
 
 
-def test_the_columns_and_the_reason_codes():
+def test_released_columns_and_reason_codes_still_exist():
     for schema, columns in NAMES["columns"].items():
-        assert not lost(columns, fastvideo_core.SCHEMAS[schema].names), schema
-    assert not lost(NAMES["reason_codes"], Reason)
+        assert not missing_names(columns, fastvideo_core.SCHEMAS[schema].names), schema
+    assert not missing_names(NAMES["reason_codes"], Reason)
 
 
-def test_the_deployments_and_their_flows():
+def test_released_deployments_keep_their_entrypoints():
     entrypoints = {each["name"]: each["entrypoint"] for each in DEPLOYMENTS}
     for name, entrypoint in NAMES["deployments"].items():
         assert entrypoints[name] == entrypoint
@@ -52,26 +53,26 @@ def test_the_deployments_and_their_flows():
         assert list(flow.parameters.properties) == ["settings"]
 
 
-def test_the_nightly_is_scheduled_but_off_and_never_runs_twice_at_once():
+def test_nightly_deployment_keeps_its_released_schedule_concurrency_and_parameters():
     (nightly,) = [each for each in DEPLOYMENTS if each["name"] == "nightly"]
     assert nightly["schedules"] == [{"cron": "0 2 * * *", "timezone": "UTC", "slug": "nightly", "active": False}]
     assert nightly["concurrency_limit"] == {"limit": 1, "collision_strategy": "CANCEL_NEW"}
     assert nightly["parameters"] == {"settings": {"output_dir": "~/fvflow-nightly"}}
 
 
-def test_the_keys_and_defaults_of_a_packing_config():
+def test_released_packing_config_keys_keep_their_defaults():
     config = {"tokens": PACKING["tokens"], "groups": PACKING["groups"]}
     defaults = fastvideo_core.PackedDataset(config, {"mine": packed_samples()}).settings.model_dump(mode="json")
     assert {key: defaults[key] for key in NAMES["packing"]} == NAMES["packing"]
 
 
-def test_the_fields_of_the_summaries():
+def test_released_summary_fields_still_exist():
     for name, fields in NAMES["summaries"].items():
         summary = getattr(fastvideo_core, name)
-        assert not lost(fields, {*summary.model_fields, *summary.model_computed_fields}), name
+        assert not missing_names(fields, {*summary.model_fields, *summary.model_computed_fields}), name
 
 
-def test_the_json_fields_of_the_commands_that_need_no_flow(tmp_path, monkeypatch):
+def test_commands_without_a_flow_still_print_their_released_json_fields(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "stored"))
     Path("prompts.txt").write_text("a red disc\n")
     rollouts = as_flags(ROLLOUTS | {"model_path": "tiny", "input": "prompts.txt"})
@@ -87,4 +88,4 @@ def test_the_json_fields_of_the_commands_that_need_no_flow(tmp_path, monkeypatch
         "train --dry-run --pack-tokens": ["train", *training, "--dry-run", "--pack-tokens", 64],
     }
     for name, line in lines.items():
-        assert not lost(NAMES["json"][name], printed_by(*line)), name
+        assert not missing_names(NAMES["json"][name], printed_by(*line)), name

@@ -1,4 +1,4 @@
-"""Rows that release 0.1.0 made of inputs which it misread are made again, and no others."""
+"""Tests that an update rebuilds exactly the rows whose videos release 0.1.0 decoded wrongly."""
 
 import shutil
 from pathlib import Path
@@ -17,30 +17,36 @@ def is_same(old, row):
 
 def test_only_rows_whose_pixels_change_are_rebuilt_and_the_plan_says_why(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-misread"), tmp_path / "stored"))
+
+    # Count the rows of a fresh build that the released dataset does not have.
     stored = raw_rows(tmp_path / "stored/dataset")
     fresh = build(INPUTS, "fresh", **OPTIONS, cache_dir=tmp_path / "another cache")
-    wanted = raw_rows(Path("fresh").resolve())
-    new = sum(not any(is_same(old, row) for old in stored) for row in wanted)
+    fresh_rows = raw_rows(Path("fresh").resolve())
+    changed_count = sum(not any(is_same(old, row) for old in stored) for row in fresh_rows)
 
+    # The plan names each correction.
     plan = forecast_of(INPUTS, "dataset", **OPTIONS)
     assert plan["corrected"].keys() == {
         *("deinterlaced", "clean_aperture", "fallback_picture", "clock_jump", "seek", "shape_changes"),
         *("thumbnail", "held_out"),
     }
     assert "1 stored row is rebuilt or removed, because interlaced video is now deinterlaced." in plan["warnings"]
+
+    # The update encodes only the changed rows.
     summary = build(INPUTS, "dataset", **OPTIONS)
-    assert summary["encoded"] == plan["to_encode"] == NOTHING | {"vae": new}
-    assert 0 < new < len(wanted) / 2
+    assert summary["encoded"] == plan["to_encode"] == NOTHING | {"vae": changed_count}
+    assert 0 < changed_count < len(fresh_rows) / 2
     assert summary["rejections"] == fresh["rejections"] == {"shape_changes": 1}
     assert_same_rows(Path("dataset").resolve(), Path("fresh").resolve())
 
-    again = forecast_of(INPUTS, "dataset", **OPTIONS, cache_dir=tmp_path / "a third cache")
-    assert again["to_write"] == 0
-    assert again["corrected"] == {}
+    # Nothing is left to correct, even with an empty cache.
+    second_plan = forecast_of(INPUTS, "dataset", **OPTIONS, cache_dir=tmp_path / "a third cache")
+    assert second_plan["to_write"] == 0
+    assert second_plan["corrected"] == {}
 
 
-def test_a_range_does_not_take_the_pixels_of_a_misread_window_at_the_same_time(tmp_path, monkeypatch):
-    """The release misread the window at 5 s, and read the one at 0 s rightly."""
+def test_time_range_does_not_reuse_a_misread_window_with_the_same_start(tmp_path, monkeypatch):
+    """The release decoded the window at 5 s wrongly, and the window at 0 s correctly."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-misread"), tmp_path / "stored"))
     for start, encoded in ((5, 1), (0, 0)):
         Path("input/t.csv").write_text(f"video,start,duration,caption\nfiles/disc.mpg,{start},1.25,disc")

@@ -1,6 +1,6 @@
-"""Stores what this version writes, for every later one to open: `python -m tests.released.write_fixtures SCRATCH`.
+"""Writes the fixtures that every later version must open: `python -m tests.released.write_fixtures SCRATCH`.
 
-Run it once for each format version, before its release. Manifests record SCRATCH, so choose a path that says nothing.
+Run it once for each format version, before its release. Manifests record SCRATCH, so choose a neutral path.
 """
 
 import json
@@ -32,11 +32,11 @@ def write(scratch):
     state = packs.state_dict()
     Path("packs.json").write_text(json.dumps({"state": state, "following": [next(packs).sample_ids for _ in range(5)]}))
 
-    large = ("export", "runs", "report.html")
-    local = ("leases", "train.log")  # these name the machine
+    large_files = ("export", "runs", "report.html")
+    machine_specific_files = ("leases", "train.log")  # these contain the host name
     shutil.rmtree("longer-run/checkpoints")
     target = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
-    shutil.copytree(".", target, ignore=shutil.ignore_patterns(*large, *local))
+    shutil.copytree(".", target, ignore=shutil.ignore_patterns(*large_files, *machine_specific_files))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Stores what the jobs that came with format 2 write: `python -m tests.released.write_jobs SCRATCH`.
+"""Writes the fixtures of the commands added in format 2: `python -m tests.released.write_jobs SCRATCH`.
 
-Run it once for each format version, after `write_fixtures`. Records name SCRATCH, so choose a path that says nothing,
+Run it once for each format version, after `write_fixtures`. Records name SCRATCH, so choose a neutral path,
 and remove it afterwards.
 """
 

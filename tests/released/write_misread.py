@@ -1,11 +1,11 @@
-"""Stores a dataset of inputs that release 0.1.0 misread, in two steps, within a SCRATCH that says nothing.
+"""Writes a fixture dataset of inputs that release 0.1.0 decoded wrongly. SCRATCH is recorded, so use a neutral path.
 
     python -m tests.released.write_misread SCRATCH
     fvflow preprocess --model-path tiny --max-height 32 --max-width 32 --num-frames 5 --train-fps 4 \\
         --clips-per-video 9 --aspect-buckets 1:1 --samples-per-file 64 --output-dir SCRATCH/dataset \\
         --input SCRATCH/input/files --input SCRATCH/input/tables
 
-The second is run with that release. Then copy SCRATCH to format-1-misread.
+Run the second command with release 0.1.0. Then copy SCRATCH to format-1-misread.
 """
 
 import sys

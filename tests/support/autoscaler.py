@@ -18,7 +18,7 @@ _START = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
 
 @contextmanager
 def autoscaling_ray(version, worker, most, env):
-    """The head has one CPU, and up to `most` nodes with the resources `worker` start on demand."""
+    """Yield a one-CPU head whose autoscaler (`version` 1 or 2) starts up to `most` nodes with `worker` resources."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         marks = mark_environment()

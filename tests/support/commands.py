@@ -10,7 +10,7 @@ from flows.cli.execution import COMMANDS
 
 
 def parsed_call(tokens):
-    """The function of a command with its arguments, as a `partial`. The command does not run."""
+    """Parse a command line, and return the command's function with its arguments bound, without running it."""
     name, *rest = tokens
     return COMMANDS[name].parse(rest)
 
@@ -20,12 +20,12 @@ def parsed_settings(tokens):
 
 
 def parsed(line):
-    """The settings that a command line gives its command, as JSON."""
+    """Parse a command line, and return its settings as a JSON-compatible dict."""
     return parsed_settings(shlex.split(line)).model_dump(mode="json")
 
 
 def printed_by(*arguments, status=0):
-    """What a command prints with --json."""
+    """Run a command with --json in this process, check its exit status, and return the parsed output."""
     with redirect_stdout(io.StringIO()) as output:
         assert main([*map(str, arguments), "--json"]) == status, output.getvalue()
     return json.loads(output.getvalue())

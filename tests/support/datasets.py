@@ -1,4 +1,4 @@
-"""Datasets, built and read with the library alone."""
+"""Helpers that build and read datasets with the library alone, without Prefect or Ray."""
 
 import re
 import shlex
@@ -21,6 +21,7 @@ from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from flows.settings import RerunSettings
 
 SMALL = {"model_path": "tiny", "max_height": 32, "max_width": 32, "num_frames": 9}
+# The `encoded` counts of a run that encoded nothing.
 NOTHING = {"vae": 0, "text": 0, "clip": 0, "rollout": 0}
 
 
@@ -29,26 +30,33 @@ def settings_of(source, output, **options):
 
 
 def screened(source, output, **options):
+    """List the input, and decide for each sample whether it is kept or rejected."""
     settings = settings_of(source, output, **options)
     request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     return screen_input(list_input(request))
 
 
 def verdicts_of(source, output, **options):
+    """Return the keep or reject verdict of each input sample, by file name."""
     return {line["file_name"]: line for line in screened(source, output, **options).verdict_lines()}
 
 
 def forecast_of(source, output, **options):
+    """Return the summary that `fvflow plan` would give, as a dict."""
     return summarise_plan(screened(source, output, **options)).model_dump()
 
 
 def plan_of(source, output, **options):
+    """Return the shard plan for the input, without writing anything."""
     input = screened(source, output, **options)
     return plan_shards(input, input.recipe.with_weight_hashes(), input.stored)
 
 
 def build(source, output, *, judged=False, **options):
-    """The summary of `build_dataset`, as --json has it. Unless `judged`, also of a run in which samples failed."""
+    """Build a small dataset, and return its summary as a dict.
+
+    A run with failed samples also returns its summary, unless `judged` is set, in which case it raises.
+    """
     if options.keys() & {"failing", "only", "on_cuda"}:
         return _build_by_steps(source, output, **options)
     try:
@@ -61,7 +69,7 @@ def build(source, output, *, judged=False, **options):
 
 @contextmanager
 def begun(source, output, *, only=(), on_cuda=False, **options):
-    """The next version and a builder, for a test that plays the part of the flow."""
+    """Begin a build, and yield the dataset's next version and a shard builder, for a test to drive step by step."""
     input = screened(source, output, **options)
     with open_writer(Storage(input.settings.output_dir)) as writer:
         plan = plan_under_lease(writer, input, input.recipe.with_weight_hashes(), only)
@@ -82,7 +90,7 @@ def _build_by_steps(source, output, *, failing=(), **options):
 
 
 def rerun(output, **options):
-    """As `fvflow rerun`: with nothing but what the dataset says of its settings."""
+    """Rebuild a dataset from its stored settings, as `fvflow rerun` does."""
     stored = DatasetSettings.extract_from(
         RerunSettings.parse({"output_dir": str(output)} | options).merge_with_stored()
     )
@@ -91,27 +99,30 @@ def rerun(output, **options):
 
 
 def advised_rerun(message):
-    """The dataset of the `fvflow rerun` with which the message ends, as a shell would read it."""
+    """Return the dataset path of the `fvflow rerun` command at the end of a message, as a shell would parse it."""
     (output,) = shlex.split(re.search(r"fvflow rerun (.*)$", str(message))[1])
     return output
 
 
 def build_prompts(folder, output, word, count=4, **options):
+    """Build a text-only dataset of the prompts "WORD 0", "WORD 1" and so on, one per shard."""
     (folder / "p.txt").write_text("".join(f"{word} {number}\n" for number in range(count)))
     return build(folder / "p.txt", output, preprocess_task="text_only", samples_per_file=1, force=True, **options)
 
 
 def words_in(dataset):
+    """Return the first word of each row's caption."""
     return [row["caption"].split()[0] for row in dataset]
 
 
 def live_files(output, folder="combined_parquet_dataset"):
+    """Return the sorted paths of the dataset's published parquet files."""
     fs, path = filesystem(str(output))
     return sorted(name for name in fs.find(f"{path}/{folder}") if name.endswith(".parquet"))
 
 
 def raw_rows(output, folder="combined_parquet_dataset"):
-    """The rows as a reader that knows nothing of fvflow sees them: from every parquet file, with pyarrow."""
+    """Read all rows with plain pyarrow, as a third-party reader would, and decode their tensors."""
     fs, _ = filesystem(str(output))
     rows = []
     for name in live_files(output, folder):

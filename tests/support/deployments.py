@@ -29,16 +29,19 @@ DEPLOYMENTS = {
     "nightly",
 }
 PREFECT = (sys.executable, "-P", "-m", "prefect")
+# A caption full of HTML, Markdown and template syntax, all of which must be shown as plain text.
 HOSTILE = '<script>window.hacked = 1</script> <img src=x onerror="window.hacked = 1"> `` **bold** [link](x) {{ 7*7 }}'
-_ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+_FINAL_STATES = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
 class Server:
+    """A client for a Prefect server's REST API and command line."""
+
     mark = None
-    """That of the processes of the `fvflow serve` behind it, if there is one."""
+    """The process mark (see `processes.marked`) of the `fvflow serve` that runs this server, if any."""
 
     def __init__(self, url, password=None):
-        """Without a `password`, that of a running `fvflow serve` is looked up."""
+        """Without a `password`, the password of the user's running `fvflow serve` is looked up."""
         self.url = url
         self._password = password
 
@@ -85,22 +88,23 @@ class Server:
         return run_id(output)
 
     def start(self, name, settings):
-        """As the UI's form does, which saves starting Prefect's command line."""
+        """Start a run of a deployment through the API, as the UI's form does, and return the run's id."""
         parameters = {"settings": json.loads(json.dumps(settings, default=str))}
         path = f"/deployments/{self.deployments()[name]['id']}/create_flow_run"
         return self.request(path, {"parameters": parameters})["id"]
 
     def ended(self, run, attempt=1, seconds=400):
-        """The run's final state."""
+        """Wait until the given attempt of a flow run has ended, and return its final state."""
 
         def state():
             found = self.request(f"/flow_runs/{run}")
             is_current = found["run_count"] >= attempt or attempt == 1
-            return is_current and found["state"]["type"] in _ENDED and found["state"]
+            return is_current and found["state"]["type"] in _FINAL_STATES and found["state"]
 
         return wait_until(state, seconds, 0.5)
 
     def of_run(self, what, run):
+        """Return the API objects of one kind, such as "artifacts", that belong to a flow run."""
         return self.request(f"/{what}/filter", {"flow_runs": {"id": {"any_": [run]}}})
 
     def artifacts(self, run):
@@ -114,12 +118,13 @@ class Server:
 
 
 def run_id(output):
+    """Extract the flow run's id from the output of `prefect deployment run`."""
     return re.search(r"UUID: (\S+)", output)[1]
 
 
 @contextmanager
 def stopped_afterwards(run):
-    """A command that runs until it is told to stop. Its result is then in `run.result`."""
+    """Stop a long-running command with SIGINT when the block ends, and store its result in `run.result`."""
     try:
         yield run
     finally:
@@ -130,7 +135,10 @@ def stopped_afterwards(run):
 
 @contextmanager
 def fvflow_serve(home, env=EMBEDDED, flags=(), **options):
-    """The server's `state` is its --state-dir, and its `run.result` has what it printed once it has stopped."""
+    """Run `fvflow serve`, and yield a `Server` for it.
+
+    `server.state` is its --state-dir. After the block, `server.run.result` has its output.
+    """
     port = free_port()
     server = Server(f"http://127.0.0.1:{port}/api", env.get("PREFECT_SERVER_API_AUTH_STRING"))
 
@@ -148,7 +156,10 @@ def fvflow_serve(home, env=EMBEDDED, flags=(), **options):
 
 @contextmanager
 def clips_with_faults(folder, refused):
-    """Settings for three shards of two clips, and an empty file. Workers cannot fetch the names in `refused`."""
+    """Serve six clips and an empty file over HTTP, and yield settings that make three shards of them.
+
+    Workers get a 403 when they download a clip whose name is in the set `refused`.
+    """
     sidecar_folder(folder, 6)
     (folder / "<b>empty.mp4").write_bytes(b"")
     rows = [{"path": f"{number}.mp4", "text": f"clip number {number}"} for number in range(1, 6)]

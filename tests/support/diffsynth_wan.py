@@ -33,7 +33,7 @@ CLIP_SIDE = 16
 
 @dataclass(frozen=True)
 class Architecture:
-    """What tells one of Wan's published models from the others."""
+    """The properties in which Wan's published models differ."""
 
     heads: int = 4
     channels: int = 16
@@ -65,7 +65,7 @@ class _Normalize:
 
 @cache
 def diffsynth():
-    """Import it, with stand-ins for the packages that only its downloads and its data loading use."""
+    """Import DiffSynth, with stand-ins for the packages that only its downloads and data loading use."""
     for name in ("transformers.models.wav2vec2.processing_wav2vec2", "accelerate", "peft"):
         importlib.import_module(name)  # before they could see the stand-ins
     torchvision = mock.MagicMock()
@@ -113,8 +113,8 @@ def load_transformers(pipeline, folder, architecture):
     pipeline.dit2 = _their_transformer(folder / "transformer_2", architecture) if architecture.boundary else None
 
 
-def _stirred(module):
-    """Norms begin as ones and some layers as zeros, which would hide a mix-up."""
+def _perturb_weights(module):
+    """Add noise to every weight. Norms start as ones and some layers as zeros, which would hide a mix-up."""
     for weight in module.parameters():
         weight.data += 0.03 * torch.randn_like(weight)
     return module
@@ -148,7 +148,7 @@ def _write_tokenizer(folder, characters):
 
 def _write_text_encoder(folder, vocabulary):
     config = transformers.UMT5Config(vocab_size=vocabulary, d_model=WIDTH, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
-    ours = _stirred(transformers.UMT5EncoderModel(config))
+    ours = _perturb_weights(transformers.UMT5EncoderModel(config))
     ours.save_pretrained(folder)
     renames = {
         r"^shared|^encoder.embed_tokens": "token_embedding",
@@ -171,14 +171,14 @@ def _write_vae(folder, architecture):
     module = diffsynth().vae
     if not architecture.is_ti2v:
         with mock.patch.object(module, "VideoVAE_", partial(module.VideoVAE_, dim=4)):
-            theirs = _stirred(module.WanVideoVAE())
+            theirs = _perturb_weights(module.WanVideoVAE())
         ours = AutoencoderKLWan(base_dim=4)  # with the latents' statistics of the published model
         ours.load_state_dict(convert_wan_vae_to_diffusers(theirs.model.state_dict()))
         ours.save_pretrained(folder)
         return theirs
 
     with mock.patch.object(module, "VideoVAE38_", partial(module.VideoVAE38_, dec_dim=8)):
-        theirs = _stirred(module.WanVideoVAE38(dim=8))
+        theirs = _perturb_weights(module.WanVideoVAE38(dim=8))
     statistics = {"latents_mean": theirs.mean.tolist(), "latents_std": theirs.std.tolist()}
     patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
     ours = AutoencoderKLWan(base_dim=8, decoder_base_dim=8, z_dim=48, is_residual=True, **patches, **statistics)
@@ -199,7 +199,7 @@ def _write_clip(folder):
     text = {"vocab_size": 8, "text_dim": 16, "text_layers": 1}
     small = partial(module.clip_xlm_roberta_vit_h_14, **sizes, **vision, **text)
     with mock.patch.object(module, "clip_xlm_roberta_vit_h_14", small):
-        theirs = _stirred(module.WanImageEncoder())
+        theirs = _perturb_weights(module.WanImageEncoder())
 
     renames = {
         r"^cls_embedding": "embeddings.class_embedding",
@@ -241,7 +241,7 @@ def _write_transformer(folder, architecture):
         added_kv_proj_dim=8 * architecture.heads if pictures else None,
         pos_embed_seq_len=2 * IMAGE_TOKENS if pictures == 2 else None,
     )
-    _stirred(ours).save_pretrained(folder)
+    _perturb_weights(ours).save_pretrained(folder)
 
 
 def _their_transformer(folder, architecture):
@@ -279,7 +279,11 @@ def _their_transformer(folder, architecture):
 
 
 def _attend_to_both_pictures(attention):
-    """DiffSynth takes the last frame's tokens for text. In Wan's own code, all but the last 512 are the pictures'."""
+    """Patch DiffSynth's cross-attention to treat both pictures' tokens as image tokens.
+
+    DiffSynth treats the last frame's tokens as text. In Wan's own code, all but the last 512 tokens belong to the
+    pictures.
+    """
     seen = SimpleNamespace(pictures=None)
 
     def without_last_picture(_, arguments):

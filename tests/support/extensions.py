@@ -1,4 +1,4 @@
-"""A user's own package, made of an example in the manual."""
+"""Installs an example from the extension guide as if it were a user's own package."""
 
 import sys
 import tomllib
@@ -13,13 +13,13 @@ PAGE = "docs/guides/extending.md"
 
 
 def example(heading):
-    """The Python and the entry points below a heading of the guide."""
+    """Return the Python code and the entry points under a heading of the guide."""
     return code_below(PAGE, heading), tomllib.loads(code_below(PAGE, heading, "toml"))["project"]["entry-points"]
 
 
 @contextmanager
 def installed(folder, code, entry_points):
-    """The files that pip would write, on the path of this process and of those that it starts."""
+    """Write a package's files as pip would, and make it importable in this process and its children."""
     (module,) = {value.partition(":")[0] for group in entry_points.values() for value in group.values()}
     info = folder / f"{module}-1.0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
@@ -34,15 +34,15 @@ def installed(folder, code, entry_points):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", str(folder), prepend=":")
-        _list_afresh()
+        _clear_entry_point_caches()
         try:
             yield
         finally:
             sys.modules.pop(module, None)
-            _list_afresh()
+            _clear_entry_point_caches()
 
 
-def _list_afresh():
+def _clear_entry_point_caches():
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("fastvideo_core.") else ():
             if type(value) is Extensions:

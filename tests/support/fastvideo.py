@@ -24,7 +24,7 @@ def _load(name):
 
 
 def load_reader():
-    """Its schemas module, and its dataset class."""
+    """Return FastVideo's schema module and its map-style dataset class."""
     assert ROOT.is_dir(), "run `make test`, which installs FastVideo's reader"
     group = SimpleNamespace(barrier=lambda: None)
     _stand_in("fastvideo.platforms", current_platform=None)

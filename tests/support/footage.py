@@ -1,4 +1,4 @@
-"""Raw footage whose cuts are known, a table as a spreadsheet saves it, and a captioning endpoint."""
+"""Helpers for curation tests: footage with known cuts, edits to the clip table, and a fake captioning endpoint."""
 
 import base64
 import csv
@@ -19,7 +19,7 @@ FPS = 16
 
 
 def shot(seed, count=24, height=64, width=96, speed=1):
-    """A pan over a landscape of its own, with large shapes and fine grain."""
+    """Return the frames of a camera pan over a random landscape, with large shapes and fine grain."""
     random = np.random.default_rng(seed)
     wide = width + count * speed
 
@@ -33,11 +33,12 @@ def shot(seed, count=24, height=64, width=96, speed=1):
 
 
 def film(path, *shots, fps=FPS, **options):
+    """Write a video of the shots, joined by hard cuts."""
     return write_video(path, np.concatenate(shots), fps, **options)
 
 
 def blend(first, second):
-    """Dissolve one into the other, which is as long."""
+    """Return a dissolve from one shot into another of the same length."""
     share = (np.arange(1, len(first) + 1) / (len(first) + 1))[:, None, None, None]
     return (first * (1 - share) + second * share).astype(np.uint8)
 
@@ -47,14 +48,17 @@ def curate(source, output, **options):
 
 
 def rows_of(output):
+    """Return the rows of a curation folder's clips.csv."""
     return list(csv.DictReader(io.StringIO(Path(output, "clips.csv").read_text("utf-8-sig"))))
 
 
 def ranges_of(output, fps=FPS):
+    """Return the start and end of each clip in clips.csv, as frame numbers."""
     return [(round(float(row["start"]) * fps), round(float(row["end"]) * fps)) for row in rows_of(output)]
 
 
 def save(output, rows, encoding="utf-8", delimiter=","):
+    """Overwrite clips.csv with these rows, as a spreadsheet program would."""
     with Path(output, "clips.csv").open("w", encoding=encoding, errors="replace", newline="") as stream:
         writer = csv.DictWriter(stream, list(dict.fromkeys(name for row in rows for name in row)), delimiter=delimiter)
         writer.writeheader()
@@ -62,12 +66,13 @@ def save(output, rows, encoding="utf-8", delimiter=","):
 
 
 def edit(output, number, **cells):
+    """Change cells in one row of clips.csv."""
     rows = rows_of(output)
     rows[number] |= cells
     save(output, rows)
 
 
-class _Chat(BaseHTTPRequestHandler):
+class _ChatHandler(BaseHTTPRequestHandler):
     """OpenAI's chat completions, as far as vLLM documents them."""
 
     def log_message(self, *_):
@@ -101,8 +106,11 @@ class _Chat(BaseHTTPRequestHandler):
 
 @contextmanager
 def endpoint(answer=lambda frames: f"a view of level {frames[0].mean():.0f}"):
-    """`answer` gives a caption, the fields of a whole choice, or an HTTP status."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Chat) as server:
+    """Serve a fake captioning API that records its requests in `server.asked`.
+
+    `answer` gets the frames, and returns a caption, the fields of a whole choice, or an HTTP status.
+    """
+    with ThreadingHTTPServer(("127.0.0.1", 0), _ChatHandler) as server:
         server.answer = answer
         server.asked = []
         server.models = ["seer"]

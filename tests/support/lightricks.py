@@ -77,7 +77,10 @@ _RESNETS = ("res_x", {"num_layers": 1})
 
 
 class Lightricks:
-    """The makers' pipeline, in pieces, for the model in `folder`. Its transformer's weights must fit bfloat16."""
+    """The components of Lightricks' pipeline for the model in `folder`.
+
+    The transformer's weights must be exactly representable in bfloat16.
+    """
 
     negative_prompt = DEFAULT_NEGATIVE_PROMPT
 
@@ -161,7 +164,7 @@ class Lightricks:
         for kind, factor in (("space", 2), ("time", 2), ("all", 2), ("all", 1 if self._is_2_3 else 2)):
             blocks += [_RESNETS, (f"compress_{kind}_res", {"multiplier": factor})]
         config = {"latent_channels": 8, "encoder_blocks": [*blocks, _RESNETS]}
-        encoder = self._filled(VideoEncoderConfigurator.from_config({"vae": config}), "vae", _encoders_name)
+        encoder = self._filled(VideoEncoderConfigurator.from_config({"vae": config}), "vae", _encoder_weight_name)
         return encoder(normalize_latent(frames.transpose(0, 1)[None].float(), CPU, torch.float32))[0]
 
     @torch.no_grad()
@@ -178,7 +181,7 @@ class Lightricks:
         for kind, factor in upsamplers:
             blocks += [(f"compress_{kind}", {"multiplier": factor, "residual": not self._is_2_3}), _RESNETS]
         decoder = VideoDecoderConfigurator.from_config({"vae": config | {"decoder_blocks": blocks}})
-        (frames,) = decode_video(latents[None], self._filled(decoder, "vae", _decoders_name))
+        (frames,) = decode_video(latents[None], self._filled(decoder, "vae", _decoder_weight_name))
         return frames.permute(0, 3, 1, 2)
 
     def _write_checkpoint(self, version):
@@ -197,7 +200,7 @@ class Lightricks:
         save_file(tensors, self._checkpoint, {"config": json.dumps(config), "model_version": version})
 
     def _embeddings_processor(self):
-        """Their configurator would build it at full size."""
+        """Build the text connector by hand, since their configurator would build it at full size."""
         if self._is_2_3:
             extractor = FeatureExtractorV2(nn.Linear(48, 24), embedding_dim=16)
         else:
@@ -213,38 +216,42 @@ class Lightricks:
             apply_gated_attention=self._is_2_3,
         )
         processor = EmbeddingsProcessor(feature_extractor=extractor, video_connector=connector)
-        return self._filled(processor, "connectors", _connectors_name)
+        return self._filled(processor, "connectors", _connector_weight_name)
 
     def _filled(self, module, component, diffusers_name):
+        """Load a component's diffusers weights into their module.
+
+        `diffusers_name` maps their weight names to diffusers'.
+        """
         weights = load_file(self._folder / component / WEIGHTS)
         module.float().load_state_dict({name: weights[diffusers_name(name)] for name in module.state_dict()})
         return module.eval()
 
 
-def _connectors_name(name):
+def _connector_weight_name(name):
     name = name.removeprefix("feature_extractor.").replace("aggregate_embed", "text_proj_in").replace("_1d_", "_")
     return re.sub(r"\b([qk])_norm", r"norm_\1", name)
 
 
-def _encoders_name(name):
+def _encoder_weight_name(name):
     def block(number):
         if number == 8:
             return "mid_block"
         return f"down_blocks.{number // 2}" + (".downsamplers.0" if number % 2 else "")
 
-    return _vaes_name("encoder", name, block)
+    return _vae_weight_name("encoder", name, block)
 
 
-def _decoders_name(name):
+def _decoder_weight_name(name):
     def block(number):
         if number == 0:
             return "mid_block"
         return f"up_blocks.{(number - 1) // 2}" + (".upsamplers.0" if number % 2 else "")
 
-    return _vaes_name("decoder", name, block)
+    return _vae_weight_name("decoder", name, block)
 
 
-def _vaes_name(half, name, block):
+def _vae_weight_name(half, name, block):
     if statistic := re.fullmatch(r"per_channel_statistics\.(mean|std)-of-means", name):
         return f"latents_{statistic[1]}"
     name = re.sub(r"^(?:up|down)_blocks\.(\d+)", lambda match: block(int(match[1])), name)

@@ -1,4 +1,4 @@
-"""One LoRA in each trainer's key names, and diffusers' own pipeline to hold ours to."""
+"""Writes a LoRA in each trainer's file format, and samples with diffusers' pipeline as a reference."""
 
 import re
 from unittest import mock
@@ -17,7 +17,7 @@ from tests.support import reference
 from tests.support.datasets import build
 from tests.support.training import trained
 
-# From Wan's own model.py.
+# Maps diffusers' layer names to those in Wan's own model.py.
 ORIGINAL = {
     "attn1.to_q": "self_attn.q",
     "attn1.to_k": "self_attn.k",
@@ -36,7 +36,7 @@ AS_IN_DIFFUSERS = {"solver": "scheduler", "negative_prompt": ENGLISH_NEGATIVE_PR
 
 
 def random_lora(rank=4, seed=0, layers=tuple(ORIGINAL)):
-    """By layer, the down and up matrices."""
+    """Return random (down, up) matrices for the tiny transformer, by layer name."""
     transformer = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
     random = torch.Generator()
     random.manual_seed(seed)
@@ -51,7 +51,7 @@ def random_lora(rank=4, seed=0, layers=tuple(ORIGINAL)):
 
 
 def write_lora(folder, pairs, alpha, format):
-    """Each file changes a weight by alpha / rank * up @ down. Returns what to give as --lora."""
+    """Write a LoRA that changes each weight by alpha / rank * up @ down, and return the path for --lora."""
     folder.mkdir(parents=True, exist_ok=True)
     rank = len(next(iter(pairs.values()))[0])
     tensors = {}
@@ -84,7 +84,7 @@ def write_lora(folder, pairs, alpha, format):
 
 
 def pipeline_frames(pipeline, prompt, seed, **options):
-    """uint8 [T, H, W, 3]."""
+    """Sample a video with a diffusers pipeline, and return it as uint8 [T, H, W, 3]."""
     given = SIZE | {"negative_prompt": ENGLISH_NEGATIVE_PROMPT, "guidance_scale": 6} | options
     pipeline.set_progress_bar_config(disable=True)
     frames = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **given).frames[0]
@@ -92,7 +92,7 @@ def pipeline_frames(pipeline, prompt, seed, **options):
 
 
 def generated_frames(output_dir, **options):
-    """What `generate` gives to the mp4 encoder, for each video."""
+    """Run `generate`, and return each video's frames as they were before mp4 encoding."""
     written = []
 
     def encode(frames, fps):
@@ -105,7 +105,7 @@ def generated_frames(output_dir, **options):
 
 
 def assert_same_frames(ours, theirs):
-    """Up to the rounding of a level."""
+    """Assert that under 2% of the pixel values differ, and each by at most one level."""
     assert np.abs(ours.astype(int) - theirs).max() <= 1
     assert (ours != theirs).mean() < 0.02
 
@@ -115,7 +115,7 @@ def differ(first, second):
 
 
 def overfitted_run(root):
-    """A LoRA that first learns the red cast that all clips have, and then its two clips by heart."""
+    """Train a LoRA that first learns the red cast of all clips and then memorises its two training clips."""
     random = np.random.default_rng(0)
     (root / "in").mkdir()
     for number in range(8):

@@ -35,7 +35,7 @@ _ONLY_2_3 = {
 
 
 def write_ltx2(folder, version="2", layers=2):
-    later = _ONLY_2_3 if version == "2.3" else {"transformer": {}, "connectors": {}, "vae": {}}
+    overrides = _ONLY_2_3 if version == "2.3" else {"transformer": {}, "connectors": {}, "vae": {}}
     audio = {f"audio_{name}": value for name, value in _AUDIO.items()} | {"audio_cross_attention_dim": 8}
     connectors = {
         f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in _CONNECTOR.items()
@@ -47,17 +47,17 @@ def write_ltx2(folder, version="2", layers=2):
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
                 use_dynamic_shifting=True, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
             ),
-            vae=_vae(later["vae"]),
+            vae=_vae(overrides["vae"]),
             audio_vae=diffusers.AutoencoderKLLTX2Audio(
                 base_channels=4, ch_mult=(1,), num_res_blocks=1, latent_channels=2, mel_bins=8
             ),
             text_encoder=_gemma(len(tokenizer)),
             tokenizer=tokenizer,
             connectors=diffusers.LTX2TextConnectors(
-                caption_channels=16, text_proj_in_factor=3, rope_type="split", **connectors | later["connectors"]
+                caption_channels=16, text_proj_in_factor=3, rope_type="split", **connectors | overrides["connectors"]
             ),
             transformer=diffusers.LTX2VideoTransformer3DModel(
-                num_layers=layers, **_TRANSFORMER, **audio, **later["transformer"]
+                num_layers=layers, **_TRANSFORMER, **audio, **overrides["transformer"]
             ),
             vocoder=LTX2Vocoder(in_channels=16, hidden_channels=32),
         ).save_pretrained(folder)

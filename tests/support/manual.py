@@ -11,16 +11,20 @@ WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 
 def code_below(page, heading, language="python"):
+    """Return the first code block in this language under a level-2 heading of a page."""
     section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", (PROJECT / page).read_text())[1]
     return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
 
 
 def shell_blocks(page, changes=None):
-    """Each block of commands, with some words replaced. Callers unpack or join them all, so that none is left out."""
+    """Return a page's shell blocks, after applying the text replacements in `changes`.
+
+    Callers unpack or join all the blocks, so that a new block cannot go untested.
+    """
     text = (PROJECT / page).read_text()
-    for words, others in (changes or {}).items():
-        assert words in text
-        text = text.replace(words, str(others))
+    for old, new in (changes or {}).items():
+        assert old in text
+        text = text.replace(old, str(new))
     return re.findall(r"(?s)```sh\n(.*?)```", text)
 
 

@@ -56,33 +56,35 @@ def numbered(count, height=32, width=32):
 
 
 def numbers_in(frames):
-    """The indexes shown by `numbered` frames, as [T, 3, H, W]."""
+    """Read the frame indexes back from `numbered` frames, given as [T, 3, H, W]."""
     width = frames.shape[-1]
     bars = frames[:, 1, frames.shape[2] // 2, width // 16 :: width // 8] > 127
     return (bars.numpy() << np.arange(8)).sum(axis=1).tolist()
 
 
 def textured(seed, count=9, height=32, width=32):
+    """Return frames [T, H, W, 3] of random coloured blocks that move one pixel per frame."""
     blocks = np.random.default_rng(seed).integers(0, 256, (height // 8 + 1, (width + count) // 8 + 1, 3), np.uint8)
     wide = blocks.repeat(8, axis=0).repeat(8, axis=1)
     return np.stack([wide[:height, shift : shift + width] for shift in range(count)])
 
 
 def write_sample(folder, name, caption, seed=None, **size):
-    """A clip and its caption. The clip's content follows `seed`, or else its name."""
+    """Write a clip and its caption file. The clip's content is seeded by `seed`, or else by its name."""
     path = write_video(folder / name, textured(list(name.encode()) if seed is None else seed, **size))
     path.with_suffix(".txt").write_text(caption, encoding="utf-8")
     return path
 
 
 def sidecar_folder(folder, count, **size):
+    """Write clips 0.mp4, 1.mp4 and so on, each with its caption in a .txt file beside it, and return the folder."""
     for number in range(count):
         write_sample(folder, f"{number}.mp4", f"clip number {number}", **size)
     return folder
 
 
 def window_of(decoders, path, frames=1, fps=16, start=0):
-    """Frames at their displayed size, as uint8 [T, 3, H, W]."""
+    """Decode frames at their displayed size, as uint8 [T, 3, H, W]."""
     file = stat(str(path))
     probe = decoders.probe(file)
     return read_window(decoders, file, Window(start, frames, probe.height, probe.width, fps), is_image=probe.is_image)

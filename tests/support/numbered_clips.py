@@ -1,4 +1,4 @@
-"""Inputs whose frames show their own numbers, and what the samples of an input then show."""
+"""Clips whose frames show their own index, so that a test can tell which frames a sample contains."""
 
 import functools
 import tempfile
@@ -13,7 +13,7 @@ from tests.support.media import numbered, numbers_in, write_video
 
 @functools.cache
 def clip(count=12, fps=16, first=0, suffix="mp4"):
-    """The bytes of a video of the frames from `first` on."""
+    """Return the bytes of a video whose frames are numbered from `first`."""
     with tempfile.TemporaryDirectory() as folder:
         frames = numbered(first + count)[first:]
         return write_video(Path(folder, f"a.{suffix}"), frames, fps, options={"g": "24"}).read_bytes()
@@ -25,7 +25,7 @@ def frames_of(decoders, sample):
 
 
 def shown(decoders, source, **options):
-    """Each sample's name, caption and first frame; or for one that is rejected, its reason."""
+    """Return (name, caption, first frame's number) for each kept sample, then (name, reason) for each other one."""
     input = screened(source, "/nowhere", **options).screened
     kept = [(each.file_name, each.caption, numbers_in(frames_of(decoders, each))[0]) for each in input.samples]
     return sorted(kept) + sorted((each.file_name, each.reason) for each in input.left_out)

@@ -1,4 +1,4 @@
-"""Generates the videos that phones, broadcasts and discs hold."""
+"""Generates videos with the quirks of phone, broadcast and disc recordings."""
 
 import struct
 from fractions import Fraction
@@ -38,7 +38,7 @@ def sliding_bar(count, step=3):
 
 
 def write_interlaced(path, fields, fps=16, order="tff"):
-    """Weave each two pictures into a frame."""
+    """Write an interlaced video, weaving each pair of pictures into one frame."""
     woven = fields[::2].copy()
     later = slice(int(order == "tff"), None, 2)
     woven[:, later] = fields[1::2][:, later]
@@ -58,7 +58,7 @@ def write_interlaced(path, fields, fps=16, order="tff"):
 
 
 def write_joined(path, parts, offsets, fps=16, codec="libx264"):
-    """Recordings joined byte by byte, whose clocks begin at `offsets`."""
+    """Write several recordings concatenated byte by byte, with timestamps that start at `offsets`."""
     data = b""
     for frames, offset in zip(parts, offsets, strict=True):
         options = {"g": "12"} | ({"bf": "2", "qmax": "3"} if codec != "libx264" else {})
@@ -84,7 +84,7 @@ def write_with_aperture(path, frames, margin=16):
 
 
 def write_apng_with_fallback(path, count=12):
-    """The picture for viewers that cannot animate shows 255."""
+    """Write an animated PNG of numbered frames, whose still fallback picture shows the number 255."""
     fallback, *frames = (Image.fromarray(each) for each in numbered(256)[[255, *range(count)]])
     fallback.save(path, save_all=True, append_images=frames, default_image=True, duration=62.5)
     return path

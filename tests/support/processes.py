@@ -20,6 +20,7 @@ from tests.support.s3 import free_port, wait_until
 
 FVFLOW = Path(sys.executable).with_name("fvflow")
 SMALL_FLAGS = ["--model-path", "tiny", "--max-height", "32", "--max-width", "32", "--num-frames", "9"]
+# A `python -c` program that runs fvflow, and then prints which of Prefect, Ray and torch were imported.
 REPORT_IMPORTS = (
     "import sys; from flows.cli import main; status = main();"
     "print('imported:', *sorted({'prefect', 'ray', 'torch'} & set(sys.modules)), file=sys.stderr); sys.exit(status)"
@@ -30,7 +31,7 @@ _MARK = "TEST_PROCESS_MARK"
 
 
 def preprocess(source, output, *flags, model="tiny"):
-    """The arguments of a small `preprocess`."""
+    """Return the arguments of an `fvflow preprocess` with small sizes and JSON output."""
     return [
         "preprocess",
         "--model-path",
@@ -71,12 +72,15 @@ def marked(mark):
 
 
 def mark_environment():
-    """Ray's workers would otherwise overwrite the memory that shows their environment when they set their title."""
+    """Return environment variables that tag a process and its descendants, so that `marked` can find them.
+
+    SPT_NOENV stops Ray's workers from overwriting their visible environment when they set their process title.
+    """
     return {_MARK: secrets.token_hex(8), "SPT_NOENV": "1"}
 
 
 class Run:
-    """A started `fvflow` command."""
+    """A running `fvflow` command, or another `program`. An `env` value of None removes that variable."""
 
     def __init__(self, *arguments, env=None, cwd=None, program=(FVFLOW,)):
         marks = mark_environment()
@@ -99,6 +103,8 @@ class Run:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def wait_for(self, condition):
+        """Wait until the condition is true and return its value. Fail if the command exits first."""
+
         def holds():
             assert self.process.poll() is None, self.finish()
             return condition()
@@ -106,7 +112,7 @@ class Run:
         return wait_until(holds, interval=0.02)
 
     def signal_everything(self, how=signal.SIGTERM, others=()):
-        """As Slurm does. `others` are the marks of Ray nodes in the same job."""
+        """Signal every process of the command, as Slurm does. `others` are the marks of Ray nodes in the same job."""
         for process in [process for mark in (self.mark, *others) for process in marked(mark)]:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(how)
@@ -124,6 +130,7 @@ class Run:
         return Result(self.process.returncode, *texts)
 
     def assert_nothing_is_left(self):
+        """Assert that all of the command's processes exit within 30 s, and kill any that do not."""
         with suppress(AssertionError):
             wait_until(lambda: not marked(self.mark), seconds=30)
         left = marked(self.mark)
@@ -134,6 +141,7 @@ class Run:
 
 
 def fvflow(*arguments, status=0, **options):
+    """Run a command to its end, and assert that it exits with `status` and prints no traceback."""
     result = Run(*arguments, **options).finish()
     assert result.status == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
@@ -142,11 +150,15 @@ def fvflow(*arguments, status=0, **options):
 
 @dataclass
 class Node:
+    """A running Ray node."""
+
     address: str
     mark: str
     process: subprocess.Popen
 
     def actors(self, busy=False):
+        """Return the processes of the node's worker actors. With `busy`, only those that are in a call."""
+
         def is_actor(process):
             with suppress(psutil.Error):
                 return " ".join(process.cmdline()).startswith("ray::WorkerActor.call" if busy else "ray::WorkerActor")
@@ -179,9 +191,10 @@ sys.stdin.read()
 
 @contextmanager
 def ray_node(*options, head=None, env=None, warm=False):
-    """A node on loopback: a head with `ray start`'s options, or a node of one CPU that joins `head`.
+    """Start a Ray node on loopback: a head with `ray start`'s options, or a one-CPU node that joins `head`.
 
-    The actors of a `warm` head start without importing torch. psutil shows the node's environment for theirs.
+    The actors of a `warm` head are forked with torch already imported, so psutil shows the node's environment in place
+    of theirs.
     """
     with (
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name,
@@ -193,7 +206,7 @@ def ray_node(*options, head=None, env=None, warm=False):
         address = head.address if head else f"127.0.0.1:{port}"
         environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
 
-        def started(arguments, log, sign):
+        def start_and_wait(arguments, log, sign):
             process = stack.enter_context(python_child(arguments, environment, log))
             stack.callback(Node(address, marks[_MARK], process).kill)
             wait_until(lambda: sign in log.read_text() or process.poll() is not None)
@@ -201,11 +214,11 @@ def ray_node(*options, head=None, env=None, warm=False):
             return process
 
         if warm:
-            started([warm_workers.__file__, warm_workers.SERVE], folder / "forks.log", warm_workers.READY)
+            start_and_wait([warm_workers.__file__, warm_workers.SERVE], folder / "forks.log", warm_workers.READY)
         start = f"start --block --head --port={port} --include-dashboard=false --node-ip-address=127.0.0.1"
         start += (
             " --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
         )
         program = _WITH_WARM_WORKERS * warm + _START_HEAD
         arguments = ["-c", _START_WORKER, address] if head else ["-c", program, *start.split(), *options]
-        yield Node(address, marks[_MARK], started(arguments, folder / "log", "runtime started"))
+        yield Node(address, marks[_MARK], start_and_wait(arguments, folder / "log", "runtime started"))

@@ -12,7 +12,7 @@ from tests.support import reference
 
 UNUSED = ("README.md", "assets/logo.png", "examples/i2v_input.JPG", "examples/prompts.json")
 
-_LATER_KEYS = {
+_KEYS_OF_NEWER_VERSIONS = {
     "vae": "decoder_base_dim in_channels out_channels is_residual patch_size "
     "scale_factor_spatial scale_factor_temporal",
     "transformer": "pos_embed_seq_len",
@@ -35,13 +35,16 @@ _TI2V_VAE = {
 
 
 def write_published(root, layout, dtype=torch.float32):
-    """`dtype` is that of the stored transformers. As on the Hub, Wan2.2's text encoder is stored in bfloat16."""
-    is_first = layout.startswith("2.1")
+    """Write a tiny model in a published layout, such as "2.2-t2v".
+
+    `dtype` is the dtype of the stored transformers. As on the Hub, Wan2.2's text encoder is stored in bfloat16.
+    """
+    is_wan_2_1 = layout.startswith("2.1")
     source = reference.I2V if layout in _WITH_CLIP else reference.T2V
     shutil.copytree(source, root)
     index = {
         "_class_name": "WanImageToVideoPipeline" if layout.endswith(("-i2v", "-flf2v")) else "WanPipeline",
-        "_diffusers_version": "0.33.0.dev0" if is_first else "0.35.0.dev0",
+        "_diffusers_version": "0.33.0.dev0" if is_wan_2_1 else "0.35.0.dev0",
         "scheduler": ["diffusers", "UniPCMultistepScheduler"],
         "text_encoder": ["transformers", "UMT5EncoderModel"],
         "tokenizer": ["transformers", "T5TokenizerFast"],
@@ -55,27 +58,29 @@ def write_published(root, layout, dtype=torch.float32):
         edit_weights(root / "transformer", lambda weights: weights | _unused_norms(weights))
     elif layout == "2.2-ti2v":
         index |= {"boundary_ratio": None, "expand_timesteps": True, "transformer_2": [None, None]}
-        _fresh(AutoencoderKLWan, root / "vae", base_dim=8, decoder_base_dim=8, num_res_blocks=1, **_TI2V_VAE)
+        _write_random_module(
+            AutoencoderKLWan, root / "vae", base_dim=8, decoder_base_dim=8, num_res_blocks=1, **_TI2V_VAE
+        )
         edit_json(root / "vae/config.json", clip_output=False)
-        _fresh(WanTransformer3DModel, root / "transformer", in_channels=48, out_channels=48)
-    elif not is_first:
+        _write_random_module(WanTransformer3DModel, root / "transformer", in_channels=48, out_channels=48)
+    elif not is_wan_2_1:
         index |= {"boundary_ratio": 0.875, "expand_timesteps": False, "transformer_2": index["transformer"]}
         if layout == "2.2-i2v":
             index |= {"boundary_ratio": 0.9, "image_encoder": [None, None], "image_processor": [None, None]}
-            _fresh(WanTransformer3DModel, root / "transformer", in_channels=36)
+            _write_random_module(WanTransformer3DModel, root / "transformer", in_channels=36)
         shutil.copytree(root / "transformer", root / "transformer_2")
         edit_weights(root / "transformer_2", lambda weights: {name: 1.05 * each for name, each in weights.items()})
     (root / "model_index.json").write_text(json.dumps(index))
 
-    for component, keys in _LATER_KEYS.items():
-        if is_first or component.endswith("encoder"):
+    for component, keys in _KEYS_OF_NEWER_VERSIONS.items():
+        if is_wan_2_1 or component.endswith("encoder"):
             for path in root.glob(f"{component}/*config.json"):
                 edit_json(path, *keys.split())
     if layout == "2.1-flf2v":
         edit_json(root / "transformer/config.json", pos_embed_seq_len=34)
         places = {"condition_embedder.image_embedder.pos_embed": torch.linspace(-2, 2, 34 * 32).sin().view(1, 34, 32)}
         edit_weights(root / "transformer", lambda weights: weights | places)
-    text_dtype = "float32" if is_first else "bfloat16"
+    text_dtype = "float32" if is_wan_2_1 else "bfloat16"
     edit_json(root / "text_encoder/config.json", torch_dtype=text_dtype, transformers_version="4.48.0.dev0", **_UMT5)
     _shard(root / "text_encoder", getattr(torch, text_dtype))
     for folder in root.glob("transformer*"):
@@ -101,7 +106,7 @@ def stored_weights(folder):
     return {name: weight for path in folder.glob("*.safetensors") for name, weight in load_file(path).items()}
 
 
-def _fresh(kind, folder, **changed):
+def _write_random_module(kind, folder, **changed):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         kind.from_config(kind.load_config(folder) | changed).save_pretrained(folder)
@@ -137,7 +142,7 @@ def _shard(folder, dtype, count=3):
 
 
 def _as_umt5_tokenizer(folder):
-    """Unlike T5's, its piece 2 is <s> and its unknown piece is 3."""
+    """Rewrite the tokenizer in UMT5's layout: unlike in T5's, piece 2 is <s> and the unknown piece is 3."""
     pieces = [tuple(each) for each in json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]]
     special = ["<pad>", "</s>", "<s>", "<unk>"]
     extra = ["<extra_id_0>", "<extra_id_1>"]

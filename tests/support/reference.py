@@ -1,4 +1,4 @@
-"""What each tensor should be, computed with PyAV, diffusers and transformers and nothing of ours."""
+"""Expected tensors, computed with PyAV, diffusers and transformers and none of our code."""
 
 import shutil
 from pathlib import Path
@@ -33,6 +33,7 @@ def frames(path, count, height=None, width=None):
 
 @torch.no_grad()
 def posterior(video, model=T2V):
+    """Return the VAE's latent distribution for uint8 frames [T, 3, H, W]."""
     return AutoencoderKLWan.from_pretrained(model / "vae").encode((video / 127.5 - 1).transpose(0, 1)[None]).latent_dist
 
 
@@ -43,12 +44,14 @@ def normalised(latents, model=T2V):
 
 
 def condition(video, model=I2V):
+    """Return the normalised I2V condition: the latents of the first frame followed by grey frames."""
     grey = torch.full(video[1:].shape, 127.5)
     return normalised(posterior(torch.cat([video[:1].float(), grey]), model).mean[0], model)
 
 
 @torch.no_grad()
 def text(caption, model=T2V):
+    """Return the caption's text embedding, without padding."""
     tokenizer = AutoTokenizer.from_pretrained(model / "tokenizer")
     tokens = tokenizer(caption, padding="max_length", max_length=512, truncation=True, return_tensors="pt")
     hidden = UMT5EncoderModel.from_pretrained(model / "text_encoder")(tokens.input_ids, tokens.attention_mask)
@@ -56,6 +59,7 @@ def text(caption, model=T2V):
 
 
 def picture(video):
+    """Return the first frame as a PIL image."""
     return Image.fromarray(video[0].permute(1, 2, 0).numpy())
 
 
@@ -70,7 +74,7 @@ def clip_feature(video, model=I2V):
 
 
 def wans_clip_input(images, **_):
-    """In place of the tiny CLIP's image processor: the pixels that `CLIPModel.visual` of Wan2.1 computes."""
+    """Preprocess images as `CLIPModel.visual` of Wan2.1 does. This replaces the tiny CLIP's image processor."""
     signed = (
         torch.from_numpy(np.stack(images if isinstance(images, list) else [images])).permute(0, 3, 1, 2) / 127.5 - 1
     )
@@ -93,25 +97,29 @@ def resize_like_wan(pipeline):
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):
+    """Euler's method with evenly spaced noise levels before the shift."""
+
     def set_timesteps(self, steps, device=None):
         super().set_timesteps(sigmas=list(np.linspace(1, 0, steps + 1)[:-1]), device=device)
 
 
 def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model=T2V, first_frames=None, **options):
-    """Every state of diffusers' own pipeline on a 32x32x9 video, and every timestep."""
-    kind, image = (
+    """Run diffusers' pipeline on a 32x32x9 video, and return all latent states and their timesteps."""
+    pipeline_class, image = (
         (WanPipeline, {}) if first_frames is None else (WanImageToVideoPipeline, {"image": picture(first_frames)})
     )
-    pipeline = kind.from_pretrained(model)
+    pipeline = pipeline_class.from_pretrained(model)
     pipeline.scheduler = _EvenEuler(shift=shift)
     pipeline.set_progress_bar_config(disable=True)
     states = [torch.randn(1, 16, 3, 4, 4, generator=torch.Generator().manual_seed(seed))]
-    prompt, against = (F.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in (text(caption), text(negative)))
+    prompt, negative_embedding = (
+        F.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in (text(caption), text(negative))
+    )
     pipeline(
         **image,
         **options,
         prompt_embeds=prompt,
-        negative_prompt_embeds=against,
+        negative_prompt_embeds=negative_embedding,
         height=32,
         width=32,
         num_frames=9,
@@ -125,7 +133,7 @@ def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model
 
 
 def altered(model, target, component, change=lambda weight: weight * 1.05):
-    """A copy of the model with other weights in one component."""
+    """Copy the model to `target`, with changed weights in one component."""
     shutil.copytree(model, target, dirs_exist_ok=True)
     (path,) = (target / component).glob("*.safetensors")
     save_file({name: change(weight) for name, weight in load_file(path).items()}, path, metadata={"format": "pt"})

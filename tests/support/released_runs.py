@@ -1,4 +1,4 @@
-"""Taking out of a run's records what an earlier release did not write."""
+"""Makes a training run's folder look as if an earlier release had written it."""
 
 import json
 
@@ -7,7 +7,7 @@ _NEWER_THAN[1] = _NEWER_THAN[2] | {"held_out", "dataset_versions", "data_version
 
 
 def as_released(run, format_version=2):
-    """LoRA files keep their headers."""
+    """Remove the files and fields that this format version did not have. LoRA files keep their headers."""
     if format_version == 1:
         (run / "beginning.json").unlink()
     patterns = ("beginning.json", "checkpoints/*/checkpoint.json", "export*/fvflow.json")

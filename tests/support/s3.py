@@ -24,6 +24,7 @@ def free_port():
 
 
 def wait_until(condition, seconds=240, interval=0.05):
+    """Poll until the condition returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -54,11 +55,14 @@ class _Relay(socketserver.BaseRequestHandler):
 
 
 class Relay(socketserver.ThreadingTCPServer):
+    """A TCP proxy in front of the S3 server."""
+
     daemon_threads = True
     request_queue_size = 128
     down_until = 0.0
 
     def cut(self, seconds):
+        """Drop all traffic for this many seconds. `cut(0)` ends an outage."""
         self.down_until = time.monotonic() + seconds
 
 

@@ -1,4 +1,4 @@
-"""S3 as real stores behave: a layer in the suite's moto server, whose rules a test sets for a bucket of its own.
+"""Middleware for the suite's moto server that imitates the restrictions and faults of real S3 stores, per bucket.
 
     from tests.support.strict_s3 import strict as strict
 
@@ -33,6 +33,8 @@ _PREFIX = "team"
 
 
 class StrictBucket:
+    """A test's own bucket, with methods that set the server's rules for it."""
+
     def __init__(self):
         self.name = f"strict-{secrets.token_hex(6)}"
         self.url = f"s3://{self.name}/{_PREFIX}"
@@ -59,14 +61,18 @@ class StrictBucket:
         self._ask(fault=fault | {"after": after, "status": status})
 
     def mend(self):
+        """Stop breaking transfers."""
         self._ask(fault=None)
 
     def refused(self, why=None):
-        """Each as "METHOD key". `why` is "denied", "unequal parts", "unimplemented" or "broken"."""
+        """Return the refused requests as "METHOD key".
+
+        `why` filters them: "denied", "unequal parts", "unimplemented" or "broken".
+        """
         return [request for reason, request in self._ask()["refused"] if why in (None, reason)]
 
     def requests(self):
-        """Those since this was last asked, each as "METHOD key". A listing has no key."""
+        """Return the recorded requests as "METHOD key", and clear the record. A listing has no key."""
         return self._ask(recording=True)["requests"]
 
     def _ask(self, **rules):
@@ -148,6 +154,7 @@ class StrictLayer:
         return self._application(environ, respond)
 
     def _strikes(self, fault, method, key):
+        """Count this request, and return whether the configured fault applies to it."""
         if method != fault["method"] or not re.search(fault["pattern"], key):
             return False
         with self._lock:
@@ -181,7 +188,7 @@ def _is_denied(rules, method, key, query, body):
 
 
 def _body(environ):
-    """Reads it, and leaves it to be read again."""
+    """Read the request's body, and put it back so that the application can read it too."""
     stream = environ["wsgi.input"]
     data = (
         stream.read() if environ.get("wsgi.input_terminated") else stream.read(int(environ.get("CONTENT_LENGTH") or 0))

@@ -1,4 +1,4 @@
-"""A method's trainer by itself, without a run around it."""
+"""Builds a training method's trainer without a dataset or a run folder."""
 
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.network import sharding
@@ -6,7 +6,7 @@ from tests.support.training import CPU, settings_for
 
 
 def trainer_of(**options):
-    """Every network starts as the model, and no step changes it."""
+    """Return a trainer whose networks all start from the model's weights, with a learning rate of 0."""
     settings = settings_for("unused", "unused", learning_rate=0, **options)
     model = open_model(settings.model_path, settings.cache)
     settings = settings.with_model_defaults(model)

@@ -28,7 +28,7 @@ from tests.support.processes import Run, marked
 CPU = World(0, 1, torch.device("cpu"))
 QUICK = {"model_path": "tiny", "max_train_steps": 3, "learning_rate": 1e-3, "wandb_mode": "disabled"}
 ENDLESS = {"max_train_steps": 10**6, "variants": "stock"}
-"""So long a run would race. Compiled blocks may then win, which round otherwise and make the first step long."""
+"""Options for a run that never ends. `stock` rules out compiled blocks, which round differently and start slowly."""
 OWN_NETWORK = [
     "unshare",
     "--net",
@@ -49,7 +49,7 @@ for settings in json.loads(sys.argv[1]):
 
 
 def slow(*values, **options):
-    """A case that only `make test-full` runs."""
+    """Return a parametrize case that only `make test-full` runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
@@ -64,7 +64,7 @@ def trained(data, output, **options):
 
 
 def steps_of(settings):
-    """The examples of each step of a run."""
+    """Return the examples that each step of a run would train on."""
     model = open_model(settings.model_path, settings.cache)
     data = TrainingData(settings.with_model_defaults(model), model)
     steps = Loader(data, settings, CPU).steps(make_sample_order(data, settings, 1), settings.max_train_steps)
@@ -77,7 +77,7 @@ def forecast(settings):
 
 @contextmanager
 def in_step(number, action):
-    """Call `action` as that step begins."""
+    """Call `action` at the start of training step `number`."""
     original = Trainer.step
 
     def step(self, step, batches):
@@ -103,14 +103,14 @@ def crashed_in_step(number):
 
 
 def on_ranks(ranks, *runs):
-    """Several runs in one torchrun, since starting it takes far longer than they do."""
-    given = json.dumps([run.model_dump(mode="json") for run in runs])
-    with tempfile.TemporaryDirectory() as meeting:
+    """Train several runs in one torchrun, since starting torchrun takes far longer than the runs."""
+    runs_json = json.dumps([run.model_dump(mode="json") for run in runs])
+    with tempfile.TemporaryDirectory() as rendezvous:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting}/agent"]
-        environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "FVFLOW_INIT_METHOD": f"file://{meeting}/ranks"}
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={rendezvous}/agent"]
+        environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "FVFLOW_INIT_METHOD": f"file://{rendezvous}/ranks"}
         result = subprocess.run(
-            [*command, "--no-python", sys.executable, "-c", _SEVERAL_RUNS, given],
+            [*command, "--no-python", sys.executable, "-c", _SEVERAL_RUNS, runs_json],
             env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"},
             capture_output=True,
             text=True,
@@ -120,6 +120,7 @@ def on_ranks(ranks, *runs):
 
 
 def ranks_of(*marks):
+    """Return the training processes that carry one of these process marks, by rank."""
     found = {}
     for process in [process for mark in marks for process in marked(mark)]:
         with suppress(psutil.Error, KeyError):
@@ -129,13 +130,16 @@ def ranks_of(*marks):
 
 
 def passed_in_own_network(request, tmp_path):
-    """Runs the test again in a network namespace. False within that, where the test should go on."""
+    """Run the calling test again in a private network namespace, assert that it passes, and return True.
+
+    Inside that namespace, return False, so that the test's body runs.
+    """
     if "FVFLOW_TEST_OWN_NETWORK" in os.environ:
         return False
     needs_own_network()
-    again = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path}/inner", request.node.nodeid]
+    command = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path}/inner", request.node.nodeid]
     result = Run(
-        *again, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
+        *command, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
     ).finish()
     assert "1 passed" in result.stdout, result.stdout
     return True
@@ -147,6 +151,7 @@ def needs_own_network():
 
 
 def metrics(output):
+    """Return the lines of a run's metrics.jsonl."""
     return [json.loads(line) for line in Storage(str(output)).read("metrics.jsonl").splitlines()]
 
 
@@ -155,7 +160,7 @@ def summary(output):
 
 
 def results(output):
-    """The content of every file that a run could lose."""
+    """Return the bytes of a run's exports, checkpoints, metrics and validation files, by name."""
     storage = Storage(str(output))
     kept = ("export", "checkpoints/checkpoint", "metrics", "validation")
     return {name: storage.read(name) for name in storage.sizes("") if name.startswith(kept)}
@@ -170,14 +175,17 @@ def weights(folder, component="transformer"):
 
 
 def assert_identical(first, second):
-    """Two runs, bit for bit."""
+    """Assert that two runs have bit-identical metrics and exported weights."""
     for name in ("step", "train_loss", "grad_norm", "learning_rate"):
         assert column(metrics(first), name) == column(metrics(second), name)
     torch.testing.assert_close(weights(f"{first}/export"), weights(f"{second}/export"), atol=0, rtol=0)
 
 
 def assert_same_update(first, second, base, tolerance=1e-3):
-    """Two runs, within float rounding. Adam hides a wrong scale of the gradients, so their norms are compared too."""
+    """Assert that two runs changed the `base` weights in the same way, up to rounding.
+
+    Adam hides a wrong gradient scale, so the gradient norms are compared too.
+    """
     for name in ("train_loss", "grad_norm"):
         assert column(metrics(first), name) == pytest.approx(column(metrics(second), name), rel=tolerance)
     one, other, start = (

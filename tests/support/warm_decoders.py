@@ -1,10 +1,10 @@
-"""Decoder processes that outlive their pool. Starting three of them is half the time of a small build."""
+"""Reuses decoder processes between tests, since starting three of them takes half the time of a small build."""
 
 import os
 from contextlib import contextmanager, suppress
 from unittest import mock
 
-_SPARE = {}  # by the process and the environment that started them. They end when this process does
+_SPARE = {}  # idle decoders, by parent process and environment. They exit when this process does
 
 
 def _spare():

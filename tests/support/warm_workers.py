@@ -28,7 +28,7 @@ def _address():
 
 
 def _next_worker():
-    """Serve for ever, and return the connection of its client in each fork."""
+    """Accept clients for ever, forking for each. Returns only in a fork, with that client's connection."""
     server = socket.create_server(_address(), family=socket.AF_UNIX)
     gc.disable()
     for library, names in LIBRARIES.items():

@@ -17,6 +17,8 @@ TOKEN = "hf_of_a_reader"
 
 @dataclass
 class HubRules:
+    """How the fake Hub restricts access. `lifts` records when each rate limit in `limited` ends."""
+
     gated: bool = False
     private: bool = False
     outages: int = 0  # how many requests get a 503

@@ -1,4 +1,4 @@
-"""The deployments' forms: short, and still open to every released parameter."""
+"""Tests that the deployments' forms in the Prefect UI are short, yet accept every released parameter."""
 
 import jsonschema
 import pytest
@@ -14,27 +14,31 @@ from tests.support.manual import PROJECT, code_below
 REQUIRED = {"model_path": "tiny", "output_dir": "/out"}
 
 
-def titles(schema, *, unfolded):
+def field_names(schema, *, unfolded):
+    """Yield the names of a form's fields. With `unfolded`, include the fields of collapsed sections."""
     for name, field in schema.get("properties", {}).items():
         yield name
         for inner in (field, *(field.get("anyOf", ()) if unfolded else ())):
-            yield from titles(inner, unfolded=unfolded)
+            yield from field_names(inner, unfolded=unfolded)
 
 
-def test_the_pipelines_form_asks_for_a_thing_once_and_shows_few_fields():
+def test_pipeline_form_shows_few_fields_and_no_shared_setting_twice():
     schema = PipelineSettings.model_json_schema()
-    shown, every = (list(titles(schema, unfolded=each)) for each in (False, True))
-    assert shown[:4] == ["model_path", "output_dir", "curate", "preprocess"]
-    assert len(shown) <= 25
-    assert [every.count(name) for name in ("model_path", "output_dir", "seed", "ray_address", "workers")] == [1] * 5
-    assert len(every) > 140
+    visible, all_fields = (list(field_names(schema, unfolded=each)) for each in (False, True))
+    assert visible[:4] == ["model_path", "output_dir", "curate", "preprocess"]
+    assert len(visible) <= 25
+    assert [all_fields.count(name) for name in ("model_path", "output_dir", "seed", "ray_address", "workers")] == [
+        1
+    ] * 5
+    assert len(all_fields) > 140
 
 
 def accepts(flow, settings):
+    """Return whether Prefect's parameter validation accepts these settings for the flow."""
     return not validate({"settings": settings}, flow.parameters.model_dump_for_openapi())
 
 
-def test_the_deployments_take_the_configs_that_the_commands_take():
+def test_deployments_accept_the_same_configs_as_the_commands():
     configs = {each.stem: each.read_text() for each in (PROJECT / "deployments/configs").glob("[!n]*.yaml")}
     configs["guide"] = code_below("docs/guides/raw-footage.md", "Run it", "yaml")
     flows = {name: distill if "fvflow distill" in text else pipeline for name, text in configs.items()}
@@ -44,33 +48,33 @@ def test_the_deployments_take_the_configs_that_the_commands_take():
     assert not accepts(pipeline, REQUIRED | {"preprocess": {"input": {"path": "/in"}}})
 
 
-def test_a_folded_field_and_its_released_key_mean_the_same():
-    plain = REQUIRED | {"seed": 1, "preprocess": {"input": ["/in"], "retries": 0}, "train": {"model_path": "tiny-i2v"}}
-    sent = plain | {"more": {"seed": 1}, "preprocess": {"input": ["/in"], "more": {"retries": 0}}}
-    sent |= {"seed": 7, "validation": {"more": None}}
-    assert accepts(pipeline, plain)
-    assert accepts(pipeline, sent)
-    assert PipelineSettings.parse(sent) == PipelineSettings.parse(plain)
-    assert PipelineSettings.parse(sent).validation.seed == 1
+def test_field_in_the_collapsed_more_section_equals_its_top_level_key():
+    flat = REQUIRED | {"seed": 1, "preprocess": {"input": ["/in"], "retries": 0}, "train": {"model_path": "tiny-i2v"}}
+    from_form = flat | {"more": {"seed": 1}, "preprocess": {"input": ["/in"], "more": {"retries": 0}}}
+    from_form |= {"seed": 7, "validation": {"more": None}}
+    assert accepts(pipeline, flat)
+    assert accepts(pipeline, from_form)
+    assert PipelineSettings.parse(from_form) == PipelineSettings.parse(flat)
+    assert PipelineSettings.parse(from_form).validation.seed == 1
     jsonschema.Draft202012Validator.check_schema(pipeline.parameters.model_dump_for_openapi())
 
 
 @pytest.mark.parametrize("wrong", [{"retries": "many"}, {"retrys": 1}, {"more": {"retrys": 1}}])
-def test_a_wrong_one_is_still_refused_by_the_server(wrong):
+def test_server_refuses_a_misspelled_or_mistyped_field(wrong):
     assert accepts(preprocess, REQUIRED | {"input": ["/in"], "retries": 1})
     assert not accepts(preprocess, REQUIRED | {"input": ["/in"]} | wrong)
 
 
-def test_what_is_pasted_loses_its_line_end_unless_a_file_has_it(tmp_path):
+def test_pasted_values_are_stripped_of_whitespace_unless_the_path_exists_with_it(tmp_path):
     values = {"model_path": " tiny\n", "output_dir": "s3://b/out/\r\n", "input": ["/in \n"], "ray_address": "auto\n"}
-    given = PreprocessSettings.parse(values | {"path_column": "file\n"})
-    assert given.model_path == "tiny"
-    assert given.output_dir == "s3://b/out"
-    assert given.input == ["/in"]
-    assert given.ray_address == "auto"
-    assert given.path_column == "file"
+    settings = PreprocessSettings.parse(values | {"path_column": "file\n"})
+    assert settings.model_path == "tiny"
+    assert settings.output_dir == "s3://b/out"
+    assert settings.input == ["/in"]
+    assert settings.ray_address == "auto"
+    assert settings.path_column == "file"
     assert TrainFlowSettings.parse(REQUIRED | {"data_path": "/a:2,/b\n"}).datasets == [("/a", 2), ("/b", 1)]
-    (odd := tmp_path / "out\n").mkdir()
-    given = RerunSettings.parse({"output_dir": str(odd), "shard": ["shard-00001\n"]})
-    assert given.output_dir == str(odd)
-    assert given.shard == ["shard-00001"]
+    (folder_with_newline := tmp_path / "out\n").mkdir()
+    settings = RerunSettings.parse({"output_dir": str(folder_with_newline), "shard": ["shard-00001\n"]})
+    assert settings.output_dir == str(folder_with_newline)
+    assert settings.shard == ["shard-00001"]

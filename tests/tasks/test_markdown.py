@@ -1,3 +1,5 @@
+"""Tests that arbitrary text is escaped in the Markdown of Prefect artifacts."""
+
 import pytest
 from markdown_it import MarkdownIt
 
@@ -9,7 +11,7 @@ TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test 
 
 
 @pytest.mark.parametrize("text", TEXTS)
-def test_any_text_is_one_piece_of_code_to_a_markdown_parser(text):
+def test_inline_code_and_command_blocks_hold_any_text_as_a_single_token(text):
     _, inline, _ = MarkdownIt().parse(f"before {inline_code(text)}")
     assert [(each.type, each.content) for each in inline.children[1:]] == [("code_inline", " ".join(text.split()))]
     assert [(each.type, each.content) for each in MarkdownIt().parse(command_block(text))] == [("fence", f"{text}\n")]
@@ -17,13 +19,13 @@ def test_any_text_is_one_piece_of_code_to_a_markdown_parser(text):
 
 @pytest.mark.parametrize("text", [*TEXTS, "# a", "1. a", "- a", "a _b_ c", "a **b** | c", "see www.example.test"])
 @pytest.mark.parametrize("block", [str, Bullet, Heading, lambda text: DataTable([{"caption": text}])])
-def test_the_text_of_a_block_stays_text(block, text):
+def test_text_in_a_block_is_not_interpreted_as_markdown(block, text):
     tokens = MarkdownIt().enable("table").parse(as_markdown([block(text)], lambda _: None))
     pieces = [token for token in tokens if token.type == "inline"][-1].children
     assert {piece.type for piece in pieces} <= {"text", "code_inline"}
     assert "".join(piece.content for piece in pieces) == " ".join(text.split())
 
 
-def test_an_ordinary_sentence_is_not_set_as_code():
+def test_ordinary_sentence_is_not_formatted_as_code():
     sentence = "2 of 3 shards are done. Samples: 1,000 written (in /data/my_clips)."
     assert as_markdown([sentence], lambda _: None) == sentence

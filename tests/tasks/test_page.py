@@ -1,4 +1,4 @@
-"""What a run's page is given for each kind of result. tests/flows has the same pages on a real server."""
+"""Tests the artifacts on a flow run's page for each kind of result. tests/flows checks them on a real server."""
 
 import json
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ FLOW_RUN = SimpleNamespace(parent_task_run_id=None, deployment_id=None)
 
 @pytest.fixture
 def artifacts(monkeypatch):
+    """Capture published artifacts in a dict, by key, instead of sending them to Prefect."""
     published = {}
     monkeypatch.setattr(runs, "_open_runs", [runs.WatchedRun(uuid4(), shows_stages=False)])
     monkeypatch.setattr(runs, "_log", lambda *_: None)
@@ -29,47 +30,48 @@ def artifacts(monkeypatch):
 
 
 @pytest.fixture
-def built(tmp_path):
+def build_summary(tmp_path):
+    """The summary of a dataset built from one good clip and one empty file."""
     (sidecar_folder(tmp_path / "in", 1) / "empty.mp4").write_bytes(b"")
     (tmp_path / "in/empty.txt").write_text("a caption")
     return BuildSummary.model_validate(build(tmp_path / "in", tmp_path / "out/dataset"))
 
 
-def test_a_datasets_page_has_its_counts_shards_and_rejections(built, artifacts):
-    page.show_summary(built)
+def test_a_datasets_page_has_its_counts_shards_and_rejections(build_summary, artifacts):
+    page.show_summary(build_summary)
     assert "2 samples: 1 written, 0 reused, 1 rejected, 0 failed." in artifacts["summary"]
     assert [row["state"] for row in json.loads(artifacts["shards"])] == ["done"]
     assert [row["reason"] for row in json.loads(artifacts["rejections"])] == ["empty"]
     assert "- empty.mp4" in artifacts["left-out"]
 
 
-def test_a_failed_verification_names_the_shard_to_rerun(built, artifacts):
-    with open(live_files(built.output_dir)[0], "r+b") as stream:
+def test_a_failed_verification_names_the_shard_to_rerun(build_summary, artifacts):
+    with open(live_files(build_summary.output_dir)[0], "r+b") as stream:
         stream.write(b"rust")
     with pytest.raises(WorkError) as failure:
-        verify_dataset(built.output_dir).checked()
+        verify_dataset(build_summary.output_dir).checked()
     page.show_failure(FLOW_RUN, failure.value)
     assert "NOT sound" in artifacts["verification"]
     assert '"shard": ["shard-00000"]' in artifacts["how-to-rerun"]
 
 
-def test_failed_training_does_not_suggest_rerunning_the_shards_that_were_tolerated(built, artifacts, tmp_path):
-    tolerated = built.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})
+def test_failed_training_does_not_suggest_rerunning_the_shards_that_were_tolerated(build_summary, artifacts, tmp_path):
+    tolerated = build_summary.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})
     so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": tolerated}, failed_stage="train")
     page.show_failure(FLOW_RUN, WorkError("Training ended early.", so_far))
     assert "fvflow rerun" not in artifacts["how-to-rerun"]
 
 
-def test_a_pipeline_whose_preprocessing_failed_suggests_a_rerun(built, artifacts, tmp_path):
-    stages = {"preprocess": built.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})}
+def test_a_pipeline_whose_preprocessing_failed_suggests_a_rerun(build_summary, artifacts, tmp_path):
+    stages = {"preprocess": build_summary.model_copy(update={"failed_shards": {"shard-00000": "unreadable"}})}
     so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages=stages, failed_stage="preprocess")
     page.show_failure(FLOW_RUN, WorkError("A sample failed.", so_far))
     assert "fvflow rerun" in artifacts["how-to-rerun"]
 
 
-def test_a_pipeline_that_failed_shows_the_stages_that_ended(built, artifacts, tmp_path):
+def test_failed_pipeline_shows_its_finished_and_unfinished_stages(build_summary, artifacts, tmp_path):
     runs.watched_runs()[0].stages = {"preprocess": uuid4(), "train": uuid4()}
-    so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": built})
+    so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": build_summary})
     page.show_failure(FLOW_RUN, RequestError("No.", so_far))
     preprocess, train = artifacts["summary"].split("**[train]")
     assert "1 written" in preprocess

@@ -1,4 +1,4 @@
-"""Pools and training nodes on real Ray clusters: ones that grow, that lack memory, or whose GPUs are of no use."""
+"""Tests actor pools and training on real Ray clusters that autoscale, lack memory, or have unusable GPUs."""
 
 import json
 import os
@@ -15,9 +15,10 @@ from tests.support.processes import EMBEDDED, Run, marked, ray_node
 from tests.support.s3 import wait_until
 
 NO_CUDA = {"CUDA_VISIBLE_DEVICES": "-1,-1"}
-QUICK = {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+FAST_AUTOSCALER = {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}
 
-# In a process of its own, since a driver joins one Ray. It prints what each step returned or raised.
+# A Ray driver that evaluates each argument as a step, and prints its result or "EXIT_STATUS: message".
+# It runs as a subprocess, since a process can join only one Ray cluster.
 _DRIVER = """
 import json, logging, sys
 from fastvideo_core.errors import FvflowError
@@ -66,9 +67,9 @@ with ray_cluster(ClusterSettings(ray_address=sys.argv[1])) as cluster:
 
 
 @pytest.fixture
-def drive(tmp_path):
+def run_driver(tmp_path):
     def run(address, *steps, env=None):
-        """What each step gave, and what it said meanwhile."""
+        """Run the steps in a new driver, and return the result and the stderr of each step."""
         result = Run(address, tmp_path / "run", *steps, program=(sys.executable, "-c", _DRIVER), env=env).finish()
         assert result.status == 0, result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()], result.stderr.split("step ")[1:]
@@ -78,10 +79,12 @@ def drive(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
-def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive, report_sink, version):
-    with autoscaling_ray(version, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
+def test_autoscaling_cluster_grows_only_to_the_requested_number_of_workers(run_driver, report_sink, version):
+    with autoscaling_ray(version, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | FAST_AUTOSCALER) as head:
         steps = ["size()", "size(workers=9, jobs=1)", "size(workers=2)", "size(workers=3)", "demands()"]
-        (default, one_job, two, three, demands), _ = drive(head.address, *steps, env=QUICK)
+        (default, one_job, two, three, demands), _ = run_driver(head.address, *steps, env=FAST_AUTOSCALER)
+
+    # Each size is [actors, GPUs per actor].
     assert default == [1, 1]
     assert one_job == [1, 1]
     assert two == [2, 1]
@@ -90,85 +93,87 @@ def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive
 
 
 @pytest.mark.slow
-def test_training_gets_its_nodes_from_the_autoscaler_and_says_when_it_leaves_some_idle(drive, report_sink):
-    with autoscaling_ray(1, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
-        _, (alone, advised) = drive(head.address, "train()", "train(nnodes=1)")
-        (hurried,), _ = drive(head.address, "train(nnodes=2)", env=QUICK | {"FVFLOW_RAY_WAIT_SECONDS": "0"})
+def test_training_requests_nodes_from_the_autoscaler_and_warns_about_idle_nodes(run_driver, report_sink):
+    with autoscaling_ray(1, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | FAST_AUTOSCALER) as head:
+        _, (default_message, one_node_message) = run_driver(head.address, "train()", "train(nnodes=1)")
+        (timeout_error,), _ = run_driver(
+            head.address, "train(nnodes=2)", env=FAST_AUTOSCALER | {"FVFLOW_RAY_WAIT_SECONDS": "0"}
+        )
         steps = ["train(nnodes=2)", "train(nnodes=1)", "train()"]
-        started, said = drive(head.address, *steps, env={"FVFLOW_RAY_WAIT_SECONDS": "300"})
-    assert "give --nnodes 1" in alone
-    assert "autoscaler for 1 node of 1 GPU" in advised
-    assert hurried.startswith("1: The Ray cluster did not grow to 2 nodes of 1 GPU within 0 s")
-    assert started == [2, 1, 1]
-    assert "idle" not in said[0]
-    assert "leaves 1 of the Ray cluster's 2 GPU nodes idle. To use them all, give --nnodes 2" in said[1]
-    assert "leaves 2 of the Ray cluster's 2 GPU nodes idle" in said[2]
+        node_counts, messages = run_driver(head.address, *steps, env={"FVFLOW_RAY_WAIT_SECONDS": "300"})
+    assert "give --nnodes 1" in default_message
+    assert "autoscaler for 1 node of 1 GPU" in one_node_message
+    assert timeout_error.startswith("1: The Ray cluster did not grow to 2 nodes of 1 GPU within 0 s")
+    assert node_counts == [2, 1, 1]
+    assert "idle" not in messages[0]
+    assert "leaves 1 of the Ray cluster's 2 GPU nodes idle. To use them all, give --nnodes 2" in messages[1]
+    assert "leaves 2 of the Ray cluster's 2 GPU nodes idle" in messages[2]
 
 
 @pytest.mark.slow
-def test_an_autoscaler_without_gpus_leaves_the_work_to_cpus_and_says_so(drive, report_sink):
-    with autoscaling_ray(1, {"CPU": 1}, 1, report_sink | QUICK) as head:
-        sizes, said = drive(head.address, "size()", "size(workers=2, gpus_per_worker=0)", env=QUICK)
+def test_autoscaler_without_gpus_falls_back_to_cpus_with_a_notice(run_driver, report_sink):
+    with autoscaling_ray(1, {"CPU": 1}, 1, report_sink | FAST_AUTOSCALER) as head:
+        sizes, messages = run_driver(head.address, "size()", "size(workers=2, gpus_per_worker=0)", env=FAST_AUTOSCALER)
     assert sizes == [[1, 0], [2, 0]]
-    assert "does not provide 1 worker of 1 GPU" in said[0]
-    assert "Asking the Ray cluster's autoscaler for 2 workers of 1 CPU" in said[1]
+    assert "does not provide 1 worker of 1 GPU" in messages[0]
+    assert "Asking the Ray cluster's autoscaler for 2 workers of 1 CPU" in messages[1]
 
 
 @pytest.mark.slow
-def test_a_node_that_declares_gpus_which_torch_cannot_use_fails_its_workers_and_ranks(drive, report_sink):
+def test_workers_and_ranks_are_refused_on_a_node_whose_gpus_torch_cannot_use(run_driver, report_sink):
     with ray_node("--num-cpus=1", "--num-gpus=1", env=report_sink | {"CUDA_VISIBLE_DEVICES": "99"}) as head:
         steps = ["pool()", "pool(gpus_per_worker=0)", "size(workers=2)", "rank()"]
-        (given, on_cpus, many, rank), said = drive(head.address, *steps)
-    assert re.search("refused: torch .* cannot start CUDA", rank)
-    assert given.startswith("2: torch")
-    assert "cannot start CUDA" in given
-    assert "--gpus-per-worker 0" in given
+        (gpu_pool_error, on_cpus, too_many_error, rank_output), messages = run_driver(head.address, *steps)
+    assert re.search("refused: torch .* cannot start CUDA", rank_output)
+    assert gpu_pool_error.startswith("2: torch")
+    assert "cannot start CUDA" in gpu_pool_error
+    assert "--gpus-per-worker 0" in gpu_pool_error
     assert on_cpus == [1, False]
-    assert "do not fit" in many
-    assert "autoscaler" not in "".join(said)
+    assert "do not fit" in too_many_error
+    assert "autoscaler" not in "".join(messages)
 
 
 @pytest.mark.slow
-def test_a_node_with_a_gpu_that_ray_does_not_see_gets_a_warning_unless_cpus_were_chosen(drive, report_sink, tmp_path):
+def test_gpu_that_ray_does_not_see_causes_a_warning_unless_cpus_were_requested(run_driver, report_sink, tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-0)'")
     (tmp_path / "nvidia-smi").chmod(0o755)
     env = report_sink | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
     with ray_node("--num-cpus=1", "--num-gpus=0", env=env) as head:
-        pools, (chosen, default) = drive(head.address, "pool(gpus_per_worker=0)", "pool()")
+        pools, (chosen, default) = run_driver(head.address, "pool(gpus_per_worker=0)", "pool()")
     assert pools == [[1, False]] * 2
-    assert ["has a GPU that Ray does not see" in said for said in (chosen, default)] == [False, True]
+    assert ["has a GPU that Ray does not see" in message for message in (chosen, default)] == [False, True]
 
 
 @pytest.mark.slow
-def test_a_pool_keeps_within_the_memory_that_its_node_declares(drive, report_sink):
+def test_pool_size_is_limited_by_the_nodes_declared_memory(run_driver, report_sink):
     with ray_node("--num-cpus=2", "--num-gpus=2", f"--memory={40 * 10**9}", env=report_sink | NO_CUDA) as head:
-        (fitting, too_large), said = drive(head.address, "pool(29 * 10**9)", "pool(58 * 10**9)")
+        (fitting, too_large), messages = run_driver(head.address, "pool(29 * 10**9)", "pool(58 * 10**9)")
     assert fitting == [1, False]
-    assert "hold 1 and not 2" in said[0]
-    assert "CUDA_VISIBLE_DEVICES hides the GPUs" in said[0]
+    assert "hold 1 and not 2" in messages[0]
+    assert "CUDA_VISIBLE_DEVICES hides the GPUs" in messages[0]
     assert too_large.startswith(
         "2: Each worker needs 58.0 GB of host memory for the model, and the largest node has 40"
     )
 
 
 @pytest.mark.parametrize("address", ["ray://127.0.0.1", "http://name:secret@127.0.0.1"])
-def test_an_address_of_ray_client_or_the_dashboard_is_refused_with_the_way_to_submit(drive, address):
+def test_ray_client_or_dashboard_address_is_refused_with_advice_to_submit_a_job(run_driver, address):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        (refusal,), _ = drive(f"{address}:{server.getsockname()[1]}", "size()")
+        (refusal,), _ = run_driver(f"{address}:{server.getsockname()[1]}", "size()")
     assert refusal.startswith("2: ")
     assert "ray job submit" in refusal
     assert "secret" not in refusal
 
 
-def test_auto_joins_the_nodes_cluster_even_if_the_environment_names_a_client_address(drive, head):
+def test_auto_address_joins_the_local_cluster_despite_a_client_address_in_the_environment(run_driver, head):
     folder = psutil.Process(head.process.pid).environ()["RAY_TMPDIR"]
     wait_until(Path(folder, "ray/ray_current_cluster").exists)  # or `auto` would take any Ray on this machine
     with socket.create_server(("127.0.0.1", 0)) as server:
         env = {"RAY_ADDRESS": f"ray://127.0.0.1:{server.getsockname()[1]}", "RAY_TMPDIR": folder}
-        assert drive("auto", "size()", env=env)[0] == [[1, 1]]
+        assert run_driver("auto", "size()", env=env)[0] == [[1, 1]]
 
 
-_HOLDS_RAY = """
+_START_RAY_AND_SLEEP_SCRIPT = """
 import pathlib, sys, time
 from tasks.runtime.cluster import embedded_ray
 with embedded_ray() as address:
@@ -178,8 +183,8 @@ with embedded_ray() as address:
 
 
 @pytest.mark.slow
-def test_a_killed_drivers_ray_leaves_nothing_although_its_raylet_is_too_slow_to_end(tmp_path):
-    run = Run(tmp_path / "address", env=EMBEDDED, program=(sys.executable, "-c", _HOLDS_RAY))
+def test_embedded_ray_of_a_killed_driver_leaves_no_process_even_if_the_raylet_hangs(tmp_path):
+    run = Run(tmp_path / "address", env=EMBEDDED, program=(sys.executable, "-c", _START_RAY_AND_SLEEP_SCRIPT))
     run.wait_for((tmp_path / "address").exists)
     (raylet,) = (process for process in marked(run.mark) if process.name() == "raylet")
     raylet.suspend()
@@ -213,7 +218,7 @@ print("ended")
 
 
 @pytest.mark.slow
-def test_a_driver_outlives_a_ray_that_ended_during_a_call():
+def test_driver_exits_normally_when_ray_stops_during_an_actor_call():
     env = EMBEDDED | {"RAY_gcs_rpc_server_reconnect_timeout_s": "20"}  # after which Ray kills a driver that waits
     result = Run(env=env, program=(sys.executable, "-c", _LOSES_RAY_DURING_A_CALL)).finish()
     assert result.stdout == "ended\n", result.stderr

@@ -1,4 +1,4 @@
-"""A command stops on a signal, wherever that finds it."""
+"""Tests that a signal interrupts a command wherever the command happens to be."""
 
 import sys
 

@@ -1,10 +1,12 @@
+"""Tests that tasks are submitted through a bounded window."""
+
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from tasks.executor import submit_in_window
 
 
-def test_no_more_tasks_are_pending_than_the_window():
+def test_pending_tasks_never_exceed_the_window_size():
     submitted = []
     results = {}
     with ThreadPoolExecutor(2) as threads:

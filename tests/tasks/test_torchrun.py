@@ -1,4 +1,4 @@
-"""What one node's torchrun reports of its ranks."""
+"""Tests how a node's torchrun reports the death of a rank."""
 
 import pytest
 
@@ -12,7 +12,7 @@ from tests.support.training import settings_for
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_the_kernel", [True, False])
-def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(tmp_path, monkeypatch, by_the_kernel):
+def test_killed_rank_is_reported_as_out_of_memory_only_if_the_kernel_killed_it(tmp_path, monkeypatch, by_the_kernel):
     build(sidecar_folder(tmp_path / "in", 1), dataset := tmp_path / "data")
     variable, mark = next(iter(mark_environment().items()))
     monkeypatch.setenv(variable, mark)

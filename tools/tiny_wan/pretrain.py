@@ -52,6 +52,7 @@ def pretrain(output_dir: Path, *, steps: int = 6000, seed: int = 0) -> None:
     corpus = _encode(vae, processor, image_encoder, [random_scene(rng) for _ in range(CLIPS)])
 
     def embed(captions: list[str]) -> Tensor:
+        """Embed the captions, zeroing a tenth of them so that the model also learns the unconditional case."""
         tokens = tokenizer(captions, return_tensors="pt")
         hidden = text_encoder(**tokens).last_hidden_state * (torch.rand(len(captions), 1, 1) > 0.1)
         return F.pad(hidden, (0, 0, 0, 512 - hidden.shape[1]))
@@ -154,6 +155,7 @@ def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -
 
 
 def _flow_loss(transformer: Any, embed: Callable[[list[str]], Tensor], corpus: Corpus) -> Tensor:
+    """Return the flow-matching loss of a random batch, cut to a random length, with a noise shift of 3."""
     chosen = torch.randint(len(corpus.captions), (BATCH,))
     length = (1, 3, 3, 5, 6)[int(torch.randint(5, ()))]
     clean = corpus.latents[chosen, :, :length]
