@@ -1,4 +1,4 @@
-"""Features in combination, from the input to a generated video. Each works, or is refused before any work."""
+"""End-to-end tests of feature combinations, from input clips to a generated video."""
 
 import itertools
 import json
@@ -43,24 +43,27 @@ TRAINING = {
     "watched": {"validation_steps": 2, "validation_sampling_steps": 1},
 }
 FEATURES = [*PREPROCESSING, *TRAINING, "s3"]
-REFUSED = {"packing", "streaming"}
+INCOMPATIBLE = {"packing", "streaming"}
 FIRST = [("i2v", "buckets", "bf16-storage", "lora", "packing", "s3")]
 
 
-def covering(chosen):
-    """Further combinations, until every feature has met every other and every task."""
-    draws = random.Random(0)
+def pairwise_combinations(chosen):
+    """Return the combinations to add to `chosen` so that each feature is paired with every feature and task."""
+    generator = random.Random(0)
     more = []
-    unmet = {*itertools.combinations(FEATURES, 2), *itertools.product(TASKS, FEATURES)} - {("packing", "streaming")}
+    uncovered_pairs = {*itertools.combinations(FEATURES, 2), *itertools.product(TASKS, FEATURES)} - {
+        ("packing", "streaming")
+    }
     for each in chosen:
-        unmet -= set(itertools.combinations(each, 2))
-    while unmet:
-        offers = [
-            (draws.choice(list(TASKS)), *(name for name in FEATURES if draws.random() < 0.55)) for _ in range(200)
+        uncovered_pairs -= set(itertools.combinations(each, 2))
+    while uncovered_pairs:
+        candidates = [
+            (generator.choice(list(TASKS)), *(name for name in FEATURES if generator.random() < 0.55))
+            for _ in range(200)
         ]
-        allowed = (each for each in offers if not REFUSED.issubset(each))
-        more.append(max(allowed, key=lambda each: len(unmet.intersection(itertools.combinations(each, 2)))))
-        unmet -= set(itertools.combinations(more[-1], 2))
+        allowed = (each for each in candidates if not INCOMPATIBLE.issubset(each))
+        more.append(max(allowed, key=lambda each: len(uncovered_pairs.intersection(itertools.combinations(each, 2)))))
+        uncovered_pairs -= set(itertools.combinations(more[-1], 2))
     return more
 
 
@@ -69,8 +72,8 @@ def options_of(features, table):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("features", [*FIRST, *covering(FIRST)], ids="+".join)
-def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp_path, monkeypatch, features):
+@pytest.mark.parametrize("features", [*FIRST, *pairwise_combinations(FIRST)], ids="+".join)
+def test_feature_combination_works_end_to_end(request, tmp_path, monkeypatch, features):
     monkeypatch.chdir(tmp_path)
     root = request.getfixturevalue("bucket") if "s3" in features else tmp_path
     clips = Path("in")
@@ -81,8 +84,11 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
     Path("in/still.txt").write_text("still")
     Path("in/prompts.json").write_text(json.dumps([{"caption": "long", "video_path": "long.mp4"}]))
 
+    # Build the dataset.
     options = task | options_of(features, PREPROCESSING)
     build(clips, f"{root}/dataset", **options)
+
+    # After the input is edited, an incremental update equals a fresh build.
     Path("in/a.txt").write_text("another caption")
     Path("in/b.mp4").unlink()
     write_sample(clips, "new.mp4", "new")
@@ -93,18 +99,24 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
     assert_same_rows(f"{root}/dataset", tmp_path / "fresh", tolerance=0.02 if "bf16-storage" in features else 1e-4)
     assert verify_dataset(f"{root}/dataset").problems == []
 
+    # A resumed run equals an uninterrupted run.
     options = {"model_path": task["model_path"]} | options_of(features, TRAINING)
     options |= {"objective": "ode_init", "block_frames": 1} if "ode" in features[0] else {}
     for run, steps in ((f"{root}/train", 1), (f"{root}/train", 2), (tmp_path / "straight", 2)):
         trained(f"{root}/dataset", run, **options, max_train_steps=steps)
     assert_identical(f"{root}/train", tmp_path / "straight")
 
-    asked = {"model_path": f"{root}/train/export", "output_dir": f"{root}/videos", "num_inference_steps": 1}
-    assert all(-1 <= video.ssim_mean < 1 for video in generate_videos(asked).videos)
+    # The export validates, and the report covers the dataset and the run.
+    validation_settings = {
+        "model_path": f"{root}/train/export",
+        "output_dir": f"{root}/videos",
+        "num_inference_steps": 1,
+    }
+    assert all(-1 <= video.ssim_mean < 1 for video in generate_videos(validation_settings).videos)
     assert {"dataset", "training"} <= set(write_report(str(root), ReportSettings()).sections)
 
 
 def test_packing_with_streaming_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(RequestError, match="--pack-tokens needs --loader map"):
-        trained(tmp_path / "data", tmp_path / "run", **options_of(REFUSED, TRAINING))
+        trained(tmp_path / "data", tmp_path / "run", **options_of(INCOMPATIBLE, TRAINING))
     assert list(tmp_path.iterdir()) == []

@@ -1,4 +1,4 @@
-"""The library's three entries, as the manual shows them."""
+"""Tests of the library's entry points for building a dataset, training and generating, as the manual shows them."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.manual import code_below
 from tests.support.media import sidecar_folder
 
 
-def test_the_manuals_example_builds_trains_and_generates(tmp_path, monkeypatch):
+def test_python_guide_example_builds_trains_and_generates(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sidecar_folder(tmp_path / "clips", 1)
     exec(code_below("docs/guides/python.md", "In your own process"), names := {})
@@ -27,11 +27,13 @@ def test_the_manuals_example_builds_trains_and_generates(tmp_path, monkeypatch):
         (ValidationSettings, ValidateSettings, {}),
     ],
 )
-def test_an_entry_takes_the_settings_of_its_flow_and_says_what_it_ignores(own, flows, more, caplog):
+def test_library_accepts_flow_settings_and_logs_the_ignored_keys(own, flows, more, caplog):
     given = {"model_path": "tiny", "output_dir": "/out", "seed": 7} | more
-    wider = flows.parse(given | {"ray-address": "auto"})
+    flow_settings = flows.parse(given | {"ray-address": "auto"})
     assert flows.model_fields.keys() - own.model_fields.keys() <= FLOW_KEYS
     assert (
-        own.coerce(wider).model_dump() == own.coerce(wider.model_dump()).model_dump() == own.parse(given).model_dump()
+        own.coerce(flow_settings).model_dump()
+        == own.coerce(flow_settings.model_dump()).model_dump()
+        == own.parse(given).model_dump()
     )
     assert "ray_address is a setting of the flow" in caplog.text

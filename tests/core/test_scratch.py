@@ -1,4 +1,4 @@
-"""Which temporary folders a later command removes."""
+"""Tests of scratch folders: a later command removes those of dead processes and nothing else."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ from fastvideo_core.process.scratch import ScratchFolder, remove_abandoned_folde
 from flows.cli import main
 from tasks.runtime.processes import python_child
 
-KILLED = """
+KILLED_OWNER_SCRIPT = """
 import os, signal, sys
 from fastvideo_core.process.scratch import ScratchFolder
 
@@ -28,8 +28,8 @@ with ScratchFolder(sys.argv[1]) as folder:
 
 
 @pytest.fixture
-def temporary(tmp_path, monkeypatch):
-    """Stands for the machine's temporary folders."""
+def temp_root(tmp_path, monkeypatch):
+    """Replace the system's temporary directory."""
     folder = tmp_path / "temporary"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
@@ -38,31 +38,34 @@ def temporary(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def abandoned(temporary):
-    owner = subprocess.run([sys.executable, "-c", KILLED, temporary], capture_output=True, text=True, check=False)
+def abandoned(temp_root):
+    """Return the scratch folder of a process that was killed with SIGKILL."""
+    owner = subprocess.run(
+        [sys.executable, "-c", KILLED_OWNER_SCRIPT, temp_root], capture_output=True, text=True, check=False
+    )
     assert owner.returncode == -signal.SIGKILL, owner.stderr
     folder = Path(owner.stdout.strip())
     assert (folder / "clip.mp4").exists()
     return folder
 
 
-def test_a_later_command_removes_a_killed_owners_folder(abandoned, tmp_path):
+def test_cli_command_removes_the_folder_of_a_killed_process(abandoned, tmp_path):
     main(["status", str(tmp_path / "nothing")])
     assert not abandoned.exists()
 
 
-def test_a_process_that_needs_a_folder_removes_a_killed_owners(abandoned):
+def test_creating_a_scratch_folder_removes_the_folder_of_a_killed_process(abandoned):
     with ScratchFolder():
         assert not abandoned.exists()
 
 
-def test_a_living_owners_folder_stays(temporary):
+def test_folder_of_a_live_process_is_kept(temp_root):
     with ScratchFolder() as folder:
         remove_abandoned_folders()
         assert folder.exists()
 
 
-def test_a_folder_stays_while_a_child_has_its_lock(temporary, tmp_path):
+def test_folder_is_kept_while_a_child_process_holds_its_lock(temp_root, tmp_path):
     owner = ScratchFolder()
     with owner as folder, python_child(["-c", "input()"], os.environ, tmp_path / "log", pass_fds=[owner.lock]):
         with open(os.devnull) as other_file:
@@ -71,32 +74,32 @@ def test_a_folder_stays_while_a_child_has_its_lock(temporary, tmp_path):
         assert folder.exists()
 
 
-def test_a_users_folder_with_a_name_like_ours_stays(temporary):
-    (temporary / "fvflow-results").mkdir()
+def test_user_folder_with_an_fvflow_prefix_is_kept(temp_root):
+    (temp_root / "fvflow-results").mkdir()
     remove_abandoned_folders()
-    assert (temporary / "fvflow-results").exists()
+    assert (temp_root / "fvflow-results").exists()
 
 
-def test_another_users_folder_stays(abandoned, monkeypatch):
+def test_folder_of_another_user_is_kept(abandoned, monkeypatch):
     another_user = os.getuid() + 1
     monkeypatch.setattr(os, "getuid", lambda: another_user)
     remove_abandoned_folders()
     assert (abandoned / "clip.mp4").exists()
 
 
-def test_another_machines_folder_stays(abandoned, monkeypatch):
+def test_folder_of_another_host_is_kept(abandoned, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
     remove_abandoned_folders()
     assert (abandoned / "clip.mp4").exists()
 
 
-def test_a_link_is_not_followed(abandoned, tmp_path):
+def test_cleanup_does_not_follow_symlinks(abandoned, tmp_path):
     moved = abandoned.rename(tmp_path / "kept")
     abandoned.symlink_to(moved)
     remove_abandoned_folders()
     assert (moved / "clip.mp4").exists()
 
 
-def test_only_its_user_can_open_a_folder(temporary):
+def test_scratch_folder_is_private_to_its_user(temp_root):
     with ScratchFolder() as folder:
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700

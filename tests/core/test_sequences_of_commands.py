@@ -1,7 +1,10 @@
-"""Whatever a user does in turn, edits stay with their footage, dropped footage is not trained on, and labels are true.
+"""Stateful Hypothesis tests that run random sequences of curation, training and sampling commands.
 
-The truth is kept here, by the number of each piece of footage. A table's row is known by the file that the test itself
-put at its name, and a trained sample by its latents, which diffusers' VAE gives for the same frames.
+After any sequence, edits to the clip table must stay with their footage, dropped footage must not be trained on, and
+export metadata must describe the exported weights.
+
+The tests track the expected state for each "piece", a fixed span of frames in a video. A table row is identified by
+the video that the test wrote at its path, and a training sample by comparing its latents with those of diffusers' VAE.
 """
 
 import json
@@ -33,7 +36,7 @@ NAMES = ("1.mp4", "2.mp4", "3.mp4", "more/1.mp4")
 SIZE = {"max_height": 64, "max_width": 64, "num_frames": 5}
 
 any_number = st.integers(0, 59)  # picks among whatever there is at that moment
-cuttings = st.sampled_from([{}, {"max_seconds": PIECE / FPS}, {"stages": "scores,duplicates"}])
+curation_options = st.sampled_from([{}, {"max_seconds": PIECE / FPS}, {"stages": "scores,duplicates"}])
 
 
 @cache
@@ -56,13 +59,14 @@ def latents_of_pieces():
 
 
 def piece_shown_by(latents):
+    """Return the (video, piece) whose reference latents match `latents`."""
     distances = {piece: float((latents - known).norm() / known.norm()) for piece, known in latents_of_pieces().items()}
     piece = min(distances, key=distances.get)
     assert distances[piece] < 0.01
     return piece
 
 
-def one_of(things, number):
+def pick(things, number):
     return things[number % len(things)]
 
 
@@ -75,9 +79,9 @@ class Curating(RuleBasedStateMachine):
         self.footage = self.root / "footage"
         self.curation = self.root / "curation"
         self.cutting = {}
-        self.videos = {}  # by their names now
-        self.videos_in_table = {}  # by their paths when the table was written
-        self.captions = {}  # like the next two, by video and piece
+        self.videos = {}  # current file name -> video number
+        self.videos_in_table = {}  # path when the table was written -> video number
+        self.captions = {}  # captions, notes and dropped are keyed by (video, piece)
         self.notes = {}
         self.dropped = set()
         self.edits = 0
@@ -85,7 +89,7 @@ class Curating(RuleBasedStateMachine):
     def teardown(self):
         shutil.rmtree(self.root)
 
-    @initialize(cutting=cuttings)
+    @initialize(cutting=curation_options)
     def begin(self, cutting):
         for video in range(2):
             self.put(NAMES[video], video)
@@ -98,12 +102,12 @@ class Curating(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(NAMES), number=any_number)
     def add_or_replace_footage(self, name, number):
-        self.put(name, one_of([video for video in range(VIDEOS) if video not in self.videos.values()], number))
+        self.put(name, pick([video for video in range(VIDEOS) if video not in self.videos.values()], number))
 
     @precondition(lambda self: len(self.videos) > 1)
     @rule(number=any_number)
     def remove_footage(self, number):
-        name = one_of(sorted(self.videos), number)
+        name = pick(sorted(self.videos), number)
         (self.footage / name).unlink()
         del self.videos[name]
 
@@ -126,7 +130,7 @@ class Curating(RuleBasedStateMachine):
         rows = rows_of(self.curation)
         if not (present := [row for row in rows if row["reason"] != "not_in_input"]) or len(rows) == 1:
             return
-        row = one_of(present, number)
+        row = pick(present, number)
         pieces = self.pieces_of(row)
         self.edits += 1
         if edit == "caption":
@@ -153,10 +157,11 @@ class Curating(RuleBasedStateMachine):
         save(self.curation, rows)
 
     def pieces_of(self, row):
+        """Return the (video, piece) pairs that a table row covers."""
         first, stop = (round(float(row[column]) * FPS / PIECE) for column in ("start", "end"))
         return [(self.videos_in_table[row["file_name"]], piece) for piece in range(first, stop)]
 
-    @rule(cutting=cuttings)
+    @rule(cutting=curation_options)
     def change_cutting(self, cutting):
         self.cutting = cutting
         self.curate()
@@ -224,7 +229,7 @@ class Training(Curating):
 
     @contextmanager
     def watching(self):
-        """Note which footage each step is given, and which is scored."""
+        """Check the footage and captions of each training step, and record which footage is held out."""
         make_example = FlowMatching.example
         take_step = Trainer.step
         made = []
@@ -259,6 +264,7 @@ class Training(Curating):
         self.steps.append(shown)
 
     def word_of_the_weights(self):
+        """Return the trigger word that the last training step used."""
         return self.steps[-1][0][1].partition(",")[0]
 
     def check_export(self):
@@ -277,17 +283,17 @@ class Training(Curating):
         torch.testing.assert_close(load_file(lora.rpartition(":")[0]), load_file(newest), atol=0, rtol=0)
 
 
-def play(machine, root, sequences, steps):
-    """Shrinking a failure would take hours, so it is shown as it was found."""
+def run_machine(machine, root, sequences, steps):
+    """Run the state machine without shrinking, which would take hours."""
     options = settings(max_examples=sequences, stateful_step_count=steps, phases=[Phase.generate])
     run_state_machine_as_test(lambda: machine(root), settings=options)
 
 
 @pytest.mark.parametrize("sequences", [12, pytest.param(150, marks=pytest.mark.slow)])
-def test_edits_stay_with_their_footage(tmp_path, sequences):
-    play(Curating, tmp_path / "project", sequences, 30)
+def test_clip_table_edits_stay_with_their_footage(tmp_path, sequences):
+    run_machine(Curating, tmp_path / "project", sequences, 30)
 
 
 @pytest.mark.parametrize("sequences", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_only_kept_footage_is_trained_on_and_each_result_is_what_it_says(tmp_path, sequences):
-    play(Training, tmp_path / "project", sequences, 25)
+def test_training_uses_only_kept_footage_and_exports_accurate_metadata(tmp_path, sequences):
+    run_machine(Training, tmp_path / "project", sequences, 25)

@@ -1,4 +1,4 @@
-"""`fvflow init`, and the dry run of what it writes."""
+"""Tests of the starter config that `fvflow init` writes, and of its dry run."""
 
 import pytest
 import yaml
@@ -16,60 +16,65 @@ from tests.support.media import sidecar_folder, write_sample
 
 
 def init(folder, **options):
+    """Run `fvflow init` on a folder and return the parsed config."""
     file = folder.parent / f"{len(list(folder.parent.iterdir()))}.yaml"
     write_first_config(str(folder), InitSettings.parse({"output_file": file} | options))
     return yaml.safe_load(file.read_text())
 
 
 @pytest.fixture(scope="module")
-def large(tmp_path_factory):
+def large_clips(tmp_path_factory):
+    """Return a folder with one 480x832 clip of 90 frames."""
     write_sample(folder := tmp_path_factory.mktemp("large") / "clips", "a.mp4", "a", count=90, height=480, width=832)
     return folder
 
 
-def test_every_clip_of_a_mixed_folder_is_kept_by_the_config(tmp_path):
+def test_generated_config_keeps_every_clip_of_a_mixed_folder(tmp_path):
     clips = sidecar_folder(tmp_path / 'my: "dog" #1', 3, height=64, width=96)
     write_sample(clips, "upright.mp4", "short", count=6, height=96, width=48)
     (clips / "0.txt").unlink()
     config = init(clips, model_path="tiny")
     assert config["preprocess"].items() >= {"trigger_word": "mydog1", "max_height": 64, "max_width": 96}.items()
-    found = dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()
-    assert found["plan"]["kept"] == 4
-    assert found["train"]["held_out"] == 1
-    assert found["warnings"] == []
+    forecast_result = dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()
+    assert forecast_result["plan"]["kept"] == 4
+    assert forecast_result["train"]["held_out"] == 1
+    assert forecast_result["warnings"] == []
     assert not (tmp_path / "runs").exists()
+
+    # A second `init` refuses to overwrite the config.
     with pytest.raises(RequestError, match="never overwritten"):
         write_first_config(str(clips), InitSettings(output_file=tmp_path / "1.yaml"))
 
 
 @pytest.mark.parametrize(("gib", "size", "is_whole"), [(80, "14B", True), (24, "1.3B", True), (6, "1.3B", False)])
-def test_the_config_fits_the_card_by_the_published_models_own_configs(large, tmp_path, gib, size, is_whole):
-    config = init(large, gpu_memory=gib)
+def test_generated_config_fits_the_gpu_memory(large_clips, tmp_path, gib, size, is_whole):
+    config = init(large_clips, gpu_memory=gib)
     assert config["model_path"] == f"Wan-AI/Wan2.1-T2V-{size}-Diffusers"
     assert (config["preprocess"]["num_frames"] == 81) == is_whole
-    assert sized(config, tmp_path)["fits"]
+    assert dry_run_without_weights(config, tmp_path)["fits"]
 
 
-def sized(config, folder):
+def dry_run_without_weights(config, folder):
+    """Dry-run the config against the published model's config files, with empty weight files."""
     model = write_configs(config["model_path"], folder / "model")
     for component in ("vae", "text_encoder", "transformer"):
         (model / component / "model.safetensors").touch()
     return dry_run(PipelineSettings.parse(config | {"model_path": model}), lambda _: None).as_dict()
 
 
-def test_the_hours_are_near_those_that_an_h100_took(large, tmp_path):
+def test_time_estimate_is_close_to_h100_measurements(large_clips, tmp_path):
     """docs/performance.md: 2.52 s for a step with every block recomputed, and 2.17 s to encode, at 77 frames."""
     config = {
         "model_path": "Wan2.1-T2V-1.3B",
         "output_dir": tmp_path / "out",
-        "preprocess": {"input": large, "num_frames": 77},
+        "preprocess": {"input": large_clips, "num_frames": 77},
     }
     config["train"] = {"gpu_memory": 80, "gradient_checkpointing": True, "max_train_steps": 3600}
-    hours = sized(config, tmp_path)["stage_hours"]
+    hours = dry_run_without_weights(config, tmp_path)["stage_hours"]
     assert (hours["train"], 3600 * hours["preprocess"]) == pytest.approx((2.52, 2.17), rel=0.2)
 
 
-def test_long_footage_is_curated_first(tmp_path):
+def test_long_footage_adds_a_curation_stage(tmp_path):
     write_sample(tmp_path / "raw", "film.mp4", "a film", count=16 * 40)
     config = init(tmp_path / "raw", model_path="tiny")
     assert config["curate"] == {"input": str(tmp_path / "raw")}
@@ -77,7 +82,7 @@ def test_long_footage_is_curated_first(tmp_path):
     assert "not cut yet" in dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["warnings"][0]
 
 
-def test_small_clips_get_the_least_size_that_the_model_takes(tmp_path):
+def test_small_clips_get_the_models_minimum_size(tmp_path):
     clips = sidecar_folder(tmp_path / "clips", 2, height=32, width=96)
     config = init(clips, model_path=write_ltx2(tmp_path / "model"))
     assert config["preprocess"].items() >= {"max_height": 64, "max_width": 192}.items()
@@ -89,53 +94,53 @@ def write_photos(folder, count, width, height):
         Image.effect_noise((width, height), 50 + number).save(folder / f"{width}x{height}-{number}.png")
 
 
-def sizes_by_config(clips, **options):
-    """The width and height that each file is trained at, by the config that `init` writes."""
+def training_sizes(clips, **options):
+    """Return the (width, height) at which each file would be trained under the config that `init` writes."""
     preprocess = init(clips, model_path="tiny", **options)["preprocess"]
     samples = screened(preprocess.pop("input"), "/nowhere", **preprocess).screened.samples
     return {each.file_name: (each.clip.window.width, each.clip.window.height) for each in samples}
 
 
-def test_photos_decide_neither_the_shape_nor_the_size_of_clips(tmp_path):
+def test_photos_do_not_affect_the_training_size_of_clips(tmp_path):
     write_sample(clips := tmp_path / "clips", "a.mp4", "a", height=256, width=144)
     write_photos(clips, 3, 768, 1024)
-    sizes = sizes_by_config(clips)
+    sizes = training_sizes(clips)
     assert sizes["a.mp4"] == (144, 256)
     assert sizes["768x1024-0.png"][0] / sizes["768x1024-0.png"][1] == pytest.approx(3 / 4, rel=0.1)
 
 
-def test_a_clip_is_found_among_more_photos_than_are_looked_at(tmp_path, monkeypatch):
+def test_clip_is_probed_even_when_photos_exceed_the_probe_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("fastvideo_core.preflight.first_config._PROBED", 2)
     write_sample(clips := tmp_path / "clips", "m.mp4", "a", height=256, width=144)
     write_photos(clips, 3, 300, 400)
     write_photos(clips, 1, 304, 400)
     (clips / "304x400-0.png").rename(clips / "z.png")
-    assert sizes_by_config(clips)["m.mp4"] == (144, 256)
+    assert training_sizes(clips)["m.mp4"] == (144, 256)
 
 
-def test_each_shape_keeps_nine_tenths_of_its_picture(tmp_path):
+def test_each_aspect_ratio_is_kept_within_ten_percent(tmp_path):
     (clips := tmp_path / "clips").mkdir()
     shapes = [(640, 360), (360, 640), (560, 420), (740, 310)]
     for width, height in shapes:
         write_photos(clips, 1, width, height)
-    sizes = sizes_by_config(clips)
+    sizes = training_sizes(clips)
     for width, height in shapes:
         trained_width, trained_height = sizes[f"{width}x{height}-0.png"]
         assert trained_width / trained_height == pytest.approx(width / height, rel=0.1)
 
 
-def test_small_clips_lower_the_size_rather_than_being_upscaled(tmp_path):
+def test_small_images_lower_the_training_size_to_limit_upscaling(tmp_path):
     (clips := tmp_path / "clips").mkdir()
     write_photos(clips, 3, 640, 640)
     write_photos(clips, 2, 128, 128)
-    assert sizes_by_config(clips)["128x128-0.png"] == (160, 160)
+    assert training_sizes(clips)["128x128-0.png"] == (160, 160)
 
 
-def test_a_thumbnail_is_left_out_rather_than_lowering_the_size_of_all(tmp_path):
+def test_thumbnail_is_dropped_rather_than_lowering_the_size_for_all(tmp_path):
     (clips := tmp_path / "clips").mkdir()
     write_photos(clips, 5, 320, 320)
     write_photos(clips, 1, 64, 64)
-    assert sizes_by_config(clips) == {f"320x320-{number}.png": (320, 320) for number in range(5)}
+    assert training_sizes(clips) == {f"320x320-{number}.png": (320, 320) for number in range(5)}
 
 
 DATASET_FILE = """[general]
@@ -149,7 +154,7 @@ num_repeats = 10
 
 
 @pytest.mark.parametrize("given", ["clips", "clips/dataset.toml"])
-def test_a_dataset_files_resolution_lengths_and_repeats_reach_the_config(tmp_path, given):
+def test_dataset_toml_settings_are_carried_into_the_config(tmp_path, given):
     clips = sidecar_folder(tmp_path / "clips", 2, height=96, width=128)
     (clips / "dataset.toml").write_text(DATASET_FILE.replace('"."', f"'{clips}'"))
     config = init(tmp_path / given, model_path="tiny")
@@ -165,7 +170,7 @@ def test_a_dataset_files_resolution_lengths_and_repeats_reach_the_config(tmp_pat
     assert config["train"]["train_batch_size"] == 2
 
 
-def test_a_dry_run_counts_the_repeats(tmp_path):
+def test_dry_run_counts_repeats(tmp_path):
     preprocess = {"input": sidecar_folder(tmp_path / "clips", 2), "max_height": 32, "max_width": 48, "num_frames": 5}
     config = {"model_path": "tiny", "output_dir": tmp_path / "out", "preprocess": preprocess | {"num_repeats": 10}}
     run = dry_run(PipelineSettings.parse(config | {"train": {"max_train_epochs": 3}}), lambda _: None).as_dict()[
@@ -175,7 +180,7 @@ def test_a_dry_run_counts_the_repeats(tmp_path):
     assert run["steps"] == 60
 
 
-def test_no_config_is_written_for_a_dataset_file_that_cannot_be_followed(tmp_path):
+def test_unsupported_dataset_toml_writes_no_config(tmp_path):
     clips = sidecar_folder(tmp_path / "clips", 1)
     (clips / "dataset.toml").write_text(DATASET_FILE.replace('"."', f"'{clips}'") + "control_directory = 'c'")
     with pytest.raises(RequestError, match="control_directory"):
@@ -184,14 +189,14 @@ def test_no_config_is_written_for_a_dataset_file_that_cannot_be_followed(tmp_pat
 
 
 @pytest.mark.parametrize("word", ["no", "007", "a #1", r"C:\new", "犬\u2028\x7fa"])
-def test_the_config_reads_back_as_it_was_meant(large, tmp_path, word):
+def test_trigger_word_survives_the_yaml_round_trip(large_clips, tmp_path, word):
     file = tmp_path / "a.yaml"
-    write_first_config(str(large), InitSettings(output_file=file, model_path="tiny", trigger_word=word))
+    write_first_config(str(large_clips), InitSettings(output_file=file, model_path="tiny", trigger_word=word))
     assert PipelineSettings.from_file(file).preprocess.trigger_word == word
 
 
-def test_a_column_that_init_was_told_to_ignore_is_ignored_by_the_run(tmp_path):
+def test_ignore_columns_is_carried_into_the_config(tmp_path):
     write_sample(clips := tmp_path / "clips", "a.mp4", "a")
     (clips / "a.txt").unlink()
     (clips / "metadata.csv").write_text("file_name,caption,num_repeats\na.mp4,a kite,3")
-    assert list(sizes_by_config(clips, ignore_columns="num_repeats")) == ["a.mp4"]
+    assert list(training_sizes(clips, ignore_columns="num_repeats")) == ["a.mp4"]

@@ -1,4 +1,4 @@
-"""report.html, read back with a parser and a video decoder. tests/flows/test_browser.py opens it in Chromium."""
+"""Tests of report.html, read with an HTML parser and a video decoder. tests/flows/test_browser.py uses Chromium."""
 
 import base64
 import io
@@ -29,6 +29,8 @@ from tests.support.runs import write_training, write_validation
 
 
 class Page(HTMLParser):
+    """Writes a folder's report and parses it."""
+
     def __init__(self, folder, **settings):
         super().__init__()
         self.summary = write_report(str(folder), ReportSettings(**settings))
@@ -44,33 +46,34 @@ class Page(HTMLParser):
         self.texts.append(data)
 
     def embedded(self, tag, alt=""):
+        """Return the decoded data URL of each `tag` element whose alt text starts with `alt`."""
         found = (each for name, each in self.elements if name == tag and each.get("alt", "").startswith(alt))
         return [base64.b64decode(each["src"].partition(",")[2]) for each in found]
 
     def videos(self):
-        """Each as float [T, H, W, 3]."""
+        """Return each embedded video as a float array [T, H, W, 3]."""
         containers = (av.open(io.BytesIO(data)) for data in self.embedded("video"))
         return [np.stack([f.to_ndarray(format="rgb24") for f in each.decode()]).astype(float) for each in containers]
 
 
 @pytest.mark.parametrize("normalised", [False, True])
-def test_stored_latents_are_decoded_beside_the_window_that_they_came_from(tmp_path, normalised):
+def test_decoded_latents_are_shown_beside_their_source_frames(tmp_path, normalised):
     frames = DEMO_SCENES[0].render(18, 64)
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.mp4").write_bytes(encode_mp4(frames, 16))
     (tmp_path / "in/a.txt").write_text("a disc")
     size = {"max_height": 64, "max_width": 64}
     build(tmp_path / "in", tmp_path / "out", clips_per_video=2, normalize_latents=normalised, **size)
-    for video, own, other in zip(Page(tmp_path / "out").videos(), (0, 9), (9, 0), strict=True):
+    for video, own_start, other_start in zip(Page(tmp_path / "out").videos(), (0, 9), (9, 0), strict=True):
         source, decoded = np.split(video, 2, axis=2)
-        right = frames[own : own + 9]
-        wrong = frames[other : other + 9]
+        right = frames[own_start : own_start + 9]
+        wrong = frames[other_start : other_start + 9]
         assert np.abs(source - right).mean() < np.abs(source - wrong).mean() / 2
         assert np.abs(decoded - source).mean() > 0
         assert np.abs(decoded - right).mean() < min(20, np.abs(decoded - wrong).mean())
 
 
-def test_a_datasets_report_has_its_numbers_needs_no_other_file_and_keeps_text_as_text(tmp_path, output):
+def test_dataset_report_shows_counts_escapes_text_and_is_self_contained(tmp_path, output):
     folder = sidecar_folder(tmp_path / "in", 3)
     write_sample(folder, "<i>short.mp4", HOSTILE, count=5)
     write_sample(folder, "<u>empty.mp4", HOSTILE).write_bytes(b"")
@@ -81,13 +84,17 @@ def test_a_datasets_report_has_its_numbers_needs_no_other_file_and_keeps_text_as
     assert "shard-00001 failed 0 1 the node was lost" in page.text
     assert re.search(r"Time in each model .* vae [\d.]+ s", page.text)
     assert len(page.embedded("img", "The mean and deviation")) == 1
+
+    # Captions and file names are escaped.
     assert {HOSTILE, "<i>short.mp4", "<u>empty.mp4"} <= set(page.texts)
     assert {tag for tag, _ in page.elements} & {"script", "i", "u"} == set()
+
+    # The page links to no other file.
     links = [value for _, each in page.elements for name, value in each.items() if name in ("src", "href")]
     assert [link for link in links if not link.startswith(("data:", "#"))] == []
 
 
-def test_a_source_that_has_changed_or_gone_is_not_shown_as_the_source(tmp_path):
+def test_changed_or_missing_source_video_is_not_shown(tmp_path):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
     write_sample(tmp_path / "in", "1.mp4", "clip number 1", seed=5)
     assert [video.shape[2] for video in Page(tmp_path / "out").videos()] == [64, 32]
@@ -95,7 +102,7 @@ def test_a_source_that_has_changed_or_gone_is_not_shown_as_the_source(tmp_path):
     assert Page(tmp_path / "out").text.count("Its source has changed, or cannot be read") == 2
 
 
-def test_a_model_that_has_gone_costs_only_the_previews(tmp_path):
+def test_missing_model_omits_only_the_previews(tmp_path):
     build(
         sidecar_folder(tmp_path / "in", 1), tmp_path / "out", model_path=shutil.copytree(reference.T2V, tmp_path / "m")
     )
@@ -106,7 +113,7 @@ def test_a_model_that_has_gone_costs_only_the_previews(tmp_path):
     assert page.videos() == []
 
 
-def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
+def test_trajectory_is_shown_as_its_states_with_their_timesteps(tmp_path):
     (tmp_path / "prompts.txt").write_text("a disc\n")
     build(tmp_path / "prompts.txt", tmp_path / "out", preprocess_task="ode_trajectory", num_inference_steps=4)
     page = Page(tmp_path / "out")
@@ -115,7 +122,7 @@ def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
+def test_report_size_stays_small_for_a_million_rows(tmp_path):
     """The manifest lists one real shard many times over. Its file is all that the previews read."""
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
     small = Page(tmp_path / "out").summary.bytes
@@ -134,7 +141,7 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     assert page.summary.bytes < small + 120_000  # most of which is the 300 rejected files that it names
 
 
-def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
+def test_report_of_a_moved_training_run_shows_curves_and_the_newest_videos(tmp_path):
     write_training(tmp_path / "first", [1 / step for step in range(1, 50_001)])
     with (tmp_path / "first/metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 50001, "train_loss": 0.25, "held_out_loss": 0.75}\n{"step": 500')
@@ -161,7 +168,7 @@ def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
     assert page.summary.bytes < 150_000
 
 
-def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refused(tmp_path):
+def test_report_refuses_an_unknown_folder_and_never_overwrites_a_user_file(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(RequestError, match="nothing to report on"):
         Page(tmp_path)
@@ -173,26 +180,29 @@ def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refu
     assert (tmp_path / "other.html").exists()
 
 
-def test_long_series_are_thinned_evenly():
+def test_evenly_spaced_picks_items_up_to_the_requested_count():
     assert [evenly_spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
+
+
+def test_bin_means_averages_a_series_into_at_most_the_requested_bins():
     assert bin_means([1, 3, 5, 7, 9, 11], 3) == [2, 6, 10]
     assert bin_means([2], 3) == [2]
     assert bin_means([], 3) == []
 
 
 @pytest.mark.parametrize("scored", [[0, 1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3]], ids=["t2v", "i2v", "flf2v"])
-def test_each_score_is_drawn_at_its_own_frame(tmp_path, monkeypatch, scored):
+def test_ssim_chart_plots_each_score_at_its_frame_index(tmp_path, monkeypatch, scored):
     write_validation(tmp_path, np.zeros((5, 32, 32, 3), np.uint8))
     summary = json.loads((tmp_path / "ssim.json").read_text())
-    drawn = []
+    plotted_frames = []
     summary["videos"][0]["ssim_by_frame"] = [0.5] * len(scored)
     (tmp_path / "ssim.json").write_text(json.dumps(summary))
-    monkeypatch.setattr(charts, "lines", lambda series, *_, **__: drawn.extend(series[""][0]))
+    monkeypatch.setattr(charts, "lines", lambda series, *_, **__: plotted_frames.extend(series[""][0]))
     Page(tmp_path)
-    assert drawn == scored
+    assert plotted_frames == scored
 
 
-def test_the_status_of_a_distillation_is_that_of_the_stage_that_it_has_reached(tmp_path):
+def test_distillation_status_follows_the_latest_stage(tmp_path):
     (tmp_path / "prompts.txt").write_text("a red disc\n")
     for name in ("dataset", "rollouts"):
         build(tmp_path / "prompts.txt", tmp_path / "out" / name, preprocess_task="text_only")

@@ -1,3 +1,5 @@
+"""Tests of the ODE solvers for teacher rollouts, and of calibrating their step counts."""
+
 import json
 import math
 
@@ -22,8 +24,8 @@ def schedule(solver, steps, **options):
 
 
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("multistep", 2)])
-def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
-    def velocity(state, timestep):  # to a deviation of 1/2, whose flow ends at half the noise
+def test_each_solver_has_its_expected_convergence_order(solver, order):
+    def velocity(state, timestep):  # the exact flow to N(0, 0.5²), which ends at half the initial noise
         sigma = timestep / 1000
         return state * (sigma - (1 - sigma) / 4) / (sigma**2 + (1 - sigma) ** 2 / 4)
 
@@ -35,7 +37,7 @@ def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
 
 
 @given(steps=st.integers(6, 60), timesteps=st.sets(st.integers(1, 1000), min_size=1, max_size=5))
-def test_the_multistep_grid_passes_through_any_students_timesteps(steps, timesteps):
+def test_multistep_schedule_includes_every_student_timestep(steps, timesteps):
     grid = schedule("multistep", steps, student_timesteps=tuple(timesteps))
     assert len(grid.sigmas) == steps + 1
     assert grid.sigmas[0] == 1
@@ -51,7 +53,7 @@ def prompts(tmp_path):
 
 
 @pytest.mark.slow
-def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_says_so(prompts, tmp_path):
+def test_calibration_finds_multistep_beats_euler_with_half_the_model_calls(prompts, tmp_path):
     given = {
         "input": prompts,
         "step_counts": "10,24",
@@ -59,17 +61,17 @@ def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_say
         "output_file": tmp_path / "saved.json",
         "max_samples": 1,
     }
-    found = calibrate(CalibrationSettings.parse(SMALL | given | {"max_height": 64, "max_width": 64}))
-    trials = {(trial.solver, trial.steps): trial for trial in found.trials}
+    calibration = calibrate(CalibrationSettings.parse(SMALL | given | {"max_height": 64, "max_width": 64}))
+    trials = {(trial.solver, trial.steps): trial for trial in calibration.trials}
     assert set(trials) == {("euler", 24), ("euler", 48), ("multistep", 10), ("multistep", 24)}
     assert trials["multistep", 24].error < trials["euler", 48].error < trials["euler", 24].error
-    assert found.recommended.solver == "multistep"
-    assert found.recommended.model_calls == 48
+    assert calibration.recommended.solver == "multistep"
+    assert calibration.recommended.model_calls == 48
     assert trials["euler", 48].model_calls == 96
-    assert Calibration.read(str(tmp_path / "saved.json")) == found
+    assert Calibration.read(str(tmp_path / "saved.json")) == calibration
 
 
-def test_another_solver_is_another_rollout_with_the_same_labels(prompts, tmp_path):
+def test_changing_the_solver_recomputes_rollouts_at_the_same_timesteps(prompts, tmp_path):
     options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "force": True}
     build(prompts, tmp_path / "out", **options)
     euler = raw_rows(tmp_path / "out")[0]
@@ -79,27 +81,28 @@ def test_another_solver_is_another_rollout_with_the_same_labels(prompts, tmp_pat
         "clip": 0,
         "rollout": 2,
     }
-    ours = raw_rows(tmp_path / "out")[0]
-    assert torch.equal(ours["trajectory_timesteps"], euler["trajectory_timesteps"])
+    multistep = raw_rows(tmp_path / "out")[0]
+    assert torch.equal(multistep["trajectory_timesteps"], euler["trajectory_timesteps"])
     assert [
-        torch.equal(*pair) for pair in zip(ours["trajectory_latents"][0], euler["trajectory_latents"][0], strict=True)
+        torch.equal(*pair)
+        for pair in zip(multistep["trajectory_latents"][0], euler["trajectory_latents"][0], strict=True)
     ] == [True] * 2 + [False] * 3
 
 
-def test_hours_are_the_measured_seconds_times_what_is_left_to_encode(tmp_path):
+def test_time_estimate_is_measured_seconds_times_remaining_work(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 3)
     options = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory"}
     given = {"input": clips, "step_counts": "4", "num_inference_steps": 4, "reference_steps": 8, "max_samples": 1}
-    found = calibrate(CalibrationSettings.parse(SMALL | options | given))
-    assert {name for name, seconds in found.seconds.items() if seconds > 0} == {"text", "vae", "clip", "rollout"}
+    calibration = calibrate(CalibrationSettings.parse(SMALL | options | given))
+    assert {name for name, seconds in calibration.seconds.items() if seconds > 0} == {"text", "vae", "clip", "rollout"}
     (tmp_path / "known.json").write_text(
-        json.dumps(found.model_dump() | {"seconds": {"text": 1, "vae": 20, "clip": 3, "rollout": 6}})
+        json.dumps(calibration.model_dump() | {"seconds": {"text": 1, "vae": 20, "clip": 3, "rollout": 6}})
     )
-    known = Calibration.read(str(tmp_path / "known.json"))
+    fixed_calibration = Calibration.read(str(tmp_path / "known.json"))
     recipe = screened(clips, tmp_path / "out", **options).recipe
     to_encode = forecast_of(clips, tmp_path / "out", **options)["to_encode"]
-    assert known.hours(recipe, to_encode) == pytest.approx(3 * (24 + 96 * 6) / 3600)
+    assert fixed_calibration.hours(recipe, to_encode) == pytest.approx(3 * (24 + 96 * 6) / 3600)
     with pytest.raises(RequestError, match="size 32x32x9, and this run has 48x32x9"):
-        known.hours(screened(clips, tmp_path / "out", max_width=48, **options).recipe, {})
+        fixed_calibration.hours(screened(clips, tmp_path / "out", max_width=48, **options).recipe, {})
     with pytest.raises(RequestError, match="not a calibration"):
         Calibration.read(str(clips / "0.txt"))

@@ -1,3 +1,5 @@
+"""Datasets and a finished run that the training tests share."""
+
 import json
 import logging
 import shutil
@@ -13,7 +15,7 @@ logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # pytest would
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Datasets that no test may change."""
+    """Return a folder of small datasets, one of each kind. Tests must not modify them."""
     root = tmp_path_factory.mktemp("data")
     clips = sidecar_folder(root / "in", 3)
     rows = [{"caption": f"clip number {number}", "video_path": f"in/{number}.mp4"} for number in range(3)]
@@ -51,12 +53,12 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(data, tmp_path_factory):
-    """A finished run of three steps on the t2v rows, which no test may change."""
+    """Return a finished three-step run on the t2v dataset. Tests must not modify it."""
     trained(data / "t2v", run := tmp_path_factory.mktemp("plain"))
     return run
 
 
 @pytest.fixture
 def finished(plain, tmp_path):
-    """The same run, in the test's own folder."""
+    """Copy the `plain` run into `tmp_path`, where the test may modify it."""
     return shutil.copytree(plain, tmp_path, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""A setting that would do nothing is refused by its name."""
+"""Tests that a setting which would have no effect is refused."""
 
 import pytest
 
@@ -23,10 +23,10 @@ def check(output, **options):
         ({"first_frame_rate": 0.5}, "--first-frame-rate"),
     ],
 )
-def test_a_new_run_is_refused(tmp_path, options, flag):
+def test_new_run_with_an_ineffective_setting_is_refused(tmp_path, options, flag):
     with pytest.raises(RequestError, match=f"^{flag} is for"):
         check(tmp_path / "run", **options)
 
 
-def test_a_run_that_has_begun_is_not_refused(plain):
+def test_existing_run_with_an_ineffective_setting_is_accepted(plain):
     check(plain, ema_start_step=200)

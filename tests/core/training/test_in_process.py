@@ -1,4 +1,4 @@
-"""`train_model`, as a user's own program calls it."""
+"""Tests of calling `train_model` from a user's own Python program."""
 
 import json
 import os
@@ -18,11 +18,12 @@ from tests.support.training import QUICK, crashed_in_step, metrics, summary
 
 
 @pytest.fixture
-def given(data, tmp_path):
+def train_options(data, tmp_path):
     return QUICK | {"data_path": data / "t2v", "output_dir": tmp_path / "run"}
 
 
 def process_state():
+    """Return the process-wide state that training must leave unchanged."""
     return {
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "environment": dict(os.environ),
@@ -35,32 +36,34 @@ def process_state():
     }
 
 
-def test_it_reports_each_step_and_returns_what_the_folder_records(given, capsys):
+def test_train_model_reports_progress_and_returns_the_stored_summary(train_options, capsys):
     calls = []
-    first = train_model(given | {"max_train_steps": 2})
-    second = train_model(given, on_progress=lambda *call: calls.append(call))
+    first = train_model(train_options | {"max_train_steps": 2})
+    second = train_model(train_options, on_progress=lambda *call: calls.append(call))
     assert calls == [("train", 3, 3)]
     assert first.steps == 2
     assert first.resumed_from == 0
     assert second.steps == 3
     assert second.resumed_from == 2
-    assert second.train_loss == metrics(given["output_dir"])[-1]["train_loss"]
-    assert second.model_dump(mode="json") == summary(given["output_dir"])
+    assert second.train_loss == metrics(train_options["output_dir"])[-1]["train_loss"]
+    assert second.model_dump(mode="json") == summary(train_options["output_dir"])
     assert not capsys.readouterr().out
 
 
-def test_it_leaves_the_process_as_it_was_whether_it_fails_or_not(given, tmp_path, monkeypatch):
+def test_train_model_restores_process_state_after_success_and_failure(train_options, tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    train_model(given | {"output_dir": tmp_path / "first"})  # libraries set variables and start threads on first use
+    train_model(
+        train_options | {"output_dir": tmp_path / "first"}
+    )  # libraries set variables and start threads on first use
     for name in ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING"):
         monkeypatch.delenv(name, raising=False)
     before = process_state()
-    given = given | {"allow_tf32": True, "wandb_mode": "offline"}
+    train_options = train_options | {"allow_tf32": True, "wandb_mode": "offline"}
     with crashed_in_step(2):
-        train_model(given)
+        train_model(train_options)
     assert process_state() == before
-    train_model(given)
+    train_model(train_options)
     assert process_state() == before
 
 
@@ -73,28 +76,28 @@ def test_it_leaves_the_process_as_it_was_whether_it_fails_or_not(given, tmp_path
         ({"max_train_step": 3}, "Did you mean 'max_train_steps'"),
     ],
 )
-def test_what_it_cannot_do_is_refused(given, options, message):
+def test_train_model_refuses_unsupported_options(train_options, options, message):
     with pytest.raises(RequestError, match=message):
-        train_model(given | options)
-    assert not given["output_dir"].exists()
+        train_model(train_options | options)
+    assert not train_options["output_dir"].exists()
 
 
-def test_the_callers_own_process_group_is_left_alone(given, monkeypatch):
+def test_train_model_refuses_to_run_inside_the_callers_process_group(train_options, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with pytest.raises(RequestError, match=r"Call torch\.distributed\.destroy_process_group"):
-            train_model(given)
+            train_model(train_options)
         assert dist.is_initialized()
     finally:
         dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_it_imports_neither_prefect_nor_ray(given):
+def test_train_model_imports_neither_prefect_nor_ray(train_options):
     program = (
         "import json, sys; from fastvideo_core.training.run import train_model; "
         "assert train_model(json.loads(sys.argv[1])).steps == 3; assert not {'prefect', 'ray'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", program, json.dumps(given, default=str)], check=True)
+    subprocess.run([sys.executable, "-c", program, json.dumps(train_options, default=str)], check=True)

@@ -1,4 +1,4 @@
-"""The training module under a user's own torchrun or srun."""
+"""Tests of `python -m fastvideo_core.training` under a user's own torchrun or srun."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
-    """With two lengths, so that ranks get batches of different shapes."""
+    """Return a dataset with two clip lengths, so that ranks get batches of different shapes."""
     root = tmp_path_factory.mktemp("launcher")
     write_sample(sidecar_folder(root / "in", 2), "short.mp4", "short", count=5)
     build(root / "in", root / "data", frame_buckets="5")
@@ -31,7 +31,7 @@ def flags(dataset, output, **options):
 
 
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
-def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_path, dataset, launcher):
+def test_training_module_runs_under_srun_and_torchrun_without_prefect_or_ray(tmp_path, dataset, launcher):
     needs_own_network()
     for name in ("prefect", "ray"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('it was imported')")
@@ -56,11 +56,13 @@ def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_p
     assert_same_update(tmp_path / "one", tmp_path / "two", reference.T2V)
 
 
-def test_ranks_save_under_a_users_own_torchrun(dataset, tmp_path):
+def test_signalled_ranks_save_a_checkpoint_under_torchrun(dataset, tmp_path):
     needs_own_network()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    unsaved = flags(dataset, tmp_path, **ENDLESS, checkpointing_steps=0, ema_decay=0.5)
-    run = Run(*torchrun, *MODULE, *unsaved, program=[*OWN_NETWORK, sys.executable], env={"GLOO_SOCKET_IFNAME": "lo"})
+    endless_run_flags = flags(dataset, tmp_path, **ENDLESS, checkpointing_steps=0, ema_decay=0.5)
+    run = Run(
+        *torchrun, *MODULE, *endless_run_flags, program=[*OWN_NETWORK, sys.executable], env={"GLOO_SOCKET_IFNAME": "lo"}
+    )
     run.wait_for(lambda: (log := tmp_path / "metrics.jsonl").exists() and log.read_text().count("\n") > 2)
     run.signal_everything()
     result = run.finish()

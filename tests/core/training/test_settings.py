@@ -1,4 +1,4 @@
-"""Flags, the example configs at full size, and the forecast."""
+"""Tests of parsing training flags and settings files, and of the dry run."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from tests.support.commands import parsed_settings
 from tests.support.training import forecast, settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"
-FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_path /a:2,/b:1 --output_dir /a/out
+FASTVIDEO_FLAGS = """--model_path tiny --pretrained_model_name_or_path tiny --data_path /a:2,/b:1 --output_dir /a/out
     --max_train_steps 5000 --train_batch_size 1 --train_sp_batch_size 1 --gradient_accumulation_steps 8
     --num_latent_t 20
     --num_height 480 --num_width 832 --num_frames 77 --num_gpus 4 --sp_size 4 --tp_size 1 --hsdp_replicate_dim 1
@@ -27,10 +27,10 @@ FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_pat
     --not_apply_cfg_solver""".split()
 
 
-def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog):
-    of_command = parsed_settings(["train", *FASTVIDEO])
-    settings = settings_from(FASTVIDEO)
-    assert TrainSettings.extract_from(of_command).model_dump() == settings.model_dump()
+def test_fastvideo_flags_parse_the_same_in_the_cli_and_the_module(caplog):
+    cli_settings = parsed_settings(["train", *FASTVIDEO_FLAGS])
+    settings = settings_from(FASTVIDEO_FLAGS)
+    assert TrainSettings.extract_from(cli_settings).model_dump() == settings.model_dump()
     assert caplog.text.count("does nothing") == 2 * 6
     assert settings.datasets == [("/a", 2), ("/b", 1)]
     assert settings.ranks_per_node == 4
@@ -47,13 +47,13 @@ def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog)
 @pytest.mark.parametrize(
     ("flags", "is_lora"), [("", False), ("--lora-rank 4", True), ("--lora_training False --lora_rank 4", False)]
 )
-def test_a_rank_implies_lora_unless_that_is_turned_off(flags, is_lora):
+def test_lora_rank_implies_lora_training_unless_disabled(flags, is_lora):
     tokens = f"--model-path tiny --data-path a --output-dir b {flags}".split()
-    of_command = parsed_settings(["train", *tokens])
-    assert of_command.lora_training == settings_from(tokens).lora_training == is_lora
+    cli_settings = parsed_settings(["train", *tokens])
+    assert cli_settings.lora_training == settings_from(tokens).lora_training == is_lora
 
 
-def test_the_modules_flags_outrank_its_file_in_every_spelling(tmp_path):
+def test_flags_override_the_settings_file_in_every_spelling(tmp_path):
     (file := tmp_path / "s.yaml").write_text("model_path: tiny\ndata_path: a\noutput_dir: b\ncfg: 1\nseed: 3\n")
     assert settings_from([str(file)]).seed == 3
     flags = (
@@ -70,14 +70,14 @@ def test_the_modules_flags_outrank_its_file_in_every_spelling(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["model_path", "data_path", "output_dir"])
-def test_a_key_without_a_value_is_refused(tmp_path, key):
+def test_settings_key_without_a_value_is_refused(tmp_path, key):
     lines = {"model_path": "tiny", "data_path": "a", "output_dir": "b", key: ""}
     (tmp_path / "settings.yaml").write_text("".join(f"{name}: {value}\n" for name, value in lines.items()))
     with pytest.raises(RequestError, match=f"Invalid {key}: it has no value"):
         settings_from([str(tmp_path / "settings.yaml")])
 
 
-def test_data_paths_keep_the_commas_and_colons_that_are_their_own(tmp_path, monkeypatch):
+def test_data_path_parsing_keeps_commas_and_colons_inside_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "x,y:3").mkdir()
     assert parse_data_path("x,y:3") == [(f"{tmp_path}/x,y:3", 1)]
@@ -96,17 +96,19 @@ def test_data_paths_keep_the_commas_and_colons_that_are_their_own(tmp_path, monk
         ({"hsdp_replicate_dim": 2, "hsdp_shard_dim": 2}, "is not the 6 ranks"),
     ],
 )
-def test_a_mesh_that_does_not_fit_the_ranks_is_refused(options, message):
+def test_mesh_that_does_not_fit_the_ranks_is_refused(options, message):
     with pytest.raises(RequestError, match=message):
         mesh_shape(settings_for("a", "b", **options), 6)
 
 
-def test_a_dry_run_counts_samples_and_fill_and_writes_nothing(data, tmp_path, monkeypatch):
+def test_dry_run_reports_samples_and_pack_fill_without_writing(data, tmp_path, monkeypatch):
     monkeypatch.delattr(sharding, "WeightFiles")
-    plain = forecast(settings_for(f"{data}/mixed:2,{data}/one", tmp_path / "run", nproc_per_node=2, train_batch_size=3))
-    assert plain["samples"] == 9
-    assert plain["dropped"] == 0
-    assert plain["global_batch"] == 6
-    assert plain["longest_tokens"] == 27
+    summary = forecast(
+        settings_for(f"{data}/mixed:2,{data}/one", tmp_path / "run", nproc_per_node=2, train_batch_size=3)
+    )
+    assert summary["samples"] == 9
+    assert summary["dropped"] == 0
+    assert summary["global_batch"] == 6
+    assert summary["longest_tokens"] == 27
     assert forecast(settings_for(data / "t2v", tmp_path / "run", pack_tokens=30))["fill"] == pytest.approx(24 / 30)
     assert not (tmp_path / "run").exists()

@@ -1,4 +1,4 @@
-"""A signal to a rank, which the test sends to its own process from within the work that it is to interrupt."""
+"""Tests of stopping training with a signal, which each test raises from inside the work to be interrupted."""
 
 import itertools
 import signal
@@ -13,18 +13,18 @@ from fastvideo_core.training.trainer import Trainer
 from tests.support.training import assert_identical, column, metrics, slow, trained
 
 RUN = {"max_train_steps": 4, "ema_decay": 0.5, "lr_scheduler": "cosine", "train_batch_size": 2}
-WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2"}
+WITH_VALIDATION = {"validation_steps": 2, "validation_sampling_steps": "2"}
 
 
 @pytest.fixture(scope="module")
-def straight(data, tmp_path_factory):
+def uninterrupted(data, tmp_path_factory):
     trained(data / "t2v", run := tmp_path_factory.mktemp("straight"), **RUN)
     return run
 
 
 @pytest.fixture
-def interrupted(data, tmp_path):
-    """Run until `owner.name` is called and `when` holds. Returns the message."""
+def run_until_signal(data, tmp_path):
+    """Return a function that trains, signals when `owner.name` is called and `when()` holds, and returns the error."""
 
     def run(owner, name, when, how=signal.SIGTERM, **options):
         original = getattr(owner, name)
@@ -51,38 +51,38 @@ def interrupted(data, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, slow(signal.SIGINT)], ids=lambda how: how.name)
-def test_the_step_under_way_is_saved_and_the_same_request_resumes_bit_for_bit(
-    data, tmp_path, straight, interrupted, how
+def test_signal_saves_the_current_step_and_the_run_resumes_bit_for_bit(
+    data, tmp_path, uninterrupted, run_until_signal, how
 ):
     steps = itertools.count(1)
-    message = interrupted(Trainer, "step", lambda: next(steps) == 3, how)
+    message = run_until_signal(Trainer, "step", lambda: next(steps) == 3, how)
     assert message == "Interrupted with a checkpoint at step 3. The same command goes on from there."
     assert column(metrics(tmp_path), "step") == [1, 2, 3]
     assert not {"export", "summary.json"} & {path.name for path in tmp_path.iterdir()}
     trained(data / "t2v", tmp_path, **RUN)
-    assert_identical(straight, tmp_path)
+    assert_identical(uninterrupted, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "options", "result"),
     [
-        slow(sampling, "guided_velocity", WATCHED, "validation/step_2.json"),
-        slow(WanDecoder3d, "forward", WATCHED, "validation/step_2.json"),
+        slow(sampling, "guided_velocity", WITH_VALIDATION, "validation/step_2.json"),
+        slow(WanDecoder3d, "forward", WITH_VALIDATION, "validation/step_2.json"),
         slow(export, "gather_tensor", {"weight_only_checkpointing_steps": 2}, "export-2"),
         (export, "save_file", {"weight_only_checkpointing_steps": 2}, "export-2"),
     ],
     ids=["sampling", "decoding", "gathering", "writing"],
 )
-def test_a_validation_or_an_export_is_given_up_for_the_checkpoint_and_made_on_resuming(
-    data, tmp_path, straight, interrupted, owner, name, options, result
+def test_signal_abandons_validation_or_export_which_is_redone_on_resume(
+    data, tmp_path, uninterrupted, run_until_signal, owner, name, options, result
 ):
-    assert "checkpoint at step 2." in interrupted(owner, name, lambda: len(metrics(tmp_path)) == 2, **options)
+    assert "checkpoint at step 2." in run_until_signal(owner, name, lambda: len(metrics(tmp_path)) == 2, **options)
     assert not (tmp_path / result).exists()
     trained(data / "t2v", tmp_path, **RUN, **options)
     assert (tmp_path / result).exists()
-    assert_identical(straight, tmp_path)
+    assert_identical(uninterrupted, tmp_path)
 
 
-def test_a_signal_before_the_first_step_claims_no_checkpoint(tmp_path, interrupted):
-    assert "before any checkpoint" in interrupted(sampling, "guided_velocity", lambda: True, **WATCHED)
+def test_signal_before_the_first_step_reports_no_checkpoint(tmp_path, run_until_signal):
+    assert "before any checkpoint" in run_until_signal(sampling, "guided_velocity", lambda: True, **WITH_VALIDATION)
     assert not list(tmp_path.glob("checkpoints/*"))

@@ -1,4 +1,4 @@
-"""Training in one process."""
+"""Tests of single-process training: optimisation, data order, held-out loss and invalid requests."""
 
 import json
 import math
@@ -25,7 +25,7 @@ from tests.support.training import (
 )
 
 
-def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(data, tmp_path):
+def test_trainer_weights_and_ema_match_a_plain_diffusers_loop(data, tmp_path):
     options = {
         "train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -56,13 +56,13 @@ def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(d
 
 
 @pytest.mark.parametrize("kind", ["full", slow("ops"), slow("block_skip")])
-def test_accumulation_and_checkpointing_give_the_step_of_one_large_batch(data, tmp_path, kind):
+def test_gradient_accumulation_with_checkpointing_matches_one_large_batch(data, tmp_path, kind):
     trained(data / "mixed", tmp_path / "whole", train_batch_size=4)
     trained(data / "mixed", tmp_path / "parts", gradient_accumulation_steps=4, enable_gradient_checkpointing_type=kind)
     assert_same_update(tmp_path / "whole", tmp_path / "parts", reference.T2V)
 
 
-def test_bf16_keeps_updates_that_are_too_small_for_bf16_weights(data, tmp_path):
+def test_bf16_training_keeps_updates_too_small_for_bf16_weights(data, tmp_path):
     exact = trained(data / "t2v", tmp_path / "fp32", learning_rate=1e-6)
     rounded = trained(data / "t2v", tmp_path / "bf16", learning_rate=1e-6, mixed_precision="bf16")
     assert (
@@ -82,12 +82,12 @@ def test_bf16_keeps_updates_that_are_too_small_for_bf16_weights(data, tmp_path):
         ("cosine", [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]),
     ],
 )
-def test_the_learning_rate_warms_up_and_falls(data, tmp_path, schedule, factors):
+def test_learning_rate_follows_its_warm_up_and_schedule(data, tmp_path, schedule, factors):
     lines = trained(data / "t2v", tmp_path, max_train_steps=6, lr_warmup_steps=2, lr_scheduler=schedule)
     assert column(lines, "learning_rate") == pytest.approx([1e-3 * factor for factor in (0.5, 1, *factors)])
 
 
-def test_noise_and_caption_dropout_change_with_each_epoch_and_each_repeat(data):
+def test_noise_and_caption_dropout_vary_across_epochs_and_repeats(data):
     examples = [
         each for step in steps_of(settings_for(f"{data}/one:2", "unused", cfg=0.5, max_train_steps=20)) for each in step
     ]
@@ -96,7 +96,7 @@ def test_noise_and_caption_dropout_change_with_each_epoch_and_each_repeat(data):
 
 
 @pytest.mark.parametrize("loader", ["map", "streaming"])
-def test_an_epoch_has_each_dataset_as_often_as_its_repeat_count(data, output, loader):
+def test_epoch_includes_each_dataset_as_often_as_its_repeat_count(data, output, loader):
     build(data / "mixed-in", output, frame_buckets="1,5", samples_per_file=2)
     settings = settings_for(
         f"{data}/one:3,{output}/combined_parquet_dataset", "unused", loader=loader, max_train_steps=14
@@ -105,19 +105,19 @@ def test_an_epoch_has_each_dataset_as_often_as_its_repeat_count(data, output, lo
     assert sorted(names[:7]) == sorted(names[7:]) == [*["0.mp4"] * 4, "1.mp4", "short.mp4", "single.mp4"]
 
 
-def test_held_out_samples_are_never_trained_on_and_measuring_them_changes_nothing(data, tmp_path):
+def test_held_out_samples_are_never_trained_on_and_scoring_them_has_no_side_effects(data, tmp_path):
     options = {"held_out_samples": 1, "max_train_steps": 4}
     assert len({each.name for step in steps_of(settings_for(data / "t2v", "unused", **options)) for each in step}) == 2
-    often = trained(data / "t2v", tmp_path / "often", held_out_steps=1, **options)
-    once = trained(data / "t2v", tmp_path / "once", **options)
+    every_step = trained(data / "t2v", tmp_path / "often", held_out_steps=1, **options)
+    at_end = trained(data / "t2v", tmp_path / "once", **options)
     assert_identical(tmp_path / "often", tmp_path / "once")
-    assert [line.get("held_out_loss") for line in once] == [None, None, None, often[-1]["held_out_loss"]]
+    assert [line.get("held_out_loss") for line in at_end] == [None, None, None, every_step[-1]["held_out_loss"]]
     frozen = trained(data / "t2v", tmp_path / "frozen", held_out_steps=1, learning_rate=0, **options)
     assert len(set(column(frozen, "held_out_loss"))) == 1
-    assert len(set(column(often, "held_out_loss"))) == 4
+    assert len(set(column(every_step, "held_out_loss"))) == 4
 
 
-def test_packs_lose_no_sample_and_their_loss_is_the_mean_over_tokens(data, tmp_path):
+def test_packing_keeps_every_sample_and_averages_the_loss_over_tokens(data, tmp_path):
     options = {"pack_tokens": 60, "max_train_steps": 30, "gradient_accumulation_steps": 2, "learning_rate": 0}
     steps = steps_of(settings_for(f"{data}/mixed,{data}/one:4", "unused", **options))
     shapes = [each.target.shape[1:] for step in steps for each in step]
@@ -152,19 +152,19 @@ def test_packs_lose_no_sample_and_their_loss_is_the_mean_over_tokens(data, tmp_p
         ("t2v:0", {}, "repeat count"),
     ],
 )
-def test_a_request_that_cannot_work_is_refused_before_anything_is_written(data, tmp_path, dataset, options, message):
+def test_invalid_request_is_refused_before_anything_is_written(data, tmp_path, dataset, options, message):
     with pytest.raises(RequestError, match=message):
         trained(data / dataset, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
 
 
-def test_a_sequence_is_shared_only_by_ranks_that_divide_the_heads(data, tmp_path):
+def test_sequence_parallel_size_must_divide_the_attention_heads(data, tmp_path):
     with pytest.raises(RequestError, match=r"4 attention heads\. Use one of 1, 2, 4"):
         forecast(settings_for(data / "t2v", tmp_path / "run", sp_size=3, nproc_per_node=3))
 
 
 @pytest.mark.parametrize(("component", "message"), [("vae", "another VAE"), ("text_encoder", "another text encoder")])
-def test_rows_from_other_encoders_are_refused(data, tmp_path, component, message):
+def test_dataset_from_a_different_encoder_is_refused(data, tmp_path, component, message):
     with pytest.raises(RequestError, match=message):
         trained(
             data / "t2v", tmp_path / "run", model_path=reference.altered(reference.T2V, tmp_path / "model", component)
@@ -172,7 +172,7 @@ def test_rows_from_other_encoders_are_refused(data, tmp_path, component, message
 
 
 @pytest.mark.parametrize("change", [{"pos_embed_seq_len": 514}, {"in_channels": 48}, {"patch_size": [2, 2, 2]}])
-def test_a_model_that_cannot_be_trained_is_refused_without_its_weights(data, tmp_path, change):
+def test_untrainable_architecture_is_refused_without_loading_weights(data, tmp_path, change):
     model = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     config = model / "transformer/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
@@ -180,7 +180,7 @@ def test_a_model_that_cannot_be_trained_is_refused_without_its_weights(data, tmp
         trained(data / "i2v", tmp_path / "run", model_path=model)
 
 
-def test_a_dataset_with_a_failed_shard_is_refused_unless_allowed(data, tmp_path):
+def test_dataset_with_a_failed_shard_is_refused_unless_allowed(data, tmp_path):
     build(data / "in", tmp_path / "data", samples_per_file=2, failing=["shard-00001"])
     with pytest.raises(RequestError, match=r"such as shard-00001.* --allow-failed-shards"):
         trained(tmp_path / "data", tmp_path / "run")
@@ -189,7 +189,7 @@ def test_a_dataset_with_a_failed_shard_is_refused_unless_allowed(data, tmp_path)
     )
 
 
-def test_a_loss_that_is_not_finite_names_its_sample_and_keeps_the_last_checkpoint(data, tmp_path):
+def test_non_finite_loss_names_its_sample_and_keeps_the_last_checkpoint(data, tmp_path):
     rows = [
         {name: row[name] for name in ("id", "file_name", "vae_latent", "text_embedding")}
         for row in open_dataset(data / "t2v")
@@ -207,7 +207,7 @@ def test_a_loss_that_is_not_finite_names_its_sample_and_keeps_the_last_checkpoin
     assert not (tmp_path / "run/export").exists()
 
 
-def test_someone_elses_results_are_never_overwritten(data, tmp_path):
+def test_checkpoints_not_written_by_fvflow_are_never_overwritten(data, tmp_path):
     (tmp_path / "checkpoints/checkpoint-5").mkdir(parents=True)
     with pytest.raises(RequestError, match="not written by fvflow"):
         trained(data / "t2v", tmp_path)

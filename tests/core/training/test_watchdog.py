@@ -1,3 +1,5 @@
+"""Tests of the watchdog, which has torchrun kill a rank that hangs."""
+
 import json
 import os
 import signal
@@ -6,7 +8,7 @@ import time
 from fastvideo_core.training.stopping import TIMER_FILE, Watchdog
 
 
-def test_torchruns_timer_covers_a_rank_from_its_first_instant_to_its_last(tmp_path, monkeypatch):
+def test_watchdog_sets_the_torchrun_timer_on_entry_and_clears_it_on_exit(tmp_path, monkeypatch):
     """The test reads the pipe itself, since torch's server kills its own process along with a late rank."""
     os.mkfifo(pipe := tmp_path / "timer")
     monkeypatch.setenv(TIMER_FILE, str(pipe))

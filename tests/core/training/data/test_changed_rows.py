@@ -1,4 +1,4 @@
-"""What a run does after its clips were edited. The truth is what the objective was given, by caption."""
+"""Tests of resuming after the clips were edited. Captions record which rows were trained on or held out."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ EPOCH = LORA | {"train_batch_size": 8}  # each step sees every row
 
 
 class Job:
-    """Clips whose captions begin with their video's number, their dataset, and a run."""
+    """A folder of clips, their dataset and a training run. Each caption starts with its video's number."""
 
     def __init__(self, root):
         self.clips = root / "in"
@@ -61,7 +61,7 @@ class Job:
         return json.loads((self.run / name / "fvflow.json").read_text())
 
 
-def videos(captions):
+def video_numbers(captions):
     return {caption.split()[0] for caption in captions}
 
 
@@ -75,6 +75,7 @@ def four_clips(tmp_path_factory):
 
 @pytest.fixture
 def job(four_clips, tmp_path, monkeypatch):
+    """Return a Job with four clips, which records trained captions in `learned` and held-out captions in `scored`."""
     job = Job(shutil.copytree(four_clips, tmp_path / "job"))
     make_example = FlowMatching.example
 
@@ -89,7 +90,7 @@ def job(four_clips, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("choice", "resumed_from", "release"), [("continue", 1, None), slow("restart", 0, None), slow("continue", 1, 2)]
 )
-def test_a_removed_clip_stops_an_interrupted_run_and_no_choice_trains_on_it(job, choice, resumed_from, release):
+def test_removed_clip_blocks_resuming_and_is_not_trained_on_afterwards(job, choice, resumed_from, release):
     with crashed_in_step(2):
         job.train(2, checkpointing_steps=1)
     if release:
@@ -100,12 +101,12 @@ def test_a_removed_clip_stops_an_interrupted_run_and_no_choice_trains_on_it(job,
         job.train(2)
     job.learned.clear()
     job.train(2, on_change=choice)
-    assert videos(job.learned) == {"0", "1", "2"}
+    assert video_numbers(job.learned) == {"0", "1", "2"}
     assert summary(job.run)["resumed_from"] == resumed_from
 
 
 @pytest.mark.slow
-def test_a_standing_continue_does_not_go_on_with_an_old_caption(job):
+def test_on_change_continue_picks_up_corrected_captions(job):
     with crashed_in_step(2):
         job.train(2, checkpointing_steps=1, on_change="continue")
     job.caption_all_anew()
@@ -116,7 +117,7 @@ def test_a_standing_continue_does_not_go_on_with_an_old_caption(job):
 
 
 @pytest.mark.slow
-def test_renamed_clips_in_a_new_dataset_are_the_same_rows(job):
+def test_run_resumes_on_renamed_clips_in_a_new_dataset(job):
     job.train(1)
     job.rename_all()
     shutil.rmtree(job.data)
@@ -126,7 +127,7 @@ def test_renamed_clips_in_a_new_dataset_are_the_same_rows(job):
     assert summary(job.run)["resumed_from"] == 1
 
 
-def test_continuing_without_a_step_is_refused(job):
+def test_on_change_continue_with_no_steps_left_is_refused(job):
     job.train(1)
     before = results(job.run)
     job.build(trigger_word="ohwx")
@@ -136,7 +137,7 @@ def test_continuing_without_a_step_is_refused(job):
 
 
 @pytest.mark.slow
-def test_no_snapshot_of_the_old_weights_gets_the_new_trigger_word(job):
+def test_new_trigger_word_is_recorded_only_in_snapshots_trained_with_it(job):
     job.train(1, snapshot_steps=0)
     job.build(trigger_word="ohwx")
     job.train(2, snapshot_steps=1, on_change="continue")
@@ -150,6 +151,7 @@ def add_clips(job):
 
 
 def disguise_every_row(job):
+    """Change the name, caption and frame window of every row, but keep the footage."""
     job.rename_all()
     job.caption_all_anew()
     job.build(num_frames=5, clips_per_video=2)
@@ -176,12 +178,12 @@ def test_footage_that_was_trained_on_is_never_held_out(job, edit, options, score
     job.train(1, held_out_samples=1)
     edit(job)
     job.train(2, **{"held_out_samples": 1, "on_change": "continue"} | options)
-    assert len(videos(job.scored)) == scored
-    assert not videos(job.scored) & videos(job.learned)
+    assert len(video_numbers(job.scored)) == scored
+    assert not video_numbers(job.scored) & video_numbers(job.learned)
 
 
 @pytest.mark.slow
-def test_a_row_that_was_let_into_training_is_not_held_out_again(job):
+def test_formerly_held_out_row_is_not_held_out_again_after_training_on_it(job):
     for steps, count in enumerate((2, 1, 2), 1):
         job.train(steps, held_out_samples=count, on_change="continue")
     assert len(job.scored) == 1
@@ -189,7 +191,7 @@ def test_a_row_that_was_let_into_training_is_not_held_out_again(job):
 
 
 @pytest.mark.slow
-def test_a_restart_may_hold_out_any_row(job):
+def test_restart_may_hold_out_any_row(job):
     job.train(1)
     job.train(1, held_out_samples=2, on_change="restart")
     assert len(job.scored) == 2
@@ -198,7 +200,7 @@ def test_a_restart_may_hold_out_any_row(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [None, 1, 2])
 @pytest.mark.parametrize("start", ["model_path", "init_lora", "resume_from_checkpoint"])
-def test_what_the_starting_weights_were_trained_on_is_not_held_out(job, tmp_path, start, release):
+def test_footage_that_the_starting_weights_were_trained_on_is_not_held_out(job, tmp_path, start, release):
     job.train(1, export_adapter_only=False)
     if release:
         as_released(job.run, release)
@@ -206,23 +208,23 @@ def test_what_the_starting_weights_were_trained_on_is_not_held_out(job, tmp_path
     job.build()
     path = job.run / ("checkpoints/checkpoint-1" if start == "resume_from_checkpoint" else "export")
     job.train(2, tmp_path / "second", held_out_samples=2, on_change="continue", **{start: path})
-    assert videos(job.scored) == {"4"}
+    assert video_numbers(job.scored) == {"4"}
 
 
 @pytest.mark.slow
-def test_a_lora_file_tells_what_it_was_trained_on_without_its_run(job, tmp_path):
+def test_lora_file_alone_identifies_its_training_footage(job, tmp_path):
     job.train(1)
     lora = shutil.copy(job.run / "export/comfyui_lora.safetensors", tmp_path / "mine.safetensors")
     shutil.rmtree(job.run)
     job.add(4)
     job.build()
     job.train(1, held_out_samples=2, init_lora=lora)
-    assert videos(job.scored) == {"4"}
+    assert video_numbers(job.scored) == {"4"}
 
 
 @pytest.mark.slow
-def test_a_released_run_that_held_out_trained_rows_is_not_compared_on_them(job):
-    """Release 0.2 drew the held-out rows afresh, and only its first snapshot tells what had been trained on."""
+def test_comparison_skips_held_out_rows_that_an_earlier_release_trained_on(job):
+    """Release 0.2 could hold out rows that it had trained on. Only the first snapshot records which those were."""
     job.train(1, snapshot_steps=1)
     job.add(4)
     job.build()
@@ -240,7 +242,7 @@ def test_a_released_run_that_held_out_trained_rows_is_not_compared_on_them(job):
 
 @pytest.fixture
 def pair(job, tmp_path):
-    """A pair whose high-noise run has finished, and whose other one was interrupted."""
+    """Return a two-expert job whose high-noise run has finished and whose low-noise run was interrupted."""
     write_published(tmp_path / "model", "2.2-t2v")
     job.options = {"model_path": tmp_path / "model"}
     job.build()
@@ -251,7 +253,7 @@ def pair(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_added_clips_stop_neither_expert_of_an_interrupted_pair(pair):
+def test_added_clips_do_not_block_resuming_a_two_expert_run(pair):
     add_clips(pair)
     pair.train(2, held_out_samples=1)
     assert len(pair.scored) == 1
@@ -259,7 +261,7 @@ def test_added_clips_stop_neither_expert_of_an_interrupted_pair(pair):
 
 
 @pytest.mark.slow
-def test_a_pairs_status_counts_both_experts(pair):
+def test_two_expert_status_counts_both_experts(pair):
     status = pair_status(str(pair.run))
     assert status.state == "incomplete"
     assert status.step == 3
@@ -272,7 +274,7 @@ def test_a_pairs_status_counts_both_experts(pair):
 
 
 @pytest.mark.slow
-def test_added_prompts_do_not_stop_a_distillation_at_its_finished_first_run(tmp_path):
+def test_added_prompts_leave_a_finished_ode_init_run_unchanged(tmp_path):
     rollouts = {"preprocess_task": "ode_trajectory", "num_frames": 9, "num_inference_steps": 4, "guidance_scale": 1}
     settings = settings_for(tmp_path / "data", tmp_path / "ode_init", objective="ode_init", max_train_steps=1)
     for prompts in ("a red disc\n", "a red disc\na blue disc\n"):

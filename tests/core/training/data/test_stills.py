@@ -1,4 +1,4 @@
-"""A model that is given its first frame has nothing to learn from a row of one frame."""
+"""Tests of still images in image-to-video training, where a single frame leaves nothing to predict."""
 
 import pytest
 
@@ -25,25 +25,25 @@ def stored_rows(data, path, lengths):
     return path
 
 
-def test_stored_stills_among_videos_are_left_out(data, tmp_path):
+def test_i2v_training_skips_stills_among_videos(data, tmp_path):
     rows = stored_rows(data, tmp_path / "rows.parquet", [1, 2, 3])
     steps = steps_of(settings_for(rows, tmp_path / "run", model_path="tiny-i2v", max_train_steps=6))
     assert {example.name for step in steps for example in step} == {"2.mp4", "3.mp4"}
 
 
-def test_stored_stills_alone_are_refused(data, tmp_path):
+def test_i2v_dataset_of_only_stills_is_refused(data, tmp_path):
     rows = stored_rows(data, tmp_path / "rows.parquet", [1])
     with pytest.raises(RequestError, match="holds only stills"):
         forecast(settings_for(rows, tmp_path / "run", model_path="tiny-i2v"))
 
 
-def test_videos_are_not_cut_down_to_their_given_frame(data, tmp_path):
+def test_i2v_training_with_one_latent_frame_is_refused(data, tmp_path):
     with pytest.raises(RequestError, match="learns nothing from --num-latent-t 1"):
         forecast(settings_for(data / "i2v", tmp_path, model_path="tiny-i2v", num_latent_t=1))
 
 
 @pytest.mark.slow
-def test_a_first_frame_rate_is_refused_for_stills_alone(tmp_path):
+def test_first_frame_rate_is_refused_for_a_dataset_of_only_stills(tmp_path):
     write_published(model := tmp_path / "model", "2.2-ti2v")
     write_sample(tmp_path / "in", "still.mp4", "a still", count=1, height=32, width=32)
     build(tmp_path / "in", tmp_path / "data", model_path=model, frame_buckets="1")

@@ -1,4 +1,4 @@
-"""The manual's way from an export to the single file that ComfyUI loads."""
+"""Tests of the manual's snippet that converts a student's export to a single file for ComfyUI."""
 
 import json
 import shutil
@@ -22,13 +22,13 @@ def convert(folder, block_frames, monkeypatch):
     return folder / "student.safetensors"
 
 
-def test_the_file_has_wans_own_names(tmp_path, monkeypatch):
+def test_converted_file_uses_the_original_wan_weight_names(tmp_path, monkeypatch):
     weights = load_file(convert(tmp_path, None, monkeypatch))
-    assert "head.modulation" in weights  # by which ComfyUI tells a Wan
+    assert "head.modulation" in weights  # ComfyUI detects Wan models by this key
     expected = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer").state_dict()
     torch.testing.assert_close(convert_wan_transformer_to_diffusers(weights), dict(expected), check_dtype=False)
 
 
-def test_a_causal_students_file_says_so_in_its_header(tmp_path, monkeypatch):
+def test_converted_causal_student_is_marked_causal_in_the_header(tmp_path, monkeypatch):
     with safe_open(convert(tmp_path, 3, monkeypatch), "pt") as file:
         assert json.loads(file.metadata()["config"]) == {"transformer": {"causal_ar": True}}

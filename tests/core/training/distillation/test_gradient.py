@@ -1,4 +1,4 @@
-"""Distillation's arithmetic: against Gaussians, where all is known, and against plain loops over diffusers' model."""
+"""Tests of the distillation maths, against analytic Gaussians and against plain loops over diffusers' model."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from tests.support.training import CPU, settings_for
 MODEL = open_model("tiny", Cache())
 PROMPT = 1.0
 NEGATIVE = 0.5
-DEVIATION = 0.5  # the teacher's Gaussians
+DEVIATION = 0.5  # PROMPT and NEGATIVE are the means of the teacher's Gaussians
 
 
 def posterior_mean(noisy, sigma, mean, deviation):
@@ -28,7 +28,7 @@ def posterior_mean(noisy, sigma, mean, deviation):
 
 
 class Toy(nn.Module):
-    """A denoiser that has only a mean and a deviation. It notes what it is given."""
+    """A denoiser whose only parameters are a mean and a standard deviation. It records its inputs in `seen`."""
 
     def __init__(self, clean, mean=0.0, deviation=1.0):
         super().__init__()
@@ -47,15 +47,15 @@ class Toy(nn.Module):
         ]
 
 
-def gaussian(toy, video, sigma):
+def gaussian_prediction(toy, video, sigma):
     return posterior_mean(video.latents, sigma, toy.mean, toy.deviation)
 
 
-def gaussians(*, exact_critic=True, **options):
+def gaussian_distiller(*, exact_critic=True, **options):
     """The student is m + a z, from m = 0 and a = 1. The teacher reads its mean from the text."""
     student = Toy(lambda toy, video, _: toy.mean + toy.deviation * video.latents)
     teacher = Toy(lambda _, video, sigma: posterior_mean(video.latents, sigma, video.text[0, 0], DEVIATION))
-    critic = Toy(lambda toy, video, sigma: gaussian(student if exact_critic else toy, video, sigma))
+    critic = Toy(lambda toy, video, sigma: gaussian_prediction(student if exact_critic else toy, video, sigma))
     options = {"student_timesteps": "1000", "guidance_scale": 4, "flow_shift": 1, "weight_decay": 0} | options
     settings = settings_for("a", "b", objective="dmd", betas="0,0.999", max_grad_norm=100, **options)
     settings = settings.with_model_defaults(MODEL)
@@ -70,16 +70,16 @@ def batch(step=0, count=4, shape=(16, 1, 4, 4), text=None):
     return Batch(examples, torch.full([count], 1 / count))
 
 
-def students_gradients(trainer, given, step=1):
+def student_gradients(trainer, given, step=1):
     trainer.accumulate(1, given, lambda examples: trainer.students_losses(step, examples))
     weights = sharding.named_weights(trainer.denoiser)
     return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
 
 
-def test_the_gradient_is_the_analytic_one_of_two_gaussians():
+def test_dmd_gradient_matches_the_analytic_gradient_for_gaussians():
     """For Gaussians, E[x0 | x] = (x + sigma² score(x)) / (1 - sigma), so the two predictions differ by their scores."""
-    trainer = gaussians(flow_shift=3)
-    found = students_gradients(trainer, batch())
+    trainer = gaussian_distiller(flow_shift=3)
+    gradients_by_name = student_gradients(trainer, batch())
     noises = [each.latents for each in trainer.denoiser.seen[:4]]
     expected = torch.zeros(2)
     for z, video in zip(noises, trainer.networks["critic"].seen, strict=True):
@@ -91,21 +91,23 @@ def test_the_gradient_is_the_analytic_one_of_two_gaussians():
         )
         gradient = sigma**2 / (1 - sigma) * (fake - real) / (z - (x + sigma**2 * real) / (1 - sigma)).abs().mean()
         expected += torch.stack([gradient.mean(), (gradient * z).mean()]) / 4
-    torch.testing.assert_close(torch.stack([found["mean"], found["deviation"]]), expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        torch.stack([gradients_by_name["mean"], gradients_by_name["deviation"]]), expected, rtol=1e-3, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(("scale", "mean"), [(4, 2.5), pytest.param(3, 2.0, marks=pytest.mark.slow)])
-def test_a_student_ends_at_the_guided_teachers_gaussian(scale, mean):
-    trainer = gaussians(guidance_scale=scale, max_train_steps=300, learning_rate=0.04, lr_scheduler="linear")
+def test_student_converges_to_the_guided_teachers_gaussian(scale, mean):
+    trainer = gaussian_distiller(guidance_scale=scale, max_train_steps=300, learning_rate=0.04, lr_scheduler="linear")
     for step in range(1, 301):
         trainer.update(step, [batch(step)], lambda examples, step=step: trainer.students_losses(step, examples))
     student = trainer.denoiser
     assert [student.mean.item(), student.deviation.item()] == pytest.approx([mean, DEVIATION], abs=0.01)
 
 
-def test_a_critic_learns_the_students_gaussian_and_leaves_the_student_alone():
+def test_critic_learns_the_student_distribution_without_changing_the_student():
     options = {"max_train_steps": 200, "critic_learning_rate": 0.05, "critic_lr_scheduler": "linear"}
-    trainer = gaussians(exact_critic=False, student_every=1000, min_timestep_ratio=0.2, **options)
+    trainer = gaussian_distiller(exact_critic=False, student_every=1000, min_timestep_ratio=0.2, **options)
     trainer.denoiser.load_state_dict({"mean": torch.tensor(1.5), "deviation": torch.tensor(0.4)})
     for step in range(1, 201):
         trainer.step(step, [batch(step)])
@@ -113,8 +115,8 @@ def test_a_critic_learns_the_students_gaussian_and_leaves_the_student_alone():
         assert [toy.mean.item(), toy.deviation.abs().item()] == pytest.approx([1.5, 0.4], abs=tolerance)
 
 
-def test_levels_are_clamped_after_the_shift():
-    trainer = gaussians(flow_shift=5)
+def test_noise_levels_are_clamped_after_the_flow_shift():
+    trainer = gaussian_distiller(flow_shift=5)
     trainer.losses(batch(count=1500, shape=(16, 1, 1, 1)).examples)
     levels = torch.cat([each.timesteps for each in trainer.networks["critic"].seen])
     assert levels.min() >= 20
@@ -122,20 +124,21 @@ def test_levels_are_clamped_after_the_shift():
     assert (levels == 980).float().mean() == pytest.approx(1 - 0.98 / (5 - 4 * 0.98), abs=0.02)
 
 
-def test_a_students_sampler_has_the_variance_of_fresh_noise_at_each_step():
+def test_student_sampler_variance_matches_renoising_at_each_step():
     student = Student((1000, 750, 500, 250), 5)
     variance = 0
     for sigma in (1, 0.9375, 0.83333, 0.625):
         gain = (1 - sigma) * DEVIATION**2 / ((1 - sigma) ** 2 * DEVIATION**2 + sigma**2)
         variance = gain**2 * ((1 - sigma) ** 2 * variance + sigma**2)
-    random = torch.Generator().manual_seed(0)
-    noise = torch.randn(16, 4, 32, 32, generator=random)
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(16, 4, 32, 32, generator=generator)
     conditions = Conditions(torch.zeros(1, 32))
-    sample = sample_student(MODEL, Toy(gaussian, 0.0, DEVIATION), conditions, student, noise, random)
+    sample = sample_student(MODEL, Toy(gaussian_prediction, 0.0, DEVIATION), conditions, student, noise, generator)
     assert sample.std() == pytest.approx(variance**0.5, rel=0.01)
 
 
 def real_trainer(**options):
+    """Return a distiller whose networks are the tiny Wan model."""
     settings = settings_for("a", "b", student_timesteps="1000,500", **options).with_model_defaults(MODEL)
     networks = sharding.networks_on(
         settings,
@@ -147,24 +150,24 @@ def real_trainer(**options):
     )
 
 
-def prompted():
+def batch_with_text():
     return batch(count=2, shape=(16, 3, 4, 4), text=torch.randn(512, 32, generator=torch.Generator().manual_seed(0)))
 
 
-def test_a_critic_that_is_the_unguided_teacher_teaches_nothing():
-    gradients = students_gradients(real_trainer(objective="dmd", guidance_scale=1), prompted())
+def test_student_gradient_is_zero_when_the_critic_equals_the_unguided_teacher():
+    gradients = student_gradients(real_trainer(objective="dmd", guidance_scale=1), batch_with_text())
     assert max(each.abs().max() for each in gradients.values()) == 0
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
-def test_blocks_one_at_a_time_give_the_gradient_of_diffusers_model_under_a_mask(recomputes):
+def test_blockwise_self_forcing_gradient_matches_diffusers_with_a_causal_mask(recomputes):
     """The reference sees each block after the clean earlier ones, whose keys and values carry no gradient."""
     options = {"block_frames": 1, "last_step_only": True, "gradient_checkpointing": recomputes}
     trainer = real_trainer(objective="self_forcing", **options)
-    given = prompted()
+    given = batch_with_text()
     calls = []
     trainer.denoiser.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0]))
-    found = students_gradients(trainer, given)
+    gradients_by_name = student_gradients(trainer, given)
 
     stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
     frame = torch.arange(12) // 4
@@ -187,21 +190,21 @@ def test_blocks_one_at_a_time_give_the_gradient_of_diffusers_model_under_a_mask(
     pairs = zip(samples, trainer.gradients(given.examples, [each.detach() for each in samples]), strict=True)
     (sum((y - (y - g).detach()).square().mean() / 2 for y, g in pairs) / 2).backward()
     torch.testing.assert_close(
-        found, {name: each.grad for name, each in stock.named_parameters()}, atol=1e-5, rtol=1e-3
+        gradients_by_name, {name: each.grad for name, each in stock.named_parameters()}, atol=1e-5, rtol=1e-3
     )
 
 
 @pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
-def test_two_adapters_on_one_base_learn_as_three_separate_models_do(objective):
+def test_two_adapters_on_a_shared_base_train_like_three_separate_models(objective):
     options = {"lora_rank": 2, "student_every": 2, "block_frames": 1, "gradient_checkpointing": True}
     shared = real_trainer(objective=objective, **options)
     assert len(set(shared.networks.values())) == 1
     settings = shared.settings
     roles = {"": "exported", "critic": "trained", "teacher": "frozen"}
     networks = {name: sharding.load(settings, MODEL, "transformer", CPU, role=role) for name, role in roles.items()}
-    apart = Distiller(settings, networks.pop(""), shared.objective, CPU, others=networks)
+    separate = Distiller(settings, networks.pop(""), shared.objective, CPU, others=networks)
     for step in range(1, 5):
         before = {name: each.clone() for name, each in shared.optimiser.weights.items()}
-        assert shared.step(step, [prompted()]) == apart.step(step, [prompted()])
+        assert shared.step(step, [batch_with_text()]) == separate.step(step, [batch_with_text()])
         assert any(not each.equal(before[name]) for name, each in shared.optimiser.weights.items()) == (step % 2 == 0)
-    torch.testing.assert_close(shared.tensors(), apart.tensors(), atol=0, rtol=0)
+    torch.testing.assert_close(shared.tensors(), separate.tensors(), atol=0, rtol=0)

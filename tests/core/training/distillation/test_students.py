@@ -1,4 +1,4 @@
-"""Distillation runs: their flags, their starts, their exports, and how those are sampled."""
+"""Tests of distillation runs: flags, initial weights, exports, and sampling from the exported student."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ DMD = {"objective": "dmd", "student_every": 1, "max_train_steps": 2}
 PROMPT = "a red disc moves left over blue and white dots"
 
 
-def note_of(run):
+def export_metadata(run):
     return json.loads((run / "export/fvflow.json").read_text())
 
 
@@ -39,7 +39,7 @@ def from_flags(line):
 
 
 @pytest.fixture(scope="module")
-def initialised(data, tmp_path_factory):
+def ode_init_export(data, tmp_path_factory):
     options = {"objective": "ode_init", "block_frames": 2, "student_timesteps": "1000,500", "lora_rank": 2}
     trained(data / "ode", run := tmp_path_factory.mktemp("ode_init"), **options)
     return run / "export"
@@ -53,13 +53,13 @@ def initialised(data, tmp_path_factory):
         ("--student-timesteps 500,1000 --flow-shift 3", [1000, 750]),
     ],
 )
-def test_fastvideos_steps_are_shifted_only_when_they_are_to_be_warped(line, timesteps):
+def test_dmd_denoising_steps_are_shifted_only_with_the_warp_flag(line, timesteps):
     model = open_model("tiny", Cache())
     student = Distillation(from_flags(f"--objective dmd {line}").with_model_defaults(model), model).student
     assert [1000 * sigma for sigma in student.sigmas] == pytest.approx(timesteps, abs=0.01)
 
 
-def test_fastvideos_distillation_flags_carry_over():
+def test_fastvideo_distillation_flags_map_to_settings():
     settings = from_flags("""--objective self_forcing --real_score_model_path /m/large --real_score_guidance_scale 3.0
         --init_weights_from_safetensors /r/export/transformer/diffusion_pytorch_model.safetensors --use_ema True
         --dfake_gen_update_ratio 4 --fake_score_learning_rate 8e-6 --fake_score_betas 0.0,0.99 --betas 0.0,0.999
@@ -93,13 +93,13 @@ def test_fastvideos_distillation_flags_carry_over():
         ({"num_height": 40}, "--num-height is 40"),
     ],
 )
-def test_what_cannot_be_distilled_is_refused_before_anything_is_written(data, tmp_path, options, message):
+def test_invalid_distillation_settings_are_refused_before_anything_is_written(data, tmp_path, options, message):
     with pytest.raises(RequestError, match=message):
         trained(data / "text", tmp_path / "run", **DMD | options)
     assert not (tmp_path / "run").exists()
 
 
-def test_samples_have_the_size_of_the_flags_or_else_of_their_rows(data):
+def test_sample_size_comes_from_the_flags_or_else_from_the_rows(data):
     def sizes(dataset, **options):
         steps = steps_of(settings_for(data / dataset, "unused", **DMD | {"max_train_steps": 4} | options))
         return {tuple(each.target.shape[1:]) for step in steps for each in step}
@@ -109,12 +109,12 @@ def test_samples_have_the_size_of_the_flags_or_else_of_their_rows(data):
     assert sizes("text", num_frames=17, num_height=16, num_width=32, num_latent_t=4) == {(4, 2, 4)}
 
 
-def test_a_student_can_start_from_its_rows_latents(data, tmp_path):
+def test_simulate_generator_forward_changes_the_student_loss(data, tmp_path):
     runs = [trained(data / "t2v", tmp_path / str(each), **DMD, simulate_generator_forward=each) for each in (0, 1)]
     assert runs[0][-1]["student_loss"] != runs[1][-1]["student_loss"]
 
 
-def test_a_larger_teacher_teaches_and_a_changed_one_stops_the_run(data, tmp_path):
+def test_larger_teacher_is_supported_and_changing_the_teacher_blocks_resuming(data, tmp_path):
     teacher = shutil.copytree(reference.T2V, tmp_path / "teacher")
     config = WanTransformer3DModel.load_config(teacher / "transformer") | {"num_layers": 4}
     WanTransformer3DModel.from_config(config).save_pretrained(teacher / "transformer")
@@ -122,6 +122,8 @@ def test_a_larger_teacher_teaches_and_a_changed_one_stops_the_run(data, tmp_path
     assert trained(data / "text", tmp_path / "run", **options)[0]["student_loss"] > 0.01
     sizes = [forecast(settings_for(data / "text", "a", **options | each)) for each in ({}, {"teacher_path": None})]
     assert sizes[0]["memory"]["weights"] > 2 * sizes[1]["memory"]["weights"]
+
+    # Moving the teacher is harmless, but another teacher or video size is refused.
     trained(data / "text", tmp_path / "run", **options | {"teacher_path": teacher.rename(tmp_path / "moved")})
     for change, message in (({}, "the teacher's"), ({"teacher_path": tmp_path / "moved", "num_frames": 5}, "size")):
         with pytest.raises(RequestError, match=message):
@@ -129,45 +131,49 @@ def test_a_larger_teacher_teaches_and_a_changed_one_stops_the_run(data, tmp_path
 
 
 @pytest.mark.parametrize("start", ["model_path", "init_lora"])
-def test_self_forcing_keeps_its_starts_steps_and_blocks_and_resumes_bit_for_bit(data, initialised, tmp_path, start):
-    options = DMD | {"objective": "self_forcing", start: initialised, "num_frames": 13, "ema_decay": 0.5}
+def test_self_forcing_inherits_its_initial_schedule_and_resumes_bit_for_bit(data, ode_init_export, tmp_path, start):
+    options = DMD | {"objective": "self_forcing", start: ode_init_export, "num_frames": 13, "ema_decay": 0.5}
     options |= {"max_train_steps": 4, "student_every": 2, "guidance_scale": 1}
     trained(data / "text", tmp_path / "straight", **options)
     for steps in (3, 4):
         trained(data / "text", tmp_path / "resumed", **options | {"max_train_steps": steps})
     assert_identical(tmp_path / "straight", tmp_path / "resumed")
-    note = note_of(tmp_path / "straight")
-    assert note["student"] == {"timesteps": [1000, 500], "flow_shift": 5, "block_frames": 2, "window_frames": 4}
-    assert note["teacher"]["model_path"] == "tiny"
+    exported = export_metadata(tmp_path / "straight")
+    assert exported["student"] == {"timesteps": [1000, 500], "flow_shift": 5, "block_frames": 2, "window_frames": 4}
+    assert exported["teacher"]["model_path"] == "tiny"
     assert ["student_loss" in line for line in metrics(tmp_path / "straight")] == [False, True, False, True]
-    ours, before = (weights(each)["blocks.0.attn1.to_q.weight"] for each in (tmp_path / "straight/export", initialised))
+    ours, before = (
+        weights(each)["blocks.0.attn1.to_q.weight"] for each in (tmp_path / "straight/export", ode_init_export)
+    )
     assert 0 < (ours - before).abs().max() < 0.005
 
 
-def test_diffusers_samples_the_export_as_we_do(data, tmp_path, monkeypatch):
+def test_student_export_samples_the_same_in_diffusers(data, tmp_path, monkeypatch):
     trained(data / "text", tmp_path, **DMD, dmd_denoising_steps="1000,757,522")
     model = open_model(str(tmp_path / "export"), Cache())
-    told = note_of(tmp_path)["sampling"]
+    sampling_settings = export_metadata(tmp_path)["sampling"]
     settings = GenerationSettings(model_path=model.name, output_dir="unused", prompt=PROMPT)
     (case,) = prompt_cases(settings, model)
     noises = list(torch.randn(3, 1, 16, 3, case.window.height // 8, case.window.width // 8))
-    for_us = iter(noises)
-    for_them = iter(noises)
-    monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: next(for_us)[0])
-    monkeypatch.setattr(sampling, "add_noise", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(for_us)[0])
+    our_noises = iter(noises)
+    diffusers_noises = iter(noises)
+    monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: next(our_noises)[0])
+    monkeypatch.setattr(
+        sampling, "add_noise", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(our_noises)[0]
+    )
     ours = Sampler(settings, model, [case]).latents(case)
 
     pipeline = WanPipeline.from_pretrained(tmp_path / "export")
     scheduler = FlowMatchEulerDiscreteScheduler.__module__
-    monkeypatch.setattr(f"{scheduler}.randn_tensor", lambda *_, **__: next(for_them, noises[0]))
+    monkeypatch.setattr(f"{scheduler}.randn_tensor", lambda *_, **__: next(diffusers_noises, noises[0]))
     size = {"height": case.window.height, "width": case.window.width, "num_frames": 9}
-    options = {name: told[name] for name in ("num_inference_steps", "guidance_scale")}
-    theirs = pipeline(PROMPT, latents=next(for_them), output_type="latent", **size, **options).frames[0]
+    options = {name: sampling_settings[name] for name in ("num_inference_steps", "guidance_scale")}
+    theirs = pipeline(PROMPT, latents=next(diffusers_noises), output_type="latent", **size, **options).frames[0]
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("timesteps", [(1000,), (1000, 500), (1000, 750, 500, 250), (1000, 875, 750, 500, 250)])
-def test_the_exported_scheduler_is_as_near_to_the_students_steps_as_the_note_says(tmp_path, timesteps):
+def test_exported_scheduler_error_matches_the_documented_bound(tmp_path, timesteps):
     student = Student(timesteps, 5)
     export = shutil.copytree(reference.T2V, tmp_path / "export")
     write_scheduler(export, student.sigmas)
@@ -178,7 +184,7 @@ def test_the_exported_scheduler_is_as_near_to_the_students_steps_as_the_note_say
     assert error < 0.5 or len(timesteps) == 5
 
 
-def test_a_students_lora_makes_its_base_model_sample_as_the_student(data, tmp_path):
+def test_base_model_with_the_student_lora_samples_like_the_student(data, tmp_path):
     trained(data / "text", tmp_path / "run", **DMD, lora_rank=2, num_frames=5, num_height=32, num_width=32)
     shared = {"prompt": PROMPT, "output_dir": tmp_path / "videos"}
     (merged,) = generate_from_prompts(shared | {"model_path": tmp_path / "run"}).videos
@@ -189,19 +195,22 @@ def test_a_students_lora_makes_its_base_model_sample_as_the_student(data, tmp_pa
     assert abs(first.astype(float) - second).mean() < 1
 
 
-def test_a_causal_student_streams_past_its_length_and_past_diffusers_positions(initialised):
-    model = open_model(str(initialised), Cache())
+def test_causal_student_generates_beyond_its_training_length_and_position_limit(ode_init_export):
+    model = open_model(str(ode_init_export), Cache())
     settings = GenerationSettings(model_path=model.name, output_dir="unused", prompt=PROMPT, height=16, width=16)
     videos = {}
-    held = []
+    cached_layers = []
     for frames in (21, 77):
         (case,) = prompt_cases(settings.model_copy(update={"num_frames": frames}), model)
         sampler = Sampler(settings, model, [case])
-        sampler._student_denoiser.register_forward_hook(lambda _, given, __: held.append(given[1].layers.get(0)))
+        sampler._student_denoiser.register_forward_hook(
+            lambda _, given, __: cached_layers.append(given[1].layers.get(0))
+        )
         videos[frames] = sampler.latents(case)
     assert videos[77].shape[1] == 20
-    assert max(each[0].shape[1] for each in held if each) == 4
+    assert max(each[0].shape[1] for each in cached_layers if each) == 4
 
+    # The output is the same when the video starts 5,000 frames later.
     denoiser = sampler._student_denoiser
     outputs = []
     blocks = [random_video(model, (2, 4, 4), torch.device("cpu"), seed) for seed in range(2)]
@@ -212,7 +221,7 @@ def test_a_causal_student_streams_past_its_length_and_past_diffusers_positions(i
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
 
 
-def test_a_rolling_cache_equals_a_sliding_mask_in_diffusers_model():
+def test_rolling_kv_cache_matches_a_sliding_window_mask_in_diffusers():
     stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
     model = open_model("tiny", Cache())
     videos = [random_video(model, (5, 4, 4), torch.device("cpu"), seed) for seed in range(2)]

@@ -1,4 +1,4 @@
-"""The memory plan at Wan's published sizes, from configs alone."""
+"""Tests of the training memory planner at the sizes of published models, using their configs without weights."""
 
 import re
 from collections import Counter
@@ -27,32 +27,40 @@ SMALL = "Wan2.1-T2V-1.3B"
 LARGE = "Wan2.1-T2V-14B"
 AT_480P = (16, 21, 60, 104)
 TOKENS = 21 * 30 * 52
-FORCING = {"objective": "self_forcing", "student_timesteps": "1000"}
+SELF_FORCING = {"objective": "self_forcing", "student_timesteps": "1000"}
 LORA = {"lora_rank": 32}
 
 
 @pytest.fixture(scope="module")
-def published(tmp_path_factory):
+def published_configs(tmp_path_factory):
     return cache(lambda name, **sizes: write_configs(name, tmp_path_factory.mktemp("configs") / "model", **sizes))
 
 
 @pytest.fixture
-def planned(published, tmp_path):
+def dry_run(published_configs, tmp_path):
     def plan(name, flags):
-        places = ["--model-path", published(name), "--data-path", tmp_path / "data", "--output-dir", tmp_path / "run"]
-        return forecast(settings_from([*map(str, places), "--dry-run", *flags.split()]))
+        path_flags = [
+            "--model-path",
+            published_configs(name),
+            "--data-path",
+            tmp_path / "data",
+            "--output-dir",
+            tmp_path / "run",
+        ]
+        return forecast(settings_from([*map(str, path_flags), "--dry-run", *flags.split()]))
 
     return plan
 
 
 def planner(folder, gpu, host=None, ranks=1, **options):
+    """Return a planner for a 480p video. `gpu` and `host` are memory sizes in GiB."""
     settings = settings_for("a", "b", model_path=folder, **options)
     model = open_model(str(folder), Cache())
     return Planner(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), Hardware(gpu * GIB, host and host * GIB))
 
 
-def test_a_larger_card_never_gets_a_slower_plan(planned):
-    summaries = [planned(SMALL, f"--gpu-memory {size}") for size in (16, 24, 32, 48, 80, 141, 192)]
+def test_larger_gpu_never_gets_a_slower_plan(dry_run):
+    summaries = [dry_run(SMALL, f"--gpu-memory {size}") for size in (16, 24, 32, 48, 80, 141, 192)]
     assert all(each["fits"] and each["memory_bytes"] <= each["gpu_bytes"] for each in summaries)
     assert all(each["memory_bytes"] == sum(each["memory"].values()) for each in summaries)
     plans = [each["plan"] for each in summaries]
@@ -61,7 +69,7 @@ def test_a_larger_card_never_gets_a_slower_plan(planned):
     assert 0 < plans[3]["kept_blocks"] < plans[4]["kept_blocks"] < plans[5]["kept_blocks"]
 
 
-def test_without_a_card_the_dry_run_says_that_it_cannot_tell(data, tmp_path):
+def test_dry_run_without_a_gpu_reports_that_the_fit_is_unknown(data, tmp_path):
     summary = forecast(settings_for(data / "t2v", tmp_path))
     assert summary["fits"] is None
     assert "--gpu-memory" in summary["plan"]["reason"]
@@ -76,8 +84,8 @@ def test_without_a_card_the_dry_run_says_that_it_cannot_tell(data, tmp_path):
         (LARGE, "--gpu-memory 80 --gradient-checkpointing false"),
     ],
 )
-def test_each_change_that_is_said_to_fit_does(planned, name, flags):
-    summary = planned(name, flags)
+def test_every_suggested_remedy_makes_the_run_fit(dry_run, name, flags):
+    summary = dry_run(name, flags)
     assert not summary["fits"]
     assert summary["memory_bytes"] > summary["gpu_bytes"]
     assert len(summary["would_fit"]) > 1
@@ -87,57 +95,60 @@ def test_each_change_that_is_said_to_fit_does(planned, name, flags):
             changed = re.sub(r"--gradient-checkpointing( false)?", "", flags)
         elif remedy.startswith("GPUs of"):
             changed = f"{flags} --gpu-memory {remedy.split()[2]}"
-        assert planned(name, changed)["fits"], remedy
+        assert dry_run(name, changed)["fits"], remedy
 
 
-def test_weights_are_not_offloaded_to_a_host_that_cannot_hold_them(published):
-    assert planner(published(LARGE), 80, host=512).plan.cpu_offload
+def test_cpu_offload_is_refused_when_host_memory_is_too_small(published_configs):
+    assert planner(published_configs(LARGE), 80, host=512).plan.cpu_offload
     with pytest.raises(RequestError, match=r"does not fit.*of the node's 128.0 GiB.*--lora-rank 32"):
-        planner(published(LARGE), 80, host=128).check()
+        planner(published_configs(LARGE), 80, host=128).check()
 
 
-def test_flags_are_followed_with_a_warning_near_the_limit_and_refused_far_beyond(published):
-    assert "may run out of memory" in planner(published(SMALL), 26, gradient_checkpointing=True).check()
+def test_explicit_flags_warn_near_the_memory_limit_and_are_refused_far_beyond_it(published_configs):
+    assert "may run out of memory" in planner(published_configs(SMALL), 26, gradient_checkpointing=True).check()
     with pytest.raises(RequestError, match="leaving out the flags"):
-        planner(published(SMALL), 80, gradient_checkpointing=False).check()
+        planner(published_configs(SMALL), 80, gradient_checkpointing=False).check()
 
 
-def test_each_plan_after_running_out_is_smaller_until_there_is_none(published):
-    needs = []
+def test_each_oom_retry_uses_a_smaller_plan_until_none_is_left(published_configs):
+    memory_needed = []
     size = 80
     while size:
-        current = planner(published(SMALL), size)
-        needs.append(current.summary()["memory_bytes"])
+        current = planner(published_configs(SMALL), size)
+        memory_needed.append(current.summary()["memory_bytes"])
         error = current.out_of_memory_error()
         size = error.smaller_gpu_memory
-    assert needs == sorted(set(needs), reverse=True)
-    assert 3 < len(needs) < 12
+    assert memory_needed == sorted(set(memory_needed), reverse=True)
+    assert 3 < len(memory_needed) < 12
     assert "--lora-rank 32" in str(error)
 
 
-def test_gradients_wait_unsharded_only_where_they_fit(published):
+def test_gradients_accumulate_unsharded_only_if_they_fit(published_configs):
     options = {"ranks": 8, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
-    assert planner(published(SMALL), 80, **options).plan.whole_gradients
-    assert not planner(published(LARGE), 80, **options).plan.whole_gradients
+    assert planner(published_configs(SMALL), 80, **options).plan.whole_gradients
+    assert not planner(published_configs(LARGE), 80, **options).plan.whole_gradients
 
 
-def test_validation_counts_the_other_expert_and_the_text_encoder(planned):
+def test_validation_memory_includes_the_other_expert(dry_run):
     flags = "--gpu-memory 48 --lora-rank 32 --expert high"
-    assert not planned("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3")["plan"]["cpu_offload"]
-    assert planned("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3 --log-validation")["plan"]["cpu_offload"]
+    assert not dry_run("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3")["plan"]["cpu_offload"]
+    assert dry_run("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3 --log-validation")["plan"]["cpu_offload"]
+
+
+def test_validation_memory_includes_the_text_encoder(dry_run):
     flags = "--gpu-memory 10 --lora-rank 32 --num-latent-t 1"  # UMT5-XXL has 5.7 billion weights
-    assert planned(SMALL, flags)["fits"]
-    assert not planned(SMALL, f"{flags} --log-validation")["fits"]
+    assert dry_run(SMALL, flags)["fits"]
+    assert not dry_run(SMALL, f"{flags} --log-validation")["fits"]
 
 
-def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(data, tmp_path, monkeypatch):
+def test_run_that_cannot_fit_is_refused_before_loading_weights(data, tmp_path, monkeypatch):
     monkeypatch.delattr(sharding, "WeightFiles")
     with pytest.raises(RequestError, match=r"does not fit.*GPUs of 2 GiB"):
         trained(data / "t2v", tmp_path, gpu_memory=1)
 
 
 @pytest.mark.slow
-def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, plain, tmp_path, caplog):
+def test_run_resumes_under_a_smaller_memory_plan_and_logs_the_plan(data, plain, tmp_path, caplog):
     trained(data / "t2v", tmp_path / "run", max_train_steps=1)
     fastest = forecast(settings_for(data / "t2v", tmp_path, gpu_memory=80, mixed_precision="no"))["memory_bytes"]
     trained(data / "t2v", tmp_path / "run", gpu_memory=(fastest - 1) / GIB)
@@ -154,13 +165,15 @@ def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, plain, tmp_path
         slow(LARGE, 40, 1, {"lora_rank": 32}, MemoryPlan("full")),
         slow(LARGE, 40, 1, {"lora_rank": 32, "base_precision": "fp8"}, MemoryPlan("full")),
         slow(LARGE, 40, 8, {}, MemoryPlan("attention")),
-        (SMALL, 2, 1, FORCING | LORA, MemoryPlan("full")),
+        (SMALL, 2, 1, SELF_FORCING | LORA, MemoryPlan("full")),
         slow(SMALL, 6, 1, {"objective": "dmd"}, MemoryPlan("attention", 2)),
-        slow(SMALL, 6, 8, FORCING, MemoryPlan("full")),
+        slow(SMALL, 6, 8, SELF_FORCING, MemoryPlan("full")),
     ],
 )
-def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, layers, ranks, options, plan):
-    folder = published(name, num_layers=layers)
+def test_memory_estimate_is_within_ten_percent_of_the_torch_tracker(
+    published_configs, name, layers, ranks, options, plan
+):
+    folder = published_configs(name, num_layers=layers)
     settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
     model = open_model(str(folder), Cache())
     estimate = estimate_memory(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), plan)
@@ -169,9 +182,9 @@ def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, l
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks", "objective"), [(SMALL, 1, "self_forcing"), (LARGE, 8, "dmd")])
-def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(published, name, ranks, objective):
-    options = FORCING | LORA | {"objective": objective, "ema_decay": 0.99, "mixed_precision": "bf16"}
-    chosen = planner(published(name), 79, ranks=ranks, **options)
+def test_lora_distillation_fits_one_node_according_to_the_torch_tracker(published_configs, name, ranks, objective):
+    options = SELF_FORCING | LORA | {"objective": objective, "ema_decay": 0.99, "mixed_precision": "bf16"}
+    chosen = planner(published_configs(name), 79, ranks=ranks, **options)
     traced = traced_memory(chosen.settings, chosen.model, chosen.plan, ranks, AT_480P)
     assert chosen.plan.cpu_offload is False
     assert chosen.plan.inputs_on_host is False
@@ -182,7 +195,7 @@ def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(publishe
 
 @pytest.fixture
 def cudas_autocast(monkeypatch):
-    """Unlike a CPU's, it computes rms_norm in float32."""
+    """Make CPU autocast compute rms_norm in float32, as CUDA autocast does."""
     stock = F.rms_norm
 
     def rms_norm(values, shape, weight=None, eps=None):
@@ -205,8 +218,10 @@ def cudas_autocast(monkeypatch):
         slow("LTX-2", 4, 1, LORA, MemoryPlan("ops"), 0.05),
     ],
 )
-def test_ltx2s_estimate_agrees_with_the_tracker_too(published, name, layers, ranks, options, plan, tolerance):
-    folder = published(name, num_layers=layers)
+def test_ltx2_memory_estimate_matches_the_torch_tracker(
+    published_configs, name, layers, ranks, options, plan, tolerance
+):
+    folder = published_configs(name, num_layers=layers)
     settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
     model = open_model(str(folder), Cache())
     estimate = estimate_memory(settings, model, Workload(6144, 6144, 16, ranks=ranks), plan)
@@ -216,24 +231,24 @@ def test_ltx2s_estimate_agrees_with_the_tracker_too(published, name, layers, ran
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [SMALL, "Wan2.2-TI2V-5B", "LTX-2"])
-def test_the_estimate_for_decoding_in_tiles_is_a_little_above_torchs_own_tracker(published, name):
-    model = open_model(str(published(name)), Cache())
+def test_tiled_decoding_estimate_is_slightly_above_the_torch_tracker(published_configs, name):
+    model = open_model(str(published_configs(name)), Cache())
     shape = model.geometry.latent_shape(*((121, 512, 768) if name == "LTX-2" else (9, 256, 288)))
     assert 1 < model.family.decoding_bytes(model, model.geometry.tokens(shape)) / traced_decoding(model, shape) < 1.5
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {}], ids=["lora", "full"])
-def test_the_tables_that_diffusers_keeps_in_float32_are_so_in_training(options):
+def test_weights_that_diffusers_keeps_in_float32_stay_float32_in_training(options):
     stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer", torch_dtype=torch.bfloat16)
-    exact = {name for name, weight in stock.named_parameters() if weight.dtype == torch.float32}
+    float32_names = {name for name, weight in stock.named_parameters() if weight.dtype == torch.float32}
     settings = settings_for("a", "b", mixed_precision="bf16", **options)
     ours = sharding.named_weights(sharding.load(settings, open_model("tiny", Cache()), "transformer", CPU))
-    assert {"blocks.0.scale_shift_table", "blocks.0.norm2.weight", "scale_shift_table"} < exact
-    assert {ours[name].dtype for name in exact} == {torch.float32}
+    assert {"blocks.0.scale_shift_table", "blocks.0.norm2.weight", "scale_shift_table"} < float32_names
+    assert {ours[name].dtype for name in float32_names} == {torch.float32}
 
 
 @pytest.mark.slow
-def test_sharded_blocks_compute_with_those_tables_in_float32():
+def test_sharded_blocks_compute_layer_norms_in_float32():
     settings = settings_for("a", "b", mixed_precision="bf16")
     model = open_model("tiny", Cache())
     seen = set()
@@ -257,7 +272,7 @@ class Counting(TorchDispatchMode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("whole", "scatters"), [(False, 3), (True, 1)])
-def test_copies_exchange_gradients_once_a_step_and_shards_too_if_they_can_keep_them(whole, scatters):
+def test_hsdp_all_reduces_once_per_step_and_scatters_once_with_unsharded_gradients(whole, scatters):
     settings = settings_for("a", "b", hsdp_replicate_dim=2, gradient_accumulation_steps=3)
     model = open_model("tiny", Cache())
     groups = 4  # three blocks, and the rest

@@ -1,3 +1,5 @@
+"""Tests of the training examples and losses of the flow matching and ODE initialisation objectives."""
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +16,7 @@ from tests.support.datasets import build, raw_rows
 from tests.support.training import settings_for
 
 
-def examples(location, count=1, **options):
+def objective_and_examples(location, count=1, **options):
     settings = settings_for(location, "unused", **options)
     dataset = open_dataset(location)
     model = open_model(settings.model_path, Cache())
@@ -24,16 +26,16 @@ def examples(location, count=1, **options):
 
 
 @pytest.mark.parametrize("name", ["t2v", "normalised"])
-def test_the_true_velocity_has_no_loss_whichever_way_latents_are_stored(data, name):
+def test_true_velocity_has_zero_loss_for_raw_and_normalised_latents(data, name):
     clean = reference.normalised(raw_rows(data / "t2v")[0]["vae_latent"])
-    objective, (example,) = examples(data / name)
+    objective, (example,) = objective_and_examples(data / name)
     velocity = (example.video.latents - clean) / (example.video.timesteps / 1000)
     assert objective.loss(velocity, example) < 1e-8
     assert objective.loss(velocity * 0, example) > 1
 
 
-def test_i2v_takes_noise_then_the_mask_then_the_condition_within_num_latent_t(data):
-    _, (example,) = examples(data / "i2v", model_path="tiny-i2v", num_latent_t=2)
+def test_i2v_input_concatenates_noise_mask_and_condition_cut_to_num_latent_t(data):
+    _, (example,) = objective_and_examples(data / "i2v", model_path="tiny-i2v", num_latent_t=2)
     row = raw_rows(data / "i2v")[0]
     latents = example.video.latents
     assert latents.shape == (36, 2, 4, 4)
@@ -43,32 +45,36 @@ def test_i2v_takes_noise_then_the_mask_then_the_condition_within_num_latent_t(da
     assert torch.equal(example.video.image, row["clip_feature"])
 
 
-def test_a_dropped_caption_is_all_zeros_at_the_given_rate(data):
-    _, drawn = examples(data / "t2v", 400, cfg=0.25)
-    assert {example.video.text.shape for example in drawn} == {(512, 32)}
-    assert stats.binomtest(sum(not example.video.text.any() for example in drawn), 400, 0.25).pvalue > 0.01
+def test_caption_dropout_zeroes_the_embedding_at_the_given_rate(data):
+    _, sampled_examples = objective_and_examples(data / "t2v", 400, cfg=0.25)
+    assert {example.video.text.shape for example in sampled_examples} == {(512, 32)}
+    assert stats.binomtest(sum(not example.video.text.any() for example in sampled_examples), 400, 0.25).pvalue > 0.01
 
 
 @pytest.mark.parametrize("sampling", ["uniform", "logit_normal"])
 @pytest.mark.parametrize("expert", [None, "high", "low"])
-def test_timesteps_follow_their_distribution_on_the_experts_side_of_the_boundary(data, two_experts, sampling, expert):
+def test_timesteps_follow_their_distribution_within_the_experts_range(data, two_experts, sampling, expert):
     model = two_experts if expert else "tiny"
-    _, drawn = examples(data / "t2v", 300, model_path=model, expert=expert, timestep_sampling=sampling, flow_shift=4)
+    _, sampled_examples = objective_and_examples(
+        data / "t2v", 300, model_path=model, expert=expert, timestep_sampling=sampling, flow_shift=4
+    )
     levels = np.random.default_rng(0).random(20_000)
     levels = levels if sampling == "uniform" else 1 / (1 + np.exp(-stats.norm.ppf(levels)))
     sigmas = 4 * levels / (1 + 3 * levels)
     expected = {None: sigmas, "high": sigmas[sigmas >= 0.875], "low": sigmas[sigmas < 0.875]}[expert]
-    ours = np.array([float(example.video.timesteps) / 1000 for example in drawn])
+    ours = np.array([float(example.video.timesteps) / 1000 for example in sampled_examples])
     assert stats.ks_2samp(ours, expected).pvalue > 0.01
     assert not expert or set(ours >= 0.875) == {expert == "high"}
 
 
-def test_each_block_takes_a_stored_state_and_only_noisy_blocks_count(data):
+def test_ode_init_uses_a_stored_state_per_block_and_scores_only_noisy_blocks(data):
     row = raw_rows(data / "ode")[0]
     states = dict(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
-    objective, drawn = examples(data / "ode", 200, objective="ode_init")
-    assert len({tuple(example.video.timesteps.tolist()) for example in drawn}) == 25
-    for example in drawn:
+    objective, sampled_examples = objective_and_examples(data / "ode", 200, objective="ode_init")
+
+    # Two blocks that each take one of five stored states give 25 combinations.
+    assert len({tuple(example.video.timesteps.tolist()) for example in sampled_examples}) == 25
+    for example in sampled_examples:
         first, second = example.video.timesteps.tolist()
         noisy = torch.cat([states[first][:, :3], states[second][:, 3:]], dim=1)
         assert torch.equal(example.video.latents, noisy)
@@ -81,7 +87,7 @@ def test_each_block_takes_a_stored_state_and_only_noisy_blocks_count(data):
         assert float(objective.loss(torch.ones_like(noisy), example)) == pytest.approx(expected, rel=1e-4)
 
 
-def test_fastvideos_trajectories_give_the_states_at_the_students_timesteps(tmp_path):
+def test_fastvideo_trajectories_yield_the_states_at_the_student_timesteps(tmp_path):
     levels = 1 - np.arange(48) / 48
     tensors = {
         "text_embedding": np.ones((4, 32)),
@@ -92,13 +98,15 @@ def test_fastvideos_trajectories_give_the_states_at_the_students_timesteps(tmp_p
     for name, array in tensors.items():
         row |= {f"{name}_bytes": array.astype("f4").tobytes(), f"{name}_shape": array.shape, f"{name}_dtype": "float32"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
-    _, drawn = examples(tmp_path, 60, objective="ode_init")
-    found = {int(each.video.latents.mean()): round(float(each.video.timesteps), 2) for each in drawn}
-    assert found == {0: 995.76, 11: 937.5, 23: 833.33, 35: 625, 47: 0}
-    assert {float(each.target.mean()) for each in drawn} == {47}
+    _, sampled_examples = objective_and_examples(tmp_path, 60, objective="ode_init")
+    timestep_by_state = {
+        int(each.video.latents.mean()): round(float(each.video.timesteps), 2) for each in sampled_examples
+    }
+    assert timestep_by_state == {0: 995.76, 11: 937.5, 23: 833.33, 35: 625, 47: 0}
+    assert {float(each.target.mean()) for each in sampled_examples} == {47}
 
 
-def test_the_student_follows_the_datasets_newest_timesteps_although_no_file_was_rewritten(tmp_path):
+def test_student_uses_updated_dataset_timesteps_without_a_shard_rewrite(tmp_path):
     (tmp_path / "p.txt").write_text("a red disc")
     options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "keep_states": "all"}
     build(tmp_path / "p.txt", tmp_path / "data", **options)

@@ -1,4 +1,4 @@
-"""Validation during training, and whether training teaches anything."""
+"""Tests of validation during training, and that training improves the model."""
 
 import json
 import shutil
@@ -16,28 +16,26 @@ from tests.support.media import write_video
 from tests.support.training import assert_identical, trained
 
 
-def validated(model, output, **options):
-    """What `fvflow validate` finds, which samples with diffusers' own pipeline."""
+def validation_summary(model, output, **options):
+    """Return the summary of `fvflow validate`, even if its gate fails. It samples with diffusers' pipeline."""
     try:
         return generate_videos({"model_path": model, "output_dir": output} | options).model_dump()
     except WorkError as error:  # the gate
         return error.summary
 
 
-def scores(run, step):
+def scores_at_step(run, step):
     return json.loads((run / f"validation/step_{step}.json").read_text())
 
 
-def by_frame(videos):
+def frame_ssims(videos):
     return [value for video in videos for value in video["ssim_by_frame"]]
 
 
 @pytest.mark.parametrize(
     "kind", ["i2v", *(pytest.param(each, marks=pytest.mark.slow) for each in ("t2v", "low expert"))]
 )
-def test_validation_in_training_shows_the_exported_model_and_leaves_the_training_alone(
-    data, two_experts, tmp_path, kind
-):
+def test_validation_during_training_matches_the_export_and_does_not_affect_training(data, two_experts, tmp_path, kind):
     options = {
         "t2v": {},
         "i2v": {"model_path": "tiny-i2v"},
@@ -63,12 +61,12 @@ def test_validation_in_training_shows_the_exported_model_and_leaves_the_training
         for steps in (1, 4)
         for video in range(3)
     }
-    expected = validated(tmp_path / "run/export", tmp_path / "videos", num_inference_steps=4, guidance_scale=2)
-    ours = [video for video in scores(tmp_path / "run", 3)["videos"] if video["inference_steps"] == 4]
-    assert by_frame(ours) == pytest.approx(by_frame(expected["videos"]), abs=2e-3)
+    expected = validation_summary(tmp_path / "run/export", tmp_path / "videos", num_inference_steps=4, guidance_scale=2)
+    ours = [video for video in scores_at_step(tmp_path / "run", 3)["videos"] if video["inference_steps"] == 4]
+    assert frame_ssims(ours) == pytest.approx(frame_ssims(expected["videos"]), abs=2e-3)
 
 
-def test_the_validation_parquet_serves_alone_and_without_a_text_encoder(data, tmp_path, monkeypatch):
+def test_preprocessed_validation_prompts_need_no_encoders(data, tmp_path, monkeypatch):
     parquet = shutil.copytree(data / "i2v/validation_parquet_dataset", tmp_path / "prompts")
     for encoder in ("text_encoder", "image_encoder"):
         monkeypatch.setattr(Wan, encoder, None)
@@ -80,13 +78,13 @@ def test_the_validation_parquet_serves_alone_and_without_a_text_encoder(data, tm
         validation_sampling_steps="2",
         max_train_steps=1,
     )
-    found = scores(tmp_path / "run", 1)
-    assert found["ssim_mean"] is None
-    assert [reference.frames(video["video"], 99).shape for video in found["videos"]] == [(9, 3, 32, 32)] * 3
+    result = scores_at_step(tmp_path / "run", 1)
+    assert result["ssim_mean"] is None
+    assert [reference.frames(video["video"], 99).shape for video in result["videos"]] == [(9, 3, 32, 32)] * 3
 
 
 @pytest.mark.slow
-def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_it(data, tmp_path):
+def test_raw_validation_file_is_encoded_and_decodes_with_or_without_tiling(data, tmp_path):
     (tmp_path / "prompts.json").write_text('[{"caption": "a red disc"}]')
     size = {"num_height": 272, "num_width": 32, "num_frames": 1, "validation_sampling_steps": "1", "max_train_steps": 1}
     for tiled in (False, True):
@@ -97,7 +95,9 @@ def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_
             vae_tiling=tiled,
             **size,
         )
-    whole, tiled = (reference.frames(scores(tmp_path / name, 0)["videos"][0]["video"], 9) for name in ("False", "True"))
+    whole, tiled = (
+        reference.frames(scores_at_step(tmp_path / name, 0)["videos"][0]["video"], 9) for name in ("False", "True")
+    )
     assert tiled.shape == (1, 3, 272, 32)
     assert 0 < (whole.float() - tiled).abs().mean() < 8
 
@@ -111,27 +111,27 @@ def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp
     schedule = {"max_train_steps": 300, "learning_rate": 6e-3, "lr_scheduler": "linear", "lr_warmup_steps": 10}
     trained(tmp_path / "data", tmp_path / "run", model_path=model, flow_shift=8, cfg=0, train_batch_size=2, **schedule)
     gate = {"data_path": tmp_path / "data", "num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.6}
-    before, after = (validated(each, tmp_path / "videos", **gate) for each in (model, tmp_path / "run/export"))
+    before, after = (validation_summary(each, tmp_path / "videos", **gate) for each in (model, tmp_path / "run/export"))
     assert before["passed"] is False
     assert after["passed"] is True
     assert len(after["videos"][0]["ssim_by_frame"]) == (8 if task == "i2v" else 9)
 
 
 @pytest.mark.slow
-def test_ode_initialisation_brings_the_four_step_result_closer_to_the_teachers(data, tmp_path):
+def test_ode_init_brings_four_step_samples_closer_to_the_teacher(data, tmp_path):
     schedule = {"max_train_steps": 150, "learning_rate": 3e-3, "lr_scheduler": "linear", "train_batch_size": 2}
     trained(data / "ode", tmp_path / "run", objective="ode_init", validation_steps=1000, **schedule)
-    before, after = (scores(tmp_path / "run", step)["videos"] for step in (0, 150))
+    before, after = (scores_at_step(tmp_path / "run", step)["videos"] for step in (0, 150))
     assert [each["inference_steps"] for each in after] == [4, 4]
     for first, last in zip(before, after, strict=True):
         assert last["latent_error"] < 0.85 * first["latent_error"]
         assert last["ssim_mean"] > first["ssim_mean"] + 0.1
-    exported = validated(tmp_path / "run/export", tmp_path / "videos")["videos"]
-    assert by_frame(exported) == pytest.approx(by_frame(after), abs=2e-3)
+    exported = validation_summary(tmp_path / "run/export", tmp_path / "videos")["videos"]
+    assert frame_ssims(exported) == pytest.approx(frame_ssims(after), abs=2e-3)
 
 
 @pytest.mark.slow
-def test_an_i2v_student_learns_from_the_trajectories_of_clips(data, tmp_path):
+def test_i2v_student_learns_from_clip_trajectories(data, tmp_path):
     build(
         data / "one-in",
         tmp_path / "data",
@@ -141,5 +141,5 @@ def test_an_i2v_student_learns_from_the_trajectories_of_clips(data, tmp_path):
     )
     options = {"objective": "ode_init", "block_frames": 1, "max_train_steps": 40, "log_validation": True}
     trained(tmp_path / "data", tmp_path / "run", model_path="tiny-i2v", **options)
-    before, after = (scores(tmp_path / "run", step)["videos"][0]["latent_error"] for step in (0, 40))
+    before, after = (scores_at_step(tmp_path / "run", step)["videos"][0]["latent_error"] for step in (0, 40))
     assert after < 0.8 * before

@@ -1,4 +1,4 @@
-"""W&B online, against a server on loopback that keeps each run's history as W&B's does: lines are only ever added."""
+"""Tests of online W&B logging against a local fake server whose run histories are append-only, as W&B's are."""
 
 import gzip
 import json
@@ -53,7 +53,7 @@ class _Wandb(BaseHTTPRequestHandler):
 
 
 @pytest.mark.slow
-def test_after_a_rollback_no_run_has_a_step_twice_and_a_new_run_has_a_group_of_its_own(request, tmp_path, monkeypatch):
+def test_resumed_attempt_logs_to_a_new_wandb_run_in_the_same_group(request, tmp_path, monkeypatch):
     if passed_in_own_network(request, tmp_path):
         return
     with ThreadingHTTPServer(("127.0.0.1", 0), _Wandb) as server:
@@ -65,6 +65,8 @@ def test_after_a_rollback_no_run_has_a_step_twice_and_a_new_run_has_a_group_of_i
         for name in ("HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
             monkeypatch.setenv(name, str(tmp_path))
         settings = settings_for("unused", tmp_path / "run", wandb_mode="online")
+
+        # A run fails at step 3 and resumes from step 2. Then a new run starts in a new group.
         for checkpoint, last in ((0, 3), (2, 4), (0, 1)):
             tracker = Tracker(settings, RunFolder(settings.output_dir), checkpoint)
             for step in range(checkpoint + 1, last + 1):

@@ -1,3 +1,5 @@
+"""Tests of the model and LoRA files that a training run exports."""
+
 import os
 import shutil
 
@@ -26,7 +28,7 @@ TASKS = pytest.mark.parametrize(
 
 
 @TASKS
-def test_the_export_loads_in_diffusers_and_has_the_frozen_files_byte_for_byte(data, tmp_path, task, model, pipeline):
+def test_export_loads_in_diffusers_and_copies_frozen_files_byte_for_byte(data, tmp_path, task, model, pipeline):
     model = shutil.copytree(model, tmp_path / "model")
     trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16")
     weight = pipeline.from_pretrained(tmp_path / "run/export").transformer.proj_out.weight
@@ -37,7 +39,7 @@ def test_the_export_loads_in_diffusers_and_has_the_frozen_files_byte_for_byte(da
     assert (tmp_path / "run/export" / encoder).read_bytes() == (model / encoder).read_bytes()
 
 
-def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, plain, tmp_path, monkeypatch):
+def test_large_export_is_sharded_into_files_that_diffusers_and_the_trainer_load(data, plain, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES", 500_000)
     trained(data / "t2v", tmp_path / "split", max_train_steps=4, weight_only_checkpointing_steps=3)
     assert len(list((tmp_path / "split/export-3/transformer").glob("*.safetensors"))) > 2
@@ -52,7 +54,7 @@ def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(
 
 @TASKS
 @torch.no_grad()
-def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every_file(
+def test_every_lora_export_format_matches_the_trainer_when_alpha_differs_from_rank(
     data, tmp_path, task, model, pipeline
 ):
     options = {"model_path": model, "lora_rank": 4, "lora_alpha": 12, "learning_rate": 1e-2}
@@ -62,18 +64,21 @@ def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every
     denoiser = sharding.load(settings, open_model(str(model), Cache()), "transformer", CPU)
     tensors = Optimiser(sharding.named_weights(denoiser), settings.with_method_defaults()).tensors()
     load_checkpoint(read_checkpoint(f"{tmp_path}/checkpoints/checkpoint-3"), tensors, CPU)
-    random = torch.Generator().manual_seed(0)
-    latents = torch.randn(1, 36 if task == "i2v" else 16, 3, 4, 4, generator=random)
-    text = torch.randn(1, 512, 32, generator=random)
-    image = torch.randn(1, 17, 32, generator=random) if task == "i2v" else None
+    generator = torch.Generator().manual_seed(0)
+    latents = torch.randn(1, 36 if task == "i2v" else 16, 3, 4, 4, generator=generator)
+    text = torch.randn(1, 512, 32, generator=generator)
+    image = torch.randn(1, 17, 32, generator=generator) if task == "i2v" else None
     timestep = torch.tensor([700.0])
     (expected,) = denoiser([DenoiserInput(latents[0], timestep, text[0], None if image is None else image[0])])
 
     def output(loaded):
         return loaded.transformer(latents, timestep, text, image).sample[0]
 
+    # The merged export matches the trainer, and the base model does not.
     assert (output(pipeline.from_pretrained(model)) - expected).abs().max() > 0.1
     reference.assert_close(output(pipeline.from_pretrained(tmp_path / "export")), expected)
+
+    # Both LoRA files match the trainer too. The ComfyUI file has a third key per layer, its alpha.
     layers = 3 * (12 if task == "i2v" else 10)
     for name, keys in (("pytorch_lora_weights.safetensors", 2), ("comfyui_lora.safetensors", 3)):
         loaded = pipeline.from_pretrained(model)
@@ -86,7 +91,7 @@ def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every
     assert comfyui["diffusion_model.blocks.0.ffn.0.lora_up.weight"].shape == (256, 4)
 
 
-def test_only_trainable_weights_have_fp32_masters(data):
+def test_only_trainable_weights_are_kept_in_fp32(data):
     settings = settings_for(data / "t2v", "unused", lora_rank=2, mixed_precision="bf16")
     blocks = sharding.load(settings, open_model("tiny", Cache()), "transformer", CPU).blocks
     kinds = {("lora_" in name, weight.requires_grad, weight.dtype) for name, weight in blocks.named_parameters()}
@@ -97,7 +102,9 @@ def test_only_trainable_weights_have_fp32_masters(data):
     ("expert", "changed", "kept"),
     [slow("high", "transformer", "transformer_2"), ("low", "transformer_2", "transformer")],
 )
-def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts, tmp_path, expert, changed, kept):
+def test_training_one_expert_leaves_the_other_unchanged_in_the_export(
+    data, two_experts, tmp_path, expert, changed, kept
+):
     with pytest.raises(RequestError, match="--expert high or --expert low"):
         trained(data / "t2v", tmp_path, model_path=two_experts)
     trained(data / "t2v", tmp_path, model_path=two_experts, expert=expert)
@@ -108,7 +115,7 @@ def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts,
 
 
 @pytest.mark.parametrize("options", [slow({}), {"lora_rank": 2}], ids=["full", "lora"])
-def test_exported_weights_have_the_mode_that_the_umask_gives(data, tmp_path, options):
+def test_exported_file_permissions_follow_the_umask(data, tmp_path, options):
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     for path in model.rglob("*.safetensors"):
         path.chmod(0o600)
@@ -120,14 +127,16 @@ def test_exported_weights_have_the_mode_that_the_umask_gives(data, tmp_path, opt
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("run/export/**/*.*")} == {0o640}
 
 
-def test_an_adapter_only_export_has_the_loras_files_and_can_be_merged_later(data, tmp_path):
+def test_adapter_only_export_can_be_merged_later(data, tmp_path):
     with pytest.raises(RequestError, match=r"is for a LoRA\. Give --lora-rank"):
         trained(data / "t2v", tmp_path, export_adapter_only=True)
     lines = trained(data / "t2v", tmp_path, export_adapter_only=True, lora_rank=2)
-    alone = {path.name: load_file(path) for path in tmp_path.glob("export/**/*.safetensors")}
-    assert alone.keys() == {"pytorch_lora_weights.safetensors", "comfyui_lora.safetensors"}
+    adapter_files = {path.name: load_file(path) for path in tmp_path.glob("export/**/*.safetensors")}
+    assert adapter_files.keys() == {"pytorch_lora_weights.safetensors", "comfyui_lora.safetensors"}
     with pytest.raises(RequestError, match="repeat its `fvflow train` command without --export-adapter-only"):
         open_model(str(tmp_path / "export"), Cache())
     assert trained(data / "t2v", tmp_path, lora_rank=2) == lines
     open_model(str(tmp_path / "export"), Cache()).check_complete()
-    torch.testing.assert_close(alone, {name: load_file(tmp_path / "export" / name) for name in alone}, atol=0, rtol=0)
+    torch.testing.assert_close(
+        adapter_files, {name: load_file(tmp_path / "export" / name) for name in adapter_files}, atol=0, rtol=0
+    )

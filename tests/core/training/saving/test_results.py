@@ -1,4 +1,4 @@
-"""A run's results are lost only in a restart that the user asked for."""
+"""Tests that a run's results are discarded only by an explicit `--on-change restart`."""
 
 import shutil
 from pathlib import Path
@@ -23,7 +23,7 @@ EXPORTING = {"weight_only_checkpointing_steps": 2}
 REFUSAL = r"no checkpoint could bring back, and {}.*Give --on-change restart .* or another --output-dir"
 
 
-def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output, monkeypatch):
+def test_finished_run_without_checkpoints_is_not_trained_again(data, output, monkeypatch):
     trained(data / "t2v", output, **EXPORTING)
     RunFolder(output).remove("checkpoints")
     before = results(output)
@@ -38,7 +38,7 @@ def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output
 
 @pytest.mark.slow
 @pytest.mark.parametrize("records", [[], ["beginning.json"]], ids=["ours", "first release"])
-def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, records):
+def test_changed_settings_without_checkpoints_require_a_restart(data, tmp_path, records):
     trained(data / "t2v", run := tmp_path / "run", max_train_steps=4, **EXPORTING)
     shutil.rmtree(run / "checkpoints")
     for name in records:
@@ -62,7 +62,7 @@ def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, 
 
 
 @pytest.mark.parametrize("lost", ["summary.json", "export/fvflow.json"])
-def test_a_missing_record_is_no_reason_to_replace_an_export(data, finished, tmp_path, lost):
+def test_export_is_not_replaced_when_its_metadata_or_summary_is_missing(data, finished, tmp_path, lost):
     shutil.rmtree(tmp_path / "checkpoints")
     (tmp_path / lost).unlink()
     before = results(tmp_path)
@@ -72,7 +72,7 @@ def test_a_missing_record_is_no_reason_to_replace_an_export(data, finished, tmp_
 
 
 @pytest.mark.slow
-def test_an_export_from_before_the_first_checkpoint_stays_while_the_retry_catches_up(data, tmp_path):
+def test_snapshot_made_before_the_first_checkpoint_survives_a_retry(data, tmp_path):
     with crashed_in_step(3):
         trained(data / "t2v", tmp_path, **EXPORTING)
     before = weights(tmp_path / "export-2")
@@ -84,40 +84,40 @@ def test_an_export_from_before_the_first_checkpoint_stays_while_the_retry_catche
     assert len(trained(data / "t2v", tmp_path, **EXPORTING)) == 3
 
 
-def test_a_shorter_run_from_an_older_checkpoint_does_not_replace_the_longer_runs_export(data, tmp_path):
+def test_shorter_run_from_an_older_checkpoint_does_not_replace_a_longer_export(data, tmp_path):
     trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
     shutil.rmtree(tmp_path / "checkpoints/checkpoint-4")
     with pytest.raises(RequestError, match=REFUSAL.format("the export has had 4 steps")):
         trained(data / "t2v", tmp_path)
 
 
-def test_someone_elses_numbered_export_is_never_replaced(data, tmp_path):
+def test_numbered_export_folder_not_written_by_fvflow_is_never_replaced(data, tmp_path):
     (tmp_path / "export-2").mkdir()
     (tmp_path / "export-2/theirs").touch()
     with pytest.raises(RequestError, match="export-2 was not written by fvflow"):
         trained(data / "t2v", tmp_path, **EXPORTING)
 
 
-def test_giving_up_the_average_exports_the_trained_weights(data, plain, tmp_path):
+def test_turning_off_ema_exports_the_raw_trained_weights(data, plain, tmp_path):
     trained(data / "t2v", tmp_path / "run", ema_decay=0.9)
     trained(data / "t2v", tmp_path / "run", ema_decay=0, on_change="continue")
     torch.testing.assert_close(weights(tmp_path / "run/export"), weights(plain / "export"), atol=0, rtol=0)
 
 
-def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_checkpoint(data, output, monkeypatch):
-    """On a disk it ends between its two renames, and in S3 among the moves."""
+def test_interrupted_export_replacement_leaves_a_complete_export(data, output, monkeypatch):
+    """On a local disk the replacement is interrupted between two renames, and on S3 between object moves."""
     trained(data / "t2v", output)
     old = weights(f"{output}/export")
     (owner, name) = (Path, "rename") if Storage(output).local else (Storage, "move")
     original = getattr(owner, name)
 
-    def ending(self, *paths):
+    def exit_before_completion(self, *paths):
         if str(paths[-1]).endswith(("/export", "export/model_index.json")):
             raise SystemExit
         return original(self, *paths)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
-        patch.setattr(owner, name, ending)
+        patch.setattr(owner, name, exit_before_completion)
         trained(data / "t2v", output, max_train_steps=4)
     RunFolder(output).remove("checkpoints")
     with pytest.raises(RequestError, match="--on-change restart"):

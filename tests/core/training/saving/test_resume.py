@@ -1,3 +1,5 @@
+"""Tests of resuming from checkpoints: exactness, damaged checkpoints and changed settings."""
+
 import json
 import os
 import pickle
@@ -13,10 +15,10 @@ from tests.support.datasets import build
 from tests.support.s3 import WEED
 from tests.support.training import assert_identical, column, interrupted_in_step, slow, summary, trained, weights
 
-RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
+STATEFUL_OPTIONS = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
 
 
-def checkpoints(run):
+def checkpoint_names(run):
     storage = Storage(str(run))
     names = storage.children("checkpoints")
     if WEED and not storage.local:  # SeaweedFS goes on listing an emptied folder
@@ -24,13 +26,13 @@ def checkpoints(run):
     return names
 
 
-def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_path, output):
-    trained(data / "mixed", tmp_path / "straight", max_train_steps=6, **RICH)
-    trained(data / "mixed", output, max_train_steps=3, **RICH)
-    trained(data / "mixed", output, max_train_steps=6, checkpointing_steps=1, **RICH)
+def test_extended_run_resumes_bit_for_bit_and_prunes_old_checkpoints(data, tmp_path, output):
+    trained(data / "mixed", tmp_path / "straight", max_train_steps=6, **STATEFUL_OPTIONS)
+    trained(data / "mixed", output, max_train_steps=3, **STATEFUL_OPTIONS)
+    trained(data / "mixed", output, max_train_steps=6, checkpointing_steps=1, **STATEFUL_OPTIONS)
     assert_identical(tmp_path / "straight", output)
     assert summary(output)["resumed_from"] == 3
-    assert checkpoints(output) == ["checkpoint-5", "checkpoint-6"]
+    assert checkpoint_names(output) == ["checkpoint-5", "checkpoint-6"]
 
 
 @pytest.mark.parametrize(
@@ -41,14 +43,14 @@ def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_
     ],
     ids=["packed", "lora"],
 )
-def test_every_kind_of_run_resumes_bit_for_bit(data, tmp_path, dataset, options):
+def test_packed_and_lora_runs_resume_bit_for_bit(data, tmp_path, dataset, options):
     trained(data / dataset, tmp_path / "straight", max_train_steps=5, **options)
     for steps in (2, 5):
         trained(data / dataset, tmp_path / "resumed", max_train_steps=steps, **options)
     assert_identical(tmp_path / "straight", tmp_path / "resumed")
 
 
-def test_a_finished_run_is_left_as_it_is(data, tmp_path):
+def test_rerunning_a_finished_run_changes_nothing(data, tmp_path):
     before = trained(data / "t2v", tmp_path), (tmp_path / "export").stat().st_ino
     moved = shutil.copytree(reference.T2V, tmp_path / "moved")
     assert (trained(data / "t2v", tmp_path), (tmp_path / "export").stat().st_ino) == before
@@ -62,7 +64,9 @@ def flip_a_bit(folder):
     path.write_bytes(data)
 
 
-def plant_code(folder):
+def write_malicious_pickle(folder):
+    """Replace the checkpoint's index with a pickle that creates a folder named `ran` if it is loaded."""
+
     class Planted:
         def __reduce__(self):
             return os.mkdir, (str(folder.parent.parent / "ran"),)
@@ -75,12 +79,12 @@ DAMAGE = {
     "unfinished": lambda folder: (folder / "checkpoint.json").unlink(),
     "cut short": lambda folder: os.truncate(next(folder.glob("*.distcp")), 100),
     "one bit": flip_a_bit,
-    "foreign pickle": plant_code,
+    "foreign pickle": write_malicious_pickle,
 }
 
 
 @pytest.mark.parametrize("damage", ["one bit", "foreign pickle", slow("unfinished"), slow("cut short")])
-def test_a_checkpoint_that_is_not_whole_is_passed_over(data, plain, tmp_path, damage):
+def test_damaged_checkpoint_is_skipped_for_the_previous_checkpoint(data, plain, tmp_path, damage):
     trained(data / "t2v", tmp_path / "run", max_train_steps=2, checkpointing_steps=1)
     DAMAGE[damage](tmp_path / "run/checkpoints/checkpoint-2")
     trained(data / "t2v", tmp_path / "run")
@@ -90,30 +94,30 @@ def test_a_checkpoint_that_is_not_whole_is_passed_over(data, plain, tmp_path, da
 
 
 @pytest.mark.parametrize("damage", ["cut short", slow("one bit")])
-def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(data, finished, tmp_path, damage):
+def test_run_whose_only_checkpoint_is_damaged_requires_an_explicit_restart(data, finished, tmp_path, damage):
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-3")
     with pytest.raises(WorkError, match=r"checkpoint-3 is damaged.*give --on-change restart"):
         trained(data / "t2v", tmp_path, max_train_steps=4)
     assert list(tmp_path.glob("checkpoints/checkpoint-3/*.distcp"))
     trained(data / "t2v", tmp_path, max_train_steps=4, on_change="restart")
     assert summary(tmp_path)["resumed_from"] == 0
-    assert checkpoints(tmp_path) == ["checkpoint-4"]
+    assert checkpoint_names(tmp_path) == ["checkpoint-4"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", ["unfinished", "one bit"])
-def test_a_checkpoint_that_was_passed_over_stays_until_the_run_has_got_as_far(data, tmp_path, damage):
+def test_skipped_checkpoint_is_kept_until_the_run_passes_its_step(data, tmp_path, damage):
     trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-4")
     with interrupted_in_step(3):
         trained(data / "t2v", tmp_path, max_train_steps=5)
-    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    assert checkpoint_names(tmp_path) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
     trained(data / "t2v", tmp_path, max_train_steps=5)
     assert summary(tmp_path)["resumed_from"] == 3
-    assert checkpoints(tmp_path) == ["checkpoint-3", "checkpoint-5"]
+    assert checkpoint_names(tmp_path) == ["checkpoint-3", "checkpoint-5"]
 
 
-def test_a_change_stops_the_run_and_is_named(data, tmp_path):
+def test_changed_setting_or_dataset_blocks_resuming_and_is_named(data, tmp_path):
     clips = shutil.copytree(data / "in", tmp_path / "in")
     build(clips, tmp_path / "data")
     before = trained(tmp_path / "data", tmp_path / "run")
@@ -127,19 +131,23 @@ def test_a_change_stops_the_run_and_is_named(data, tmp_path):
     for message, change in changes.items():
         with pytest.raises(RequestError, match=message):
             trained(tmp_path / "data", tmp_path / "run", **change)
+
+    # Gradient checkpointing does not affect the result, so it may change.
     assert trained(tmp_path / "data", tmp_path / "run", gradient_checkpointing=True) == before
+
+    # An edited caption changes the dataset.
     (clips / "0.txt").write_text("a corrected caption")
     build(clips, tmp_path / "data")
     with pytest.raises(RequestError, match=r"dataset was .*version 2.* and is .*version 4"):
         trained(tmp_path / "data", tmp_path / "run")
 
 
-def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data, finished, tmp_path):
+def test_setting_missing_from_a_checkpoint_counts_as_its_default(data, finished, tmp_path):
     path = tmp_path / "checkpoints/checkpoint-3/checkpoint.json"
-    note = json.loads(path.read_text())
+    metadata = json.loads(path.read_text())
     for name in ("weight_decay", "loader"):
-        del note["identity"][name]
-    path.write_text(json.dumps(note))
+        del metadata["identity"][name]
+    path.write_text(json.dumps(metadata))
     with pytest.raises(RequestError, match=r"--weight-decay was 0\.0001 and is 0\.5"):
         trained(data / "t2v", tmp_path, weight_decay=0.5)
     trained(data / "t2v", tmp_path)
@@ -147,19 +155,19 @@ def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data,
 
 
 @pytest.mark.slow
-def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
+def test_restart_equals_a_fresh_run_and_is_not_repeated_on_resume(data, tmp_path):
     trained(data / "t2v", tmp_path / "run", max_train_steps=4, weight_only_checkpointing_steps=4)
     trained(data / "mixed", tmp_path / "fresh", max_train_steps=3)
     for steps in (2, 3):
         trained(data / "mixed", tmp_path / "run", max_train_steps=steps, on_change="restart")
     assert_identical(tmp_path / "fresh", tmp_path / "run")
     assert summary(tmp_path / "run")["resumed_from"] == 2
-    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
+    assert checkpoint_names(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
     assert not (tmp_path / "run/export-4").exists()
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 0.5), slow(0.5, 0)])
-def test_a_continuation_keeps_the_weights_and_the_history(data, plain, tmp_path, before, after):
+def test_on_change_continue_keeps_the_weights_and_the_metrics(data, plain, tmp_path, before, after):
     first = trained(data / "t2v", tmp_path / "run", ema_decay=before)
     lines = trained(
         data / "one", tmp_path / "run", max_train_steps=5, learning_rate=0, ema_decay=after, on_change="continue"
@@ -172,7 +180,7 @@ def test_a_continuation_keeps_the_weights_and_the_history(data, plain, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tmp_path):
+def test_resume_from_checkpoint_starts_a_run_that_then_uses_its_own_checkpoints(data, tmp_path):
     trained(data / "t2v", tmp_path / "first", max_train_steps=4, checkpointing_steps=2)
     origin = tmp_path / "first/checkpoints/checkpoint-2"
     for steps, resumed_from in ((3, 2), (4, 3)):
@@ -181,10 +189,14 @@ def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tm
     first = weights(tmp_path / "first/export")
     second = weights(tmp_path / "second/export")
     assert all(first[name].equal(second[name]) for name in first)
+
+    # A folder with later checkpoints, and a path that is not a checkpoint, are refused.
     with pytest.raises(RequestError, match="checkpoint of its own, at step 4"):
         trained(data / "t2v", tmp_path / "first", max_train_steps=4, resume_from_checkpoint=origin)
     with pytest.raises(RequestError, match="not a whole fvflow checkpoint"):
         trained(data / "t2v", tmp_path / "third", resume_from_checkpoint=tmp_path / "first")
+
+    # A damaged checkpoint is refused and left in place, and another can be given instead.
     flip_a_bit(origin)
     with pytest.raises(WorkError, match=r"checkpoint-2 is damaged.*give another --resume-from-checkpoint"):
         trained(data / "t2v", tmp_path / "third", resume_from_checkpoint=origin)
@@ -195,13 +207,13 @@ def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tm
 
 
 @pytest.mark.slow
-def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
+def test_concurrent_run_in_the_same_folder_is_refused(data, tmp_path):
     with RunFolder(str(tmp_path)).held(), pytest.raises(RequestError, match="Another run"):
         trained(data / "t2v", tmp_path)
 
 
 @pytest.mark.slow
-def test_wandb_stays_offline_and_has_the_metrics_and_videos_of_every_attempt(data, tmp_path, monkeypatch):
+def test_wandb_defaults_to_offline_and_logs_every_attempt(data, tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     for steps in (1, 2):
@@ -223,13 +235,13 @@ def test_wandb_stays_offline_and_has_the_metrics_and_videos_of_every_attempt(dat
     assert json.loads((tmp_path / "summary.json").read_text())["resumed_from"] == 1
 
 
-def test_a_run_cannot_replace_the_export_that_it_starts_from(data, tmp_path):
+def test_run_cannot_overwrite_the_export_it_starts_from(data, tmp_path):
     with pytest.raises(RequestError, match="this run's own export"):
         trained(data / "t2v", tmp_path, model_path=tmp_path / "export", on_change="restart")
 
 
 @pytest.mark.slow
-def test_a_restart_never_trades_the_named_checkpoint_for_the_base_weights(data, tmp_path):
+def test_restart_does_not_silently_drop_resume_from_checkpoint(data, tmp_path):
     trained(data / "t2v", tmp_path / "first", max_train_steps=1)
     origin = {"resume_from_checkpoint": tmp_path / "first/checkpoints/checkpoint-1", "max_train_steps": 2}
     trained(data / "t2v", tmp_path / "second", **origin)

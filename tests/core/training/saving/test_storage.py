@@ -1,4 +1,4 @@
-"""Checkpoints and exports on small disks, and in stores that behave as real ones do."""
+"""Tests of checkpoints and exports on small disks and on strict or failing S3 servers."""
 
 import shutil
 import tempfile
@@ -30,7 +30,7 @@ from tests.support.training import (
     trained,
 )
 
-NOTE = CheckpointMetadata(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
+CHECKPOINT_METADATA = CheckpointMetadata(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
 MB = 10**6
 
 
@@ -41,7 +41,7 @@ def size_of(folder):
 @pytest.mark.parametrize(
     "options", [{"ema_decay": 0.5}, slow({"lora_rank": 64, "export_adapter_only": True})], ids=["full", "lora"]
 )
-def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
+def test_dry_run_disk_estimate_matches_what_the_run_stores(data, tmp_path, options):
     options = options | {"checkpointing_steps": 1, "checkpoints_total_limit": 1, "weight_only_checkpointing_steps": 2}
     options["model_path"] = shutil.copytree(reference.T2V, tmp_path / "model")
     expected = forecast(settings_for(data / "t2v", tmp_path / "run", **options))
@@ -53,13 +53,15 @@ def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
     assert expected["disk_bytes"] == pytest.approx(2 * checkpoint + exports * export, rel=0.15)
 
 
-def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
+def test_disk_estimate_for_a_published_model_needs_only_its_configs(tmp_path):
     folder = shutil.copytree(reference.T2V, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"attention_head_dim": 128, "num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
     edit_json(folder / "transformer/config.json", **sizes, text_dim=4096, freq_dim=256)
     model = open_model(str(folder), Cache())
     disk = forecast_disk(settings_for("unused", tmp_path / "run", max_train_steps=2000), model, "transformer")["disk"]
     weights = 14.288e9  # of Wan2.1-T2V-14B
+
+    # Bytes per weight: 4 for the float32 weight, and 8 more for Adam's two moments in a checkpoint.
     expected = {"checkpoint": 12 * weights, "checkpoints": 3, "export": 4 * weights, "exports": 1}
     assert vars(disk) == pytest.approx(expected | {"snapshot": 0, "snapshots": 0}, rel=0.002)
 
@@ -73,7 +75,7 @@ def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
     ],
     ids=["checkpoints", "exports", "adapter"],
 )
-def test_a_disk_that_is_too_small_is_refused_before_step_1_and_the_remedy_fits(
+def test_small_disk_is_refused_before_training_and_the_suggested_remedy_fits(
     data, tmp_path, megabytes, options, remedy
 ):
     ((name, value),) = remedy.items()
@@ -86,7 +88,7 @@ def test_a_disk_that_is_too_small_is_refused_before_step_1_and_the_remedy_fits(
 
 
 @pytest.mark.slow
-def test_an_export_to_s3_needs_room_in_tmpdir(data, tmp_path, bucket, monkeypatch):
+def test_export_to_s3_needs_free_space_in_tmpdir(data, tmp_path, bucket, monkeypatch):
     with small_disk(tmp_path / "disk", MB) as disk, monkeypatch.context() as patch:
         patch.setattr(tempfile, "tempdir", str(disk))
         with pytest.raises(RequestError, match=f"through {disk}, which has .* free. Set TMPDIR"):
@@ -95,9 +97,7 @@ def test_an_export_to_s3_needs_room_in_tmpdir(data, tmp_path, bucket, monkeypatc
 
 
 @pytest.mark.parametrize(("left", "resumed_from"), [(MB, 2), slow(7 * MB, 3)], ids=["checkpoint", "export"])
-def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room(
-    data, plain, tmp_path, left, resumed_from
-):
+def test_full_disk_fails_cleanly_and_the_run_resumes_once_space_is_freed(data, plain, tmp_path, left, resumed_from):
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
         run = disk / "run"
         filler = disk / "filler"
@@ -113,7 +113,7 @@ def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room
         assert_identical(plain, run)
 
 
-def test_the_frozen_weights_are_copied_to_another_disk(data, tmp_path):
+def test_frozen_weights_are_copied_to_an_export_on_another_disk(data, tmp_path):
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     encoder = "text_encoder/model.safetensors"
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
@@ -123,16 +123,16 @@ def test_the_frozen_weights_are_copied_to_another_disk(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_of_several_parts_reaches_a_store_that_demands_equal_ones(strict):
+def test_multipart_checkpoint_uploads_to_a_store_that_requires_equal_part_sizes(strict):
     strict.enforce(equal_parts=True)
     tensors = {name: torch.rand(size << 18) for name, size in (("a", 51), ("b", 53), ("c", 54))}  # s3fs sends 50 MiB
-    saved = Checkpoints(RunFolder(strict.url)).save(NOTE, tensors, CPU, 1)
+    saved = Checkpoints(RunFolder(strict.url)).save(CHECKPOINT_METADATA, tensors, CPU, 1)
     assert read_checkpoint(saved.location).sizes["__0_0.distcp"] > 158 << 20
     assert not strict.refused()
 
 
 @pytest.mark.slow
-def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_prefix(data, plain, strict):
+def test_run_works_under_an_s3_policy_limited_to_one_prefix(data, plain, strict):
     strict.enforce(only_prefix=True, equal_parts=True)
     for steps in (1, 3):
         trained(data / "t2v", f"{strict.url}/run", max_train_steps=steps, checkpoints_total_limit=1)
@@ -141,7 +141,7 @@ def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_pref
 
 
 @pytest.mark.slow
-def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, strict):
+def test_store_that_rejects_checkpoints_is_detected_before_training(data, strict):
     strict.break_transfers("PUT", "/checkpoints/", status=403)
     with pytest.raises(RequestError, match=r"Checkpoints cannot be written .*Access ?Denied.*Allow"):
         trained(data / "t2v", strict.url)
@@ -160,7 +160,7 @@ def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, stric
     ],
     ids=["saving", "index", "loading"],
 )
-def test_a_failed_transfer_of_a_checkpoint_is_repeated(data, strict, method, pattern, times):
+def test_failed_checkpoint_transfer_is_retried(data, strict, method, pattern, times):
     with crashed_in_step(2):
         trained(data / "t2v", strict.url, max_train_steps=2, checkpointing_steps=1)
     strict.break_transfers(method, pattern, times=times, status=400)
@@ -170,11 +170,11 @@ def test_a_failed_transfer_of_a_checkpoint_is_repeated(data, strict, method, pat
     assert read_checkpoint(f"{strict.url}/checkpoints/checkpoint-2")
 
 
-def test_a_save_outlasts_an_outage_that_other_transfers_give_up_on(strict, monkeypatch):
+def test_checkpoint_save_retries_through_a_long_outage(strict, monkeypatch):
     monkeypatch.setattr("tenacity.nap.time.sleep", lambda _: None)
     strict.break_transfers("PUT", "distcp", times=20, status=400)
     tensors = {"a": torch.rand(9)}
     loaded = {"a": torch.zeros(9)}
-    load_checkpoint(Checkpoints(RunFolder(strict.url)).save(NOTE, tensors, CPU, 1), loaded, CPU)
+    load_checkpoint(Checkpoints(RunFolder(strict.url)).save(CHECKPOINT_METADATA, tensors, CPU, 1), loaded, CPU)
     assert loaded["a"].equal(tensors["a"])
     assert len(strict.refused()) == 20

@@ -1,4 +1,4 @@
-"""Files that the user keeps in a run's folder, and a base model that changes under a run."""
+"""Tests that training preserves user files in the run folder, and detects a base model that changed in place."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from tests.support import reference
 from tests.support.training import trained
 
 
-def test_a_restart_keeps_every_file_of_the_users(data, finished):
+def test_restart_keeps_all_user_files(data, finished):
     shutil.copytree(finished / "export", finished / "export-1000")
     names = [
         "export/README.md",
@@ -30,19 +30,19 @@ def test_a_restart_keeps_every_file_of_the_users(data, finished):
 
 
 @pytest.mark.parametrize("name", ["train_settings.json", "beginning.json", "wandb_id.txt"])
-def test_a_file_with_one_of_our_names_is_not_replaced(data, tmp_path, name):
+def test_user_file_with_a_reserved_name_is_not_replaced(data, tmp_path, name):
     (tmp_path / name).write_text('{"learning_rate": 0.1}')
     with pytest.raises(RequestError, match=f"{name} was not written by fvflow"):
         trained(data / "t2v", tmp_path, on_change="restart")
 
 
-def test_the_log_makes_way_for_one_that_a_shell_has_opened(tmp_path):
+def test_log_moves_to_a_subfolder_if_train_log_already_exists(tmp_path):
     (tmp_path / "train.log").touch()
     assert RunFolder(str(tmp_path)).log_name() == "_fvflow/train.log"
 
 
 @pytest.mark.slow
-def test_a_base_that_changed_at_its_path_stops_a_lora(data, tmp_path):
+def test_base_model_changed_in_place_blocks_resuming_a_lora(data, tmp_path):
     base = shutil.copytree(reference.T2V, tmp_path / "base")
     trained(data / "t2v", tmp_path / "run", model_path=base, lora_rank=1, max_train_steps=1)
     other = reference.altered(reference.T2V, tmp_path / "other", "transformer")
