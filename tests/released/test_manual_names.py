@@ -72,6 +72,12 @@ def test_released_summary_fields_still_exist():
         assert not missing_names(fields, {*summary.model_fields, *summary.model_computed_fields}), name
 
 
+def test_summaries_without_a_public_name_keep_their_released_fields():
+    for name, fields in NAMES["printed"].items():
+        summary = pkgutil.resolve_name(name)
+        assert not missing_names(fields, {*summary.model_fields, *summary.model_computed_fields}), name
+
+
 def test_commands_without_a_flow_still_print_their_released_json_fields(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "stored"))
     Path("prompts.txt").write_text("a red disc\n")
