@@ -54,7 +54,7 @@ from tasks.settings import ClusterSettings
 
 _TASK_OF_CASE = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
 _CASE_NAMES = (*_TASK_OF_CASE, *DISTILLED)
-_RESERVED_KEYS = ("output_dir", "data_path", "ray_address")
+_RESERVED_KEYS = ("output_dir", "data_path", "video_store", "ray_address")
 _INSPECTOR = "fastvideo_core.evaluation.nightly.inspector:Inspector"
 
 

@@ -125,7 +125,8 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         for number, case in enumerate(_cases(settings, run))
     ]
     sigmas = _noise_levels(run)
-    required = {"preview": _PagePreview(), "outline": Outline(run.base.starts_from_pictures)}
+    outline = Outline(run.base.starts_from_pictures)
+    required = {"preview": _PagePreview(), outline.name: outline}
     store = VideoStore.of(settings, join(output_dir, COMPARISON_STORE), required)
     steps = (0, *run.snapshots) if run.held_out else ()
     loss_keys = {step: _key_of_losses(settings, run, run.model(step).weights_key(), sigmas) for step in steps}
@@ -220,10 +221,11 @@ def _cells(plan: ComparisonPlan, requests: GridRequests) -> list[GridCell]:
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
     clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
+    outline = Outline(plan.run.base.starts_from_pictures).name
     cells = []
     for (step, strength, prompt), request in requests.items():
         features = values[step, strength, prompt]
-        nearest = clips.nearest(features["outline"], values[0, strength, prompt]["outline"]) if clips else {}
+        nearest = clips.nearest(features[outline], values[0, strength, prompt][outline]) if clips else {}
         metrics = video_metrics(features, store.chosen)
         video = store.mp4(request)
         cells.append(GridCell(prompt=prompt, step=step, strength=strength, video=video, metrics=metrics, **nearest))

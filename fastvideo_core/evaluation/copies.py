@@ -26,6 +26,11 @@ class Outline(VideoFeature):
 
     skips_first_frame: bool
 
+    @property
+    def name(self) -> str:
+        """The name of the stored value. Two runs that share a store may need both kinds for one video."""
+        return "outline_without_first_frame" if self.skips_first_frame else "outline"
+
     def compute(self, video: MeasuredVideo) -> str:
         assert video.latents is not None
         return self.of_latents(torch.from_numpy(video.latents))

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean, median, stdev
 from typing import ClassVar, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.prompts.options import PromptOptions
+from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
@@ -168,15 +170,19 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     if not settings.prompt and not settings.prompt_file:
         with_prompts = settings.model_copy(update={"prompt": _dataset_prompts(model, settings)})
     cases = prompt_cases(with_prompts, model, with_teacher=True)
-    requests = {name: _requests(name, candidate, cases, settings) for name, candidate in candidates.items()}
+    requests = {name: _requests(name, candidate, teacher, cases, settings) for name, candidate in candidates.items()}
     return JudgingPlan(settings, store, candidates, requests)
 
 
 def _requests(
-    name: str, candidate: Candidate, cases: list[Case], settings: JudgingSettings
+    name: str, candidate: Candidate, teacher: Model, cases: list[Case], settings: JudgingSettings
 ) -> list[list[VideoRequest]]:
     """Request one candidate's videos, by prompt and seed."""
     weights = candidate.model.weights_key()
+    # The teacher's encoders and VAE serve all candidates, and a shared store may have been filled with other ones.
+    is_shared = settings.video_store and candidate.model.name != teacher.name
+    if is_shared and _encoders_key(candidate.model) != _encoders_key(teacher):
+        weights = key_of(weights, _encoders_key(teacher))
     settings = settings.model_copy(update={"guidance_scale": candidate.guidance_scale})
     requests: list[list[VideoRequest]] = [[] for _ in cases]
     for prompt, case in enumerate(cases):
@@ -187,6 +193,11 @@ def _requests(
             label = f"{name}, prompt {prompt}, seed {seed}"
             requests[prompt].append(VideoRequest(key, label, settings, candidate.model, seeded))
     return requests
+
+
+def _encoders_key(model: Model) -> str:
+    components = chain.from_iterable(model.family.encoder_components.values())
+    return model.identity(*(component for component in components if component in model.files))
 
 
 def _case_for(name: str, candidate: Candidate, case: Case) -> Case:

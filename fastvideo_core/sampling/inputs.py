@@ -26,10 +26,11 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 
 
-def student_random_for(case: Case, seed: int) -> torch.Generator:
+def student_random_for(case: Case, model: Model, seed: int) -> torch.Generator:
     """Return the generator of the noise between a student's steps, which must differ from its starting noise."""
     base_seed = seed if case.seed is None else case.seed
-    return torch.Generator().manual_seed(seed_of(base_seed, case.caption, "causal noise"))
+    caption = model.family.cleaned(case.caption)  # as in the video's key
+    return torch.Generator().manual_seed(seed_of(base_seed, caption, "causal noise"))
 
 
 def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:

@@ -114,7 +114,7 @@ class Sampler:
         text, _ = self._embeddings_for(case)
         denoiser = self._student_denoiser  # loaded first, since its memory plan leaves room for the image encoder
         conditions = self.encoder.conditions(case, text, None)
-        random = student_random_for(case, settings.seed)
+        random = student_random_for(case, self._model, settings.seed)
         with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_student(self._model, denoiser, conditions, student, noise, random)
 

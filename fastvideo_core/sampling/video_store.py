@@ -17,12 +17,13 @@ from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.locations import join, parent, redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.conditions import LAST_FRAME
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import METRICS, Latents, VideoFeature
 from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.video_settings import SamplingSettings
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class VideoRecord(BaseModel):
             return stored
         values = {f"{name}:1": [stored[name]] for name in ("detail", "motion") if name in stored}
         values |= {f"{name}:1": stored[name] for name in ("outline", "preview") if name in stored}
+        if "outline" in stored:  # the record does not say which kind it is, but its store served only one run
+            values["outline_without_first_frame:1"] = stored["outline"]
         return stored | {"values": values}
 
 
@@ -209,9 +212,14 @@ def _validation_key_fields(settings: SamplingSettings, case: Case) -> dict[str, 
     window = case.window
     if case.first_frame and (window.start_seconds or window.crop):
         content["image_window"] = [window.start_seconds, window.crop]
-    is_validation = case.reference is not None or case.seed is None
-    if case.sources and is_validation and window.corrections:
+    is_validation = isinstance(settings, ValidationSettings)
+    if case.sources and window.corrections and (is_validation or case.seed is None):
         content["image_corrections"] = window.corrections
+    last_frame = case.sources.get(LAST_FRAME)
+    if is_validation and last_frame and last_frame.window.corrections:
+        content["last_image_corrections"] = last_frame.window.corrections
+    if is_validation and settings.variants:  # a user who names a kernel wants that kernel's score
+        content["variants"] = settings.variants
     return content
 
 

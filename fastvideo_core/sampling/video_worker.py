@@ -75,6 +75,7 @@ class VideoWorker:
         record.seconds = time.perf_counter() - started
         record.device = device_name(sampler.device)
         record.variants = dict(sampler.racer.chosen)
+        record.values = {}  # any earlier ones are of other latents, or were measured on the mp4
         check_finite(request.case, latents)
         self._store.write_latents(request, latents.contiguous().numpy())
         self._store.write_record(request, record)

@@ -94,7 +94,7 @@ class TrainingValidator:
         settings = self._video_settings.with_options(prompt.case.options)
         if self._student:
             student = settings.adjusted(self._student)
-            random = student_random_for(prompt.case, settings.seed)
+            random = student_random_for(prompt.case, model, settings.seed)
             return sample_student(model, experts[model.transformers[0]], conditions, student, noise, random)
 
         def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
