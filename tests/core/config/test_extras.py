@@ -1,4 +1,4 @@
-"""A feature whose extra is not installed is refused with the line that installs it."""
+"""Tests `require_extra`, which tells the user how to install a missing optional dependency."""
 
 import sys
 
@@ -8,12 +8,12 @@ from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.errors import RequestError
 
 
-def test_a_missing_module_is_refused_with_its_purpose_and_its_extra():
+def test_missing_module_error_names_the_feature_and_the_pip_command():
     with pytest.raises(RequestError, match=r"^Flying needs wings, .* pip install 'fastvideo-flows\[flight\]'$"):
         require_extra("wings", "flight", "Flying")
 
 
-def test_an_installed_module_passes_without_being_imported(tmp_path, monkeypatch):
+def test_installed_module_is_accepted_without_being_imported(tmp_path, monkeypatch):
     (tmp_path / "wings.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     require_extra("wings", "flight", "Flying")

@@ -1,4 +1,4 @@
-"""How the words of a command line become the values of settings."""
+"""Tests how command-line arguments are parsed into the values of settings."""
 
 import shlex
 from typing import Annotated, ClassVar
@@ -20,7 +20,7 @@ class ToySettings(Settings):
     prompt: Annotated[tuple[str, ...], ONE_VALUE_PER_FLAG] = ()
 
 
-def read(line, **options):
+def parse(line, **options):
     return read_command_line(shlex.split(line), ToySettings, **options)
 
 
@@ -40,19 +40,19 @@ def read(line, **options):
         ("--tp_size 1 --seed 1", {"seed": 1}),
     ],
 )
-def test_each_spelling_gives_its_value(line, expected):
-    command_line = read(line)
+def test_each_flag_syntax_parses_to_the_expected_value(line, expected):
+    command_line = parse(line)
     assert ToySettings.parse(command_line.values).model_dump(exclude_unset=True) == expected
     assert command_line.other_tokens == []
 
 
-def test_words_that_no_setting_takes_are_left_for_the_caller():
-    command_line = read(
+def test_unrecognised_arguments_are_returned_to_the_caller():
+    command_line = parse(
         "a --allow-tf32 b --prompt red disc --dry_run --limit=3 -- --seed", other_flags=["dry_run", "limit"]
     )
     assert command_line.other_tokens == ["a", "b", "disc", "--dry-run", "--limit=3", "--", "--seed"]
 
 
-def test_a_flag_replaces_the_value_of_a_file_under_any_of_its_names():
-    command_line = read("--seed 2 --steps 3", file_values={"random-state": 1, "steps": [1, 2], "run_name": "a"})
+def test_flag_overrides_a_config_file_value_given_under_an_alias():
+    command_line = parse("--seed 2 --steps 3", file_values={"random-state": 1, "steps": [1, 2], "run_name": "a"})
     assert ToySettings.parse(command_line.values) == ToySettings(seed=2, steps=(3,), run_name="a")

@@ -1,4 +1,4 @@
-"""Captions from an endpoint."""
+"""Tests captioning clips during curation, against a local mock of an OpenAI-compatible endpoint."""
 
 from unittest import mock
 
@@ -14,7 +14,8 @@ from tests.support.footage import curate, edit, endpoint, film, rows_of, shot
 
 
 @pytest.fixture
-def raw(tmp_path):
+def footage(tmp_path):
+    """Return a folder with a.mp4 (two letterboxed shots and a too short one) and b.mp4, which has a caption."""
     film(
         tmp_path / "raw/a.mp4", np.pad(np.concatenate([shot(1), shot(2), shot(3, 4)]), ((0, 0), (8, 8), (0, 0), (0, 0)))
     )
@@ -24,44 +25,54 @@ def raw(tmp_path):
 
 
 @pytest.fixture
-def _no_waits():
+def _no_retry_delays():
     with mock.patch("tenacity.nap.time"), mock.patch("openai._base_client.time"):
         yield
 
 
-def captions(out):
+def captions_and_authors(out):
     return [(row["caption"], row["caption_by"]) for row in rows_of(out)]
 
 
-def test_only_kept_clips_without_a_caption_get_one_from_their_own_frames_and_once(raw, tmp_path, monkeypatch):
+def test_captioning_then_rerunning_editing_and_recaptioning_a_table(footage, tmp_path, monkeypatch):
     out = tmp_path / "out"
     monkeypatch.setenv("OPENAI_API_KEY", "hush")
     with endpoint(lambda frames: "The video shows a pan.") as server:
+        # Only the two kept clips that have no caption are captioned.
         options = {"captioner": server.url, "caption_instruction": "Say what you see.", "caption_frames": 3}
-        assert curate(raw, out, **options).captioned == 2
-        assert captions(out) == [("A pan.", "model:seer")] * 2 + [("", ""), ("given", "input")]
+        assert curate(footage, out, **options).captioned == 2
+        assert captions_and_authors(out) == [("A pan.", "model:seer")] * 2 + [("", ""), ("given", "input")]
         assert {(each["model"], each["text"], each["key"]) for each in server.asked} == {
             ("seer", "Say what you see.", "Bearer hush")
         }
+
+        # Each request holds frames of its own shot, with the black bars cropped off.
         for seed in (1, 2):
             assert (
                 min(np.abs(np.stack(each["frames"]) - shot(seed)[4::8].astype(int)).mean() for each in server.asked) < 6
             )
-        assert curate(raw, out, **options).decoded == 0
+
+        # A second run sends no requests.
+        assert curate(footage, out, **options).decoded == 0
         assert len(server.asked) == 2
 
+        # Recaptioning replaces the input's caption, but not the user's.
         edit(out, 0, caption="mine")
         edit(out, 2, keep="true")
-        assert curate(raw, out, **options, recaption=True).captioned == 2
-    assert [by for _, by in captions(out)] == ["user", "model:seer", "model:seer", "model:seer"]
-    curate(raw, out)
-    assert [text for text, _ in captions(out)] == ["mine", "A pan.", "A pan.", "given"]
+        assert curate(footage, out, **options, recaption=True).captioned == 2
+    assert [by for _, by in captions_and_authors(out)] == ["user", "model:seer", "model:seer", "model:seer"]
+
+    # A run without a captioner restores the input's caption and keeps the other captions.
+    curate(footage, out)
+    assert [text for text, _ in captions_and_authors(out)] == ["mine", "A pan.", "A pan.", "given"]
+
+    # The API key is never written to disk.
     assert not [path for path in out.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
 
-@pytest.mark.usefixtures("_no_waits")
+@pytest.mark.usefixtures("_no_retry_delays")
 @pytest.mark.parametrize("fault", [503, 400, ""])
-def test_a_failing_endpoint_costs_only_its_clips_until_the_next_run(raw, tmp_path, fault, monkeypatch):
+def test_endpoint_failure_affects_only_its_clip_and_is_retried_on_the_next_run(footage, tmp_path, fault, monkeypatch):
     out = tmp_path / "out"
 
     def answer(frames):
@@ -70,48 +81,48 @@ def test_a_failing_endpoint_costs_only_its_clips_until_the_next_run(raw, tmp_pat
     monkeypatch.setenv("OPENAI_API_KEY", "hush")
     with endpoint(answer) as server:
         with pytest.raises(WorkError, match="1 clips failed") as failure:
-            curate(raw, out, captioner=server.url)
+            curate(footage, out, captioner=server.url)
         assert "hush" not in str(failure.value) + (tmp_path / "out/clips.csv").read_text()
         assert [row["reason"] for row in rows_of(out)] == ["failed", "", "too_short", ""]
         server.answer = lambda frames: "mended"
-        summary = curate(raw, out, captioner=server.url)
+        summary = curate(footage, out, captioner=server.url)
     assert summary.captioned == 1
     assert summary.edited == 0
-    assert [text for text, _ in captions(out)][:2] == ["mended", "fine"]
-    assert curate(raw, out, captioner=server.url).kept == 3  # though it is down now
+    assert [text for text, _ in captions_and_authors(out)][:2] == ["mended", "fine"]
+    assert curate(footage, out, captioner=server.url).kept == 3  # the endpoint is down, but every caption is cached
 
 
-def test_a_wrong_key_or_an_unclear_model_is_refused_with_its_remedy(raw, tmp_path):
+def test_bad_api_key_or_ambiguous_model_error_says_how_to_fix_it(footage, tmp_path):
     with endpoint(lambda frames: 401) as server:
         with pytest.raises(RequestError, match="Set OPENAI_API_KEY"):
-            curate(raw, tmp_path / "out", captioner=server.url)
+            curate(footage, tmp_path / "out", captioner=server.url)
         assert len(rows_of(tmp_path / "out")) == 4
         server.models = ["one", "two"]
         with pytest.raises(RequestError, match=r"one, two\. Name one with --captioner-model"):
-            curate(raw, tmp_path / "out", captioner=server.url)
+            curate(footage, tmp_path / "out", captioner=server.url)
 
 
-def test_a_model_that_refuses_the_older_parameters_is_asked_without_them(raw, tmp_path):
+def test_request_is_retried_without_parameters_that_the_model_rejects(footage, tmp_path):
     with endpoint() as server:
         server.unsupported = ["max_tokens", "temperature"]
-        assert curate(raw, tmp_path / "out", captioner=server.url, caption_tokens=77).captioned == 2
+        assert curate(footage, tmp_path / "out", captioner=server.url, caption_tokens=77).captioned == 2
     assert [each["max_completion_tokens"] for each in server.asked] == [77, 77]
 
 
-def test_a_refusal_to_serve_shows_the_servers_own_words_without_the_key(raw, tmp_path, monkeypatch):
+def test_http_403_error_quotes_the_server_with_the_api_key_redacted(footage, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "hush")
     with endpoint(lambda frames: 403) as server, pytest.raises(RequestError, match=r"403: .*no, Bearer \.\.\."):
-        curate(raw, tmp_path / "out", captioner=server.url)
+        curate(footage, tmp_path / "out", captioner=server.url)
 
 
-def test_what_is_saved_while_captions_are_written_is_kept(raw, tmp_path):
+def test_user_edit_saved_during_captioning_is_preserved(footage, tmp_path):
     def answer(frames):
         edit(tmp_path / "out", 0, caption="meanwhile")
         return "ours"
 
     with endpoint(answer) as server:
-        curate(raw, tmp_path / "out", captioner=server.url, stages="bars")
-    assert captions(tmp_path / "out")[0] == ("meanwhile", "user")
+        curate(footage, tmp_path / "out", captioner=server.url, stages="bars")
+    assert captions_and_authors(tmp_path / "out")[0] == ("meanwhile", "user")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +135,7 @@ def test_what_is_saved_while_captions_are_written_is_kept(raw, tmp_path):
     ],
     ids=["in words", "in its field", "in a part", "by a filter"],
 )
-def test_a_clip_that_the_captioner_declines_is_dropped_until_it_answers(tmp_path, answer):
+def test_clip_refused_by_the_captioner_is_dropped_until_a_later_run_captions_it(tmp_path, answer):
     film(tmp_path / "in/a.mp4", shot(1))
     with endpoint(lambda frames: answer) as server:
         summary = curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
@@ -135,7 +146,7 @@ def test_a_clip_that_the_captioner_declines_is_dropped_until_it_answers(tmp_path
         assert curate(tmp_path / "in", tmp_path / "out", captioner=server.url).kept == 1
 
 
-def test_a_declined_clip_is_kept_once_the_user_has_written_its_caption(tmp_path):
+def test_clip_refused_by_the_captioner_is_kept_once_the_user_captions_it(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1))
     with endpoint(lambda frames: "I cannot help with that.") as server:
         curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
@@ -150,42 +161,56 @@ def test_a_declined_clip_is_kept_once_the_user_has_written_its_caption(tmp_path)
         {"content": [{"type": "thinking", "thinking": "It is green."}, {"type": "text", "text": "A pan."}]},
     ],
 )
-def test_reasoning_in_a_field_of_its_own_is_left_out(tmp_path, message):
+def test_separate_reasoning_field_is_excluded_from_the_caption(tmp_path, message):
     film(tmp_path / "in/a.mp4", shot(1))
     with endpoint(lambda frames: {"message": message}) as server:
         curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
-    assert captions(tmp_path / "out") == [("A pan.", "model:seer")]
+    assert captions_and_authors(tmp_path / "out") == [("A pan.", "model:seer")]
 
 
-def test_a_photo_is_not_asked_about_as_a_video(tmp_path):
+def test_photo_gets_a_caption_instruction_without_camera_movement(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1))
     Image.fromarray(shot(2)[0]).save(tmp_path / "in/b.png")
     with endpoint() as server:
         curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
-    asked = {len(each["frames"]): each["text"] for each in server.asked}
-    assert "camera's movement" in asked[4]
-    assert "photo" in asked[1]
-    assert "movement" not in asked[1]
+    instruction_by_frame_count = {len(each["frames"]): each["text"] for each in server.asked}
+    assert "camera's movement" in instruction_by_frame_count[4]
+    assert "photo" in instruction_by_frame_count[1]
+    assert "movement" not in instruction_by_frame_count[1]
 
 
-def test_only_the_bad_replies_that_an_earlier_release_stored_are_asked_for_again(tmp_path):
+def test_only_unusable_replies_cached_by_an_earlier_release_are_requested_again(tmp_path):
     stored = ["A good pan.", "Colours first. </think> A slow pan.", "I cannot see any image.", "A person is stan"]
     film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(4)))
     curate(tmp_path / "in", tmp_path / "out")
     folder = CurationFolder(str(tmp_path / "out"))
     (digest,) = folder.record().digests.values()
-    asked = {"model": "seer", "instruction": CaptionSettings().caption_instruction, "frames": 4, "tokens": 200}
+    request_settings = {
+        "model": "seer",
+        "instruction": CaptionSettings().caption_instruction,
+        "frames": 4,
+        "tokens": 200,
+    }
+
+    # Cache one reply for each one-second clip: good, with reasoning, a refusal, and cut off.
     for second, reply in enumerate(stored):
         clip = {"range": (1000 * second, 1000 * (second + 1)), "crop": None}
-        folder.write(Annotation(digest, "caption", asked | clip), reply)
+        folder.write(Annotation(digest, "caption", request_settings | clip), reply)
+
+    # Only the refusal and the cut-off reply are requested again, and only by the first run.
     with endpoint(lambda frames: "A new pan") as server:
         for _ in range(2):
             curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
-    assert [text for text, _ in captions(tmp_path / "out")] == ["A good pan.", "A slow pan.", "A new pan", "A new pan"]
+    assert [text for text, _ in captions_and_authors(tmp_path / "out")] == [
+        "A good pan.",
+        "A slow pan.",
+        "A new pan",
+        "A new pan",
+    ]
     assert len(server.asked) == 2
 
 
-def test_preprocess_leaves_out_the_bad_replies_in_a_table_of_an_earlier_release(tmp_path):
+def test_preprocess_skips_unusable_model_captions_in_a_table_from_an_earlier_release(tmp_path):
     film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(3)))
     curate(tmp_path / "in", tmp_path / "out")
     for number, reply in enumerate(["A good pan.", "Colours first. </think> A slow pan.", "I cannot see any image."]):

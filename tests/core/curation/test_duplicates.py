@@ -1,4 +1,4 @@
-"""Copies are dropped for the best of them, and different clips are not."""
+"""Tests duplicate detection: only the best copy of a clip is kept, and different clips are not merged."""
 
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from fastvideo_core.curation import duplicates
 from tests.support.footage import curate, edit, film, rows_of, shot
 
 
-def kept(output):
+def kept_names(output):
     return [Path(row["file_name"]).stem for row in rows_of(output) if row["keep"] == "true"]
 
 
-def test_reencoded_resized_and_trimmed_copies_give_way_to_the_best(tmp_path):
+def test_reencoded_resized_and_trimmed_copies_are_dropped_as_duplicates_of_the_original(tmp_path):
     original = shot(1, 64, 128, 192, speed=3)
     folder = tmp_path / "in"
     film(folder / "the original.mp4", original)
@@ -25,19 +25,22 @@ def test_reencoded_resized_and_trimmed_copies_give_way_to_the_best(tmp_path):
     film(folder / "boxed.mp4", np.pad(original[:-9], ((0, 0), (16, 16), (0, 0), (0, 0))))
     film(folder / "other.mp4", shot(2, 64, 128, 192, speed=3))
     curate(folder, out := tmp_path / "out")
-    assert kept(out) == ["other", "the original"]
+    assert kept_names(out) == ["other", "the original"]
     rows = rows_of(out)
     assert {row["duplicate_of"] for row in rows if row["reason"] == "duplicate"} == {rows[-2]["id"]}
 
+    # Dropping the original (row 5) does not bring a copy back.
     edit(out, 5, keep="false")
     curate(folder, out)
-    assert kept(out) == ["other"]
+    assert kept_names(out) == ["other"]
+
+    # The user can still keep a copy (row 2) explicitly.
     edit(out, 2, keep="true")
     curate(folder, out)
-    assert kept(out) == ["half", "other"]
+    assert kept_names(out) == ["half", "other"]
 
 
-def test_two_takes_before_one_background_both_stay(tmp_path):
+def test_different_takes_with_the_same_background_are_all_kept(tmp_path):
     for take in range(3):
         frames = shot(1, 48, speed=0).copy()
         random = np.random.default_rng(take)
@@ -49,26 +52,28 @@ def test_two_takes_before_one_background_both_stay(tmp_path):
     assert curate(tmp_path / "in", tmp_path / "out").kept == 3
 
 
-def flipped(random, codes, bits):
+def flip_random_bits(random, codes, bits):
     noise = np.uint64(1) << random.integers(0, 64, (len(codes), bits), np.uint64)
     return codes ^ np.bitwise_xor.reduce(noise, axis=1)
 
 
-def test_the_search_finds_planted_copies_among_many_and_nothing_else():
+def test_hash_search_finds_exactly_the_planted_copies():
     random = np.random.default_rng(0)
     hashes = list(random.integers(0, 2**64, (2000, 30), np.uint64))
-    hashes += [flipped(random, each[5:25], 3) for each in hashes[:200]]
+    hashes += [flip_random_bits(random, each[5:25], 3) for each in hashes[:200]]
     assert duplicates.find_originals(hashes, [len(each) / 10 for each in hashes], 6) == {
         2000 + at: at for at in range(200)
     }
 
 
 @pytest.mark.parametrize("all_pairs_up_to", [10_000, 10])
-def test_so_does_that_of_embeddings_and_a_chain_does_not_collapse(monkeypatch, all_pairs_up_to):
+def test_embedding_search_finds_direct_copies_but_does_not_chain_them_transitively(monkeypatch, all_pairs_up_to):
     monkeypatch.setattr(duplicates, "_ALL_PAIRS_UP_TO", all_pairs_up_to)
     random = np.random.default_rng(0)
     vectors = random.standard_normal((1000, 384))
     step = 0.3 * random.standard_normal((100, 384))
+
+    # Rows 1000 to 1099 are one step from an original. Rows 1100 to 1199 are two steps away, too far to match it.
     vectors = np.concatenate([vectors, vectors[:100] + step, vectors[:100] + 2 * step])
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
     hashes = list(random.integers(0, 2**64, (1200, 2), np.uint64))

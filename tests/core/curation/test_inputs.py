@@ -1,4 +1,4 @@
-"""Every kind of input gives a table that preprocess can read, and nothing is decoded twice."""
+"""Tests that curation turns each kind of input into a table that preprocessing reads, and caches its decoding."""
 
 import shutil
 import tarfile
@@ -23,7 +23,8 @@ SIZE = {"max_height": 32, "max_width": 48}
 
 
 @pytest.fixture
-def raw(tmp_path):
+def footage(tmp_path):
+    """Return a folder with one captioned video of two shots."""
     film(tmp_path / "raw/day 1/a.mp4", shot(1), shot(2))
     (tmp_path / "raw/day 1/a.txt").write_text("a pan")
     return tmp_path / "raw"
@@ -47,15 +48,15 @@ def as_parquet(folder):
 
 
 @pytest.mark.parametrize("pack", [as_tar, as_zip_in_a_tar, as_parquet, lambda it: shutil.make_archive(it, "zip", it)])
-def test_a_video_within_an_archive_has_a_name_that_preprocess_finds(raw, tmp_path, pack):
-    curate(pack(raw), tmp_path / "out")
+def test_preprocess_finds_curated_clips_inside_an_archive(footage, tmp_path, pack):
+    curate(pack(footage), tmp_path / "out")
     samples = screened(tmp_path / "out/clips.csv", tmp_path / "data", **SIZE).screened.samples
     assert sorted((each.caption, each.clip.window.origin) for each in samples) == [("a pan", 0), ("a pan", 1.5)]
 
 
-def test_both_sides_may_be_in_a_store(raw, bucket, tmp_path):
+def test_input_and_output_can_both_be_in_an_object_store(footage, bucket, tmp_path):
     for name in ("a.mp4", "a.txt"):
-        Storage(bucket).upload(raw / "day 1" / name, name)
+        Storage(bucket).upload(footage / "day 1" / name, name)
     for number, frame in enumerate(shot(5, 12)):
         Image.fromarray(frame).save(tmp_path / "frame.png")
         Storage(bucket).upload(tmp_path / "frame.png", f"frames/{number}.png")
@@ -64,9 +65,11 @@ def test_both_sides_may_be_in_a_store(raw, bucket, tmp_path):
     assert build(f"{bucket}/out", tmp_path / "data", **SIZE)["rows"] == 3
 
 
-def test_a_tables_ranges_crops_and_columns_are_kept_and_it_needs_no_captions(raw, tmp_path):
-    (raw / "t.csv").write_text("path,start,end,crop,who\nday 1/a.mp4,0.25,2.75,64x48+2+4,me\nday 1/gone.mp4,0,1,,you\n")
-    curate(raw / "t.csv", out := tmp_path / "out", keep_columns="who")
+def test_ranges_crops_and_columns_of_an_uncaptioned_input_table_are_preserved(footage, tmp_path):
+    (footage / "t.csv").write_text(
+        "path,start,end,crop,who\nday 1/a.mp4,0.25,2.75,64x48+2+4,me\nday 1/gone.mp4,0,1,,you\n"
+    )
+    curate(footage / "t.csv", out := tmp_path / "out", keep_columns="who")
     found = [tuple(row[name] for name in ("start", "end", "crop", "who", "reason")) for row in rows_of(out)]
     assert found == [
         ("0.250", "1.500", "64x48+2+4", "me", ""),
@@ -75,7 +78,7 @@ def test_a_tables_ranges_crops_and_columns_are_kept_and_it_needs_no_captions(raw
     ]
 
 
-def test_a_picture_is_a_clip_and_its_smaller_copy_a_duplicate(tmp_path):
+def test_smaller_copy_of_an_image_is_marked_as_a_duplicate(tmp_path):
     (tmp_path / "in").mkdir()
     picture = Image.fromarray(shot(1, 1, 128, 192)[0])
     picture.save(tmp_path / "in/large.png")
@@ -84,70 +87,83 @@ def test_a_picture_is_a_clip_and_its_smaller_copy_a_duplicate(tmp_path):
     assert [(row["start"], row["reason"]) for row in rows_of(tmp_path / "out")] == [("", ""), ("", "duplicate")]
 
 
-def test_a_new_video_or_a_damaged_annotation_costs_only_itself(raw, tmp_path):
-    curate(raw, out := tmp_path / "out")
+def test_only_a_new_video_or_one_with_a_corrupt_cached_scan_is_decoded(footage, tmp_path):
+    curate(footage, out := tmp_path / "out")
     (scan,) = out.glob("_fvflow/annotations/*/scan-*")
-    film(raw / "b.mp4", shot(3))
-    shutil.copy(raw / "day 1/a.mp4", raw / "same bytes.mp4")
-    assert curate(raw, out).decoded == 1
+
+    # Of two new files, only the one with new content is decoded.
+    film(footage / "b.mp4", shot(3))
+    shutil.copy(footage / "day 1/a.mp4", footage / "same bytes.mp4")
+    assert curate(footage, out).decoded == 1
+
+    # A corrupt scan is computed again, and gives the same table.
     table = (out / "clips.csv").read_bytes()
     scan.write_bytes(scan.read_bytes()[:200] + b"rust" + scan.read_bytes()[204:])
-    assert curate(raw, out).decoded == 1
+    assert curate(footage, out).decoded == 1
     assert (out / "clips.csv").read_bytes() == table
 
 
-def test_a_damaged_video_ends_in_a_verdict_and_keeps_the_shots_before_the_damage(raw, tmp_path):
-    (raw / "empty.mp4").write_bytes(b"")
-    film(raw / "black.mp4", np.zeros((20, 64, 96, 3), np.uint8))
-    data = bytearray(film(raw / "rusty.mp4", shot(3), shot(4, 48), options={"g": "24"}).read_bytes())
+def test_damaged_videos_get_a_reason_and_shots_before_the_damage_are_kept(footage, tmp_path):
+    (footage / "empty.mp4").write_bytes(b"")
+    film(footage / "black.mp4", np.zeros((20, 64, 96, 3), np.uint8))
+    data = bytearray(film(footage / "rusty.mp4", shot(3), shot(4, 48), options={"g": "24"}).read_bytes())
     data[len(data) * 3 // 4 : len(data) * 3 // 4 + 600] = b"\xff" * 600
-    (raw / "rusty.mp4").write_bytes(data)
-    curate(raw, out := tmp_path / "out")
+    (footage / "rusty.mp4").write_bytes(data)
+    curate(footage, out := tmp_path / "out")
     found = [(Path(row["file_name"]).stem, row["reason"]) for row in rows_of(out)]
     assert found[:5] == [("black", "blank"), ("a", ""), ("a", ""), ("empty", "empty"), ("rusty", "")]
     assert found[-1] == ("rusty", "corrupt")
-    assert curate(raw, out).decoded == 0
+    assert curate(footage, out).decoded == 0
 
 
-def test_a_run_that_is_stopped_keeps_what_it_has_scanned(raw, tmp_path):
-    def scan(self, item, as_it_is=Annotator._scan):
+def test_interrupted_run_keeps_its_finished_scans(footage, tmp_path):
+    def scan(self, item, original_scan=Annotator._scan):
         if self.samples_done:
             raise KeyboardInterrupt
-        return as_it_is(self, item)
+        return original_scan(self, item)
 
-    film(raw / "b.mp4", shot(3))
+    film(footage / "b.mp4", shot(3))
     out = tmp_path / "out"
     with mock.patch.object(Annotator, "_scan", scan), pytest.raises(KeyboardInterrupt):
-        curate(raw, out)
+        curate(footage, out)
     assert folder_status(str(out)).state == "incomplete"
-    assert curate(raw, out).decoded == 1
+    assert curate(footage, out).decoded == 1
     assert folder_status(str(out)).state == "complete"
 
 
-def test_the_manuals_scorer_is_a_column_with_a_threshold(raw, tmp_path):
-    film(raw / "grey.mp4", shot(3).mean(axis=-1, keepdims=True).repeat(3, -1).astype(np.uint8))
-    (code, points) = example("A scorer")
+def test_example_scorer_from_the_manual_adds_a_column_with_thresholds(footage, tmp_path):
+    film(footage / "grey.mp4", shot(3).mean(axis=-1, keepdims=True).repeat(3, -1).astype(np.uint8))
+    (code, entry_points) = example("A scorer")
     out = tmp_path / "out"
-    with installed(tmp_path / "site", code, points):
-        assert curate(raw, out, scorers="colour:10").reasons == {"low_colour": 1}
+
+    # A lower bound drops the grey clip. An upper bound drops the two others, using the cached scores.
+    with installed(tmp_path / "site", code, entry_points):
+        assert curate(footage, out, scorers="colour:10").reasons == {"low_colour": 1}
         assert float(rows_of(out)[0]["colour"]) == pytest.approx(np.ptp(shot(1), axis=-1).mean(), rel=0.15)
-        summary = curate(raw, out, scorers="colour::10")
+        summary = curate(footage, out, scorers="colour::10")
         assert summary.reasons == {"high_colour": 2}
         assert summary.decoded == 0
+
+    # A scorer that raises is named in the error.
     broken = code.replace("version = 1", "version = 2").replace("return ", "return 1 / 0 or ")
     with (
-        installed(tmp_path / "site 2", broken, points),
+        installed(tmp_path / "site 2", broken, entry_points),
         pytest.raises(WorkError, match=r"'colour' failed \(ZeroDivision"),
     ):
-        curate(raw, out, scorers="colour")
-    assert curate(raw, out).decoded == 0
+        curate(footage, out, scorers="colour")
+
+    # A run without the scorer removes its column.
+    assert curate(footage, out).decoded == 0
     assert "colour" not in rows_of(out)[0]
     assert len(ranges_of(out)) == 3
 
 
-def test_prompts_and_a_folder_of_other_things_are_refused(raw, tmp_path):
+def test_output_folder_with_unrelated_files_is_rejected(footage, tmp_path):
     with pytest.raises(RequestError, match="did not write"):
-        curate(raw, raw)
+        curate(footage, footage)
+
+
+def test_prompt_file_is_rejected_as_input_without_creating_the_output(footage, tmp_path):
     with pytest.raises(RequestError, match="nothing to curate"):
-        curate(raw / "day 1/a.txt", tmp_path / "out")
+        curate(footage / "day 1/a.txt", tmp_path / "out")
     assert not (tmp_path / "out").exists()

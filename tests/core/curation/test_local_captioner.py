@@ -1,4 +1,4 @@
-"""A captioner of Qwen2.5-VL's architecture at toy size, whose processor has a half for videos."""
+"""Tests captioning with a local model: a tiny, randomly initialised Qwen2.5-VL."""
 
 import json
 
@@ -11,7 +11,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from tests.support import reference
 from tests.support.footage import curate, film, rows_of, shot
 
-SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+SPECIAL_TOKENS = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TEMPLATE = (
     "{% for part in messages[0].content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}"
@@ -19,11 +19,13 @@ TEMPLATE = (
 
 
 def write_qwen(folder, template=TEMPLATE):
-    """Its replies are random words, and end at the limit of tokens as if they were whole."""
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate([*SPECIAL, *map(str, range(200))])}, "0"))
+    """Save the tiny model. It replies with random words, and is forced to end its reply at the token limit."""
+    words = Tokenizer(
+        models.WordLevel({word: at for at, word in enumerate([*SPECIAL_TOKENS, *map(str, range(200))])}, "0")
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    words.add_special_tokens(SPECIAL)
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token=SPECIAL[0]).save_pretrained(folder)
+    words.add_special_tokens(SPECIAL_TOKENS)
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token=SPECIAL_TOKENS[0]).save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(template)
     kinds = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(kinds | {"min_pixels": 3136, "max_pixels": 12845056}))
@@ -40,7 +42,7 @@ def write_qwen(folder, template=TEMPLATE):
     return folder
 
 
-def test_its_captions_follow_the_frames_and_are_kept_when_it_is_moved(tmp_path):
+def test_captions_depend_on_the_frames_and_stay_cached_when_the_model_is_moved(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1), shot(2))
     curate(tmp_path / "in", out := tmp_path / "out", captioner=write_qwen(tmp_path / "qwen"), caption_tokens=8)
     first, second = rows_of(out)
@@ -50,14 +52,14 @@ def test_its_captions_follow_the_frames_and_are_kept_when_it_is_moved(tmp_path):
     assert curate(tmp_path / "in", out, captioner=moved, caption_tokens=8).decoded == 0
 
 
-def test_reasoning_that_the_chat_template_began_and_the_model_never_ended_is_no_caption(tmp_path):
+def test_unclosed_reasoning_opened_by_the_chat_template_is_not_used_as_a_caption(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1))
     thinker = write_qwen(tmp_path / "qwen", TEMPLATE + "<think>\n")
     with pytest.raises(WorkError, match="only its reasoning"):
         curate(tmp_path / "in", tmp_path / "out", captioner=thinker, caption_tokens=8)
 
 
-def test_a_model_that_takes_no_images_is_refused_by_name(tmp_path):
+def test_text_only_model_is_rejected_as_a_captioner(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1))
     with pytest.raises(RequestError, match="cannot load text_encoder"):
         curate(tmp_path / "in", tmp_path / "out", captioner=reference.T2V / "text_encoder")

@@ -1,4 +1,4 @@
-"""Takes from one tripod are kept, and their copies are not."""
+"""Tests that duplicate detection tells different takes from a fixed camera apart from true copies."""
 
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from PIL import Image
 from fastvideo_core.curation.duplicates import find_originals
 from tests.support.footage import curate, film, rows_of, shot
 
-STAGE = shot(1, 1, 144, 256)[0]
+BACKGROUND = shot(1, 1, 144, 256)[0]
 FIGURE = 255 - shot(2, 1, 20, 10)[0]  # a seventh of the frame's height, and half a percent of its area
+# Each function maps a time in seconds to the figure's (left, top) position.
 ACTIONS = {
     "walks right": lambda seconds: (110 + 6 * seconds, 80),
     "walks left": lambda seconds: (122 - 6 * seconds, 80),
@@ -19,54 +20,55 @@ ACTIONS = {
 }
 
 
-def staged(left, top):
-    frame = STAGE.copy()
+def frame_with_figure(left, top):
+    frame = BACKGROUND.copy()
     frame[round(top) : round(top) + 20, round(left) : round(left) + 10] = FIGURE
     return frame
 
 
-def take(action):
-    return np.stack([staged(*ACTIONS[action](number / 16)) for number in range(32)])
+def frames_of_take(action):
+    return np.stack([frame_with_figure(*ACTIONS[action](number / 16)) for number in range(32)])
 
 
-def halved(frame):
+def half_size(frame):
     return np.asarray(Image.fromarray(frame).reduce(2))
 
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
+    """Curate the takes, copies of the "sways" take, and three photos. Return the rows by file stem."""
     root = tmp_path_factory.mktemp("takes")
     for action in ACTIONS:
-        film(root / f"in/{action}.mp4", take(action))
-    original = take("sways")
+        film(root / f"in/{action}.mp4", frames_of_take(action))
+    original = frames_of_take("sways")
     film(root / "in/re-encoded.mp4", original[1:], options={"crf": "26"})
-    film(root / "in/resized.mp4", np.stack([halved(frame) for frame in original]))
+    film(root / "in/resized.mp4", np.stack([half_size(frame) for frame in original]))
     film(root / "in/trimmed.mp4", original[5:27])
     film(root / "in/letterboxed.mp4", np.pad(original[:-2], ((0, 0), (24, 24), (0, 0), (0, 0))))
     film(root / "in/other rate.mp4", original[np.arange(45) * 16 // 24], fps=24)
-    Image.fromarray(staged(100, 80)).save(root / "in/one pose.png")
-    Image.fromarray(staged(130, 70)).save(root / "in/another pose.png")
-    Image.fromarray(halved(staged(130, 70))).save(root / "in/small photo.jpg")
+    Image.fromarray(frame_with_figure(100, 80)).save(root / "in/one pose.png")
+    Image.fromarray(frame_with_figure(130, 70)).save(root / "in/another pose.png")
+    Image.fromarray(half_size(frame_with_figure(130, 70))).save(root / "in/small photo.jpg")
     curate(root / "in", root / "out", cache_dir=root / "cache")
     return {Path(row["file_name"]).stem: row for row in rows_of(root / "out")}
 
 
 @pytest.mark.parametrize("name", [*ACTIONS, "one pose", "another pose"])
-def test_each_take_of_a_small_figure_is_kept(rows, name):
+def test_takes_that_differ_only_in_a_small_figure_are_all_kept(rows, name):
     assert rows[name]["reason"] == ""
 
 
 @pytest.mark.parametrize("name", ["re-encoded", "resized", "trimmed", "letterboxed", "other rate"])
-def test_a_copy_gives_way_to_its_own_take(rows, name):
+def test_copy_is_matched_to_the_take_it_was_made_from(rows, name):
     assert rows[name]["duplicate_of"] == rows["sways"]["id"]
 
 
-def test_a_copy_of_a_photo_gives_way_to_its_own_pose(rows):
+def test_copy_of_a_photo_is_matched_to_the_same_pose(rows):
     assert rows["small photo"]["duplicate_of"] == rows["another pose"]["id"]
 
 
 def miniatures_of_takes(count):
-    """In each, another cell of one background flickers."""
+    """Return tiny videos with the same background. A different pixel flickers in each."""
     random = np.random.default_rng(0)
     takes = np.tile(random.integers(50, 150, (24, 24), np.uint8), (count, 8, 1, 1))
     for number, frames in enumerate(takes):
@@ -74,14 +76,14 @@ def miniatures_of_takes(count):
     return list(takes)
 
 
-def test_a_copy_is_found_among_many_takes_with_the_same_hashes():
+def test_copy_is_found_among_many_takes_with_identical_hashes():
     takes = miniatures_of_takes(40)
     takes.append(takes[35])
     hashes = [np.zeros(8, np.uint64)] * 41
     assert find_originals(hashes, [1] * 41, 6, miniatures=takes.__getitem__) == {40: 35}
 
 
-def test_an_embedder_finds_a_mirrored_copy_and_leaves_another_take():
+def test_embeddings_match_a_mirrored_copy_but_not_a_different_take():
     first, second = miniatures_of_takes(2)
     takes = [first, second, first[:, :, ::-1]]
     hashes = list(np.random.default_rng(0).integers(0, 2**64, (3, 8), np.uint64))

@@ -1,4 +1,4 @@
-"""Cuts, fades, bars and scores, on footage that was made with them and on real footage."""
+"""Tests the detection of cuts, fades and black bars, and the quality scores, on synthetic and real footage."""
 
 import shutil
 
@@ -13,7 +13,7 @@ from tests.support.media import write_video
 BLACK = np.zeros((8, 64, 96, 3), np.uint8)
 
 
-def test_every_shot_gets_a_row_and_only_one_under_a_second_is_too_short(tmp_path):
+def test_each_shot_gets_a_row_and_shots_under_a_second_are_too_short(tmp_path):
     film(tmp_path / "in/a.mp4", shot(1, 16), shot(2, 15), shot(3, 3), BLACK, shot(4, 30))
     summary = curate(tmp_path / "in", tmp_path / "out")
     assert ranges_of(tmp_path / "out") == [(0, 16), (16, 31), (31, 34), (42, 72)]
@@ -36,14 +36,14 @@ def test_fades_and_dissolves_are_trimmed_off(tmp_path, between):
     film(tmp_path / "in/a.mp4", first[:40], *middle, second[8:])
     curate(tmp_path / "in", tmp_path / "out")
     (start, before), (after, end) = ranges_of(tmp_path / "out")
-    clean = 40 + sum(map(len, middle))
+    transition_end = 40 + sum(map(len, middle))
     assert start == 0
-    assert end == clean + 40
+    assert end == transition_end + 40
     assert 34 <= before <= 41, (before, after)
-    assert clean - 1 <= after <= clean + 6, (before, after)
+    assert transition_end - 1 <= after <= transition_end + 6, (before, after)
 
 
-def test_a_flash_a_fast_pan_and_repeated_frames_are_no_cuts(tmp_path):
+def test_flash_fast_pan_and_repeated_frames_are_not_cuts(tmp_path):
     flashed = shot(1, 40).copy()
     flashed[20] = np.clip(flashed[20] * 1.0 + 100, 0, 255)
     for name, frames in {
@@ -57,9 +57,10 @@ def test_a_flash_a_fast_pan_and_repeated_frames_are_no_cuts(tmp_path):
 
 
 @pytest.mark.parametrize(("fps", "name"), [("30000/1001", "a.mp4"), (24, "a.mkv"), (25, "a.ts"), (None, "uneven.mp4")])
-def test_preprocess_reads_exactly_a_shots_frames(tmp_path, decoders, fps, name):
+def test_preprocess_reads_only_the_frames_of_each_shot(tmp_path, decoders, fps, name):
     from fastvideo_core.media.pixels import read_window
 
+    # Each shot has its own brightness, so a frame from a neighbouring shot stands out.
     shots = [shot(seed, 41) // 3 + 80 * seed for seed in range(3)]
     times = None if fps else np.cumsum([0, *np.random.default_rng(0).choice([0.02, 0.04, 0.05], 123)]).tolist()
     write_video(tmp_path / "in" / name, np.concatenate(shots), fps or 30, times=times)
@@ -73,7 +74,7 @@ def test_preprocess_reads_exactly_a_shots_frames(tmp_path, decoders, fps, name):
         assert (levels - shots[seed].mean()).abs().max() < 20
 
 
-def test_bars_are_cropped_even_off_a_dark_shot_but_not_off_one_that_fills_the_frame(tmp_path):
+def test_black_bars_are_cropped_per_shot_even_when_the_shot_is_dark(tmp_path):
     dark = shot(2, 40, 48).copy()
     dark[:, :15] = 5
     boxed = np.pad(np.concatenate([shot(1, 160, 48), dark]), ((0, 0), (8, 8), (0, 0), (0, 0)))
@@ -83,7 +84,7 @@ def test_bars_are_cropped_even_off_a_dark_shot_but_not_off_one_that_fills_the_fr
     assert [row["crop"] for row in rows_of(tmp_path / "out")] == ["", "96x48+0+8", "96x48+0+8", "36x64+30+0"]
 
 
-def test_dark_static_and_blurry_clips_are_dropped_and_a_threshold_decodes_nothing(tmp_path):
+def test_quality_filters_drop_bad_clips_and_new_thresholds_reuse_the_cached_scores(tmp_path):
     blurred = [
         np.asarray(Image.fromarray(each).resize((384, 256)).filter(ImageFilter.GaussianBlur(8))) for each in shot(3)
     ]
@@ -94,6 +95,8 @@ def test_dark_static_and_blurry_clips_are_dropped_and_a_threshold_decodes_nothin
     curate(tmp_path / "in", out := tmp_path / "out")
     assert [row["reason"] for row in rows_of(out)] == ["blurry", "dark", "", "static"]
     assert float(rows_of(out)[2]["motion"]) == pytest.approx(4 * 256 / 64, rel=0.2)
+
+    # Lenient thresholds keep everything without decoding again, even with an empty local cache.
     lenient = {"min_motion": 0, "min_sharpness": 0, "min_brightness": 0, "cut_threshold": 4, "max_seconds": 1}
     summary = curate(tmp_path / "in", out, **lenient, min_seconds=0.5, cache_dir=tmp_path / "another machine")
     assert summary.kept == 8
@@ -101,7 +104,7 @@ def test_dark_static_and_blurry_clips_are_dropped_and_a_threshold_decodes_nothin
     assert ranges_of(out)[:2] == [(0, 12), (12, 24)]
 
 
-def test_cuts_alone_leave_bars_and_scores_out(tmp_path):
+def test_cuts_stage_alone_skips_cropping_and_scoring(tmp_path):
     film(tmp_path / "in/a.mp4", np.pad(np.concatenate([shot(1, speed=0), shot(2)]), ((0, 0), (8, 8), (0, 0), (0, 0))))
     assert curate(tmp_path / "in", out := tmp_path / "out", stages="cuts").kept == 2
     assert "motion" not in rows_of(out)[0]
@@ -109,7 +112,7 @@ def test_cuts_alone_leave_bars_and_scores_out(tmp_path):
     assert [curate(tmp_path / "in", out, **each).decoded for each in ({}, {"stages": "cuts"})] == [1, 0]
 
 
-def test_real_footage_has_its_listed_cuts_and_bars(tmp_path, real_footage):
+def test_cuts_and_bars_are_detected_in_real_footage(tmp_path, real_footage):
     """The frames were labelled by a model."""
     (tmp_path / "in").mkdir()
     shutil.copy(real_footage / "sintel-30s.mp4", tmp_path / "in")

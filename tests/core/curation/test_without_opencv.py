@@ -1,4 +1,4 @@
-"""Without the extra, curating is refused with its remedy, and everything else works."""
+"""Tests that without OpenCV, curation fails with installation instructions and other modules still import."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from tests.support.footage import curate
 
-REMEDY = r"opencv-python-headless.*pip install 'fastvideo-flows\[curation\]'"
+INSTALL_HINT = r"opencv-python-headless.*pip install 'fastvideo-flows\[curation\]'"
 
 
 @pytest.fixture
@@ -20,19 +20,19 @@ def _no_opencv(monkeypatch):
 
 
 @pytest.mark.usefixtures("_no_opencv")
-def test_curating_is_refused_before_anything_is_read_or_written(tmp_path):
-    with pytest.raises(RequestError, match=REMEDY):
+def test_curation_without_opencv_fails_before_reading_or_writing(tmp_path):
+    with pytest.raises(RequestError, match=INSTALL_HINT):
         curate(tmp_path / "absent", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.usefixtures("_no_opencv")
-def test_a_worker_that_lacks_it_says_the_same(tmp_path):
+def test_worker_without_opencv_gives_the_install_hint(tmp_path):
     worker = Annotator(CurationSettings(input=tmp_path, output_dir=tmp_path / "out"), {})
-    with pytest.raises(RequestError, match=REMEDY):
+    with pytest.raises(RequestError, match=INSTALL_HINT):
         worker.annotate("scan", [WorkItem(File(str(tmp_path / "a.mp4"), 1, ""))])
 
 
-def test_the_driver_status_and_the_report_do_not_import_it():
+def test_driver_status_and_report_modules_import_without_opencv():
     modules = "fastvideo_core.curation.run, fastvideo_core.report.status, fastvideo_core.report.page"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['cv2'] = None; import {modules}"], check=True)

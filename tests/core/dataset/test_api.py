@@ -1,3 +1,5 @@
+"""Tests the public API for building, writing, reading and collating dataset rows."""
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +13,8 @@ def ones(*shape):
     return np.ones(shape)
 
 
-REF2VA = {
+# A valid row with three references: an image, a video with sound, and an audio clip.
+REF2VA_ROW = {
     "id": "r",
     "text_embedding": ones(3, 5120),
     "text_token_tags": np.array([0, 1, 1]),
@@ -25,22 +28,22 @@ REF2VA = {
     "reference_latent_widths": [4, 4, 0],
     "reference_num_audio_latents": [0, 5, 7],
 }
-LISTS = [name for name, value in REF2VA.items() if isinstance(value, list)]
-TEXT = {"id": "a", "text_embedding": ones(2, 4)}
+LIST_FIELDS = [name for name, value in REF2VA_ROW.items() if isinstance(value, list)]
+TEXT_ROW = {"id": "a", "text_embedding": ones(2, 4)}
 
 
-def example(schema):
+def example_row(schema):
     generator = torch.Generator().manual_seed(0)
     tensors = {
         column.name: torch.randn([dim if isinstance(dim, int) else 2 for dim in column.dims], generator=generator)
         for column in SCHEMAS[schema].tensors
     }
-    return build_row(schema, **(REF2VA if schema == "ref2va" else {"id": "a", "caption": "猫", **tensors}))
+    return build_row(schema, **(REF2VA_ROW if schema == "ref2va" else {"id": "a", "caption": "猫", **tensors}))
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
-def test_a_row_of_any_schema_comes_back_as_it_was_written(output, schema):
-    row = example(schema)
+def test_row_of_every_schema_round_trips(output, schema):
+    row = example_row(schema)
     write_rows(f"{output}/a.parquet", schema, [row, row | {"id": "b"}])
     dataset = open_dataset(output)
     assert dataset.schema.name == schema
@@ -50,15 +53,17 @@ def test_a_row_of_any_schema_comes_back_as_it_was_written(output, schema):
         assert torch.equal(read[name], value) if isinstance(value, torch.Tensor) else read[name] == value
 
 
-def test_a_bad_row_leaves_no_file(output):
+def test_invalid_row_leaves_no_file_behind(output):
     with pytest.raises(ValueError, match="text_embedding holds NaN"):
-        write_rows(f"{output}/a.parquet", "text_only", [TEXT, TEXT | {"text_embedding": ones(2, 4) * np.nan}])
+        write_rows(f"{output}/a.parquet", "text_only", [TEXT_ROW, TEXT_ROW | {"text_embedding": ones(2, 4) * np.nan}])
     assert Storage(output).sizes("") == {}
 
 
-def test_the_collator_honours_dtypes_pads_text_and_builds_its_mask(tmp_path):
+def test_collate_keeps_the_dtype_and_pads_text_with_an_attention_mask(tmp_path):
     rows = [{"id": str(count), "text_embedding": torch.full((count, 2), 1.5, dtype=torch.bfloat16)} for count in (1, 3)]
     write_rows(tmp_path / "a.parquet", "text_only", rows)
+
+    # 1.5 in little-endian bfloat16 is c0 3f.
     assert pq.read_table(tmp_path / "a.parquet")["text_embedding_bytes"][0].as_py() == b"\xc0\x3f" * 2
     batch = collate(open_dataset(tmp_path / "a.parquet")[:], text_length=4)
     assert batch["text_embedding"].dtype == torch.bfloat16
@@ -67,34 +72,38 @@ def test_the_collator_honours_dtypes_pads_text_and_builds_its_mask(tmp_path):
 
 
 @pytest.mark.parametrize(("tokens", "padded"), [(3, 512), (1024, 1024)])
-def test_the_collator_pads_wans_text_and_does_not_cut_ltx2s(tokens, padded):
+def test_collate_pads_short_text_to_512_tokens_and_does_not_truncate_longer_text(tokens, padded):
     batch = collate([{"id": "a", "text_embedding": torch.ones(tokens, 2)}])
     assert batch["text_embedding"].shape == (1, padded, 2)
     assert batch["text_attention_mask"].sum() == tokens
 
 
-def test_a_missing_column_is_named(tmp_path):
-    write_rows(tmp_path / "a.parquet", "t2v", [example("t2v")])
+def test_missing_column_is_named_in_the_error(tmp_path):
+    write_rows(tmp_path / "a.parquet", "t2v", [example_row("t2v")])
     with pytest.raises(ValueError, match="lacks the column first_frame_latent_bytes"):
         open_dataset(tmp_path, "i2v")
     with pytest.raises(ValueError, match="Row b has no clip_feature"):
-        collate([example("i2v"), example("i2v") | {"id": "b", "clip_feature": None}])
+        collate([example_row("i2v"), example_row("i2v") | {"id": "b", "clip_feature": None}])
 
 
-def test_matrixgame2_needs_its_tensors_but_not_its_actions():
+def test_matrixgame2_requires_features_and_allows_absent_but_not_mismatched_actions():
     schema = "matrixgame2_ode_trajectory"
     assert (
-        build_row(schema, **example(schema) | dict.fromkeys(["mouse_cond", "keyboard_cond", "pil_image"]))["mouse_cond"]
+        build_row(schema, **example_row(schema) | dict.fromkeys(["mouse_cond", "keyboard_cond", "pil_image"]))[
+            "mouse_cond"
+        ]
         is None
     )
     with pytest.raises(ValueError, match="clip_feature is required"):
-        build_row(schema, **example(schema) | {"clip_feature": None})
+        build_row(schema, **example_row(schema) | {"clip_feature": None})
     with pytest.raises(ValueError, match=r"keyboard_cond is \[F, K\] with F = 9, but mouse_cond has 2"):
-        build_row(schema, **example(schema) | {"keyboard_cond": ones(9, 4)})
+        build_row(schema, **example_row(schema) | {"keyboard_cond": ones(9, 4)})
 
 
-def test_ref2va_fills_in_its_defaults_and_stores_float32(tmp_path):
-    image_only = REF2VA | {name: REF2VA[name][:1] for name in LISTS} | {"reference_audio_latent_rows": None}
+def test_ref2va_row_gets_defaults_and_is_stored_as_float32(tmp_path):
+    image_only = (
+        REF2VA_ROW | {name: REF2VA_ROW[name][:1] for name in LIST_FIELDS} | {"reference_audio_latent_rows": None}
+    )
     row = build_row("ref2va", **image_only | {"reference_video_latent_rows": ones(96, 2).T, "num_frames": 48})
     write_rows(tmp_path / "a.parquet", "ref2va", [row])
     (stored,) = pq.read_table(tmp_path / "a.parquet").to_pylist()
@@ -118,8 +127,8 @@ def test_ref2va_fills_in_its_defaults_and_stores_float32(tmp_path):
         {"reference_noise_seed": -1},
         {"reference_noise_seed": True},
         {"reference_noise_seed": None},
-        {name: [] for name in LISTS},
-        {name: REF2VA[name][2:] for name in LISTS},
+        {name: [] for name in LIST_FIELDS},
+        {name: REF2VA_ROW[name][2:] for name in LIST_FIELDS},
         {"reference_media_types": ["image", "film", "audio"]},
         {"reference_latent_widths": [4, 4]},
         {"reference_latent_widths": [4, 3, 0]},
@@ -138,6 +147,6 @@ def test_ref2va_fills_in_its_defaults_and_stores_float32(tmp_path):
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_ref2va_refuses_an_inconsistent_row_and_names_the_field(change):
+def test_inconsistent_ref2va_row_is_rejected_with_the_field_name(change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}"):
-        build_row("ref2va", **REF2VA | change)
+        build_row("ref2va", **REF2VA_ROW | change)

@@ -1,4 +1,4 @@
-"""Interchange with FastVideo, in both directions."""
+"""Tests that FastVideo can read our datasets, and that we can read FastVideo's."""
 
 import numpy as np
 import pyarrow as pa
@@ -23,17 +23,18 @@ TASKS = {
 
 @pytest.fixture(scope="module")
 def fastvideo():
+    """Return FastVideo's schemas and its dataset reader, as a pair."""
     return load_reader()
 
 
 @pytest.mark.parametrize("schema", [*TASKS, "matrixgame2_ode_trajectory"])
-def test_our_schemas_start_with_fastvideos_columns(fastvideo, schema):
+def test_schemas_start_with_the_fastvideo_columns(fastvideo, schema):
     theirs = getattr(fastvideo[0], f"pyarrow_schema_{schema}")
     assert list(arrow_schema(SCHEMAS[schema]))[: len(theirs)] == list(theirs)
 
 
 @pytest.mark.parametrize("schema", TASKS)
-def test_fastvideos_reader_returns_our_numbers(fastvideo, tmp_path, schema):
+def test_fastvideo_reader_returns_the_same_tensors_as_our_reader(fastvideo, tmp_path, schema):
     schemas, reader = fastvideo
     (tmp_path / "p.txt").write_text("a red disc\nblue dots\nthree")
     source = tmp_path / "p.txt" if "text" in schema else sidecar_folder(tmp_path / "in", 3)
@@ -47,7 +48,7 @@ def test_fastvideos_reader_returns_our_numbers(fastvideo, tmp_path, schema):
         assert torch.equal(value, ours[name]), name
 
 
-def test_fastvideo_sees_exactly_the_current_rows_after_an_update(fastvideo, tmp_path):
+def test_fastvideo_reads_only_the_current_rows_after_an_update(fastvideo, tmp_path):
     def captions():
         dataset = fastvideo[1](str(tmp_path / "out/combined_parquet_dataset"), 1, fastvideo[0].pyarrow_schema_t2v)
         return sorted(dataset.__getitems__(list(range(len(dataset))))["caption_text"])
@@ -62,7 +63,7 @@ def test_fastvideo_sees_exactly_the_current_rows_after_an_update(fastvideo, tmp_
 
 
 def write_as_fastvideo(path, rows):
-    """With int32 shapes and float32 scalars, in one compressed row group, and without metadata."""
+    """Write rows as FastVideo does: int32 shapes, float32 scalars, one compressed row group and no metadata."""
     columns = {}
     for name, first in rows[0].items():
         values = [row[name] for row in rows]
@@ -76,21 +77,21 @@ def write_as_fastvideo(path, rows):
     pq.write_table(pa.table(columns), path, compression="zstd")
 
 
-def normal(*shape):
+def random_array(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
-    text = normal(5, 8)
-    latent = normal(16, 3, 4, 6)
-    condition = normal(20, 3, 4, 6)
+def test_legacy_i2v_files_are_converted_to_the_current_format_on_read(tmp_path, masked):
+    text = random_array(5, 8)
+    latent = random_array(16, 3, 4, 6)
+    condition = random_array(20, 3, 4, 6)
     image = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
     old = {
         "id": "clip",
         "vae_latent": latent,
         "text_embedding": np.pad(text, ((0, 507), (0, 0))),
-        "clip_feature": normal(257, 4),
+        "clip_feature": random_array(257, 4),
     }
     old |= {"first_frame_latent": condition, "pil_image": image, "caption": "a", "width": 32, "height": 48, "fps": 16.0}
     if masked:
@@ -116,21 +117,22 @@ def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
         torch.testing.assert_close(row[name], torch.from_numpy(array).float())
 
 
-def test_text_without_captions_and_with_a_wrong_dtype_label_is_read(tmp_path):
+def test_text_rows_with_no_caption_and_a_wrong_dtype_label_are_readable(tmp_path):
     write_as_fastvideo(
-        tmp_path / "a.parquet", [{"id": "a", "text_embedding": normal(5, 8), "text_embedding_dtype": "torch.bfloat16"}]
+        tmp_path / "a.parquet",
+        [{"id": "a", "text_embedding": random_array(5, 8), "text_embedding_dtype": "torch.bfloat16"}],
     )
     (row,) = dataset = open_dataset(tmp_path)
     assert dataset.schema.name == "text_only"
     assert row["caption"] == ""
-    assert np.array_equal(row["text_embedding"], normal(5, 8))
+    assert np.array_equal(row["text_embedding"], random_array(5, 8))
 
 
-def test_its_trajectories_are_relabelled_and_the_first_state_stands_in_for_the_noise(tmp_path, caplog):
-    schedule._notice_lost_noise.cache_clear()  # it is given once in a process
+def test_fastvideo_trajectory_timesteps_are_relabelled_and_the_first_state_replaces_the_noise(tmp_path, caplog):
+    schedule._notice_lost_noise.cache_clear()  # the warning is logged only once per process
     levels = 1 - np.arange(48) / 48
     before_each_step = (5000 * levels / (1 + 4 * levels)).astype(np.float32)
-    old = {"id": "a", "text_embedding": normal(5, 8), "trajectory_latents": normal(1, 48, 16, 3, 2, 2)}
+    old = {"id": "a", "text_embedding": random_array(5, 8), "trajectory_latents": random_array(1, 48, 16, 3, 2, 2)}
     write_as_fastvideo(tmp_path / "a.parquet", [old | {"trajectory_timesteps": before_each_step}])
     timesteps = open_dataset(tmp_path)[0]["trajectory_timesteps"]
     assert timesteps[[0, 11, 23, 35, 36, 47]].tolist() == pytest.approx(

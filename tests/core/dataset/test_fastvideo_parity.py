@@ -1,4 +1,4 @@
-"""FastVideo's own preprocessing and ours, given the same clips, model and flags."""
+"""Compares our preprocessing with FastVideo's, given the same clips, model and flags."""
 
 import shutil
 
@@ -24,20 +24,20 @@ THEIR_NOISE_SEED = 1024  # whatever --seed says
 TOLERANCES = {"vae_latent": 2e-5, "text_embedding": 1e-5, "first_frame_latent": 2e-5, "clip_feature": 0.1}
 
 
-def clips(folder):
-    """One as it is needed, one too wide at 25 fps, one too tall at 30 fps, and one too small at 12 fps."""
+def write_clips(folder):
+    """Write four clips: an exact fit, too wide at 25 fps, too tall at 30 fps, and too small at 12 fps."""
     shapes = [(16, 9, 32, 48), (25, 20, 54, 100), (30, 24, 70, 90), (12, 10, 24, 40)]
     paths = [write_video(folder / f"{fps}.mp4", textured(fps, *size), fps) for fps, *size in shapes]
     return write_merge(dict(zip(paths, CAPTIONS, strict=True)))
 
 
-def prompts(folder, count):
+def write_prompts(folder, count):
     (folder / "prompts.txt").write_text("\n".join(CAPTIONS[:count]))
     return folder / "prompts.txt"
 
 
 def paired_rows(folder, task, source, model=reference.T2V, only_ours=None, **flags):
-    """Our row and FastVideo's for each caption."""
+    """Run both preprocessors, and return (our row, FastVideo's row) for each caption."""
     model = model_for_fastvideo(model, folder, task)
     flags = FLAGS | {"model_path": model, "data_merge_path": source, "preprocess_task": task} | flags
     run_fastvideo(flags | {"output_dir": folder / "theirs"})
@@ -62,8 +62,8 @@ def assert_same_text_but_padded(ours, theirs):
     torch.testing.assert_close(padded, theirs["text_embedding"], atol=TOLERANCES["text_embedding"], rtol=0)
 
 
-def test_t2v_rows_are_fastvideos_but_for_the_swapped_size(tmp_path):
-    pairs = paired_rows(tmp_path, "t2v", clips(tmp_path / "in"))
+def test_t2v_rows_match_fastvideo_except_for_its_swapped_width_and_height(tmp_path):
+    pairs = paired_rows(tmp_path, "t2v", write_clips(tmp_path / "in"))
     assert_same_tensors(pairs, "vae_latent", "text_embedding")
     for ours, theirs in pairs:
         assert (ours["width"], ours["height"]) == (theirs["height"], theirs["width"]) == (48, 32)
@@ -71,30 +71,30 @@ def test_t2v_rows_are_fastvideos_but_for_the_swapped_size(tmp_path):
             assert ours[name] == pytest.approx(theirs[name]), name
 
 
-def test_i2v_rows_are_fastvideos(tmp_path):
+def test_i2v_rows_match_fastvideo(tmp_path):
     model = shutil.copytree(reference.I2V, tmp_path / "model")
     torch.manual_seed(0)
-    as_deep_as_wans = CLIPVisionConfig.from_pretrained(model / "image_encoder", num_hidden_layers=32)
-    CLIPVisionModel(as_deep_as_wans).save_pretrained(model / "image_encoder")
-    pairs = paired_rows(tmp_path, "i2v", clips(tmp_path / "in"), model)
+    full_depth_config = CLIPVisionConfig.from_pretrained(model / "image_encoder", num_hidden_layers=32)
+    CLIPVisionModel(full_depth_config).save_pretrained(model / "image_encoder")
+    pairs = paired_rows(tmp_path, "i2v", write_clips(tmp_path / "in"), model)
     assert_same_tensors(pairs, "vae_latent", "text_embedding", "first_frame_latent", "clip_feature")
 
 
-def test_text_only_rows_are_fastvideos_without_the_padding(tmp_path):
-    for ours, theirs in paired_rows(tmp_path, "text_only", prompts(tmp_path, 4)):
+def test_text_only_rows_match_fastvideo_except_for_padding(tmp_path):
+    for ours, theirs in paired_rows(tmp_path, "text_only", write_prompts(tmp_path, 4)):
         assert_same_text_but_padded(ours, theirs)
 
 
-def test_from_the_same_noise_fastvideos_state_i_is_our_next_one(tmp_path, monkeypatch):
+def test_trajectory_matches_fastvideo_shifted_by_one_state(tmp_path, monkeypatch):
     monkeypatch.setattr(Recipe, "noise_seed", lambda *_: THEIR_NOISE_SEED)
-    # It rolls out 81 frames whatever --num_frames says.
+    # FastVideo rolls out 81 frames whatever --num_frames says.
     flags = {"flow_shift": 5, "num_frames": 81, "max_width": 32, "only_ours": {"keep_states": "all"}}
-    ((ours, theirs),) = paired_rows(tmp_path, "ode_trajectory", prompts(tmp_path, 1), **flags)
+    ((ours, theirs),) = paired_rows(tmp_path, "ode_trajectory", write_prompts(tmp_path, 1), **flags)
     our_states = ours["trajectory_latents"][0]
     their_states = theirs["trajectory_latents"][0]
     error = (our_states[1:] - their_states).flatten(1).norm(dim=1) / their_states.flatten(1).norm(dim=1)
     unshifted = (our_states[:-1] - their_states).flatten(1).norm(dim=1) / their_states.flatten(1).norm(dim=1)
-    assert error.max() < 0.02  # measured: 0.007, as its transformer runs in bfloat16
+    assert error.max() < 0.02  # measured: 0.007, as FastVideo's transformer runs in bfloat16
     assert (error < unshifted / 4).all()
     torch.testing.assert_close(ours["trajectory_timesteps"][:-1], theirs["trajectory_timesteps"], atol=1e-3, rtol=0)
     assert_same_text_but_padded(ours, theirs)

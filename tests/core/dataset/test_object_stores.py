@@ -1,4 +1,4 @@
-"""Datasets on stores that behave as R2, a narrow IAM policy, an old S3 clone or a bad network do."""
+"""Tests datasets on a local S3 server that imitates R2, a narrow IAM policy, an old S3 clone or a bad network."""
 
 import itertools
 import os
@@ -22,7 +22,7 @@ from tests.support.strict_s3 import strict as strict
 
 
 @pytest.mark.parametrize("folder", ["", pytest.param("/out", marks=pytest.mark.slow)])
-def test_a_datasets_whole_life_needs_nothing_outside_its_prefix(tmp_path, strict, folder):
+def test_dataset_lifecycle_needs_no_access_outside_its_prefix(tmp_path, strict, folder):
     strict.enforce(only_prefix=True, equal_parts=True)
     output = strict.url + folder
     pin(output, build_prompts(tmp_path, output, "old", 1)["version"], "/runs/a")
@@ -34,7 +34,7 @@ def test_a_datasets_whole_life_needs_nothing_outside_its_prefix(tmp_path, strict
 
 
 @pytest.mark.slow
-def test_a_file_of_several_parts_is_uploaded_and_moved_on_r2(tmp_path, strict):
+def test_multipart_upload_and_move_work_under_r2_rules(tmp_path, strict):
     strict.enforce(only_prefix=True, equal_parts=True)
     (tmp_path / "file").write_bytes(data := os.urandom(1 << 20) * 110)
     storage = Storage(strict.url)
@@ -45,11 +45,13 @@ def test_a_file_of_several_parts_is_uploaded_and_moved_on_r2(tmp_path, strict):
 
 
 @pytest.mark.parametrize(("behaviour", "flaw"), [("ignored", "ignores"), ("unimplemented", "does not implement")])
-def test_a_store_without_conditional_writes_is_refused_and_takes_a_copy(tmp_path, strict, behaviour, flaw):
+def test_store_without_conditional_writes_rejects_a_build_but_can_hold_a_copy(tmp_path, strict, behaviour, flaw):
     strict.enforce(if_none_match=behaviour)
     with pytest.raises(RequestError, match=f"{flaw} conditional writes .* write to a disk and copy the result there"):
         build_prompts(tmp_path, strict.url, "a", 1)
     assert Storage(strict.url).sizes("") == {}
+
+    # Follow the error's advice: build on disk, then copy the dataset to the store.
     build_prompts(tmp_path, tmp_path / "out", "a", 1)
     fs, path = filesystem(strict.url)
     fs.put(f"{tmp_path}/out/", path, recursive=True)
@@ -57,7 +59,7 @@ def test_a_store_without_conditional_writes_is_refused_and_takes_a_copy(tmp_path
     assert verify_dataset(strict.url).passed is True
 
 
-def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog, monkeypatch):
+def test_pinning_a_read_only_dataset_warns_and_the_dataset_still_opens(tmp_path, strict, caplog, monkeypatch):
     monkeypatch.setattr("logging.Logger.callHandlers", lambda _, record: caplog.handler.handle(record))
     version = build_prompts(tmp_path, strict.url, "a", 1)["version"]
     strict.enforce(read_only=True)
@@ -76,7 +78,7 @@ def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog
     ],
     ids=["stored rows", "clip", "upload"],
 )
-def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, method, pattern, status):
+def test_broken_transfer_is_retried_without_losing_rows_or_reencoding(tmp_path, strict, method, pattern, status):
     clips = sidecar_folder(tmp_path / "in", 1)
     output = f"{strict.url}/out"
     build(clips, output)
@@ -93,10 +95,10 @@ def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, meth
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["manifests/", "notes/", r"\.parquet$"])
-def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, strict, pattern):
+def test_permission_error_is_not_treated_as_a_missing_file(tmp_path, strict, pattern):
     build_prompts(tmp_path, strict.url, "a", 1)
     storage = Storage(strict.url)
-    storage.delete("_fvflow/last_result.json")  # with which no record would be read
+    storage.delete("_fvflow/last_result.json")  # otherwise the rerun would skip reading the metadata
     if "parquet" in pattern:
         storage.delete("_fvflow/manifests/00000002.json")
     before = storage.sizes("")
@@ -106,7 +108,7 @@ def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, str
     assert storage.sizes("") == before
 
 
-def test_a_transfer_that_breaks_after_ten_minutes_gets_another_attempt(monkeypatch):
+def test_transfer_that_fails_after_ten_minutes_is_retried(monkeypatch):
     attempts = itertools.count(1)
     clock = [time.monotonic()]
 
@@ -120,7 +122,7 @@ def test_a_transfer_that_breaks_after_ten_minutes_gets_another_attempt(monkeypat
     assert with_backoff(transfer)() == 2
 
 
-def test_a_store_that_stays_down_is_given_up(monkeypatch):
+def test_retries_stop_after_seven_attempts_when_the_store_stays_down(monkeypatch):
     attempts = itertools.count()
 
     def transfer():

@@ -1,4 +1,4 @@
-"""A version that a training run has pinned outlives updates and `gc`."""
+"""Tests pins, which protect the dataset version that a training run uses from garbage collection (`gc`)."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,8 @@ from tests.support.s3 import wait_until
 
 
 @pytest.fixture
-def updated(tmp_path):
-    """A dataset, and its version before the update, which a run has pinned."""
+def updated_dataset(tmp_path):
+    """Return an updated dataset's path, and its previous version, which the run /runs/a has pinned."""
     output = str(tmp_path / "out")
     version = build_prompts(tmp_path, output, "old", 2)["version"]
     pin(output, version, "/runs/a")
@@ -27,18 +27,22 @@ def updated(tmp_path):
     return output, version
 
 
-def test_a_pinned_version_opens_after_an_update_and_gc_until_its_last_pin_goes(tmp_path):
+def test_pinned_version_survives_updates_and_gc_until_its_last_pin_is_removed(tmp_path):
     output = str(tmp_path / "out")
     version = build_prompts(tmp_path, output, "old", 2)["version"]
     for run in ("/runs/a", "/runs/b"):
         pin(output, version, run)
     for word in ("newer", "newest"):
         build_prompts(tmp_path, output, word, 2)
+
+    # One pin is left, so the old version stays readable.
     unpin(output, "/runs/a")
     collect_garbage(output)
     assert len(Storage(output).children("_fvflow/retired")) == 2
     assert words_in(open_dataset(output, version=version)) == ["old"] * 2
     assert [each.holder for each in dataset_status(output).pins] == ["/runs/b"]
+
+    # Without a pin, gc removes the old version's files.
     unpin(output, "/runs/b")
     collect_garbage(output)
     with pytest.raises(RequestError, match=f"Version {version} .* has lost 2 of its 2 files"):
@@ -47,8 +51,8 @@ def test_a_pinned_version_opens_after_an_update_and_gc_until_its_last_pin_goes(t
 
 
 @pytest.mark.parametrize("damaged", [None, "pin", "manifest"])
-def test_gc_names_the_pin_even_if_a_record_is_damaged_and_deleting_it_frees_the_files(updated, damaged):
-    output, version = updated
+def test_gc_warning_names_the_pin_file_to_delete_even_when_metadata_is_damaged(updated_dataset, damaged):
+    output, version = updated_dataset
     if damaged:
         pattern = "pins/*" if damaged == "pin" else f"manifests/{version:08d}.json"
         next(Path(output, "_fvflow").glob(pattern)).write_text("{")
@@ -59,15 +63,15 @@ def test_gc_names_the_pin_even_if_a_record_is_damaged_and_deleting_it_frees_the_
     assert Storage(output).children("_fvflow/retired") == []
 
 
-def test_a_run_holds_one_pin(updated):
-    output, _ = updated
+def test_new_pin_replaces_the_previous_pin_of_the_same_run(updated_dataset):
+    output, _ = updated_dataset
     newest = dataset_status(output).version
     pin(output, newest, "/runs/a")
     assert [each.version for each in read_pins(Storage(output))] == [newest]
 
 
-def test_a_pin_that_comes_too_late_for_a_running_gc_fails(updated):
-    output, version = updated
+def test_pin_fails_when_a_running_gc_deletes_files_of_its_version(updated_dataset):
+    output, version = updated_dataset
     storage = Storage(output)
     unpin(output, "/runs/a")
     with ThreadPoolExecutor(1) as pool:
@@ -79,8 +83,8 @@ def test_a_pin_that_comes_too_late_for_a_running_gc_fails(updated):
             pinning.result()
 
 
-def test_a_running_update_blocks_neither_opening_nor_pinning_the_last_whole_version(updated):
-    output, _ = updated
+def test_last_complete_version_can_be_opened_and_pinned_during_an_update(updated_dataset):
+    output, _ = updated_dataset
     with open_writer(Storage(output)) as writer:
         writer.commit(writer.manifest.model_copy(update={"unfinished": writer.manifest.request}))
         dataset = open_dataset(output)

@@ -1,3 +1,5 @@
+"""Tests atomic publishing of dataset versions: the writer's lease, takeovers, and readers during an update."""
+
 import signal
 import subprocess
 import sys
@@ -19,7 +21,7 @@ from fastvideo_core.files.storage import Storage
 from tests.support.datasets import NOTHING, build_prompts, live_files, words_in
 from tests.support.s3 import wait_until
 
-HOLD = """
+LEASE_HOLDER_SCRIPT = """
 import sys
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.dataset.writer import open_writer
@@ -30,14 +32,15 @@ with open_writer(Storage(sys.argv[1]), float(sys.argv[2])) as writer:
 """
 
 
-def holder_process(output, seconds):
+def start_lease_holder(output, seconds):
+    """Start a process that takes the writer's lease, and commits once it reads a line from stdin."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = subprocess.Popen([sys.executable, "-c", HOLD, output, str(seconds)], text=True, **pipes)
+    process = subprocess.Popen([sys.executable, "-c", LEASE_HOLDER_SCRIPT, output, str(seconds)], text=True, **pipes)
     assert process.stdout.readline() == "holding\n"
     return process
 
 
-def test_of_many_racing_creates_exactly_one_wins(output):
+def test_exactly_one_concurrent_create_succeeds(output):
     storage = Storage(output)
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda number: storage.create("a/b", b"%d" % number), range(8)))
@@ -45,7 +48,7 @@ def test_of_many_racing_creates_exactly_one_wins(output):
     assert storage.read("a/b") == b"%d" % won.index(True)
 
 
-def test_a_write_that_fails_half_way_publishes_nothing(output):
+def test_write_that_fails_halfway_publishes_nothing(output):
     storage = Storage(output)
 
     def fail_half_way():
@@ -58,15 +61,15 @@ def test_a_write_that_fails_half_way_publishes_nothing(output):
     assert storage.sizes("") == {}
 
 
-def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_path, output):
-    with holder_process(output, 3600) as first:
+def test_lease_blocks_a_second_writer_until_its_holder_is_killed(tmp_path, output):
+    with start_lease_holder(output, 3600) as first:
         with pytest.raises(RequestError, match=f"Another run .process {first.pid}"):
             build_prompts(tmp_path, output, "old")
         first.kill()
     assert build_prompts(tmp_path, output, "old")["rows"] == 4
 
 
-def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(tmp_path):
+def test_lease_from_another_host_is_taken_over_only_after_it_expires(tmp_path):
     storage = Storage(str(tmp_path / "out"))
     name = paths.numbered_path(paths.LEASES, 1)
     storage.write(name, LeaseHolder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
@@ -76,15 +79,15 @@ def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(t
     assert build_prompts(tmp_path, storage.root, "old")["rows"] == 4
 
 
-def test_the_heartbeat_extends_the_lease(tmp_path):
+def test_heartbeat_extends_the_lease(tmp_path):
     storage = Storage(str(tmp_path))
     with open_writer(storage, 1):
         first = current_holder(storage)[1].expires
         assert wait_until(lambda: current_holder(storage)[1].expires > first + 1)
 
 
-def test_a_paused_writer_that_wakes_after_a_takeover_cannot_commit(tmp_path, output):
-    with holder_process(output, 1) as paused:
+def test_paused_writer_cannot_commit_after_a_takeover(tmp_path, output):
+    with start_lease_holder(output, 1) as paused:
         paused.send_signal(signal.SIGSTOP)
         try:
             wait_until(lambda: not current_holder(Storage(output))[1].is_active)
@@ -95,7 +98,7 @@ def test_a_paused_writer_that_wakes_after_a_takeover_cannot_commit(tmp_path, out
     assert read_manifest(Storage(output)).version == version
 
 
-def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(output):
+def test_writer_paused_after_its_lease_check_cannot_commit_after_a_takeover(output):
     storage = Storage(output)
     with open_writer(storage, 3600) as paused:
         paused.lease.is_held = lambda: True
@@ -104,14 +107,18 @@ def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(o
             paused.commit(paused.manifest)
 
 
-def test_a_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output):
+def test_open_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output):
     build_prompts(tmp_path, output, "old")
     opened = open_dataset(output)
     unread = open_dataset(output)
     assert words_in(opened) == ["old"] * 4
+
+    # After an update, only a newly opened reader sees the new rows.
     build_prompts(tmp_path, output, "new")
     assert words_in(opened) == ["old"] * 4
     assert words_in(open_dataset(output)) == ["new"] * 4
+
+    # After gc, a reader that had not yet opened the old files gets an error that explains why.
     assert collect_garbage(output).removed_bytes > 0
     with pytest.raises(FileNotFoundError, match="fvflow gc"):
         unread[3]
@@ -119,7 +126,7 @@ def test_a_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output)
     assert collect_garbage(output).removed_files == 0
 
 
-def test_readers_never_see_a_mixture_while_updates_go_on(tmp_path, output):
+def test_readers_never_see_mixed_versions_during_updates(tmp_path, output):
     build_prompts(tmp_path, output, "v0")
     seen = set()
     with ThreadPoolExecutor(1) as pool:
@@ -131,7 +138,7 @@ def test_readers_never_see_a_mixture_while_updates_go_on(tmp_path, output):
     assert len(seen) > 1
 
 
-def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_for_fastvideo(
+def test_crash_between_commit_and_publish_leaves_the_dataset_readable_but_not_fastvideo_ready(
     tmp_path, output, monkeypatch
 ):
     build_prompts(tmp_path, output, "old")
@@ -141,19 +148,21 @@ def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_f
             build_prompts(tmp_path, output, "new")
     assert words_in(open_dataset(output)) == ["new"] * 4
     assert not dataset_status(output).fastvideo_ready
+
+    # The next run finishes publishing without encoding anything.
     assert build_prompts(tmp_path, output, "new")["encoded"] == NOTHING
     assert dataset_status(output).fastvideo_ready
     assert len(live_files(output)) == 4
 
 
 @pytest.mark.slow
-def test_a_storage_outage_is_waited_out(bucket, s3_relay):
+def test_write_is_retried_through_a_storage_outage(bucket, s3_relay):
     storage = Storage(bucket)
     s3_relay.cut(2)
     storage.write("a", b"data")
     assert storage.read("a") == b"data"
 
 
-def test_a_bucket_that_does_not_exist_is_named(tmp_path, bucket):
+def test_missing_bucket_is_named_in_the_error(tmp_path, bucket):
     with pytest.raises(RequestError, match="The bucket of s3://no-such-bucket/out does not exist"):
         build_prompts(tmp_path, "s3://no-such-bucket/out", "a")

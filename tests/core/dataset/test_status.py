@@ -1,4 +1,4 @@
-"""One truth about a dataset, and what a run is doing now."""
+"""Tests the status of datasets and training runs: damage, verification, progress and cost."""
 
 import shutil
 from datetime import UTC, datetime
@@ -25,13 +25,14 @@ from tests.support.training import trained
 
 @pytest.fixture
 def dataset(dataset):
+    """Override the shared fixture to return the path as a string."""
     return str(dataset)
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"), [(Path.unlink, "its file is missing"), (lambda path: path.write_text("x"), "has 1 bytes")]
 )
-def test_the_status_and_the_report_notice_a_missing_or_resized_file(dataset, damage, cause, capsys):
+def test_status_and_report_show_a_missing_or_resized_file(dataset, damage, cause, capsys):
     damage(Path(live_files(dataset)[1]))
     status = dataset_status(dataset)
     assert status.state == "incomplete"
@@ -43,33 +44,34 @@ def test_the_status_and_the_report_notice_a_missing_or_resized_file(dataset, dam
         assert [each for each in ("incomplete", "shard-00001", cause, "never been verified") if each not in text] == []
 
 
-def test_they_say_when_the_bytes_were_last_verified_and_what_is_newer(sound, dataset, tmp_path):
+def test_status_and_report_show_the_last_verification_and_shards_added_since(intact, dataset, tmp_path):
     before = datetime.now(UTC).replace(microsecond=0)
     verify_dataset(dataset)
     status = dataset_status(dataset)
     assert datetime.fromisoformat(status.verified_at) >= before
     assert status.unverified_shards == 0
-    write_sample(clips := shutil.copytree(sound / "in", tmp_path / "in"), "new.mp4", "new")
+    write_sample(clips := shutil.copytree(intact / "in", tmp_path / "in"), "new.mp4", "new")
     build(clips, dataset)
     page = Path(write_report(dataset, ModelFreeReportSettings()).report).read_text()
     assert f"last verified at {status.verified_at}. 1 of its shards" in page
 
 
-def test_a_named_shard_is_checked_and_rebuilt_without_a_verify(sound, dataset):
+def test_named_shard_is_checked_and_rebuilt_without_running_verify(intact, dataset):
     first, second = map(Path, live_files(dataset))
     first.write_bytes(first.read_bytes()[:1000] + b"\xff" * 4 + first.read_bytes()[1004:])
-    summary = build(sound / "in", dataset, only=["shard-00000", "shard-00001"])
+    summary = build(intact / "in", dataset, only=["shard-00000", "shard-00001"])
     assert summary["checked_shards"] == {"shard-00000": "its file does not match its checksum", "shard-00001": "sound"}
     assert summary["written"] == 2
     assert summary["encoded"] == NOTHING | {"vae": 1}
     assert second.exists()
-    assert_same_rows(dataset, sound / "out")
+    assert_same_rows(dataset, intact / "out")
 
 
-def test_a_build_under_way_shows_its_progress_and_can_be_trained_on(sound, tmp_path):
+def test_running_build_reports_progress_and_its_finished_rows_can_be_trained_on(intact, tmp_path):
     output = str(tmp_path / "dataset")
     meter = Meter("encode", 4)
-    with begun(sound / "in", output, samples_per_file=1, commit_seconds=0) as (version, builder):
+    with begun(intact / "in", output, samples_per_file=1, commit_seconds=0) as (version, builder):
+        # Finish one of the four shards, and read the status while the stage is still running.
         with version.usage.stage(meter, 2, 0.5):
             version.record(builder.build(version.plan.jobs[0]))
             meter.advance(1)
@@ -81,19 +83,23 @@ def test_a_build_under_way_shows_its_progress_and_can_be_trained_on(sound, tmp_p
         assert status.activity.total == 4
         assert status.spent.gpu_hours == status.spent.worker_hours / 2 > 0
         assert open_dataset(output).column("file_name") == ["0.mp4"]
+
+        # Training on the partial dataset needs an explicit flag.
         with pytest.raises(ValueError, match="--allow-failed-shards"):
             trained(output, tmp_path / "train", max_train_steps=1)
         assert len(trained(output, tmp_path / "train", max_train_steps=1, allow_failed_shards=True)) == 1
+
+        # Finish the build.
         for job in version.plan.jobs[1:]:
             version.record(builder.build(job))
         version.commit({})
     assert verify_dataset(output).problems == []
-    assert_same_rows(output, sound / "out")
+    assert_same_rows(output, intact / "out")
 
 
-def test_reuse_is_priced_at_what_the_samples_cost_before(sound, dataset, tmp_path):
+def test_time_saved_by_reuse_equals_the_original_encoding_time(intact, dataset, tmp_path):
     first = read_manifest(Storage(dataset))
-    write_sample(clips := shutil.copytree(sound / "in", tmp_path / "in"), "new.mp4", "new")
+    write_sample(clips := shutil.copytree(intact / "in", tmp_path / "in"), "new.mp4", "new")
     build(clips, dataset)
     status = dataset_status(dataset)
     assert status.saved.worker_hours == pytest.approx(sum(first.timing.models.values()) / 3600)
@@ -102,7 +108,7 @@ def test_reuse_is_priced_at_what_the_samples_cost_before(sound, dataset, tmp_pat
     assert status.spent.gpu_hours == 0
 
 
-def test_a_training_runs_status_has_its_step_and_what_resuming_saved(dataset, tmp_path, capsys):
+def test_training_status_shows_the_step_and_the_time_saved_by_resuming(dataset, tmp_path, capsys):
     run = str(tmp_path / "run")
     trained(dataset, run, max_train_steps=2)
     first = folder_status(run)
@@ -119,13 +125,15 @@ def test_a_training_runs_status_has_its_step_and_what_resuming_saved(dataset, tm
     assert "is complete, at step 3 of 3" in capsys.readouterr().out
 
 
-def test_a_meters_rate_counts_from_its_first_item_and_sees_into_work_under_way():
+def test_meter_rate_starts_at_the_first_item_and_counts_work_in_progress():
     with mock.patch("time.monotonic", return_value=0) as clock:
-        meter = Meter("encode", 100, within := mock.Mock(return_value=0))
+        meter = Meter("encode", 100, in_progress := mock.Mock(return_value=0))
         clock.return_value = 600
         meter.advance(10)
         clock.return_value = 660
-        within.return_value = 30
+        in_progress.return_value = 30
         assert str(meter.reading()) == "40/100 in 0:11:00, 30/min, ETA 0:02:00"
-        within.return_value = 0
+
+        # The count never goes backwards.
+        in_progress.return_value = 0
         assert meter.reading().done == 40

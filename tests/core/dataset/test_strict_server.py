@@ -1,4 +1,4 @@
-"""The test server's rules bite, as seen by a plain client. Otherwise the tests that rely on them could not fail."""
+"""Tests that the strict S3 test server enforces its rules. Otherwise the tests that rely on it could not fail."""
 
 import fsspec
 import pytest
@@ -10,11 +10,12 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def plain():
+def plain_client():
+    """Return an s3fs client without the project's settings."""
     return fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
 
 
-def test_a_stream_of_uneven_writes_reaches_a_store_that_wants_equal_parts(strict, plain):
+def test_equal_parts_rule_rejects_a_plain_client_but_accepts_ours(strict, plain_client):
     def stream(fs):
         with fs.open(f"{strict.url}/file", "wb", block_size=5 * MIB) as file:
             for size in (6, 7, 8):
@@ -22,39 +23,39 @@ def test_a_stream_of_uneven_writes_reaches_a_store_that_wants_equal_parts(strict
 
     strict.enforce(equal_parts=True)
     with pytest.raises(OSError, match="same length"):
-        stream(plain)
+        stream(plain_client)
     stream(filesystem(strict.url)[0])
-    assert plain.size(f"{strict.url}/file") == 21 * MIB
+    assert plain_client.size(f"{strict.url}/file") == 21 * MIB
 
 
-def test_a_policy_for_one_prefix_denies_all_else(strict, plain):
+def test_prefix_policy_denies_everything_outside_the_prefix(strict, plain_client):
     strict.enforce(only_prefix=True)
-    plain.pipe_file(f"{strict.url}/a/file", b"x")
-    assert plain.ls(f"{strict.url}/a") == [f"{strict.name}/team/a/file"]
+    plain_client.pipe_file(f"{strict.url}/a/file", b"x")
+    assert plain_client.ls(f"{strict.url}/a") == [f"{strict.name}/team/a/file"]
     for operation in ("head_bucket", "get_bucket_location", "create_bucket", "list_objects_v2"):
         with pytest.raises(PermissionError):
-            plain.call_s3(operation, Bucket=strict.name)
+            plain_client.call_s3(operation, Bucket=strict.name)
     with pytest.raises(PermissionError):
-        plain.call_s3("list_buckets")
+        plain_client.call_s3("list_buckets")
     with pytest.raises(PermissionError):
-        plain.pipe_file(f"{strict.name}/other", b"x")
-    plain.rm(f"{strict.url}/a/file")
+        plain_client.pipe_file(f"{strict.name}/other", b"x")
+    plain_client.rm(f"{strict.url}/a/file")
 
 
-def test_conditional_writes_can_be_ignored_or_unimplemented(strict, plain):
+def test_server_can_ignore_or_refuse_conditional_writes(strict, plain_client):
     key = f"{strict.url}/file"
-    plain.pipe_file(key, b"first")
+    plain_client.pipe_file(key, b"first")
     strict.enforce(if_none_match="unimplemented")
     with pytest.raises(OSError, match="not implemented"):
-        plain.pipe_file(key, b"second", mode="create")
+        plain_client.pipe_file(key, b"second", mode="create")
     strict.enforce(if_none_match="ignored")
-    plain.pipe_file(key, b"third", mode="create")
-    assert plain.cat_file(key) == b"third"
+    plain_client.pipe_file(key, b"third", mode="create")
+    assert plain_client.cat_file(key) == b"third"
 
 
 @pytest.mark.parametrize("method", ["PUT", "GET"])
-def test_a_transfer_breaks_as_often_as_asked(strict, plain, method):
+def test_server_breaks_a_transfer_the_requested_number_of_times(strict, plain_client, method):
     strict.break_transfers(method, "file", times=1)
-    plain.pipe_file(f"{strict.url}/file", bytes(MIB))
-    assert plain.cat_file(f"{strict.url}/file") == bytes(MIB)
+    plain_client.pipe_file(f"{strict.url}/file", bytes(MIB))
+    assert plain_client.cat_file(f"{strict.url}/file") == bytes(MIB)
     assert strict.refused("broken") == [f"{method} team/file"]

@@ -1,3 +1,5 @@
+"""Tests that `verify_dataset` finds damage, and that the next build repairs it."""
+
 import hashlib
 import json
 from pathlib import Path
@@ -20,8 +22,8 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def rewrite(path, column, change):
-    """A valid parquet file with another value in its first row."""
+def rewrite_first_value(path, column, change):
+    """Change one value in the first row, and leave the parquet file valid."""
     table = pq.read_table(path)
     first, *rest = table[column].to_pylist()
     changed = pa.array([change(first), *rest], table.schema.field(column).type)
@@ -32,25 +34,26 @@ def doubled(data):
     return (np.frombuffer(data, np.float32) * 2).tobytes()
 
 
+# For each kind of damage: how to cause it, and the encoder calls that its repair needs.
 DAMAGE = {
     "a flipped bit": (flip_a_bit, {"vae": 1}),
-    "other values": (lambda path: rewrite(path, "vae_latent_bytes", doubled), {"vae": 1}),
+    "other values": (lambda path: rewrite_first_value(path, "vae_latent_bytes", doubled), {"vae": 1}),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:5000]), {"vae": 2, "text": 2}),
     "deleted": (Path.unlink, {"vae": 2, "text": 2}),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_found_and_marked_and_only_what_it_hit_is_made_again(sound, dataset, damage):
+def test_verify_marks_a_damaged_shard_and_only_the_damaged_tensors_are_reencoded(intact, dataset, damage):
     apply, encoded = DAMAGE[damage]
     first, second = live_files(dataset)
     apply(Path(first))
     assert verify_dataset(str(dataset)).damaged == ["shard-00000"]
     assert [shard.state for shard in dataset_status(str(dataset)).shards] == ["damaged", "done"]
-    assert build(sound / "in", dataset)["encoded"] == NOTHING | encoded
+    assert build(intact / "in", dataset)["encoded"] == NOTHING | encoded
     assert verify_dataset(str(dataset)).passed
     assert second in live_files(dataset)
-    assert_same_rows(dataset, sound / "out")
+    assert_same_rows(dataset, intact / "out")
 
 
 def edit_manifest(dataset, edit):
@@ -69,9 +72,9 @@ def edit_manifest(dataset, edit):
         ("id", lambda _: "other", "not the 2 that were recorded"),
     ],
 )
-def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, change, problem):
+def test_verify_finds_invalid_rows_even_when_the_checksum_matches(dataset, column, change, problem):
     path = Path(live_files(dataset)[0])
-    rewrite(path, column, change)
+    rewrite_first_value(path, column, change)
     edit_manifest(
         dataset, lambda manifest: manifest["shards"][0].update(sha256=hashlib.sha256(path.read_bytes()).hexdigest())
     )
@@ -86,30 +89,30 @@ def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, chang
         (lambda manifest: manifest["request"]["recipe"].update(schema="i2v"), "has the schema t2v, not i2v"),
     ],
 )
-def test_repeated_ids_wrong_counts_and_another_schema_are_found(dataset, edit, problem):
+def test_verify_finds_duplicate_ids_wrong_counts_and_a_wrong_schema(dataset, edit, problem):
     edit_manifest(dataset, edit)
     assert problem in verify_dataset(str(dataset)).problems[0]
 
 
 @pytest.mark.parametrize("key", ["format_version", "version"])
-def test_a_manifest_that_lacks_a_version_is_damaged(dataset, key):
+def test_manifest_without_a_version_is_reported_as_damaged(dataset, key):
     edit_manifest(dataset, lambda manifest: manifest.pop(key))
     with pytest.raises(RequestError, match=r"\.json is damaged\. Restore it"):
         dataset_status(str(dataset))
 
 
-def test_a_lost_index_is_mended(sound, dataset):
+def test_missing_shard_index_is_rebuilt(intact, dataset):
     next((dataset / "_fvflow/notes").glob("index-*")).unlink()
     assert len(verify_dataset(str(dataset)).damaged) == 1
-    assert build(sound / "in", dataset)["written"] == 2
+    assert build(intact / "in", dataset)["written"] == 2
     assert verify_dataset(str(dataset)).passed
 
 
-def test_a_stray_file_is_reported_and_never_touched(sound, dataset):
+def test_stray_file_is_reported_but_never_modified(intact, dataset):
     stray = dataset / "combined_parquet_dataset/.hidden/mine.parquet"
     stray.parent.mkdir()
     stray.write_text("mine")
-    build(sound / "in", dataset)
+    build(intact / "in", dataset)
     collect_garbage(str(dataset))
     assert "mine.parquet is not part of the dataset" in verify_dataset(str(dataset)).problems[0]
     assert dataset_status(str(dataset)).fastvideo_ready is False

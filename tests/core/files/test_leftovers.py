@@ -1,4 +1,4 @@
-"""What killed processes leave, what only its user may read, and what is never ours to delete."""
+"""Tests the cleanup of partial files, the cache's permissions, and that the user's files are never deleted."""
 
 import os
 import stat
@@ -22,21 +22,21 @@ with Storage(sys.argv[1]).writing("video.mp4") as path:
 """
 
 
-def test_the_next_write_removes_the_partial_file_of_a_killed_writer(tmp_path):
+def test_next_write_removes_the_partial_file_of_a_killed_writer(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path], check=True)
     assert len(os.listdir(tmp_path)) == 1
     Storage(str(tmp_path)).write("other", b"whole")
     assert os.listdir(tmp_path) == ["other"]
 
 
-def test_the_partial_file_of_a_living_writer_stays(tmp_path):
+def test_partial_file_of_a_running_writer_is_kept(tmp_path):
     with Storage(str(tmp_path)).writing("first") as path:
         path.write_bytes(b"whole")
         Storage(str(tmp_path)).write("second", b"")
     assert (tmp_path / "first").read_bytes() == b"whole"
 
 
-def test_a_partial_file_of_an_unknown_writer_goes_once_it_is_old_and_a_users_never(tmp_path):
+def test_cleanup_removes_only_old_partial_files_that_match_our_naming(tmp_path):
     old = ".0123456789abcdef.partial"
     recent = ".fedcba9876543210.partial"
     users = ".notes.partial"
@@ -47,14 +47,14 @@ def test_a_partial_file_of_an_unknown_writer_goes_once_it_is_old_and_a_users_nev
     assert set(os.listdir(tmp_path)) == {recent, users, "other"}
 
 
-def test_the_cache_removes_a_download_that_was_cut_off(tmp_path):
+def test_cache_removes_an_interrupted_download(tmp_path):
     write(tmp_path, {"downloads/.a.mp4.partial": "half", "downloads/.a.mp4.lock": ""})
     Cache(str(tmp_path)).get_or_create("downloads/b.mp4", lambda path: path.write_bytes(b"whole"))
     assert not (tmp_path / "downloads/.a.mp4.partial").exists()
 
 
 @pytest.mark.parametrize("name", ["downloads", "facts.sqlite"])
-def test_other_users_cannot_read_a_cache_in_an_open_folder(tmp_path, name):
+def test_cache_is_private_even_in_a_world_readable_folder(tmp_path, name):
     tmp_path.chmod(0o755)
     cache = Cache(str(tmp_path))
     cache.get_or_create("downloads/a.mp4", lambda path: path.write_bytes(b"private"))
@@ -62,7 +62,7 @@ def test_other_users_cannot_read_a_cache_in_an_open_folder(tmp_path, name):
     assert (tmp_path / name).stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) == 0
 
 
-def test_an_update_and_a_forced_gc_keep_every_file_of_the_user(tmp_path):
+def test_update_and_forced_gc_keep_all_user_files(tmp_path):
     out = tmp_path / "out"
     build_prompts(tmp_path, out, "first", count=1)
     (shard,) = (out / "combined_parquet_dataset").iterdir()

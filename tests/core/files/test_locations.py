@@ -1,3 +1,5 @@
+"""Tests the handling of paths and URLs: redacting secrets, and rejecting Windows paths."""
+
 import pytest
 
 from fastvideo_core.errors import RequestError
@@ -17,7 +19,7 @@ from fastvideo_core.files.locations import absolute, redact, redact_url
         ("az://container/a.mp4?sv=hunter2", "az://container/a.mp4"),
     ],
 )
-def test_a_url_is_written_without_its_user_part_query_and_fragment(url, written):
+def test_redact_url_removes_credentials_query_and_fragment(url, written):
     assert redact_url(url) == written
 
 
@@ -32,17 +34,17 @@ def test_a_url_is_written_without_its_user_part_query_and_fragment(url, written)
         "/a:2",
     ],
 )
-def test_a_name_with_such_characters_stays_whole(location):
+def test_special_characters_in_an_ordinary_location_are_preserved(location):
     assert absolute(location) == location
 
 
-def test_a_message_loses_the_secrets_of_every_url_in_it():
+def test_redact_removes_secrets_from_every_url_in_a_message():
     message = "403, url='https://me:pw@a/x.mp4?jwt=1', then http://b/my clip.mp4?code=2 failed. Why?"
     assert redact(message) == "403, url='https://a/x.mp4', then http://b/my clip.mp4 failed. Why?"
 
 
 @pytest.mark.parametrize("url", ["https://host/a.zip?auth=hunter2", "https://host/a.zip#hunter2"])
-def test_a_setting_with_any_query_or_fragment_is_refused_without_repeating_it(url):
+def test_url_with_a_query_or_fragment_is_rejected_without_echoing_the_secret(url):
     with pytest.raises(RequestError, match=r"^https://host/a\.zip was given with") as refusal:
         absolute(url)
     assert "hunter2" not in str(refusal.value)
@@ -61,14 +63,14 @@ def test_a_setting_with_any_query_or_fragment_is_refused_without_repeating_it(ur
         (r"/mnt/d/loras\cat", "/mnt/d/loras/cat"),
     ],
 )
-def test_a_windows_path_is_refused_with_what_to_write(tmp_path, monkeypatch, path, remedy):
+def test_windows_path_is_rejected_with_a_suggested_replacement(tmp_path, monkeypatch, path, remedy):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(RequestError, match="is a Windows path") as refusal:
         absolute(path)
     assert remedy in str(refusal.value)
 
 
-def test_a_folder_that_really_has_such_a_name_can_be_used(tmp_path, monkeypatch):
+def test_existing_folder_named_like_a_windows_path_is_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / r"D:\loras").mkdir()
     assert absolute(r"D:\loras/new") == rf"{tmp_path}/D:\loras/new"

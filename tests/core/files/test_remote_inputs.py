@@ -1,3 +1,5 @@
+"""Tests inputs from HTTP, S3, the Hugging Face Hub and archives, and the download cache."""
+
 import os
 import shutil
 import subprocess
@@ -19,7 +21,7 @@ from tests.support.web import serve
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder of clips with a table and archives of it, and the dataset that it gives on disk."""
+    """Return a folder with clips, a table, archives of both, and the dataset built from the local files."""
     root = tmp_path_factory.mktemp("site")
     folder = sidecar_folder(root / "set", 1)
     write_sample(folder, "猫 #1.mp4", "a cat")
@@ -32,13 +34,13 @@ def site(tmp_path_factory):
 
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("name", ["set/t.csv", "set.zip", "set.tar", "set.tar.gz"])
-def test_a_web_input_gives_the_rows_of_its_local_twin(site, tmp_path, name, ranges):
+def test_http_input_gives_the_same_rows_as_local_files(site, tmp_path, name, ranges):
     with serve(site, ranges=ranges) as server:
         build(f"{server.url}/{name}", tmp_path / "out")
     assert_same_rows(tmp_path / "out", site / "expected")
 
 
-def test_an_s3_input_gives_the_rows_of_its_local_twin(site, tmp_path, bucket):
+def test_s3_input_gives_the_same_rows_as_local_files(site, tmp_path, bucket):
     fs, path = filesystem(bucket)
     fs.put(f"{site}/set/", path, recursive=True)
     build(bucket, tmp_path / "out")
@@ -46,8 +48,8 @@ def test_an_s3_input_gives_the_rows_of_its_local_twin(site, tmp_path, bucket):
 
 
 @pytest.mark.slow
-def test_a_hub_dataset_gives_the_rows_of_its_local_twin(site, tmp_path):
-    """In a process of its own, since the Hub's client reads its address when it is imported."""
+def test_hub_dataset_gives_the_same_rows_as_local_files(site, tmp_path):
+    """The build runs in a subprocess, because the Hub client reads its endpoint at import time."""
     with serve(site / "set", hub=True) as hub:
         program = "import sys; from tests.support.datasets import build; build('hf://datasets/owner/name', sys.argv[1])"
         env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
@@ -57,27 +59,30 @@ def test_a_hub_dataset_gives_the_rows_of_its_local_twin(site, tmp_path):
     assert_same_rows(tmp_path / "out", site / "expected")
 
 
-def test_planning_reads_headers_and_only_the_worker_fetches_a_whole_clip(tmp_path):
+def test_planning_reads_only_headers_and_building_downloads_each_clip_once(tmp_path):
     clip = write_sample(tmp_path / "web", "a.mp4", "a", count=400, height=128, width=128)
+
+    # Pad the clip with a 2 MiB `free` box, so that its header is a small share of the file.
     clip.write_bytes(clip.read_bytes() + (2**21).to_bytes(4) + b"free" + bytes(2**21 - 8))
     (tmp_path / "web/t.csv").write_text("path,text\na.mp4,a")
 
-    def clip_bytes():
+    def fraction_downloaded():
+        """Return the share of the clip that was served since the last call."""
         served = sum(size for name, size in server.served if name == "a.mp4")
         server.served.clear()
         return served / clip.stat().st_size
 
     with serve(tmp_path / "web") as server:
         forecast_of(f"{server.url}/t.csv", tmp_path / "out")
-        assert clip_bytes() < 0.25
+        assert fraction_downloaded() < 0.25
         build(f"{server.url}/t.csv", tmp_path / "out")
-        assert clip_bytes() == pytest.approx(1, abs=0.01)
+        assert fraction_downloaded() == pytest.approx(1, abs=0.01)
         # Another machine, with an empty cache, learns from the dataset that the clip is unchanged.
         assert build(f"{server.url}/t.csv", tmp_path / "out", cache_dir=tmp_path / "other")["encoded"] == NOTHING
-        assert clip_bytes() < 0.001
+        assert fraction_downloaded() < 0.001
 
 
-def test_a_refused_url_fails_alone_counts_against_max_failed_and_keeps_its_signature_secret(tmp_path):
+def test_forbidden_url_counts_against_max_failed_and_its_signature_is_not_stored(tmp_path):
     folder = sidecar_folder(tmp_path / "web", 2)
     with serve(folder, before=lambda _, path: path.name == "1.mp4" and "forbidden") as server:
         rows = "".join(f"{server.url}/{number}.mp4?sig=hunter2,clip {number}\n" for number in range(3))
@@ -91,23 +96,29 @@ def test_a_refused_url_fails_alone_counts_against_max_failed_and_keeps_its_signa
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
 
-def test_a_download_is_retried_until_whole_and_then_cached(tmp_path):
+def test_download_is_retried_until_complete_and_then_cached(tmp_path):
     (tmp_path / "a.bin").write_bytes(b"x" * 100_000)
     faults = []
     with serve(tmp_path, before=lambda *_: faults.pop() if faults else None) as server:
         file = stat(f"{server.url}/a.bin")
         cache = Cache(str(tmp_path / "cache"))
+
+        # The download succeeds after two faults.
         faults += ["cut", "unavailable"]
         assert cached_copy(file, cache).read_bytes() == b"x" * 100_000
         assert not faults
+
+        # The second call is served from the cache.
         server.served.clear()
         cached_copy(file, cache)
         assert server.served == []
+
+        # A changed file is downloaded again.
         (tmp_path / "a.bin").write_bytes(b"y" * 100_000)
         assert cached_copy(stat(file.url), cache).read_bytes() == b"y" * 100_000
 
 
-def test_a_download_that_never_ends_well_leaves_nothing_to_mistake_for_it(tmp_path):
+def test_interrupted_download_is_not_cached(tmp_path):
     def interrupted(path):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
@@ -118,7 +129,7 @@ def test_a_download_that_never_ends_well_leaves_nothing_to_mistake_for_it(tmp_pa
     assert cache.get_or_create("a.bin", lambda path: path.write_bytes(b"whole")).read_bytes() == b"whole"
 
 
-def test_an_archive_writes_nothing_outside_the_cache_and_a_bomb_costs_only_itself(tmp_path):
+def test_archive_extraction_stays_inside_the_cache_and_rejects_a_zip_bomb_member(tmp_path):
     folder = sidecar_folder(tmp_path / "set", 1)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name in ("0.mp4", "0.txt"):
@@ -132,7 +143,7 @@ def test_an_archive_writes_nothing_outside_the_cache_and_a_bomb_costs_only_itsel
     assert not list(tmp_path.rglob("bomb.mp4"))
 
 
-def test_a_damaged_cache_costs_only_time(tmp_path):
+def test_corrupt_cache_database_does_not_fail_the_run(tmp_path):
     (tmp_path / "facts.sqlite").write_bytes(b"not a database" * 100)
     assert (
         verdicts_of(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path)["0.mp4"]["verdict"]
@@ -143,7 +154,7 @@ def test_a_damaged_cache_costs_only_time(tmp_path):
 @pytest.mark.parametrize(
     "url", ["https://me:hunter2@host/a.zip", "s3://key:hunter2@bucket/a", "https://host/a.zip?X-Amz-Signature=hunter2"]
 )
-def test_a_location_with_a_credential_is_refused_without_repeating_it(url):
+def test_location_with_a_credential_is_rejected_without_echoing_the_secret(url):
     with pytest.raises(RequestError, match="credential") as refusal:
         absolute(url)
     assert "hunter2" not in str(refusal.value)

@@ -1,4 +1,4 @@
-"""Writing an input, and reading it back as plain values."""
+"""Helpers that write test inputs and read them back as plain values."""
 
 import io
 import tarfile
@@ -14,12 +14,14 @@ from fastvideo_core.inputs.settings import SourceSettings
 
 
 def parquet(rows):
+    """Return the bytes of a parquet file with these rows."""
     stream = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), stream)
     return stream.getvalue()
 
 
 def tar(files):
+    """Return the bytes of a tar archive of `files`, which maps names to bytes."""
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as archive:
         for name, content in files.items():
@@ -30,6 +32,7 @@ def tar(files):
 
 
 def write(root, files):
+    """Write `files`, which maps relative paths to text or bytes, under `root`. Return `root`."""
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -37,7 +40,7 @@ def write(root, files):
 
 
 def read(location, **options):
-    """Each entry's name, captions, and its clip's bytes or the reason that it has none."""
+    """Return (file name, captions, clip bytes or the reason for having none) for each entry, sorted."""
     entries = read_entries(SourceSettings(input=location, **options), Cache())
     return sorted(
         (
@@ -51,4 +54,5 @@ def read(location, **options):
 
 
 def unused(location, **options):
+    """Return the names of the input's unused files, grouped by reason."""
     return UnusedFiles.of(read_entries(SourceSettings(input=location, **options), Cache())).names

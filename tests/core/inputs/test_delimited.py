@@ -1,3 +1,5 @@
+"""Tests reading CSV and similar tables, whatever their delimiter, quoting and encoding."""
+
 import csv
 import io
 
@@ -23,7 +25,7 @@ CAPTIONS = st.text("ab é猫,;\t|\"'\n#=\u2028", min_size=1, max_size=12).map(st
     padding=st.integers(0, 2),
     empty_rows=st.booleans(),
 )
-def test_any_way_of_saving_a_table_reads_back_the_same(
+def test_table_round_trips_in_any_csv_dialect_and_encoding(
     captions, delimiter, quoting, line_end, encoding, header, titles, padding, empty_rows
 ):
     rows = [[f"{number}.mp4", caption] for number, caption in enumerate(captions)]
@@ -46,12 +48,15 @@ def test_any_way_of_saving_a_table_reads_back_the_same(
         (",path,text\n0,a.mp4,NA\n,path,text\n", "NA"),
     ],
 )
-def test_tables_typed_by_hand_or_joined_together_are_read(text, caption):
+def test_irregular_and_concatenated_tables_are_parsed(text, caption):
     assert [(row["path"], row["text"]) for row in read_delimited(text, "t.csv", ("path", "text"))] == [
         ("a.mp4", caption)
     ]
 
 
-def test_a_list_that_pandas_printed_is_a_list_and_other_brackets_are_text():
+def test_printed_python_list_is_split_into_captions():
     assert captions_in("['one', \"it's two\"]", "t.csv") == ("one", "it's two")
+
+
+def test_caption_with_brackets_is_not_parsed_as_a_list():
     assert captions_in("['50s style] a diner [colour]", "t.csv") == ("['50s style] a diner [colour]",)

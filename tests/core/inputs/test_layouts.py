@@ -1,3 +1,5 @@
+"""Tests reading the built-in input layouts from disk, archives and S3."""
+
 import json
 import shutil
 import unicodedata
@@ -14,13 +16,15 @@ from tests.core.inputs.inputs import parquet, read, tar, write
 CLIPS = {"videos/a.mp4": b"A", "videos/b.png": b"B"}
 EXPECTED = [("videos/a.mp4", ("a café",), b"A"), ("videos/b.png", ("b, too",), b"B")]
 PAIRS = [(name, captions[0]) for name, captions, _ in EXPECTED]
-ANNOTATION = json.dumps([{"path": name[7:], "cap": [caption], "duration": 99} for name, caption in PAIRS])
+FASTVIDEO_ANNOTATIONS = json.dumps([{"path": name[7:], "cap": [caption], "duration": 99} for name, caption in PAIRS])
 
 
-def rows(path, caption):
+def table_rows(path, caption):
+    """Return the two samples as rows, with the given names for the path and caption columns."""
     return [{path: name, caption: text, "score": 1} for name, text in PAIRS]
 
 
+# For each layout: the files to write beside the clips, and the path to give as input ("" for the folder).
 LAYOUTS = {
     "sidecar": ({"videos/a.txt": "a café\n", "videos/b.TXT": "b, too"}, ""),
     "sidecar with a description": (
@@ -34,8 +38,8 @@ LAYOUTS = {
         {"t.txt": "Video\tPrompt\r\nvideos\\a.mp4\ta café\r\nvideos\\b.png\tb, too".encode("utf-16")},
         "t.txt",
     ),
-    "json": ({"t.json": json.dumps(rows("path", "cap"), indent=2)}, "t.json"),
-    "json under a key": ({"t.json": json.dumps({"version": 1, "data": rows("video", "caption")})}, ""),
+    "json": ({"t.json": json.dumps(table_rows("path", "cap"), indent=2)}, "t.json"),
+    "json under a key": ({"t.json": json.dumps({"version": 1, "data": table_rows("video", "caption")})}, ""),
     "musubi": (
         {
             "t.jsonl": '{"video_path":"videos/a.mp4","caption":"a café"}\n\n'
@@ -43,9 +47,9 @@ LAYOUTS = {
         },
         "t.jsonl",
     ),
-    "parquet": ({"metadata.parquet": parquet(rows("file_name", "caption"))}, ""),
-    "merge.txt": ({"list.txt": "videos,notes/v.json\r\n", "notes/v.json": ANNOTATION}, "list.txt"),
-    "fastvideo folder": ({"videos2caption.json": ANNOTATION}, ""),
+    "parquet": ({"metadata.parquet": parquet(table_rows("file_name", "caption"))}, ""),
+    "merge.txt": ({"list.txt": "videos,notes/v.json\r\n", "notes/v.json": FASTVIDEO_ANNOTATIONS}, "list.txt"),
+    "fastvideo folder": ({"videos2caption.json": FASTVIDEO_ANNOTATIONS}, ""),
     "paired lists": ({"videos.txt": "videos/a.mp4\nvideos/b.png\n\n", "prompt.txt": "a café\nb, too"}, ""),
     "captions.json": ({"captions.json": json.dumps({name: [caption] for name, caption in PAIRS})}, ""),
 }
@@ -53,7 +57,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("place", ["disk", "zip", "gztar", "tar", pytest.param("s3", marks=pytest.mark.s3)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_samples_wherever_it_is(tmp_path, request, layout, place):
+def test_every_layout_gives_the_same_samples_from_disk_archives_and_s3(tmp_path, request, layout, place):
     files, entry_point = LAYOUTS[layout]
     root = str(write(tmp_path / "set", CLIPS | files))
     if place == "s3":
@@ -69,7 +73,7 @@ def test_every_layout_gives_the_same_samples_wherever_it_is(tmp_path, request, l
     assert read(f"{root}/{entry_point}") == EXPECTED
 
 
-def test_webdataset_members_are_read_in_place(tmp_path):
+def test_webdataset_members_are_read_without_extraction(tmp_path):
     shards = {
         "s-000.tar": tar({"k1.mp4": b"one", "k1.txt": b"first"}),
         "s-001.tar": tar({"k1.mp4": b"two", "k1.json": b'{"caption": "second"}'}),
@@ -82,42 +86,42 @@ def test_webdataset_members_are_read_in_place(tmp_path):
     }
 
 
-def test_prompts_come_from_several_files_or_a_glob(tmp_path):
+def test_prompts_can_come_from_several_files_or_a_glob(tmp_path):
     write(tmp_path, {"a.txt": "one\r\n\r\n two, three \r\n", "b.txt": "one"})
     expected = [("a.txt", ("one",), None), ("a.txt", ("two, three",), None), ("b.txt", ("one",), None)]
     assert read(tmp_path / "*.txt") == read([tmp_path / "a.txt", tmp_path / "b.txt"]) == expected
 
 
-def test_merge_txt_prefers_the_working_directory(tmp_path, monkeypatch):
-    write(tmp_path / "data", CLIPS | {"v.json": ANNOTATION, "merge.txt": "data/videos,data/v.json"})
+def test_merge_txt_paths_resolve_against_the_working_directory(tmp_path, monkeypatch):
+    write(tmp_path / "data", CLIPS | {"v.json": FASTVIDEO_ANNOTATIONS, "merge.txt": "data/videos,data/v.json"})
     monkeypatch.chdir(tmp_path)
     assert read("data/merge.txt") == EXPECTED
 
 
-def test_flags_override_the_columns_and_the_root(tmp_path):
+def test_flags_override_the_column_names_and_media_root(tmp_path):
     write(tmp_path, {"media/videos/a.mp4": b"A", "lists/t.csv": "Clip,caption,Long Text\nvideos/a.mp4,short,a café"})
     options = {"path_column": "clip", "caption_column": "Long Text", "media_root": tmp_path / "media"}
     assert read(tmp_path / "lists/t.csv", **options) == EXPECTED[:1]
 
 
-def test_absolute_paths_get_names_that_survive_a_move(tmp_path):
+def test_absolute_paths_in_a_table_become_relative_sample_names(tmp_path):
     write(tmp_path, CLIPS | {"t.csv": f"path,text\n{tmp_path}/videos/a.mp4,a café"})
     assert read(tmp_path / "t.csv") == EXPECTED[:1]
 
 
-def test_a_table_finds_files_that_differ_in_case_or_unicode_form(tmp_path):
+def test_table_paths_match_files_that_differ_in_case_or_unicode_form(tmp_path):
     on_disk = unicodedata.normalize("NFD", "Videos/Café.MP4")
     write(tmp_path, {on_disk: b"A", "t.csv": "path,text\nvideos/café.mp4,x"})
     assert read(tmp_path / "t.csv") == [(on_disk, ("x",), b"A")]
 
 
-def test_clutter_and_our_own_output_are_not_samples(tmp_path):
+def test_os_metadata_files_and_our_own_output_are_ignored(tmp_path):
     clutter = ["._a.mp4", ".DS_Store", "Thumbs.db", "__MACOSX/a.mp4", "out/_fvflow/x", "out/trajectory_videos/v.mp4"]
     write(tmp_path, {"a.mp4": b"A", "a.txt": "a"} | dict.fromkeys(clutter, b"x"))
     assert read(tmp_path) == [("a.mp4", ("a",), b"A")]
 
 
-def test_linked_folders_are_followed_and_dangling_links_reported(tmp_path):
+def test_symlinked_folders_are_followed_and_dangling_links_are_reported(tmp_path):
     write(tmp_path, {"elsewhere/a.mp4": b"A", "elsewhere/a.txt": "a", "in/b.txt": "b"})
     for name, target in {"linked": "elsewhere", "loop": "in", "b.mp4": "gone.mp4"}.items():
         (tmp_path / "in" / name).symlink_to(tmp_path / target)
@@ -125,7 +129,7 @@ def test_linked_folders_are_followed_and_dangling_links_reported(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"])
-def test_a_caption_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
+def test_caption_is_read_in_any_common_encoding(tmp_path, encoding):
     write(tmp_path, {"a.mp4": b"A", "a.txt": "café – “déjà vu”\r\nagain\r\n".encode(encoding)})
     assert read(tmp_path) == [("a.mp4", ("café – “déjà vu”\nagain",), b"A")]
 
@@ -134,7 +138,7 @@ def test_a_caption_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
     ("text", "encoding"),
     [("кошка спит", "cp1251"), ("猫が寝る", "shift_jis"), ("小猫在睡觉", "gbk")],
 )
-def test_another_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
+def test_non_western_legacy_encoding_needs_an_explicit_charset(tmp_path, text, encoding):
     write(tmp_path, {"a.mp4": b"A", "a.txt": text.encode(encoding)})
     assert read(tmp_path) == [("a.mp4", (), "caption_unreadable")]
     assert read(tmp_path, charset=encoding) == [("a.mp4", (text,), b"A")]
@@ -158,6 +162,6 @@ def test_another_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
         ({}, "nowhere", "does not exist"),
     ],
 )
-def test_an_ambiguous_or_damaged_input_gets_a_message_that_names_the_cause(tmp_path, files, entry_point, message):
+def test_ambiguous_or_damaged_input_error_names_the_cause(tmp_path, files, entry_point, message):
     with pytest.raises(RequestError, match=message):
         read(write(tmp_path, files) / entry_point)

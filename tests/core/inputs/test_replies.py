@@ -1,4 +1,4 @@
-"""Which replies of a captioner are captions."""
+"""Tests extracting a caption from a captioning model's reply, and rejecting replies that hold none."""
 
 import pytest
 
@@ -34,7 +34,7 @@ INSTRUCTION = "These are frames of one shot. Describe the shot in one paragraph:
         INSTRUCTION + "\n{}",
     ],
 )
-def test_a_caption_is_freed_from_what_surrounds_it(reply):
+def test_reasoning_markup_and_chatter_are_stripped_from_the_caption(reply):
     assert caption_in(Reply(reply.format(CAPTION)), INSTRUCTION) == CAPTION
 
 
@@ -73,7 +73,7 @@ def test_a_caption_is_freed_from_what_surrounds_it(reply):
         "Sure, here is the description:",
     ],
 )
-def test_a_refusal_a_loop_or_an_echo_is_no_caption(reply):
+def test_refusal_repetition_or_echoed_instruction_is_rejected(reply):
     with pytest.raises(RejectedError, match="Write its caption in the table"):
         caption_in(Reply(reply), INSTRUCTION)
 
@@ -90,7 +90,7 @@ def test_a_refusal_a_loop_or_an_echo_is_no_caption(reply):
     ],
     ids=str,
 )
-def test_a_reply_that_ends_before_its_caption_names_the_limit(reply):
+def test_reply_that_ends_before_the_caption_suggests_more_tokens(reply):
     with pytest.raises(UnfinishedReplyError, match="--caption-tokens"):
         caption_in(reply)
 
@@ -121,30 +121,30 @@ def test_a_reply_that_ends_before_its_caption_names_the_limit(reply):
         '{"subject": "a cat", "light": "dusk"}',
     ],
 )
-def test_an_honest_caption_stays_as_it_is(caption):
+def test_valid_caption_resembling_a_refusal_or_reasoning_is_unchanged(caption):
     assert caption_in(Reply(caption), INSTRUCTION) == caption
 
 
 def model_that_says(text):
-    """Each word is a token."""
+    """Return a fake model that replies with `text`, cut to the token limit. Each word is one token."""
     words = text.split(" ")
     return lambda tokens: Reply(" ".join(words[:tokens]), is_cut=len(words) > tokens)
 
 
-def test_a_caption_past_the_limit_loses_its_last_sentences():
+def test_caption_over_the_token_limit_is_cut_at_a_sentence_end():
     assert ask_for_caption(model_that_says(CAPTION), INSTRUCTION, 10) == "A cat crosses a wall at 3.5 m."
 
 
-def test_reasoning_that_reads_like_a_caption_is_not_taken_for_one_when_it_is_cut():
+def test_truncated_reasoning_is_not_mistaken_for_a_caption():
     model = model_that_says(f"The wall is red. The animal may be a fox or a cat. </think> {CAPTION}")
     assert ask_for_caption(model, INSTRUCTION, 6) == CAPTION
 
 
-def test_a_model_that_marks_its_reasoning_is_not_asked_twice_for_a_long_caption():
+def test_truncated_caption_is_not_requested_again_when_the_model_marks_its_reasoning():
     replies = {10: Reply("A cat sits. It", is_cut=True, marks_reasoning=True)}
     assert ask_for_caption(replies.__getitem__, INSTRUCTION, 10) == "A cat sits."
 
 
-def test_the_subject_of_a_sentence_is_not_taken_for_an_opening():
+def test_sentence_subject_is_not_stripped_as_a_boilerplate_opening():
     caption = "The shot, taken from above, follows a cat."
     assert caption_in(Reply(caption)) == caption

@@ -1,3 +1,5 @@
+"""Tests screening: which samples are kept or rejected, and which windows of frames are taken from each clip."""
+
 import json
 import shutil
 
@@ -24,15 +26,15 @@ def framing(seed=0, **settings):
     return Framing(WindowSettings(**settings), open_model("tiny", Cache()).geometry, seed)
 
 
-def video(seconds, width=832, height=480, fps=16):
+def video_probe(seconds, width=832, height=480, fps=16):
     return Probe(width, height, round(seconds * fps), seconds, fps)
 
 
-def reasons(verdicts):
+def reasons_by_file(verdicts):
     return {name: line["reason"] for name, line in verdicts.items()}
 
 
-def test_a_rejection_does_not_shift_the_other_clips_captions(tmp_path):
+def test_rejecting_a_clip_does_not_shift_the_captions_of_other_clips(tmp_path):
     for name, colour, count in (("red", RED, 9), ("green", GREEN, 5), ("blue", BLUE, 9)):
         write_video(tmp_path / f"{name}.mp4", solid(colour, count))
     overstated = [
@@ -48,22 +50,24 @@ def test_a_rejection_does_not_shift_the_other_clips_captions(tmp_path):
         reference.assert_close(row["vae_latent"], expected)
 
 
-def test_too_short_gives_the_source_count_the_retimed_count_and_what_fits():
+def test_too_short_error_gives_the_frame_counts_and_the_longest_length_that_fits():
     with pytest.raises(
         RejectedError,
         match=r"101 frames at 24 fps give 68 at 16 fps, and 81 are needed\. The longest length that fits is 65",
     ):
-        framing().windows(video(101 / 24, fps=24), "id")
+        framing().windows(video_probe(101 / 24, fps=24), "id")
 
 
-def test_short_clips_survive_at_the_given_rate_and_are_trimmed():
+def test_drop_short_ratio_drops_that_share_of_short_clips_and_trims_the_rest():
     chosen = framing(drop_short_ratio=0.25)
     lengths = []
     for number in range(400):
         try:
-            lengths += [window.frames for window in chosen.windows(video(2), str(number))]
+            lengths += [window.frames for window in chosen.windows(video_probe(2), str(number))]
         except RejectedError:
             continue
+
+    # Two seconds are 32 frames, and the longest valid length (4n + 1) is 29. About 75% of 400 clips are kept.
     assert set(lengths) == {29}
     assert 270 < len(lengths) < 330
 
@@ -71,36 +75,38 @@ def test_short_clips_survive_at_the_given_rate_and_are_trimmed():
 @pytest.mark.parametrize(
     ("settings", "probe", "reason"),
     [
-        ({}, video(6, 480, 832), "aspect"),
-        ({"aspect_tolerance": 1.01}, video(6, 1920, 1080), "aspect"),
-        ({"video_length_tolerance_range": 2, "speed_factor": 1.5}, video(15.25), "too_long"),
-        ({"min_resolution": 481}, video(6), "low_resolution"),
+        ({}, video_probe(6, 480, 832), "aspect"),
+        ({"aspect_tolerance": 1.01}, video_probe(6, 1920, 1080), "aspect"),
+        ({"video_length_tolerance_range": 2, "speed_factor": 1.5}, video_probe(15.25), "too_long"),
+        ({"min_resolution": 481}, video_probe(6), "low_resolution"),
     ],
 )
-def test_header_filters_reject_only_when_they_apply(settings, probe, reason):
+def test_aspect_length_and_resolution_filters_reject_only_clips_outside_their_limits(settings, probe, reason):
     with pytest.raises(RejectedError, match=reason):
         framing(**settings).windows(probe, "id")
-    assert framing(video_length_tolerance_range=3, min_resolution=480).windows(video(15.125, 1920, 1080), "id")
-    assert framing().windows(video(6000), "id")[0].start == 0
+    assert framing(video_length_tolerance_range=3, min_resolution=480).windows(video_probe(15.125, 1920, 1080), "id")
+    assert framing().windows(video_probe(6000), "id")[0].start == 0
 
 
-def test_the_aspect_filter_sees_a_clip_after_its_rotation(tmp_path):
+def test_aspect_filter_uses_the_size_after_rotation(tmp_path):
     write_video(tmp_path / "in/a.mp4", textured(0, 9, 32, 64), prepare=lambda stream: stream.set_display_rotation(90))
     (tmp_path / "in/a.txt").write_text("a")
-    assert reasons(verdicts_of(tmp_path / "in", tmp_path / "out", max_width=64)) == {"a.mp4": "aspect"}
-    assert reasons(verdicts_of(tmp_path / "in", tmp_path / "out", max_height=64)) == {"a.mp4": "ok"}
+    assert reasons_by_file(verdicts_of(tmp_path / "in", tmp_path / "out", max_width=64)) == {"a.mp4": "aspect"}
+    assert reasons_by_file(verdicts_of(tmp_path / "in", tmp_path / "out", max_height=64)) == {"a.mp4": "ok"}
 
 
-def test_seeded_windows_stay_inside_the_clip_and_never_overlap():
+def test_random_windows_stay_inside_the_clip_and_do_not_overlap():
     starts = set()
     for seed in range(30):
-        first, second, third = framing(seed, clips_per_video=3, do_temporal_sample=True).windows(video(20), "id")
+        first, second, third = framing(seed, clips_per_video=3, do_temporal_sample=True).windows(video_probe(20), "id")
+
+        # The clip has 320 frames, and each window has 81.
         assert 0 <= first.start <= second.start - 81 <= third.start - 162 <= 320 - 243
         starts.add(first.start)
     assert len(starts) > 10
 
 
-def test_each_window_of_a_long_video_is_a_row_with_its_own_frames(tmp_path):
+def test_each_window_of_a_long_video_becomes_a_row_with_its_own_frames(tmp_path):
     path = write_sample(tmp_path / "in", "a.mp4", "a", count=30)
     summary = build(tmp_path / "in", tmp_path / "out", clips_per_video=5)
     assert summary["inputs"] == 3
@@ -112,7 +118,7 @@ def test_each_window_of_a_long_video_is_a_row_with_its_own_frames(tmp_path):
         )
 
 
-def test_portrait_landscape_short_and_still_share_a_dataset(tmp_path):
+def test_buckets_let_portrait_landscape_short_and_still_samples_share_a_dataset(tmp_path):
     write_sample(tmp_path / "in", "wide.mp4", "wide", height=32, width=64)
     write_sample(tmp_path / "in", "tall.mp4", "tall", count=7, height=64, width=32)
     Image.fromarray(textured(0, 1, 50, 50)[0]).save(tmp_path / "in/still.png")
@@ -128,7 +134,7 @@ def test_portrait_landscape_short_and_still_share_a_dataset(tmp_path):
     assert shapes == {"wide": ("video", 16, 3, 4, 8), "tall": ("video", 16, 2, 8, 4), "still": ("image", 16, 1, 6, 6)}
 
 
-def test_similar_names_are_six_samples_with_six_ids_wherever_the_folder_is(tmp_path):
+def test_similar_file_names_get_distinct_ids_that_survive_a_folder_move(tmp_path):
     names = ["a/1.mp4", "b/1.mp4", "1.mov", "x.v1.mp4", "x.v2.mp4", "猫 1.MP4"]
     for name in names:
         write_sample(tmp_path / "in", name, f"about {name}")
@@ -138,26 +144,26 @@ def test_similar_names_are_six_samples_with_six_ids_wherever_the_folder_is(tmp_p
     assert verdicts_of(shutil.move(tmp_path / "in", tmp_path / "moved [2]"), tmp_path / "out") == verdicts
 
 
-def test_captions_that_are_empty_missing_or_too_long_reject_their_sample(tmp_path):
+def test_empty_missing_or_too_long_caption_rejects_the_sample(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 4)
     (folder / "1.txt").write_text(" \r\n")
     (folder / "2.txt").unlink()
     (folder / "3.txt").write_text("x" * 100_001)
     expected = {"0.mp4": "ok", "1.mp4": "no_caption", "2.mp4": "no_caption", "3.mp4": "caption_too_long"}
-    assert reasons(verdicts_of(folder, tmp_path / "out")) == expected
+    assert reasons_by_file(verdicts_of(folder, tmp_path / "out")) == expected
 
 
-def test_a_duplicate_has_both_the_same_bytes_and_the_same_caption(tmp_path):
+def test_duplicate_needs_both_the_same_bytes_and_the_same_caption(tmp_path):
     for name, caption in (("a.mp4", "one"), ("b.mp4", "one"), ("c.mp4", "two")):
         write_sample(tmp_path / "in", name, caption, seed=0)
-    assert reasons(verdicts_of(tmp_path / "in", tmp_path / "out")) == {
+    assert reasons_by_file(verdicts_of(tmp_path / "in", tmp_path / "out")) == {
         "a.mp4": "ok",
         "b.mp4": "duplicate",
         "c.mp4": "ok",
     }
 
 
-def test_990_absent_clips_make_one_line(tmp_path):
+def test_plan_summarises_hundreds_of_absent_clips_in_one_line(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 10)
     (folder / "metadata.csv").write_text("path,text\n" + "".join(f"{number}.mp4,x\n" for number in range(1000)))
     plan = summarise_plan(screened(folder, tmp_path / "out"))
@@ -166,7 +172,7 @@ def test_990_absent_clips_make_one_line(tmp_path):
     assert len([line for line in plain_lines(plan.describe()) if "missing" in line]) == 1
 
 
-def test_adding_a_caption_changes_the_choice_only_to_the_new_one(tmp_path):
+def test_adding_a_caption_never_switches_a_sample_to_another_old_caption(tmp_path):
     def chosen(captions):
         (tmp_path / "t.json").write_text(
             json.dumps([{"path": f"{number}.mp4", "cap": captions} for number in range(60)])
@@ -179,7 +185,7 @@ def test_adding_a_caption_changes_the_choice_only_to_the_new_one(tmp_path):
     assert all(after[name] in (caption, "d") for name, caption in before.items())
 
 
-def test_blank_and_frozen_clips_have_the_right_range_and_are_rejected_only_on_request(tmp_path):
+def test_blank_and_static_clips_are_rejected_only_on_request(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 4)
     for name, frames in {
         "black": solid((0, 0, 0)),
@@ -187,20 +193,25 @@ def test_blank_and_frozen_clips_have_the_right_range_and_are_rejected_only_on_re
         "frozen": np.repeat(textured(0, 1), 9, 0),
     }.items():
         write_video(folder / f"{name}.mp4", frames).with_suffix(".txt").write_text(name)
+
+    # With the filters on, the verdict is provisional until the build decodes the clips.
     filters = {"reject_blank": True, "reject_static": True}
     assert verdicts_of(folder, tmp_path / "out", **filters)["black.mp4"]["provisional"]
     assert build(folder, tmp_path / "fresh", **filters)["rejections"] == {"blank": 2, "static": 1}
 
+    # Without the filters, black and white clips are encoded with the right pixel range.
     assert build(folder, tmp_path / "out")["rows"] == 7
     latents = {row["caption"]: row["vae_latent"] for row in raw_rows(tmp_path / "out")}
     for name, level in (("black", 0.0), ("white", 255.0)):
         reference.assert_close(latents[name], reference.posterior(torch.full((9, 3, 32, 32), level)).mean[0])
+
+    # Turning the filters on later rejects the clips without encoding anything.
     later = build(folder, tmp_path / "out", **filters)
     assert later["rejections"] == {"blank": 2, "static": 1}
     assert later["encoded"] == NOTHING
 
 
-def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tmp_path):
+def test_corruption_found_while_decoding_rejects_the_clip_and_is_remembered(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 3)
     data = bytearray((folder / "1.mp4").read_bytes())
     end = data.index(b"moov") - 4
@@ -212,6 +223,8 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
     assert summary["encoded"]["text"] == 2
     with open(summary["verdicts"]) as stored:
         assert [(line["file_name"], line["reason"]) for line in map(json.loads, stored)] == [("1.mp4", "corrupt")]
+
+    # The stored rejection still applies to a moved input with an empty cache.
     moved = shutil.copytree(folder, tmp_path / "moved")
     assert forecast_of(moved, tmp_path / "out", cache_dir=tmp_path / "cache")["shards_to_write"] == 0
 
@@ -232,7 +245,7 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
         ({"num_frame": 9}, "Did you mean 'num_frames'"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_with_ones_that_can(tmp_path, settings, message):
+def test_invalid_settings_are_rejected_with_valid_alternatives(tmp_path, settings, message):
     (tmp_path / "p.txt").write_text("a prompt")
     with pytest.raises(RequestError, match=message):
         screened(tmp_path / "p.txt", tmp_path / "out", **settings)

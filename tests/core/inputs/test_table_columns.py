@@ -1,4 +1,4 @@
-"""Each column of a table takes effect as what it is, or is refused by its name."""
+"""Tests that each column of an input table is either interpreted correctly or rejected by name."""
 
 import json
 
@@ -8,10 +8,11 @@ from fastvideo_core.errors import RequestError
 from tests.core.inputs.inputs import parquet, read, unused, write
 
 CLIPS = {"a.mp4": "A", "b.mp4": "B"}
-BOTH = [("a.mp4", ("a kite",), b"A"), ("b.mp4", ("a boat",), b"B")]
+BOTH_SAMPLES = [("a.mp4", ("a kite",), b"A"), ("b.mp4", ("a boat",), b"B")]
 
 
-def table_with(folder, column, first, second):
+def table_with_column(folder, column, first, second):
+    """Write two clips and a table with one extra column, whose values are `first` and `second`."""
     rows = [
         {"path": "a.mp4", "caption": "a kite", column: first},
         {"path": "b.mp4", "caption": "a boat", column: second},
@@ -20,29 +21,29 @@ def table_with(folder, column, first, second):
 
 
 @pytest.mark.parametrize("column", ["caption_by", "caption_style", "audio_caption", "system_prompt", "has_caption"])
-def test_a_column_is_not_taken_for_the_caption_by_a_word_of_its_name(tmp_path, column):
+def test_column_is_not_used_as_the_caption_just_because_its_name_has_a_caption_word(tmp_path, column):
     write(tmp_path, CLIPS | {"t.csv": f"path,{column}\na.mp4,input"})
     with pytest.raises(RequestError, match="has no caption column"):
         read(tmp_path / "t.csv")
 
 
-def test_a_captioners_status_is_none_of_its_captions(tmp_path):
+def test_status_fields_of_a_nested_caption_are_not_captions(tmp_path):
     row = {"path": "a.mp4", "caption": {"long": "a kite", "status": "ok", "error": "none"}}
-    assert read(write(tmp_path, CLIPS | {"t.json": json.dumps([row])}) / "t.json") == BOTH[:1]
+    assert read(write(tmp_path, CLIPS | {"t.json": json.dumps([row])}) / "t.json") == BOTH_SAMPLES[:1]
 
 
 @pytest.mark.parametrize("total", ["Total,,12.5", ",Grand Total,12", "Summe:,2,", "合计,,", "Average,,6.25"])
-def test_a_row_of_totals_is_no_sample(tmp_path, total):
+def test_totals_row_is_skipped(tmp_path, total):
     write(tmp_path, CLIPS | {"t.csv": f"path,caption,score\na.mp4,a kite,5\nb.mp4,a boat,7.5\n{total}\n"})
-    assert read(tmp_path / "t.csv") == BOTH
+    assert read(tmp_path / "t.csv") == BOTH_SAMPLES
 
 
-def test_a_caption_may_be_about_a_total(tmp_path):
+def test_caption_starting_with_total_is_not_mistaken_for_a_totals_row(tmp_path):
     write(tmp_path, {"t.csv": "caption,score\nTotal eclipse,5\nTotal,5\n"})
     assert [captions for _, captions, _ in read(tmp_path / "t.csv")] == [("Total eclipse",)]
 
 
-UNSUPPORTED = [
+UNSUPPORTED_COLUMNS = [
     ("num_repeats", 1, 10),
     ("loss_weight", 1.0, 0.5),
     ("trigger_word", "ohwx", "ohwx"),
@@ -57,15 +58,15 @@ UNSUPPORTED = [
 ]
 
 
-@pytest.mark.parametrize(("column", "first", "second"), UNSUPPORTED)
-def test_a_column_that_would_change_the_training_is_refused_by_name(tmp_path, column, first, second):
+@pytest.mark.parametrize(("column", "first", "second"), UNSUPPORTED_COLUMNS)
+def test_unsupported_column_that_would_affect_training_is_rejected_by_name(tmp_path, column, first, second):
     with pytest.raises(RequestError, match=rf"The column '{column}' of t\.parquet .* --ignore-columns {column}\."):
-        read(table_with(tmp_path, column, first, second))
+        read(table_with_column(tmp_path, column, first, second))
 
 
-@pytest.mark.parametrize(("column", "first", "second"), UNSUPPORTED)
-def test_the_refusals_remedy_reads_the_table(tmp_path, column, first, second):
-    assert read(table_with(tmp_path, column, first, second), ignore_columns=column) == BOTH
+@pytest.mark.parametrize(("column", "first", "second"), UNSUPPORTED_COLUMNS)
+def test_ignore_columns_makes_a_table_with_an_unsupported_column_readable(tmp_path, column, first, second):
+    assert read(table_with_column(tmp_path, column, first, second), ignore_columns=column) == BOTH_SAMPLES
 
 
 @pytest.mark.parametrize(
@@ -78,13 +79,13 @@ def test_the_refusals_remedy_reads_the_table(tmp_path, column, first, second):
         ("from", "camera 1", "camera 2"),
     ],
 )
-def test_a_column_that_asks_for_nothing_is_accepted(tmp_path, column, first, second):
-    assert read(table_with(tmp_path, column, first, second)) == BOTH
+def test_column_with_neutral_or_descriptive_values_is_accepted(tmp_path, column, first, second):
+    assert read(table_with_column(tmp_path, column, first, second)) == BOTH_SAMPLES
 
 
 @pytest.mark.parametrize(("column", "first", "second"), [("is_test", False, True), ("is_train", 1, 0)])
-def test_a_column_of_true_and_false_holds_rows_out(tmp_path, column, first, second):
-    assert unused(table_with(tmp_path, column, first, second)) == {"held_out": ["b.mp4"]}
+def test_boolean_split_column_holds_rows_out(tmp_path, column, first, second):
+    assert unused(table_with_column(tmp_path, column, first, second)) == {"held_out": ["b.mp4"]}
 
 
 @pytest.mark.parametrize(
@@ -97,37 +98,37 @@ def test_a_column_of_true_and_false_holds_rows_out(tmp_path, column, first, seco
     ],
     ids=["keyed by stem", "lists of one", "printed lists", "parquet"],
 )
-def test_a_clip_is_found_however_its_table_names_it(tmp_path, table):
-    assert read(write(tmp_path, CLIPS | table)) == BOTH
+def test_clip_is_found_when_named_by_stem_or_by_a_one_item_list(tmp_path, table):
+    assert read(write(tmp_path, CLIPS | table)) == BOTH_SAMPLES
 
 
-def test_captions_may_be_keyed_by_a_relative_path_without_its_suffix(tmp_path):
+def test_captions_can_be_keyed_by_a_relative_path_without_its_extension(tmp_path):
     write(tmp_path, {"day/take.1.mp4": "A", "captions.json": json.dumps({"day\\take.1": "a kite"})})
     assert read(tmp_path) == [("day/take.1.mp4", ("a kite",), b"A")]
 
 
-def test_a_stem_that_two_clips_share_captions_neither(tmp_path):
+def test_stem_shared_by_two_clips_is_ambiguous(tmp_path):
     write(tmp_path, {"a.mp4": "A", "a.mov": "B", "captions.json": '{"a": "a kite"}'})
     assert read(tmp_path) == [("a", ("a kite",), "ambiguous")]
 
 
-def test_a_comment_in_a_list_of_prompts_is_no_prompt(tmp_path):
+def test_comment_in_a_prompt_file_is_skipped(tmp_path):
     write(tmp_path, {"p.txt": "# for the first run\na kite\n"})
     assert read(tmp_path / "p.txt") == [("p.txt", ("a kite",), None)]
 
 
-def test_a_prompts_options_are_not_taken_for_its_text(tmp_path):
+def test_prompt_line_with_inline_options_is_rejected(tmp_path):
     write(tmp_path, {"p.txt": "a kite\na boat --w 64 --d 7\n"})
     with pytest.raises(RequestError, match=r"p\.txt, line 2 has options"):
         read(tmp_path / "p.txt")
 
 
-def test_a_numbered_row_whose_caption_is_max_is_no_row_of_totals(tmp_path):
+def test_numbered_row_with_the_caption_max_is_not_mistaken_for_a_totals_row(tmp_path):
     write(tmp_path, {"001.mp4": "A", "t.csv": "path,caption\n001,Max\n"})
     assert read(tmp_path / "t.csv") == [("001.mp4", ("Max",), b"A")]
 
 
 @pytest.mark.parametrize("column", ["llava_caption", "caption_qwen2_vl", "gpt4o_caption", "generated_caption"])
-def test_the_only_column_of_captions_may_be_named_after_its_captioner(tmp_path, column):
+def test_sole_caption_column_can_be_named_after_its_captioning_model(tmp_path, column):
     write(tmp_path, CLIPS | {"t.csv": f"path,{column}\na.mp4,a kite\nb.mp4,a boat"})
-    assert read(tmp_path / "t.csv") == BOTH
+    assert read(tmp_path / "t.csv") == BOTH_SAMPLES

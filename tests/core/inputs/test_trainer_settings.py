@@ -1,4 +1,4 @@
-"""Each setting in another trainer's dataset file takes effect, or is refused by name."""
+"""Tests that each setting in another trainer's dataset config is either applied or rejected by name."""
 
 import json
 from collections import Counter
@@ -14,9 +14,9 @@ from flows.settings import RerunSettings
 from tests.support.datasets import screened
 from tests.support.media import write_sample
 
-NO_FLAGS = {"max_height": None, "max_width": None, "num_frames": None}
-MUSUBI = "[general]\nresolution = [64, 32]\n[[datasets]]\nvideo_directory = '{root}/wide'\n"
-SECOND = "[[datasets]]\nvideo_directory = '{root}/tall'\n"
+NO_SIZE_FLAGS = {"max_height": None, "max_width": None, "num_frames": None}
+MUSUBI_CONFIG = "[general]\nresolution = [64, 32]\n[[datasets]]\nvideo_directory = '{root}/wide'\n"
+SECOND_DATASET = "[[datasets]]\nvideo_directory = '{root}/tall'\n"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,9 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture
-def config(root, tmp_path):
+def write_config(root, tmp_path):
+    """Return a function that writes a config, with "{root}" replaced by the footage folder."""
+
     def write(text, name="dataset.toml"):
         (tmp_path / name).write_text(text.replace("{root}", str(root)))
         return tmp_path / name
@@ -36,9 +38,9 @@ def config(root, tmp_path):
     return write
 
 
-def windows(file, **flags):
-    """Each sample's width, height, frames and first frame."""
-    samples = screened(file, "/nowhere", **NO_FLAGS | flags).screened.samples
+def sample_windows(file, **flags):
+    """Return (width, height, frame count, first frame) for each sample, sorted."""
+    samples = screened(file, "/nowhere", **NO_SIZE_FLAGS | flags).screened.samples
     return sorted((w.width, w.height, w.frames, w.start) for w in (each.clip.window for each in samples))
 
 
@@ -55,20 +57,29 @@ def windows(file, **flags):
         ("target_frames = [5]\ncache_directory = 'c'\nsource_fps = 16.0\nflip_aug = false", [(64, 32, 5, 0)]),
     ],
 )
-def test_musubis_sizes_and_lengths_decide_the_samples(config, keys, expected):
-    assert windows(config(MUSUBI + keys)) == expected
+def test_musubi_resolution_and_frame_settings_determine_the_windows(write_config, keys, expected):
+    assert sample_windows(write_config(MUSUBI_CONFIG + keys)) == expected
 
 
-def test_uniform_extraction_gives_so_many_windows(config):
-    assert len(windows(config(MUSUBI + "target_frames = [5]\nframe_extraction = 'uniform'\nframe_sample = 3"))) == 3
+def test_uniform_extraction_gives_frame_sample_windows(write_config):
+    assert (
+        len(
+            sample_windows(
+                write_config(MUSUBI_CONFIG + "target_frames = [5]\nframe_extraction = 'uniform'\nframe_sample = 3")
+            )
+        )
+        == 3
+    )
 
 
-def test_buckets_keep_each_clips_shape(config):
-    text = (MUSUBI + "target_frames = [9]\n" + SECOND).replace("[general]", "[general]\nenable_bucket = true")
-    assert windows(config(text)) == [(32, 64, 9, 0), (64, 32, 9, 0)]
+def test_buckets_preserve_the_aspect_ratio_of_each_clip(write_config):
+    text = (MUSUBI_CONFIG + "target_frames = [9]\n" + SECOND_DATASET).replace(
+        "[general]", "[general]\nenable_bucket = true"
+    )
+    assert sample_windows(write_config(text)) == [(32, 64, 9, 0), (64, 32, 9, 0)]
 
 
-def test_diffusion_pipes_resolution_is_an_area(config):
+def test_diffusion_pipe_resolution_is_interpreted_as_an_area(write_config):
     text = """resolutions = [96]
         enable_ar_bucket = true
         min_ar = 0.5
@@ -78,31 +89,31 @@ def test_diffusion_pipes_resolution_is_an_area(config):
         [[directory]]
         path = '{root}/wide'
     """
-    assert windows(config(text)) == [(128, 64, 13, 0)]
+    assert sample_windows(write_config(text)) == [(128, 64, 13, 0)]
 
 
-def test_finetrainers_buckets_are_frames_height_and_width(config):
+def test_finetrainers_buckets_are_ordered_frames_height_width(write_config):
     dataset = {"data_root": "{root}/wide", "video_resolution_buckets": [[9, 32, 64]], "reshape_mode": "bicubic"}
-    assert windows(config(json.dumps({"datasets": [dataset]}), "d.json")) == [(64, 32, 9, 0)]
+    assert sample_windows(write_config(json.dumps({"datasets": [dataset]}), "d.json")) == [(64, 32, 9, 0)]
 
 
-def test_finetrainers_takes_a_captioners_opening_off(config):
+def test_finetrainers_option_removes_common_llm_caption_prefixes(write_config):
     dataset = {"data_root": "{root}/wide", "id_token": "TOK", "remove_common_llm_caption_prefixes": True}
-    file = config(json.dumps({"datasets": [dataset]}), "d.json")
+    file = write_config(json.dumps({"datasets": [dataset]}), "d.json")
     (sample,) = screened(file, "/nowhere", max_height=32, max_width=64).screened.samples
     assert sample.caption == "TOK a kite"
 
 
-def test_a_flag_outranks_the_file(config):
-    file = config(MUSUBI + "target_frames = [5, 13]\nframe_extraction = 'slide'")
-    assert windows(file, max_height=48, max_width=96, num_frames=9, clips_per_video=1) == [(96, 48, 9, 0)]
+def test_flags_override_the_config_file(write_config):
+    file = write_config(MUSUBI_CONFIG + "target_frames = [5, 13]\nframe_extraction = 'slide'")
+    assert sample_windows(file, max_height=48, max_width=96, num_frames=9, clips_per_video=1) == [(96, 48, 9, 0)]
 
 
-def test_folders_keep_the_proportion_of_their_repeats(config):
-    file = config(MUSUBI + "num_repeats = 6\n" + SECOND + "num_repeats = 2")
-    input = screened(file, "/nowhere", aspect_buckets="auto")
-    rows = Counter(each.caption for each in input.screened.samples)
-    per_epoch = {caption: count * input.settings.num_repeats for caption, count in rows.items()}
+def test_folders_keep_the_ratio_of_their_num_repeats(write_config):
+    file = write_config(MUSUBI_CONFIG + "num_repeats = 6\n" + SECOND_DATASET + "num_repeats = 2")
+    screening = screened(file, "/nowhere", aspect_buckets="auto")
+    rows = Counter(each.caption for each in screening.screened.samples)
+    per_epoch = {caption: count * screening.settings.num_repeats for caption, count in rows.items()}
     assert per_epoch == {"The video shows a kite": 6, "a tower": 2}
 
 
@@ -119,26 +130,28 @@ def test_folders_keep_the_proportion_of_their_repeats(config):
         ("resolution = 'big'", "resolution"),
         ("resolutions = [512, 768]", "resolutions lists several"),
         ("target_frames = [9]\nframe_extraction = 'slide'", "frame_stride"),
-        (SECOND + "resolution = 32", "differ in resolution"),
-        ("target_frames = [5]\n" + SECOND + "target_frames = [9]", "differ in target_frames"),
+        (SECOND_DATASET + "resolution = 32", "differ in resolution"),
+        ("target_frames = [5]\n" + SECOND_DATASET + "target_frames = [9]", "differ in target_frames"),
         ("[[datasets]]\nvideo_dir = 'x'", "video_dir"),
         ("target_frames = [5]\nresolution = 256\nenable_bucket = true\nbucket_no_upscale = true", "bucket_no_upscale"),
     ],
 )
-def test_what_cannot_take_effect_is_refused_by_name(config, keys, named):
+def test_unsupported_setting_is_rejected_by_name(write_config, keys, named):
     with pytest.raises(RequestError, match=named):
-        windows(config(MUSUBI + keys))
+        sample_windows(write_config(MUSUBI_CONFIG + keys))
 
 
 @pytest.fixture
-def dataset(config, tmp_path):
-    file = config(MUSUBI + "target_frames = [5]\nnum_repeats = 4\nbatch_size = 2\ncaption_dropout_rate = 0.25")
+def dataset(write_config, tmp_path):
+    file = write_config(
+        MUSUBI_CONFIG + "target_frames = [5]\nnum_repeats = 4\nbatch_size = 2\ncaption_dropout_rate = 0.25"
+    )
     build_dataset({"model_path": "tiny", "input": file, "output_dir": tmp_path / "dataset", "max_width": 48})
     return tmp_path / "dataset"
 
 
 @pytest.mark.slow
-def test_training_follows_the_file_except_for_its_own_flags(dataset, tmp_path):
+def test_training_uses_settings_from_the_dataset_config_unless_a_flag_overrides_them(dataset, tmp_path):
     given = {"model_path": "tiny", "data_path": dataset, "output_dir": tmp_path / "run", "train_batch_size": 1}
     settings = with_dataset_defaults(TrainSettings.parse(given))
     assert settings.training_cfg_rate == 0.25
@@ -147,7 +160,7 @@ def test_training_follows_the_file_except_for_its_own_flags(dataset, tmp_path):
 
 
 @pytest.mark.slow
-def test_training_without_a_flow_follows_the_file_too(dataset, tmp_path):
+def test_training_through_the_library_also_uses_settings_from_the_dataset_config(dataset, tmp_path):
     given = {"model_path": "tiny", "data_path": dataset, "output_dir": tmp_path / "run", "max_train_steps": 1}
     assert forecast_training(given).global_batch == 2
     train_model(given | {"wandb_mode": "disabled", "lora_rank": 2, "export_adapter_only": True})
@@ -157,8 +170,8 @@ def test_training_without_a_flow_follows_the_file_too(dataset, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rerun_follows_the_edited_file_and_keeps_the_flags(dataset, config):
-    file = config(MUSUBI + "target_frames = [9]\nframe_extraction = 'chunk'")
+def test_rerun_uses_the_edited_config_and_keeps_the_original_flags(dataset, write_config):
+    file = write_config(MUSUBI_CONFIG + "target_frames = [9]\nframe_extraction = 'chunk'")
     stored = RerunSettings(output_dir=dataset).merge_with_stored()
     flags = stored.model_dump(include={"max_height", "max_width", "num_frames", "clips_per_video"}, exclude_unset=True)
-    assert windows(file, **flags) == [(48, 32, 9, 0), (48, 32, 9, 9), (48, 32, 9, 18)]
+    assert sample_windows(file, **flags) == [(48, 32, 9, 0), (48, 32, 9, 9), (48, 32, 9, 18)]

@@ -1,3 +1,5 @@
+"""Tests reading validation prompts and their options, in our formats and those of other trainers."""
+
 import json
 
 import pyarrow as pa
@@ -38,14 +40,14 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_the_same_rows(folder, name):
+def test_every_file_format_gives_the_same_rows(folder, name):
     FORMATS[name](folder / name)
     rows = read_validation_file(str(folder / name), Cache())
     read = [(row.caption, row.video_path and row.video_path.file.url, row.height) for row in rows]
     assert read == [("one", str(folder / "v/a.mp4"), 64), ("two", None, None)]
 
 
-def test_a_url_keeps_its_signature_out_of_the_name(folder):
+def test_url_signature_is_excluded_from_the_file_name(folder):
     with serve(folder) as server:
         (folder / "t.json").write_text(
             json.dumps([{"caption": "one", "image_path": f"{server.url}/v/a.mp4?sig=secret"}])
@@ -64,13 +66,14 @@ def test_a_url_keeps_its_signature_out_of_the_name(folder):
         ({"height": "1,024"}, "height is '1,024'"),
     ],
 )
-def test_a_faulty_row_is_named(folder, row, message):
+def test_invalid_row_is_reported_with_its_number(folder, row, message):
     (folder / "t.json").write_text(json.dumps([ROWS[1], ROWS[0] | row]))
     with pytest.raises(RequestError, match=f"row 2.*{message}"):
         read_validation_file(str(folder / "t.json"), Cache())
 
 
 def read(folder, name, text):
+    """Write a validation file and read its rows."""
     (folder / name).write_text(text)
     return read_validation_file(str(folder / name), Cache())
 
@@ -113,7 +116,7 @@ TRAINERS_FILES = {
 
 
 @pytest.mark.parametrize("name", TRAINERS_FILES)
-def test_every_option_is_read_from_each_trainers_format(folder, name):
+def test_every_option_is_read_from_the_format_of_each_trainer(folder, name):
     (row,) = read(folder, name, TRAINERS_FILES[name])
     found = vars(row) | vars(row.options)
     found |= {"image_path": row.image_path.file_name, "last_image_path": row.last_image_path.file_name}
@@ -122,15 +125,16 @@ def test_every_option_is_read_from_each_trainers_format(folder, name):
 
 
 @pytest.mark.parametrize("prompt", ["a cat -- asleep -- on #3", "a well--known cat - no. 1", "text, and a logo"])
-def test_dashes_and_hashes_within_a_prompt_stay(tmp_path, prompt):
+def test_dashes_and_hashes_inside_a_prompt_are_preserved(tmp_path, prompt):
     assert [row.caption for row in read(tmp_path, "p.txt", prompt)] == [prompt]
 
 
-def test_a_seed_keeps_all_of_its_digits(tmp_path):
+def test_large_seed_is_read_without_rounding(tmp_path):
+    """The seed is 2**53 + 1, which a float cannot represent."""
     assert read(tmp_path, "p.txt", "a --d 9007199254740993")[0].seed == 9007199254740993
 
 
-def test_a_blank_cell_is_no_negative_prompt(tmp_path):
+def test_blank_negative_prompt_cell_means_unset(tmp_path):
     assert read(tmp_path, "p.csv", "caption,negative_prompt\na,\n")[0].options.negative_prompt is None
 
 
@@ -150,12 +154,12 @@ def test_a_blank_cell_is_no_negative_prompt(tmp_path):
         ("p.json", '{"eta": 1, "data": [{"caption": "a"}]}', "unknown field 'eta'"),
     ],
 )
-def test_what_cannot_take_effect_is_refused_by_name(tmp_path, name, text, message):
+def test_unsupported_or_invalid_option_is_rejected_by_name(tmp_path, name, text, message):
     with pytest.raises(RequestError, match=message):
         read(tmp_path, name, text)
 
 
-def test_an_unknown_column_of_a_parquet_file_is_refused(tmp_path):
+def test_unknown_parquet_column_is_rejected(tmp_path):
     pq.write_table(pa.table({"caption": ["a"], "eta": [0.5]}), tmp_path / "p.parquet")
     with pytest.raises(RequestError, match="unknown field 'eta'"):
         read_validation_file(str(tmp_path / "p.parquet"), Cache())

@@ -1,3 +1,5 @@
+"""Tests decoding still images and animations: colour modes, transparency, orientation and timing."""
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,7 +24,7 @@ def test_transparency_is_blended_over_black(tmp_path, decoders):
     ("name", "mode"),
     [("a.gif", "P"), ("a.jpg", "CMYK"), ("a.bmp", "RGB"), ("a.webp", "RGB"), ("a.tif", "RGB"), ("png.jpg", "P")],
 )
-def test_any_colour_mode_gives_rgb(tmp_path, decoders, name, mode):
+def test_every_colour_mode_is_converted_to_rgb(tmp_path, decoders, name, mode):
     Image.fromarray(solid(BLUE, 1, 33, 65)[0]).convert(mode).save(
         tmp_path / name, format="PNG" if "png" in name else None
     )
@@ -36,7 +38,7 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped(tmp_path, decoders):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-def test_a_photo_is_turned_as_its_exif_says(tmp_path, decoders, suffix):
+def test_photo_is_rotated_by_its_exif_orientation(tmp_path, decoders, suffix):
     exif = Image.Exif()
     exif[274] = 6  # the stored left edge is the top
     Image.fromarray(np.concatenate([solid(RED, 1)[0], solid(BLUE, 1)[0]], axis=1)).save(
@@ -47,14 +49,14 @@ def test_a_photo_is_turned_as_its_exif_says(tmp_path, decoders, suffix):
     assert [pixel(frames, 4, 4), pixel(frames, 60, 4)] == [pytest.approx(RED, abs=6), pytest.approx(BLUE, abs=6)]
 
 
-def test_a_still_is_cropped_from_the_top(tmp_path, decoders):
+def test_still_image_is_cropped_from_the_top(tmp_path, decoders):
     Image.fromarray(np.concatenate([solid(colour, 1)[0] for colour in (RED, GREEN, BLUE)])).save(tmp_path / "a.png")
     frames = read_window(decoders, stat(str(tmp_path / "a.png")), Window(0, 1, 16, 16, 16), is_image=True)
     assert pixel(frames, 8, 8) == list(RED)
 
 
 @pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
-def test_an_animation_follows_its_frames_own_delays(tmp_path, decoders, suffix):
+def test_animation_is_resampled_using_its_per_frame_delays(tmp_path, decoders, suffix):
     first, *rest = (Image.fromarray(frame) for frame in numbered(4))
     first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=rest, duration=[100, 300, 100, 500])
     assert decoders.probe(stat(str(tmp_path / f"a.{suffix}"))).duration == 1

@@ -1,4 +1,4 @@
-"""Seeded ranges in every kind of container give the frames that decoding the whole file gives."""
+"""Tests that reading random ranges, in many containers, gives the same frames as decoding the whole file."""
 
 import bisect
 import json
@@ -15,16 +15,16 @@ from tests.support.media import numbered, textured, write_video
 from tests.support.numbered_clips import frames_of
 from tests.support.training import slow
 
-COUNT = 250
+FRAME_COUNT = 250
 NTSC = Fraction(30000, 1001)
-UNEVEN = np.cumsum([0, *np.random.default_rng(0).choice([60, 100, 140], COUNT)]).tolist()  # in 1/3000 s
+UNEVEN_TICKS = np.cumsum([0, *np.random.default_rng(0).choice([60, 100, 140], FRAME_COUNT)]).tolist()  # in 1/3000 s
 MPEG2 = {"codec": "mpeg2video", "options": {"g": "15", "bf": "2", "qmax": "4"}}
 VIDEOS = {
     "h264.mp4": (NTSC, {"options": {"g": "30"}}),
     "disc.vob": (25, MPEG2),
-    "uneven.mp4": (30, {"times": [tick / 3000 for tick in UNEVEN], "options": {"g": "30"}}),
+    "uneven.mp4": (30, {"times": [tick / 3000 for tick in UNEVEN_TICKS], "options": {"g": "30"}}),
 }
-MORE = {
+SLOW_VIDEOS = {
     "h264.mkv": (NTSC, {"options": {"g": "30"}}),
     "open-gop.ts": (25, {"options": {"g": "30", "x264-params": "open-gop=1"}}),
     "hevc.mov": (24, {"codec": "libx265", "options": {"g": "30", "x265-params": "log-level=none"}}),
@@ -40,35 +40,41 @@ MORE = {
 
 
 @pytest.mark.parametrize("unit", ["seconds", "frames"])
-@pytest.mark.parametrize("name", [*VIDEOS, *map(slow, MORE)])
-def test_each_window_is_the_full_decodes_frames_from_the_ranges_first(tmp_path, decoders, name, unit):
-    rate, options = (VIDEOS | MORE)[name]
-    pictures = np.concatenate([numbered(COUNT, 16), textured(0, COUNT, 16)], axis=1)
+@pytest.mark.parametrize("name", [*VIDEOS, *map(slow, SLOW_VIDEOS)])
+def test_windows_of_a_range_match_the_frames_of_a_full_decode(tmp_path, decoders, name, unit):
+    rate, options = (VIDEOS | SLOW_VIDEOS)[name]
+    pictures = np.concatenate([numbered(FRAME_COUNT, 16), textured(0, FRAME_COUNT, 16)], axis=1)
     with av.open(str(write_video(tmp_path / name, pictures, rate, **options))) as container:
-        whole = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        all_frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     times = (
-        [Fraction(tick, 3000) for tick in UNEVEN]
+        [Fraction(tick, 3000) for tick in UNEVEN_TICKS]
         if "uneven" in name
-        else [Fraction(n) / rate for n in range(COUNT + 1)]
+        else [Fraction(n) / rate for n in range(FRAME_COUNT + 1)]
     )
 
+    # Write a table of random ranges. Times in seconds are rounded up or down to milliseconds.
     draw = random.Random(name + unit)
-    ranges = [(0, 20), (COUNT - 20, COUNT)]
+    ranges = [(0, 20), (FRAME_COUNT - 20, FRAME_COUNT)]
     rows = []
-    ranges += [(first, min(COUNT, first + draw.randint(16, 50))) for first in draw.sample(range(COUNT - 20), 14)]
+    ranges += [
+        (first, min(FRAME_COUNT, first + draw.randint(16, 50))) for first in draw.sample(range(FRAME_COUNT - 20), 14)
+    ]
     for number, (first, end) in enumerate(ranges):
         rounded = draw.choice([math.floor, math.ceil])
         start, stop = (first, end) if unit == "frames" else (rounded(times[at] * 1000) / 1000 for at in (first, end))
         rows.append({"path": name, "caption": str(number), "start": start, "end": stop})
     (tmp_path / "t.json").write_text(json.dumps(rows))
 
-    input = screened(tmp_path / "t.json", "/nowhere", ranges=unit, num_frames=5, clips_per_video=99).screened
-    assert input.left_out == []
+    # Compare every frame of every window with the frame that is on screen at that time.
+    screening = screened(tmp_path / "t.json", "/nowhere", ranges=unit, num_frames=5, clips_per_video=99).screened
+    assert screening.left_out == []
     for number, (first, end) in enumerate(ranges):
-        frames = np.concatenate([frames_of(decoders, each) for each in input.samples if each.caption == str(number)])
+        frames = np.concatenate(
+            [frames_of(decoders, each) for each in screening.samples if each.caption == str(number)]
+        )
         assert len(frames) == math.ceil((times[end] - times[first]) * 16) // 5 * 5
-        # Where no grid tells a frame's exact time, the table's rounding can tip a choice.
+        # At a variable frame rate, the table's rounding may select the next frame.
         slack = Fraction(2, 1000) if "uneven" in name and unit == "seconds" else 0
         for at, frame in enumerate(frames.transpose(0, 2, 3, 1)):
             shown = {bisect.bisect_right(times, times[first] + Fraction(at, 16) + late) - 1 for late in (0, slack)}
-            assert any(np.array_equal(frame, whole[each]) for each in shown if each < end), (first, end, at)
+            assert any(np.array_equal(frame, all_frames[each]) for each in shown if each < end), (first, end, at)

@@ -1,3 +1,5 @@
+"""Tests probing and decoding videos: frame timing, orientation, colour conversion and cropping."""
+
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -19,7 +21,7 @@ from tests.support.media import BLUE, GREEN, RED, numbered, numbers_in, solid, t
     [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.webm", "libvpx-vp9"), ("a.mov", "libx265"), ("a.avi", "mpeg4"),
      ("h.avi", "libx264"), ("a.ts", "libx264"), ("a.flv", "libx264")],
 )  # fmt: skip
-def test_exactly_17_frames_are_each_used_once_in_any_container(tmp_path, decoders, name, codec):
+def test_every_frame_is_read_exactly_once_in_any_container(tmp_path, decoders, name, codec):
     path = write_video(tmp_path / name, numbered(17, 64, 64), codec=codec)
     probe = decoders.probe(stat(str(path)))
     assert probe.frames == 17
@@ -29,7 +31,7 @@ def test_exactly_17_frames_are_each_used_once_in_any_container(tmp_path, decoder
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
-def test_frames_of_a_variable_rate_are_chosen_by_timestamp(tmp_path, decoders, suffix):
+def test_variable_rate_frames_are_selected_by_timestamp(tmp_path, decoders, suffix):
     times = [index / 30 for index in range(30)] + [1 + index / 5 for index in range(6)]
     path = write_video(tmp_path / f"a.{suffix}", numbered(35), 30, times=times, options={"bf": "0"})
     assert retimed_count(decoders.probe(stat(str(path))).duration, 16) == 32
@@ -38,19 +40,19 @@ def test_frames_of_a_variable_rate_are_chosen_by_timestamp(tmp_path, decoders, s
 
 
 @pytest.mark.parametrize("fps", [12, 16, 30, 60])
-def test_the_same_motion_has_the_same_speed_at_any_source_rate(tmp_path, decoders, fps):
+def test_playback_speed_is_preserved_at_any_source_frame_rate(tmp_path, decoders, fps):
     shown = numbers_in(window_of(decoders, write_video(tmp_path / "a.mkv", numbered(2 * fps), fps), 29))
     assert all(0 <= k / 16 - index / fps < 1 / fps for k, index in enumerate(shown))
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])
-def test_a_late_window_is_the_same_with_a_seek(tmp_path, decoders, name):
+def test_late_window_has_the_right_frames_after_a_seek(tmp_path, decoders, name):
     path = write_video(tmp_path / name, numbered(250), 25, options={"g": "30"})
     assert numbers_in(window_of(decoders, path, 17, start=130)) == [k * 25 // 16 for k in range(130, 147)]
 
 
 @pytest.mark.parametrize(("muxer", "codec"), [("webm", "libvpx"), ("h264", "libx264")])
-def test_a_recording_whose_header_has_no_length_is_measured(tmp_path, decoders, muxer, codec):
+def test_duration_is_measured_when_the_header_has_none(tmp_path, decoders, muxer, codec):
     with (
         (tmp_path / "a.webm").open("wb") as file,
         av.open(SimpleNamespace(write=file.write), "w", format=muxer) as pipe,
@@ -63,7 +65,7 @@ def test_a_recording_whose_header_has_no_length_is_measured(tmp_path, decoders, 
     assert decoders.probe(stat(str(tmp_path / "a.webm"))).duration == 17 / 16
 
 
-def test_frames_that_an_edit_list_cuts_off_are_not_used(tmp_path, decoders):
+def test_frames_removed_by_an_edit_list_are_skipped(tmp_path, decoders):
     with (
         av.open(str(write_video(tmp_path / "whole.mp4", numbered(20)))) as whole,
         av.open(str(tmp_path / "a.mp4"), "w") as cut,
@@ -78,7 +80,7 @@ def test_frames_that_an_edit_list_cuts_off_are_not_used(tmp_path, decoders):
     assert numbers_in(window_of(decoders, tmp_path / "a.mp4", 17)) == list(range(3, 20))
 
 
-def test_the_length_is_the_videos_even_when_the_audio_is_longer(tmp_path, decoders):
+def test_duration_ignores_a_longer_audio_stream(tmp_path, decoders):
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         video = container.add_stream("libx264", rate=16)
         audio = container.add_stream("pcm_s16le", rate=8000, layout="mono")
@@ -101,13 +103,14 @@ def quadrants(height=32, width=64):
 
 
 def assert_looks_like(frames, expected, levels=6):
+    """Assert that the first frame differs from `expected` by less than `levels` on average."""
     actual = frames[0].permute(1, 2, 0).numpy().astype(float)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).mean() < levels
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])
-def test_a_rotated_clip_is_read_as_a_player_shows_it(tmp_path, decoders, degrees):
+def test_display_rotation_is_applied(tmp_path, decoders, degrees):
     path = write_video(
         tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(degrees)
     )
@@ -115,14 +118,14 @@ def test_a_rotated_clip_is_read_as_a_player_shows_it(tmp_path, decoders, degrees
     assert_looks_like(window_of(decoders, path), np.rot90(quadrants(), degrees // 90))
 
 
-def test_a_mirrored_clip_is_mirrored_and_not_turned(tmp_path, decoders):
+def test_display_mirroring_is_applied_without_rotation(tmp_path, decoders):
     path = write_video(
         tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(0, hflip=True)
     )
     assert_looks_like(window_of(decoders, path), quadrants()[:, ::-1])
 
 
-def test_wide_pixels_are_stretched(tmp_path, decoders):
+def test_non_square_pixels_are_stretched(tmp_path, decoders):
     def anamorphic(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
@@ -131,7 +134,7 @@ def test_wide_pixels_are_stretched(tmp_path, decoders):
     )
 
 
-def test_ten_bits_match_their_eight_bit_twin(tmp_path, decoders):
+def test_ten_bit_video_matches_its_eight_bit_equivalent(tmp_path, decoders):
     eight = window_of(decoders, write_video(tmp_path / "8.mp4", textured(1), pix_fmt="yuv444p"), 9)
     ten = window_of(decoders, write_video(tmp_path / "10.mp4", textured(1), pix_fmt="yuv444p10le"), 9)
     assert (eight.float() - ten.float()).abs().mean() < 2
@@ -142,7 +145,7 @@ def test_ten_bits_match_their_eight_bit_twin(tmp_path, decoders):
     [(1, 1, (91, 110, 191)), (6, 1, (101, 103, 191)), (1, 2, (88, 107, 199))],
     ids=["bt709", "bt601", "bt709 full range"],
 )
-def test_the_tagged_matrix_and_range_are_used(tmp_path, decoders, colorspace, color_range, yuv):
+def test_tagged_colour_matrix_and_range_are_used(tmp_path, decoders, colorspace, color_range, yuv):
     """Each triple is RGB (200, 58, 49), by the standard's own formula."""
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         stream = container.add_stream("ffv1", rate=16)
@@ -158,18 +161,18 @@ def test_the_tagged_matrix_and_range_are_used(tmp_path, decoders, colorspace, co
     assert_looks_like(window_of(decoders, tmp_path / "a.mkv"), solid((200, 58, 49), 1)[0], 2.5)
 
 
-def test_what_a_webms_alpha_hides_stays_hidden(tmp_path, decoders):
+def test_transparent_webm_pixels_become_black(tmp_path, decoders):
     rgba = np.concatenate([solid((*RED, 255), 3, 16), solid((*GREEN, 0), 3, 16)], axis=1)
     path = write_video(tmp_path / "a.webm", rgba, codec="libvpx-vp9", pix_fmt="yuva420p")
     assert_looks_like(window_of(decoders, path, 3), np.concatenate([solid(RED, 1, 16)[0], solid((0, 0, 0), 1, 16)[0]]))
 
 
-def test_greyscale_and_odd_sizes_are_kept(tmp_path, decoders):
+def test_greyscale_video_with_odd_dimensions_is_preserved(tmp_path, decoders):
     path = write_video(tmp_path / "a.mkv", solid((90, 90, 90), 3, 33, 65), codec="ffv1", pix_fmt="gray")
     assert_looks_like(window_of(decoders, path, 3), solid((90, 90, 90), 1, 33, 65)[0], 2)
 
 
-def test_1080p_is_cropped_to_1872_columns_about_its_centre_for_480p():
+def test_1080p_is_centre_cropped_to_1872_columns_before_resizing_to_480p():
     frame = torch.randint(0, 256, (3, 1080, 1920), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.interpolate(
         frame[None, :, :, 24:1896], (480, 832), mode="bilinear", antialias=True, align_corners=True
@@ -178,7 +181,7 @@ def test_1080p_is_cropped_to_1872_columns_about_its_centre_for_480p():
 
 
 @pytest.mark.slow
-def test_a_window_of_a_long_4k_clip_takes_only_its_own_frames(tmp_path):
+def test_reading_a_window_of_a_4k_clip_stops_decoding_after_the_window(tmp_path):
     """The stream is damaged after the window, so a reader that went on would reject it."""
     path = write_video(
         tmp_path / "a.mp4",

@@ -7,6 +7,7 @@ import torch
 
 from fastvideo_core import PackedDataset, Sample, Text, TextTemplate, VaeVideo, VitVideo
 
+# Token ids. BLANK replaces dropped text, and HOLE is the placeholder for a visual in a template.
 BEGIN = 1
 END = 2
 OPEN = 3
@@ -25,32 +26,34 @@ NO_DROPOUT = {"text": 0, "vit": 0, "vae": 0}
 
 
 def config_of(groups, **options):
-    """Each group has the source of its own name."""
+    """Return a packing config in which each group reads the source with the group's name."""
     groups = {name: {"datasets": [{"source": name}]} | group for name, group in groups.items()}
     return {"groups": groups, "tokens": TOKENS, "dropout": NO_DROPOUT} | options
 
 
 def dataset_of(samples, kind="generation", **options):
+    """Return a packed dataset with these samples as its only group."""
     return PackedDataset(config_of({"all": {"kind": kind}}, **options), {"all": samples})
 
 
 def pack_of(*segments, task="t2v", **options):
+    """Return the pack of a single sample that is made of these segments."""
     (pack,) = dataset_of([Sample("only", segments, task)], epochs=1, **options)
     return pack
 
 
 def latent(frames=1, rows=1, columns=1):
-    """Of so many tokens along each axis."""
+    """Return a zero latent with the given number of tokens along each axis."""
     return torch.zeros(2, frames, 2 * rows, 2 * columns)
 
 
 def texts(name, lengths, **options):
-    """Samples of exactly these lengths."""
+    """Return text samples with exactly these token counts, including their two markers."""
     return [Sample(f"{name}{at}", [Text([9] * (length - 2), **options)]) for at, length in enumerate(lengths)]
 
 
 def mixed_samples(name, count):
-    """Every kind of segment, with random tensors and conditions that may be dropped."""
+    """Return samples that cover every kind of segment, with random tensors and droppable conditions."""
     draws = random.Random(name)
     generator = torch.Generator().manual_seed(count)
 
@@ -78,7 +81,7 @@ def mixed_samples(name, count):
 
 
 def contents(value):
-    """Everything in a pack, as plain values that compare with ==."""
+    """Convert a pack to plain values that can be compared with ==."""
     if dataclasses.is_dataclass(value):
         return {name: contents(each) for name, each in vars(value).items()}
     if isinstance(value, tuple | list):

@@ -1,4 +1,4 @@
-"""Random samples against the written rules, which are coded here in the plainest way."""
+"""Checks the attention masks of random packs against a simple reference implementation of the masking rule."""
 
 import math
 from typing import NamedTuple
@@ -20,24 +20,25 @@ class Token(NamedTuple):
     mode: str
 
 
-def sees(tokens, q, k):
+def can_attend(tokens, q, k):
+    """Return whether query token `q` may attend to key token `k`."""
     query = tokens[q]
     key = tokens[k]
-    one_split = query.sample == key.sample and query.split == key.split
+    same_split = query.sample == key.sample and query.split == key.split
     return (
         query.sample == key.sample
-        and (k <= q or (one_split and query.mode != "causal"))
-        and not (key.mode == "noise" and not one_split)
+        and (k <= q or (same_split and query.mode != "causal"))
+        and not (key.mode == "noise" and not same_split)
     )
 
 
-def by_the_rule(tokens):
-    return torch.tensor([[sees(tokens, q, k) for k in range(len(tokens))] for q in range(len(tokens))])
+def reference_mask(tokens):
+    return torch.tensor([[can_attend(tokens, q, k) for k in range(len(tokens))] for q in range(len(tokens))])
 
 
 @st.composite
 def visuals(draw, joins, droppable):
-    """A segment, and the length and mode of its run of tokens."""
+    """Draw a visual segment, with the length and attention mode of its tokens."""
     count = draw(st.integers(1, 3))
     kind = draw(st.sampled_from(["vit", "reference", "edit_source", "target"]))
     options = {"joins_previous": joins, "droppable": droppable and kind != "target"}
@@ -50,8 +51,8 @@ def visuals(draw, joins, droppable):
 
 
 @st.composite
-def plans(draw, droppable=False):
-    """A sample's segments, and the length and mode of each split that they should make."""
+def sample_plans(draw, droppable=False):
+    """Draw a sample's segments, with the expected length and attention mode of each split."""
     segments = []
     splits = []
     for _ in range(draw(st.integers(1, 3))):
@@ -84,8 +85,8 @@ def plans(draw, droppable=False):
 
 
 @settings(max_examples=50)
-@given(samples=st.lists(plans(), min_size=1, max_size=3), padding=st.integers(0, 5))
-def test_dense_and_flex_masks_follow_the_rule(samples, padding):
+@given(samples=st.lists(sample_plans(), min_size=1, max_size=3), padding=st.integers(0, 5))
+def test_dense_and_flex_masks_match_the_reference_mask(samples, padding):
     count = sum(length for _, splits in samples for length, _ in splits)
     given = [Sample(str(at), segments) for at, (segments, _) in enumerate(samples)]
     (pack,) = dataset_of(given, epochs=1, max_tokens=count + padding)
@@ -95,22 +96,22 @@ def test_dense_and_flex_masks_follow_the_rule(samples, padding):
         for split, (length, mode) in enumerate(samples[int(id)][1])
         for _ in range(length)
     ]
-    assert torch.equal(torch.block_diag(*pack.dense_masks()), by_the_rule(tokens))
+    assert torch.equal(torch.block_diag(*pack.dense_masks()), reference_mask(tokens))
 
     padded = pack.padded_splits
     cap = count + padding
     assert sum(padded.lengths) == sum(padded.sample_lengths) == cap
     assert padded.sample_lengths == pack.sample_lengths + ((padding,) if padding else ())
     flex = create_mask(pack.block_mask().mask_mod, 1, 1, cap, cap, "cpu")[0, 0]
-    assert torch.equal(flex, by_the_rule(tokens + [Token(-1, 0, "causal")] * padding))
+    assert torch.equal(flex, reference_mask(tokens + [Token(-1, 0, "causal")] * padding))
 
 
 @given(
-    samples=st.lists(plans(droppable=True), min_size=1, max_size=3),
+    samples=st.lists(sample_plans(droppable=True), min_size=1, max_size=3),
     text_mode=st.integers(0, 2),
     rate=st.sampled_from([0, 0.5, 1]),
 )
-def test_arrays_agree_in_length_whatever_dropout_takes(samples, text_mode, rate):
+def test_pack_arrays_have_consistent_lengths_under_any_dropout(samples, text_mode, rate):
     given = [Sample(str(at), segments) for at, (segments, _) in enumerate(samples)]
     dropout = {"text": rate, "vit": rate, "vae": rate, "text_mode": text_mode}
     (pack,) = dataset_of(given, epochs=1, dropout=dropout)
@@ -135,7 +136,7 @@ def test_arrays_agree_in_length_whatever_dropout_takes(samples, text_mode, rate)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_flex_attention_over_several_blocks_equals_each_sample_attending_alone():
+def test_flex_attention_over_a_pack_equals_attention_over_each_sample_alone():
     pack = next(iter(dataset_of(mixed_samples("s", 40), max_tokens=400, target_tokens=350)))
     query, key, value = torch.randn(3, 1, 2, 400, 16, generator=torch.Generator().manual_seed(0))
     block_mask = pack.block_mask()

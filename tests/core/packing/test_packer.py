@@ -1,3 +1,5 @@
+"""Tests the planning of packs from sample lengths: fill rate, mixing, required sources and load balancing."""
+
 import json
 import random
 import subprocess
@@ -13,11 +15,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, WeightedSource, balanced_steps, plan_packs
 from fastvideo_core.packing.settings import PackLimits, TokenCount
 
-SOURCES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
+SOURCE_LENGTHS = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
 
 
 def length_mix(count):
-    """30% stills, 35% small clips and 35% clips at 480p."""
+    """Return the token counts of a mix of 30% stills, 35% small clips and 35% clips at 480p."""
     draws = random.Random(0)
     stills = [draws.choice([1024, 1560, 3600, 4096]) for _ in range(count * 30 // 100)]
     small = [draws.randint(5, 21) * 448 for _ in range(count * 35 // 100)]
@@ -29,13 +31,14 @@ def references_in(packs):
     return [reference for pack in packs for reference in pack.references]
 
 
-def wait(steps):
-    """The share of the time that ranks idle, if a pack's time is that of its attention."""
+def idle_fraction(steps):
+    """Return the share of time that ranks wait for the slowest, if a pack's cost is that of its attention."""
     costs = [[sum(length**2 for length in pack.lengths) for pack in step] for step in steps]
     return 1 - sum(map(sum, costs)) / sum(len(step) * max(step) for step in costs)
 
 
 def packer_of(lengths, required=(), refused=None, epochs=None, reader=0, readers=1, **budget):
+    """Return a packer over one list of lengths per source. It appends the samples that it refuses to `refused`."""
     streams = [WeightedSource(f"source {at}", len(each)) for at, each in enumerate(lengths)]
     mixer = Mixer(streams, 0, epochs=epochs, reader=reader, readers=readers)
     refused = [] if refused is None else refused
@@ -51,7 +54,7 @@ def packer_of(lengths, required=(), refused=None, epochs=None, reader=0, readers
 @pytest.mark.slow
 @pytest.mark.parametrize("epochs", [1, None])
 @pytest.mark.parametrize("cap", [36_864, 65_536])
-def test_the_length_mix_fills_its_packs_and_a_pass_has_each_sample_once(cap, epochs):
+def test_realistic_length_mix_fills_the_packs_and_an_epoch_has_each_sample_once(cap, epochs):
     lengths = length_mix(30_000)
     packs = list(islice(plan_packs([lengths], cap, seed=0, epochs=epochs), 10_000))
     totals = [sum(lengths[reference.position] for reference in pack.references) for pack in packs]
@@ -61,8 +64,8 @@ def test_the_length_mix_fills_its_packs_and_a_pass_has_each_sample_once(cap, epo
     assert sorted(reference.position for reference in references_in(packs)[:30_000]) == list(range(30_000))
 
 
-@given(lengths=SOURCES, cap=st.integers(20, 60), look_ahead=st.integers(1, 8), epochs=st.integers(1, 3))
-def test_a_finite_stream_ends_after_whole_passes_that_follow_one_another(lengths, cap, look_ahead, epochs):
+@given(lengths=SOURCE_LENGTHS, cap=st.integers(20, 60), look_ahead=st.integers(1, 8), epochs=st.integers(1, 3))
+def test_finite_stream_yields_complete_epochs_in_order(lengths, cap, look_ahead, epochs):
     packs = list(packer_of(lengths, epochs=epochs, max_tokens=cap, look_ahead=look_ahead))
     for pack in packs:
         assert list(pack.lengths) == [lengths[source][position] for source, position, _ in pack.references]
@@ -73,12 +76,12 @@ def test_a_finite_stream_ends_after_whole_passes_that_follow_one_another(lengths
         assert [epoch for epoch, _ in seen] == [at // size for at in range(size * epochs)]
 
 
-def test_a_sample_as_long_as_the_cap_does_not_starve_among_short_ones():
+def test_sample_as_long_as_the_token_limit_is_not_starved_by_short_samples():
     seen = references_in(islice(plan_packs([[100], [3] * 5000], 100, seed=0, weights=[1, 99]), 200))
     assert sum(source == 0 for source, _, _ in seen) == pytest.approx(len(seen) / 100, abs=1.5)
 
 
-def test_weights_are_shares_of_samples_whatever_their_lengths_and_default_to_sizes():
+def test_weights_are_shares_of_samples_and_default_to_the_source_sizes():
     lengths = [[90] * 30, [2] * 10, [15] * 60]
     for weights, shares in (([5, 4, 1], [0.5, 0.4, 0.1]), (None, [0.3, 0.1, 0.6])):
         seen = references_in(islice(plan_packs(lengths, 100, seed=0, weights=weights), 3000))
@@ -86,7 +89,7 @@ def test_weights_are_shares_of_samples_whatever_their_lengths_and_default_to_siz
         assert [counts[source] / len(seen) for source in range(3)] == pytest.approx(shares, abs=0.01)
 
 
-def test_the_seed_and_the_epoch_each_change_the_order():
+def test_seed_and_epoch_each_change_the_order():
     def passes(seed):
         return [[each.position for each in pack.references] for pack in plan_packs([[1] * 30], 30, seed, epochs=2)]
 
@@ -94,20 +97,20 @@ def test_the_seed_and_the_epoch_each_change_the_order():
     assert len({tuple(order) for seed in (0, 1) for order in passes(seed)}) == 4
 
 
-def test_a_pack_stops_at_the_target():
+def test_pack_closes_once_it_reaches_target_tokens():
     assert {pack.tokens for pack in islice(packer_of([[10] * 9], max_tokens=100, target_tokens=35), 9)} == {40}
 
 
 @given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3), readers=st.integers(1, 12))
-def test_readers_share_out_each_epoch_even_if_they_outnumber_its_samples(sizes, readers):
+def test_readers_partition_each_epoch_even_when_they_outnumber_the_samples(sizes, readers):
     streams = [WeightedSource("s", size) for size in sizes]
     mixers = [Mixer(streams, 0, epochs=2, reader=reader, readers=readers) for reader in range(readers)]
     expected = [(at, position, epoch) for at, size in enumerate(sizes) for position in range(size) for epoch in (0, 1)]
     assert sorted(reference for mixer in mixers for reference in iter(mixer.draw, None)) == expected
 
 
-@given(lengths=SOURCES, look_ahead=st.integers(1, 8), data=st.data())
-def test_every_pack_has_the_required_sources_and_the_others_lose_nothing(lengths, look_ahead, data):
+@given(lengths=SOURCE_LENGTHS, look_ahead=st.integers(1, 8), data=st.data())
+def test_every_pack_has_the_required_sources_and_no_sample_is_lost(lengths, look_ahead, data):
     required = data.draw(st.lists(st.sets(st.integers(0, len(lengths) - 1), min_size=1), min_size=1, max_size=2))
     packs = list(packer_of(lengths, required, epochs=1, max_tokens=60, look_ahead=look_ahead))
     for pack in packs:
@@ -118,7 +121,7 @@ def test_every_pack_has_the_required_sources_and_the_others_lose_nothing(lengths
     assert sum(reference.epoch == 0 for reference in seen) == sum(map(len, lengths))
 
 
-def test_a_long_sample_waits_for_a_required_one_that_is_short_enough():
+def test_long_sample_waits_for_a_required_sample_short_enough_to_fit_beside_it():
     refused = []
     lengths = [[5] + [30] * 4, [90] + [20] * 40]
     packs = list(packer_of(lengths, [{0}], refused, epochs=1, max_tokens=100, look_ahead=4))
@@ -126,14 +129,14 @@ def test_a_long_sample_waits_for_a_required_one_that_is_short_enough():
     assert [sorted(pack.lengths)[-2:] for pack in packs if 90 in pack.lengths] == [[5, 90]]
 
 
-def test_required_samples_that_are_too_long_for_each_other_find_partners_in_another_epoch():
+def test_required_samples_too_long_to_share_a_pack_are_paired_across_epochs():
     refused = []
     packs = list(islice(packer_of([[80, 10, 10], [80, 10]], [{0}, {1}], refused, max_tokens=100), 200))
     assert refused == []
     assert all({source for source, _, _ in pack.references} == {0, 1} and pack.tokens <= 100 for pack in packs)
 
 
-def test_a_sample_that_never_fits_beside_the_required_ones_is_refused_and_the_rest_go_on():
+def test_sample_that_never_fits_beside_a_required_source_is_refused_alone():
     refused = []
     packs = list(islice(packer_of([[30] * 5, [90] + [10] * 999], [{0}], refused, max_tokens=100), 1000))
     assert {reference[:2] for reference in refused} == {(1, 0)}
@@ -143,12 +146,12 @@ def test_a_sample_that_never_fits_beside_the_required_ones_is_refused_and_the_re
 @pytest.mark.parametrize(
     ("lengths", "required"), [([[200], [10]], [{0}]), ([[60], [60]], [{0}, {1}]), ([[200]], [])], ids=str
 )
-def test_when_nothing_fits_there_is_an_error_and_not_an_endless_loop(lengths, required):
+def test_packer_raises_instead_of_looping_when_nothing_fits(lengths, required):
     with pytest.raises(RequestError, match=r"Nothing in source \d fits a pack"):
         list(packer_of(lengths, required, max_tokens=100, look_ahead=4))
 
 
-def test_a_source_in_which_little_fits_is_not_given_up():
+def test_source_with_mostly_oversized_samples_still_yields_those_that_fit():
     packs = list(packer_of([[200] * 2940 + [10] * 60], epochs=1, max_tokens=100))
     assert [pack.tokens for pack in packs] == [100] * 6
 
@@ -165,13 +168,15 @@ def test_a_source_in_which_little_fits_is_not_given_up():
         ([[5]], [1, 2], "2 weights for 1 sources"),
     ],
 )
-def test_a_bad_plan_is_refused_before_its_first_pack(lengths, weights, message):
+def test_invalid_plan_is_rejected_before_the_first_pack(lengths, weights, message):
     with pytest.raises(RequestError, match=message):
         plan_packs(lengths, 100, seed=0, weights=weights)
 
 
-@given(lengths=SOURCES, per_step=st.integers(1, 3), stop=st.integers(0, 9), required=st.sampled_from([[], [{0}]]))
-def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop, required):
+@given(
+    lengths=SOURCE_LENGTHS, per_step=st.integers(1, 3), stop=st.integers(0, 9), required=st.sampled_from([[], [{0}]])
+)
+def test_balanced_steps_resume_from_json_state(lengths, per_step, stop, required):
     def start():
         packer = packer_of(lengths, required, max_tokens=40, look_ahead=5)
         return packer, balanced_steps(packer, per_step, seed=0, pool_steps=4)
@@ -184,33 +189,33 @@ def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop
     assert list(islice(second[1], 10)) == list(islice(first[1], 10))
 
 
-def test_the_state_remembers_how_long_a_sample_has_been_passed_over():
+def test_state_records_how_long_a_sample_has_been_waiting():
     first, second = (packer_of([[30] * 5, [90] + [10] * 20], [{0}], max_tokens=100) for _ in range(2))
     list(islice(first, 150))
     second.load_state_dict(first.state_dict())
     assert list(islice(second, 150)) == list(islice(first, 150))
 
 
-def test_steps_of_like_cost_cut_the_wait_across_eight_ranks():
+def test_balanced_steps_reduce_idle_time_across_eight_ranks():
     packs = list(islice(plan_packs([length_mix(30_000)], 65_536, seed=0), 1024))
-    assert wait(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
-    assert wait(balanced_steps(packs, 8, seed=0)) < 0.05
+    assert idle_fraction(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
+    assert idle_fraction(balanced_steps(packs, 8, seed=0)) < 0.05
 
 
 @pytest.mark.parametrize("cap", [36_864, 65_536])
-def test_ranks_that_plan_the_length_mix_apart_wait_less_with_a_larger_pool(cap):
+def test_larger_pool_reduces_idle_time_for_ranks_that_plan_the_length_mix_independently(cap):
     lengths = [length_mix(30_000)]
     ranks = [list(islice(packer_of(lengths, reader=rank, readers=8, max_tokens=cap), 512)) for rank in range(8)]
     waits = []
     for pool in (1, 16, 64, 256):
         ordered = ([pack for (pack,) in BalancedSteps(packs, 1, seed=0, pool_steps=pool)] for packs in ranks)
-        waits.append(wait(zip(*ordered, strict=True)))
+        waits.append(idle_fraction(zip(*ordered, strict=True)))
         print(f"cap {cap}, pool {pool}: wait {waits[-1]:.1%}")
     assert waits[0] > 0.3 > 0.16 > waits[1] > 0.1 > waits[2] > 0.05 > waits[3]
 
 
 @given(count=st.integers(1, 60), per_step=st.integers(1, 4), pool_steps=st.integers(1, 5))
-def test_steps_have_every_pack_once_and_none_leaves_its_pool(count, per_step, pool_steps):
+def test_balanced_steps_use_every_pack_once_and_reorder_only_within_a_pool(count, per_step, pool_steps):
     packs = list(islice(plan_packs([range(1, 21)], 30, seed=0), count))
     steps = list(balanced_steps(packs, per_step, seed=0, pool_steps=pool_steps))
     assert all(len(step) == per_step for step in steps[:-1])
@@ -220,7 +225,7 @@ def test_steps_have_every_pack_once_and_none_leaves_its_pool(count, per_step, po
     assert all(set(regrouped[at : at + pool]) == set(packs[at : at + pool]) for at in range(0, count, pool))
 
 
-def test_planning_imports_no_torch():
+def test_planning_does_not_import_torch():
     code = (
         "import sys, fastvideo_core.packing.packer, fastvideo_core.packing.settings; sys.exit('torch' in sys.modules)"
     )

@@ -1,4 +1,4 @@
-"""Small samples whose packs are worked out by hand."""
+"""Tests the token layout of small packs against expected values that are written out in full."""
 
 import math
 import statistics
@@ -12,25 +12,30 @@ from fastvideo_core import Lazy, Sample, Text, TextTemplate, VaeVideo, VitVideo
 from fastvideo_core.errors import RequestError
 from tests.core.packing.examples import BEGIN, BLANK, CLOSE, END, HOLE, OPEN, dataset_of, latent, pack_of
 
-CLEAN = -math.inf
-ALWAYS = {"text": 1, "vit": 1, "vae": 1}
+CLEAN_TIMESTEP = -math.inf
+ALWAYS_DROP = {"text": 1, "vit": 1, "vae": 1}
 
 
 def target(*grid, **options):
+    """Return a latent segment to be denoised, with `grid` tokens along (frames, rows, columns)."""
     return VaeVideo(latent=latent(*grid), role="target", **options)
 
 
 def features(rows=1, **options):
+    """Return a ViT segment of `rows` precomputed features."""
     return VitVideo(features=torch.zeros(rows, 3), **options)
 
 
 def splits_of(pack):
+    """Return the (length, attention mode) of each split in the pack."""
     return list(zip(pack.splits.lengths, pack.splits.modes, strict=True))
 
 
-def test_an_edit_sample_token_by_token():
+def test_edit_sample_has_the_expected_token_layout():
     source = VaeVideo(latent=latent(1, 1, 2), role="edit_source")
     pack = pack_of(Text([10, 11]), features(2), source, target(2), Text([12], loss=True), task="edit")
+
+    # The five segments have 4, 4, 4, 4 and 3 tokens, including a marker at each end.
     assert splits_of(pack) == [(4, "causal"), (4, "full"), (4, "full"), (4, "noise"), (3, "causal")]
     assert pack.positions.tolist() == [0, 1, 2, 3, 4, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 7, 8]
     assert pack.modalities.tolist() == [0, 0, 0, 0, 4, 4, 4, 4, 2, 2, 2, 2, 1, 1, 1, 1, 0, 0, 0]
@@ -44,7 +49,7 @@ def test_an_edit_sample_token_by_token():
     assert pack.vit.forms == ("features",)
     assert pack.vae.forms == ("latent", "latent")
     assert pack.vae.loss_indexes.tolist() == [13, 14]
-    assert pack.vae.timesteps[:2].tolist() == [CLEAN, CLEAN]
+    assert pack.vae.timesteps[:2].tolist() == [CLEAN_TIMESTEP, CLEAN_TIMESTEP]
     assert pack.text.loss_indexes.tolist() == [16, 17]
     assert pack.text.labels.tolist() == [12, END]
     assert pack.sample_ids == ("only",)
@@ -52,7 +57,7 @@ def test_an_edit_sample_token_by_token():
     assert pack.target_counts == (1,)
 
 
-def test_positions_restart_and_indexes_run_on_in_the_next_sample():
+def test_positions_restart_and_indexes_continue_in_the_next_sample():
     samples = [Sample(task, [Text([10], loss=True), target()], task) for task in ("t2v", "identity_reference")]
     (pack,) = dataset_of(samples, epochs=1, max_tokens=48)
     assert pack.positions.tolist() == [0, 1, 2, 3, 3, 3] * 2
@@ -63,11 +68,11 @@ def test_positions_restart_and_indexes_run_on_in_the_next_sample():
 
 
 @pytest.mark.parametrize("task", ["reference_edit", "maze"])
-def test_reference_edits_and_mazes_share_a_tag(task):
+def test_reference_edit_and_maze_tasks_share_a_task_tag(task):
     assert pack_of(Text([]), task=task).tasks.tolist() == [3, 3]
 
 
-def test_a_reference_that_names_no_modality_is_a_reference_image():
+def test_latent_without_a_role_is_tagged_as_a_reference_image():
     assert pack_of(VaeVideo(latent=latent()), target()).modalities.tolist() == [3, 3, 3, 1, 1, 1]
 
 
@@ -80,7 +85,7 @@ def test_a_reference_that_names_no_modality_is_a_reference_image():
         (False, False, [7, 8]),
     ],
 )
-def test_text_predicts_each_next_token_with_either_marker_left_out(begin, end, ids):
+def test_text_labels_are_the_next_tokens_with_or_without_markers(begin, end, ids):
     text = pack_of(Text([]), Text(np.array([7, 8]), loss=True, begin_marker=begin, end_marker=end)).text
     span = len(ids) - 1
     assert text.ids[2:].tolist() == ids
@@ -89,14 +94,14 @@ def test_text_predicts_each_next_token_with_either_marker_left_out(begin, end, i
     assert text.loss_weights.tolist() == pytest.approx([span**-0.5] * span)
 
 
-def test_a_closing_marker_may_carry_a_loss_at_weight_one():
+def test_closing_label_adds_a_loss_with_weight_one():
     text = pack_of(Text([7, 8, 9], loss=True, closing_label=OPEN), target(closing_label=END)).text
     assert text.loss_indexes.tolist() == [0, 1, 2, 3, 4, 7]
     assert text.labels.tolist() == [7, 8, 9, END, OPEN, END]
     assert text.loss_weights.tolist() == [0.5, 0.5, 0.5, 0.5, 1, 1]
 
 
-def test_an_81_frame_480p_clip_fits_the_default_budget():
+def test_81_frame_480p_clip_fits_the_default_token_limit():
     pack = pack_of(VaeVideo(pixels=torch.zeros((), dtype=torch.uint8).expand(1, 81, 480, 832), role="target"))
     assert pack.vae.grids.tolist() == [[21, 30, 52]]
     assert pack.tokens == 32_760 + 2
@@ -112,7 +117,7 @@ def test_an_81_frame_480p_clip_fits_the_default_budget():
         (VitVideo, (5, 30, 60), [2, 1, 2], (4, 28, 56)),
     ],
 )
-def test_pixels_make_the_documented_grid_and_are_cut_to_it(kind, shape, grid, kept):
+def test_pixels_are_cropped_to_a_whole_token_grid(kind, shape, grid, kept):
     pixels = torch.arange(3 * math.prod(shape)).view(3, *shape)
     pack = pack_of(kind(pixels=pixels))
     visual = pack.vae if kind is VaeVideo else pack.vit
@@ -122,14 +127,14 @@ def test_pixels_make_the_documented_grid_and_are_cut_to_it(kind, shape, grid, ke
     assert torch.equal(visual.tensors[0], pixels[:, : kept[0], : kept[1], : kept[2]])
 
 
-def test_a_still_is_repeated_to_fill_a_vit_patch():
+def test_still_image_is_repeated_to_fill_a_vit_temporal_patch():
     still = torch.arange(3 * 28 * 28).view(3, 1, 28, 28)
     vit = pack_of(VitVideo(pixels=still)).vit
     assert vit.grids.tolist() == [[1, 1, 1]]
     assert torch.equal(vit.tensors[0], torch.cat([still, still], 1))
 
 
-def test_the_geometry_can_be_another_models():
+def test_custom_geometry_determines_the_token_grids():
     geometry = {"vae_stride": [4, 16, 16], "latent_patch": [2, 1, 1], "vit_patch": [1, 16, 16], "vit_merge": 1}
     clip = torch.zeros(3, 13, 32, 48)
     visuals = VaeVideo(pixels=clip), VaeVideo(latent=torch.zeros(1, 4, 2, 3)), VitVideo(pixels=clip)
@@ -138,7 +143,7 @@ def test_the_geometry_can_be_another_models():
     assert pack.vit.grids.tolist() == [[13, 2, 3], [1, 2, 3]]
 
 
-def test_joined_targets_share_a_split_and_a_timestep_and_move_on_by_their_frame_delta():
+def test_joined_targets_share_a_split_and_timestep_and_advance_by_frame_delta():
     frames = target(frame_delta=5), target(frame_delta=0, joins_previous=True), target(joins_previous=True)
     pack = pack_of(*frames, target(), Text([]))
     assert splits_of(pack) == [(9, "full"), (3, "noise"), (2, "causal")]
@@ -156,13 +161,13 @@ def test_timesteps_are_standard_normal_and_differ_between_epochs():
     assert sum(abs(each) < 1 for each in drawn) / 2000 == pytest.approx(0.683, abs=0.035)
 
 
-def test_conditioned_frames_stay_clean_and_leave_the_loss():
+def test_conditioning_frames_are_not_noised_and_have_no_loss():
     vae = pack_of(target(4, 1, 2, frame_condition_idx=[0, -1, 3])).vae
-    assert (vae.timesteps == CLEAN).tolist() == [True, True, False, False, False, False, True, True]
+    assert (vae.timesteps == CLEAN_TIMESTEP).tolist() == [True, True, False, False, False, False, True, True]
     assert vae.loss_indexes.tolist() == [3, 4, 5, 6]
 
 
-def test_latent_positions_are_direct_or_stretched_over_the_largest_grid():
+def test_latent_position_ids_are_direct_or_stretched_over_max_grid():
     direct = pack_of(target(2, 1, 3), geometry={"max_grid": [4, 5, 10]}).vae
     assert direct.positions.tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 2], [1, 0, 0], [1, 0, 1], [1, 0, 2]]
     assert direct.position_ids.tolist() == [0, 1, 2, 50, 51, 52]
@@ -179,24 +184,31 @@ def test_latent_positions_do_not_collide_at_720p(mode):
 @pytest.mark.parametrize(
     ("mode", "ids"), [(0, []), ("markers", [BEGIN, END]), (1, [BEGIN, END]), (2, [BEGIN, BLANK, BLANK, END])]
 )
-def test_dropped_text_is_removed_reduced_or_replaced(mode, ids):
-    pack = pack_of(Text([7, 8], droppable=True), Text([9]), dropout=ALWAYS | {"text_mode": mode})
+def test_text_dropout_mode_removes_empties_or_replaces_the_text(mode, ids):
+    pack = pack_of(Text([7, 8], droppable=True), Text([9]), dropout=ALWAYS_DROP | {"text_mode": mode})
     assert pack.text.ids.tolist() == [*ids, BEGIN, 9, END]
     assert pack.positions.tolist() == list(range(len(ids) + 3))
 
 
-def test_a_dropped_vit_segment_still_advances_the_position_and_a_dropped_latent_does_not():
-    assert pack_of(features(droppable=True), target(), dropout=ALWAYS).positions.tolist() == [1, 1, 1]
-    assert pack_of(VaeVideo(latent=latent(), droppable=True), target(), dropout=ALWAYS).positions.tolist() == [0, 0, 0]
+def test_dropped_vit_segment_still_advances_the_position():
+    assert pack_of(features(droppable=True), target(), dropout=ALWAYS_DROP).positions.tolist() == [1, 1, 1]
 
 
-def test_dropping_the_head_of_a_split_does_not_join_the_rest_to_the_split_before():
-    pack = pack_of(Text([]), features(droppable=True), features(joins_previous=True), dropout=ALWAYS)
+def test_dropped_latent_does_not_advance_the_position():
+    assert pack_of(VaeVideo(latent=latent(), droppable=True), target(), dropout=ALWAYS_DROP).positions.tolist() == [
+        0,
+        0,
+        0,
+    ]
+
+
+def test_dropping_the_first_segment_of_a_split_does_not_merge_the_rest_into_the_previous_split():
+    pack = pack_of(Text([]), features(droppable=True), features(joins_previous=True), dropout=ALWAYS_DROP)
     assert splits_of(pack) == [(2, "causal"), (3, "full")]
 
 
 def test_dropout_never_empties_a_sample():
-    assert pack_of(Text([7], droppable=True), dropout=ALWAYS).text.ids.tolist() == [BEGIN, 7, END]
+    assert pack_of(Text([7], droppable=True), dropout=ALWAYS_DROP).text.ids.tolist() == [BEGIN, 7, END]
 
 
 def test_conditions_are_dropped_independently_at_the_default_rates():
@@ -204,12 +216,14 @@ def test_conditions_are_dropped_independently_at_the_default_rates():
     sample = Sample("a", [Text([], droppable=True), features(droppable=True), reference, target()])
     packs = islice(dataset_of([sample], max_tokens=2000, dropout={}), 10)
     kept = [set(each.tolist()) for pack in packs for each in pack.modalities.split(pack.sample_lengths)]
+
+    # The rates for text, ViT features, the reference latent, text and features together, and the target.
     rates = [sum(not each & tags for each in kept) / len(kept) for tags in ({0}, {4}, {3}, {0, 4}, {1})]
     assert rates == pytest.approx([0.1, 0.4, 0.1, 0.04, 0], abs=0.03)
 
 
 @pytest.mark.parametrize("span", [[HOLE], [OPEN, HOLE, CLOSE], [OPEN, HOLE, HOLE, CLOSE]])
-def test_a_template_is_filled_in_order_however_its_spans_were_rendered(span):
+def test_template_placeholders_are_filled_in_order_in_any_span_format(span):
     ids = [20, *span, 10, 11, *span, 21, 12, END]
     after = 1 + len(span)
     answer = (len(ids) - 2, len(ids))
@@ -225,13 +239,13 @@ def test_a_template_is_filled_in_order_however_its_spans_were_rendered(span):
     assert pack.text.loss_weights.tolist() == pytest.approx([2**-0.5] * 2)
 
 
-def test_a_template_loses_its_prompts_together_and_keeps_its_own_text():
+def test_dropout_removes_all_prompts_of_a_template_together_and_keeps_its_other_text():
     template = TextTemplate([20, 10, 21, 11, 22], prompts=[(1, 2), (3, 4)], droppable=True)
     packs = dataset_of([Sample("a", [template])], epochs=30, max_tokens=5, dropout={"text": 0.5})
     assert {tuple(pack.text.ids.tolist()) for pack in packs} == {(20, 10, 21, 11, 22), (20, 21, 22)}
 
 
-def test_an_answer_that_opens_a_sample_is_not_predicted_from_the_sample_before():
+def test_answer_at_the_start_of_a_sample_is_not_predicted_from_the_previous_sample():
     samples = [Sample("a", [TextTemplate([10, 11, 12], answers=[(0, 3)])])] * 2
     (pack,) = dataset_of(samples, epochs=1)
     assert pack.text.loss_indexes.tolist() == [0, 1, 3, 4]
@@ -278,12 +292,12 @@ def test_an_answer_that_opens_a_sample_is_not_predicted_from_the_sample_before()
         (lambda: ["a cat"], "one or more"),
     ],
 )
-def test_a_bad_sample_is_refused_with_its_cause(segments, message):
+def test_invalid_sample_is_rejected_with_the_cause(segments, message):
     with pytest.raises(RequestError, match=message):
         pack_of(*segments())
 
 
-def test_a_pack_moves_every_tensor_and_can_be_pinned(monkeypatch):
+def test_moving_or_pinning_a_pack_applies_to_every_tensor(monkeypatch):
     def tensors_in(value):
         if isinstance(value, torch.Tensor):
             return [value]

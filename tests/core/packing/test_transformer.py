@@ -1,4 +1,4 @@
-"""A small transformer that takes its inputs, masks and losses from the packs alone."""
+"""Tests packs end to end with a small transformer that takes all its inputs, masks and losses from them."""
 
 from dataclasses import replace
 from itertools import islice
@@ -16,7 +16,7 @@ HEADS = 2
 
 
 def patches(tensors):
-    """[tokens, 8], from latents of two channels."""
+    """Flatten two-channel latents into 2x2 patches of shape [tokens, 8]."""
     return torch.cat(
         [
             torch.empty(0, 8),
@@ -38,7 +38,7 @@ class Transformer(nn.Module):
         self.velocity = nn.Linear(WIDTH, 8)
 
     def forward(self, pack, mask=None):
-        """Each token's output, the weighted text losses and the latent losses."""
+        """Return each token's output, the weighted text losses and the latent losses."""
         text = pack.text
         vae = pack.vae
         vit = pack.vit
@@ -78,7 +78,7 @@ def outputs_and_gradients(model, packs):
     return outputs, {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
-def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_one_by_one(model):
+def test_packed_outputs_and_gradients_match_those_of_unpacked_samples(model):
     options = {"epochs": 1, "dropout": {"text": 0.5, "vit": 0.5, "vae": 0.5}}
     packed = list(dataset_of(mixed_samples("s", 12), **options))
     alone = list(dataset_of(mixed_samples("s", 12), target_tokens=1, **options))
@@ -91,8 +91,8 @@ def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_one_by_one(model)
 
 
 @torch.no_grad()
-def test_changing_one_sample_leaves_its_neighbours_outputs_unchanged(model):
-    def changed(samples, mask=None):
+def test_changing_one_sample_does_not_affect_the_others_in_its_pack(model):
+    def ids_with_changed_output(samples, mask=None):
         (before,) = dataset_of(original, epochs=1)
         (after,) = dataset_of(samples, epochs=1)
         differs = (model(before, mask)[0] != model(after, mask)[0]).split(before.sample_lengths)
@@ -102,29 +102,33 @@ def test_changing_one_sample_leaves_its_neighbours_outputs_unchanged(model):
     caption, clip = original[4].segments
     other = [replace(caption, ids=[7] * len(caption.ids)), replace(clip, latent=-clip.latent)]
     samples = [*original[:4], Sample("s4", other), *original[5:]]
-    assert changed(samples) == {"s4"}
+    assert ids_with_changed_output(samples) == {"s4"}
     tokens = next(iter(dataset_of(original, epochs=1))).tokens
-    assert len(changed(samples, torch.ones(tokens, tokens, dtype=torch.bool))) == 8  # so it is the mask's doing
+    assert (
+        len(ids_with_changed_output(samples, torch.ones(tokens, tokens, dtype=torch.bool))) == 8
+    )  # without the mask, all change
 
 
 @pytest.mark.slow
-def test_it_learns_both_to_caption_features_and_to_draw_captions(model):
+def test_transformer_learns_captioning_and_generation_from_mixed_packs(model):
     generator = torch.Generator().manual_seed(0)
-    looks = torch.randn(4, 8, generator=generator)
+    topic_features = torch.randn(4, 8, generator=generator)
     colours = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
-    describe = []
-    draw = []
+    captioning_samples = []
+    generation_samples = []
     for at in range(24):
         topic = at % 4
         size = 1 + at % 3
         caption = [10 + topic, 14 + topic]
         clip = colours[topic].view(2, 1, 1, 1).expand(2, size, 2, 4)
-        describe.append(Sample(str(at), [VitVideo(features=looks[topic].expand(size, 8)), Text(caption, loss=True)]))
-        draw.append(Sample(str(at), [Text(caption), VaeVideo(latent=clip, role="target")]))
+        captioning_samples.append(
+            Sample(str(at), [VitVideo(features=topic_features[topic].expand(size, 8)), Text(caption, loss=True)])
+        )
+        generation_samples.append(Sample(str(at), [Text(caption), VaeVideo(latent=clip, role="target")]))
     config = config_of({"describe": {"kind": "understanding"}, "draw": {}}, max_tokens=96, require_both_kinds=True)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     history = []
-    for pack in islice(PackedDataset(config, {"describe": describe, "draw": draw}), 150):
+    for pack in islice(PackedDataset(config, {"describe": captioning_samples, "draw": generation_samples}), 150):
         _, words, latents = model(pack)
         losses = torch.stack([words.sum() / pack.text.loss_weights.sum(), latents.mean()])
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""The library's own way to a dataset."""
+"""Tests `build_dataset`, the library function that builds a dataset without Prefect or Ray."""
 
 import json
 import subprocess
@@ -17,7 +17,7 @@ def settings(tmp_path):
     return SMALL | {"input": sidecar_folder(tmp_path / "in", 3), "output-dir": tmp_path / "out", "samples_per_file": 2}
 
 
-def test_it_takes_a_mapping_or_the_model_and_reports_its_progress(settings, tmp_path):
+def test_build_dataset_reports_progress_and_reuses_rows_on_a_second_call(settings, tmp_path):
     reports = []
     summary = build_dataset(settings, on_progress=lambda *report: reports.append(report))
     assert summary.rows == 3
@@ -25,6 +25,8 @@ def test_it_takes_a_mapping_or_the_model_and_reports_its_progress(settings, tmp_
     assert summary.encoded == NOTHING | {"vae": 3, "text": 3}
     assert reports[:3] == [("filter", 1, 3), ("filter", 2, 3), ("filter", 3, 3)]
     assert reports[-2:] == [("encode", 2, 3), ("encode", 3, 3)]
+
+    # The second call passes a settings object instead of a mapping.
     again = build_dataset(DatasetSettings.parse(settings))
     assert again.reused == 3
     assert again.encoded == NOTHING
@@ -32,22 +34,24 @@ def test_it_takes_a_mapping_or_the_model_and_reports_its_progress(settings, tmp_
     assert len(open_dataset(tmp_path / "out")) == 3
 
 
-def test_it_rolls_out_and_decodes_trajectories(settings, tmp_path):
+def test_build_dataset_rolls_out_and_decodes_trajectories(settings, tmp_path):
     stages = []
     settings |= {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "save_trajectory_videos": True}
     summary = build_dataset(settings, on_progress=lambda stage, *_: stages.append(stage))
     assert summary.encoded["rollout"] == 3
     assert list(dict.fromkeys(stages)) == ["filter", "encode", "rollout", "decode"]
+
+    # Three rollouts of four steps have five states each.
     assert len(list((tmp_path / "out").glob("trajectory_videos/*/*.mp4"))) == 3 * 5
 
 
-def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(settings, tmp_path, monkeypatch):
-    faults = {"shard-00000": 1, "shard-00001": 9}
+def test_transient_error_is_retried_and_a_persistent_error_fails_only_its_shard(settings, tmp_path, monkeypatch):
+    failures_left = {"shard-00000": 1, "shard-00001": 9}
     build = ShardBuilder.build
 
     def unreliable(self, job, overlap=False):
-        faults[job.name] -= 1
-        if faults[job.name] >= 0:
+        failures_left[job.name] -= 1
+        if failures_left[job.name] >= 0:
             raise ConnectionError("the store went away")
         return build(self, job, overlap)
 
@@ -57,10 +61,12 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(setti
         build_dataset(settings)
     assert failure.value.summary["rows"] == 2
     assert list(failure.value.summary["failed_shards"]) == ["shard-00001"]
-    assert faults == {"shard-00000": -1, "shard-00001": 9 - 3}
+
+    # The first shard succeeded on its second attempt. The other was tried three times.
+    assert failures_left == {"shard-00000": -1, "shard-00001": 9 - 3}
 
 
-def test_an_interrupt_keeps_the_finished_shards(settings, tmp_path):
+def test_interrupt_keeps_the_finished_shards(settings, tmp_path):
     def interrupt(stage, *_):
         if stage == "encode":
             raise KeyboardInterrupt
@@ -71,13 +77,13 @@ def test_an_interrupt_keeps_the_finished_shards(settings, tmp_path):
     assert build_dataset(settings).encoded == NOTHING | {"vae": 1, "text": 1}
 
 
-def test_a_wrong_key_is_a_value_error_that_names_the_right_one(settings):
+def test_misspelt_setting_raises_value_error_with_a_suggestion(settings):
     with pytest.raises(ValueError, match="Did you mean 'num_frames'"):
         build_dataset(settings | {"num_frame": 9})
 
 
 @pytest.mark.slow
-def test_it_imports_neither_prefect_nor_ray(settings):
+def test_build_dataset_imports_neither_prefect_nor_ray(settings):
     program = """if True:
         import json, sys, fastvideo_core
         print(fastvideo_core.build_dataset(json.loads(sys.argv[1])).rows, {"prefect", "ray", "tasks"} & {*sys.modules})

@@ -1,4 +1,4 @@
-"""Captions and pictures are prepared as Wan's makers do, and a stored dataset keeps the way that it began with."""
+"""Tests `encode_like`: captions and images are prepared as in Wan's own code or as in FastVideo, per dataset."""
 
 import json
 from unittest import mock
@@ -18,15 +18,15 @@ from tests.support.datasets import NOTHING, build
 from tests.support.media import sidecar_folder, textured
 from tests.support.published import write_published
 
-UNTIDY = "a \u201cred\u201d disc &amp; a blue disc"
-TIDY = 'a "red" disc & a blue disc'
+RAW_CAPTION = "a \u201cred\u201d disc &amp; a blue disc"
+CLEANED_CAPTION = 'a "red" disc & a blue disc'
 TEXT_ONLY = {"preprocess_task": "text_only"}
 ROLLOUT = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4}
 LIKE_FASTVIDEO = {"encode_like": "fastvideo"}
 
 # What `HuggingfaceTokenizer(clean="whitespace")` of Wan2.1 and Wan2.2 makes of each.
 CLEANED_BY_WAN = {
-    UNTIDY: TIDY,
+    RAW_CAPTION: CLEANED_CAPTION,
     "色调艳丽\uff0c过曝\u3002": "色调艳丽,过曝\u3002",
     " a\tdisc \n moves\u00a0up ": "a disc moves up",
     "two  spaces": "two spaces",
@@ -44,13 +44,13 @@ CLEANED_BY_WAN = {
 
 @pytest.fixture
 def prompts(tmp_path):
-    (tmp_path / "prompts.txt").write_text(f"{UNTIDY}\na red disc\na café\n")
+    (tmp_path / "prompts.txt").write_text(f"{RAW_CAPTION}\na red disc\na café\n")
     return tmp_path / "prompts.txt"
 
 
 @pytest.fixture(scope="module")
-def two_experts(tmp_path_factory):
-    """Unlike the tiny model, its default negative prompt is the Chinese one."""
+def wan22_model(tmp_path_factory):
+    """Return a Wan 2.2 model. Unlike the tiny model, it has the Chinese default negative prompt."""
     return write_published(tmp_path_factory.mktemp("model") / "experts", "2.2-t2v")
 
 
@@ -59,12 +59,12 @@ def embedding_of(caption, dataset):
 
 
 @pytest.mark.parametrize(("text", "expected"), CLEANED_BY_WAN.items())
-def test_a_text_is_cleaned_as_by_wans_tokenizer(text, expected):
+def test_text_cleaning_matches_the_wan_tokenizer(text, expected):
     assert cleaned(text) == expected
     assert needs_cleaning(text) == (text != expected)
 
 
-def test_the_usual_captions_are_keyed_without_ftfy():
+def test_common_captions_are_checked_without_calling_ftfy():
     with mock.patch("ftfy.fix_text", side_effect=AssertionError):
         assert not needs_cleaning("A red disc moves left, slowly.")
         assert not needs_cleaning("A naïve disc \u2014 in red.")
@@ -72,60 +72,60 @@ def test_the_usual_captions_are_keyed_without_ftfy():
         assert needs_cleaning("静态\uff0c字幕")
 
 
-def test_a_row_keeps_its_caption_and_has_the_embedding_of_the_cleaned_one(prompts, tmp_path):
+def test_row_stores_the_raw_caption_and_the_embedding_of_the_cleaned_caption(prompts, tmp_path):
     build(prompts, tmp_path / "out", **TEXT_ONLY)
-    reference.assert_close(embedding_of(UNTIDY, tmp_path / "out"), reference.text(TIDY))
+    reference.assert_close(embedding_of(RAW_CAPTION, tmp_path / "out"), reference.text(CLEANED_CAPTION))
 
 
-def test_a_prompt_is_cleaned_for_sampling():
+def test_prompt_is_cleaned_for_sampling():
     encoder = ConditionEncoder(open_model("tiny", Cache()), torch.device("cpu"), Cache())
-    reference.assert_close(encoder.texts([UNTIDY], "fp32")[UNTIDY], reference.text(TIDY))
+    reference.assert_close(encoder.texts([RAW_CAPTION], "fp32")[RAW_CAPTION], reference.text(CLEANED_CAPTION))
 
 
-def test_like_fastvideo_a_caption_is_encoded_as_written(prompts, tmp_path):
+def test_fastvideo_mode_encodes_the_caption_without_cleaning(prompts, tmp_path):
     build(prompts, tmp_path / "out", **TEXT_ONLY, **LIKE_FASTVIDEO)
-    reference.assert_close(embedding_of(UNTIDY, tmp_path / "out"), reference.text(UNTIDY))
+    reference.assert_close(embedding_of(RAW_CAPTION, tmp_path / "out"), reference.text(RAW_CAPTION))
 
 
 @pytest.mark.parametrize("first", [{}, LIKE_FASTVIDEO])
-def test_a_dataset_keeps_the_way_that_it_began_with(prompts, tmp_path, first):
+def test_dataset_keeps_its_original_encode_like_mode_on_update(prompts, tmp_path, first):
     build(prompts, tmp_path / "out", **TEXT_ONLY, **first)
     prompts.write_text(prompts.read_text() + "a blue disc\n")
     assert build(prompts, tmp_path / "out", **TEXT_ONLY)["encoded"] == NOTHING | {"text": 1}
 
 
-def test_changing_the_way_encodes_only_the_captions_that_cleaning_changes(prompts, tmp_path):
+def test_changing_encode_like_reencodes_only_captions_that_cleaning_changes(prompts, tmp_path):
     build(prompts, tmp_path / "out", **ROLLOUT, **LIKE_FASTVIDEO)
     changed = build(prompts, tmp_path / "out", **ROLLOUT, encode_like="makers")
     assert changed["encoded"] == NOTHING | {"text": 1, "rollout": 1}
-    reference.assert_close(embedding_of(UNTIDY, tmp_path / "out"), reference.text(TIDY))
+    reference.assert_close(embedding_of(RAW_CAPTION, tmp_path / "out"), reference.text(CLEANED_CAPTION))
 
 
-def test_a_rollout_is_guided_by_the_cleaned_negative_prompt(tmp_path):
+def test_rollout_uses_the_cleaned_negative_prompt(tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a red disc\n")
-    build(prompts, tmp_path / "out", **ROLLOUT, negative_prompt=UNTIDY, **LIKE_FASTVIDEO)
-    build(prompts, tmp_path / "out", **ROLLOUT, negative_prompt=UNTIDY, encode_like="makers", force=True)
+    build(prompts, tmp_path / "out", **ROLLOUT, negative_prompt=RAW_CAPTION, **LIKE_FASTVIDEO)
+    build(prompts, tmp_path / "out", **ROLLOUT, negative_prompt=RAW_CAPTION, encode_like="makers", force=True)
     (row,) = open_dataset(tmp_path / "out")
-    states, _ = reference.trajectory("a red disc", TIDY, row["noise_seed"], steps=4)
+    states, _ = reference.trajectory("a red disc", CLEANED_CAPTION, row["noise_seed"], steps=4)
     torch.testing.assert_close(row["trajectory_latents"][0], states, atol=1e-3, rtol=0)
 
 
-def test_new_rollouts_have_the_makers_negative_prompt(prompts, tmp_path, two_experts):
-    build(prompts, tmp_path / "out", model_path=two_experts, **ROLLOUT)
+def test_new_rollouts_use_the_original_wan_negative_prompt(prompts, tmp_path, wan22_model):
+    build(prompts, tmp_path / "out", model_path=wan22_model, **ROLLOUT)
     assert open_dataset(tmp_path / "out").recipe["negative_prompt"].startswith("色调艳丽")
 
 
-def test_stored_rollouts_keep_the_english_negative_prompt(prompts, tmp_path, two_experts):
-    options = ROLLOUT | {"model_path": two_experts}
+def test_existing_rollout_dataset_keeps_the_english_negative_prompt(prompts, tmp_path, wan22_model):
+    options = ROLLOUT | {"model_path": wan22_model}
     build(prompts, tmp_path / "out", **options, negative_prompt=ENGLISH_NEGATIVE_PROMPT, **LIKE_FASTVIDEO)
     for added in ("dots\n", "stripes\n"):
         prompts.write_text(prompts.read_text() + added)
         assert build(prompts, tmp_path / "out", **options)["encoded"] == NOTHING | {"text": 1, "rollout": 1}
 
 
-def test_stored_validation_rows_keep_the_english_negative_prompt(prompts, tmp_path, two_experts):
+def test_existing_validation_rows_keep_the_english_negative_prompt(prompts, tmp_path, wan22_model):
     (file := tmp_path / "validation.json").write_text(json.dumps([{"caption": "a disc"}]))
-    options = TEXT_ONLY | {"model_path": two_experts, "validation_dataset_file": file}
+    options = TEXT_ONLY | {"model_path": wan22_model, "validation_dataset_file": file}
     build(prompts, tmp_path / "out", **options, negative_prompt=ENGLISH_NEGATIVE_PROMPT)
     for added in ("dots\n", "stripes\n"):
         prompts.write_text(prompts.read_text() + added)
@@ -133,7 +133,7 @@ def test_stored_validation_rows_keep_the_english_negative_prompt(prompts, tmp_pa
         assert open_dataset(tmp_path / "out/validation_parquet_dataset")[0]["caption"] == ENGLISH_NEGATIVE_PROMPT
 
 
-def test_a_published_models_clip_is_given_pictures_resized_like_wans(tmp_path):
+def test_clip_encoder_input_is_resized_as_in_wan(tmp_path):
     model = open_model(str(write_published(tmp_path / "model", "2.1-flf2v")), Cache())
     picture = textured(0, count=1, height=96, width=160)
     features = model.family.image_encoder(model, "fp32", torch.device("cpu")).encode(
@@ -142,7 +142,7 @@ def test_a_published_models_clip_is_given_pictures_resized_like_wans(tmp_path):
     reference.assert_close(features[0], reference.wans_clip_feature(Image.fromarray(picture[0])))
 
 
-def test_changing_the_way_encodes_clips_features_and_no_latents(tmp_path):
+def test_changing_encode_like_reencodes_clip_features_but_not_latents(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 1, height=32, width=32)
     options = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}
     build(clips, tmp_path / "out", **options, **LIKE_FASTVIDEO)

@@ -1,4 +1,4 @@
-"""A run that is stopped, runs out of room, or fails in every shard."""
+"""Tests preprocessing runs that are interrupted, run out of disk space, or fail repeatedly."""
 
 import errno
 import os
@@ -22,7 +22,8 @@ from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, beg
 from tests.support.media import sidecar_folder
 
 
-def interrupt(source, output, *, after, **options):
+def build_and_interrupt(source, output, *, after, **options):
+    """Start a build with one sample per shard, and interrupt it once `after` shards are done."""
     with pytest.raises(KeyboardInterrupt), begun(source, output, samples_per_file=1, **options) as (version, builder):  # noqa: PT012
         for job in version.plan.jobs[:after]:
             version.record(builder.build(job))
@@ -34,10 +35,10 @@ def clips(tmp_path):
     return sidecar_folder(tmp_path / "in", 3)
 
 
-def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips, tmp_path):
+def test_interrupted_run_commits_finished_shards_and_rerun_completes_the_rest(clips, tmp_path):
     output = str(tmp_path / "out")
     for rows in (1, 2):
-        interrupt(clips, output, after=1)
+        build_and_interrupt(clips, output, after=1)
         status = dataset_status(output)
         assert status.state == "incomplete"
         assert status.rows == rows
@@ -51,7 +52,7 @@ def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips
     assert_same_rows(output, tmp_path / "fresh")
 
 
-def test_a_signal_before_the_store_has_answered_for_a_receipt_commits_that_shard_too(clips, tmp_path, monkeypatch):
+def test_interrupt_just_after_a_receipt_is_written_still_commits_that_shard(clips, tmp_path, monkeypatch):
     write = Storage.write
 
     def interrupted(self, name, data):
@@ -60,16 +61,16 @@ def test_a_signal_before_the_store_has_answered_for_a_receipt_commits_that_shard
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Storage, "write", interrupted)
-    interrupt(clips, str(tmp_path / "out"), after=3)
+    build_and_interrupt(clips, str(tmp_path / "out"), after=3)
     assert len(raw_rows(tmp_path / "out")) == 1
 
 
-def test_a_stopped_update_keeps_the_rows_that_it_did_not_reach(clips, tmp_path):
+def test_interrupted_update_keeps_the_rows_that_it_did_not_reach(clips, tmp_path):
     output = str(tmp_path / "out")
     build(clips, output, samples_per_file=1)
     for number in (0, 1):
         (clips / f"{number}.txt").write_text(f"new {number}")
-    interrupt(clips, output, after=1)
+    build_and_interrupt(clips, output, after=1)
     collect_garbage(output, force=True)
     dataset = open_dataset(output)
     assert dataset.column("caption") == ["new 0", "clip number 1", "clip number 2"]
@@ -77,11 +78,13 @@ def test_a_stopped_update_keeps_the_rows_that_it_did_not_reach(clips, tmp_path):
     assert rerun(output)["encoded"] == NOTHING | {"text": 1}
 
 
-def test_rows_of_other_settings_are_held_back_until_all_are_made(clips, tmp_path):
+def test_rows_with_new_settings_are_not_published_until_all_are_built(clips, tmp_path):
     output = str(tmp_path / "out")
     build(clips, output, samples_per_file=1)
-    interrupt(clips, output, after=2, num_frames=5, force=True)
+    build_and_interrupt(clips, output, after=2, num_frames=5, force=True)
     collect_garbage(output)
+
+    # The `num_frames` column counts latent frames: 3 for 9 video frames, and 2 for 5.
     assert open_dataset(output).column("num_frames") == [3] * 3
     assert rerun(output)["encoded"] == NOTHING | {"vae": 1}
     assert open_dataset(output).column("num_frames") == [2] * 3
@@ -94,7 +97,7 @@ def prompts(tmp_path):
 
 
 def run_with_faults(prompts, output, faults, **options):
-    """`faults` has, for each shard in turn, the error that it ends in or None."""
+    """Run a build in which each shard fails with its entry in `faults`, or succeeds if that is None."""
     with begun(prompts, output, preprocess_task="text_only", samples_per_file=1, **options) as (version, builder):
         streak = FailureStreak(version, len(version.plan.jobs))
         for job, fault in zip(version.plan.jobs, faults, strict=True):
@@ -106,34 +109,42 @@ def run_with_faults(prompts, output, faults, **options):
         return version.commit({}).model_dump()
 
 
-def full(number):
+def disk_full_error(number):
     return OSError(errno.ENOSPC, "No space left on device", f"/tmp/fvflow-{number}")
 
 
-def test_three_shards_that_fail_alike_stop_the_run_and_the_advised_rerun_finishes_it(prompts, tmp_path):
+def test_three_similar_failures_in_a_row_stop_the_run_and_rerun_completes_it(prompts, tmp_path):
     with pytest.raises(WorkError, match=r"3 shards in a row .*No space left.* 3 still to do") as stop:
-        run_with_faults(prompts, tmp_path / "out", [None, *map(full, range(6))])
+        run_with_faults(prompts, tmp_path / "out", [None, *map(disk_full_error, range(6))])
     assert [stop.value.summary[name] for name in ("inputs", "written", "failed", "rows")] == [7, 1, 6, 1]
     summary = rerun(advised_rerun(stop.value))
     assert summary["rows"] == 7
     assert summary["encoded"] == NOTHING | {"text": 6}
 
 
-def test_the_advised_max_failed_gets_past_samples_that_are_at_fault(prompts, tmp_path):
-    faults = [*map(full, range(3)), *[None] * 4]
+def test_suggested_max_failed_lets_the_run_continue_past_failing_samples(prompts, tmp_path):
+    faults = [*map(disk_full_error, range(3)), *[None] * 4]
     with pytest.raises(WorkError, match="--max-failed 3 or more"):
         run_with_faults(prompts, tmp_path / "out", faults)
     assert run_with_faults(prompts, tmp_path / "out", faults, max_failed=3)["rows"] == 4
 
 
-def test_scattered_or_unlike_failures_do_not_stop_the_others(prompts, tmp_path):
-    faults = [full(0), full(1), None, full(2), full(3), TimeoutError("no answer"), None]
+def test_scattered_or_different_failures_do_not_stop_the_run(prompts, tmp_path):
+    faults = [
+        disk_full_error(0),
+        disk_full_error(1),
+        None,
+        disk_full_error(2),
+        disk_full_error(3),
+        TimeoutError("no answer"),
+        None,
+    ]
     assert run_with_faults(prompts, tmp_path / "out", faults)["rows"] == 2
 
 
 @pytest.fixture
 def small_scratch(tmp_path, monkeypatch):
-    """$TMPDIR has 20 kB free, which holds one row and not three."""
+    """Make $TMPDIR report 20 kB free, which is enough for one row but not for three."""
     (scratch := tmp_path / "scratch").mkdir()
     usage = shutil.disk_usage
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
@@ -147,17 +158,21 @@ def small_scratch(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remedy", ["TMPDIR", "--max-shard-mb"])
-def test_too_little_scratch_space_is_refused_before_a_model_runs(clips, bucket, small_scratch, monkeypatch, remedy):
+def test_insufficient_scratch_space_is_reported_before_a_model_is_loaded(
+    clips, bucket, small_scratch, monkeypatch, remedy
+):
     size = {"max_height": 48, "max_width": 48}
     with monkeypatch.context() as patch, pytest.raises(RequestError, match=f"in {small_scratch} .*{remedy}"):  # noqa: PT012
         patch.setattr(LoadedModels, "vae", property(lambda _: pytest.fail("the VAE was loaded")))
         build(clips, bucket, **size)
+
+    # Each remedy that the error suggests works.
     if remedy == "TMPDIR":
         monkeypatch.setattr(tempfile, "tempdir", str(clips.parent))
     assert build(clips, bucket, **size, **{"max_shard_mb": 0.015} if remedy != "TMPDIR" else {})["rows"] == 3
 
 
-def test_a_download_that_cannot_fit_does_not_start(bucket, small_scratch):
+def test_download_larger_than_the_free_space_does_not_start(bucket, small_scratch):
     Storage(bucket).write("large", bytes(30_000))
     with pytest.raises(OSError, match=r"No space left .* 30,000 bytes, and 20,000 are free"):
         download(stat(f"{bucket}/large"), small_scratch / "copy")

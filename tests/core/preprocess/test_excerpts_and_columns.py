@@ -1,4 +1,4 @@
-"""Ranges, crops and kept columns, from the table to the stored rows."""
+"""Tests that time ranges, crops and extra columns of an input table reach the stored rows."""
 
 import json
 from collections import Counter
@@ -20,23 +20,28 @@ from tests.support.numbered_clips import clip
 from tests.support.web import serve
 
 
-def test_an_excerpts_row_and_its_validation_reference_hold_its_pixels_and_a_change_costs_only_itself(tmp_path):
+def test_range_and_crop_apply_to_rows_and_validation_references_after_a_table_edit(tmp_path):
     video = reference.frames(write_video(tmp_path / "in/day.mp4", textured(0, 96, 32, 64)), 96)
     table = "video,start,end,crop,caption\nday.mp4,1,2,32x32+0+0,a\nday.mp4,{},6,32x32+32+0,b"
     build(write(tmp_path / "in", {"t.csv": table.format(4)}), tmp_path / "out")
+
+    # Editing one range encodes only that row again.
     write(tmp_path / "in", {"t.csv": table.format(5)})
     assert rerun(tmp_path / "out")["encoded"] == NOTHING | {"vae": 1}
 
+    # The rows hold the selected frames and pixels.
     expected = {"a": video[16:25, ..., :32], "b": video[80:89, ..., 32:]}
     assert sorted((row["caption"], row["duration_sec"]) for row in raw_rows(tmp_path / "out")) == [("a", 1), ("b", 1)]
     for row in raw_rows(tmp_path / "out"):
         reference.assert_close(row["vae_latent"], reference.posterior(expected[row["caption"]]).mean[0])
+
+    # The reference clips for validation hold the same pixels.
     settings = ValidationSettings.parse({"model_path": "tiny", "data_path": tmp_path / "out", "output_dir": "/nowhere"})
     cases = plan_cases(settings, open_model("tiny", settings.cache))
     assert [read_clip(case.reference, settings.cache).equal(expected[case.caption]) for case in cases] == [True, True]
 
 
-def test_a_long_video_is_fetched_once_for_all_of_its_ranges_and_shards(tmp_path):
+def test_long_video_is_downloaded_once_for_all_its_ranges_and_shards(tmp_path):
     rows = "".join(f"day.mp4,{9 * number},9,same\n" for number in range(20))
     write(tmp_path / "in", {"day.mp4": clip(180), "t.csv": f"video,start_frame,num_frames,caption\n{rows}"})
     fetched = Counter()
@@ -49,7 +54,7 @@ def test_a_long_video_is_fetched_once_for_all_of_its_ranges_and_shards(tmp_path)
     assert fetched["day.mp4"] == 1
 
 
-def test_embedded_clips_give_the_rows_of_their_files(tmp_path):
+def test_clips_embedded_in_parquet_give_the_same_rows_as_separate_files(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 2)
     rows = [
         {"video": {"bytes": each.read_bytes(), "path": None}, "text": each.with_suffix(".txt").read_text()}
@@ -65,10 +70,12 @@ TABLE = (
 )
 
 
-def test_kept_columns_are_typed_and_changing_them_runs_no_model(tmp_path):
+def test_kept_columns_are_typed_and_changing_them_needs_no_encoding(tmp_path):
     clips = write(sidecar_folder(tmp_path / "in", 2), {"metadata.csv": TABLE.format(5)})
     out = tmp_path / "out"
     build(clips, out)
+
+    # Adding the columns to an existing dataset runs no model. `repr` also compares the types.
     assert build(clips, out, keep_columns=True)["encoded"] == NOTHING
     names = ["aes_score", "code", "size_bytes", "nsfw", "source_fps", "note", "fps"]
     expected = [[5.0, "007", 10, False, 30, None, 16.0], [4.5, "12", None, True, 25, "=1+1", 16.0]]
@@ -76,6 +83,7 @@ def test_kept_columns_are_typed_and_changing_them_runs_no_model(tmp_path):
         assert repr([[row[name] for name in names] for row in rows]) == repr(expected)
     assert collate(open_dataset(out)[:])["aes_score"] == [5, 4.5]
 
+    # Editing one cell counts only its row as written.
     write(clips, {"metadata.csv": TABLE.format(6)})
     summary = rerun(out)
     assert summary["encoded"] == NOTHING
@@ -83,30 +91,35 @@ def test_kept_columns_are_typed_and_changing_them_runs_no_model(tmp_path):
     assert summary["reused"] == 1
     assert open_dataset(out).column("aes_score") == [6, 4.5]
     assert verify_dataset(str(out)).problems == []
+
+    # Columns can be removed again.
     assert build(clips, out, keep_columns="code")["encoded"] == NOTHING
     assert {"code", "aes_score"} & open_dataset(out)[0].keys() == {"code"}
 
 
-def kept(folder, **options):
+def kept_columns(folder, **options):
     return [each.kept for each in screened(folder, "/nowhere", **options).screened.samples]
 
 
-def test_a_list_is_shared_out_among_the_ranges_and_a_signature_is_not_kept(tmp_path):
+def test_kept_list_is_split_across_ranges_and_url_queries_are_removed(tmp_path):
     row = {"path": "a.mp4", "text": ["a", "b"], "cut": [[0, 9], [9, 18]], "score": [0.25, 0.5], "tags": ["x"]}
     row |= {"url": "https://a.example/?v=1", "signed": "https://a.example/a?X-Amz-Signature=secret"}
     write(tmp_path, {"a.mp4": clip(18), "t.json": json.dumps([row])})
-    same = {"tags": '["x"]', "url": "https://a.example/", "signed": "https://a.example/a"}
-    assert kept(tmp_path, keep_columns="score,tags,url,signed") == [same | {"score": 0.25}, same | {"score": 0.5}]
+    shared_columns = {"tags": '["x"]', "url": "https://a.example/", "signed": "https://a.example/a"}
+    assert kept_columns(tmp_path, keep_columns="score,tags,url,signed") == [
+        shared_columns | {"score": 0.25},
+        shared_columns | {"score": 0.5},
+    ]
     with pytest.raises(RequestError, match="no column 'scores'"):
-        kept(tmp_path, keep_columns="scores")
+        kept_columns(tmp_path, keep_columns="scores")
 
 
-def test_a_sidecars_fields_are_columns_too(tmp_path):
+def test_sidecar_json_fields_can_be_kept_as_columns(tmp_path):
     write(tmp_path, {"a.mp4": clip(), "a.json": '{"caption": "a", "score": 3}', "b.mp4": clip(), "b.txt": "b"})
-    assert kept(tmp_path, keep_columns="all") == [{"score": 3}, {"score": None}]
+    assert kept_columns(tmp_path, keep_columns="all") == [{"score": 3}, {"score": None}]
 
 
 @pytest.mark.parametrize(("given", "names"), [([], ("all",)), (["a,b"], ("a", "b")), (["--seed", "1"], ("all",))])
-def test_the_flag_takes_names_or_stands_by_itself(given, names):
+def test_keep_columns_flag_works_with_or_without_names(given, names):
     tokens = ["plan", "--model-path", "tiny", "--input", "a", "--output-dir", "b", "--keep-columns", *given]
     assert parsed_settings(tokens).keep_columns == names

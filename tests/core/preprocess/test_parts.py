@@ -1,4 +1,4 @@
-"""The seam of parts: what each of ours promises, and a user's own, from the manual."""
+"""Tests parts, the components that each compute one tensor of a row: the built-in ones and user plugins."""
 
 import pickle
 import shutil
@@ -17,8 +17,8 @@ from tests.support.extensions import example, installed
 from tests.support.media import sidecar_folder
 from tests.support.published import write_published
 
-CODE, POINTS = example("A part")
-EXTRA = {"extra_parts": "brightness"}
+EXAMPLE_CODE, ENTRY_POINTS = example("A part")
+WITH_BRIGHTNESS = {"extra_parts": "brightness"}
 
 
 @pytest.fixture
@@ -26,20 +26,24 @@ def clips(tmp_path):
     return sidecar_folder(tmp_path / "in", 2)
 
 
-def changed(**replacements):
-    code = CODE
+def example_with(**replacements):
+    """Return the manual's example part, with the given attributes or its `return` line replaced."""
+    code = EXAMPLE_CODE
     for name, value in replacements.items():
         line = next(line for line in code.splitlines() if line.strip().startswith(name))
         code = code.replace(line, line[: line.index(name)] + (value if name == "return" else f"{name} = {value}"))
     return code
 
 
-def test_each_of_our_parts_is_stored_with_its_key_and_about_its_size(clips, tmp_path):
+def test_each_builtin_part_has_a_distinct_key_and_predicts_its_stored_size(clips, tmp_path):
     (tmp_path / "v.json").write_text('{"data": [{"caption": "a clip", "video_path": "in/0.mp4"}]}')
     rollouts = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4}
-    ends = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}
+    first_and_last_frame = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}
     seen = set()
-    for name, options in {"a": rollouts | {"validation_dataset_file": tmp_path / "v.json"}, "b": ends}.items():
+    for name, options in {
+        "a": rollouts | {"validation_dataset_file": tmp_path / "v.json"},
+        "b": first_and_last_frame,
+    }.items():
         build(clips, tmp_path / name, **options)
         jobs = plan_of(clips, tmp_path / "elsewhere", **options).jobs
         for job, folder in zip(jobs, ("combined_parquet_dataset", "validation_parquet_dataset"), strict=False):
@@ -54,16 +58,20 @@ def test_each_of_our_parts_is_stored_with_its_key_and_about_its_size(clips, tmp_
     assert seen == set(PARTS.builtin)
 
 
-def test_the_manuals_part_is_a_column_that_is_computed_once_for_each_content(clips, tmp_path):
+def test_example_part_from_the_manual_is_added_reused_upgraded_and_removed(clips, tmp_path):
     output = tmp_path / "out"
     build(clips, output)
-    with installed(tmp_path / "site", CODE, POINTS):
-        assert forecast_of(clips, output, **EXTRA)["to_encode"] == NOTHING | {"brightness": 2}
-        assert build(clips, output, **EXTRA)["encoded"] == NOTHING | {"brightness": 2}
+
+    # Adding the part computes only its column. A new caption or file name does not recompute it.
+    with installed(tmp_path / "site", EXAMPLE_CODE, ENTRY_POINTS):
+        assert forecast_of(clips, output, **WITH_BRIGHTNESS)["to_encode"] == NOTHING | {"brightness": 2}
+        assert build(clips, output, **WITH_BRIGHTNESS)["encoded"] == NOTHING | {"brightness": 2}
         (clips / "0.txt").write_text("another caption")
         for suffix in (".mp4", ".txt"):
             shutil.move(clips / f"1{suffix}", clips / f"renamed{suffix}")
         assert rerun(output)["encoded"] == NOTHING | {"text": 1, "brightness": 0}
+
+    # The column holds each frame's mean brightness.
     rows = open_dataset(output, "t2v")[:]  # reading needs no package
     for row, raw in zip(rows, raw_rows(output), strict=True):
         frames = reference.frames(clips / row["file_name"], 9).numpy()
@@ -72,37 +80,47 @@ def test_the_manuals_part_is_a_column_that_is_computed_once_for_each_content(cli
     assert collate(rows)["brightness"].shape == (2, 9)
     assert verify_dataset(str(output)).passed
 
-    with installed(tmp_path / "later", changed(version=2), POINTS):
+    # A new version of the part recomputes its column.
+    with installed(tmp_path / "later", example_with(version=2), ENTRY_POINTS):
         assert rerun(output)["encoded"] == NOTHING | {"brightness": 2}
+
+    # A build without the part removes its column.
     assert build(clips, output)["encoded"] == NOTHING
     assert "brightness" not in open_dataset(output)[0]
 
 
-def test_a_part_made_of_another_follows_it_and_cannot_change_it(clips, tmp_path):
-    code = changed(needs='("latent",)', **{"return": 'return [sample["latent"].mul_(2).sum() for sample in batch]'})
-    with installed(tmp_path / "site", code, POINTS):
-        build(clips, tmp_path / "out", **EXTRA)
-        summary = build(clips, tmp_path / "out", normalize_latents=True, force=True, **EXTRA)
+def test_dependent_part_is_recomputed_with_its_input_and_cannot_modify_it(clips, tmp_path):
+    code = example_with(
+        needs='("latent",)', **{"return": 'return [sample["latent"].mul_(2).sum() for sample in batch]'}
+    )
+    with installed(tmp_path / "site", code, ENTRY_POINTS):
+        build(clips, tmp_path / "out", **WITH_BRIGHTNESS)
+        summary = build(clips, tmp_path / "out", normalize_latents=True, force=True, **WITH_BRIGHTNESS)
     assert summary["encoded"] == NOTHING | {"vae": 2, "brightness": 2}
     for row in open_dataset(tmp_path / "out"):
         torch.testing.assert_close(row["brightness"], 2 * row["vae_latent"].sum())
 
 
-def test_a_sample_for_which_a_part_raises_fails_alone(clips, tmp_path, monkeypatch):
+def test_exception_in_a_part_fails_only_that_sample(clips, tmp_path, monkeypatch):
     monkeypatch.setattr("fastvideo_core.executor.RETRY_DELAYS", [0])
-    ones = 'return [sample["frames"][0, 0, 0] * (1 // ("1" not in sample["caption"])) for sample in batch]'
+    failing_return = 'return [sample["frames"][0, 0, 0] * (1 // ("1" not in sample["caption"])) for sample in batch]'
     with (
-        installed(tmp_path / "site", changed(needs='("frames", "caption")', **{"return": ones}), POINTS),
+        installed(
+            tmp_path / "site", example_with(needs='("frames", "caption")', **{"return": failing_return}), ENTRY_POINTS
+        ),
         pytest.raises(WorkError, match=r"1 samples failed \(1.mp4: It failed even when run alone: ZeroDivisionError"),
     ):
-        build(clips, tmp_path / "out", judged=True, retries=1, **EXTRA)
+        build(clips, tmp_path / "out", judged=True, retries=1, **WITH_BRIGHTNESS)
     assert open_dataset(tmp_path / "out").column("file_name") == ["0.mp4"]
 
 
-def test_a_worker_with_another_version_of_a_part_refuses(clips, tmp_path):
-    with installed(tmp_path / "driver", CODE, POINTS):
-        sent = pickle.dumps(plan_of(clips, tmp_path / "out", **EXTRA).jobs[0])
-    with installed(tmp_path / "node", changed(version=2), POINTS), pytest.raises(RequestError, match="has version 2"):
+def test_worker_rejects_a_job_when_its_part_is_missing_or_has_another_version(clips, tmp_path):
+    with installed(tmp_path / "driver", EXAMPLE_CODE, ENTRY_POINTS):
+        sent = pickle.dumps(plan_of(clips, tmp_path / "out", **WITH_BRIGHTNESS).jobs[0])
+    with (
+        installed(tmp_path / "node", example_with(version=2), ENTRY_POINTS),
+        pytest.raises(RequestError, match="has version 2"),
+    ):
         pickle.loads(sent).recipe.row_bytes(pickle.loads(sent).samples[0])
     with pytest.raises(RequestError, match=r"no part 'brightness'.* install its package on every machine"):
         _ = pickle.loads(sent).file_bytes
@@ -111,31 +129,34 @@ def test_a_worker_with_another_version_of_a_part_refuses(clips, tmp_path):
 @pytest.mark.parametrize(
     ("code", "options", "message"),
     [
-        (CODE, {"extra_parts": "brightnes"}, "Did you mean 'brightness'"),
-        (CODE, {"extra_parts": "clip"}, "--preprocess-task decides"),
-        (CODE, {"preprocess_task": "text_only"}, "needs frames, and text_only rows have none"),
-        (changed(name='"other"'), {}, "its entry point's name"),
-        (changed(needs='"frames"'), {}, "a tuple of some of these: caption, first_frame, frames, text, latent"),
-        (changed(needs='("frames", "text")'), {}, "both frames and other parts"),
-        (changed(**{"return": "return []"}), {}, "one tensor for each sample"),
-        (CODE.replace("= Brightness()", "= Brightness"), {}, "not an instance of fastvideo_core.Part"),
+        (EXAMPLE_CODE, {"extra_parts": "brightnes"}, "Did you mean 'brightness'"),
+        (EXAMPLE_CODE, {"extra_parts": "clip"}, "--preprocess-task decides"),
+        (EXAMPLE_CODE, {"preprocess_task": "text_only"}, "needs frames, and text_only rows have none"),
+        (example_with(name='"other"'), {}, "its entry point's name"),
+        (example_with(needs='"frames"'), {}, "a tuple of some of these: caption, first_frame, frames, text, latent"),
+        (example_with(needs='("frames", "text")'), {}, "both frames and other parts"),
+        (example_with(**{"return": "return []"}), {}, "one tensor for each sample"),
+        (EXAMPLE_CODE.replace("= Brightness()", "= Brightness"), {}, "not an instance of fastvideo_core.Part"),
         ("import absent", {}, r"cannot be imported from my_parts:BRIGHTNESS \(No module named 'absent'"),
     ],
     ids=range(9),
 )
-def test_a_mistake_in_a_part_is_named(clips, tmp_path, code, options, message):
-    with installed(tmp_path / "site", code, POINTS), pytest.raises(RequestError, match=message):
-        build(clips, tmp_path / "out", **EXTRA | options)
+def test_invalid_part_is_rejected_with_the_cause(clips, tmp_path, code, options, message):
+    with installed(tmp_path / "site", code, ENTRY_POINTS), pytest.raises(RequestError, match=message):
+        build(clips, tmp_path / "out", **WITH_BRIGHTNESS | options)
 
 
-def test_a_broken_part_harms_no_run_that_does_not_ask_for_it(clips, tmp_path):
-    with installed(tmp_path / "site", "import absent", POINTS):
+def test_broken_part_does_not_affect_runs_that_do_not_use_it(clips, tmp_path):
+    with installed(tmp_path / "site", "import absent", ENTRY_POINTS):
         assert build(clips, tmp_path / "out")["rows"] == 2
         assert build(clips, tmp_path / "out")["reused"] == 2
 
 
 @pytest.mark.parametrize(("name", "message"), [("caption", "is taken in t2v rows"), ("text", "Rename the entry point")])
-def test_a_part_cannot_take_the_name_of_a_column_or_of_one_of_ours(clips, tmp_path, name, message):
+def test_part_name_cannot_clash_with_a_column_or_a_builtin_part(clips, tmp_path, name, message):
     points = {"fvflow.parts": {name: "my_parts:BRIGHTNESS"}}
-    with installed(tmp_path / "site", changed(name=repr(name)), points), pytest.raises(RequestError, match=message):
+    with (
+        installed(tmp_path / "site", example_with(name=repr(name)), points),
+        pytest.raises(RequestError, match=message),
+    ):
         build(clips, tmp_path / "out", extra_parts=name)

@@ -1,4 +1,4 @@
-"""Real footage at the size for which Wan was trained."""
+"""Tests preprocessing on real footage at Wan's training resolution."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.datasets import build, raw_rows
 
 
 @pytest.mark.slow
-def test_the_real_clips_match_diffusers_at_their_full_size(tmp_path, real_clips):
+def test_latents_of_real_clips_match_diffusers_at_full_size(tmp_path, real_clips):
     build(real_clips / "validation.json", tmp_path, max_height=480, max_width=832, num_frames=77)
     rows = raw_rows(tmp_path)
     assert [row["vae_latent"].shape for row in rows] == [(16, 20, 60, 104)] * 3

@@ -1,4 +1,4 @@
-"""What a store is asked: something for each listing page and shard, and nothing for an unchanged clip or a row."""
+"""Counts object store requests, which must grow with listing pages and shards, and not with clips or rows."""
 
 import re
 
@@ -26,11 +26,11 @@ def upload(folder, url):
         Storage(url).write(path.name, path.read_bytes())
 
 
-def matching(pattern, requests):
+def requests_matching(pattern, requests):
     return sorted(request.replace("team/", "") for request in requests if re.search(pattern, request))
 
 
-def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_path):
+def test_clips_are_requested_only_while_they_are_new_to_the_dataset(strict, tmp_path):
     source = f"{strict.url}/in"
     output = f"{strict.url}/out"
     write_sample(sidecar_folder(tmp_path / "in", 2), "short.mp4", "short", count=5)
@@ -38,38 +38,48 @@ def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_pat
     options = {"frame_buckets": "5", "max_height": 128, "max_width": 128}  # the reads of smaller rows are merged
 
     def with_an_empty_cache(work, name):
+        """Return the result of `work` and the requests that it made. `strict.requests()` also clears the log."""
         strict.requests()
         return work(source, output, cache_dir=tmp_path / name, **options), strict.requests()
 
-    _, asked = with_an_empty_cache(forecast_of, "first")
-    assert matching("in/", asked) == [f"GET in/{path.name}" for path in sorted((tmp_path / "in").iterdir())]
+    # Planning requests each input file once.
+    _, requests_made = with_an_empty_cache(forecast_of, "first")
+    assert requests_matching("in/", requests_made) == [
+        f"GET in/{path.name}" for path in sorted((tmp_path / "in").iterdir())
+    ]
     with_an_empty_cache(build, "second")
 
-    summary, asked = with_an_empty_cache(build, "third")
+    # A build with nothing to do reads no inputs, shards or notes.
+    summary, requests_made = with_an_empty_cache(build, "third")
     assert summary["encoded"] == NOTHING
-    assert matching(r"in/|parquet|notes/", asked) == []
+    assert requests_matching(r"in/|parquet|notes/", requests_made) == []
 
+    # Verifying reads the one shard once.
     strict.requests()
     assert verify_dataset(output).passed
-    assert len(matching(r"\.parquet", strict.requests())) == 1
+    assert len(requests_matching(r"\.parquet", strict.requests())) == 1
 
+    # Shapes and ids come from the index alone.
     dataset = open_dataset(output)
     rows = raw_rows(output)
     strict.requests()
     assert dataset.indexed_shapes() == [tuple(row["vae_latent"].shape) for row in rows]
     assert dataset.ids() == [row["id"] for row in rows]
-    assert [name.partition("-")[0] for name in matching(".", strict.requests())] == ["GET out/_fvflow/notes/index"]
+    assert [name.partition("-")[0] for name in requests_matching(".", strict.requests())] == [
+        "GET out/_fvflow/notes/index"
+    ]
 
+    # An update requests only the new clip.
     write_sample(tmp_path / "new", "new.mp4", "new")
     upload(tmp_path / "new", source)
-    summary, asked = with_an_empty_cache(build, "fourth")
+    summary, requests_made = with_an_empty_cache(build, "fourth")
     assert summary["written"] == 1
     assert summary["reused"] == 3
-    assert matching(r"in/(?!new)", asked) == []
+    assert requests_matching(r"in/(?!new)", requests_made) == []
 
 
 @pytest.mark.slow
-def test_trainings_start_asks_no_more_of_eight_rows_than_of_two(strict, tmp_path):
+def test_training_startup_requests_do_not_grow_with_the_row_count(strict, tmp_path):
     def requests_for(count):
         output = f"{strict.url}/{count}"
         build(sidecar_folder(tmp_path / f"{count}", count), output, max_height=128, max_width=128)
@@ -81,7 +91,7 @@ def test_trainings_start_asks_no_more_of_eight_rows_than_of_two(strict, tmp_path
     assert requests_for(8) <= requests_for(2) + 1  # a longer footer takes a second read
 
 
-def test_many_urls_or_subfolders_are_found_in_a_listing(strict, tmp_path):
+def test_files_in_a_table_are_found_by_listing_and_not_one_request_each(strict, tmp_path):
     names = [f"{number}/clip.mp4" for number in range(50)]
     map_small_requests(lambda name: Storage(strict.url).write(f"in/{name}", b"x"), names)
     (tmp_path / "urls.csv").write_text(
@@ -96,7 +106,7 @@ def test_many_urls_or_subfolders_are_found_in_a_listing(strict, tmp_path):
 
 
 @pytest.mark.parametrize("count", [0, pytest.param(1001, marks=pytest.mark.slow)])
-def test_a_listing_is_the_one_that_s3fs_gives(bucket, count):
+def test_bucket_listing_matches_s3fs(bucket, count):
     names = ["a b+c.mp4", "猫 & <it>.txt", "100%25.mp4", "sub/x.mp4", *map(str, range(count))]
     map_small_requests(lambda name: Storage(bucket).write(name, name.encode()), names)
     theirs = fsspec.filesystem("s3", skip_instance_cache=True).find(bucket, detail=True)

@@ -1,4 +1,4 @@
-"""A second run gives the rows of a fresh build, and runs a model only for what changed."""
+"""Tests incremental builds: they give the same rows as a fresh build, and encode only what changed."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, live_files, raw_rows
 from tests.support.media import sidecar_folder, write_sample
 
-ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
+ROLLOUT_OPTIONS = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
 
 
 @pytest.fixture
@@ -24,12 +24,12 @@ def clips(tmp_path):
     return sidecar_folder(tmp_path / "in", 4)
 
 
-def rename(folder):
+def rename_first_clip(folder):
     for suffix in (".mp4", ".txt"):
         (folder / f"0{suffix}").rename(folder / f"z{suffix}")
 
 
-def replace_keeping_its_time(folder):
+def replace_clip_keeping_mtime(folder):
     before = (folder / "0.mp4").stat()
     write_sample(folder, "0.mp4", "clip number 0", seed=99)
     os.utime(folder / "0.mp4", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -39,16 +39,16 @@ def replace_keeping_its_time(folder):
 EDITS = {
     "caption": (lambda folder: (folder / "0.txt").write_text("edited"), (1, 3, 0), {"text": 1}, 1),
     "caption of another": (lambda folder: (folder / "0.txt").write_text("clip number 3"), (1, 3, 0), {}, 1),
-    "video": (replace_keeping_its_time, (1, 3, 0), {"vae": 1}, 1),
+    "video": (replace_clip_keeping_mtime, (1, 3, 0), {"vae": 1}, 1),
     "added": (lambda folder: write_sample(folder, "00.mp4", "new"), (1, 4, 0), {"vae": 1, "text": 1}, 2),
     "removed": (lambda folder: (folder / "0.mp4").unlink(), (0, 3, 1), {}, 1),
-    "renamed": (rename, (1, 3, 1), {}, 1),
+    "renamed": (rename_first_clip, (1, 3, 1), {}, 1),
     "touched": (lambda folder: (folder / "0.mp4").touch(), (0, 4, 0), {}, 2),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
+def test_input_edit_reencodes_only_what_changed(clips, tmp_path, output, edit):
     apply, counts, encoded, files_kept = EDITS[edit]
     build(clips, output, samples_per_file=2)
     before = live_files(output)
@@ -64,7 +64,7 @@ def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
     assert_same_rows(output, tmp_path / "fresh")
 
 
-def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_again(clips, tmp_path, monkeypatch):
+def test_unchanged_input_is_not_probed_hashed_or_committed_again(clips, tmp_path, monkeypatch):
     version = build(clips, tmp_path / "out")["version"]
     monkeypatch.setattr(file_info, "content_digest", lambda *_, **__: pytest.fail("hashed again"))
     monkeypatch.setattr(file_info.Decoders, "probe", lambda *_: pytest.fail("probed again"))
@@ -73,7 +73,7 @@ def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_aga
     assert summary["version"] == version
 
 
-def test_a_moved_input_and_model_leave_no_shard_to_write(clips, tmp_path):
+def test_moving_the_input_and_model_requires_no_shard_rewrite(clips, tmp_path):
     build(clips, tmp_path / "out")
     moved = {"model_path": shutil.copytree(reference.T2V, tmp_path / "model"), "cache_dir": tmp_path / "empty"}
     forecast = forecast_of(shutil.copytree(clips, tmp_path / "moved"), tmp_path / "out", **moved)
@@ -89,12 +89,12 @@ def test_a_moved_input_and_model_leave_no_shard_to_write(clips, tmp_path):
         ({}, {"storage_dtype": "bfloat16"}, {}),
         ({"storage_dtype": "bfloat16"}, {"force": True}, {"vae": 4, "text": 4}),
         ({}, {"preprocess_task": "i2v", "model_path": "tiny-i2v"}, {"vae": 4, "clip": 4}),
-        ({}, ODE, {"rollout": 4}),
-        (ODE, ODE | {"negative_prompt": "dots", "force": True}, {"rollout": 4}),
+        ({}, ROLLOUT_OPTIONS, {"rollout": 4}),
+        (ROLLOUT_OPTIONS, ROLLOUT_OPTIONS | {"negative_prompt": "dots", "force": True}, {"rollout": 4}),
         ({}, {"seed": 7}, {}),
     ],
 )
-def test_other_settings_keep_every_tensor_that_they_do_not_affect(clips, tmp_path, before, after, encoded):
+def test_changed_settings_reuse_every_unaffected_tensor(clips, tmp_path, before, after, encoded):
     if after.get("model_path") == "other text encoder":
         after = {"model_path": reference.altered(reference.T2V, tmp_path / "model", "text_encoder")}
     build(clips, tmp_path / "out", **before)
@@ -103,10 +103,10 @@ def test_other_settings_keep_every_tensor_that_they_do_not_affect(clips, tmp_pat
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
 
 
-def test_stored_rollouts_convert_to_bfloat16_without_a_model(clips, tmp_path):
-    build(clips, tmp_path / "out", **ODE)
-    assert build(clips, tmp_path / "out", **ODE, storage_dtype="bfloat16")["encoded"] == NOTHING
-    build(clips, tmp_path / "fresh", **ODE, storage_dtype="bfloat16")
+def test_stored_rollouts_convert_to_bfloat16_without_recomputing(clips, tmp_path):
+    build(clips, tmp_path / "out", **ROLLOUT_OPTIONS)
+    assert build(clips, tmp_path / "out", **ROLLOUT_OPTIONS, storage_dtype="bfloat16")["encoded"] == NOTHING
+    build(clips, tmp_path / "fresh", **ROLLOUT_OPTIONS, storage_dtype="bfloat16")
     converted, fresh = (
         torch.stack([row["trajectory_latents"] for row in raw_rows(tmp_path / name)]) for name in ("out", "fresh")
     )
@@ -114,23 +114,23 @@ def test_stored_rollouts_convert_to_bfloat16_without_a_model(clips, tmp_path):
     assert (converted.float() - fresh).norm() < 0.01 * fresh.float().norm()
 
 
-def test_a_rename_costs_no_rollout_and_no_sampled_latent(clips, tmp_path):
-    options = ODE | {"latent_sampling": "sample"}
+def test_renamed_clip_reuses_its_rollout_and_sampled_latent(clips, tmp_path):
+    options = ROLLOUT_OPTIONS | {"latent_sampling": "sample"}
     build(clips, tmp_path / "out", **options)
-    rename(clips)
+    rename_first_clip(clips)
     assert build(clips, tmp_path / "out", **options)["encoded"] == NOTHING
 
 
-def test_reordering_prompts_changes_nothing(tmp_path):
+def test_reordered_prompts_reuse_their_rows(tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\none")
-    build(tmp_path / "p.txt", tmp_path / "out", **ODE)
+    build(tmp_path / "p.txt", tmp_path / "out", **ROLLOUT_OPTIONS)
     (tmp_path / "p.txt").write_text("new\none\none\ntwo")
-    summary = build(tmp_path / "p.txt", tmp_path / "out", **ODE)
+    summary = build(tmp_path / "p.txt", tmp_path / "out", **ROLLOUT_OPTIONS)
     assert summary["reused"] == 3
     assert summary["encoded"] == NOTHING | {"text": 1, "rollout": 1}
 
 
-def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clips, tmp_path):
+def test_failed_update_of_a_sample_removes_its_stale_row_but_keeps_its_latent(clips, tmp_path):
     build(clips, tmp_path / "out", samples_per_file=2)
     (clips / "0.txt").write_text("edited")
     summary = build(clips, tmp_path / "out", failing=["shard-00000"])
@@ -144,7 +144,7 @@ def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clip
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
 
 
-def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, tmp_path):
+def test_temporarily_unreadable_clip_fails_but_keeps_its_tensors(clips, tmp_path):
     build(clips, tmp_path / "out")
     (clips / "0.mp4").touch()
     with mock.patch.object(Decoders, "probe", side_effect=DecodeError("the machine may be out of memory")):
@@ -158,7 +158,7 @@ def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, t
     assert summary["encoded"] == NOTHING
 
 
-def test_naming_shards_retries_only_those(clips, tmp_path):
+def test_only_option_retries_just_the_named_shards(clips, tmp_path):
     build(clips, tmp_path / "out", samples_per_file=2, failing=["shard-00000", "shard-00001"])
     summary = build(clips, tmp_path / "out", only=["shard-00001"])
     assert summary["written"] == 2
@@ -167,7 +167,7 @@ def test_naming_shards_retries_only_those(clips, tmp_path):
         build(clips, tmp_path / "out", only=["shard-0000"])
 
 
-def test_an_input_that_lost_most_of_its_samples_stops_unless_forced(clips, tmp_path):
+def test_removing_most_of_the_input_requires_force(clips, tmp_path):
     build(clips, tmp_path / "out")
     for number in range(3):
         (clips / f"{number}.mp4").unlink()
@@ -177,14 +177,14 @@ def test_an_input_that_lost_most_of_its_samples_stops_unless_forced(clips, tmp_p
     assert build(clips, tmp_path / "out", force=True)["rows"] == 1
 
 
-def test_settings_that_would_discard_the_rows_stop_and_are_named(clips, tmp_path):
+def test_settings_that_would_discard_rows_are_named_in_the_error(clips, tmp_path):
     build(clips, tmp_path / "out")
     with pytest.raises(RequestError, match=r"4 of the 4 stored rows.*frames 9 -> 5.*--force"):
         build(clips, tmp_path / "out", num_frames=5)
     assert "would refuse" in forecast_of(clips, tmp_path / "out", num_frames=5)["warnings"][0]
 
 
-def test_someone_elses_folder_is_left_alone(clips, tmp_path):
+def test_output_folder_written_by_another_tool_is_not_modified(clips, tmp_path):
     theirs = tmp_path / "out/combined_parquet_dataset/data_chunk_0.parquet"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("theirs")
@@ -193,7 +193,7 @@ def test_someone_elses_folder_is_left_alone(clips, tmp_path):
     assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == [theirs]
 
 
-def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, monkeypatch):
+def test_disk_estimate_is_accurate_and_a_run_that_would_not_fit_is_rejected(tmp_path, monkeypatch):
     clips = sidecar_folder(tmp_path / "in", 2)
     size = {"max_height": 256, "max_width": 256}
     estimate = forecast_of(clips, tmp_path / "out", **size)["disk_bytes"]
@@ -206,14 +206,14 @@ def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, mon
         build(clips, tmp_path / "other", **size)
 
 
-def test_shards_are_bounded_in_bytes_even_when_their_rows_grow(clips, tmp_path):
+def test_shards_stay_under_the_size_limit_when_rows_grow(clips, tmp_path):
     build(clips, tmp_path / "out", max_shard_mb=0.12)
     assert len(live_files(tmp_path / "out")) == 1
     build(clips, tmp_path / "out", max_shard_mb=0.12, max_height=128, max_width=128, force=True)
     assert [os.path.getsize(name) < 120_000 for name in live_files(tmp_path / "out")] == [True, True]
 
 
-def test_a_dataset_begun_on_cuda_keeps_its_text_in_bf16_wherever_it_is_updated(clips, tmp_path):
+def test_dataset_started_on_cuda_keeps_bf16_text_precision_when_updated_on_cpu(clips, tmp_path):
     build(clips, tmp_path / "out", on_cuda=True)
     write_sample(clips, "new.mp4", "new")
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"vae": 1, "text": 1}

@@ -1,4 +1,4 @@
-"""Trigger words, default captions, exclusions and trials."""
+"""Tests trigger words, default captions, `--exclude`, and trial runs with `--max-samples`."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.support.datasets import build, screened
 from tests.support.media import sidecar_folder, write_sample
 
 
-def captions(location):
+def captions_by_file(location):
     dataset = open_dataset(location)
     return dict(zip(dataset.column("file_name"), dataset.column("caption"), strict=True))
 
@@ -24,30 +24,30 @@ def captions(location):
         ("一只sks在跑", "一只sks在跑"),
     ],
 )
-def test_where_a_trigger_word_goes(caption, result):
+def test_trigger_word_is_prepended_unless_present_or_given_a_placeholder(caption, result):
     assert with_trigger_word(caption, "sks") == result
 
 
-def test_changing_the_trigger_word_encodes_only_text(tmp_path):
+def test_changing_the_trigger_word_reencodes_only_text(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 2)
     (clips / "0.txt").write_text("a dog")
     (clips / "1.txt").unlink()
     build(clips, tmp_path / "out", trigger_word="sks", default_caption="a video of [trigger]")
-    assert captions(tmp_path / "out") == {"0.mp4": "sks, a dog", "1.mp4": "a video of sks"}
+    assert captions_by_file(tmp_path / "out") == {"0.mp4": "sks, a dog", "1.mp4": "a video of sks"}
     encoded = build(clips, tmp_path / "out", trigger_word=1990, default_caption="a video of [trigger]")["encoded"]
     assert encoded["vae"] == 0
     assert encoded["text"] == 2
-    assert captions(tmp_path / "out") == {"0.mp4": "1990, a dog", "1.mp4": "a video of 1990"}
+    assert captions_by_file(tmp_path / "out") == {"0.mp4": "1990, a dog", "1.mp4": "a video of 1990"}
 
 
-def test_a_default_caption_serves_a_table_without_any(tmp_path):
+def test_default_caption_is_used_for_a_table_without_captions(tmp_path):
     write_sample(tmp_path, "a.mp4", "unused")
     (tmp_path / "t.csv").write_text("file_name\na.mp4\n")
     assert screened(tmp_path / "t.csv", tmp_path / "out", default_caption="x").screened.samples[0].caption == "x"
 
 
 @pytest.fixture(scope="module")
-def tree(tmp_path_factory):
+def input_tree(tmp_path_factory):
     root = tmp_path_factory.mktemp("tree")
     for name in ("a.mp4", "b [1].mp4", "old/c.mp4", "new/c.mp4", "new/d_old.mp4"):
         write_sample(root / "in", name, name)
@@ -66,30 +66,36 @@ def tree(tmp_path_factory):
         ("skip.txt", {"a.mp4", "new/c.mp4"}),
     ],
 )
-def test_what_an_exclusion_names(tree, monkeypatch, exclude, gone):
-    monkeypatch.chdir(tree)
-    found = screened(tree / "in", tree / "out", exclude=exclude).screened
+def test_exclude_matches_globs_folders_file_names_and_list_files(input_tree, monkeypatch, exclude, gone):
+    monkeypatch.chdir(input_tree)
+    found = screened(input_tree / "in", input_tree / "out", exclude=exclude).screened
     assert set(found.unused_files.names["excluded"]) == gone
     assert len(found.samples) == 5 - len(gone)
     assert len(found.warnings) == 1
 
 
-def test_an_exclusion_that_names_nothing_is_reported(tree):
-    assert "'e.mp4' matches no file" in screened(tree / "in", tree / "out", exclude="e.mp4").screened.warnings[0]
+def test_exclude_pattern_that_matches_nothing_gives_a_warning(input_tree):
+    assert (
+        "'e.mp4' matches no file"
+        in screened(input_tree / "in", input_tree / "out", exclude="e.mp4").screened.warnings[0]
+    )
+
+
+def test_missing_exclude_list_file_is_an_error(input_tree):
     with pytest.raises(RequestError, match=r"absent\.txt does not exist"):
-        screened(tree / "in", tree / "out", exclude=str(tree / "absent.txt"))
+        screened(input_tree / "in", input_tree / "out", exclude=str(input_tree / "absent.txt"))
 
 
-def test_an_edited_list_of_exclusions_is_noticed(tmp_path):
+def test_edited_exclude_list_takes_effect_on_the_next_run(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 3)
     listed = tmp_path / "skip.txt"
     for text, kept in (("0.mp4", {"1.mp4", "2.mp4"}), ("1.mp4", {"0.mp4", "2.mp4"})):
         listed.write_text(text)
         build(clips, tmp_path / "out", exclude=str(listed))
-        assert captions(tmp_path / "out").keys() == kept
+        assert captions_by_file(tmp_path / "out").keys() == kept
 
 
-def test_a_trials_rows_are_reused_and_a_trial_discards_nothing(tmp_path):
+def test_trial_rows_are_reused_and_max_samples_cannot_discard_stored_rows(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 10)
     assert build(clips, tmp_path / "out", max_samples=2)["rows"] == 2
     assert build(clips, tmp_path / "out", max_samples=3)["encoded"]["vae"] == 1
@@ -101,14 +107,14 @@ def test_a_trials_rows_are_reused_and_a_trial_discards_nothing(tmp_path):
         build(clips, tmp_path / "out", max_samples=9)
 
 
-def test_a_trial_looks_further_until_it_has_enough(tmp_path):
+def test_max_samples_counts_only_usable_samples(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 2)
     for number in range(30):
         (clips / f"empty{number}.mp4").touch()
     assert len(screened(clips, tmp_path / "out", max_samples=2).screened.samples) == 2
 
 
-def test_a_guessed_encoding_is_reported_with_a_line_and_the_flag_mends_it(tmp_path):
+def test_guessed_encoding_warning_quotes_a_line_and_charset_fixes_it(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 1)
     (clips / "0.txt").write_bytes("Kočka běží přes řeku".encode("cp1250"))
     (warning,) = screened(clips, tmp_path / "out").screened.warnings
@@ -119,7 +125,7 @@ def test_a_guessed_encoding_is_reported_with_a_line_and_the_flag_mends_it(tmp_pa
     assert mended.warnings == []
 
 
-def test_a_rollout_says_that_it_passes_over_a_column_of_file_names(tmp_path):
+def test_rollout_warns_about_an_ignored_column_of_file_names(tmp_path):
     (tmp_path / "t.csv").write_text("clipfile,caption\na.mp4,a dog\n")
     (warning,) = screened(tmp_path / "t.csv", tmp_path / "out", preprocess_task="ode_trajectory").screened.warnings
     assert "clipfile" in warning

@@ -1,4 +1,4 @@
-"""What a worker carries from one shard to the next."""
+"""Tests what a worker carries from one shard to the next: background uploads and cached text embeddings."""
 
 from contextlib import closing
 
@@ -14,7 +14,7 @@ from tests.support.media import sidecar_folder, write_sample
 from tests.support.s3 import WEED, wait_until
 
 
-def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, bucket, s3_relay):
+def test_shard_uploads_in_the_background_while_the_worker_continues(tmp_path, bucket, s3_relay):
     plan = plan_of(sidecar_folder(tmp_path, 2), bucket, samples_per_file=1)
     with closing(ShardBuilder(plan.settings)) as builder:
         s3_relay.cut(600)
@@ -27,7 +27,7 @@ def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, buc
     assert Storage(bucket).sizes(paths.STAGED_SHARDS) == {f"{each.file}.data": each.size for each in (first, second)}
 
 
-def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
+def test_failed_upload_is_reported_and_its_local_file_is_removed(bucket):
     uploads = Uploads(Storage("s3://No_Such_Bucket"))  # SeaweedFS would create a bucket whose name is valid
     with uploads.writing("a") as path:
         path.write_bytes(b"a")
@@ -37,7 +37,7 @@ def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
     assert not path.exists()
 
 
-def test_equal_captions_are_encoded_once_across_shards_and_long_and_short_ones_alike(tmp_path):
+def test_repeated_captions_are_encoded_once_across_shards(tmp_path):
     captions = ["a red disc", "a blue disc " * 30, "a red disc", "a disc", "a red disc"]
     for number, caption in enumerate(captions):
         write_sample(tmp_path / "in", f"{number}.mp4", caption)
@@ -47,7 +47,8 @@ def test_equal_captions_are_encoded_once_across_shards_and_long_and_short_ones_a
 
 
 @pytest.mark.parametrize(("room", "encoded"), [(2.5, 3), (1.5, 5), (0.5, 5)])
-def test_recent_texts_stay_within_their_bytes_and_the_least_recently_used_goes(tmp_path, monkeypatch, room, encoded):
+def test_text_cache_evicts_the_least_recently_used_entry_at_its_byte_limit(tmp_path, monkeypatch, room, encoded):
+    """`room` is the cache's size, in embeddings of one word."""
     (tmp_path / "p.txt").write_text("red\nblue\nred\ngreen\nred\n")
     assert len({reference.text(word).nbytes for word in ("red", "blue", "green")}) == 1
     monkeypatch.setattr(f"{ShardBuilder.__module__}._RECENT_TEXT_BYTES", room * reference.text("red").nbytes)
@@ -64,7 +65,7 @@ def test_recent_texts_stay_within_their_bytes_and_the_least_recently_used_goes(t
         ({"variants": ["vae=winograd-64"], "vae_precision": "bf16"}, "stock"),
     ],
 )
-def test_the_convolutions_that_were_used_are_recorded(tmp_path, caplog, options, used):
+def test_vae_convolution_variant_is_recorded(tmp_path, caplog, options, used):
     summary = build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", **options)
     assert summary["vae_convolutions"] == [open_dataset(tmp_path / "out").recipe["vae_convolutions"]] == [used]
     assert ("cannot run here" in caplog.text) == (options.keys() == {"variants", "vae_precision"})

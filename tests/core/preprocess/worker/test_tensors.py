@@ -1,4 +1,4 @@
-"""Every tensor of every task, against diffusers and transformers."""
+"""Checks the tensors of every preprocessing task against diffusers and transformers."""
 
 import json
 import shutil
@@ -36,22 +36,22 @@ def cleaned_caption(row):
     return row["caption"].replace("&amp;  cafÃ©", "& café")
 
 
-def edit_index(model, **changes):
+def edit_model_index(model, **changes):
     index = json.loads((model / "model_index.json").read_text())
     (model / "model_index.json").write_text(json.dumps(index | changes))
 
 
-def test_t2v_rows_hold_the_raw_mean_and_describe_their_source(tmp_path):
+def test_t2v_row_holds_the_unnormalised_posterior_mean_and_source_metadata(tmp_path):
     path = write_sample(tmp_path / "in", "a.mp4", "a red disc", count=24, height=64, width=128)
     build(tmp_path / "in", tmp_path / "out", max_width=64)
     (row,) = raw_rows(tmp_path / "out")
     assert_close(row.pop("vae_latent"), reference.posterior(reference.frames(path, 9, 32, 64)).mean[0])
     assert_close(row.pop("text_embedding"), reference.text("a red disc"))
-    about = {"file_name": "a.mp4", "caption": "a red disc", "media_type": "video", "width": 64, "height": 32}
-    assert row == {"id": row["id"], **about, "num_frames": 3, "duration_sec": 1.5, "fps": 16}
+    metadata = {"file_name": "a.mp4", "caption": "a red disc", "media_type": "video", "width": 64, "height": 32}
+    assert row == {"id": row["id"], **metadata, "num_frames": 3, "duration_sec": 1.5, "fps": 16}
 
 
-def test_i2v_rows_add_clip_features_and_the_normalised_condition(clips, tmp_path):
+def test_i2v_rows_add_clip_features_and_the_normalised_first_frame_condition(clips, tmp_path):
     summary = build(clips, tmp_path / "out", model_path="tiny-i2v", preprocess_task="i2v")
     assert summary["encoded"] == {"vae": 3, "text": 3, "clip": 3, "rollout": 0}
     for row in raw_rows(tmp_path / "out"):
@@ -62,7 +62,7 @@ def test_i2v_rows_add_clip_features_and_the_normalised_condition(clips, tmp_path
         assert row["pil_image"] is None
 
 
-def test_a_vae_like_ti2v_5bs_sets_the_geometry_and_i2v_needs_no_clip(tmp_path):
+def test_ti2v_5b_style_vae_sets_the_geometry_and_i2v_needs_no_clip_encoder(tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model")
     torch.manual_seed(0)
     statistics = {"latents_mean": [0.1] * 48, "latents_std": [2.0] * 48, "scale_factor_spatial": 16}
@@ -81,7 +81,7 @@ def test_a_vae_like_ti2v_5bs_sets_the_geometry_and_i2v_needs_no_clip(tmp_path):
     assert_close(row["first_frame_latent"], reference.condition(reference.frames(path, 9), model))
 
 
-def test_text_only_needs_only_the_text_weights_and_does_not_pad(prompts, tmp_path):
+def test_text_only_task_needs_only_the_text_encoder_and_does_not_pad(prompts, tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model", ignore=shutil.ignore_patterns("diffusion_pytorch_model*"))
     prompts.write_text(prompts.read_text() + "disc " * 600 + "\n" + "disc " * 511)
     summary = build(prompts, tmp_path / "out", model_path=model, preprocess_task="text")
@@ -95,23 +95,23 @@ def test_text_only_needs_only_the_text_weights_and_does_not_pad(prompts, tmp_pat
 
 
 @pytest.mark.slow
-def test_every_state_of_a_default_rollout_is_under_its_true_timestep(prompts, tmp_path):
+def test_rollout_states_and_timesteps_match_the_reference(prompts, tmp_path):
     build(prompts, tmp_path / "all", preprocess_task="ode_trajectory", keep_states="all")
     build(prompts, tmp_path / "student", preprocess_task="ode_trajectory")
     rows = raw_rows(tmp_path / "all")
     assert len({row["noise_seed"] for row in rows}) == 3
-    for row, few in zip(rows, raw_rows(tmp_path / "student"), strict=True):
+    for row, student_row in zip(rows, raw_rows(tmp_path / "student"), strict=True):
         states, timesteps = reference.trajectory(
             cleaned_caption(row), ENGLISH_NEGATIVE_PROMPT, row["noise_seed"], steps=48
         )
         assert_close(row["trajectory_latents"][0], states)
         torch.testing.assert_close(row["trajectory_timesteps"], timesteps)
-        assert torch.equal(few["trajectory_latents"], row["trajectory_latents"][:, [0, 12, 24, 36, 48]])
-        assert few["trajectory_timesteps"].tolist() == pytest.approx([1000, 937.5, 833.33, 625, 0], abs=0.01)
+        assert torch.equal(student_row["trajectory_latents"], row["trajectory_latents"][:, [0, 12, 24, 36, 48]])
+        assert student_row["trajectory_timesteps"].tolist() == pytest.approx([1000, 937.5, 833.33, 625, 0], abs=0.01)
 
 
 @pytest.mark.parametrize("model", [T2V, I2V], ids=["t2v", "i2v"])
-def test_a_rollout_from_a_video_is_conditioned_as_its_teacher_expects(tmp_path, model):
+def test_rollout_from_a_video_is_conditioned_as_the_teacher_model_expects(tmp_path, model):
     video = reference.frames(write_sample(tmp_path / "in", "a.mp4", "a red disc"), 9)
     options = {"num_inference_steps": 4, "guidance_scale": 2.5, "flow_shift": 3, "negative_prompt": "dots"}
     build(tmp_path / "in", tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", **options)
@@ -126,10 +126,10 @@ def test_a_rollout_from_a_video_is_conditioned_as_its_teacher_expects(tmp_path, 
     assert_close(row["clip_feature"], reference.clip_feature(video) if model == I2V else None)
 
 
-def test_two_experts_switch_at_their_boundary(prompts, tmp_path):
+def test_two_expert_model_switches_transformers_at_its_boundary(prompts, tmp_path):
     model = reference.altered(T2V, tmp_path / "model", "transformer")
     shutil.copytree(T2V / "transformer", model / "transformer_2")
-    edit_index(model, transformer_2=["diffusers", "WanTransformer3DModel"], boundary_ratio=0.9375)
+    edit_model_index(model, transformer_2=["diffusers", "WanTransformer3DModel"], boundary_ratio=0.9375)
     build(
         prompts,
         tmp_path / "out",
@@ -145,7 +145,7 @@ def test_two_experts_switch_at_their_boundary(prompts, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["t2v", "i2v"])
-def test_the_validation_set_starts_with_the_negative_prompt_and_keeps_its_order(clips, tmp_path, task):
+def test_validation_set_starts_with_the_negative_prompt_and_keeps_the_file_order(clips, tmp_path, task):
     Image.fromarray(textured(5, 1, 32, 64)[0]).save(tmp_path / "first.png")
     listed = [
         {"caption": "z", "image_path": "first.png", "width": 64, "num_inference_steps": 7},
@@ -167,13 +167,16 @@ def test_the_validation_set_starts_with_the_negative_prompt_and_keeps_its_order(
         assert_close(row["text_embedding"], reference.text(row["caption"]))
     assert ("pil_image" in rows[0]) == (task == "i2v")
     if task == "i2v":
-        firsts = torch.from_numpy(textured(5, 1, 32, 64)).permute(0, 3, 1, 2), reference.frames(clips / "0.mp4", 1)
-        for row, first in zip(rows[1:], firsts, strict=True):
+        first_frames = (
+            torch.from_numpy(textured(5, 1, 32, 64)).permute(0, 3, 1, 2),
+            reference.frames(clips / "0.mp4", 1),
+        )
+        for row, first in zip(rows[1:], first_frames, strict=True):
             assert_close(row["pil_image"], first / 127.5 - 1)
             assert_close(row["clip_feature"], reference.clip_feature(first))
 
 
-def test_the_other_conventions_are_applied_and_recorded(clips, tmp_path):
+def test_normalisation_sampling_and_precision_options_are_applied_and_recorded(clips, tmp_path):
     options = {"normalize_latents": True, "latent_sampling": "sample", "text_encoder_precision": "bf16"}
     build(clips, tmp_path / "out", **options)
     for row in raw_rows(tmp_path / "out"):
@@ -190,7 +193,7 @@ def test_the_other_conventions_are_applied_and_recorded(clips, tmp_path):
     assert recorded["precision"] == {"text": "bf16", "vae": "fp32"}
 
 
-def test_batch_and_shard_sizes_change_nothing(clips, tmp_path):
+def test_batch_and_shard_sizes_do_not_change_the_rows(clips, tmp_path):
     options = {
         "model_path": "tiny-i2v",
         "preprocess_task": "ode_trajectory",
@@ -205,7 +208,7 @@ def test_batch_and_shard_sizes_change_nothing(clips, tmp_path):
     assert_same_rows(tmp_path / "one", tmp_path / "all")
 
 
-def test_a_non_finite_output_fails_its_sample_and_is_never_written(clips, tmp_path):
+def test_nan_output_fails_its_sample_and_is_not_written(clips, tmp_path):
     model = reference.altered(T2V, tmp_path / "model", "vae", lambda weight: weight * torch.nan)
     summary = build(clips, tmp_path / "out", model_path=model)
     assert summary["failed"] == 3
@@ -214,7 +217,7 @@ def test_a_non_finite_output_fails_its_sample_and_is_never_written(clips, tmp_pa
     assert "NaN" in summary["examples"]["failed"]
 
 
-def test_latent_statistics_are_those_of_the_rows_and_warn_when_unhealthy(clips, tmp_path):
+def test_latent_statistics_match_the_rows_and_warn_when_out_of_range(clips, tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model")
     config = json.loads((model / "vae/config.json").read_text())
     (model / "vae/config.json").write_text(
@@ -231,7 +234,7 @@ def test_latent_statistics_are_those_of_the_rows_and_warn_when_unhealthy(clips, 
     assert latent_statistics_warning(LatentStatistics(mean=[0.1, -0.1], variance=[0.7, 1.4])) is None
 
 
-def test_running_out_of_memory_halves_the_batch_and_fails_only_what_never_fits():
+def test_out_of_memory_halves_the_batch_and_fails_only_the_item_that_never_fits():
     sizes = []
 
     def model(batch):
