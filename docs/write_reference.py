@@ -74,9 +74,13 @@ def _rows(name: str) -> dict[str, list[str]]:
     }
 
 
+def _heading(command: str) -> str:
+    positional = [each.name for group in COMMANDS[command].groups().values() for each in group if each.name.isupper()]
+    return " ".join(["fvflow", command, *positional])
+
+
 def _command(name: str) -> Iterator[str]:
-    positional = [each.name for group in COMMANDS[name].groups().values() for each in group if each.name.isupper()]
-    yield f"## {' '.join(['fvflow', name, *positional])}\n\n{_summary(app[name].default_command)}\n"
+    yield f"## {_heading(name)}\n\n{_summary(app[name].default_command)}\n"
     shared = set()
     if base := _EXTENDS.get(name):
         shared = {row for rows in _rows(base).values() for row in rows}
@@ -88,7 +92,8 @@ def _command(name: str) -> Iterator[str]:
 
 def _flags_of(command: str, taken: Iterable[str]) -> str:
     lacking = _spans(map(flag, sorted(COMMANDS[command].flags.difference(taken))))
-    return f"the flags of [{command}](#fvflow-{command}){lacking and f' (without {lacking})'}"
+    anchor = _heading(command).lower().replace(" ", "-")
+    return f"the flags of [{command}](#{anchor}){lacking and f' (without {lacking})'}"
 
 
 def _spans(names: Iterable[str]) -> str:
