@@ -57,15 +57,15 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
 def check_distillation(settings: DistillSettings, model: Model) -> None:
     shapes = _dataset_shapes(settings, model)
     if settings.rollouts:
-        Schedule.from_settings(settings.rollouts)
+        Schedule.from_settings(settings.rollouts)  # raises if the rollouts' steps do not suit the student
         open_model(settings.rollouts.model_path, settings.rollouts.cache).check_complete()
-    for name, run in reversed(settings.runs_for_preflight.items()):  # first the one that the user asked for
+    for name, run in reversed(settings.runs_for_preflight.items()):  # report train's errors before ode_init's
         check_request(run, open_model(run.model_path, run.cache))
-        frames = video_shape(run, model.geometry, shapes[name])[1]
+        _, frames, _, _ = video_shape(run, model.geometry, shapes[name])
         check_blocks(run, {min(frames, run.num_latent_t or frames)})
     _check_sampling(settings.judge, model)
     if settings.judge.prompt_file:
-        read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
+        read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)  # raises if invalid
 
 
 def _dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
@@ -86,7 +86,7 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> Summa
         settings.train,
         settings.effective_validation,
         settings.compare,
-        trial=settings.as_trial(1).train,
+        trial=settings.as_trial(samples=1).train,
         workers={name: stage.workers for name, stage in on_actors.items() if stage},
         full_shape=full_latent_shape(settings.preprocess, model),
         has_clips=not settings.curate or bool(stat(settings.preprocess.input[0])),
@@ -105,7 +105,7 @@ def forecast_distillation(settings: DistillSettings) -> Summary:
     runs = {}
     for name, run in settings.runs_for_preflight.items():
         samples = max(1, len(settings.prompts)) + run.held_out_samples
-        start = open_model(run.model_path, run.cache)  # which stands in for what `ode_init` will export
+        start = open_model(run.model_path, run.cache)  # the initial model stands in for `ode_init`'s future export
         runs[name] = forecast_for(run, start, {shapes[name]: samples}, warns=not settings.ode_init)
     return DistillationForecast(ode_init=runs.get("ode_init"), train=runs["train"])
 
@@ -120,7 +120,7 @@ def _check_small_input(dataset: DatasetSettings) -> None:
     """Check that the input suits the task, if it is only a few small lists. Listing a large one would take long."""
     files = [stat(location) for location in dataset.input]
     if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
-        uses_clips(read_entries(dataset, dataset.cache), dataset)
+        uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
 
 
 def _check_sampling(settings: SamplingSettings, model: Model) -> None:

@@ -31,5 +31,6 @@ def _write_prompts(settings: DistillSettings) -> None:
     storage = Storage(parent(settings.prompts_file))
     name = name_of(settings.prompts_file)
     content = json.dumps([{"caption": prompt} for prompt in settings.prompts], indent=0).encode()
-    if storage.size(name) is None or storage.read(name) != content:  # a newer file would be read again
+    is_missing = storage.size(name) is None
+    if is_missing or storage.read(name) != content:  # rewriting an unchanged file would make preprocess read it again
         storage.write(name, content)

@@ -20,8 +20,9 @@ _STAGES: dict[str, type[Settings]] = {
     "judge": JudgeSettings,
 }
 _PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"
-# For each size that train may give, the dataset's key for it.
+# Each size setting of train, and the matching setting of preprocess.
 _SIZE_KEYS = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}
+# The settings that the rollouts, and the ode_init run, copy from the train section.
 _ROLLOUT_KEYS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
 _ODE_INIT_KEYS = {
     *LayoutSettings.model_fields,
@@ -73,11 +74,11 @@ class DistillSettings(StagedSettings):
         source = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
         rollouts = source | sections.explicit("preprocess") | size
         dataset = source | size | {"preprocess_task": "text_only", "output_dir": train["data_path"]}
-        train["data_path"] = sections.fill("preprocess", **dataset)
+        train["data_path"] = sections.fill("preprocess", **dataset)  # `fill` returns the section's output folder
 
         teacher = ModelSettings.parse({"model_path": top["model_path"]})
-        has_start = student.init_lora or student.model_path != teacher.model_path
-        if student.method.causal and (top.get("ode_init") or not has_start):
+        has_initial_weights = student.init_lora or student.model_path != teacher.model_path
+        if student.method.causal and (top.get("ode_init") or not has_initial_weights):
             export = _fill_ode_init(sections, student, rollouts)
             train["init_lora" if student.lora_training else "model_path"] = export
         elif top.get("rollouts") or top.get("ode_init"):

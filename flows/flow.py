@@ -1,4 +1,4 @@
-"""The `flow` decorator of all our flows. It adds to Prefect's own the run's page, progress and signal handling."""
+"""The `flow` decorator of all our flows. It wraps Prefect's, and adds the run's page, progress and signal handling."""
 
 import functools
 import os
@@ -47,15 +47,16 @@ def flow(
     def decorate(function: Callable[[FlowSettings], Summary]) -> prefect.Flow[[FlowSettings], FlowResult]:
         @functools.wraps(function)
         def run(settings: FlowSettings) -> FlowResult:
-            turn_off_telemetry()  # a worker does not go through our command line
+            turn_off_telemetry()  # the command line does this too, but a Prefect worker bypasses it
             keep_logs_printable()
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None
-            stage = flow_run.name if flow_run.name.isidentifier() else name  # Prefect's own names have a hyphen
+            # `run_stages` names each subflow's run after its stage. The names that Prefect makes up have a hyphen.
+            stage = flow_run.name if flow_run.name.isidentifier() else name
             with publish_to_page(stage, flow_run.id, shows_stages=shows_stages):
                 if flow_run.run_count > 1:
-                    clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
+                    clear_artifacts()  # the UI's Retry reuses the flow run, whose page still shows the failure
                 if watched_runs():
                     label_with_process(flow_run)
                 try:
@@ -71,7 +72,7 @@ def flow(
                 show_warnings()
                 return FlowResult.of(summary)
 
-        # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
+        # Effectively no limit: threads only wait for actors, and the actor pool's size bounds how many tasks run.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)
         return prefect.flow(name=name, persist_result=False, task_runner=runner)(run)
 

@@ -70,7 +70,7 @@ class NightlyConfig(Settings):
 
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
-        """Read the user's config, or take the tiny cases. All output goes to the new folder `work`, to reuse none."""
+        """Read the user's config, or take the tiny cases. Output goes to the new folder `work`, so none is reused."""
         values = read_config(Path(settings.config), cls) if settings.config else {}
         if not values.keys() & _CASE_NAMES:
             values |= tiny_cases(join(work, "clips"))
@@ -91,8 +91,8 @@ class NightlyConfig(Settings):
     def check(self, name: str) -> None:
         """Check a case's settings before any case runs, so that no time is spent in vain."""
         case = getattr(self, name)
-        first = case.train if name in TRAINED else case
-        model = open_model(first.model_path, first.cache)
+        model_settings = case.train if name in TRAINED else case
+        model = open_model(model_settings.model_path, model_settings.cache)
         if name == ROLLOUT:
             check_task(case.preprocess_task, model)
         elif name in DISTILLED:
@@ -100,7 +100,7 @@ class NightlyConfig(Settings):
         else:
             check_pipeline(case, model)
 
-    def reads(self, location: str) -> bool:
+    def has_input(self, location: str) -> bool:
         datasets = [self.rollout, *(stages.preprocess for stages in self.trained.values())]
         return any(location in dataset.input for dataset in datasets if dataset)
 
@@ -163,7 +163,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
         with ray_executor(settings) as executor:
             executor.cluster.start()
             clips = join(work, "clips")
-            if config.reads(clips):
+            if config.has_input(clips):
                 executor.step("generate clips", lambda: write_tiny_clips(clips))
             for current_case in config.names:
                 config.check(current_case)
@@ -225,13 +225,13 @@ def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
     seconds: dict[str, float] = {}
     run(preprocess, stages.preprocess)
     run(train, stages.train)
-    with timed(seconds, "validation"):  # without the gate: the SSIM is checked later, along with all else
+    with timed(seconds, "validation"):  # with no minimum SSIM, since the comparison with the baseline checks it
         run(validate, stages.validation.model_copy(update={"min_ssim": None}))
     return config.case(name, seconds["validation"])
 
 
 def _load_notification_block(slug: str) -> quote:
-    """Load a notification block. This comes first, so that a wrong name is found before the night of a failure."""
+    """Load a notification block. Do so at the start, so that a wrong name is found before an alert is needed."""
     if is_embedded():
         raise RequestError("--notify needs the Prefect server that holds the block. Set PREFECT_API_URL.")
     try:

@@ -37,7 +37,7 @@ _SAMPLING_STAGES = ("validate", "compare", "judge")
 def pipeline(settings: PipelineSettings) -> StagedSummary:
     """From videos and captions to a fine-tuned and validated model."""
     with ray_executor(settings) as executor:
-        # What a later stage would refuse is refused now, and not after hours.
+        # Check every stage's settings first, so that a mistake does not show only after hours.
         model = executor.step("download model", lambda: open_model(settings.train.model_path, settings.train.cache))
         executor.step("check training", lambda: check_stages(settings, model))
         executor.step("check validation file", lambda: check_prompt_files(settings, model))
@@ -54,6 +54,7 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
     listings = ListingRecord(settings.output_dir)
     for name, stage in settings.stages_in_order.items():
         try:
+            # Note which files the sampling stages read, so that the next command can tell whether they changed.
             with listings.recording() if name in _SAMPLING_STAGES else nullcontext():
                 result = _FLOW_OF_STAGE[name].with_options(flow_run_name=name)(stage).summary
             summary.stages[name] = result

@@ -30,7 +30,7 @@ def _build(settings: PreprocessSettings, named_shards: Sequence[str]) -> BuildSu
             settings,
             executor,
             only=named_shards,
-            may_be_unchanged=not is_embedded(),  # a command checks before it starts its own Prefect
+            may_be_unchanged=not is_embedded(),  # with an embedded Prefect, the command has already checked
             previews=settings.previews if watched_runs() else 0,
             show=show_panel,
         )

@@ -57,6 +57,7 @@ class StagedSettings(ClusterSettings, ModelSettings):
             field = schema["properties"][name]
             stage = copy.deepcopy(handler.resolve_ref_schema(field.get("anyOf", [field])[0]))
             fields = fields_of(stage)
+            # Hide the keys that a section inherits from the top level, or that a staged flow decides by itself.
             hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "run"}
             for key in hidden | (fields.keys() & cls.chained_keys(name)):
                 fields[key].pop("default", None)
@@ -92,6 +93,7 @@ class Sections:
 
     def __init__(self, settings_class: type[StagedSettings], values: Mapping[Any, Any]) -> None:
         self._class = settings_class
+        # The config's top level, in which each section is the value of its stage's name.
         self.top = {settings_class.field_name(str(key)): value for key, value in unfold_form(values).items()}
 
     def require(self, *names: str) -> None:
@@ -113,7 +115,7 @@ class Sections:
         return {self._class.stages[name].field_name(str(key)): value for key, value in unfold_form(section).items()}
 
     def fill(self, name: str, /, **chained: Any) -> str:
-        """Complete a section, and return its output folder. Its own keys override `chained`, then the top level's."""
+        """Complete a section, and return its output folder. Precedence: its own keys, `chained`, the top level."""
         inherited = {key: value for key, value in self.top.items() if key in self._class.stages[name].model_fields}
         self.top[name] = inherited | chained | self.explicit(name)
         return absolute(str(self.top[name]["output_dir"]))
@@ -265,9 +267,9 @@ class PipelineSettings(StagedSettings):
         run = sections.fill("train", output_dir=sections.folder("train"), data_path=dataset, **from_rollouts)
         export = join(run, "export")
         shared_store = {}
-        wanted = top.get("compare")
-        if wanted or wanted == {}:
-            top["compare"] = {} if wanted is True else wanted
+        compare_section = top.get("compare")
+        if compare_section or compare_section == {}:
+            top["compare"] = {} if compare_section is True else compare_section
             comparison = sections.fill("compare", output_dir=sections.folder("comparison"), run=run, model_path=None)
             shared_store["video_store"] = top["compare"].get("video_store") or join(comparison, COMPARISON_STORE)
         else:
@@ -285,7 +287,7 @@ class PipelineSettings(StagedSettings):
         return self
 
     def as_trial(self, samples: int) -> "PipelineSettings":
-        """Return the settings of a trial on a few samples. The full run reuses its rows, and nothing else."""
+        """Return the settings of a trial on a few samples. The full run reuses only the trial's dataset rows."""
         root = join(self.output_dir, TRIAL)
         run = join(root, "train")
         held_out = min(self.train.held_out_samples, samples // 4)

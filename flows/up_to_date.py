@@ -1,8 +1,8 @@
 """Answers a command that has nothing left to do, without starting Prefect or Ray or importing torch.
 
 A dataset and a table of clips know by themselves whether they are up to date. The later stages would have to start
-their workers to find out. So `run` and `distill` record those stages' results, together with listings of the files that
-they depend on, and return the record for as long as the listings and the settings are unchanged.
+their workers to find out. So `run` and `distill` store those stages' summaries, with listings of the files that they
+depend on, and return the stored summaries for as long as the listings and the settings are unchanged.
 """
 
 from collections import deque
@@ -61,7 +61,8 @@ def result_without_workers(settings: Settings) -> Summary | None:
 def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
     check_writable(storage)
-    if not storage.size(paths.LAST_RESULT):  # then the Hub need not be asked twice
+    has_stored_result = bool(storage.size(paths.LAST_RESULT))
+    if not has_stored_result:  # return before opening the model, which may send a request to the Hub
         return None
     request = request_key(settings, open_model(settings.model_path, settings.cache))
     summary = unchanged_summary(settings.output_dir, request)
@@ -70,7 +71,8 @@ def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
 
 def _unchanged_stages(settings: StagedSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
-    recorded = storage.size(_RESULT_FILE) and last_result.load_result(storage, _RESULT_FILE, stages_key(settings))
+    has_stored_result = bool(storage.size(_RESULT_FILE))
+    recorded = has_stored_result and last_result.load_result(storage, _RESULT_FILE, stages_key(settings))
     if not recorded:
         return None
     stages = {}
@@ -92,7 +94,7 @@ def stages_key(settings: StagedSettings) -> str:
 
 
 def record_stages(settings: StagedSettings, key: str, listings: ListingRecord, summary: StagedSummary) -> None:
-    """Record the results of training and later stages. `listings` has the files that the stages after training read."""
+    """Store the summaries of training and later stages. `listings` has the files that those later stages read."""
     recorded = {}
     for name, stage in settings.stages_in_order.items():
         if isinstance(stage, CurationSettings | DatasetSettings):
@@ -100,13 +102,13 @@ def record_stages(settings: StagedSettings, key: str, listings: ListingRecord, s
         datasets = dict(stage.datasets) if isinstance(stage, TrainSettings) else {}
         with listings.recording():
             for folder in (*datasets, dict(stage)["output_dir"]):
-                deque(tree(folder), maxlen=0)  # listing the folder adds it to the record
-        repeat = _repeat_summary(summary.stages[name])
+                deque(tree(folder), maxlen=0)  # walks the folder, which adds its listing to `listings`
+        repeat = _summary_if_run_again(summary.stages[name])
         recorded[name] = {"fields": repeat.as_dict(), "lines": list(plain_lines(repeat.describe()))}
     last_result.save_result(Storage(settings.output_dir), _RESULT_FILE, key, listings, recorded)
 
 
-def _repeat_summary(summary: Summary) -> Summary:
+def _summary_if_run_again(summary: Summary) -> Summary:
     """Return the summary that the stage would give if it ran again, training no step and generating no video."""
     fields = dict(summary)
     if "resumed_from" in fields:

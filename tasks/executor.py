@@ -40,7 +40,7 @@ class RayExecutor(Executor):
         self._settings = settings  # only some flows' settings have `workers` and `gpus_per_worker`
 
     def step(self, kind: str, function: Callable[[], Result], name: str | None = None) -> Result:
-        result: Result = _prefect_task(kind, 0)(name or kind, lambda attempt: function()).unquote()
+        result: Result = _prefect_task(kind, retries=0)(name or kind, lambda attempt: function()).unquote()
         return result
 
     progress = staticmethod(show_progress)
@@ -77,7 +77,7 @@ def submit_in_window(
 ) -> Iterator[tuple[Job, Any]]:
     """Run at most `window` jobs at once, and yield each with its task's result or exception as it ends.
 
-    Thousands of pending tasks would stall Prefect. If `jobs` is a deque, the caller may change it on the way.
+    Thousands of pending tasks would stall Prefect. If `jobs` is a deque, the caller may add or remove jobs meanwhile.
     """
     waiting = jobs if isinstance(jobs, deque) else deque(jobs)
     running: dict[Any, tuple[Job, Any]] = {}
@@ -94,7 +94,7 @@ def submit_in_window(
 @functools.cache
 def _prefect_task(kind: str, retries: int) -> Task[[str, Callable[[int], Any]], quote]:
     def run(name: str, function: Callable[[int], Any]) -> quote:
-        # Arguments travel inside the function and the result in `quote`, or Prefect would search them for futures.
+        # Prefect searches arguments and results for futures. A closure hides the arguments, and `quote` the result.
         return quote(function(task_run.get_run_count()))
 
     run.__name__ = run.__qualname__ = kind.replace(" ", "_")  # from which Prefect derives the task's key

@@ -60,6 +60,7 @@ class ClusterSettings(RaySettings):
 
 def fields_of(schema: Schema) -> dict[str, Schema]:
     """Return all fields of a settings model's JSON schema, whether or not it is folded."""
+    # `fold_form` stores a folded field under the pattern ^name$.
     unlisted = {pattern[1:-1]: field for pattern, field in schema.get("patternProperties", {}).items()}
     return {name: field for name, field in schema["properties"].items() if name != _MORE} | unlisted
 

@@ -39,14 +39,14 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     """Run the ranks to their end. A retry resumes from the newest checkpoint, as running the command again would."""
     folder = RunFolder(settings.output_dir)
     folder.check_available()
-    statuses: list[int | None] = [None]
+    statuses: list[int | None] = [None]  # each torchrun's exit status, or None while it runs
     with (
         _RankMonitor(folder, None if settings.max_train_epochs else settings.max_train_steps) as monitor,
         ExitStack() as cleanup,
     ):
         cleanup.push(lambda _, error, __: monitor.wait_for_ranks(error))
         with start_torchruns(settings, cluster) as poll:
-            if not is_on_cluster(settings, cluster):  # read the ranks' last output. On a cluster, its actor is gone
+            if not is_on_cluster(settings, cluster):  # read the last output at exit. Ray actors are gone by then
                 cleanup.callback(monitor.follow, poll)
             try:
                 while None in statuses and not any(statuses):
@@ -95,13 +95,13 @@ class _RankMonitor:
         self._log.append(LOG_MARK + b"starting the ranks\n")
 
     def __enter__(self) -> "_RankMonitor":
-        self._save()
+        self._save_log()
         self._bar.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.__exit__()
-        self._try_saving()
+        self._try_saving_log()
 
     def follow(self, poll: Poll) -> list[int | None]:
         """Read the torchruns' new output, and return each one's exit status."""
@@ -115,7 +115,7 @@ class _RankMonitor:
             elif "Error: " in line and "ChildFailed" not in line:
                 self._causes.append(line)
         if output and time.monotonic() - self._saved_at > _SAVE_SECONDS:
-            self._try_saving(with_loss=True)
+            self._try_saving_log(with_loss=True)
         return [status for status, _ in results]
 
     def _receive(self, message: RankMessage) -> None:
@@ -131,7 +131,7 @@ class _RankMonitor:
             self._causes.append(message.text)
 
     def wait_for_ranks(self, error: BaseException | None) -> None:
-        """Wait for the run's lease: ranks that have lost their torchrun, as when Ray shuts down, still save."""
+        """Wait until the ranks release the run's lease. They may still be saving after their torchrun has ended."""
         is_second_signal = isinstance(error, _SIGNALS) and isinstance(error.__context__, _SIGNALS)
         if not is_second_signal and "refused" not in self._final_messages:
             self._folder.wait_for_release(SAVING_SECONDS)
@@ -148,15 +148,15 @@ class _RankMonitor:
         log.warning("%s", error)
         return error
 
-    def _try_saving(self, *, with_loss: bool = False) -> None:
-        """Save the log if the storage allows. It is not worth ending the ranks for, nor hiding their own error."""
+    def _try_saving_log(self, *, with_loss: bool = False) -> None:
+        """Save the log if the storage allows. A storage error must not end training, nor hide the ranks' own error."""
         try:
-            self._save()
+            self._save_log()
             if with_loss:
                 self.loss.show()
         except storage_errors():
             self._saved_at = time.monotonic()
 
-    def _save(self) -> None:
+    def _save_log(self) -> None:
         self._folder.storage.write(self._log_name, b"".join(self._log))
         self._saved_at = time.monotonic()

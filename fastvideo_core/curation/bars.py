@@ -14,8 +14,8 @@ _MAX_ASYMMETRY = 0.02
 _MIN_PICTURE_SHARE = 0.28  # of a side: an upright 9:16 picture in a 16:9 frame has 0.32
 _MIN_AREA_SHARE = 0.25
 _EDGE_TOLERANCE = 2  # pixels
-_FULL_LINE = 0.8  # a line of the picture has this share of the lit pixels that most of its lines have; text has fewer
-_MIN_EDGE_STEP = 0.3  # in that share, across an edge of the picture
+_FULL_LINE = 0.8  # a row or column is picture if it has this fraction of a typical one's lit pixels; text has fewer
+_MIN_EDGE_STEP = 0.3  # across the picture's edge, the lit pixels rise by this fraction of a typical line's
 _MIN_SHARE_WITH_EDGE = 0.2  # of a video's sampled frames
 
 UNKNOWN = -1  # an edge that a frame is too dark to show
@@ -38,7 +38,7 @@ class Bars(NamedTuple):
 
 
 def common_bars(measured: NDArray[Any], share: float = 1) -> Bars:
-    """Return the bars that this share of the [N, 4] measurements has. Dark frames only ever show wider bars."""
+    """Return the widest bars that the fraction `share` of the [N, 4] measurements reach. Dark frames overstate bars."""
     return Bars(*map(int, np.quantile(measured, 1 - share, axis=0, method="lower"))) if len(measured) else Bars()
 
 
@@ -52,7 +52,7 @@ def picture_edges(black_bars: Bars, rows: NDArray[Any], columns: NDArray[Any]) -
 
 def _find_edge(black_bar: int, lit: NDArray[Any]) -> int:
     """Return the index of the picture's first line. `lit` has each line's share of lit pixels, from the border in."""
-    typical = np.partition(lit, len(lit) * 3 // 4)[len(lit) * 3 // 4]
+    typical = np.partition(lit, len(lit) * 3 // 4)[len(lit) * 3 // 4]  # the 75th percentile
     edge = int(np.argmax(lit >= _FULL_LINE * typical))
     outside = lit[max(0, edge - _EDGE_TOLERANCE - 1)]
     is_straight = lit[edge] - outside >= _MIN_EDGE_STEP * typical
@@ -66,7 +66,7 @@ def _find_edge(black_bar: int, lit: NDArray[Any]) -> int:
 
 
 def extend_bars_over_text(black_bars: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
-    """Widen a video's [N, 4] black bars to the picture's edge, on each side where that stays in one place."""
+    """Widen a video's [N, 4] black bars to the picture's edge, on each side where the edge stays in one place."""
     bars = black_bars.copy()
     is_lit = black_bars[:, 0] >= 0
     for side, side_edges in enumerate(edges.T):

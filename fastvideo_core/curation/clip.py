@@ -31,7 +31,7 @@ class TimeRange(NamedTuple):
 
 
 WHOLE_VIDEO = TimeRange(0, TO_THE_END)
-ADDED = TimeRange(0, 0)  # the origin of a clip that the user has added beside those that were found
+ADDED = TimeRange(0, 0)  # the `origin` of a clip that the user has added to the table
 
 
 def subtract_ranges(span: TimeRange, removed: Iterable[TimeRange]) -> list[TimeRange]:
@@ -53,7 +53,7 @@ class CuratedClip:
 
     file_name: str
     digest: str = ""  # of the file's content, if the file could be read
-    range: TimeRange | None = None  # None for a picture, a folder of frames and a file that could not be read
+    range: TimeRange | None = None  # None for a photo, a folder of frames and a file that could not be read
     origin: TimeRange | None = None  # the range before the user changed it
     crop: Crop | None = None
     caption: str = ""
@@ -65,12 +65,12 @@ class CuratedClip:
     edits: Mapping[str, Any] = field(default_factory=dict)  # the user's caption, keep, range and crop
     other_cells: Mapping[str, str] = field(default_factory=dict)  # the user's own columns
     hashes: Any = field(default=None, compare=False)  # a uint64 perceptual hash of each frame
-    first_frame: int = field(default=0, compare=False)  # the number of the first of those frames
-    hashed_seconds: float = field(default=0, compare=False)  # of those frames. A user's range may reach past them
+    first_frame: int = field(default=0, compare=False)  # the number of the first hashed frame
+    hashed_seconds: float = field(default=0, compare=False)  # the hashed frames' duration. `range` may be longer
     shot: int | None = None  # the frame at which its shot begins. None if it has no frames
     quality: float = 0  # of two duplicates, the one with the higher quality is kept
-    was_kept: bool = False  # whether the table that the user saved kept all of its seconds
-    was_deleted: bool = False  # whether the user deleted its row from that table
+    was_kept: bool = False  # whether, in the saved table, the rows for this clip's range all had `keep` true
+    was_deleted: bool = False  # whether the user deleted the clip's row from the table
 
     @property
     def id(self) -> str:
@@ -114,7 +114,7 @@ class CuratedClip:
 
 
 class CurationSummary(Summary):
-    """The counts of a curation. `clips` is `kept` and `dropped` together, and each video has at least one."""
+    """The counts of a curation. `clips` is `kept` plus `dropped`. Each video has at least one clip."""
 
     videos: int
     clips: int

@@ -34,15 +34,15 @@ from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.tables.table import CURATED_DIGEST
 from fastvideo_core.media.probe import Crop
 
-_SHARE_WITH_BARS = 0.9  # so that a logo over the whole frame does not cost a film its crop
-_WEIGHT_OF_BITRATE = 0.05  # it decides only between copies of nearly the same size and length
+_SHARE_WITH_BARS = 0.9  # of a video's sampled frames. Below 1, so that a full-frame logo does not prevent the crop
+_WEIGHT_OF_BITRATE = 0.05  # in a clip's quality: it decides only between copies of nearly the same size and length
 _DROP_REASONS = {"brightness": "dark", "motion": "static", "sharpness": "blurry"}
 _BLANK = Rejection(Reason.BLANK, "It is black or fading throughout.")
 
 
 @dataclass(frozen=True, slots=True)
 class SourceVideo:
-    """A video, a picture or a folder of frames in the input. It has either a `file` or a `problem`."""
+    """A video, a photo or a folder of frames in the input. It has either a `file` or a `problem`."""
 
     address: str  # as the table names it
     entries: Sequence[Entry]
@@ -91,8 +91,8 @@ class ScannedVideo:
     _settings: CurationSettings
 
     @cached_property
-    def _is_timed(self) -> bool:
-        """Whether the file is a video, as opposed to a picture or a folder of frames."""
+    def _is_video(self) -> bool:
+        """Whether the file is a video, as opposed to a photo or a folder of frames."""
         return bool(self._scan.probe and not self._scan.probe.is_image and not self._file.pictures)
 
     def clips(self) -> list[CuratedClip]:
@@ -125,7 +125,7 @@ class ScannedVideo:
             yield _with_rejection(template, error.rejection)
             return
         ranges = [(first, stop)] if first < stop else []
-        if self._is_timed and "cuts" in self._settings.stages:
+        if self._is_video and "cuts" in self._settings.stages:
             ranges = [(max(first, low), min(stop, high)) for low, high in self._shots if low < stop and high > first]
         for shot_first, shot_stop in ranges:
             for clip_first, clip_stop in self._divide(shot_first, shot_stop):
@@ -142,13 +142,14 @@ class ScannedVideo:
         scan = self._scan
         if isinstance(entry.problem, Rejection):
             raise RejectedError(entry.problem.reason, entry.problem.detail)
-        if scan.damage and not (len(scan.frames) and self._is_timed):
+        if scan.damage and not (len(scan.frames) and self._is_video):
             raise RejectedError(scan.damage.reason, scan.damage.detail)
         assert scan.probe is not None
         span = entry.details.span
-        numbers = [int(bound) for bound in span[:2] if bound is not None] if span and span.in_frames else []
+        # If the row's range is in frame numbers, look up the exact times of those frames.
+        numbers = [int(end) for end in (span.start, span.end) if end is not None] if span and span.in_frames else []
         times = {number: Fraction(scan.time_of(number)) for number in numbers if number <= len(scan.frames)}
-        excerpt = clip_region(scan.probe, entry.details if self._is_timed else entry.details._replace(span=None), times)
+        excerpt = clip_region(scan.probe, entry.details if self._is_video else entry.details._replace(span=None), times)
         if not excerpt.span:
             return 0, len(scan.frames), excerpt.crop
         start = float(excerpt.origin)
@@ -162,10 +163,11 @@ class ScannedVideo:
         """Divide a shot's frames into equal ranges of at most --max-seconds."""
         seconds = self._scan.time_of(stop) - self._scan.time_of(first)
         limit = self._settings.max_seconds
-        count = min(stop - first, math.ceil(seconds / limit - 1e-6)) if limit and self._is_timed else 1
+        count = min(stop - first, math.ceil(seconds / limit - 1e-6)) if limit and self._is_video else 1
         return pairwise(first + (stop - first) * number // count for number in range(count + 1))
 
     def _bars(self, within: slice) -> Any:
+        """Return the [N, 4] bar widths of these samples, leaving out black frames."""
         bars = self._scan.samples["bars"][within]
         return bars[bars[:, 0] >= 0]
 
@@ -189,7 +191,7 @@ class ScannedVideo:
         probe = scan.probe
         assert probe is not None
         span = None
-        if self._is_timed:
+        if self._is_video:
             span = TimeRange(_milliseconds(scan.time_of(first)), _milliseconds(scan.time_of(stop)))
         within = scan.samples_within(first, stop)
         series = dict[str, Any]()
@@ -198,7 +200,8 @@ class ScannedVideo:
             series["motion"] = series["motion"][1:]  # the first was measured across the cut
         series |= {name: values[within] for name, values in self._scores.items()}
         scores = {name: float(f"{np.median(values):.4g}") for name, values in series.items() if len(values)}
-        pixels = math.prod(crop[2:] if crop else (probe.width, probe.height)) * (span.seconds + 1e-3 if span else 1)
+        area = crop.width * crop.height if crop else probe.width * probe.height
+        pixel_seconds = area * (span.seconds + 1e-3 if span else 1)
         bitrate = max(1, self._file.size) / (probe.width * probe.height * (probe.duration or 1))
         reason, detail = self._drop_reason(span, scores)
         return replace(
@@ -211,7 +214,7 @@ class ScannedVideo:
             hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in stages else None,
             first_frame=first,
             hashed_seconds=span.seconds if span else 0,
-            quality=math.log(max(1, pixels)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
+            quality=math.log(max(1, pixel_seconds)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )
 
     def _drop_reason(self, span: TimeRange | None, scores: Mapping[str, float]) -> tuple[str, str]:
@@ -248,7 +251,7 @@ def _milliseconds(seconds: float) -> int:
 
 
 class ClipFinder:
-    """Finds and remembers the clips of every video. A scan is read again to measure a range that the user edited."""
+    """Finds and caches the clips of every video. A scan is read again to measure a range that the user edited."""
 
     def __init__(self, settings: CurationSettings, folder: CurationFolder, digests: Mapping[str, str]) -> None:
         videos, self.unused_files = _list_videos(settings)
@@ -291,7 +294,7 @@ class ClipFinder:
             detail = failure_message(video.file) if video.file else str(video.problem)
             return replace(clip, reason=FAILED, detail=detail)
 
-        self.unscanned()
+        self.unscanned()  # called for its side effect: it loads the clips of newly scanned videos
         return {address: self._clips.get(address) or [placeholder(video)] for address, video in self.videos.items()}
 
     def measure(self, range: TimeRange | None, crop: Crop | None, template: CuratedClip) -> CuratedClip:

@@ -20,7 +20,7 @@ _MIN_CHANGE = 3  # in 8-bit grey levels
 _FLASH_CHANGE = 20
 _MAX_CHANGE_SECONDS = 1.5
 _MAX_HIDDEN_SECONDS = 0.3
-_MIN_WIPE_FRAMES = 4  # frames
+_MIN_WIPE_FRAMES = 4
 
 _BLACK = 8
 _SIDE = 96
@@ -31,7 +31,7 @@ _MIN_CORRELATION = 0.7
 _MAX_SPEED = 4  # pixels a frame
 _MAX_SHIFT_IN_WIPE = 12  # pixels; a quick pan moves the picture further
 
-# Shares of the blocks that have detail.
+# Fractions of the blocks that have detail, for deciding whether two thumbnails show the same picture.
 _NEARLY_ALL = 0.9
 _SOME = 0.3
 _MAX_REPLACED = 0.4
@@ -81,7 +81,7 @@ class _SuddenChange:
     usual_change: float
     largest_change: float
     last_change: float
-    hidden_since: float | None = None
+    hidden_since: float | None = None  # the second from which the picture has been too washed out or dark to compare
     frames: list[Pixels] = field(default_factory=list)  # since it began
 
 
@@ -168,7 +168,7 @@ class ContinuityTracker:
 
     def _record_passing(self, event: _SuddenChange, number: int) -> None:
         self.passing.append(slice(event.first_frame, number))
-        if event.largest_change >= _FLASH_CHANGE:  # or the next flash would seem usual
+        if event.largest_change >= _FLASH_CHANGE:  # forget this flash, or the next one would seem a usual change
             for back in range(1, min(number - event.first_frame, len(self._recent)) + 1):
                 self._recent[-back] = FrameDifference(pixels=event.usual_change)
 
@@ -222,10 +222,10 @@ def _inside_bars(grey: Pixels) -> tuple[slice, slice]:
 
 
 def _is_jump_cut(difference: NDArray[Any]) -> bool:
-    """Say whether a change before the same background is a subject that is suddenly elsewhere.
+    """Say whether a change in front of an unchanged background is a subject that is suddenly elsewhere.
 
-    That makes some pixels lighter and others darker, near the middle, and is no wider than it is tall. Light changes
-    them one way, a logo keeps to the edge, and text is wide.
+    A jump cut makes some pixels lighter and others darker, near the middle, in a region not much wider than it is tall.
+    In contrast, lighting changes all pixels one way, a logo keeps to the edge, and text is wide.
     """
     energy = difference**2
     total = energy.sum() + 1

@@ -29,13 +29,13 @@ _MAX_CODES = 8_000_000
 _HASH_ROUNDS = 16
 _EMBEDDING_ROUNDS = 160
 _NEAR_BITS = 12  # two frame hashes that differ in no more bits make their clips candidates
-_HASH_PROBES = 16
-_MAX_RECORDINGS = 32  # of one scene, with which a clip is compared in full
+_HASHES_COMPARED = 16
+_MAX_RECORDINGS = 32  # the most look-alike clips whose miniatures are compared with those of one clip
 _ALL_PAIRS_UP_TO = 20_000  # embeddings; beyond that, they are hashed too
-_BLOCK = 1 << 16
+_EMBEDDINGS_PER_BLOCK = 1 << 16
 
 # For comparing miniatures, whose pixels are called cells.
-_MOTION_PROBES = 32  # frames
+_MOTION_PROBES = 32  # how many evenly spaced frames (probes) of a clip are compared
 _CELLS_FOR_ALIGNING = 64
 _CONTRAST = 40  # every miniature is scaled to this contrast, which the grey levels below refer to
 _MIN_CONTRAST = 8
@@ -87,7 +87,7 @@ def _is_unwanted(clip: CuratedClip) -> bool:
 
 
 def _rank(clip: CuratedClip) -> tuple[bool, bool, float, int]:
-    """Sort key: unwanted footage comes first, then clips that were kept when the user edited them, then the best."""
+    """Sort key: footage that the user dropped, then kept clips that the user edited, then the highest quality."""
     is_edited_in_use = bool(clip.edits) and clip.was_kept and "keep" not in clip.edits
     return not _is_unwanted(clip), not is_edited_in_use, -clip.quality, len(clip.file_name)
 
@@ -143,7 +143,7 @@ def find_originals(
 
     comparer = _ClipComparer(hashes, seconds, distance, embeddings, cosine, miniatures)
     originals: dict[int, int] = {}
-    # The search pairs a clip with only a few of those that look like it. So a scene's recordings share one list.
+    # For each kept clip, the kept clips that look like it. They share one list, since the search finds only a few.
     scenes: dict[int, list[int]] = {}
     for clip in sorted(candidates):
         kept = sorted({originals.get(other, other) for other in candidates[clip]})
@@ -221,8 +221,9 @@ class _ClipComparer:
         long = self._hashes[b]
         if (len(short) == 1) != (len(long) == 1):
             return False
-        probes = np.linspace(0, len(short) - 1, min(_HASH_PROBES, len(short))).round().astype(int)
+        probes = np.linspace(0, len(short) - 1, min(_HASHES_COMPARED, len(short))).round().astype(int)
         bits = np.bitwise_count(short[probes, None] ^ long)
+        # The longer clip's frame rate, divided by the shorter clip's.
         rate = len(long) / self._seconds[b] * self._seconds[a] / len(short) if self._seconds[a] else 1
         if abs(rate - 1) > 0.01:  # another frame rate moves each frame a little in time
             padded = np.pad(bits, ((0, 0), (1, 1)), mode="edge")
@@ -262,11 +263,13 @@ def _embedding_pairs(embeddings: NDArray[Any], cosine: float) -> Iterator[NDArra
             yield pairs[pairs[:, 0] < pairs[:, 1]]
         return
     owners = np.arange(count, dtype=np.int32)
-    centre = embeddings[:_BLOCK].mean(axis=0, dtype=np.float32)
+    centre = embeddings[:_EMBEDDINGS_PER_BLOCK].mean(axis=0, dtype=np.float32)
     packed_pairs = []
     # Each embedding's code says on which side of 512 random planes it lies. Differing bits estimate an angle.
     planes = random.standard_normal((embeddings.shape[1], 8 * 64), np.float32)
-    blocks = (embeddings[start : start + _BLOCK] - centre for start in range(0, count, _BLOCK))
+    blocks = (
+        embeddings[start : start + _EMBEDDINGS_PER_BLOCK] - centre for start in range(0, count, _EMBEDDINGS_PER_BLOCK)
+    )
     codes = np.concatenate([np.packbits(block @ planes > 0, axis=1) for block in blocks]).view(np.uint64)
     for round in range(_EMBEDDING_ROUNDS):
         for first, second in _neighbours(codes[:, round % 8], owners, random, spare_bits=1):
@@ -284,12 +287,14 @@ def _neighbours(codes: Hashes, owners: NDArray[Any], random: Any, spare_bits: in
     mask = np.uint64(sum(1 << int(bit) for bit in random.choice(64, width + spare_bits, replace=False)))
     keys = codes & mask
     keys ^= keys >> np.uint64(31)
-    keys *= np.uint64(0x9E3779B97F4A7C15)  # spreads those bits over the top ones, below which the position fits
+    keys *= np.uint64(0x9E3779B97F4A7C15)  # hashes the chosen bits into the high bits
+    # Put each code's index into the low `width` bits, so that one sort groups the codes and gives their order.
     keys &= np.uint64(2**64 - 2**width)
     keys |= np.arange(len(codes), dtype=np.uint64)
     keys.sort()
     order = (keys & np.uint64(2**width - 1)).astype(np.int32)
     keys >>= np.uint64(width)
+    # `later` has the positions whose key equals the previous one, and `starts` the first position of each one's group.
     later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
     starts = np.maximum.accumulate(np.where(np.diff(later, prepend=-1) > 1, later - 1, 0))
     for earlier in (starts, later - 1):
@@ -339,6 +344,7 @@ def _are_same_recording(first: ClipMiniatures, second: ClipMiniatures) -> bool:
     is_moving = motion > 2 * noise
     if not is_moving.any():
         return _are_same_picture(pixels_a.mean(axis=0), pixels_b.mean(axis=0))
+    # The fraction of the motion that the two clips do not have in common.
     unshared = np.sum((difference[is_moving] - noise).clip(0) ** 2) / np.sum(motion[is_moving] ** 2)
     camera_moves = is_moving.mean() > 0.5
     return bool(unshared <= (_MAX_UNSHARED_CAMERA_MOTION if camera_moves else _MAX_UNSHARED_MOTION))
@@ -397,7 +403,7 @@ def _are_same_picture(pixels_a: NDArray[Any], pixels_b: NDArray[Any]) -> bool:
 
 
 def _normalize(miniatures: NDArray[Any]) -> NDArray[Any]:
-    """Return [frames, cells] of one brightness and contrast, which a copy may have changed."""
+    """Return [frames, cells] at a standard brightness and contrast, since a copy may have changed both."""
     levels = miniatures.reshape(len(miniatures), -1).astype(np.float32)
     levels -= levels.mean(axis=1, keepdims=True)
     levels *= _CONTRAST / levels.std(axis=1, keepdims=True).clip(_MIN_CONTRAST)

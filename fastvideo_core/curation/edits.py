@@ -9,7 +9,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, TimeRange, subtract_ranges
-from fastvideo_core.curation.table import SavedRow, SavedTable, WrittenRow, common_ending, deleted_rows, in_windows_1252
+from fastvideo_core.curation.table import (
+    SavedRow,
+    SavedTable,
+    WrittenRow,
+    common_suffix_length,
+    deleted_rows,
+    in_windows_1252,
+)
 from fastvideo_core.files.locations import is_local, join, name_of
 from fastvideo_core.inputs.captions.replies import caption_or_none
 from fastvideo_core.inputs.tables.rows import checksum
@@ -40,14 +47,15 @@ def apply_edits(found: ClipsByFile, table: SavedTable, measure: MeasureRange) ->
 def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[CuratedClip]:
     """Apply one video's saved rows. An edited row keeps its range, and the other clips are trimmed around it."""
     rows = [shot for row in rows for shot in _expand_placeholder(row, found)]
-    untouched = _by_origin([row for row in rows if not row.edits])
-    unclaimed = _by_origin(found)
+    unedited_rows = _by_origin([row for row in rows if not row.edits])
+    unedited_clips = _by_origin(found)
     edited = []
-    claimed = list[TimeRange]()  # the original ranges of edited rows that match no clip any more
+    orphaned_ranges = list[TimeRange]()  # the original ranges of edited rows that match no clip any more
     for row in filter(lambda row: row.edits, rows):
-        same_clips = unclaimed.get(row.origin, [])
+        # Pair the edited row with the found clip of the same original range, or else the clip that it overlaps most.
+        same_clips = unedited_clips.get(row.origin, [])
         # A row without a digest only stood for the video while it could not be read.
-        same_rows = [other for other in untouched.get(row.origin, []) if other.digest]
+        same_rows = [other for other in unedited_rows.get(row.origin, []) if other.digest]
         span = row.origin or row.range or WHOLE_VIDEO
         template = max(found, key=lambda clip: span.overlap(clip.range or WHOLE_VIDEO))
         if len(same_clips) > len(same_rows):
@@ -58,15 +66,15 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
         elif row.origin and (same_rows or row.origin == ADDED):
             row = _as_added(row)
         elif row.origin:
-            claimed.append(row.origin)
+            orphaned_ranges.append(row.origin)
         edited.append(_apply_row_edits(row, template, measure))
 
     dropped = [clip.range or WHOLE_VIDEO for clip in edited if clip.is_dropped_by_user and "range" in clip.edits]
     clips = []
-    for clip in chain.from_iterable(unclaimed.values()):
-        for remainder in _trim(clip, claimed + dropped, measure):
-            same_rows = [row for row in untouched.get(remainder.origin, ()) if row.crop == remainder.crop]
-            clips.append(_copy_from_rows(remainder, same_rows or untouched.get(remainder.origin, []), rows))
+    for clip in chain.from_iterable(unedited_clips.values()):
+        for remainder in _trim(clip, orphaned_ranges + dropped, measure):
+            same_rows = [row for row in unedited_rows.get(remainder.origin, ()) if row.crop == remainder.crop]
+            clips.append(_copy_from_rows(remainder, same_rows or unedited_rows.get(remainder.origin, []), rows))
     for clip in edited:
         is_pinned = "range" in clip.edits or "keep" in clip.edits
         clips += [clip] if is_pinned else _trim(clip, dropped, measure)
@@ -88,7 +96,7 @@ def _expand_placeholder(row: CuratedClip, found: Clips) -> list[CuratedClip]:
 
 
 def _as_added(row: CuratedClip) -> CuratedClip:
-    """Make a row that the user copied a clip of its own. It takes no footage from other clips unless it is dropped."""
+    """Turn a row that the user copied into a separate clip. Other clips are trimmed around it only if it is dropped."""
     origin = row.range if row.is_dropped_by_user else ADDED
     return replace(row, origin=origin, edits={**row.edits, "range": row.range})
 
@@ -126,17 +134,17 @@ def _copy_from_rows(clip: CuratedClip, same_rows: Clips, rows: Clips) -> Curated
         caption = caption_or_none(same_rows[0].caption)  # release 0.2.0 wrote any reply into the table
         if caption:
             clip = replace(clip, caption=caption, caption_by=same_rows[0].caption_by)
-    earlier = same_rows[:1] or [row for row in rows if row.overlaps(clip.range)]
+    source_rows = same_rows[:1] or [row for row in rows if row.overlaps(clip.range)]
     cells = defaultdict[str, dict[str, None]](dict)
-    for row in earlier:
+    for row in source_rows:
         for column, cell in row.other_cells.items():
-            cells[column].update(dict.fromkeys(cell.split("; ") if len(earlier) > 1 else [cell]))
+            cells[column].update(dict.fromkeys(cell.split("; ") if len(source_rows) > 1 else [cell]))
     clip = clip.with_default_cells({column: "; ".join(values) for column, values in cells.items()})
-    return replace(clip, was_kept=bool(earlier) and all(row.keep for row in earlier))
+    return replace(clip, was_kept=bool(source_rows) and all(row.keep for row in source_rows))
 
 
 class MatchedRows(NamedTuple):
-    """A table's rows, deleted ones included, grouped by the video that they belong to."""
+    """A table's rows, including deleted rows, grouped by the video that they belong to."""
 
     by_file: dict[str, list[CuratedClip]]
     without_video: list[CuratedClip]
@@ -228,7 +236,7 @@ def _match_by_content(rows: Clips, found: ClipsByFile) -> MatchedRows:
             matched.by_file.setdefault(name, []).extend(group)
         else:
             moved.append(group)
-    # Where fewer identical files are left than there were, the one whose rows were in use gets its rows first.
+    # Rows marked as duplicates go last. If some identical files were removed, the original's rows get a file first.
     for group in sorted(moved, key=lambda group: all(row.duplicate_of for row in group)):
         old_name = group[0].file_name
         digest = group[0].digest
@@ -236,7 +244,7 @@ def _match_by_content(rows: Clips, found: ClipsByFile) -> MatchedRows:
             matched.without_video.extend(group)
             continue
         free_names = [name for name in names_by_digest[digest] if name not in matched.by_file]
-        name = max(free_names or names_by_digest[digest], key=lambda name: common_ending(name, old_name))
+        name = max(free_names or names_by_digest[digest], key=lambda name: common_suffix_length(name, old_name))
         if name in matched.by_file:
             matched.without_video.extend(_transfer_edits(group, matched.by_file[name]))
         else:

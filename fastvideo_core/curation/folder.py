@@ -1,5 +1,5 @@
-"""Reads and writes a curation's output folder: the table of clips, the record of the last run, and the annotations. An
-annotation is a cached result for one video's content, such as its scan or a caption.
+"""Reads and writes a curation's output folder: the table of clips, the last run's record (curation.json), and the
+annotations. An annotation is a cached result for one video's content, such as its scan or a caption.
 """
 
 import json
@@ -36,31 +36,31 @@ _MISSING_OR_DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyErr
 
 
 class CurationRecord(BaseModel, frozen=True):
-    """What a run leaves for the next, and for the report. Only `captions` cannot be worked out again."""
+    """The content of curation.json, for the next run and for the report. Only `captions` cannot be computed again."""
 
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any] = {}
     summary: dict[str, Any] = {}
     is_final: bool = False  # whether that run had finished captioning, or had given up
     digests: dict[str, str] = {}  # each file's content digest, by its fingerprint
-    table: str = ""  # the SHA-256 of the bytes that were written
+    table: str = ""  # the SHA-256 of clips.csv as that run wrote it
     columns: list[str] = []  # the table's columns that we wrote, as opposed to the user's
     edition: int = 0  # the table's revision number, which grows whenever the rows change
-    rows: dict[str, int] = {}  # only in format 2: a checksum of each row, and the first edition that had it
+    rows: dict[str, int] = {}  # only in format version 2: for each row's key, the first revision that had the row
     captions: dict[str, str] = {}  # the captions that a spreadsheet could garble, by their checksums
 
 
 @dataclass(frozen=True)
 class Annotation:
-    """Identifies one cached result for a video's content. `made_by` has the model and settings that decide it."""
+    """Identifies one cached result for a video's content. `parameters` has the model and settings in its cache key."""
 
-    digest: str
+    digest: str  # of the video's content
     kind: str
-    made_by: Mapping[str, Any]
+    parameters: Mapping[str, Any]
 
     @property
     def name(self) -> str:
-        return f"{self.digest}/{self.kind}-{key_of(self.made_by)}"
+        return f"{self.digest}/{self.kind}-{key_of(self.parameters)}"
 
     @classmethod
     def scan(cls, digest: str, *, has_samples: bool = True) -> "Annotation":
@@ -68,6 +68,7 @@ class Annotation:
 
     @classmethod
     def pictures(cls, digest: str) -> "Annotation":
+        """The file with a preview JPEG of each sampled frame."""
         return cls(digest, "pictures", scan.SETTINGS)
 
     @classmethod
@@ -129,7 +130,7 @@ class CurationFolder:
         return None
 
     def read_v1_scan(self, digest: str) -> Scan | None:
-        """Read the scan that release 0.2.0 made, for its pictures."""
+        """Read the scan that release 0.2.0 made, which only the report's previews still use."""
         with suppress(*_MISSING_OR_DAMAGED):
             return Scan.from_bytes(self.storage.read(self.path_of(Annotation(digest, "scan", scan.V1_SETTINGS))))
         return None
@@ -143,13 +144,13 @@ class CurationFolder:
 
     def write(self, annotation: Annotation, value: str | NDArray[Any]) -> None:
         if isinstance(value, str):
-            data = serialize({"made_by": annotation.made_by, "text": value})
+            data = serialize({"made_by": annotation.parameters, "text": value})
         else:
-            data = serialize({"made_by": annotation.made_by, "dtype": value.dtype.str}, values=value)
+            data = serialize({"made_by": annotation.parameters, "dtype": value.dtype.str}, values=value)
         self.storage.write(self.path_of(annotation), data)
 
     def read_miniatures(self, digest: str, first_frame: int, count: int) -> NDArray[Any] | None:
-        """Return the miniatures of `count` frames as [count, side, side], or None if any is missing."""
+        """Return the tiny grey copies of `count` frames as [count, side, side], or None if any is missing."""
         frame_bytes = MINIATURE_SIDE**2
         with suppress(FileNotFoundError), self.storage.open(self.path_of(Annotation.miniatures(digest))) as stream:
             stream.seek(first_frame * frame_bytes)
@@ -176,7 +177,7 @@ class CurationStatus(FolderStatus):
 def curation_status(location: str) -> CurationStatus:
     folder = CurationFolder(location)
     record = folder.record()
-    holder = current_holder(folder.storage)[1]
+    _, holder = current_holder(folder.storage)
     counts = {name: record.summary.get(name, 0) for name in ("clips", "kept", "failed")}
     if holder.is_active:
         return CurationStatus(output_dir=location, state="running", activity=holder.activity, **counts)

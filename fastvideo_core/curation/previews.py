@@ -30,13 +30,14 @@ class Previews:
         if not scan or not scan.probe or not len(scan.samples):
             return None
         samples = scan.samples_within(*scan.frames_within(clip.range))
-        ends = [0, *scan.samples["picture_end"].tolist()][samples.start : samples.stop + 1]
+        # The JPEGs are stored end to end in one file. These are the byte offsets that bound this clip's JPEGs.
+        offsets = [0, *scan.samples["picture_end"].tolist()][samples.start : samples.stop + 1]
         try:
             with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:
-                stream.seek(ends[0])
-                data = stream.read(ends[-1] - ends[0])
+                stream.seek(offsets[0])
+                data = stream.read(offsets[-1] - offsets[0])
             byte_ranges = evenly_spaced(
-                [slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _MAX_PICTURES
+                [slice(low - offsets[0], high - offsets[0]) for low, high in pairwise(offsets)], _MAX_PICTURES
             )
             pictures = [
                 Image.open(io.BytesIO(data[byte_range]), formats=["JPEG"]).convert("RGB") for byte_range in byte_ranges
@@ -56,7 +57,7 @@ class Previews:
         return data_uri("image/webp", output.getvalue())
 
     def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
-        """Return a video's scan, and where its pictures are."""
+        """Return a video's scan, and the annotation with its JPEGs. Fall back on those that release 0.2.0 stored."""
         if scan := self._folder.read_scan(digest, needs_samples=True):
             return scan, Annotation.pictures(digest)
         return self._folder.read_v1_scan(digest), Annotation(digest, "pictures", V1_SETTINGS)

@@ -1,5 +1,5 @@
 """Drives one run of `fvflow curate`: it has workers scan, embed and caption whatever is not stored yet, and then writes
-clips.csv from their results.
+clips.csv from their results. A stored result, such as a scan or a caption, is called an annotation.
 """
 
 from collections import deque
@@ -36,21 +36,22 @@ STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
 _CPUS_FOR_A_SCAN = 2  # one decodes, and one measures
 _MAX_BATCH_ITEMS = 8
 _MAX_BATCH_BYTES = 128 << 20
-_FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
+_FAILURES_TO_GIVE_UP = 2  # stop asking a captioning endpoint once this many batches in a row got no answer
+_TABLE_STEP_LABEL = "choose"  # what progress and `fvflow status` show while the table is worked out and written
 
 
 def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSummary:
-    """Write or update a table of clips. Only what has no annotations yet is decoded."""
+    """Write or update a table of clips. A video is decoded only for the results that are not stored yet."""
     with open_curation(CurationSettings.extract_from(settings)) as curation:
         for step in STEPS:
             _run_step(curation, step, executor)
-        return _write_table(curation, executor, is_final=True).checked()
+        return _run_table_step(curation, executor, is_final=True).checked()
 
 
 def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
     """Update the table without workers, as after an edit or a changed threshold. Return None if workers are needed."""
     with open_curation(CurationSettings.extract_from(settings)) as curation:
-        return None if any(map(curation.pending, STEPS)) else curation.publish().checked()
+        return None if any(map(curation.pending, STEPS)) else curation.write_table().checked()
 
 
 def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
@@ -60,7 +61,7 @@ def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
     if not batches:
         return
     if step == "caption":  # captioning may take hours, so the user gets a table to look at meanwhile
-        _write_table(curation, executor, is_final=False)
+        _run_table_step(curation, executor, is_final=False)
 
     settings = curation.settings
     uses_gpu = step in curation.models or (step == "scan" and bool(settings.scorers))
@@ -82,7 +83,7 @@ def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
             return JobTask(
                 "annotate",
                 f"{step} batch {number}",
-                lambda attempt: curation.attempt(step, batch, workers.next_idle.annotate),
+                lambda attempt: curation.attempt_batch(step, batch, workers.next_idle.annotate),
                 settings.retries,
             )
 
@@ -91,12 +92,12 @@ def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
             meter.advance(len(batch))
             if not curation.finish_batch(step, batch, error):
                 waiting.clear()
-    curation.lease.activity = lambda: Activity(step="choose")
+    curation.lease.activity = lambda: Activity(step=_TABLE_STEP_LABEL)
 
 
-def _write_table(curation: "Curation", executor: Executor, *, is_final: bool) -> CurationSummary:
-    with executor.progress("choose"):
-        return executor.step("write table", lambda: curation.publish(is_final=is_final))
+def _run_table_step(curation: "Curation", executor: Executor, *, is_final: bool) -> CurationSummary:
+    with executor.progress(_TABLE_STEP_LABEL):
+        return executor.step("write table", lambda: curation.write_table(is_final=is_final))
 
 
 @contextmanager
@@ -107,12 +108,15 @@ def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
     folder.check_ours()
     curation = Curation(settings, folder)
     with Lease(folder.storage, DEFAULT_SECONDS) as curation.lease:
-        curation.reload_record()
+        curation.reload_last_run()
         yield curation
 
 
 class Curation:
-    """The state of a run. For each step, `attempt` and `finish_batch` each `pending` batch; then `publish`."""
+    """The state of a run.
+
+    For each batch from `pending(step)`, call `attempt_batch` and then `finish_batch`. At the end, call `write_table`.
+    """
 
     lease: Lease
 
@@ -128,29 +132,30 @@ class Curation:
             self.models["embed"] = VisionModel.pinned(settings.embedder, settings.cache)
         if settings.captioner and not settings.has_endpoint:
             self.models["caption"] = VisionModel.pinned(settings.captioner, settings.cache)
-        self._results = dict[str, Any]()  # by work item key, like the failures
-        self._failures = dict[str, str]()
+        # Both are by `WorkItem.key`. A result is a file's digest, an embedding, a caption or a caption's `Rejection`.
+        self._results_by_key = dict[str, Any]()
+        self._failures_by_key = dict[str, str]()
         self._last_failure = ""
         self._endpoint_model = self._find_endpoint_model() if settings.has_endpoint else ""
         self._finder = ClipFinder(settings, folder, self._table.record.digests)
         self._decoded = set[str]()  # the fingerprints of the files that this run decoded
         self._captioned = 0
         self._failed_in_a_row = 0
-        self._selection: tuple[bytes | None, list[CuratedClip]] | None = None
+        self._cached_clips: tuple[bytes | None, list[CuratedClip]] | None = None  # the table's bytes, and its clips
 
-    def reload_record(self) -> None:
-        """Read the record again under the lease. A new folder gets an empty record, which marks it as a curation."""
+    def reload_last_run(self) -> None:
+        """Read curation.json again, now that the lease is held. In a new folder, create it to mark a curation."""
         self._table.record = record = self._folder.record()
         if not record.columns:
             self._folder.write_record(record)
 
     def shared_paths(self) -> list[str]:
-        """List what every worker must see: the folder, and the first of the files."""
+        """List the paths that every worker must see: the output folder, and the first input file as a spot check."""
         files = (video.file.archive or video.file for video in self._finder.videos.values() if video.file)
         return [self.settings.output_dir, *(file.url for file in islice(files, 1))]
 
     def pending(self, step: Step) -> list[list[WorkItem]]:
-        """Return the batches of what is not stored yet. Clips with the same bytes and range are one item."""
+        """Return the step's remaining work, in batches. Clips with the same content, range and crop are one item."""
         if step == "scan":
             return _make_batches(WorkItem(file) for file in self._finder.unscanned())
         if step not in self.models and not (step == "caption" and self._endpoint_model):
@@ -159,26 +164,28 @@ class Curation:
         if step == "embed":
             items = self._embedding_items(self._edited_clips(table))
         else:
-            items = self._caption_items(self._select_clips(table))
-        missing = {item.key: item for item in items.values() if item.key not in self._results}
+            items = self._caption_items(self._deduplicated_clips(table))
+        missing = {item.key: item for item in items.values() if item.key not in self._results_by_key}
         return _make_batches(missing.values())
 
-    def attempt(self, step: Step, batch: Sequence[WorkItem], annotate: Annotate) -> None:
+    def attempt_batch(self, step: Step, batch: Sequence[WorkItem], annotate: Annotate) -> None:
         """Have a worker do what is left of a batch. Raises if any of it fails, so that it is tried again."""
-        remaining = [item for item in batch if item.key not in self._results]
+        remaining = [item for item in batch if item.key not in self._results_by_key]
         errors = []
         for item, outcome in zip(remaining, annotate(step, remaining), strict=True):
             if isinstance(outcome, Failure):
                 errors.append(outcome)
-                self._failures[item.key] = str(outcome)
+                self._failures_by_key[item.key] = str(outcome)
                 continue
-            self._results[item.key] = outcome.value
+            self._results_by_key[item.key] = outcome.value
             if outcome.was_decoded:
                 self._decoded.add(item.file.fingerprint)
                 if step == "caption" and isinstance(outcome.value, str):
                     self._captioned += 1
         if step == "scan":
-            digests = {item.file: self._results[item.key] for item in remaining if item.key in self._results}
+            digests = {
+                item.file: self._results_by_key[item.key] for item in remaining if item.key in self._results_by_key
+            }
             self._finder.add_digests(digests)
         if errors:
             raise WorkError(errors[0])
@@ -188,15 +195,16 @@ class Curation:
         self._last_failure = str(error or self._last_failure)
         if step != "caption" or not self.settings.has_endpoint:
             return True
-        self._failed_in_a_row = 0 if any(item.key in self._results for item in batch) else self._failed_in_a_row + 1
+        has_any_answer = any(item.key in self._results_by_key for item in batch)
+        self._failed_in_a_row = 0 if has_any_answer else self._failed_in_a_row + 1
         return self._failed_in_a_row < _FAILURES_TO_GIVE_UP
 
-    def publish(self, *, is_final: bool = True) -> CurationSummary:
+    def write_table(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, keeping the user's latest edits. A missing caption is a failure only if `is_final`."""
         root = self.settings.output_dir
         while True:
             saved_table = self._folder.table()
-            clips = self._with_captions(self._select_clips(saved_table), is_final=is_final)
+            clips = self._with_captions(self._deduplicated_clips(saved_table), is_final=is_final)
             if self._folder.table() == saved_table:  # otherwise the user has saved the table meanwhile
                 break
         if not self.lease.is_held():
@@ -213,7 +221,7 @@ class Curation:
         return summary
 
     def _find_endpoint_model(self) -> str:
-        """Ask the endpoint for its model. If it is down, use the last run's, whose stored captions may be enough."""
+        """Return the endpoint's model name. If the endpoint is down, use the last run's name to find its captions."""
         try:
             return self.settings.captioner_model or EndpointCaptioner(self.settings).only_model()
         except WorkError as error:
@@ -228,24 +236,24 @@ class Curation:
         clips = apply_edits(found, self._table.saved(table), self._finder.measure)
         return [self._finder.with_hashes(clip) if clip.is_dropped_by_user else clip for clip in clips]
 
-    def _select_clips(self, table: bytes | None) -> list[CuratedClip]:
+    def _deduplicated_clips(self, table: bytes | None) -> list[CuratedClip]:
         """Apply the edits and mark duplicates. That can take minutes, so the result is kept until the table changes."""
-        if self._selection is None or self._selection[0] != table:
+        if self._cached_clips is None or self._cached_clips[0] != table:
             clips = self._edited_clips(table)
             embeddings = {}
             for index, item in self._embedding_items(clips).items():
-                if item.key in self._results:
-                    embeddings[clips[index].id] = self._results[item.key]
+                if item.key in self._results_by_key:
+                    embeddings[clips[index].id] = self._results_by_key[item.key]
                 else:
                     clips[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
-            self._selection = table, mark_duplicates(clips, embeddings, self.settings, self._finder.miniatures_of)
-        return self._selection[1]
+            self._cached_clips = table, mark_duplicates(clips, embeddings, self.settings, self._finder.miniatures_of)
+        return self._cached_clips[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned = list(clips)
         author = f"model:{self._endpoint_model or getattr(self.models.get('caption'), 'name', '')}"
         for index, item in self._caption_items(clips).items():
-            answer = self._results.get(item.key)
+            answer = self._results_by_key.get(item.key)
             if isinstance(answer, Rejection):
                 captioned[index] = replace(clips[index], reason=answer.reason.value, detail=answer.detail)
             elif answer is not None:
@@ -262,7 +270,7 @@ class Curation:
 
     def _caption_items(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
         settings = self.settings
-        protected = ("user",) if settings.recaption else ("user", "input")
+        protected_authors = ("user",) if settings.recaption else ("user", "input")
         if not settings.captioner:
             return {}
         request = {
@@ -271,36 +279,45 @@ class Curation:
             "tokens": settings.caption_tokens,
         }
 
-        def made_by(clip: CuratedClip, file: File) -> dict[str, Any]:
-            is_photo = not clip.range and not file.pictures
+        def parameters_of(clip: CuratedClip, file: File) -> dict[str, Any]:
+            is_image_sequence = bool(file.pictures)
+            is_photo = not clip.range and not is_image_sequence
             return request | {"instruction": settings.instruction_for(is_photo=is_photo)}
 
-        return self._work_items(clips, lambda clip: clip.keep and clip.caption_by not in protected, "caption", made_by)
+        return self._work_items(
+            clips, lambda clip: clip.keep and clip.caption_by not in protected_authors, "caption", parameters_of
+        )
 
     def _work_items(
         self,
         clips: Sequence[CuratedClip],
-        is_wanted: Callable[[CuratedClip], bool],
+        needs_item: Callable[[CuratedClip], bool],
         kind: str,
-        made_by: Callable[[CuratedClip, File], dict[str, Any]],
+        parameters_of: Callable[[CuratedClip, File], dict[str, Any]],
     ) -> dict[int, WorkItem]:
-        """Return a work item for each wanted clip, by the clip's index. Also load the results that are stored."""
+        """Return a work item for each clip that needs one, by the clip's index, and load their stored results.
+
+        `parameters_of` gives the model and the settings that go into the result's cache key.
+        """
         items = {}
         for index, clip in enumerate(clips):
             video = self._finder.videos.get(clip.file_name)
-            if video and video.file and clip.shot is not None and is_wanted(clip):
-                request = made_by(clip, video.file) | {"range": clip.range, "crop": clip.crop}
+            if video and video.file and clip.shot is not None and needs_item(clip):
+                request = parameters_of(clip, video.file) | {"range": clip.range, "crop": clip.crop}
                 items[index] = WorkItem(video.file, Annotation(clip.digest, kind, request))
-        unread = [item.annotation for item in items.values() if item.annotation and item.key not in self._results]
+        unread = [
+            item.annotation for item in items.values() if item.annotation and item.key not in self._results_by_key
+        ]
         stored = zip(unread, map_small_requests(partial(read_annotation, self._folder), unread), strict=True)
-        self._results |= {annotation.name: value for annotation, value in stored if value is not None}
+        self._results_by_key |= {annotation.name: value for annotation, value in stored if value is not None}
         return items
 
     def _failure_message(self, key: str) -> str:
-        return self._failures.get(key) or self._last_failure or "It was not reached."
+        return self._failures_by_key.get(key) or self._last_failure or "It was not reached."
 
 
 def _make_batches(items: Iterable[WorkItem]) -> list[list[WorkItem]]:
+    """Group items into batches. Only scans count towards the byte limit, since only they read a whole file."""
     batches: list[list[WorkItem]] = []
     batch_bytes = 0
     for item in items:

@@ -25,7 +25,7 @@ from fastvideo_core.media.probe import READER_VERSION, Probe
 if TYPE_CHECKING:
     from fastvideo_core.media.frames import Pixels
 
-VERSION = 2  # raise it when the same video would give other numbers
+VERSION = 2  # increase this number when the same video would give other numbers
 SAMPLES_PER_SECOND = 4
 SAMPLE_SIDE = 256
 MINIATURE_SIDE = 24
@@ -34,32 +34,32 @@ SETTINGS = {"version": VERSION, "reader": READER_VERSION, "samples": SAMPLES_PER
 
 FRAME = np.dtype(
     [
-        ("start", "f8"),
-        ("luma", "f2"),  # the mean, in 8-bit levels like all below
-        ("peak", "u1"),
-        ("contrast", "f2"),
-        ("change", "f2"),  # the mean difference from the frame before
-        ("colour_change", "f2"),  # the distance of their histograms, from 0 to 1
-        ("likeness", "f2"),  # their correlation
-        ("span", "f2", len(BLEND_LAGS)),  # the mean difference between this frame and the one 2 lags before
-        ("off_blend", "f2", len(BLEND_LAGS)),  # how far the frame midway is from any mix of those two
-        ("span_likeness", "f2", len(BLEND_LAGS)),  # the correlation of those two
-        ("hash", "u8"),
-        ("is_passing", "?"),  # part of a sudden change after which the same picture goes on
-        ("is_wipe", "?"),  # it shows part of the picture before, beside part of the one after
+        ("start", "f8"),  # in seconds
+        ("luma", "f2"),  # the mean grey level. Levels and their differences run from 0 to 255
+        ("peak", "u1"),  # the highest grey level
+        ("contrast", "f2"),  # the standard deviation of the grey levels
+        ("change", "f2"),  # the RMS difference from the previous frame
+        ("colour_change", "f2"),  # the distance from the previous frame's colour histogram, from 0 to 1
+        ("likeness", "f2"),  # the correlation with the previous frame
+        ("span", "f2", len(BLEND_LAGS)),  # for each lag, the RMS difference from the frame 2 * lag earlier
+        ("off_blend", "f2", len(BLEND_LAGS)),  # how far the frame midway is from a blend of those two frames
+        ("span_likeness", "f2", len(BLEND_LAGS)),  # the correlation of those two frames
+        ("hash", "u8"),  # a perceptual hash
+        ("is_passing", "?"),  # part of a sudden change, such as a flash, after which the same shot goes on
+        ("is_wipe", "?"),  # the frame shows part of the previous shot beside part of the next
     ]
 )
-# Release 0.2.0's scans decide nothing any more, but a report on its tables shows their pictures.
+# Scans from release 0.2.0 are read only to show previews in a report on a table of that release.
 V1_SETTINGS = SETTINGS | {"version": 1, "reader": 2}
 _V1_FRAME = np.dtype(FRAME.descr[:-2])
 SAMPLE = np.dtype(
     [
         ("frame", "i4"),
-        ("bars", "i4", 4),  # with any subtitles and logos in them; negative for a black frame
+        ("bars", "i4", 4),  # pixels at the top, bottom, left and right, with any text there; negative for a black frame
         ("motion", "f4"),  # since the sample before
         ("brightness", "f4"),
         ("sharpness", "f4"),
-        ("picture_end", "i8"),  # where its JPEG ends among the video's pictures
+        ("picture_end", "i8"),  # the byte offset at which its JPEG ends in the video's file of previews
     ]
 )
 
@@ -71,7 +71,7 @@ class Scan:
     probe: Probe | None  # None if the file could not be opened
     frames: NDArray[Any]
     samples: NDArray[Any]
-    end: float
+    end: float  # the second at which the last decoded frame ends
     damage: Rejection | None = None  # why decoding stopped before the video's end
 
     def time_of(self, frame: int) -> float:

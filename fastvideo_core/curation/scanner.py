@@ -29,13 +29,13 @@ from fastvideo_core.media.decoder import THUMBNAIL_SIDE, Decoders, ScannedFrame
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import Crop
 
-_MAX_DECODE_RATIO = 20  # seconds of decoding for one of video, past which a decoder is taken to hang
-_BLACK = 24  # the mean luma of a row or a column
+_MAX_DECODE_RATIO = 20  # a decoder is taken to hang past this many seconds for each second of video
+_BLACK = 24  # a row or column is black up to this mean luma
 _NOISE_IN_BARS = 12
 _SAMPLES_FOR_BARS = 10 * SAMPLES_PER_SECOND
 _FLOW_SIDE = 128
 _CLOSE_UP_SIDE = 96
-_NEARLY_STILL = 2  # in pixels of a sample
+_NEARLY_STILL = 2  # motion, in pixels of a frame that is scaled to SAMPLE_SIDE
 _PREVIEW_SIDE = 176
 _SCORER_BATCH_SIZE = 16
 _COARSE = (32, 32)
@@ -43,10 +43,10 @@ _MINIATURE = (MINIATURE_SIDE, MINIATURE_SIDE)
 
 
 class PictureFiles(NamedTuple):
-    """The files to which a scan writes its pictures, which are too large to be read on every run."""
+    """The files for a scan's images. They are kept apart from the scan, being too large to read on every run."""
 
     previews: IO[bytes]  # a JPEG of each sample
-    miniatures: IO[bytes]  # of each frame
+    miniatures: IO[bytes]  # a tiny grey copy of each frame
 
 
 def scan_video(
@@ -67,7 +67,7 @@ def scan_video(
 
 
 class _Scanner:
-    """Accumulates the records of one video. A frame numbered 0 starts them afresh."""
+    """Accumulates one video's `FRAME` and `SAMPLE` records. A frame numbered 0 discards the records so far."""
 
     def __init__(self, pictures: PictureFiles | None, scorers: Mapping[str, Scorer]) -> None:
         self._pictures = pictures
@@ -86,12 +86,12 @@ class _Scanner:
         self._bars = deque[Bars](maxlen=_SAMPLES_FOR_BARS)
         self._previous_histogram: Any = None
         self._previous_sample: Pixels | None = None
-        self._inside = (slice(None), slice(None))  # the part of a thumbnail between the bars
+        self._picture_region = (slice(None), slice(None))  # the part of a thumbnail between the bars
         self._unscored = list[Pixels]()
         self._continuity = ContinuityTracker()
         self._edges: list[Bars] = []  # the picture's edges in each sample
         self._last_edges = Bars()
-        self._thumbnail_bars: list[Any] = []  # what lies beyond those edges
+        self._thumbnail_bars: list[Any] = []  # indexes of the thumbnail's regions outside `_last_edges`
         for file in self._pictures or ():
             file.seek(0)
             file.truncate()
@@ -106,8 +106,8 @@ class _Scanner:
         thumbnail, grey = _without_text(thumbnail, whole_grey, self._thumbnail_bars)
         frame_hash = 0
         if self._pictures:
-            frame_hash = _perceptual_hash(grey[self._inside])
-            self._pictures.miniatures.write(_resize(grey[self._inside], _MINIATURE).tobytes())
+            frame_hash = _perceptual_hash(grey[self._picture_region])
+            self._pictures.miniatures.write(_resize(grey[self._picture_region], _MINIATURE).tobytes())
         is_passing = is_wipe = False  # `finish` sets these
         record = np.array((frame.start, *self._measure_frame(thumbnail, grey), frame_hash, is_passing, is_wipe), FRAME)
         self._frames += record.tobytes()
@@ -117,7 +117,7 @@ class _Scanner:
         self.end = frame.end
 
     def finish(self) -> tuple[Any, Any]:
-        """Return the records of the frames and of the samples, with what only later frames could tell."""
+        """Return the frames' and the samples' records, after filling in the fields that depend on later frames."""
         self._run_scorers()
         frames = np.frombuffer(self._frames, FRAME)
         self._continuity.finish(len(frames), self.end)
@@ -160,8 +160,9 @@ class _Scanner:
             self._last_edges = Bars(*np.where(np.equal(edges, UNKNOWN), self._last_edges, edges).tolist())
             self._bars.append(Bars(*map(max, bars, self._last_edges)))
             self._thumbnail_bars = _bar_regions(self._last_edges.picture(width, height), width, height)
+        # On each side, crop the narrowest bar of the recent samples.
         crop = Bars(*map(min, zip(*self._bars, strict=True))).picture(width, height) or Crop(0, 0, width, height)
-        self._inside = _slices(crop, THUMBNAIL_SIDE / width, THUMBNAIL_SIDE / height)
+        self._picture_region = _slices(crop, THUMBNAIL_SIDE / width, THUMBNAIL_SIDE / height)
         scale = min(1, SAMPLE_SIDE / min(crop[2:]), 4 * SAMPLE_SIDE / max(crop[2:]))
         small = _shrink(grey, scale)
         inside = _slices(crop, small.shape[1] / width, small.shape[0] / height)
@@ -188,7 +189,7 @@ class _Scanner:
     def _motion(self, before: Any, after: Any) -> float:
         """Return how far the fastest hundredth of the picture has moved, in pixels of a sample.
 
-        A small figure before a still background is less than that, so in such a picture it is measured by itself.
+        A small figure may cover less than a hundredth. So in a nearly still picture, a close-up is measured too.
         """
         aspect = min(4, max(1 / 4, after.shape[1] / after.shape[0]))
         shape = (_FLOW_SIDE, round(_FLOW_SIDE * aspect)) if aspect > 1 else (round(_FLOW_SIDE / aspect), _FLOW_SIDE)
@@ -303,7 +304,7 @@ def _perceptual_hash(grey: Any) -> int:
 
 
 def _preview_picture(pixels: Pixels) -> Any:
-    """Shrink a frame for previews. Averaging is quick only by whole factors, so it comes last, and by two."""
+    """Shrink a frame for previews. Area averaging is fast only for whole factors, so first resize to twice the size."""
     scale = min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))
     height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
     return _resize(cv2.resize(pixels, (2 * width, 2 * height)), (height, width))

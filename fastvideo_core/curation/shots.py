@@ -11,7 +11,7 @@ from fastvideo_core.curation.scan import BLEND_LAGS
 Frames = NDArray[Any]  # of `scan.FRAME`
 
 _MAX_BLANK_PEAK = 60
-_MAX_FADE_FRAMES = 150  # frames
+_MAX_FADE_FRAMES = 150
 _FADE_SLOPE = 0.4  # a fade has ended where the level climbs at less than this share of its slope so far
 _FADE_DEPTH = 0.4  # a ramp that meets no blank frame is a fade if it comes from under this share of its top
 _MAX_BLEND_ERROR = 0.25
@@ -24,12 +24,11 @@ def find_shots(frames: Frames, threshold: float) -> list[tuple[int, int]]:
     cuts = hard_cuts(frames, threshold)
     usable = ~_blank_frames(frames)
     for first, stop in _runs(frames["is_passing"]):
-        usable[first:stop] |= not _is_dip_to_blank(
-            frames[max(0, first - 1) : stop]
-        )  # a flash or a hand may blank some frames
+        # Keep the blank frames within a passing change, such as a flash or a hand before the lens.
+        usable[first:stop] |= not _is_dip_to_blank(frames[max(0, first - 1) : stop])
     is_passing = _passing_except_fades(frames, usable)
     level = frames["luma"].astype(np.float32) + frames["contrast"]
-    for first, stop in _runs(usable, cuts):
+    for first, stop in _runs(usable, cuts):  # remove any fade from each end of each shot
         for edge, beyond, direction in ((first, first - 1, 1), (stop - 1, stop, -1)):
             meets_blank = 0 <= beyond < len(frames) and not cuts[max(edge, beyond)]
             ramp = np.arange(first, stop)[::direction][:_MAX_FADE_FRAMES]
@@ -80,7 +79,7 @@ def _passing_except_fades(frames: Frames, usable: NDArray[np.bool_]) -> NDArray[
 
 
 def _usual_level(signal: NDArray[Any], reach: int) -> Any:
-    """Return the second largest of each frame's neighbours, so that one other cut among them hides nothing."""
+    """Return the second largest value within `reach` of each frame. The largest may be another cut."""
     windows = sliding_window_view(np.pad(signal, reach), 2 * reach + 1)
     return np.partition(np.delete(windows, reach, axis=1), -2, axis=1)[:, -2]
 
@@ -117,7 +116,7 @@ def _fade_length(level: NDArray[Any], blank: float | None) -> int:
 
 
 def _dissolve_frames(frames: Frames, is_passing: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Mark the stretches of one shot whose middle is a mix of their ends, though those are different pictures."""
+    """Mark the dissolves in one shot: stretches whose middle frame is a blend of two different end frames."""
     marked = np.zeros(len(frames), bool)
     luma, contrast = (frames[name].astype(np.float32) for name in ("luma", "contrast"))
     passing_change = np.cumsum(frames["change"] * is_passing, dtype=np.float64)
@@ -137,7 +136,7 @@ def _dissolve_frames(frames: Frames, is_passing: NDArray[np.bool_]) -> NDArray[n
         is_transition = (loses_contrast & (passing < 0.75 * span)) | (changes_brightness & (passing == 0))
         for first in np.flatnonzero(is_transition & (blend_error <= _MAX_BLEND_ERROR * span)).tolist():
             marked[first : first + 2 * lag + 1] = True
-    for first, stop in _runs(marked):  # a long lag reaches into the stillness around
+    for first, stop in _runs(marked):  # unmark the still frames at both ends, which a long lag includes
         change = frames["change"][first:stop].astype(np.float32)
         moving = np.flatnonzero(change >= 0.3 * np.quantile(change, 0.9))
         marked[first : first + moving[0]] = marked[first + moving[-1] + 1 : stop] = False

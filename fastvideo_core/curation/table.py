@@ -37,7 +37,7 @@ _TRAILING_COLUMNS = ("caption_by", "edited", "duplicate_of", "detail", "id", "as
 OWN_COLUMNS = (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)
 
 _EDITABLE = ("caption", "keep", "range", "crop")
-_ROUNDING = 5  # milliseconds, for a spreadsheet that saves the two decimals that it shows
+_ROUNDING_MS = 5  # a time that moved no more than this is unedited: a spreadsheet may save only two decimals
 # digest / origin / range / keep mark / checksums of the caption, of its Windows-1252 form and of the crop / revision
 _AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
@@ -50,7 +50,7 @@ class SavedRow:
     """A row as the user has saved it."""
 
     clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
-    revision: int | None  # of its table. None without `as_written`, and then every cell counts as an edit
+    revision: int | None  # of the row's table. None if the row lacks `as_written`; every cell then counts as an edit
 
 
 def columns_of(scores: Sequence[str]) -> list[str]:
@@ -101,7 +101,7 @@ def _format_row(clip: CuratedClip, revision: int) -> dict[str, Any]:
     start, end = ("" if time == TO_THE_END else f"{time / 1000:.3f}" for time in times)
     checks = [checksum(text) for text in (clip.caption, in_windows_1252(clip.caption), crop)]
     ranges = [f"{span.start}-{span.end}" if span else "" for span in (clip.origin, clip.range)]
-    # "w" is a row that the user wants kept, and that is written as dropped while it waits for its footage.
+    # The keep mark is 1 or 0, or "w" for a row that the user kept but whose video is missing from the input.
     dropped_mark = "w" if clip.edits.get("keep") else "0"
     keep_mark = "1" if clip.keep else dropped_mark
     return {
@@ -138,14 +138,16 @@ def _parse_row(
     edited = {name for name in _EDITABLE if name in row or name == "range"}
     digest = ""
     origin = span
+    revision = None
     written = _AS_WRITTEN.fullmatch(row.get("as_written", "").strip())
     if written:
-        digest, origin_text, range_text, keep_mark, caption_sum, cp1252_sum, crop_sum, _ = written.groups()
+        digest, origin_text, range_text, keep_mark, caption_sum, cp1252_sum, crop_sum, revision_text = written.groups()
+        revision = int(revision_text)
         origin = _parse_range(origin_text)
         written_span = _parse_range(range_text)
         if written_span and span:
             pairs = zip(written_span, span, strict=True)
-            span = TimeRange(*(old if abs(old - new) <= _ROUNDING else new for old, new in pairs))
+            span = TimeRange(*(old if abs(old - new) <= _ROUNDING_MS else new for old, new in pairs))
         is_unchanged = {
             "range": span == written_span,
             "keep": keep == (keep_mark == "1"),
@@ -174,7 +176,7 @@ def _parse_row(
             name: unescape_cell(cell) for name, cell in row.items() if name not in our_columns and cell.strip()
         },
     )
-    return SavedRow(clip, int(written[8]) if written else None)
+    return SavedRow(clip, revision)
 
 
 def _parse_range(text: str) -> TimeRange | None:
@@ -221,7 +223,7 @@ class WrittenRow(NamedTuple):
 
 
 def read_revision(storage: Storage, revision: int) -> list[WrittenRow] | None:
-    """Return a revision's rows, or None if its file is missing or damaged. Format 2 wrote no such files."""
+    """Return a revision's rows, or None if its file is missing or damaged. Format version 2 had no such files."""
     try:
         stored = json.loads(gzip.decompress(storage.read(f"{REVISIONS}/{revision}.json.gz")))
     except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
@@ -244,12 +246,14 @@ def deleted_rows(written: Sequence[WrittenRow], saved: Sequence[CuratedClip]) ->
     for clip in saved:
         # Identical files have the same digest, and the user may have corrected a file's name in the table.
         if alike := missing.get((clip.digest or clip.file_name, clip.origin)):
-            best = max(alike, key=lambda row: (common_ending(row.file_name, clip.file_name), row.crop == clip.crop))
+            best = max(
+                alike, key=lambda row: (common_suffix_length(row.file_name, clip.file_name), row.crop == clip.crop)
+            )
             alike.remove(best)
     return [row.as_dropped() for rows in missing.values() for row in rows if row.origin != ADDED]
 
 
-def common_ending(first: str, second: str) -> int:
+def common_suffix_length(first: str, second: str) -> int:
     """Return the length of the common suffix of two paths. Equal paths score one more."""
     if first == second:
         return len(first) + 1
@@ -265,7 +269,7 @@ class SavedTable:
     rows: Sequence[SavedRow] = ()
     written: Sequence[WrittenRow] = ()
     with_unlisted_deletions: Collection[str] = ()
-    """The digests of the videos whose rows may have been deleted, where a record of format 2 cannot say which."""
+    """The digests of videos that may have deleted rows. Set only for format version 2, which did not store its rows."""
 
 
 class StoredTable:
@@ -275,7 +279,7 @@ class StoredTable:
         self._folder = folder
         self._scores = scores
         self._charset = charset
-        self.record = folder.record()
+        self.record = folder.record()  # the content of curation.json
         self.location = f"{folder.storage.root}/{TABLE}"
 
     def rows(self, data: bytes | None) -> list[SavedRow]:
@@ -295,7 +299,7 @@ class StoredTable:
         written = read_revision(storage, revision)
         if written is not None:
             return SavedTable(storage.root, rows, written)
-        # A record of format 2 has only the keys of its rows, which show that rows were deleted but not which.
+        # In format version 2, curation.json has only a hash of each row. That shows that rows were deleted, not which.
         written_keys = {key for key, first_revision in self.record.rows.items() if first_revision <= revision}
         saved_keys = {key_of(row.clip.file_name, row.clip.origin) for row in rows}
         digests = set(self.record.digests.values()) if written_keys - saved_keys else set()
@@ -304,7 +308,7 @@ class StoredTable:
     def write(self, clips: Sequence[CuratedClip], previous: bytes | None, **record_fields: Any) -> None:
         """Replace the table, keeping a copy of `previous` if the user edited it.
 
-        The revision and the record are written first, since they suit the old table as well as the new.
+        The revision and curation.json are written first. After a crash in between, they still work with the old table.
         """
         storage = self._folder.storage
         revision = self._revision_of(clips, previous)
@@ -332,7 +336,7 @@ class StoredTable:
         if rows == last:
             return self.record.edition
         if last is None and self.record.rows:
-            # The record of format 2 is about to go. Its table may still be open, and be saved again.
+            # Store the rows of the format version 2 table as a revision: a spreadsheet may yet save that table again.
             deleted = [clip for clip in clips if clip.was_deleted]
             earlier = [row.clip for row in self.rows(previous) if row.clip.digest]
             write_revision(storage, self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])

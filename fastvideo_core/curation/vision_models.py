@@ -35,8 +35,8 @@ from fastvideo_core.process.hardware import has_cuda
 EMBEDDED_FRAMES = 3
 API_KEY = "OPENAI_API_KEY"
 
-_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")  # of the model files that are fetched
-_NO_KEY = "EMPTY"  # the client needs one, and a server without authentication takes any
+_MODEL_FILE_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+_PLACEHOLDER_API_KEY = "EMPTY"  # the client needs a key, and a server without authentication takes any
 _TIMEOUT_SECONDS = 300
 _RETRIES = 5
 # The values of `finish_reason` that various servers give.
@@ -47,7 +47,7 @@ _ABORTED_REASONS = ("abort", "error")
 
 @dataclass(frozen=True)
 class VisionModel:
-    """The files of a model in transformers' format. `key` is a hash of their content."""
+    """The files of a model in transformers' format. `key` is a hash of their content, for use in cache keys."""
 
     name: str  # as the table shows it
     key: str
@@ -58,7 +58,7 @@ class VisionModel:
     def pinned(cls, path: str, cache: Cache) -> Self:
         """Find the model at a Hub id or folder, and pin its current version."""
         repository = open_repository(path, cache)
-        files = tuple(name for name in repository.names() if "/" not in name and name.endswith(_SUFFIXES))
+        files = tuple(name for name in repository.names() if "/" not in name and name.endswith(_MODEL_FILE_SUFFIXES))
         if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
             raise RequestError(f"{path} has no config.json with safetensors weights. Give a transformers model.")
         name = name_of(path) if is_local(path) else path
@@ -113,7 +113,7 @@ class EndpointCaptioner:
         import openai
 
         self._url = str(settings.captioner).removesuffix("/chat/completions")
-        key = os.environ.get(API_KEY, "").strip() or _NO_KEY
+        key = os.environ.get(API_KEY, "").strip() or _PLACEHOLDER_API_KEY
         self._client = openai.OpenAI(base_url=self._url, api_key=key, timeout=_TIMEOUT_SECONDS, max_retries=_RETRIES)
         self._rejected_parameters = set[str]()
 
@@ -186,7 +186,7 @@ class EndpointCaptioner:
 
 
 def _parse_choice(choice: dict[str, Any]) -> Reply:
-    """Read one choice of a chat completion. Reasoning in fields or parts of its own is left out."""
+    """Read one choice of a chat completion. Reasoning that comes in separate fields or parts is left out."""
     finish = str(choice.get("finish_reason")).lower()
     if finish in _ABORTED_REASONS:
         raise ValueError(finish)
@@ -239,7 +239,7 @@ class LocalCaptioner:
 
 
 def _opening_reasoning_tag(prompt: str) -> str:
-    """Return the tag with which a chat template has begun the model's reasoning, if it has."""
+    """Return the tag, such as <think>, with which the prompt opens the model's reasoning, or an empty string."""
     last_line = prompt.rstrip().rpartition("\n")[2]
     return next((tag[0] for tag in REASONING_START.finditer(last_line) if tag.end() == len(last_line)), "")
 
@@ -281,9 +281,9 @@ def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
     reply = folder.read(annotation)
     if reply is None:
         return None
-    instruction = annotation.made_by["instruction"]
+    instruction = annotation.parameters["instruction"]
     caption = caption_or_none(reply, instruction)
-    # Why the reply ended was not stored. A paragraph that breaks off was cut, by a filter or by the limit.
+    # Release 0.2.0 did not store why a reply ended. Discard one that stops mid-sentence, since it was truncated.
     if caption and instruction == VIDEO_INSTRUCTION and ends_within_a_sentence(caption):
         return None
     return caption
@@ -291,4 +291,4 @@ def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
 
 def _validated_annotation(annotation: Annotation) -> Annotation:
     """Return where a caption is stored once it has been checked to be a caption, and not a refusal or the like."""
-    return replace(annotation, made_by={**annotation.made_by, "judged": True})
+    return replace(annotation, parameters={**annotation.parameters, "judged": True})

@@ -36,7 +36,7 @@ from fastvideo_core.process.scratch import ScratchFolder
 
 Step = Literal["scan", "embed", "caption"]
 
-_FRAME_SIDE = 672
+_MAX_FRAME_SIDE = 672
 _REQUESTS_AT_ONCE = 8
 
 
@@ -49,6 +49,7 @@ class WorkItem:
 
     @property
     def key(self) -> str:
+        """What identifies the item within a run: its annotation's name, or for a scan the file's fingerprint."""
         return self.annotation.name if self.annotation else self.file.fingerprint
 
 
@@ -96,7 +97,10 @@ class Annotator:
             self.samples_done += 1
 
     def _scan(self, item: WorkItem) -> WorkResult:
-        """Scan and score a file, unless those results are stored. The scan is written last, after all the rest."""
+        """Scan and score a file, unless those results are stored. Return the digest of the file's content.
+
+        The scan is written last, so a stored scan implies that any previews and miniatures are stored too.
+        """
         require_opencv()  # this node may lack what the driver has
         from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
@@ -115,7 +119,7 @@ class Annotator:
             files = PictureFiles(*streams) if settings.needs_samples else None
             scan, scores = scan_video(self._decoders, file, files, scorers)
             for stream, annotation in zip(streams, picture_files, strict=True):
-                if stream.tell():
+                if stream.tell():  # the scan has written to it
                     stream.flush()
                     folder.storage.upload(scratch / annotation.kind, folder.path_of(annotation))
         for name, values in scores.items():
@@ -128,9 +132,9 @@ class Annotator:
         annotation = item.annotation
         assert annotation is not None
         stored = read_annotation(self._folder, annotation)
-        if stored is not None:  # by an attempt whose worker then died
+        if stored is not None:  # an earlier attempt stored it, and then its worker died
             return WorkResult(stored, was_decoded=False)
-        request = annotation.made_by
+        request = annotation.parameters
         frames = self._decode_frames(item.file, request["range"], request["crop"], request["frames"])
         if annotation.kind == "caption":
             return WorkResult(self._caption(annotation, frames), was_decoded=True)
@@ -140,7 +144,7 @@ class Annotator:
 
     def _caption(self, annotation: Annotation, frames: Sequence[Image.Image]) -> str | Rejection:
         """Ask for a caption and store it. A reply that is no caption is not stored, so the next run asks again."""
-        request = annotation.made_by
+        request = annotation.parameters
         ask = partial(self._captioner.reply, frames, request["instruction"], request["model"])
         try:
             caption = ask_for_caption(ask, request["instruction"], request["tokens"])
@@ -154,12 +158,13 @@ class Annotator:
         frames = dict[int, Image.Image]()
         file = make_readable(file, self._settings.cache)
 
-        def keep(position: int, _: int, shape: tuple[int, int, int], data: bytearray) -> None:
-            frames[position] = image = Image.frombytes("RGB", (shape[1], shape[0]), bytes(data))
-            image.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
+        def keep(position: int, _repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
+            height, width, _ = shape
+            frames[position] = image = Image.frombytes("RGB", (width, height), bytes(data))
+            image.thumbnail((_MAX_FRAME_SIDE, _MAX_FRAME_SIDE))
 
-        window = Window(0, 1, 0, 0, 1, crop=crop)
-        if file.pictures:
+        window = Window(start=0, frames=1, height=0, width=0, fps=1, crop=crop)  # as for a photo
+        if file.pictures:  # an image sequence
             file = replace(file, pictures=tuple(evenly_spaced(file.pictures, count)))
             window = replace(window, frames=len(file.pictures))
         elif span:

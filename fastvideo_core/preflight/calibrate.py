@@ -50,7 +50,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         if not trial_recipes:
             continue
         states, _ = timer.compute(rollout, _with_solver(recipe, "multistep", settings.reference_steps), decoded)
-        reference = states[0, -1]
+        reference = states[0, -1]  # the rollout's last state, which is the clean sample
         if not torch.isfinite(reference).all():
             raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
         for key, trial_recipe in trial_recipes.items():
@@ -90,10 +90,12 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
 def _recommend(trials: list[SolverTrial], settings: RolloutSettings) -> SolverTrial | None:
     """Return the cheapest trial that is as accurate, on average and at worst, as the solver in `settings`."""
     by_solver = {(trial.solver, trial.steps): trial for trial in trials}
-    asked = by_solver.get((settings.solver, settings.rollout_steps))
-    if asked is None:
+    configured = by_solver.get((settings.solver, settings.rollout_steps))
+    if configured is None:
         return None
-    accurate = [trial for trial in trials if trial.error <= asked.error and trial.worst_error <= asked.worst_error]
+    accurate = [
+        trial for trial in trials if trial.error <= configured.error and trial.worst_error <= configured.worst_error
+    ]
     return min(accurate, key=lambda trial: (trial.model_calls, trial.error))
 
 
@@ -113,7 +115,7 @@ def _trial_recipes(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tu
 def _with_solver(recipe: Recipe, solver: Solver, steps: int) -> Recipe:
     changed = {"solver": solver, "num_inference_steps": steps, "keep_states": "student"}
     settings = recipe.settings.model_copy(update=changed)
-    Schedule.from_settings(settings, recipe.defaults.sampling_shift)  # refuses steps that do not suit
+    Schedule.from_settings(settings, recipe.defaults.sampling_shift)  # raises if the steps miss the student's timesteps
     return replace(recipe, settings=settings)
 
 
@@ -129,7 +131,7 @@ def _decode_first_samples(samples: Sequence[Sample], settings: CalibrationSettin
 
 
 class _TimedParts:
-    """Computes the parts of one sample after another, and adds up each encoder's time."""
+    """Computes each sample's tensors (its parts, such as the latents), and adds up each encoder's time."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -138,7 +140,7 @@ class _TimedParts:
         self._tensors: dict[str, Tensor] = {}  # of the latest sample
 
     def encode(self, decoded: DecodedSample) -> None:
-        """Compute the parts that come before a rollout, or need none."""
+        """Compute and time every part but the rollout, if the part's inputs are available."""
         recipe = self._recipe
         for part in recipe.parts:
             if part.name == "rollout":

@@ -41,19 +41,19 @@ class Calibration(Summary):
 
     @classmethod
     def read(cls, location: str) -> "Calibration":
-        refusal = RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`.")
+        error = RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`.")
         file = stat(location)
         if file and file.size > limits.MAX_CONFIG_BYTES:
-            raise refusal
+            raise error
         try:
             stored = json.loads(Storage(parent(location)).read(name_of(location)))
         except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
-            raise refusal from None
+            raise error from None
         check_format_version(stored, location)
         try:
             return cls.model_validate(stored)
         except ValidationError:
-            raise refusal from None
+            raise error from None
 
     def describe(self) -> Iterator[Block]:
         encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items() if name != "rollout")
@@ -81,7 +81,7 @@ class Calibration(Summary):
 
 
 def timing_factors(recipe: Recipe) -> dict[str, Any]:
-    """Return the settings that the measured times depend on. A calibration holds only where they are the same."""
+    """Return the settings that the measured times depend on. A calibration holds only for the same values."""
     framing = recipe.framing
     return {
         "model": recipe.model.name,

@@ -50,7 +50,7 @@ from fastvideo_core.training.trainer import Trainer
 
 _CPU = torch.device("cpu")
 _CPU_VIDEO_SIZE = 9, 64, 128  # frames, height and width
-_TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times what bf16 and TF32, or float32, are off by
+_TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times the usual error of bf16 on a GPU, and of float32 on a CPU
 _TRAINING_KINDS: dict[str, dict[str, object]] = {
     "a full fine-tune": {},
     "a LoRA": {"lora_rank": 32},
@@ -90,7 +90,7 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
     """Check the machine, the storage and the model. `tick` is called after each check, with the number of checks."""
     model = ModelChecks(settings)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    weight_checks = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
+    checks_needing_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
     planned: dict[str, Callable[[], str]] = {
         "torch": check_torch,
         **{f"gpu {index}": partial(check_gpu, index) for index in range(gpus)},
@@ -100,10 +100,10 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
     }
     if settings.output_dir:
         planned["store"] = partial(check_store, settings.output_dir)
-    planned |= {"model": model.files, **weight_checks}
+    planned |= {"model": model.files, **checks_needing_weights}
     checks: dict[str, DoctorCheck] = {}
     for name, check in planned.items():
-        if name not in weight_checks or checks["model"].passed:
+        if name not in checks_needing_weights or checks["model"].passed:
             checks[name] = _run_check(name, check)
             release_memory()
         tick(len(planned))
@@ -151,8 +151,9 @@ class ModelChecks:
         """Check the VAE against diffusers' on the CPU, and time it."""
         precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
         vae = self._model.family.vae(self._model, precision, self._device, self._racer)
-        clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
-        vae.encode(clip)
+        frames, height, width = self._video_size
+        clip = torch.randint(256, (1, frames, 3, height, width), dtype=torch.uint8)
+        vae.encode(clip)  # a warm-up, which is not timed
         started = time.perf_counter()
         vae.encode(clip)
         seconds = time.perf_counter() - started
@@ -166,12 +167,13 @@ class ModelChecks:
         kind, settings, plan = self._find_training_that_fits()
         model = self._model
         device = self._device
-        variants = choose_variants(settings, model, plan, self._shape, self._racer)
+        variants = choose_variants(settings, model, plan, self._latent_shape, self._racer)
         plan = MemoryPlan(plan.checkpointing)
         video = random_video(model, (1, 8, 8), _CPU)
         settings = self._train_settings({})  # every weight then has a gradient to compare
         denoiser = first_block(settings, model, plan, device)
-        target = video.latents[: self._shape[0]].flip(0)
+        channels = self._latent_shape[0]
+        target = video.latents[:channels].flip(0)  # any tensor of the output's shape will do
         sharding.arrange_blocks(denoiser, plan, device, compiles=variants["training"] == "compiled")
         trainer = Trainer(settings, denoiser, FlowMatching(settings, model), World(0, 1, device), plan)
         with use_attention_kernel(variants["attention"], device):
@@ -193,11 +195,11 @@ class ModelChecks:
         model = self._model
         device = self._device
         velocities = load_velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
-        videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
+        videos = [random_video(model, self._latent_shape[1:], device, seed) for seed in range(2)]
         if not velocities("transformer", videos)[0].isfinite().all():
             raise WorkError("The transformer gave NaN or infinity. Download the model again.")
         started = time.perf_counter()
-        velocities("transformer", videos)[-1].cpu()
+        velocities("transformer", videos)[-1].cpu()  # the copy waits for the GPU to finish
         return f"a guided step on {self._size_text} takes {time.perf_counter() - started:.2g} s"
 
     @cached_property
@@ -205,17 +207,17 @@ class ModelChecks:
         return open_model(self._settings.model_path, self._settings.cache)
 
     @property
-    def _size(self) -> tuple[int, int, int]:
+    def _video_size(self) -> tuple[int, int, int]:
         height, width, frames, _ = self._model.geometry.native
         return (frames, height, width) if self._on_cuda else _CPU_VIDEO_SIZE
 
     @property
-    def _shape(self) -> tuple[int, int, int, int]:
-        return self._model.geometry.latent_shape(*self._size)
+    def _latent_shape(self) -> tuple[int, int, int, int]:
+        return self._model.geometry.latent_shape(*self._video_size)
 
     @property
     def _size_text(self) -> str:
-        frames, height, width = self._size
+        frames, height, width = self._video_size
         return f"{width}x{height}x{frames}"
 
     def _train_settings(self, options: dict[str, object]) -> TrainSettings:
@@ -225,13 +227,13 @@ class ModelChecks:
 
     def _find_training_that_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
         """Find the first kind of training that this machine's GPUs can hold together."""
-        tokens = self._model.geometry.tokens(self._shape)
+        tokens = self._model.geometry.tokens(self._latent_shape)
         gpus = torch.cuda.device_count()
         gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
-        work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
+        work = Workload(tokens, tokens, self._latent_shape[1], ranks=gpus or 1, bf16=self._on_cuda)
         for kind, options in _TRAINING_KINDS.items():
             planner = Planner(self._train_settings(options), self._model, work, Hardware(gpu_bytes, host_memory()))
-            if planner.fits is not False:
+            if planner.fits is not False:  # None means unknown
                 return kind, planner.settings, planner.plan
         raise WorkError(f"Not even a LoRA fits at {self._size_text}. `fvflow train --dry-run` says what would.")
 

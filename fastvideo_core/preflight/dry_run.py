@@ -38,7 +38,7 @@ _SHARE_OF_PEAK = 0.4  # the share of the data sheet's rate that the transformer 
 _VAE_SHARE = 0.17  # the share of the transformer's rate that the VAE reached there
 _SHARE_OF_MATMUL = 0.6  # the share of a plain matrix product's rate that the transformer is assumed to reach
 _CAPTION_TOKENS = 64
-_RECOMPUTED = {"full": 1.0, "block_skip": 0.5}  # the share of the forward pass, by kind of activation checkpointing
+_RECOMPUTED_SHARE = {"full": 1.0, "block_skip": 0.5}  # of the forward pass, by kind of activation checkpointing
 _DEFAULT_VIDEOS = 4
 _MAX_COLUMNS = 9  # of a comparison
 
@@ -47,7 +47,7 @@ class PipelineForecast(Summary):
     """What `fvflow run` would do, and the disk, memory and hours that it would take."""
 
     dry_run: Literal[True] = True
-    plan: PlanSummary | None  # None while the clips are not cut
+    plan: PlanSummary | None  # of preprocessing. None until curation has cut the clips
     train: Forecast
     disk_bytes: int
     memory_bytes: int
@@ -114,16 +114,18 @@ class HourEstimator:
 
     def preprocessing(self, to_encode: Mapping[str, int], rollout_calls: int, devices: int) -> float:
         text = 2 * _CAPTION_TOKENS * self.model.family.text_encoder_weights(self.model)
-        per_sample = {"vae": self._vae_flops()[0], "text": text, "rollout": rollout_calls * sum(self._forward_flops())}
+        encoding, _ = self._vae_flops()
+        per_sample = {"vae": encoding, "text": text, "rollout": rollout_calls * sum(self._forward_flops())}
         return self._hours(sum(to_encode.get(name, 0) * flops for name, flops in per_sample.items()) / devices)
 
     def training(self, settings: TrainSettings, forecast: Forecast) -> float:
-        products, attention = self._forward_flops()
-        recomputed = _RECOMPUTED.get(forecast.plan.checkpointing or "", 0) * (products + attention)
+        matmul_flops, attention_flops = self._forward_flops()
+        recomputed = _RECOMPUTED_SHARE.get(forecast.plan.checkpointing or "", 0) * (matmul_flops + attention_flops)
         if forecast.plan.checkpointing == "attention":
-            recomputed += products
-        sample_flops = (2 if settings.lora_training else 3) * products + 3.5 * attention + recomputed
-        sample_flops = settings.method.step_flops(settings, sample_flops, products + attention)
+            recomputed += matmul_flops
+        # Forward plus backward, as multiples of the forward pass. A LoRA needs no gradients of the base weights.
+        sample_flops = (2 if settings.lora_training else 3) * matmul_flops + 3.5 * attention_flops + recomputed
+        sample_flops = settings.method.step_flops(settings, sample_flops, matmul_flops + attention_flops)
         tokens = fmean(map(self.model.geometry.tokens, self.shapes), list(self.shapes.values()))
         samples = forecast.global_batch or (forecast.packs or 1) * (settings.pack_tokens or 0) / tokens
         return self._hours(forecast.steps * samples * sample_flops / forecast.ranks)
@@ -131,7 +133,8 @@ class HourEstimator:
     def sampling(self, settings: SamplingSettings, videos: int, devices: int) -> float:
         is_guided = settings.guidance_for(self.model).scale > 1
         calls = settings.steps_for(self.model) * (self.model.family.guided_passes if is_guided else 1)
-        video_flops = calls * sum(self._forward_flops()) + self._vae_flops()[1]
+        _, decoding = self._vae_flops()
+        video_flops = calls * sum(self._forward_flops()) + decoding
         return self._hours(videos * video_flops / max(1, min(videos, devices)))
 
     def _forward_flops(self) -> list[float]:
@@ -156,9 +159,10 @@ class HourEstimator:
 def _measured_hours(run: str, trial: str, steps: int) -> float | None:
     """Return the hours of the remaining steps, if the run or its trial run has already timed some steps."""
     for folder in map(RunFolder, (run, trial)):
-        step_times = folder.metrics().get("step_time") if folder.storage.size(SETTINGS) else None
+        has_started = bool(folder.storage.size(SETTINGS))
+        step_times = folder.metrics().get("step_time") if has_started else None
         if step_times:
-            return median(step_times[1]) * max(0, steps - RunFolder(run).saved_step()) / 3600
+            return median(step_times.values) * max(0, steps - RunFolder(run).saved_step()) / 3600
     return None
 
 

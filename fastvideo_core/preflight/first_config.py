@@ -45,15 +45,15 @@ _DEFAULT_GIB = 24
 _RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most of them have cuts
 _LORA_RANK = 32
 _SNAPSHOTS = 8
-_MAX_CROP = 1.1  # the largest factor between a clip's shape and its bucket's
+_MAX_CROP = 1.1  # the largest factor between the aspect ratios of a clip and of its bucket
 _FROM_FILE = "from the dataset file"
 
 Section = dict[str, tuple[Any, str]]  # a section of the config: each key's value, and the comment to write beside it
 _PROBED = 200  # the number of videos whose headers are read, and of photos
-_MIN_FRAMES = 17  # frames, below which the size is lowered instead
-_PLANNED_UPSCALE = 1.25  # of a side, for the small clips that the size is fitted to
-_MAX_UPSCALE = 1.5  # of a side, past which a clip is left out
-_SMALLEST_SHARE = 5  # the smallest fifth of the clips does not lower the size of the rest
+_MIN_FRAMES = 17  # to fit the GPUs, videos are shortened down to this length, and then their resolution is lowered
+_PLANNED_UPSCALE = 1.25  # the resolution is chosen so that small clips' sides grow by at most this factor
+_MAX_UPSCALE = 1.5  # a clip is left out if its sides would grow by more than this factor
+_SMALL_CLIPS_DIVISOR = 5  # the smallest fifth of the clips does not lower the size of the rest
 
 
 class InitSummary(Summary):
@@ -81,10 +81,10 @@ class Survey:
     """An input's clips, and the headers (probes) of an evenly spaced selection of them."""
 
     reading: ScreeningSettings  # how the input is read: through the folder's dataset file, if the folder has one
-    configs: Sequence[Entry]  # other trainers' dataset files
+    configs: Sequence[Entry]  # other trainers' dataset files: the TOML configs that describe their data
     clips: Sequence[Entry]
     probed: Sequence[tuple[Entry, File, Probe]]  # each probe has the range and the crop of its row
-    is_complete: bool  # whether every clip was looked at
+    is_complete: bool  # whether every clip was probed
 
     @property
     def probes(self) -> list[Probe]:
@@ -145,11 +145,15 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     ]
     if not target.create(file_name, "".join(f"{line}\n" for line in lines).encode()):
         raise exists_error
+    too_small = 0
+    if "min_resolution" in choice.framing:
+        small_clips, _ = find_small_clips(survey.probes, choice.size)
+        too_small = len(small_clips)
     return InitSummary(
         config=settings.output_file,
         clips=len(survey.clips),
         without_captions=sum(not clip.captions for clip in survey.clips),
-        too_small=len(find_small_clips(survey.probes, choice.size)[0]) if "min_resolution" in choice.framing else 0,
+        too_small=too_small,
         gpus=gpus,
         model_path=choice.model_path,
         size=f"{choice.size.width}x{choice.size.height}x{choice.size.frames}",
@@ -186,7 +190,7 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
 
 def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings) -> Section:
     clips = len(survey.clips)
-    steps = min(4000, max(1000, _SNAPSHOTS * 5 * clips // 200 * 200))
+    steps = min(4000, max(1000, _SNAPSHOTS * 5 * clips // 200 * 200))  # 5 a clip for each snapshot, rounded down
     lines: Section = {
         "lora_rank": (_LORA_RANK, ""),
         "learning_rate": (LORA_LEARNING_RATE, ""),
@@ -204,7 +208,7 @@ def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings)
 
 
 def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, gib: float | None) -> _ModelChoice:
-    """Choose the first model that fits without offloading. The last one may give up precision, frames and pixels."""
+    """Choose the first model that fits without offloading. For the last model, also try fp8 and smaller videos."""
     models = _candidate_models(settings, cache)
     for number, (name, model) in enumerate(models.items(), 1):
         is_last = number == len(models)
@@ -263,7 +267,7 @@ def _framing_keys(survey: Survey, size: ClipSize, geometry: Geometry, trainer: T
             probes = [probe for probe in probes if min(probe.height, probe.width) >= min_resolution]
 
     if not from_file.keys() & {"aspect_buckets", "aspect_tolerance"}:
-        # A file's resolution is kept for every clip that would not be rejected for its shape.
+        # If the dataset file gives the resolution, add buckets only for clips whose aspect ratio would be rejected.
         tolerance = survey.reading.aspect_tolerance if "max_height" in from_file else _MAX_CROP
         if shapes := extra_aspect_buckets(probes, size, tolerance):
             factor = math.gcd(size.width, size.height)
@@ -311,19 +315,19 @@ def survey_clips(location: str, cache: Cache, ignore_columns: Sequence[str]) -> 
     clips = [entry for entry in entries if entry.file and not entry.problem and not entry.details.copy]
     photos = [entry for entry in clips if suffix_of(entry.file_name) in IMAGE_SUFFIXES]
     videos = [entry for entry in clips if suffix_of(entry.file_name) not in IMAGE_SUFFIXES]
-    chosen = [
+    to_probe = [
         (entry, entry.file) for entry in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if entry.file
     ]
     file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
-    headers = file_info.probes([file for _, file in chosen], lambda _: None)
+    headers = file_info.probes([file for _, file in to_probe], lambda _: None)
     probed = []
-    for (entry, file), probe in zip(chosen, headers, strict=True):
+    for (entry, file), probe in zip(to_probe, headers, strict=True):
         if isinstance(probe, Probe):
             with suppress(RejectedError):
                 probed.append((entry, file, clip_region(probe, entry.details, {}).probe))
     if not probed:
         raise RequestError(f"{location} holds no video or picture that can be read. `fvflow plan` says why.")
-    return Survey(reading, configs, clips, probed, is_complete=len(chosen) == len(clips))
+    return Survey(reading, configs, clips, probed, is_complete=len(to_probe) == len(clips))
 
 
 def _find_dataset_file(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:
@@ -372,7 +376,7 @@ def _filled_area(probes: Sequence[Probe]) -> float:
     """Return the largest area, in pixels, that the median clip has and small clips reach with little upscaling."""
     videos = [probe for probe in probes if not probe.is_image]
     areas = sorted(probe.height * probe.width for probe in videos or probes)
-    return min(median(areas), areas[len(areas) // _SMALLEST_SHARE] * _PLANNED_UPSCALE**2)
+    return min(median(areas), areas[len(areas) // _SMALL_CLIPS_DIVISOR] * _PLANNED_UPSCALE**2)
 
 
 def find_small_clips(probes: Sequence[Probe], size: ClipSize) -> tuple[list[Probe], int]:
@@ -398,7 +402,8 @@ def extra_aspect_buckets(probes: Sequence[Probe], size: ClipSize, tolerance: flo
 
 
 def short_frame_buckets(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
-    """Choose frame buckets for the videos that cannot fill `frames`."""
-    counts = [retimed_count(probe.duration, geometry.native[3]) for probe in probes if not probe.is_image]
+    """Choose frame buckets for the videos shorter than `frames`: their shortest and their median length."""
+    *_, fps = geometry.native
+    counts = [retimed_count(probe.duration, fps) for probe in probes if not probe.is_image]
     short = sorted(geometry.max_valid_frames(count) for count in counts if 0 < count < frames)
     return sorted({short[0], short[len(short) // 2]}) if short else []

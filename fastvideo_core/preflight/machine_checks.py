@@ -36,7 +36,7 @@ _SHARED_MEMORY = Path("/dev/shm")
 _MIN_FREE_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
 _ALL_REDUCE_VALUES = 1 << 22
 _ALL_REDUCE_ROUNDS = 5
-_TIMEOUT = 180
+_TIMEOUT = 180  # seconds, for the sum across ranks
 _NCCL_REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. If GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
 _TRIAL_FILE_BYTES = 8 << 20
 
@@ -139,7 +139,7 @@ def _time_all_reduce(rank: int, ranks: int, backend: str, scratch: Path) -> None
 
 def check_store(location: str) -> str:
     """Try each operation that datasets and training runs need from their storage."""
-    if is_local(location):  # so that no folder is left behind
+    if is_local(location):  # use the nearest folder that exists, so that no new one is left behind
         location = str(next(path for path in (Path(location), *Path(location).parents) if path.exists()))
     storage = Storage(location)
     data = secrets.token_bytes(_TRIAL_FILE_BYTES)

@@ -46,7 +46,7 @@ _WATCH_SECONDS = 3
 @command
 def demo(*, settings: DemoSettings) -> Summary:
     """Run the whole pipeline on the tiny model, offline."""
-    return run_flow("demo", settings, _first_builder(settings, settings.output_dir))
+    return run_flow("demo", settings, _worker_to_start_early(settings, settings.output_dir))
 
 
 @command
@@ -94,7 +94,9 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     if summary := _check_up_to_date(settings):
         return summary
     checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
-    first_worker = None if settings.curate else _first_builder(settings.preprocess, settings.preprocess.output_dir)
+    first_worker = (
+        None if settings.curate else _worker_to_start_early(settings.preprocess, settings.preprocess.output_dir)
+    )
     return run_flow("pipeline", settings, first_worker)
 
 
@@ -115,7 +117,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     if summary := _check_up_to_date(settings):
         return summary
     checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
-    return run_flow("distill", settings, _first_builder(settings.preprocess, settings.preprocess.output_dir))
+    return run_flow("distill", settings, _worker_to_start_early(settings.preprocess, settings.preprocess.output_dir))
 
 
 @command
@@ -169,7 +171,7 @@ def calibrate(*, settings: CalibrationSettings) -> Summary:
 def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
     return _check_up_to_date(settings) or run_flow(
-        "preprocess", settings, _first_builder(settings, settings.output_dir)
+        "preprocess", settings, _worker_to_start_early(settings, settings.output_dir)
     )
 
 
@@ -254,7 +256,8 @@ def generate(*, settings: GenerateSettings) -> Summary:
     from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
 
     plan = plan_generation(settings)
-    if plan.pending_prompts > (0 if settings.ray_address else 1):
+    max_prompts_without_ray = 0 if settings.ray_address else 1
+    if plan.pending_prompts > max_prompts_without_ray:
         return run_flow("generate", settings, (settings, VIDEO_WORKER))
     return generate_planned(plan, TerminalExecutor())
 
@@ -315,7 +318,7 @@ def serve(*, settings: ServeSettings) -> Summary:
 def run_flow(name: str, settings: Settings, first_worker: tuple[ClusterSettings, str] | None = None) -> Summary:
     """Run a flow, starting Prefect and Ray as needed.
 
-    `first` has the settings and the class of a worker that is sure to be needed. If it is given, Prefect, Ray and the
+    `first_worker` has the settings and the class of a worker that is sure to be needed. With it, Prefect, Ray and the
     first actor start at the same time, which saves seconds.
     """
     from tasks.runtime.cluster import ray_cluster
@@ -325,7 +328,7 @@ def run_flow(name: str, settings: Settings, first_worker: tuple[ClusterSettings,
         cluster = services.enter_context(ray_cluster(first_worker[0])) if first_worker else None
         if cluster and first_worker and cluster.is_embedded:
             cluster.start()
-            services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first_worker)))
+            services.enter_context(prefect_server(meanwhile=lambda: cluster.start_first_actor(*first_worker)))
         else:
             services.enter_context(prefect_server())
         module = "preprocess" if name == "rerun" else name
@@ -336,7 +339,7 @@ def run_flow(name: str, settings: Settings, first_worker: tuple[ClusterSettings,
 
 
 def _check_up_to_date(settings: Settings) -> Summary | None:
-    """Return the summary of a command that has nothing to do. With a Prefect server, it must run there anyway."""
+    """Return the summary of a command that has nothing to do, or None. With a Prefect server, always run the flow."""
     from flows.up_to_date import result_without_workers
 
     if os.environ.get("PREFECT_API_URL"):
@@ -347,7 +350,7 @@ def _check_up_to_date(settings: Settings) -> Summary | None:
     return summary
 
 
-def _first_builder(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+def _worker_to_start_early(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
     """Return the worker to start early for a new dataset. An existing dataset may need no work, and so no Ray."""
     from fastvideo_core.preprocess.stage import BUILDER
 

@@ -47,9 +47,9 @@ def execute(tokens: list[str]) -> int:
     except FvflowError as error:
         summary = error.result
         failure = error
-    except KeyboardInterrupt as interrupt:  # a flow may have noted what it saved
+    except KeyboardInterrupt as interrupt:  # training adds a note that names its last checkpoint
         failure = StoppedError(getattr(interrupt, "__notes__", [_INTERRUPTED])[-1])
-    if summary or failure:  # and otherwise help or the version was shown
+    if summary or failure:  # there is neither after help or the version was shown
         _print_outcome(summary, failure, as_json=as_json)
     return failure.exit_status if failure else 0
 

@@ -76,7 +76,7 @@ class Command:
         """Return the command's function with its arguments. `tokens` are those after the command's name."""
         line = read_command_line(tokens, self.settings, other_flags=self.own_flags)
         call = parse_arguments([self.name, *line.other_tokens])
-        if self.settings is Settings:
+        if self.settings is Settings:  # the command has no `settings` parameter
             return call
         fields = line.settings_class.model_fields
         arguments = zip(self.positional, call.args, strict=True)

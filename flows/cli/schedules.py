@@ -40,7 +40,7 @@ class Schedules:
         return True
 
     def turn_nightly_off(self) -> None:
-        """Turn the schedule off. Do so before the worker starts, or it would take a run that is overdue."""
+        """Turn the schedule off. Call this before the worker starts, or the worker would start an overdue run."""
         nightly = self._nightly()
         if nightly is None:
             return
@@ -100,7 +100,7 @@ class Schedules:
         return next((found for found in deployments if (found.name, found.entrypoint) == ("nightly", _NIGHTLY)), None)
 
     def _is_in_use(self, nightly: DeploymentResponse) -> bool:
-        """Whether the user edited the deployment, or a scheduled run has passed, which needs an accepted baseline."""
+        """Whether the user edited the deployment, or accepted a baseline, as a successful scheduled run shows."""
         shipped_parameters = [entry.get("parameters") for entry in self._entries if entry["name"] == nightly.name]
         crons = [getattr(scheduled.schedule, "cron", None) for scheduled in nightly.schedules]
         is_edited = crons != [_SHIPPED_CRON] or nightly.parameters not in shipped_parameters

@@ -38,7 +38,7 @@ from tasks.ui.terminal import console
 
 POOL = "fvflow"
 
-_POLLS_BETWEEN_SWEEPS = 10
+_POLLS_BETWEEN_DEAD_RUN_CHECKS = 10
 _NOT_INHERITED = (
     "PREFECT_API_KEY",
     "PREFECT_PROFILE",
@@ -89,10 +89,10 @@ def serve(settings: ServeSettings) -> ServeSummary:
                 console.print(f"To use it from another shell: export PREFECT_API_URL={wait_for_api()}")
                 console.print(f"{how_to_log_in}\nCtrl-C stops it.")
                 for poll_count in itertools.count(1):
-                    wait_for_api()
+                    wait_for_api()  # raises if the server has stopped
                     if worker.poll() is not None:
                         raise WorkError(f"The Prefect worker has stopped:\n{tail(folder / 'worker.log')}")
-                    if poll_count % _POLLS_BETWEEN_SWEEPS == 0:
+                    if poll_count % _POLLS_BETWEEN_DEAD_RUN_CHECKS == 0:
                         crash_dead_runs()
                     time.sleep(2)
     return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
@@ -169,6 +169,7 @@ def _wait_for_checkpoints(worker: subprocess.Popen[bytes]) -> Iterator[None]:
         descendants = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
         for process in descendants:
             with suppress(psutil.Error):
+                # Both ranks and torchrun end their command with `fastvideo_core.training SETTINGS`. Pick the ranks.
                 if process.cmdline()[-2:-1] == ["fastvideo_core.training"] and "LOCAL_RANK" in process.environ():
                     process.terminate()
                     ranks.append(process)
@@ -187,7 +188,7 @@ def _point_prefect_at(ui: str, folder: Path) -> None:
         PREFECT_API_URL=f"{ui}/api",
         PREFECT_SERVER_UI_API_URL="/api",
         PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),  # the default is within the installed package
-        # By default Prefect answers any page in the user's browser.
+        # By default, Prefect would accept requests from any web page in the user's browser.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )
     (folder / "reports").mkdir(exist_ok=True)

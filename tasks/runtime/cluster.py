@@ -24,7 +24,7 @@ from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
 from fastvideo_core.summary import format_count
 from tasks.runtime.processes import RAY_ON_LOOPBACK, python_child, turn_off_telemetry, wait_until_ready
-from tasks.runtime.sizing import Resources, Sizing, gpu_places, has_autoscaler, request_nodes, size_pool
+from tasks.runtime.sizing import Resources, Sizing, actors_on_gpus, has_autoscaler, request_nodes, size_pool
 from tasks.settings import ClusterSettings, RaySettings
 
 log = logging.getLogger("fastvideo_core.cluster")
@@ -48,13 +48,14 @@ class Cluster:
 
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
         self.is_embedded = address in (None, "local")
-        self.home = os.environ.get("HOME") if self.is_embedded else None  # for actors, in place of the private one
+        # An embedded Ray runs under a private HOME. Its actors switch back to the user's, which is this one.
+        self.home = os.environ.get("HOME") if self.is_embedded else None
         self._address = address
         self._cleanup = cleanup
         self._embedded_address: Callable[[], str] | None = None
-        self._first_actor: tuple[str, float, Any] | None = None
+        self._first_actor: tuple[str, float, Any] | None = None  # its worker class, its GPU share, and the actor
         self._connection = ExitStack()
-        self._denied_requests: set[str] = set()
+        self._unmet_requests: set[str] = set()
         self._logged_warnings: set[str] = set()
 
     def start(self) -> None:
@@ -99,7 +100,7 @@ class Cluster:
 
     def start_first_actor(self, settings: ClusterSettings, worker: str) -> None:
         """Start the first actor of the next pool, which spends seconds on its imports while other things start."""
-        sizing = self.size(settings, 1)
+        sizing = self.size(settings, jobs=1)
         actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(self.home)
         actor.prepare.remote(worker, sizing.threads, sizing.gpus > 0)
         self._first_actor = worker, sizing.gpus, actor
@@ -108,7 +109,10 @@ class Cluster:
         """Return the actor that was started early, if it suits. An unsuitable one is dropped, which ends it."""
         started = self._first_actor
         self._first_actor = None
-        return started[2] if started and started[:2] == (worker, gpus) else None
+        if not started:
+            return None
+        started_worker, started_gpus, actor = started
+        return actor if (started_worker, started_gpus) == (worker, gpus) else None
 
     def size(self, settings: ClusterSettings, jobs: int, host_bytes: int = 0) -> Sizing:
         """Size a pool of actors that each need `host_bytes` of memory, after asking any autoscaler for nodes."""
@@ -122,10 +126,10 @@ class Cluster:
         share = 1.0 if gpus is None else gpus
         if share:
             bundle = {"GPU": share} | ({"memory": host_bytes} if host_bytes else {})
-            self.grow(bundle, count, lambda: sum(gpu_places(node, share) for node in nodes()) >= count)
+            self.grow(bundle, count, lambda: sum(actors_on_gpus(node, share) for node in nodes()) >= count)
         if not gpus and (gpus == 0 or not any(node.get("GPU") for node in nodes())):
             self.grow({"CPU": 1}, count, lambda: sum(node["CPU"] for node in nodes()) >= count)
-        if count < (settings.workers or 1) and self.autoscales:  # it was asked for no more than there are jobs
+        if count < (settings.workers or 1) and self.autoscales:  # the autoscaler was asked for only `count` workers
             settings = settings.model_copy(update={"workers": count})
         return size_pool(nodes(), settings, jobs, host_bytes)
 
@@ -144,14 +148,14 @@ class Cluster:
         return not self.is_embedded and has_autoscaler()
 
     def grow(self, bundle: dict[str, float], count: int, is_enough: Callable[[], bool], *, apart: bool = False) -> None:
-        """Ask the autoscaler for `count` workers, on separate nodes if `apart`. The caller checks what was provided."""
+        """Ask the autoscaler for `count` workers, on separate nodes if `apart`. It may provide fewer."""
         kind = "GPU" if "GPU" in bundle else "CPU"
         request = f"{format_count(count, 'node' if apart else 'worker')} of {bundle[kind]:g} {kind}"
-        if request in self._denied_requests or is_enough() or not self.autoscales:
+        if request in self._unmet_requests or is_enough() or not self.autoscales:
             return
         request_nodes([bundle] * count, "STRICT_SPREAD" if apart else "PACK", request, is_enough)
         if not is_enough():
-            self._denied_requests.add(request)
+            self._unmet_requests.add(request)
             log.warning("The autoscaler does not provide %s.", request)
 
     def notice_once(self, text: str) -> None:

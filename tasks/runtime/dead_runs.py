@@ -30,7 +30,10 @@ def label_with_process(run: FlowRun) -> None:
 
 
 def crash_dead_runs(idle_pool: str | None = None) -> None:
-    """Mark this machine's dead runs as crashed. `idle_pool` names a work pool that has no worker to start runs yet."""
+    """Mark this machine's dead runs as crashed. Call it with `idle_pool` before that work pool's worker starts.
+
+    Every unfinished run of `idle_pool` then counts as dead, unless a process on this machine has the run's id.
+    """
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(state=_UNFINISHED)):
             is_unattended = idle_pool is not None and run.work_pool_name == idle_pool and not _has_process(run)

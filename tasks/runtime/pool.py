@@ -36,7 +36,7 @@ _PROGRESS_SECONDS = 2
 
 
 def _method_and_arguments(call: Callable[[Any], Any]) -> Any:
-    """Return the name and arguments of the one method that `call` calls."""
+    """Run `call` on a stand-in worker, and return the name and arguments of the one method that it calls."""
     return call(MethodCalls(lambda *method_and_arguments: method_and_arguments))
 
 
@@ -48,26 +48,27 @@ class ActorPool(Workers[Worker]):
         self._spec = spec
         self._sizing = cluster.size(settings, jobs, spec.host_bytes)
         self.size = self._sizing.actors
+        # A proxy: calling one of its methods calls that method of the next idle actor's worker.
         self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
         self._arguments = spec.arguments(self.size)
         self._max_wait_seconds = wait_seconds()  # how long a call waits while no actor is alive
         self._cpus_were_chosen = settings.gpus_per_worker == 0
         self._first_actor = cluster.take_first_actor(spec.class_name, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
-        self._actors: dict[Any, psutil.Process | None] = {}
+        self._actors: dict[Any, psutil.Process | None] = {}  # each actor's process, if it is on this machine
         self._ready: set[Any] = set()
         self._lock = threading.Lock()
         self._error: FvflowError | None = None
-        self._starts_left = 3 * self.size + 3
+        self._failed_starts_allowed = 3 * self.size + 3
         self._has_cuda = False
-        self._done: dict[Any, int] = {}  # for each actor, the samples that are done in its current call
+        self._done_by_actor: dict[Any, int] = {}  # for each actor, the samples that are done in its current call
 
     @property
     def gpus_each(self) -> float:
         return self._sizing.gpus
 
     def done_in_calls(self) -> int:
-        return sum(self._done.copy().values())
+        return sum(self._done_by_actor.copy().values())
 
     def __enter__(self) -> Self:
         for _ in range(self.size):
@@ -90,7 +91,7 @@ class ActorPool(Workers[Worker]):
             time.sleep(0.05)
 
     def has_cuda(self) -> bool:
-        self._idle.put(self._take_idle_actor())
+        self._idle.put(self._take_idle_actor())  # waits for an actor to be prepared, which sets `_has_cuda`
         return self._has_cuda
 
     def call_with_upload(
@@ -100,7 +101,8 @@ class ActorPool(Workers[Worker]):
         has_arrived: Callable[[Result], bool],
     ) -> Result:
         result: Result
-        result, actor = self._call(*_method_and_arguments(lambda worker: call(worker, True)))
+        in_background = True
+        result, actor = self._call(*_method_and_arguments(lambda worker: call(worker, in_background)))
         self._wait_for_upload(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
         return result
 
@@ -139,9 +141,9 @@ class ActorPool(Workers[Worker]):
 
         try:
             while not ray.wait([answer], timeout=_PROGRESS_SECONDS, fetch_local=False)[0]:
-                self._done[actor] = ray.get(actor.progress.options(concurrency_group=PROGRESS_GROUP).remote())
+                self._done_by_actor[actor] = ray.get(actor.progress.options(concurrency_group=PROGRESS_GROUP).remote())
         finally:
-            self._done.pop(actor, None)
+            self._done_by_actor.pop(actor, None)
 
     def _wait_for_upload(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
         """Wait for work that an actor does in the background, until `ask` or `has_ended` says yes.
@@ -220,11 +222,11 @@ class ActorPool(Workers[Worker]):
             self._has_cuda = ray.get(actor.prepare.remote(self._spec.class_name, sizing.threads, sizing.gpus > 0))
             if not self._has_cuda and not self._cpus_were_chosen:
                 self._warn_of_unused_gpus(node)
-        except RequestError as error:  # Ray wraps one that the actor raised, with its traceback
+        except RequestError as error:  # if the actor raised it, Ray has wrapped it, and `cause` is the original
             self._error = self._error or getattr(error, "cause", error)
         except ray.exceptions.RayError as error:
-            self._starts_left -= 1
-            if "ModuleNotFoundError" in str(error) or "ImportError" in str(error) or self._starts_left < 0:
+            self._failed_starts_allowed -= 1
+            if "ModuleNotFoundError" in str(error) or "ImportError" in str(error) or self._failed_starts_allowed < 0:
                 cause = str(error).strip().splitlines()[-1]
                 message = f"Workers cannot start ({cause}). Every node needs fastvideo-flows {package_version()}."
                 self._error = self._error or RequestError(message)

@@ -1,6 +1,6 @@
 """Connects a command to the Prefect server that the user configured, or starts an embedded one for its duration.
 
-Our servers have passwords. A running `fvflow serve` leaves a record by which the same user's commands find its one.
+Our servers have passwords. A running `fvflow serve` writes a file by which the same user's commands find its password.
 """
 
 import os
@@ -33,7 +33,7 @@ _SERVER_SETTINGS = {
     "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
 }
 
-_embedded_urls: list[str] = []
+_embedded_urls: list[str] = []  # holds the embedded server's URL while that server is in use
 SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"  # the variable that Prefect's server reads
 CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"  # the variable that its clients read
 
@@ -91,7 +91,7 @@ def _embedded_server(password: str) -> Iterator[Callable[[], str]]:
     with ScratchFolder() as home, listen_on() as listener:
         inherited = {key: value for key, value in os.environ.items() if not ("PREFECT" in key and "DATABASE" in key)}
         environment = inherited | _SERVER_SETTINGS | {"PREFECT_HOME": str(home), SERVER_PASSWORD: password}
-        # Had it ended on a signal to the whole job, each of Prefect's calls would be retried for a minute.
+        # With grace=0 the server survives a signal to the whole job. Otherwise Prefect would retry calls for a minute.
         with loopback_server(listener, environment, home, grace=0) as url:
             listener.close()  # the server has its own copy. If it dies, calls then fail instead of waiting
             yield url
@@ -189,7 +189,7 @@ def announce_server(port: int, password_file: Path) -> Iterator[None]:
 def find_own_server(api_url: str) -> tuple[str, str] | None:
     """If this user's `fvflow serve` is running at `api_url`, return the URL to use and its generated password.
 
-    That URL has 127.0.0.1 for localhost, which also names an IPv6 address where someone else could listen.
+    That URL has 127.0.0.1 in place of localhost, which also names an IPv6 address where someone else could listen.
     """
     local = _LOCAL_API.fullmatch(api_url)
     if not local:
@@ -197,7 +197,7 @@ def find_own_server(api_url: str) -> tuple[str, str] | None:
     port = int(local[1])
     with suppress(OSError, ValidationError):
         server = _RunningServer.model_validate_json(_announcement_file(port).read_bytes())
-        # A killed server leaves its record behind, and its port to anyone.
+        # A killed server leaves this file behind, and another user may since have taken its port.
         if server.is_on_this_machine and not server.has_ended:
             return f"http://127.0.0.1:{port}/api", server.password_file.read_text().strip()
     return None

@@ -47,8 +47,8 @@ def python_child(
     The child has its own session, so Ctrl-C reaches only us and we end things in order. `-P` keeps a `tasks.py` or
     `flows/` in the working directory from shadowing ours.
 
-    After the block it has `grace` seconds between SIGTERM and SIGKILL. With a `grace` of 0 it ignores SIGTERM and
-    Ctrl-C, so that it still serves us after a signal to every process of the job.
+    After the block the child has `grace` seconds between SIGTERM and SIGKILL. With a `grace` of 0 it ignores SIGTERM
+    and Ctrl-C, so that it still serves us after a signal to every process of the job.
     """
 
     def prepare() -> None:

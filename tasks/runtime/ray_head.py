@@ -17,7 +17,7 @@ from tasks.runtime.processes import kill_each
 
 
 def _wait_for_the_end() -> None:
-    """Wait for SIGTERM or the end of our input. A killed parent causes both, and the later must not stop cleanup."""
+    """Wait for SIGTERM, or for stdin to close. A killed parent causes both, so the handler stays during cleanup."""
     signals = list[int]()
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     while not signals and not select.select([sys.stdin], [], [], 0.1)[0]:

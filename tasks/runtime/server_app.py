@@ -72,7 +72,7 @@ class _PrivateFiles:
 class _RetryWhileLocked:
     """Repeats a request that is answered with 503, as Prefect's client does and its UI does not.
 
-    Most requests read and then write in one transaction. If any other writes in between, SQLite refuses at once,
+    Most requests read and then write in one transaction. If another request writes in between, SQLite refuses at once,
     whatever its timeout, and the transaction is rolled back.
     """
 
@@ -104,7 +104,7 @@ class _RetryWhileLocked:
 
         try:
             await self._app(dict(scope), _replay_receiver(received, receive), send_unless_locked)
-        except Exception:  # Starlette raises it again after its answer
+        except Exception:  # Starlette re-raises the database's error after it has answered 503
             if not is_locked:
                 raise
         return not is_locked

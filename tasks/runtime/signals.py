@@ -64,7 +64,7 @@ def command_signal_handler() -> Iterator[None]:
 
 
 def ignore_repeats() -> None:
-    """Ignore repeats of the SIGTERM that Prefect has just handled. A worker's processes pass it on to each other."""
+    """Ignore repeats of the SIGTERM that Prefect has just handled. A Prefect worker's processes forward it."""
     handler = signal.getsignal(signal.SIGTERM)
     if not _command_handlers and callable(handler) and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _DebouncedHandler(handler, time.monotonic()))

@@ -18,7 +18,7 @@ log = logging.getLogger("fastvideo_core.cluster")
 Resources = Mapping[str, float]  # of one node, as Ray declares them
 
 _FIRST_REPORT_SECONDS = 15
-_ROUNDS_TO_REACT = 6  # an autoscaler that has launched nothing by then has nothing that suits
+_AUTOSCALER_ROUNDS_TO_WAIT = 6  # an autoscaler that launches nothing in this many updates has no suitable node
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Sizing:
     """How many actors a pool has, and what each asks of the cluster."""
 
     actors: int
-    gpus: float  # each
+    gpus: float  # for each actor, like the fields below
     cpus: float
     threads: int
     host_bytes: int = 0
 
 
-def gpu_places(node: Resources, gpus: float) -> int:
+def actors_on_gpus(node: Resources, gpus: float) -> int:
     """Count the actors that a node's GPUs hold, if each actor takes the share `gpus` of one GPU."""
     return int(node.get("GPU", 0) * int(1 / gpus + 1e-6))
 
@@ -44,28 +44,30 @@ def size_pool(nodes: Sequence[Resources], settings: ClusterSettings, jobs: int, 
     total = sum(node.get("GPU", 0) for node in nodes)
     gpus = float(total > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
     usable = [node for node in nodes if node.get("GPU") or not gpus]
-    places = [gpu_places(node, gpus) if gpus else settings.workers or 1 for node in usable]
-    if (settings.workers or 1) > sum(places):
+    capacities = [actors_on_gpus(node, gpus) if gpus else settings.workers or 1 for node in usable]
+    if (settings.workers or 1) > sum(capacities):
         raise RequestError(
             f"{settings.workers or 1} workers of {gpus:g} GPU each do not fit the cluster's {total:g} GPUs. "
             "Lower --workers or --gpus-per-worker (0 runs on CPUs), or add nodes."
         )
-    actors = min(settings.workers or sum(places), jobs)
+    actors = min(settings.workers or sum(capacities), jobs)
     if host_bytes:
-        places = [
-            min(count, int(node.get("memory", 0) // host_bytes)) for node, count in zip(usable, places, strict=True)
+        capacities = [
+            min(count, int(node.get("memory", 0) // host_bytes)) for node, count in zip(usable, capacities, strict=True)
         ]
-        if actors > sum(places):
-            _report_low_memory(usable, host_bytes, sum(places), actors, is_chosen=bool(settings.workers))
-            actors = sum(places)
-        usable = [node for node, count in zip(usable, places, strict=True) if count]
+        if actors > sum(capacities):
+            _report_low_memory(usable, host_bytes, sum(capacities), actors, user_set_workers=bool(settings.workers))
+            actors = sum(capacities)
+        usable = [node for node, count in zip(usable, capacities, strict=True) if count]
     cpus_each = min(node["CPU"] for node in usable) / math.ceil(actors / len(usable))
-    # GPUs alone place the actors that have them. The others reserve half their share, to leave room for replacements.
+    # GPU actors reserve no CPU. The others reserve half their CPUs, at most 1, which leaves room for replacements.
     cpus = 0 if gpus else min(1, int(cpus_each * 50) / 100)
     return Sizing(actors, gpus, cpus, max(1, int(cpus_each)), host_bytes)
 
 
-def _report_low_memory(nodes: Sequence[Resources], bytes_each: int, room: int, wanted: int, *, is_chosen: bool) -> None:
+def _report_low_memory(
+    nodes: Sequence[Resources], bytes_each: int, room: int, wanted: int, *, user_set_workers: bool
+) -> None:
     """Handle host memory that holds only `room` of the `wanted` actors: warn, or refuse if that cannot be adjusted."""
     need = f"Each worker needs {decimal(bytes_each)} of host memory for the model"
     if not room:
@@ -74,7 +76,7 @@ def _report_low_memory(nodes: Sequence[Resources], bytes_each: int, room: int, w
             f"{need}, and the largest node has {largest} for Ray's actors. Use a node with more memory, or declare "
             "more of it with `ray start --memory`."
         )
-    if is_chosen:
+    if user_set_workers:
         raise RequestError(f"{need}, so the nodes hold {room} and not {wanted}. Give --workers {room}.")
     log.warning("%s, so the nodes hold %d and not %d. Using %d.", need, room, wanted, room)
 
@@ -86,7 +88,7 @@ class _AutoscalerState:
 
 
 def has_autoscaler() -> bool:
-    """Whether the cluster has an autoscaler. Ray has no call for this, but without one it names node types by id."""
+    """Whether the cluster has an autoscaler. Ray has no API for this, but without one, node types are node_<id>."""
     import ray
 
     deadline = time.monotonic() + _FIRST_REPORT_SECONDS
@@ -106,7 +108,7 @@ def request_nodes(bundles: Sequence[dict[str, float]], strategy: str, goal: str,
     import ray
 
     timeout = wait_seconds()
-    reaction_seconds = _ROUNDS_TO_REACT * float(os.environ.get("AUTOSCALER_UPDATE_INTERVAL_S", 5))
+    reaction_seconds = _AUTOSCALER_ROUNDS_TO_WAIT * float(os.environ.get("AUTOSCALER_UPDATE_INTERVAL_S", 5))
     log.warning("Asking the Ray cluster's autoscaler for %s, and waiting up to %g s.", goal, timeout)
     group = ray.util.placement_group(list(bundles), strategy)
     try:

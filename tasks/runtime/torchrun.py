@@ -32,7 +32,7 @@ _OUT_OF_HOST_MEMORY = (
     "--nproc-per-node or --dataloader-num-workers; --dry-run shows what a node needs."
 )
 _SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ death signal)")
-Poll = Callable[[], list[tuple[int | None, str]]]
+Poll = Callable[[], list[tuple[int | None, str]]]  # gives each torchrun's exit status (None if running) and new output
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Torchrun:
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
         self._cleanup = ExitStack()
         self._was_killed = False
-        self._earlier_kills = out_of_memory_kills()
+        self._earlier_oom_kills = out_of_memory_kills()
 
     def start(
         self, settings: str, ranks: int, rendezvous: Rendezvous | None = None, node: int = 0, host: str = LOOPBACK
@@ -81,7 +81,7 @@ class Torchrun:
             "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_SECONDS),
             SUPERVISED: "1",
         }
-        for interface, addresses in psutil.net_if_addrs().items():  # left alone, gloo goes by the host's name
+        for interface, addresses in psutil.net_if_addrs().items():  # by default, gloo would resolve the host's name
             if any(address.address == host for address in addresses):
                 defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         arguments = [
@@ -105,7 +105,7 @@ class Torchrun:
         log.touch()
         self._output = self._cleanup.enter_context(log.open("rb"))
         self._unread = b""
-        self._cleanup.callback(self._read)
+        self._cleanup.callback(self._read)  # keep the last output for `poll`, before the log is closed
         # With the lock, torchrun keeps the folder while the ranks of a killed driver save their checkpoint.
         self._process = self._cleanup.enter_context(
             python_child(arguments, defaults | self._environment, log, SAVING_SECONDS, pass_fds=[scratch_folder.lock])
@@ -121,7 +121,7 @@ class Torchrun:
         self._unread = output[end:]
         lines = output[:end].decode(errors="replace")
         self._was_killed |= status == -signal.SIGKILL or "failed (exitcode: -9)" in lines
-        if self._was_killed and out_of_memory_kills() > self._earlier_kills:
+        if self._was_killed and out_of_memory_kills() > self._earlier_oom_kills:
             lines += RankMessage("failed", _OUT_OF_HOST_MEMORY).line()
         return status, lines
 
@@ -136,7 +136,7 @@ class Torchrun:
 
 
 def was_signalled(output: str) -> bool:
-    """Whether the output says that a signal reached torchrun or its first rank to end. The other ranks don't count."""
+    """Whether the output says that a signal reached torchrun, or the rank that ended first."""
     return bool(_SIGNALLED.search(output))
 
 
@@ -165,11 +165,11 @@ def start_torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]
             yield poll
         return
     ranks = settings.ranks_per_node or gpu_count() or 1
-    mesh_shape(settings, ranks)
+    mesh_shape(settings, ranks)  # raises if the parallel layout does not suit this many ranks
     if not cluster.is_embedded:
         with suppress(RequestError):  # training here needs no cluster
             cluster.connect()
-            _warn_of_idle_nodes(cluster, None)
+            _warn_of_idle_nodes(cluster, count=None)
     with closing(Torchrun()) as torchrun:
         torchrun.start(settings.model_dump_json(), ranks)
         yield lambda: [torchrun.poll()]
@@ -191,7 +191,7 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     ranks, gpus = _ranks_and_gpus(settings, cluster, count)
-    mesh_shape(settings, ranks * count)
+    mesh_shape(settings, ranks * count)  # raises if the parallel layout does not suit this many ranks
     _warn_of_idle_nodes(cluster, count)
     bundle = {"GPU": gpus} if gpus else {"CPU": 0.01}
     group = ray.util.placement_group([bundle] * count, "PACK" if cluster.is_embedded else "STRICT_SPREAD")
@@ -216,7 +216,7 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
             f"A node was lost, or could not start torchrun ({str(error).strip().splitlines()[-1]})."
         ) from error
     finally:
-        # All at once, since the ranks save their checkpoint together. Each node bounds its own wait.
+        # Close all nodes at once, since the ranks save their checkpoint together. Each node has its own timeout.
         try:
             _wait_for_results([node.close.remote() for node in nodes], cluster)
             closed_cleanly = cluster.head_answers()
@@ -246,7 +246,7 @@ def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:
     """Wait for the results of Ray calls, and raise an error instead of hanging if Ray's head ends."""
     import ray
 
-    while calls and ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
+    while calls and ray.wait(calls, num_returns=len(calls), timeout=1)[1]:  # [1] lists the unfinished calls
         if not cluster.head_answers():
             raise CrashError("The Ray cluster's head has ended. The run's checkpoints are kept.")
     results: list[Any] = ray.get(calls)
@@ -254,7 +254,7 @@ def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:
 
 
 def _ranks_and_gpus(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:
-    """Return the ranks and GPUs on each node. An embedded Ray has one node, which stands for them all."""
+    """Return the ranks and GPUs on each node. An embedded Ray's one node is divided into `count` equal parts."""
 
     def gpus() -> list[int]:
         return sorted((int(node.get("GPU", 0)) for node in cluster.nodes().values()), reverse=True)

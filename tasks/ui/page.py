@@ -30,7 +30,7 @@ _MAX_NAMED_SHARDS = 20
 
 
 def show_summary(summary: Summary) -> None:
-    """Show a flow's result on the page of its run, if that has one, and log the result's warnings."""
+    """Show a flow's result on its run's page, if a Prefect UI is in use, and log the result's warnings."""
     if not watched_runs():
         return
     for warning in summary.all_warnings():
@@ -62,7 +62,7 @@ def show_panel(panel: Panel) -> None:
 
 def show_warnings() -> None:
     """List the current run's warnings on its page."""
-    for run in watched_runs()[:1]:
+    for run in watched_runs()[:1]:  # the current run, if it has a page
         if warnings := list(run.warnings):
             text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MAX_ROWS])
             description = f"{len(warnings):,} in all. The first: {inline_code(shorten(warnings[0], 200))}"

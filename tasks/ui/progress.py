@@ -26,7 +26,7 @@ _open_bars: list["Bar"] = []
 class Bar:
     """A step's progress. Without a total it shows only its elapsed time, and only if the terminal has been silent.
 
-    If several bars are open, only the innermost one reports.
+    If several bars are open, only the innermost one reports. `under_way` counts the items done within unfinished jobs.
     """
 
     def __init__(self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> None:

@@ -24,7 +24,7 @@ class WatchedRun:
     """A flow run on a Prefect server with a UI, where somebody may be looking at its page."""
 
     id: UUID
-    shows_stages: bool  # whether its page repeats what those of its subflows show
+    shows_stages: bool  # whether its page repeats the logs and artifacts of its subflows
     context: contextvars.Context = field(default_factory=contextvars.copy_context)  # which has Prefect's settings
     warnings: dict[str, None] = field(default_factory=dict)
     stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
@@ -104,7 +104,7 @@ class Artifact:
             return
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
-        self._ids = {}  # a server that does not answer is waited for only once
+        self._ids = {}  # restored only on success, so that after one failure this artifact is no longer published
         with _client() as client:
             content = {"data": data, "description": description}
             for run, id in ids.items():
@@ -128,7 +128,7 @@ def deployment_url(name: str) -> str | None:
 
 
 def clear_artifacts() -> None:
-    for run in watched_runs()[:1]:
+    for run in watched_runs()[:1]:  # the current run, if it has a page
         from prefect.client.schemas.filters import ArtifactFilter
 
         with _client() as client:
