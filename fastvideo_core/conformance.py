@@ -164,15 +164,14 @@ class Conformance(ABC):
         fixture = self._fixture(tmp_path_factory)
         model = fixture.model
         example = fixture.example()
-        generated = slice(None), slice(example.given_frames, None)
+        generated = slice(None), slice(example.given_frames, None)  # all channels of the frames that are not given
         noisy = example.video.latents[: model.geometry.channels]
         sigma = example.video.timesteps[-1] / 1000
         noise = noisy + (1 - sigma) * example.target
         conditions = row_conditions(fixture.row, model.geometry)
         end = sample_with_scheduler(model, lambda *_: [example.target], conditions, Guidance(1, 1), noise, _STEPPING)
-        assert_close(
-            end[generated], fixture.row["vae_latent"][generated], atol=0.02, rtol=0
-        )  # UniPC starts just below sigma 1
+        # The tolerance is wide because UniPC starts just below sigma 1.
+        assert_close(end[generated], fixture.row["vae_latent"][generated], atol=0.02, rtol=0)
 
     def test_an_export_loads_in_the_pipeline_and_has_learned_its_clips(self, tmp_path_factory: Any) -> None:
         fixture = self._fixture(tmp_path_factory)
@@ -185,7 +184,7 @@ class Conformance(ABC):
     def test_a_lora_loads_in_the_pipeline(self, tmp_path_factory: Any) -> None:
         fixture = self._fixture(tmp_path_factory)
         export = fixture.lora_export
-        ours = fixture.sampled(export.with_name("export-3"))
+        ours = fixture.sampled(export.with_name("export-3"))  # the snapshot of the last step
         assert (ours - fixture.sampled(fixture.root / "model", like=export)).abs().max() > 20 * _SAMPLED["atol"]
         assert_close(ours, self._sample_with_pipeline(fixture, self.load_pipeline(export)), **_SAMPLED)
         pipeline = self.load_pipeline(fixture.root / "model")

@@ -23,6 +23,7 @@ def first_of_each_kind(items: Iterable[Item], kind: Callable[[Item], str], count
         group = groups[kind(item)]
         if len(group) < count:
             group.append(item)
+    # From the smallest group up, each gets an equal part of what is left of `count`, and at least one item.
     for groups_left, group in zip(range(len(groups), 0, -1), sorted(groups.values(), key=len), strict=True):
         del group[max(1, count // groups_left) :]
         count -= len(group)

@@ -1,5 +1,6 @@
-"""Where a stage's work runs. A stage is written once, against `Executor`, and knows nothing of what schedules it.
+"""Where a stage's work runs. A stage, such as preprocessing or validation, is written once, against `Executor`.
 
+A stage has steps, which run in the driver (the process that coordinates), and jobs, which run on workers.
 `LocalExecutor` does everything in the caller's process. `tasks.executor.RayExecutor` holds each worker in a Ray actor,
 and makes a Prefect task run of each step and job.
 """
@@ -64,7 +65,7 @@ class WorkerSpec(Generic[Worker]):
     paths: Sequence[str] = ()  # locations that every worker must be able to see, if they are local
     host_bytes: int = 0  # the host memory that each worker needs
     uses_gpu: bool = True
-    cpus_each: int | None = None  # CPUs for each worker; sets the number of workers unless the user has
+    cpus_each: int | None = None  # CPUs for each worker. It decides the number of workers, if the user gives none
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ class Workers(ABC, Generic[Worker]):
     ) -> Result:
         """Make a call that ends in an upload, and return once the worker or the storage says that this is done.
 
-        `call` is told whether to upload in the background, so that the worker can take another call meanwhile.
+        `call(worker, in_background)` may upload in the background, so that the worker can take another call meanwhile.
+        `has_uploaded` asks the worker, and `has_arrived` looks in the storage.
         """
 
 
@@ -129,11 +131,11 @@ class Executor(ABC):
     def progress(
         self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
     ) -> AbstractContextManager[Meter]:
-        """Show the user a meter for the length of a block."""
+        """Show the user a progress meter during a `with` block. `Meter` explains the arguments."""
 
     @abstractmethod
     def start(self, spec: WorkerSpec[Worker], jobs: int) -> AbstractContextManager[Workers[Worker]]:
-        """Hold at most `jobs` workers for the length of a block. Their memory is free afterwards."""
+        """Start workers, no more than there are `jobs`, for a `with` block. Their memory is free afterwards."""
 
     @abstractmethod
     def outcomes(
@@ -141,7 +143,7 @@ class Executor(ABC):
     ) -> Iterator[tuple[Job, Any]]:
         """Yield each job as it ends, with its result or its last attempt's error. A `RequestError` is raised instead.
 
-        At most `window` jobs are under way. The caller may change `waiting` between them.
+        At most `window` jobs run at once. The caller may change the queue `waiting` after each yield.
         """
 
     @contextmanager
@@ -171,8 +173,8 @@ class Pool(Generic[Worker]):
     ) -> list[Result]:
         """Return the jobs' results in order, or raise the first error. `work` runs in the driver and calls the worker.
 
-        `label` names the progress, in which a job counts as `size`. In Prefect a job is a run of the task `kind`
-        (by default the label), called `name`.
+        `label` names the progress meter, which each job advances by `size(job)`. In Prefect, a job is a run of the
+        task `kind` (by default `label`), and that run is called `name(job)`.
         """
         if not jobs:
             return []
@@ -186,7 +188,7 @@ class Pool(Generic[Worker]):
 
         results = {}
         with self._executor.progress(label, sum(map(size, jobs)), workers.done_in_calls) as meter:
-            meter.advance(0)
+            meter.advance(0)  # reports the total before any job ends
             for number, outcome in self._executor.outcomes(deque(range(len(jobs))), as_task, workers.size):
                 if isinstance(outcome, BaseException):
                     raise outcome
@@ -237,7 +239,7 @@ class _LocalWorker(Workers[Worker]):
     def __init__(self, spec: WorkerSpec[Worker]) -> None:
         self._spec = spec
         self._worker: Any = None
-        self._done_before = 0
+        self._done_before = 0  # the worker's `samples_done` when its last call ended
         self.next_idle = cast(Worker, MethodCalls(self._call))
 
     @property
@@ -256,7 +258,8 @@ class _LocalWorker(Workers[Worker]):
         has_uploaded: Callable[[Worker, Result], bool],
         has_arrived: Callable[[Result], bool],
     ) -> Result:
-        return call(self.next_idle, False)  # with one job at a time, a background upload would gain nothing
+        in_background = False  # with one job at a time, a background upload would gain nothing
+        return call(self.next_idle, in_background)
 
     def close(self) -> None:
         if hasattr(self._worker, "close"):

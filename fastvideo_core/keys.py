@@ -19,7 +19,7 @@ def seed_of(seed: int, subject: str, purpose: str) -> int:
 
 def uniform(seed: int, subject: str, purpose: str) -> float:
     """Return a pseudo-random number in [0, 1) that depends only on the arguments."""
-    return (seed_of(seed, subject, purpose) >> 10) / 2**53
+    return (seed_of(seed, subject, purpose) >> 10) / 2**53  # 53 of the 63 bits, which a float holds exactly
 
 
 def sha256_of(stream: BinaryIO) -> str:

@@ -75,8 +75,8 @@ class RerunAdvice:
     """How to recover from a failure, where running the same command again is not the whole answer."""
 
     text: str | None = None
-    dataset: str | None = None  # that `fvflow rerun` would repair
-    shards: Sequence[str] = ()  # of that dataset, which are failed or damaged
+    dataset: str | None = None  # the dataset that `fvflow rerun` would repair
+    shards: Sequence[str] = ()  # that dataset's failed or damaged shards
 
 
 class Summary(BaseModel):
@@ -84,7 +84,7 @@ class Summary(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    panel_name: ClassVar[str] = "summary"  # of the artifact that shows `describe()`
+    panel_name: ClassVar[str] = "summary"  # the name of the Prefect artifact that shows `describe()`
 
     def describe(self) -> Iterator[Block]:
         """Yield the closing summary, for the terminal and for the run's page. The first line should stand alone."""

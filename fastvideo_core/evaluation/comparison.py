@@ -125,7 +125,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         for number, case in enumerate(_cases(settings, run))
     ]
     sigmas = _noise_levels(run)
-    outline = Outline(run.base.starts_from_pictures)
+    outline = Outline(run.base.starts_from_image)
     required = {"preview": _PagePreview(), outline.name: outline}
     store = VideoStore.of(settings, join(output_dir, COMPARISON_STORE), required)
     steps = (0, *run.snapshots) if run.held_out else ()
@@ -182,7 +182,7 @@ def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, m
     geometry.check_side("--height", height)
     geometry.check_side("--width", width)
     window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
-    first_row = row if model.starts_from_pictures and (frames > 1 or geometry.conditions.required) else None
+    first_row = row if model.starts_from_image and (frames > 1 or geometry.conditions.required) else None
     return Case(0, caption, settings.steps_for(model), window, first_row=first_row, origin=origin)
 
 
@@ -195,7 +195,7 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> Losse
             losses = worker.losses(plan.settings, run.model(step), run.held_out, plan.sigmas, run.keeps_first_frame)
             plan.write(plan.loss_keys[step], losses)
         elif plan.outlines_key:
-            outlines = worker.outlines(run.base, run.trained, Outline(run.base.starts_from_pictures))
+            outlines = worker.outlines(run.base, run.trained, Outline(run.base.starts_from_image))
             plan.write(plan.outlines_key, outlines)
 
     def name(step: int | None) -> str:
@@ -221,7 +221,7 @@ def _cells(plan: ComparisonPlan, requests: GridRequests) -> list[GridCell]:
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
     clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
-    outline = Outline(plan.run.base.starts_from_pictures).name
+    outline = Outline(plan.run.base.starts_from_image).name
     cells = []
     for (step, strength, prompt), request in requests.items():
         features = values[step, strength, prompt]

@@ -46,7 +46,7 @@ class TrainedRun:
     @property
     def keeps_first_frame(self) -> bool:
         """Whether a TI2V model was trained with each clip's first frame left clean."""
-        return self.base.starts_from_pictures and bool(self.base.geometry.conditions.optional)
+        return self.base.starts_from_image and bool(self.base.geometry.conditions.optional)
 
     def model(self, step: int, strength: float = 1.0) -> Model:
         """Return a snapshot with its LoRAs at this strength. Step 0 is the base model."""

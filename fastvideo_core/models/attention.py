@@ -35,7 +35,7 @@ _ROUNDING_TOKENS = 2048  # the length at which the default kernel's rounding err
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Compute attention on [batch, tokens, heads, width], in which every query sees every key.
 
-    There is no mask, so that the fused kernels serve. For packs and causal blocks, callers slice the sequence.
+    It takes no mask, which would rule out fused kernels. For packed videos or causal blocks, callers slice the input.
     """
     output: Tensor = dispatch_attention_fn(query, key, value)
     return output
@@ -51,8 +51,8 @@ def available_attention_kernels(device: torch.device) -> list[str]:
 def use_attention_kernel(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
     """Prefer one of torch's kernels in the whole process, backward passes included. An unavailable kernel is ignored.
 
-    diffusers' backends for these kernels would not do: they have no fallback for the shapes and dtypes that a kernel
-    refuses, and its FlashAttention 3 bypasses the operators whose results recomputation keeps.
+    With `only`, there is no fallback for the shapes and dtypes that the kernel refuses. diffusers' backends are not
+    used: they never fall back, and its FlashAttention 3 bypasses the operators that activation checkpointing saves.
     """
     with ExitStack() as stack:
         if variant in available_attention_kernels(device):
@@ -96,8 +96,11 @@ class Segments:
         self.batch = len(lengths) if len(self._groups) == 1 else 0  # the number of segments, or 0 if they differ
 
     def map(self, function: Callable[..., Tensor], tokens: Sequence[Tensor], rows: Sequence[Tensor] = ()) -> Tensor:
-        """Call `function` with `tokens` as [segments, length, ...], and `rows`, which have a row for each segment."""
-        if self.batch:  # the length is not named, so that one compiled graph serves all lengths
+        """Call `function(*tokens, *rows)` on each batch of segments, and join the outputs into one sequence.
+
+        Each of `tokens` is [n, ...], and is passed as [segments, length, ...]. Each of `rows` has a row per segment.
+        """
+        if self.batch:  # the length is given as -1, so that one compiled graph serves all lengths
             return function(*(tensor.unflatten(0, (self.batch, -1)) for tensor in tokens), *rows).flatten(0, 1)
         token_splits = [tensor.split([count * length for count, length in self._groups]) for tensor in tokens]
         row_splits = [tensor.split([count for count, _ in self._groups]) for tensor in rows]
@@ -116,7 +119,7 @@ class SequenceSlice:
         self._total = total
         self._group = group
         self._ranks = group.size() if group else 1
-        self._size = -(-total // self._ranks)
+        self._size = -(-total // self._ranks)  # divides, rounding up
         self._start = group.rank() * self._size if group else 0
 
     def take(self, tokens: Tensor) -> Tensor:
@@ -130,7 +133,7 @@ class SequenceSlice:
         return Segments([end - start for start, end in pairwise(clipped)])
 
     def by_heads(self, tokens: Tensor) -> Tensor:
-        """Exchange this slice with all heads, [n, H, d], for all tokens with this rank's heads, [N, H / ranks, d]."""
+        """Turn [this rank's tokens, all heads, d] into [all tokens, this rank's heads, d], by an all-to-all."""
         if not self._group:
             return tokens
         exchanged = _exchange(tokens.unflatten(1, (self._ranks, -1)).transpose(0, 1), self._group)

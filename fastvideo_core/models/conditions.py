@@ -48,7 +48,7 @@ class Condition:
     sources: tuple[ConditionSource, ...]
     role: Role
     task: str  # the --preprocess-task whose rows serve it
-    part: str | None = None  # the part that stores the tensor. None if it is cut from the row's own latents
+    part: str | None = None  # the preprocessing part that encodes it. None if it is cut from the row's latents
     columns: tuple[str, ...] = ()  # the columns that may hold the tensor. A schema has at most one of them
 
     @property

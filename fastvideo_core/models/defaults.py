@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
-PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
+PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # for all but the VAE: tf32 applies only to convolutions
 SamplingSolver = Literal["unipc", "dpm++", "euler", "multistep", "scheduler"]
 Level = TypeVar("Level")
 
@@ -29,7 +29,7 @@ class Defaults:
 
     sampling_shift: float  # for rollouts and students, and for videos unless `Family.flow_shift` says otherwise
     guidance: float
-    low_noise_guidance: float  # the second expert's, if there is one
+    low_noise_guidance: float  # the guidance scale of the low-noise expert, in a model with two experts
     training_shift: float | None  # None if `Family.training_sigma` draws the noise levels
     steps: int = 50
     caption_dropout: float = 0.1
@@ -37,7 +37,7 @@ class Defaults:
 
 
 FORMAT_1 = Defaults(sampling_shift=5.0, guidance=6.0, low_noise_guidance=6.0, training_shift=3.0)
-"""The first release used these defaults for every model. They still apply to the datasets and runs that it stored."""
+"""Release 0.1.0 used these defaults for every model. They still apply to the datasets and runs that it stored."""
 
 ENGLISH_NEGATIVE_PROMPT = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "

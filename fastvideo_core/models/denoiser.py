@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastvideo_core.models.conditions import Condition, Role
 from fastvideo_core.models.geometry import Geometry
 
-Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
+Runner = Callable[..., Tensor]  # runner(block, tokens, *rest) calls block.compute(tokens, *rest), perhaps compiled
 
 
 def run_block_directly(block: Any, *args: Any) -> Tensor:
@@ -49,7 +49,7 @@ class Conditions:
         return {condition: tensor for condition, tensor in self.tensors.items() if condition.role == role}
 
     def with_clean_frames(self, clean: Tensor, geometry: Geometry) -> "Conditions":
-        """Add the model's optional conditions, cut from a clip's own latents [C, t, h, w]. A still gets none."""
+        """Add the model's optional conditions, cut from a clip's latents [C, t, h, w]. A still image gets none."""
         added = {
             condition: clean[:, : condition.masked_frames]
             for condition in geometry.conditions.optional
@@ -64,7 +64,7 @@ class Conditions:
         return torch.cat([*self.with_role("in_place").values(), latents[:, self.masked_frames :]], dim=1)
 
     def frame_timesteps(self, timesteps: Tensor, frames: int) -> Tensor:
-        """Expand a video's timestep [1] to one for each latent frame, with 0 for clean frames, if there are any."""
+        """If there are clean frames, expand the timestep [1] to one per latent frame, with 0 for the clean ones."""
         if not self.masked_frames:
             return timesteps
         return F.pad(timesteps.expand(frames - self.masked_frames), (self.masked_frames, 0))
@@ -95,7 +95,7 @@ class KVCache:
     """The keys and values of the frames that a causal student has finished, for videos of one size."""
 
     def __init__(self, max_frames: int | None = None) -> None:
-        """Beyond `max_frames`, the oldest frames are dropped. Keys keep their positions, which are relative."""
+        """Beyond `max_frames`, the oldest frames are dropped. Rotary positions are relative, so the rest stay valid."""
         self.frames = 0
         self._max_frames = max_frames
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [videos, frames, a frame's tokens, heads, width]
@@ -143,7 +143,10 @@ class Denoiser(nn.Module, ABC):
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
     ) -> list[Tensor]:
-        """Return each video's float32 velocity. Videos of one size may continue `past`, which `remember` extends."""
+        """Return each video's float32 velocity.
+
+        With `past`, videos of one size also attend to the cached frames. `remember` adds their frames to that cache.
+        """
 
     def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
         """Set how the blocks at `layers`, or all blocks, are run: with recomputation, for example, or compiled."""

@@ -52,14 +52,14 @@ def release_memory() -> None:
 def free_bytes(device: torch.device) -> int:
     """Return the bytes that this process could still allocate on a GPU."""
     free, total = torch.cuda.mem_get_info(device)
-    share = torch.cuda.get_per_process_memory_fraction(device.index)
-    allowed = min(free + torch.cuda.memory_reserved(device), share * total)
+    fraction = torch.cuda.get_per_process_memory_fraction(device.index)
+    allowed = min(free + torch.cuda.memory_reserved(device), fraction * total)
     return int(allowed) - torch.cuda.memory_allocated(device)
 
 
 @contextmanager
 def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
-    """Make float32 arithmetic exact within the block. By default, CUDA rounds a convolution's factors to 10 bits."""
+    """Use full float32 within the block. By default, CUDA rounds a convolution's inputs to TF32's 10-bit mantissa."""
     previous = cudnn.allow_tf32, cuda.matmul.allow_tf32
     cudnn.allow_tf32 = except_convolutions
     cuda.matmul.allow_tf32 = False

@@ -33,7 +33,7 @@ class Vae(Protocol):
     module: Any  # diffusers' autoencoder
 
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the posterior's raw mean and deviation, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""
+        """Return the posterior's unnormalised mean and std, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""
 
     def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
         """Encode first frames, uint8 [B, 3, H, W], as the normalised condition of videos of `length` frames.
@@ -45,7 +45,7 @@ class Vae(Protocol):
         """Return uint8 [T, 3, H, W] for normalised [C, t, h, w]."""
 
 
-class PictureEncoders(Protocol):
+class ConditionEncoders(Protocol):
     """The encoders that conditions are made with. Each may be loaded only when it is first used."""
 
     @property
@@ -55,21 +55,21 @@ class PictureEncoders(Protocol):
     def image_encoder(self) -> ImageEncoder: ...
 
 
-def encode_pictures(
-    condition: Condition, pictures: Tensor, frames: int, encoders: PictureEncoders, geometry: Geometry
+def encode_images(
+    condition: Condition, images: Tensor, frames: int, encoders: ConditionEncoders, geometry: Geometry
 ) -> Tensor:
     """Encode a condition, in the form that rows store, for a batch of videos that have `frames` frames.
 
-    `pictures` is uint8 [B, N, 3, H, W], with one picture for each of the condition's N sources.
+    `images` is uint8 [B, N, 3, H, W], with one image for each of the condition's N sources.
     """
     if condition.role == "features":
-        features = encoders.image_encoder.encode(pictures.flatten(0, 1))
-        by_video: Tensor = features.unflatten(0, pictures.shape[:2])
+        features = encoders.image_encoder.encode(images.flatten(0, 1))
+        by_video: Tensor = features.unflatten(0, images.shape[:2])
         return by_video.squeeze(1)
     if condition.role == "channels":
-        last_frames = pictures[:, 1] if len(condition.sources) > 1 else None
-        return encoders.vae.encode_condition(pictures[:, 0], frames, last_frames)
-    means, _ = encoders.vae.encode(pictures)
+        last_frames = images[:, 1] if len(condition.sources) > 1 else None
+        return encoders.vae.encode_condition(images[:, 0], frames, last_frames)
+    means, _ = encoders.vae.encode(images)
     return normalize(means, geometry)
 
 

@@ -1,7 +1,8 @@
 """Reading exports, the folders of trained weights that a run writes.
 
 `ExportMetadata` is an export's `fvflow.json`. The functions find a run's newest export, and detect edited files.
-A pair is a run of a model with two experts: it holds one run for each expert, and an export that combines them.
+A pair is the run of a model with two experts. Its folder holds a run for each expert, high/ and low/, and export/,
+which combines the two.
 """
 
 import hashlib
@@ -28,7 +29,7 @@ METADATA_FILE = "fvflow.json"
 EXPORT = "export"
 EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 RUN_SETTINGS = "train_settings.json"
-AWAITS_RESTART = "_fvflow/awaits_restart"  # marks a pair's second run, from the restart of the first until its own turn
+AWAITS_RESTART = "_fvflow/awaits_restart"  # exists in low/ while high/ has been restarted and low/ has not
 
 _SUMMARY = "summary.json"
 _SAMPLE_BYTES = 1 << 20
@@ -39,7 +40,7 @@ class TeacherMetadata(BaseModel):
     """The model that a student was distilled from, and its sampling settings."""
 
     model_path: str | None = None
-    weights: dict[str, str] = {}  # the key of each transformer
+    weights: dict[str, str] = {}  # by transformer, the hash of its weights (`Model.identity`)
     guidance_scale: float | None = None
     negative_prompt: str | None = None
 
@@ -62,16 +63,16 @@ class DiffusersSampling(BaseModel):
 class ExportMetadata(BaseModel):
     """How an export was trained. It is empty for a model that is not an export.
 
-    Every field is optional, since earlier releases wrote fewer. Fields that are not declared here are kept.
+    Every field is optional, since releases up to 0.2.0 wrote fewer. Fields that are not declared here are kept.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
     format_version: int | None = None
 
-    # What the run started from. Earlier releases wrote locations in place of names and content keys.
+    # What the run started from. Releases up to 0.2.0 wrote locations in place of names and hashes.
     base_model: str | None = None
-    base_weights: dict[str, str] = {}  # the key of each transformer
+    base_weights: dict[str, str] = {}  # by transformer, the hash of its weights (`Model.identity`)
     loras_in_base: list[int] = []  # the checksums of the LoRAs that were merged into the base model
     teacher: TeacherMetadata | None = None
     init_lora: list[str] | None = None
@@ -79,10 +80,10 @@ class ExportMetadata(BaseModel):
 
     # The training data.
     data_key: str | None = None
-    data_path: str | None = None  # written only by earlier releases. `Origins` fills it in
+    data_path: str | None = None  # stored only by releases up to 0.2.0. For later exports, `Origins` looks it up
     data_version: int | None = None
     held_out: list[str] = []  # ids of rows
-    trained_on: str | None = None  # the keys of the footage, separated by spaces
+    trained_on: str | None = None  # content keys of all footage that training has seen, separated by spaces
     trigger_word: str | None = None
     first_frame_rate: float | None = None
     size: VideoSize | None = None  # the size that a student was distilled at
@@ -92,16 +93,16 @@ class ExportMetadata(BaseModel):
     expert: Expert | None = None
     steps: int | None = None
     checkpoint: int | None = None  # the checksum of the checkpoint of that step
-    weights: str | None = None  # trained, or average
+    weights: str | None = None  # "trained", or "average" for the moving average of the trained weights
     weights_checksum: int | list[int] | None = None  # a pair has one for each expert
     student: dict[str, Any] | None = None  # a `Student`'s fields. Content keys include them exactly as they are stored
     sampling: DiffusersSampling | None = None
 
     # The files.
     adapter_only: bool = False
-    original_digests: dict[str, str] = {}  # of the configs from which local paths were removed, by their new digests
+    original_digests: dict[str, str] = {}  # for each config that had local paths removed: new digest -> old digest
     unused_files: dict[str, str] = {}  # the digests of the base model's files that were left out, by name
-    files: dict[str, str] | None = None  # the key of each file that fvflow wrote, by name
+    files: dict[str, str] | None = None  # by name, the `file_key` of each file that fvflow wrote
 
     @classmethod
     def from_stored(cls, stored: Any) -> Self:
@@ -136,9 +137,9 @@ class LoraMetadata(ExportMetadata):
 def read_json_object(folder: str, name: str) -> dict[str, Any]:
     """Read a JSON file of a run or an export. Return {} if it is missing or damaged, or access is denied."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
-        record = json.loads(Storage(folder).read(name))
-        if isinstance(record, dict):
-            return record
+        parsed = json.loads(Storage(folder).read(name))
+        if isinstance(parsed, dict):
+            return parsed
     return {}
 
 
@@ -169,15 +170,15 @@ def is_exported(run: str) -> bool:
     """Tell whether export/ has the run's final weights. It has older ones while a finished run is being extended."""
     metadata = read_metadata(join(run, EXPORT))
     experts = [join(run, expert) for expert in EXPERTS]
-    if _is_run(run) or not _is_run(experts[0]):
-        return bool(metadata) and Storage(run).size(_SUMMARY) is not None
+    if _is_run(run) or not _is_run(experts[0]):  # not a pair
+        return bool(metadata) and _has_file(run, _SUMMARY)
     checksums = [read_metadata(join(expert, EXPORT)).weights_checksum for expert in experts]
     return all(map(is_exported, experts)) and metadata.weights_checksum == checksums
 
 
 def check_pair_matches(pair: str) -> None:
     """Refuse to mix the experts of a pair if only the first has been restarted so far."""
-    if Storage(join(pair, EXPERTS[1])).size(AWAITS_RESTART) is not None:
+    if _has_file(join(pair, EXPERTS[1]), AWAITS_RESTART):
         raise RequestError(
             f"The run {pair} has been restarted, and its low-noise LoRA is still the earlier one. Repeat its "
             f"`fvflow train` command to finish it. For the new LoRA alone, give {join(pair, EXPERTS[0])}."
@@ -191,8 +192,12 @@ def read_checkpoint_metadata(run: str) -> list[dict[str, Any]]:
     return sorted((item for item in checkpoints if "step" in item), key=lambda item: -item["step"])
 
 
+def _has_file(folder: str, name: str) -> bool:
+    return Storage(folder).size(name) is not None
+
+
 def _is_run(location: str) -> bool:
-    return Storage(location).size(RUN_SETTINGS) is not None
+    return _has_file(location, RUN_SETTINGS)
 
 
 def _newest_export(run: str) -> str:
@@ -205,7 +210,7 @@ def _newest_export(run: str) -> str:
         if EXPORT in names and not _is_run(run):  # another program wrote the folder
             return join(run, EXPORT)
         raise RequestError(f"The run {run} has no export yet. Repeat its `fvflow train` command to finish it.")
-    newest = max(steps, key=lambda name: (steps[name], name == EXPORT))
+    newest = max(steps, key=lambda name: (steps[name], name == EXPORT))  # export/ wins a tie with a snapshot
     if newest != EXPORT:
         log.warning("The run is unfinished, so its newest snapshot is used, of step %d.", steps[newest])
         return join(run, newest)
@@ -225,7 +230,7 @@ def file_key(storage: Storage, name: str) -> str:
     digest = hashlib.blake2b(str(size).encode(), digest_size=12)
     with storage.open(name) as stream:
         start = 0
-        if name.endswith(".safetensors"):  # the header's entries have no fixed order
+        if name.endswith(".safetensors"):  # skip the header, whose entries have no fixed order
             start = min(size, 8 + int.from_bytes(stream.read(8), "little"))
         if size - start <= 8 * _SAMPLE_BYTES:
             stream.seek(start)
@@ -242,7 +247,8 @@ def changed_files(export: str, written: Mapping[str, str]) -> list[str]:
     storage = Storage(export)
 
     def has_changed(name: str) -> bool:
-        return storage.size(name) is not None and file_key(storage, name) != written[name]
+        exists = storage.size(name) is not None
+        return exists and file_key(storage, name) != written[name]
 
     names = sorted(written)
     return [name for name, changed in zip(names, concurrently(has_changed, names), strict=True) if changed]

@@ -33,7 +33,8 @@ class Geometry:
     image_dim: int = 0
     least_side: int = 0  # the minimum height and width, in pixels
     takes_fps: bool = False  # if so, a row's `fps` is that of its latents. Otherwise it is that of the source video
-    fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not mean "no caption"
+    # Whether every text embedding has `text_length` tokens. If so, an embedding of zeros cannot stand for "no caption".
+    fills_text: bool = False
     is_normalized: bool = False  # whether the `Vae` normalises by itself, so that the mean is 0 and the deviation 1
 
     @property
@@ -104,13 +105,13 @@ class BlockActivations:
 
 @dataclass(frozen=True)
 class TransformerSize(ABC):
-    """A transformer's shape and weight counts. Biases and norms are under a thousandth, and are counted separately."""
+    """A transformer's shape and parameter counts. `block` and `total` leave out biases and norms, under 0.1%."""
 
     layers: int
     heads: int
     head_width: int
     block: int  # the number of weights in each block
-    outside_blocks: int
+    outside_blocks: int  # the number of weights in all other layers
     block_vectors: int  # the maximum number of weights in a block's biases, norms and modulation
     block_tensors: int  # the maximum number of tensors in a block
     lora_tensors: int  # the maximum number of tensors that a LoRA adds to a block
@@ -138,4 +139,7 @@ class TransformerSize(ABC):
 
     @abstractmethod
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
-        """Estimate one block's training pass on `tokens`, which attend to `context` tokens of text and images."""
+        """Estimate one block's training pass on `tokens`, at `computing` bytes per value.
+
+        `context` is the number of text and image tokens that they attend to.
+        """

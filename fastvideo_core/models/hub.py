@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _DENIED_STATUSES = (401, 403, 404)
 _RATE_LIMITED = 429
-_RATE_LIMIT_SECONDS = 900  # three of the Hub's windows
+_RATE_LIMIT_SECONDS = 900  # the longest total wait: three of the Hub's rate-limit windows
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class HubRepository:
         """Resolve the revision to a commit. If the Hub cannot be reached, use the last commit that was cached."""
         key = f"hub:{repo_id}@{revision}"
         listing = cache.get(key)
-        if listing and listing["commit"] == revision:
+        if listing and listing["commit"] == revision:  # the revision is itself a commit, which cannot change
             return cls(repo_id, revision, cache, listing["sha256"])
         try:
             listing = _fetch_listing(repo_id, revision)
@@ -53,7 +53,7 @@ class HubRepository:
                 log.warning("%s; using %s at commit %s.", cause, repo_id, listing["commit"])
         else:
             cache.remember({key: listing, f"hub:{repo_id}@{listing['commit']}": listing})
-            _record_revision(repo_id, revision, _cache_dirs(cache)[0])
+            _cache_revision(repo_id, revision, _cache_dirs(cache)[0])
         return cls(repo_id, listing["commit"], cache, listing["sha256"])
 
     @property
@@ -77,8 +77,8 @@ class HubRepository:
 
         @with_backoff
         def download(name: str) -> None:
-            target = snapshots[0] / name
-            source = snapshots[-1] / name
+            target = snapshots[0] / name  # in the cache that downloads go to
+            source = snapshots[-1] / name  # in Hugging Face's default cache, which may have the file already
             if source.exists() and not target.exists():
                 with suppress(OSError), Storage(str(target.parent)).writing(target.name) as partial:
                     copy_file(source, partial)  # if this fails, the file is downloaded after all
@@ -143,8 +143,11 @@ def _cached_listing(repo_id: str, revision: str, cache: Cache) -> dict[str, Any]
     return None
 
 
-def _record_revision(repo_id: str, revision: str, cache_dir: Path) -> None:
-    """Have the cache record the revision's commit, for offline machines. Other programs may rely on an older record."""
+def _cache_revision(repo_id: str, revision: str, cache_dir: Path) -> None:
+    """Store the revision's commit in Hugging Face's cache, for offline machines.
+
+    A commit that is already stored there is left alone, since other programs may rely on it.
+    """
     from huggingface_hub.errors import RevisionResolutionError
 
     if not _cached_commit(repo_id, revision, cache_dir):
@@ -198,7 +201,7 @@ def _rate_limit_wait_seconds(attempt: tenacity.RetryCallState) -> float:
     before_sleep=lambda attempt: log.warning("The Hub limits requests; waiting %.0f s.", attempt.upcoming_sleep),
     reraise=True,
 )
-@tenacity.retry(  # briefly, since a cached model can stand in
+@tenacity.retry(  # server errors are retried only briefly, since a cached model can stand in
     retry=tenacity.retry_if_exception(lambda error: (_http_status(error) or 0) >= 500),
     wait=tenacity.wait_exponential(multiplier=0.5),
     stop=tenacity.stop_after_attempt(4),

@@ -24,11 +24,11 @@ from fastvideo_core.models.stored_files import StoredTensor, is_switched_on
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# Tensors that published checkpoints hold, and that play no part in what we compute. By component:
+# By component, a regex for tensors that published checkpoints hold and that we never use, so they may be left over.
 _UNUSED_TENSORS = {
     # A whole language model's decoder and head, copies of the tied embedding, and ComfyUI's tokenizer.
     "text_encoder": r"^decoder\.|(^|\.)(lm_head|embed_tokens)\.weight$|^spiece_model$|(^|\.)vision_tower\.",
-    # The rest of a whole CLIP.
+    # CLIP's text model and projections. Only its vision model is used.
     "image_encoder": r"^(visual_projection|text_projection|text_model)\.|^logit_scale$",
 }
 # In any component: tables that are computed from the config, and a norm that early conversions stored by mistake.
@@ -46,7 +46,8 @@ _IGNORED_FIELDS = {
     # These two describe a causal model's sampler, and its family reads them.
     "num_frames_per_block",
     "sliding_window_num_frames",
-    # These matter only beside sink_size or r_embedder, which are refused.
+    # These have an effect only if the config also sets the field sink_size or r_embedder. diffusers implements
+    # neither of those fields, so `_check_fields` refuses such a config anyway.
     "rope_cache_policy",
     "r_embedder_fusion",
     "r_embedder_gate_value",
@@ -71,12 +72,12 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     folder = model.fetch([component]) / component
     if library == "transformers":
         # transformers renames keys on loading, so only its report tells which are missing, misshapen or left over.
-        model.stored_tensors(component)  # refuses quantised weights
+        model.stored_tensors(component)  # called only as a check: it raises if the weights are quantised
         # On a GPU, transformers would swap layers for kernels that it fetches from the Hub.
         options = {"dtype": DTYPES[precision], "use_kernels": False, "ignore_mismatched_sizes": True}
     else:
-        _checked_tensors(model, component, folder)
-    if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
+        _checked_tensors(model, component, folder)  # called only as a check
+    if component != "vae" and device.type == "cuda":  # load straight onto the GPU, to spare each worker's host memory
         options["device_map"] = device
     try:
         with explain_out_of_memory(component, precision):
@@ -128,13 +129,13 @@ class WeightFiles:
         )
 
     def unused(self) -> list[str]:
-        """Name the stored weights that diffusers ignores, and without which FastVideo does not load an I2V model."""
+        """List the stored weights that an export must copy: diffusers ignores them, but FastVideo's I2V needs them."""
         return [name for name in self._stored if ".norm_added_q." in name]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         with safe_open(self._stored[name].path, "pt") as file:
             tensor: Tensor = file.get_slice(name)[rows]
-        is_fp8 = tensor.element_size() == 1  # which torch can hardly compute with, and bfloat16 holds exactly
+        is_fp8 = tensor.element_size() == 1  # torch has few operations for fp8. Converting to bfloat16 loses nothing
         return tensor.bfloat16() if is_fp8 else tensor
 
 
@@ -142,7 +143,8 @@ def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, St
     """List the stored tensors of a diffusers component, after checking them against its config.json."""
     stored = model.stored_tensors(component)
     module_class = getattr(diffusers, model.index[component][-1])
-    config = read_config(folder / "config.json")  # `model.configs` may be cut to one block
+    # Not `model.configs`: after `Model.with_one_block`, that describes one block, while the files hold all blocks.
+    config = read_config(folder / "config.json")
     _check_fields(folder, config, module_class, model.geometry.text_length)
     with torch.device("meta"):
         module = module_class.from_config(config)
@@ -161,7 +163,7 @@ def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, St
 def _check_keys(
     component: str, folder: Path, *, missing: Collection[str], misshapen: Collection[str], unexpected: Iterable[str]
 ) -> None:
-    """Refuse a component whose files differ from its config in any of these ways."""
+    """Refuse a component that has missing or misshapen tensors, or unexpected ones not known to be harmless."""
     if missing:
         raise RequestError(f"{folder} lacks {len(missing)} weights, such as {min(missing)}. Download the model again.")
     if misshapen:

@@ -51,14 +51,14 @@ class Model:
 
     family: Family
     repository: Repository
-    index: dict[str, Any]
-    files: dict[str, list[str]]  # by component
+    index: dict[str, Any]  # model_index.json, which maps each component (such as "vae") to [library, class]
+    files: dict[str, list[str]]  # by component, the names of its files within the repository
     configs: dict[str, dict[str, Any]]  # of the components that have weights
     metadata: ExportMetadata  # empty unless the model is an export
     loras: tuple[LoraFile, ...] = ()  # the LoRAs to apply when sampling
     export: str | None = None  # the folder that the metadata is from, if that is not the repository
     merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are merged into the weights
-    why_merged: str | None = None  # why a LoRA's export cannot be sampled as base model plus LoRA, if it cannot
+    why_merged: str | None = None  # set if a LoRA's export cannot be sampled as base model plus LoRA: the reason
     unused_files: tuple[str, ...] = ()  # weights in the repository that nothing loads, and that `files` leaves out
 
     @property
@@ -79,13 +79,14 @@ class Model:
         return [name for name in ("transformer", "transformer_2") if name in self.files]
 
     @property
-    def starts_from_pictures(self) -> bool:
+    def starts_from_image(self) -> bool:
         """Whether validation gives the model a first frame: it requires one, or was trained with first frames."""
         return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.metadata.first_frame_rate)
 
     def expert_at(self, sigma: float) -> str:
         """Name the transformer that works at a noise level."""
-        return self.transformers[0 if sigma >= (self.family.boundary(self) or 0) - 1e-9 else -1]
+        is_high_noise = sigma >= (self.family.boundary(self) or 0) - 1e-9
+        return self.transformers[0 if is_high_noise else -1]
 
     @property
     def has_weights(self) -> bool:
@@ -102,9 +103,9 @@ class Model:
         return self.repository.fetch([INDEX, *names])
 
     def check_complete(self) -> None:
-        """Refuse a model that lacks a file, going by the list of files alone."""
+        """Refuse a model that lacks a file, or whose local transformers are quantised. No weights are downloaded."""
         for component in self.files:
-            self._file_names(component)
+            self._file_names(component)  # raises if a file is missing
         self._check_local_weights(self.transformers)
 
     def check_precision(self, precision: str) -> None:
@@ -118,11 +119,12 @@ class Model:
     def identity(self, *components: str, recorded: str | None = None) -> str:
         """Hash the components' weights and configs, regardless of their location or the version that saved them.
 
-        In datasets of earlier releases, the key also covered an encoder's unused files. If `recorded` is such a key
-        for these weights, it is returned. A transformer's key still covers unused files, since runs resume by it.
+        `recorded` is the hash that a dataset has stored. Up to release 0.2.0, an encoder's hash also covered its
+        `unused_files`. If `recorded` is that older hash of the same weights, it is returned, so the two compare equal.
+        A transformer's hash still covers its unused files, because a run compares that hash when it resumes.
         """
-        key = self._key(components, with_unused=self.transformers)
-        if recorded not in (None, key) and recorded == self._key(components, with_unused=components):
+        key = self._hash_components(components, with_unused=self.transformers)
+        if recorded not in (None, key) and recorded == self._hash_components(components, with_unused=components):
             key = recorded
         self._check_local_weights(components)
         return key
@@ -131,7 +133,7 @@ class Model:
         """Return the digests of a component's unused files, by name. An export has them in its metadata instead."""
         folder = f"{component}/"
         digests = {name: digest for name, digest in self.metadata.unused_files.items() if name.startswith(folder)}
-        names = [name for name in self.unused_files if name.startswith(folder) and _is_keyed(name)]
+        names = [name for name in self.unused_files if name.startswith(folder) and _is_hashed(name)]
         if names and not may_download and isinstance(self.repository, FileRepository):  # the Hub lists its digests
             root = self.repository.fetch([])
             names = [name for name in names if (root / name).exists()]
@@ -155,7 +157,7 @@ class Model:
     def _check_local_weights(self, components: Iterable[str]) -> None:
         """Refuse quantised components, going by the files that are already on this machine. Nothing is downloaded.
 
-        This comes before any stored result is reused, because the result may have been computed without the scales.
+        Call this before reusing a stored result, which may have been computed without the quantisation scales.
         """
         root = self.fetch([])
         for component in components:
@@ -172,12 +174,13 @@ class Model:
             )
         return tensors
 
-    def _key(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
-        # Exporting removes local paths from a tokenizer's config, which must not change the tokenizer's key.
+    def _hash_components(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
+        """Hash the components' configs and files. Those in `with_unused` have their unused files hashed too."""
+        # Exporting removes local paths from a tokenizer's config, so hash the digest that the file had before.
         originals = self.metadata.original_digests
         parts = []
         for component in components:
-            names = list(filter(_is_keyed, self._file_names(component)))
+            names = list(filter(_is_hashed, self._file_names(component)))
             digests = dict(zip(names, self.repository.digests(names), strict=True))
             unused = self.unused_digests(component) if component in with_unused else {}
             if unused:
@@ -204,8 +207,8 @@ class Model:
 
 def host_bytes(model: Model, precision: Precision) -> int:
     """Estimate the host memory for weights in a worker that samples on a GPU: one file, and any second expert."""
-    expert = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
-    return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)
+    expert_bytes = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
+    return (len(model.transformers) - 1) * expert_bytes + min(expert_bytes, FILE_BYTES)
 
 
 def shifted_scheduler(model: Model, flow_shift: float | None) -> Any:
@@ -264,17 +267,17 @@ class Family(ABC):
     obstacles: Mapping[Feature, str] = {}  # why each other feature is unsupported
     classes: Mapping[str, str]  # by component, the classes in model_index.json that identify the family's models
     weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
-    encoder_components: Mapping[str, Sequence[str]]  # for "text", "vae" and "clip". The last of each has the weights
+    encoder_components: Mapping[str, Sequence[str]]  # for "text", "vae" and "clip". The last listed has the weights
     advice: str  # a sentence for a user whose model is refused
     negative_prompt: str  # the authors' default. Callers use `negative_prompt_of`
     guided_passes: int = 2  # of the transformer, in each step of `guided_velocity`
     sampling_version: int = 1  # raise it when the same settings give another video, so that stored ones are not reused
     blocks_name: str = "blocks"  # the attribute with the list of blocks, in the transformer and in the denoiser
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
-    # Whether the authors load a LoRA as `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignore alpha. diffusers
-    # and ComfyUI must read that form too: both files of an export then have it.
+    # Whether the authors' loader reads `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignores alpha. If so, an
+    # export's diffusers file and its ComfyUI file are both written in that form, so those programs must read it too.
     has_original_lora_form: bool = False
-    image_layers: Sequence[str] = ()  # parts of the names of the layers that only a model with an image encoder has
+    image_layers: Sequence[str] = ()  # substrings that mark the layers which only a model with an image encoder has
     tiny_models: Mapping[str, str] = {}  # by their --model-path, folders within this package
     # For `init`, by Hub id and the best first: how each model's configs differ from those of the first tiny model.
     suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]] = {}
@@ -326,7 +329,7 @@ class Family(ABC):
         return None
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
-        """Name the parts, beside the text, of the rows that a task such as t2v or i2v makes for the model."""
+        """Name the parts (encoded pieces of a dataset row) that a task such as t2v stores, apart from the text."""
         stored = (condition.part for condition in model.geometry.conditions.declared if condition.task == task)
         return ("latent", *filter(None, stored))
 
@@ -339,7 +342,7 @@ class Family(ABC):
 
     @abstractmethod
     def text_encoder_weights(self, model: Model) -> int:
-        """Count the text encoder's weights."""
+        """Count the text encoder's parameters."""
 
     @abstractmethod
     def decoding_bytes(self, model: Model, tokens: int) -> int:
@@ -368,7 +371,7 @@ class Family(ABC):
     def vae(
         self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> Vae:
-        """Load the VAE. With a `racer`, it picks its fastest variant on first use, for a job of about `clips` clips."""
+        """Load the VAE. On first use, a `racer` picks its fastest implementation for a job of about `clips` clips."""
 
     @abstractmethod
     def decoder_class(self) -> type[nn.Module]:
@@ -389,7 +392,8 @@ class Family(ABC):
     ) -> Denoiser:
         """Make a denoiser that shares the weights of diffusers' `transformer`, which may be on the meta device.
 
-        With `block_frames`, a token sees only its own and earlier blocks of frames. `group` shares each sequence.
+        With `block_frames`, a token attends only to its own block of that many latent frames, and to earlier blocks.
+        With `group`, each token sequence is split across the group's ranks (sequence parallelism).
         """
 
     @abstractmethod
@@ -432,8 +436,8 @@ class Family(ABC):
         return None
 
 
-def _is_keyed(name: str) -> bool:
-    """Tell whether a file's digest counts in a key. A config's values count instead, and an index adds nothing."""
+def _is_hashed(name: str) -> bool:
+    """Tell whether a file's digest goes into `Model.identity`. Configs are hashed by value, shard indexes never."""
     return not name.endswith(("/config.json", ".index.json"))
 
 

@@ -1,7 +1,7 @@
 """Records where the base models, LoRAs and datasets of exports are on this machine.
 
-An export is made to be shared, so it names them only by content key. The run's folder and the cache map each key to
-its locations.
+An export is made to be shared, so it names them only by content key (a hash). Two tables map each key to locations:
+one is saved in the run's folder, and the other is in this machine's cache.
 """
 
 import json
@@ -17,7 +17,7 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import HUB_ID, CombinedRepository
 
-_RECORD = "_fvflow/places.json"
+_LOCATIONS_FILE = "_fvflow/places.json"
 _MAX_LOCATIONS = 8  # for one key
 
 
@@ -32,57 +32,57 @@ def shared_name(model_path: str) -> str:
 
 
 def transformer_keys(model: Model, components: Iterable[str], cache: Cache) -> dict[str, str]:
-    """Return the content key of each of these transformers, and remember the model's location under those keys."""
+    """Return the content key of each of these transformers. As a side effect, cache the model's location by key."""
     keys = {component: model.identity(component) for component in components}
-    if not isinstance(model.repository, CombinedRepository):  # its name is the export's, and not the base model's
-        remember_locations(dict.fromkeys(keys.values(), model.name), cache)
+    if not isinstance(model.repository, CombinedRepository):  # whose name locates the export, and not the base model
+        cache_locations(dict.fromkeys(keys.values(), model.name), cache)
     return keys
 
 
-def has_weights(model: Model, weights: Mapping[str, str], cache: Cache) -> bool:
-    """Whether a model has the transformers of these keys."""
-    return weights.keys() <= set(model.transformers) and transformer_keys(model, weights, cache) == weights
+def has_weights(model: Model, hashes: Mapping[str, str], cache: Cache) -> bool:
+    """Whether a model's transformers have these content keys. `hashes` maps component names to keys."""
+    return hashes.keys() <= set(model.transformers) and transformer_keys(model, hashes, cache) == hashes
 
 
-def remember_locations(locations: Mapping[str, str], cache: Cache) -> None:
+def cache_locations(locations: Mapping[str, str], cache: Cache) -> None:
     """Store in the cache the location of each content key."""
     names = {f"places:{key}": location for key, location in locations.items()}
     cached = cache.recall(names)
     cache.remember({name: _newest_first([location], cached.get(name, [])) for name, location in names.items()})
 
 
-def record_locations(run: str, locations: Mapping[str, str], cache: Cache) -> None:
+def save_locations(run: str, locations: Mapping[str, str], cache: Cache) -> None:
     """Store locations in the cache and in a run's folder. Relative paths are added, which survive moving a project."""
-    remember_locations(locations, cache)
-    previous = read_json_object(run, _RECORD)
-    record = dict(previous)
+    cache_locations(locations, cache)
+    previous = read_json_object(run, _LOCATIONS_FILE)
+    updated = dict(previous)
     for key, location in locations.items():
         spellings = [location]
         if os.path.isabs(run) and os.path.isabs(location):
             spellings.insert(0, f"./{os.path.relpath(location, run)}")
-        record[key] = _newest_first(spellings, previous.get(key, []))
-    if record != previous:
-        Storage(run).write(_RECORD, json.dumps(record, indent=2).encode())
+        updated[key] = _newest_first(spellings, previous.get(key, []))
+    if updated != previous:
+        Storage(run).write(_LOCATIONS_FILE, json.dumps(updated, indent=2).encode())
 
 
 def export_run_folders(export: str) -> list[str]:
-    """Return the folders that may have an export's records: its run's, and those of a pair's two runs."""
+    """Return the run folders that may describe an export: its parent, and the parent's high/ and low/ (two experts)."""
     if not is_export_folder(export):
         return []
     run = parent(export)
     return [run, *(join(run, expert) for expert in EXPERTS)]
 
 
-def recorded_locations(export: str, key: str) -> list[str]:
-    """Return the locations that the export's run has recorded for a content key."""
+def saved_locations(export: str, key: str) -> list[str]:
+    """Return the locations that are saved in the export's run folder for a content key."""
     locations = []
     for run in export_run_folders(export):
-        for location in read_json_object(run, _RECORD).get(key, []):
+        for location in read_json_object(run, _LOCATIONS_FILE).get(key, []):
             locations.append(join(run, location) if location.startswith("./") else location)
     return locations
 
 
-def remembered_locations(key: str, cache: Cache) -> list[str]:
+def cached_locations(key: str, cache: Cache) -> list[str]:
     """Return the locations at which any command on this machine has seen a content key."""
     locations: list[str] = cache.get(f"places:{key}") or []
     return locations

@@ -30,10 +30,11 @@ log = logging.getLogger(__name__)
 Trial = Callable[[], Sequence[Tensor]]  # runs one variant on the race's input
 
 _MIN_JOB_SECONDS = 300  # a job that spends less in a path does not repay a race, which takes a minute if it compiles
-_NOMINAL_FLOPS = {"cuda": 2e14, "cpu": 1e11}
+_NOMINAL_FLOPS = {"cuda": 2e14, "cpu": 1e11}  # operations per second, for estimating a job's duration
 _ROUNDS = 3
 _MIN_SPEEDUP = 1.03  # by which a variant must beat those listed before it, which are simpler
-_TOLERANCE = 3  # in stock's rounding errors. Two equally exact results lie about 1.4 apart, and that figure varies
+# A variant may differ from stock by this many times stock's rounding error. Equally exact results differ by about 1.4.
+_TOLERANCE = 3
 _MIN_ROUNDING = 1e-5  # float32's rounding error, after many layers
 
 
@@ -46,7 +47,7 @@ class RaceCandidates:
 
 
 class Racer:
-    """Chooses the variants of one worker or run, and keeps what it chose."""
+    """Picks a variant of each path for one worker or run. `chosen` has the picks, and `races` the benchmark results."""
 
     def __init__(self, overrides: Sequence[str], cache: Cache, device: torch.device) -> None:
         """`overrides` are the values of --variants."""
@@ -153,23 +154,26 @@ class Racer:
             seconds=median(times[chosen]),
         )
 
-    def _try_variant(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> VariantResult:
-        """Run a variant once and measure its error. If it crashes the process or the GPU, a cached mark bars it."""
-        if self._cache.get(key):
+    def _try_variant(self, name: str, trial: Trial, expected: Sequence[Tensor], crash_key: str) -> VariantResult:
+        """Run a variant once and measure its error.
+
+        The cache has True under `crash_key` during the trial. A crash leaves it there, so later races skip the variant.
+        """
+        if self._cache.get(crash_key):
             return VariantResult(
                 variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
             )
-        self._cache.remember({key: True})
+        self._cache.remember({crash_key: True})
         try:
             with raise_compile_errors():
                 result = VariantResult(variant=name, error=relative_error(trial(), expected))
         except KeyboardInterrupt:
-            self._cache.remember({key: False})
+            self._cache.remember({crash_key: False})
             raise
         except Exception as error:  # noqa: BLE001 - whatever a kernel or a compiler raises
             result = VariantResult(variant=name, dropped=_first_line(error))
         self._synchronize()
-        self._cache.remember({key: False})
+        self._cache.remember({crash_key: False})
         return result
 
     def _time_trial(self, trial: Trial) -> float:

@@ -62,7 +62,7 @@ class FileRepository:
     pinned: str
     cache: Cache
     archive: File | None = None
-    bundled: str | None = None  # a tiny model's folder within this package, wherever a machine has that installed
+    bundled: str | None = None  # a tiny model's folder within this package, as a relative path
 
     def names(self) -> list[str]:
         return list(self._folder().files)
@@ -131,7 +131,7 @@ class CombinedRepository:
         return key_of(self.main.content_key(main_names), self.other.content_key(list(filter(self._is_borrowed, names))))
 
     def fetch(self, names: Sequence[str]) -> Path:
-        """Components must be fetched one at a time, since they lie in two folders."""
+        """`names` must all come from the same one of the two repositories, since only one folder is returned."""
         return self._source(names).fetch(names)
 
     def digests(self, names: Sequence[str]) -> list[str]:

@@ -51,7 +51,7 @@ def _shards_named_by(index: Path) -> list[Path]:
 
 
 def weight_files(library: str, folder: Path) -> list[Path]:
-    """List the files that the library loads, whatever lies beside them."""
+    """List the weight files that `library` (diffusers or transformers) would load from a component's folder."""
     first = folder / _first_weight_file(library, lambda name: (folder / name).exists())
     return _shards_named_by(first) if first.suffix == ".json" else [first]
 

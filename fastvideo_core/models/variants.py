@@ -13,14 +13,14 @@ from fastvideo_core.config.settings import CommaSeparated
 
 STOCK = "stock"
 RACE = "race"
-WINOGRAD = "winograd-64"  # what a CPU takes without a race
+WINOGRAD = "winograd-64"  # the VAE's default variant on a CPU, when no race is held
 
 VARIANTS = {
     "vae": (
         STOCK,
         "channels-last",
-        *("streamed-4", "streamed-8", "compiled-4", "compiled-8"),  # by the frames in a chunk
-        *("winograd-16", "winograd-32", WINOGRAD, "winograd-128", "winograd-256"),  # by the tiles in a block
+        *("streamed-4", "streamed-8", "compiled-4", "compiled-8"),  # the number is the frames in a chunk
+        *("winograd-16", "winograd-32", WINOGRAD, "winograd-128", "winograd-256"),  # tiles computed at once
     ),
     "attention": (STOCK, "cudnn", "flash", "flash3"),
     "training": (STOCK, "compiled"),

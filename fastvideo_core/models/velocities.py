@@ -25,7 +25,7 @@ class DenoiserVelocities(VelocityModel):
         self._is_offloaded = must_offload(model, precision, device, tokens)
         self._precision = precision
         self._device = device
-        self._remove_loras: Callable[[], None] = lambda: None
+        self._remove_loras: Callable[[], None] = lambda: None  # none are applied yet
         self._transformer = load_module(model, "transformer", precision, torch.device("cpu"))
         self.swap_loras(model)
 
@@ -59,18 +59,18 @@ def load_velocity_model(
 def random_video(
     model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
 ) -> DenoiserInput:
-    """Make a random input for trying out the model. `sides` are its latent frames, rows and columns."""
+    """Make a random trial input. `sides` are its latent frames, rows and columns, and it has `spans` timesteps."""
     random = torch.Generator().manual_seed(seed)
     geometry = model.geometry
 
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random).to(device)
 
-    state = randn(geometry.channels, *sides)
-    shapes = {"channels": tuple(state.shape), "features": (geometry.image_tokens, geometry.image_dim)}
+    noisy = randn(geometry.channels, *sides)
+    shapes = {"channels": tuple(noisy.shape), "features": (geometry.image_tokens, geometry.image_dim)}
     tensors = {condition: randn(*shapes[condition.role]) for condition in geometry.conditions.required}
     conditions = Conditions(randn(geometry.text_length, geometry.text_dim), None, tensors)
-    return model.family.condition(model, state, state.new_full([spans], 700.0), conditions)
+    return model.family.condition(model, noisy, noisy.new_full([spans], 700.0), conditions)
 
 
 def must_offload(model: Model, precision: Precision, device: torch.device, tokens: int, cached_tokens: int = 0) -> bool:
@@ -94,8 +94,8 @@ def needed_bytes(model: Model, precision: Precision, tokens: int, cached_tokens:
     size = model.family.transformer_size(model)
     itemsize = DTYPES[precision].itemsize
     transformer = itemsize * size.total + size.sampling_bytes(tokens, itemsize)
-    cache = 2 * itemsize * size.layers * size.width * cached_tokens
-    return transformer + cache + model.family.decoding_bytes(model, tokens) + _image_encoder_bytes(model)
+    kv_cache = 2 * itemsize * size.layers * size.width * cached_tokens
+    return transformer + kv_cache + model.family.decoding_bytes(model, tokens) + _image_encoder_bytes(model)
 
 
 def _image_encoder_bytes(model: Model) -> int:

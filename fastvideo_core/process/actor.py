@@ -20,7 +20,7 @@ class WorkerActor:
         if home:  # an embedded Ray runs under a private HOME, but ~/.aws and the model cache are in the real one
             os.environ["HOME"] = home
         self._worker: Any = None
-        self._done_before = 0
+        self._done_before = 0  # the worker's `samples_done` when its last call ended
         self._notices = _RecentWarnings()
 
     def describe(self, paths: list[str]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class WorkerActor:
             self._done_before += self.progress()
 
     def progress(self) -> int:
-        """Count the samples that the current call has finished, if the worker counts them. Runs beside that call."""
+        """Count the samples that the current call has finished, if the worker counts them. Runs concurrently."""
         return int(getattr(self._worker, "samples_done", 0)) - self._done_before
 
     def notices(self) -> list[str]:

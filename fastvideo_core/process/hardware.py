@@ -53,14 +53,16 @@ def machine_has_gpu() -> bool:
 
 
 def _gpus_are_hidden() -> bool:
-    """CUDA takes the devices before the first invalid one. Slurm writes NoDevFiles for a job without any."""
+    """Say whether CUDA_VISIBLE_DEVICES hides all GPUs. Slurm sets it to NoDevFiles for a job without GPUs."""
+    # CUDA uses only the entries before the first invalid one, so the first entry decides.
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip() in ("", "-1", "NoDevFiles")
 
 
 def _is_too_old(capability: tuple[int, int], architectures: list[str]) -> bool:
     """Say whether a GPU is older than all `architectures` of a torch build, such as sm_75 and compute_120."""
     built_for = [int(re.sub(r"\D", "", name)) for name in architectures]
-    return 10 * capability[0] + capability[1] < min(built_for, default=0)
+    major, minor = capability
+    return 10 * major + minor < min(built_for, default=0)
 
 
 def _cuda_failure_message(cause: str) -> str:
@@ -85,7 +87,7 @@ def host_memory() -> int:
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             if controllers in ("", "memory"):
                 for folder in (Path(group), *Path(group).parents):
-                    with suppress(OSError, ValueError):  # no limit is "max"
+                    with suppress(OSError, ValueError):  # the file says "max" if there is no limit
                         limits.append(int((root / folder.relative_to("/") / name).read_text()))
     return min(limits)
 

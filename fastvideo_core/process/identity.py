@@ -13,9 +13,9 @@ class ProcessIdentity(BaseModel):
     """One process on one machine."""
 
     host: str = ""
-    pid_space: str = ""  # containers can share a host name and not their process ids
+    pid_space: str = ""  # the PID namespace, since containers can share a host name and not their process ids
     pid: int = 0
-    started: float = 0.0  # tells this process from a later one with its id
+    started: float = 0.0  # the creation time, which tells this process from a later one with the same id
 
     @property
     def is_on_this_machine(self) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPEAT_SECONDS = 1  # a signal this soon after another is the same one, passed on by a wrapper that got it too
-SAVING_SECONDS = 900  # the longest that training may take over its step and its checkpoint after a signal
+SAVING_SECONDS = 900  # how long training has, after a signal, to finish its step and save a checkpoint
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None

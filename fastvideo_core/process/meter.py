@@ -11,7 +11,7 @@ from typing import NamedTuple
 def format_rate(per_second: float) -> str:
     """Format a rate per second, minute or hour, whichever is the first to give at least 1."""
     units = (("s", per_second), ("min", per_second * 60), ("h", per_second * 3600))
-    unit, count = next((pair for pair in units if pair[1] >= 1), units[-1])
+    unit, count = next(((name, rate) for name, rate in units if rate >= 1), units[-1])
     return f"{count:,.0f}/{unit}" if count >= 100 else f"{count:.3g}/{unit}"
 
 
@@ -44,7 +44,7 @@ class Meter:
         under_way: Callable[[], int] = lambda: 0,
         on_advance: Callable[[str, int, int], None] | None = None,
     ) -> None:
-        """`under_way` tells how many more are done within work that has not ended yet.
+        """`under_way` returns the items that running jobs have finished, and that `advance` has not counted yet.
 
         `on_advance` is given the label, the items that are done and their total, whenever some are counted.
         """
@@ -52,9 +52,9 @@ class Meter:
         self._under_way = under_way
         self._on_advance = on_advance
         self._lock = threading.RLock()
-        self._begin(total)
+        self._reset(total)
 
-    def _begin(self, total: int | None) -> None:
+    def _reset(self, total: int | None) -> None:
         self._total = total
         self._done = 0
         self._started = time.monotonic()
@@ -66,7 +66,7 @@ class Meter:
     def advance(self, count: int) -> None:
         with self._lock:
             self._done += count
-            self.reading()
+            self.reading()  # called for its side effect: it notes the time of this increase, for the rate
             if self._on_advance and self._total:
                 self._on_advance(self.label, self._done, self._total)
 
@@ -74,7 +74,7 @@ class Meter:
         """Count one more of `total`. After the last, another tick begins a new round."""
         with self._lock:
             if self._total is None or self._done >= self._total:
-                self._begin(total)
+                self._reset(total)
             self.advance(1)
 
     def reading(self) -> MeterReading:
@@ -82,9 +82,9 @@ class Meter:
             now = time.monotonic()
             done = self._done + self._under_way()
             done = min(done, self._total or done)
-            if done > self._last[1]:
+            if done > self._last[1]:  # the count has increased
                 self._last = (now, done)
-                if not self._first[1]:
+                if not self._first[1]:  # for the first time
                     self._first = self._last
             first_time, first_count = self._first
             last_time, last_count = self._last

@@ -63,5 +63,5 @@ _remove_abandoned_once = functools.cache(_remove_abandoned)
 
 
 def _lock_file(folder: Path) -> Path:
-    """The name has the host in it, since a shared filesystem may not show one machine's locks to another."""
+    """Name the lock file after this host, since a shared filesystem may not show one machine's locks to another."""
     return folder / f".owner-on-{socket.gethostname()}.lock"

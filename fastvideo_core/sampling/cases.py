@@ -230,7 +230,7 @@ class CasePlanner:
             raise RequestError(f"{row.where}: a video of one frame would only be its image. Raise its num_frames.")
         if is_required and not clip:
             raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path.")
-        is_requested = window.frames > 1 and (row.image_path or self._model.starts_from_pictures)
+        is_requested = window.frames > 1 and (row.image_path or self._model.starts_from_image)
         sources = {}
         if clip and (is_required or (is_requested and conditions.accepts(FIRST_FRAME))):
             sources[FIRST_FRAME] = replace(clip, window=replace(window, frames=1))

@@ -20,7 +20,7 @@ from fastvideo_core.models.conditions import LAST_FRAME
 from fastvideo_core.models.defaults import Precision, resolve_precision
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
-from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_pictures, normalized_latents
+from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_images, normalized_latents
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
@@ -116,6 +116,6 @@ class ConditionEncoder:
                 if condition.role == "features" and features is not None:
                     tensors[condition] = features
                 else:
-                    batch = encode_pictures(condition, pictures[None], case.window.frames, self, geometry)
+                    batch = encode_images(condition, pictures[None], case.window.frames, self, geometry)
                     tensors[condition] = batch[0]
         return Conditions(text, negative, tensors, case.window.fps)

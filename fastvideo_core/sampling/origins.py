@@ -34,12 +34,12 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraFile, lora_identity, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.places import (
+    cached_locations,
     export_run_folders,
     has_weights,
     is_public,
-    recorded_locations,
     relocate_with_run,
-    remembered_locations,
+    saved_locations,
 )
 from fastvideo_core.models.repositories import CombinedRepository, Repository
 
@@ -101,8 +101,8 @@ class Origins:
         metadata = self._metadata
         key = metadata.data_key
         if key:
-            recorded = recorded_locations(self._export, key)
-            places = [*recorded, *remembered_locations(key, self._cache)]
+            recorded = saved_locations(self._export, key)
+            places = [*recorded, *cached_locations(key, self._cache)]
         elif path := metadata.data_path:
             places = recorded = [path, self._relocate(path), *self._dataset_of_last_attempt()]
         else:
@@ -118,7 +118,7 @@ class Origins:
         """Open the first candidate location that holds `weights`. `role` names the model in errors."""
         expected = [location] if location else self._model_locations(name, weights)
         remembered = (
-            [] if location else [place for key in weights.values() for place in remembered_locations(key, self._cache)]
+            [] if location else [place for key in weights.values() for place in cached_locations(key, self._cache)]
         )
         changed = None
         failure = ""
@@ -145,13 +145,13 @@ class Origins:
         )
 
     def _model_locations(self, name: str, weights: Weights) -> list[str]:
-        recorded = [place for key in weights.values() for place in recorded_locations(self._export, key)]
+        recorded = [place for key in weights.values() for place in saved_locations(self._export, key)]
         if not self._metadata.base_weights:
             return [name, self._relocate(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
     def _find_lora(self, digest: str, strength: float) -> LoraFile:
-        for place in [*recorded_locations(self._export, digest), *remembered_locations(digest, self._cache)]:
+        for place in [*saved_locations(self._export, digest), *cached_locations(digest, self._cache)]:
             with suppress(RequestError):
                 lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
                 if lora_identity(lora)[0] == digest:

@@ -84,7 +84,7 @@ def open_model(model_path: str, cache: Cache) -> Model:
         merged += (metadata.weights_checksum,)
     model = Model(family, repository, index, files, configs, metadata, merged_loras=merged, unused_files=tuple(unused))
     try:
-        _ = model.geometry
+        _ = model.geometry  # computed now as a check of the configs
     except KeyError as error:
         raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
     return model
@@ -101,7 +101,7 @@ def _find_family(model_path: str, classes: dict[str, Any]) -> Family:
     nearest = max(
         families, key=lambda candidate: (len(candidate.classes.items() & classes.items()), candidate is DEFAULT_FAMILY)
     )
-    component, expected = next(pair for pair in nearest.classes.items() if pair not in classes.items())
+    component, expected = next(item for item in nearest.classes.items() if item not in classes.items())
     raise RequestError(
         f"Cannot use {model_path}: its {component} is {classes.get(component)}, not {expected}. {nearest.advice} "
         f"The known families are {', '.join(candidate.name for candidate in families)}."

@@ -53,15 +53,15 @@ def distinct_loras(model: Model, loras: Sequence[LoraFile], cache: Cache) -> lis
 def _is_merged(lora: LoraFile, model: Model, cache: Cache) -> bool:
     if model.merged_loras:
         return not _identifiers(lora, cache).isdisjoint(model.merged_loras)
-    # The first release stored no checksum, so only the file's location tells.
+    # Release 0.1.0 stored no checksum, so count the LoRA as merged if its file lies in the model's own export folder.
     is_in_export = parent(lora.name) == model.name and name_of(lora.name) in (DIFFUSERS_FILE, COMFYUI_FILE)
     return is_in_export and bool(model.metadata) and not model.loras
 
 
 def _warn_of_other_base(lora: LoraFile, model: Model, cache: Cache) -> None:
     """Warn if the LoRA was trained on other weights. It is no error: LoRAs are often used on a fine-tune."""
-    weights = lora.metadata.base_weights
-    if weights and model.has_weights and not has_weights(model, weights, cache):
+    base_hashes = lora.metadata.base_weights
+    if base_hashes and model.has_weights and not has_weights(model, base_hashes, cache):
         log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
 
 
@@ -81,14 +81,14 @@ def _are_from_same_run(one: LoraFile, other: LoraFile) -> bool:
 
 
 def _identifiers(lora: LoraFile, cache: Cache) -> set[str | int]:
-    """Return the identifiers of a LoRA in either of its two formats: its files' digests, and its weights' checksum."""
+    """Return digests and a checksum by which a LoRA is recognised, whether in its diffusers or its ComfyUI file."""
     if isinstance(lora.metadata.weights_checksum, int):
         return {lora.digest(), lora.metadata.weights_checksum}
     keys: set[str | int] = {lora.digest()}
     is_in_folder = lora.name.startswith("/") or (scheme(lora.name) and not is_http(lora.name))
     if not (is_in_folder and lora.name.endswith((DIFFUSERS_FILE, COMFYUI_FILE))):
         return keys
-    # The headers of earlier releases lack the checksum, which the export's metadata has.
+    # Up to release 0.2.0, the file's header had no checksum. Read it from the export's metadata.
     folder = parent(lora.name)
     metadata = read_metadata(folder)
     if not metadata:

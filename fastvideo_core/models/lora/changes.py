@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Factors = Mapping[str, Tensor]  # by their roles in a LoRA's file
+Factors = Mapping[str, Tensor]  # by role, which is a tensor's kind in a LoRA's file, such as "down" or "lokr_w1"
 
 
 class Factorisation(NamedTuple):
@@ -31,7 +31,10 @@ def _lokr(factors: Factors, _: Tensor) -> Tensor:
 
 
 def _glora(factors: Factors, weight: Tensor) -> Tensor:
-    """LyCORIS has numbered the two matrices of each pair in both orders. The wide one comes second in the product."""
+    """Return weight @ A + B, where A and B are each a product of two factors, the tall one first.
+
+    Versions of LyCORIS differ in which factor they number 1, so the order is read from the shapes.
+    """
     left, right = ("1", "2") if len(factors["a1"]) > len(factors["a2"]) else ("2", "1")
     on_the_input = weight @ factors[f"a{left}"].flatten(1) @ factors[f"a{right}"].flatten(1)
     return on_the_input + _product(factors, f"b{left}", f"b{right}")
@@ -104,7 +107,7 @@ class WeightChange(nn.Module):
         strength: float,
         magnitude: Tensor | None = None,
     ) -> None:
-        """`magnitude` is DoRA's: the norm that each row [out, 1] or each column [1, in] has after the change."""
+        """`magnitude`, for DoRA, is the norm that each row [out, 1] or each column [1, in] has after the change."""
         super().__init__()
         self._formula = factorisation.formula
         self._scale = scale
@@ -127,7 +130,7 @@ class WeightChange(nn.Module):
 
 
 class ChangedLinear(nn.Linear):
-    """A linear layer that adds the changes' output to its own. Merged into 16-bit weights, they would round away."""
+    """A linear layer that applies its changes separately, since merging into 16-bit weights would round them away."""
 
     def __init__(self, layer: nn.Linear, changes: Sequence[WeightChange]) -> None:
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")

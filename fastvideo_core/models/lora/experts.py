@@ -13,6 +13,7 @@ EXPERTS: tuple[Expert, ...] = ("high", "low")  # also the folder names of the tw
 
 # Words are separated by punctuation, by digits and by a change of case: wan22_HighNoise is wan, 22, High and Noise.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
+# A name such as high_low or LowAndHighNoise, which is for both experts.
 _BOTH = re.compile(r"(?<![a-z])(high[\W_]*(and)?[\W_]*low|low[\W_]*(and)?[\W_]*high)(noise)?(?![a-z])", re.IGNORECASE)
 _OPPOSITES = {"high": "low", "low": "high", "hn": "ln", "ln": "hn", "h": "l", "l": "h"}
 
@@ -21,7 +22,7 @@ _TECHNICAL = re.compile(
     r"\d+|[a-z]|wan|ti|lora|lokr|loha|dora|model|expert|only|final|last|ep|epochs?|steps?|rank|dim|fp|bf|ver|version"
     r"|comfy|comfyui|diffusers|converted|resized|pruned|ema|seko|lightx|lightning|copy"
 )
-# If one of these follows, high or low describes the LoRA's subject.
+# If one of these words follows "high" or "low", the two describe the LoRA's subject, as in low_light.
 _SUBJECT = re.compile(
     r"(light|poly|heel|angle|key|res|resolution|quality|contrast|speed|fashion|detail|motion|fps|school|five|tide"
     r"|tech|fi|def|definition|fantasy|kick|jump|rise|cut|waist|saturation|gravity|altitude)(s|ed|ing)?"
@@ -70,7 +71,7 @@ def _find_marks(path: str, start: int, end: int, exists: Callable[[str], bool]) 
             continue
         elif len(word) == 1 and not (match[0].isupper() and previous_word and not next_word):
             continue  # a single letter counts only as a capital at the end
-        elif exists(_opposite_path(path, match)):
+        elif exists(_opposite_path(path, match)):  # the other expert's file is there too
             marks.append(ExpertMark(expert, is_certain=True))
         elif not next_word or _TECHNICAL.fullmatch(next_word):
             marks.append(ExpertMark(expert, is_certain=False))  # it describes no later word, as in style_high_v2

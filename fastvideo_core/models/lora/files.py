@@ -27,7 +27,7 @@ from fastvideo_core.models.lora.formats import SECOND_TRANSFORMER, header_json, 
 
 log = logging.getLogger(__name__)
 
-LoraSource = File | tuple[HubRepository, str]
+LoraSource = File | tuple[HubRepository, str]  # a file, or a Hub repository and the file's name in it
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui_lora.safetensors"
@@ -41,7 +41,7 @@ _HUB_FILE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*")
 _MAX_LISTED_FILES = 8  # in an error message
 _PEFT_PREFIX = "base_model.model."
-_BOUNDARY_TIMESTEPS = ("875", "900")  # between the two experts of the T2V and of the I2V model
+_BOUNDARY_TIMESTEPS = ("875", "900")  # where Wan2.2's T2V and I2V models, respectively, switch experts
 
 
 def expert_file_name(file: str, expert: Expert) -> str:
@@ -150,12 +150,12 @@ def open_loras(arguments: Sequence[str], cache: Cache) -> list[LoraFile]:
 
 
 def lora_identity(lora: LoraFile) -> list[Any]:
-    """Return what a run records of a LoRA that it starts from."""
+    """Return [short digest, strength], which a run stores to identify a LoRA that it starts from."""
     return [lora.digest()[:16], lora.strength]
 
 
 def check_experts(loras: Sequence[LoraFile], transformers: Sequence[str]) -> None:
-    """Refuse a pair of LoRAs on a model with one transformer, where the two would add up."""
+    """Refuse a high-noise and a low-noise LoRA on a model with one transformer, where the two would add up."""
     by_expert = {lora.expert: lora for lora in loras if lora.expert and lora.strength}
     if len(transformers) == 1 and len(by_expert) == len(EXPERTS):
         raise RequestError(

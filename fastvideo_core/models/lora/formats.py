@@ -16,7 +16,7 @@ _PREFIXES = re.compile(
 # Left in a name by torch.compile, by activation checkpointing and by diffusers' attention processors.
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|processor)[._]")
 
-_ADAPTER = r"(\.(?!weight$|bias$)[^.]+)?"  # PEFT's name for it, such as default
+_ADAPTER = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name that PEFT inserts, such as default
 _WEIGHT = rf"{_ADAPTER}(\.weight)?"
 _FACTORS = (
     *(f"hada_w{number}_{side}" for number in "12" for side in "ab"),  # LoHa
@@ -49,7 +49,7 @@ _NESTED_NAMES = ("lora_config", "peft_config", "adapter_config", "ss_network_arg
 _SUPPORTED_FIELDS = re.compile(
     r"r|(lora_)?alpha|(rank|alpha)_pattern|use_rslora|use_dora|lora_bias|bias|modules_to_save|(target|exclude)_modules"
     r"|layers_(to_transform|pattern)|use_effective_conv2d|decompose_(both|factor)|fan_in_fan_out|ensure_weight_tying"
-    # These matter only in training, or only beside another field that is refused.
+    # These matter only in training, or only if the config also sets another field, which is then refused.
     r"|\w+_dropout(_scale)?|init_weights|(eva|runtime|velora)_config|megatron_core|qalora_group_size"
     r"|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|\w+_version|_\w+"
 )
@@ -79,7 +79,10 @@ def lookup_name(name: str) -> str:
 
 
 def read_lora_config(name: str, metadata: Mapping[str, str], peft_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Gather the settings of the LoRA `name`. PEFT's own config wins over diffusers', and that over plain entries."""
+    """Gather a LoRA's settings from PEFT's config, or else diffusers' header entry. `name` is for messages.
+
+    If those give no alpha, the header's other entries fill in what they lack.
+    """
     stored = peft_config or header_json(name, metadata, "lora_adapter_metadata")
     config = {key.removeprefix("transformer."): value for key, value in stored.items()}
     for key, value in config.items():
@@ -143,11 +146,11 @@ def _plain_entries(metadata: Mapping[str, str]) -> dict[str, Any]:
         if key in _NESTED_NAMES and isinstance(value, dict):
             entries += [(inner_key, _parse_value(inner_value)) for inner_key, inner_value in value.items()]
     config: dict[str, Any] = {}
-    alphas = {key: value for key, value in entries if key in _ALPHA_NAMES and value}  # kohya's 0 means the rank
+    alphas = {key: value for key, value in entries if key in _ALPHA_NAMES and value}  # kohya's 0 is "same as rank"
     if alphas:
         first = next(iter(alphas.values()))
         agree = all(value == first for value in alphas.values())
-        # A contradiction is refused only if some layer has no alpha of its own.
+        # Alphas that disagree are kept as text, which `configured_scale` refuses if a layer has no alpha of its own.
         config["lora_alpha"] = first if agree else ", ".join(f"{key} = {alphas[key]}" for key in sorted(alphas))
     for key, value in entries:
         if key in _RSLORA_NAMES and value:

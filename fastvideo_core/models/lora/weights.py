@@ -190,7 +190,7 @@ class _LoraReader:
         target = self._targets.get(lookup_name(f"{layer}.{_PARAMETER_OF_ROLE.get(role, 'weight')}"))
         if target or role in _PARAMETER_OF_ROLE:
             return target
-        return self._targets.get(lookup_name(layer))  # a parameter that is no layer's weight, named in full
+        return self._targets.get(lookup_name(layer))  # `layer` may itself name a parameter, such as scale_shift_table
 
     def _check_values(self, key: str, tensor: Tensor, role: str, *, is_repeated: bool) -> None:
         name = self._lora.name
@@ -207,7 +207,7 @@ class _LoraReader:
             )
 
     def _add_changes(self, weights: LoraWeights, target: _Target, tensors: dict[str, Tensor]) -> None:
-        """Turn one parameter's tensors into its changes."""
+        """Add to `weights` the changes that one parameter's tensors describe. `tensors` is by role, and is modified."""
         strength = self._lora.strength
         whole = {role: tensors.pop(role) for role in _WHOLE_ROLES if role in tensors}
         for role, value in whole.items():
@@ -284,7 +284,7 @@ class _LoraReader:
         if not rank:
             return 1.0
         if alpha is not None:
-            return (float(alpha) or rank) / rank  # kohya's 0 means the rank
+            return (float(alpha) or rank) / rank  # in kohya's trainers, an alpha of 0 means alpha = rank
         return configured_scale(self._lora.name, config, names, rank)
 
     def _check_shape(self, target: _Target, shape: Sequence[int]) -> None:
@@ -315,6 +315,7 @@ def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None
         tensors = {f"{layer}.lora_A.weight": pair.down for layer, pair in pairs.items()}
         tensors |= {f"{layer}.lora_B.weight": pair.scale * pair.up for layer, pair in pairs.items()}
         ranks = {f"^{layer}": len(pair.down) for layer, pair in pairs.items()}
+        # Each alpha equals its rank, so that peft scales by 1: the scale is already in lora_B.
         config = {"target_modules": [*pairs], "rank_pattern": ranks, "alpha_pattern": ranks}
         network.load_lora_adapter(tensors, prefix=None, adapter_name=adapter, metadata=config)
     if adapters:

@@ -17,7 +17,7 @@ from fastvideo_core.media.encoding import encode_mp4
 SIZE = 64
 FRAMES = 17
 FPS = 16
-MARGIN = 0.2  # of SSIM, by which a trained model must beat the controls
+MARGIN = 0.2  # by how much a trained model's SSIM must beat that of the untrained model and of the wrong clip
 
 Field = NDArray[np.float64]
 
@@ -75,10 +75,10 @@ class Scene:
         step_x, step_y = DIRECTIONS[self.direction]
         radians = 2 * np.pi / self.period
         field = TEXTURES[self.texture]((x + 0.4 * step_x * time) * radians, (y + 0.4 * step_y * time) * radians)
-        picture = _blend(np.array(COLOURS[self.dark]), COLOURS[self.light], 2 * field)
+        background = _blend(np.array(COLOURS[self.dark]), COLOURS[self.light], 2 * field)
         travelled = 1.5 * (time - 8)
         distance = np.hypot(x - step_x * travelled, y - step_y * travelled)
-        return _blend(picture, COLOURS[self.disc], (10 - distance) / 1.2).round().astype(np.uint8)
+        return _blend(background, COLOURS[self.disc], (10 - distance) / 1.2).round().astype(np.uint8)
 
 
 def _blend(under: NDArray[np.float64], colour: tuple[int, int, int], field: Field) -> Field:

@@ -117,7 +117,7 @@ class _ConditionPart(Part):
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
         import torch
 
-        from fastvideo_core.models.encoders import encode_pictures
+        from fastvideo_core.models.encoders import encode_images
 
         if "frames" in self.needs:
             indices = [source.frame for source in self._condition.sources]
@@ -126,7 +126,7 @@ class _ConditionPart(Part):
             pictures = _stack(batch, "first_frame")[:, None]
         recipe = batch[0].recipe
         frames = recipe.size_of(batch[0].sample).frames
-        return encode_pictures(self._condition, pictures, frames, models, recipe.geometry)
+        return encode_images(self._condition, pictures, frames, models, recipe.geometry)
 
 
 class _Image(Part):

@@ -30,7 +30,7 @@ from fastvideo_core.models.geometry import FILE_BYTES
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.lora.files import lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import record_locations, shared_name, transformer_keys
+from fastvideo_core.models.places import save_locations, shared_name, transformer_keys
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
@@ -297,7 +297,7 @@ class Provenance:
         dataset = metadata.data_path
         assert dataset
         data_key = rows_key(dataset, metadata.data_version) or key_of(dataset)
-        record_locations(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
+        save_locations(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
         shared = metadata.replace(
             data_path=None,
             data_key=data_key,

@@ -61,7 +61,7 @@ class Ltx2(Family):
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(configs.text_encoder_weights)
     original_name = staticmethod(configs.original_name)
-    published_student = staticmethod(configs.check_pipeline)  # no LTX-2 student has a pipeline class of its own
+    published_student = staticmethod(configs.check_pipeline)  # always None: no pipeline class marks a student
     vae_flops = staticmethod(configs.vae_flops)
     decoding_bytes = staticmethod(configs.decoding_bytes)
     transformer_size = staticmethod(configs.transformer_size)
@@ -87,7 +87,8 @@ class Ltx2(Family):
     ) -> DenoiserInput:
         from fastvideo_core.models.denoiser import DenoiserInput
 
-        return DenoiserInput(noisy, timesteps, conditions.text.float(), fps=conditions.fps or model.geometry.native[3])
+        *_, native_fps = model.geometry.native
+        return DenoiserInput(noisy, timesteps, conditions.text.float(), fps=conditions.fps or native_fps)
 
     def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
         from fastvideo_core.models.families.ltx2.denoiser import Ltx2Denoiser

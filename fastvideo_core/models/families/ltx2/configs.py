@@ -27,7 +27,7 @@ NEGATIVE_PROMPT = (
     "flat lighting, inconsistent tone, cinematic oversaturation, stylized filters, or AI artifacts."
 )
 
-_NATIVE = 512, 768, 121, 24.0
+_NATIVE = 512, 768, 121, 24.0  # height, width, frames and fps
 _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
 _LAST_SIGMA = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
@@ -61,7 +61,7 @@ _TIME_FEATURES = 256
 _ENCODE_FLOPS = 45  # per pixel and per squared width of the VAE's first block
 _DECODE_FLOPS = 19
 _TILE_SIDE = 512  # of diffusers' tiled decoding, in pixels
-# The factors of `decoding_bytes`. They exceed what a trace showed, to leave room for cuDNN's workspace.
+# The factors of `decoding_bytes`. They exceed what a memory trace showed, to leave room for cuDNN's workspace.
 _VAE_WEIGHTS = 18_700
 _TILE_COPIES = 0.06
 _PIXEL_COPIES = 2
@@ -116,7 +116,7 @@ def noise_levels(model: Model, steps: int, flow_shift: float, solver: str) -> li
     """Shift evenly spaced noise levels, and stretch them so that the last step starts at 0.1."""
     if steps == 1:
         return [1.0]
-    # The share of the clean video at each level. Unlike 1 - sigma, this keeps its precision under a large shift.
+    # The clean video's weight at each level. Unlike 1 - sigma, this keeps its precision under a large shift.
     signals = [step / (step + flow_shift * (steps - step)) for step in range(steps)]
     return [1 - (1 - _LAST_SIGMA) * signal / signals[-1] for signal in signals]
 
@@ -243,5 +243,6 @@ def decoding_bytes(model: Model, tokens: int) -> int:
     geometry = model.geometry
     width = model.configs["vae"]["block_out_channels"][0]
     pixels = tokens * geometry.temporal * geometry.spatial**2
-    tile = min(pixels, _TILE_SIDE**2 * geometry.native[2])
+    _, _, native_frames, _ = geometry.native
+    tile = min(pixels, _TILE_SIDE**2 * native_frames)
     return 4 * int(_VAE_WEIGHTS * width**2 + _TILE_COPIES * width * tile + _PIXEL_COPIES * 3 * pixels)

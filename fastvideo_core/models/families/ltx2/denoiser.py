@@ -28,14 +28,14 @@ from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, is_2_3, log_shift
 from fastvideo_core.models.model import Model, shifted_scheduler
 
-_AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # keyframes are never given either
+_AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # the keyframe layers are unused too
 _AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
 
-_NORMAL_BOUNDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
-_UNIFORM_SHARE = 0.1  # of the training noise levels, which are drawn uniformly
+_NORMAL_BOUNDS = [NormalDist().inv_cdf(quantile) for quantile in (0.005, 0.999)]
+_UNIFORM_FRACTION = 0.1  # this fraction of the training noise levels is drawn uniformly
 _MIN_SIGMA = 1e-3
-_RESCALED_SHARE = 0.7
-_SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # the points of `log_shift`
+_RESCALE_STRENGTH = 0.7  # how much of the contrast that guidance adds is taken back
+_SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,7 @@ class _Block(DenoiserBlock):
     def __init__(self, original: Any) -> None:
         super().__init__()
         _share_members(self, original)
+        # Copy the block's boolean options, which diffusers' `forward` reads from `self`.
         vars(self).update({name: value for name, value in vars(original).items() if isinstance(value, bool)})
         for name in _AUDIO_LAYERS:
             setattr(self, name, _Silence())
@@ -185,7 +186,7 @@ def _share_members(module: nn.Module, original: nn.Module) -> None:
 def training_sigma(tokens: int, random: torch.Generator) -> Tensor:
     """Draw a noise level as Lightricks' trainer does: mostly from a logit-normal, stretched to reach 0 and 1."""
     choice, uniform = torch.rand(2, generator=random, dtype=torch.float64).unbind()
-    if choice < _UNIFORM_SHARE:
+    if choice < _UNIFORM_FRACTION:
         return uniform.mul(1 - _MIN_SIGMA).add(_MIN_SIGMA).float()
     normals = torch.cat([torch.special.ndtri(uniform)[None], uniform.new_tensor(_NORMAL_BOUNDS)])
     drawn, low, high = (normals + log_shift(tokens)).sigmoid()
@@ -225,6 +226,6 @@ def guided_velocity(
     sigma = video.timesteps / 1000
     prompted_clean = video.latents - sigma * prompted
     guided_clean = video.latents - sigma * guided
-    factor = 1 + _RESCALED_SHARE * (prompted_clean.std() / guided_clean.std() - 1)
+    factor = 1 + _RESCALE_STRENGTH * (prompted_clean.std() / guided_clean.std() - 1)
     velocity: Tensor = (video.latents - factor * guided_clean) / sigma
     return velocity

@@ -46,7 +46,7 @@ class GemmaEncoder:
         return list(map(self._encode_caption, captions))
 
     def _tokens(self, caption: str) -> list[int]:
-        """Tokenise without truncation, which is a state that threads would share. Gemma adds no token at the end."""
+        """Tokenise without truncating, since threads share that setting. Gemma adds no end token, so callers slice."""
         tokens: list[int] = self._tokenizer(caption.strip(), verbose=False).input_ids
         return tokens
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
-_TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # where exports link to them
+_TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # fixed: exports link here
 
 
 class Wan(Family):

@@ -32,7 +32,7 @@ Published = Literal[
 
 _HEADS_OF_1_3B = 12
 _HEADS_OF_14B = 40
-# As in FastVideo, Wan2.1 trains at shift 3, and its T2V models roll out at 5.
+# As in FastVideo, Wan2.1 trains at shift 3, and its T2V models sample rollouts (a teacher's trajectories) at shift 5.
 _DEFAULTS: dict[Published | None, Defaults] = {
     # sampling shift, guidance, low-noise guidance, training shift
     "2.1 T2V 1.3B": Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="unipc"),
@@ -96,15 +96,16 @@ _CAMERA_CUT = "镜头切换，"
 _UNIPC_MAX_SIGMA = 0.9990000128746033  # 0.999 in float32
 _PIXELS_BETWEEN_480P_AND_720P = 600_000
 
-# Printable ASCII but "&", with single dashes or accented letters between it. Garbled encodings have runs of those.
+# Text that `cleaned` never changes: printable ASCII except "&", and lone long dashes, ellipses or accented letters.
+# Two of those in a row do not match, since they may be a garbled encoding.
 _ALWAYS_KEPT = re.compile("[ -%'-~]*(?:[\u2013\u2014\u2026à-ÿ](?:[ -%'-~]+|\\Z))*")
-# Curly quotes, full-width ASCII and line breaks, which never survive. They are the usual reasons for a change.
+# Characters that `cleaned` always replaces: curly quotes, full-width ASCII, line breaks and tabs.
 _ALWAYS_REPLACED = re.compile("[\u2018-\u201f\uff01-\uff5e\r\n\t]")
 
 _ENCODE_FLOPS = 530  # per pixel and per squared width of the VAE's first block
 _DECODE_FLOPS = 900
 _TILE_SIDE = 256  # of diffusers' tiled decoding, in pixels
-# The factors of `decoding_bytes`. They exceed what a trace showed, to leave room for cuDNN's workspace.
+# The factors of `decoding_bytes`. They exceed what a memory trace showed, to leave room for cuDNN's workspace.
 _VAE_WEIGHTS = 14_000
 _TILE_COPIES = 70
 _PIXEL_COPIES = 5
@@ -114,7 +115,8 @@ def geometry(model: Model) -> Geometry:
     vae = model.configs["vae"]
     transformer = model.configs["transformer"]
     image = model.configs.get("image_encoder")
-    pictures = 2 if transformer.get("pos_embed_seq_len") else 1
+    input_images = 2 if transformer.get("pos_embed_seq_len") else 1  # only FLF2V, with its two images, sets this field
+    # Each entry is a layer that halves height and width, and is True if it halves time too. The typo is diffusers'.
     halvings = vae.get("temperal_downsample", [False, True, True])
     spatial = 2 ** len(halvings) * (vae.get("patch_size") or 1)
     return Geometry(
@@ -125,9 +127,9 @@ def geometry(model: Model) -> Geometry:
         latents_std=tuple(vae["latents_std"]),
         text_length=TEXT_LENGTH,
         text_dim=transformer["text_dim"],
-        image_tokens=pictures * ((image["image_size"] // image["patch_size"]) ** 2 + 1) if image else 0,
+        image_tokens=input_images * ((image["image_size"] // image["patch_size"]) ** 2 + 1) if image else 0,
         image_dim=image["hidden_size"] if image else 0,
-        native=_NATIVE_OF_FLF2V if pictures == 2 else _NATIVE.get(spatial, _NATIVE[8]),
+        native=_NATIVE_OF_FLF2V if input_images == 2 else _NATIVE.get(spatial, _NATIVE[8]),
         conditions=_conditions(model),
     )
 
@@ -164,7 +166,7 @@ def published_as(model: Model) -> Published | None:
 
 def defaults(model: Model) -> Defaults:
     name = published_as(model)
-    if name == "2.1 I2V 14B":  # the models for 480p and 720p differ only in their weights and in this
+    if name == "2.1 I2V 14B":  # the 480p and 720p models differ only in their weights and their scheduler's shift
         return replace(_DEFAULTS[name], sampling_shift=shift_of_scheduler_file(model))
     return _DEFAULTS[name]
 
@@ -218,7 +220,7 @@ def published_student(model: Model) -> dict[str, Any] | None:
             f"{model.name} is a {name} with two experts, and fvflow samples few-step models only with one "
             "transformer. Use such a model, or sample this one with FastVideo."
         )
-    if name in _DMD:
+    if name in _DMD:  # a `Student` has its timesteps before the shift, so invert `apply_shift`
         timesteps = [1000 * sigma / (_DMD_SHIFT - (_DMD_SHIFT - 1) * sigma) for sigma in _DMD_SIGMAS]
         return {"timesteps": timesteps, "flow_shift": _DMD_SHIFT}
     config = model.configs["transformer"]
@@ -304,8 +306,8 @@ class WanSize(TransformerSize):
         hidden = tokens * self.width * computing
         context_bytes = context * self.width * computing
         ffn = tokens * self.ffn_width * computing
-        # A block keeps twice the feed-forward width and 14 times the model's in the computing precision, and 8 times in
-        # float32, of which half serve only the modulation's own gradients.
+        # For each token, a block keeps 2 * ffn_width + 14 * width values in the computing precision, and 8 * width in
+        # float32. Half of the latter serve only the modulation's gradients, which a LoRA does not need.
         in_float32 = 4 * tokens * self.width * (4 if is_lora else 8)
         whole = 2 * ffn + (14 + self.has_image_attention) * hidden + in_float32 + 4 * context_bytes
         products = (ffn + 7 * hidden + 2 * context_bytes) * (2 if is_lora else 1) + 2 * hidden

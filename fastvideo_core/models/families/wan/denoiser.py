@@ -34,9 +34,9 @@ def condition(
         condition_latents = tensor[:, first : first + noisy.shape[1]].float()
         mask = torch.zeros_like(condition_latents[: geometry.temporal])  # a channel for each frame of a latent frame
         if first == 0:
-            mask[:, 0] = 1
+            mask[:, 0] = 1  # the first latent frame holds only the first frame
         if LAST_FRAME in declared.sources:
-            mask[-1, -1] = 1
+            mask[-1, -1] = 1  # the last frame of the last latent frame
         latents = torch.cat([latents, mask, condition_latents])
     text = pad_text(conditions.text.float(), TEXT_LENGTH)  # Wan attends to the zeros, so their number matters
     features = [tensor.flatten(0, -2).float() for tensor in conditions.with_role("features").values()]
@@ -62,13 +62,13 @@ class WanDenoiser(Denoiser):
         self._group = group
         self._patch = tuple(original.config.patch_size)
         self._in_float32 = frozenset(original._keep_in_fp32_modules)
-        # Not a child module, whose tables would be lost when the weights leave the meta device.
+        # `rope` is not made a child module: its tables would be lost when the weights leave the meta device.
         rope = WanRotaryPosEmbed(original.config.attention_head_dim, self._patch, original.config.rope_max_seq_len)
         self._rotations = lru_cache(32)(lambda *where: _rotations(rope, *where))
 
     @staticmethod
     def compiled(runner: Runner) -> Runner:
-        """Compile one graph for batches of equal videos, of any size. A pack's videos go through it one at a time."""
+        """Compile one graph for batches of equally long videos. Videos of mixed lengths go through it one at a time."""
         graph = compile_with_fallback(runner)
 
         def run(block: nn.Module, tokens: Tensor, tables: nn.Module, *args: Any) -> Tensor:
@@ -109,7 +109,8 @@ class WanDenoiser(Denoiser):
         images = [video.image for video in videos if video.image is not None]
         image = embedder.image_embedder(split_end_frame_features(torch.stack(images), embedder)) if images else None
 
-        if torch.is_grad_enabled() and not tokens.requires_grad:  # or the first block would need a graph of its own
+        # Make the first block's input require gradients like the others', so that one compiled graph serves all blocks.
+        if torch.is_grad_enabled() and not tokens.requires_grad:
             tokens.requires_grad_()
         for block, tables in zip(self.blocks, self.block_tables, strict=True):
             tokens = block(tokens, tables, modulation, text, image, rotations, layout)
@@ -163,7 +164,7 @@ class _Layout:
         return zip(*parts, rotations.split(self.lengths), layouts, strict=True)
 
     def self_attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attend within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
+        """Attend within each video, on [n, H, d]. No mask is ever built, so fused kernels can be used."""
         query, key, value = map(self.slice.by_heads, (query, key, value))
         if self._past:
             by_frame = len(self._grids), self._grids[0][0], -1
@@ -260,7 +261,7 @@ def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 def _rotations(rope: Any, first: int, frames: int, height: int, width: int, device: torch.device) -> Tensor:
     """Return the cosines and sines for latent frames from `first` on, as [tokens, 1, d / 2, 2]."""
     pairs = torch.stack([table[0, :, :, ::2] for table in rope(torch.empty(1, 0, frames, height, width))], dim=-1)
-    if first:  # a stream may outlast diffusers' table of times
+    if first:  # compute the time axis afresh, since a causal video may run past the end of diffusers' table
         times = get_1d_rotary_pos_embed(rope.t_dim, torch.arange(first, first + frames), freqs_dtype=torch.float64)
         pairs.unflatten(0, (frames, -1))[..., : rope.t_dim // 2, :] = torch.view_as_real(times)[:, None, None]
     return pairs.to(device, torch.float32)

@@ -18,15 +18,15 @@ from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
 
-# Captions share a batch only if that pads them by at most this share of the batch's length, plus this many tokens.
-_MAX_PADDING_SHARE = 0.04
+# A caption joins a batch only if its padding is at most this fraction of the batch's length, plus `_FREE_PADDING`.
+_MAX_PADDING_FRACTION = 0.04
 _FREE_PADDING = 3
 
 
 def load_tokenizer(model: Model) -> Any:
     folder = model.fetch(["tokenizer"]) / "tokenizer"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
-    # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
+    # Restore the stored vocabulary: transformers 5 takes token 2 for <unk>, but in UMT5 that is <s>, and <unk> is 3.
     stored = folder / "tokenizer.json"
     if stored.exists():
         tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
@@ -60,7 +60,7 @@ class Umt5Encoder:
         waiting = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
         encoded = {}
         while waiting:
-            min_length = (1 - _MAX_PADDING_SHARE) * len(ids[waiting[0]]) - _FREE_PADDING
+            min_length = (1 - _MAX_PADDING_FRACTION) * len(ids[waiting[0]]) - _FREE_PADDING
             batch = [index for index in waiting if len(ids[index]) >= min_length]
             waiting = waiting[len(batch) :]
             padded = pad_sequence([torch.tensor(ids[index]) for index in batch], batch_first=True, padding_value=-1)
@@ -72,12 +72,12 @@ class Umt5Encoder:
 
 
 class _WanImageProcessor(transformers.CLIPImageProcessorPil):  # type: ignore[misc]
-    """Squeezes a whole picture into CLIP's square as Wan's code does: without antialiasing, and without rounding."""
+    """Squeezes a whole image into CLIP's square as Wan's code does: without antialiasing, and without rounding."""
 
     def preprocess(self, images: Any, *_: Any, **__: Any) -> transformers.BatchFeature:
-        """Take one picture or a list of them, each a Pillow image or uint8 [H, W, 3]."""
-        pictures = np.stack(images if isinstance(images, list) else [images])
-        pixels = torch.from_numpy(pictures).permute(0, 3, 1, 2) / 255
+        """Take one image or a list of them, each a Pillow image or uint8 [H, W, 3]."""
+        stacked = np.stack(images if isinstance(images, list) else [images])
+        pixels = torch.from_numpy(stacked).permute(0, 3, 1, 2) / 255
         side = self.crop_size["height"] if self.do_center_crop else self.size["height"]
         resized = F.interpolate(pixels, (side, side), mode="bicubic")
         mean = torch.tensor(self.image_mean).view(3, 1, 1)
@@ -89,7 +89,7 @@ class ClipEncoder:
     """An `ImageEncoder` that returns CLIP's second-to-last hidden state."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device, *, is_stock: bool = False) -> None:
-        """With `is_stock`, pictures are resized as the repository's image processor says."""
+        """With `is_stock`, images are resized as the repository's image processor says."""
         folder = model.fetch(["image_processor"]) / "image_processor"
         # Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed.
         processor_class = transformers.CLIPImageProcessorPil
@@ -102,8 +102,8 @@ class ClipEncoder:
     @torch.inference_mode()
     @without_tf32()
     def encode(self, frames: Tensor) -> Tensor:
-        pictures = list(frames.permute(0, 2, 3, 1).numpy())
-        inputs = self.processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
+        images = list(frames.permute(0, 2, 3, 1).numpy())
+        inputs = self.processor(images=images, input_data_format="channels_last", return_tensors="pt")
         pixels = inputs.pixel_values.to(self.module.device, self.module.dtype)
         features: Tensor = self.module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
         return features.float().cpu()

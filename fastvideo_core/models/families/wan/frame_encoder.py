@@ -21,8 +21,8 @@ _MIN_WINOGRAD_CHANNELS = 16  # below this, Winograd's transforms cost more than 
 _VALUES_AT_ONCE = 1 << 16  # as many as fit a CPU's cache
 
 TILE = 4  # the outputs of one Winograd tile, along each axis
-_SPAN = TILE + 2
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. These round far less than the usual 1 and 2
+_SPAN = TILE + 2  # the inputs of one tile, along each axis
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # Winograd's points, with infinity. They round less than the usual 1 and 2
 _POINTWISE = [0, 0], [1, 1], [1, 1], _SPAN**3  # a convolution's padding, stride, dilation and groups
 
 
@@ -36,7 +36,7 @@ class FrameEncoder:
     """The encoder of a Wan2.1 VAE, run a few frames at a time."""
 
     def __init__(self, vae: Any, *, winograd: int = 0, chunk: int = TILE, compiles: bool = False) -> None:
-        """`winograd` is the tiles to transform at once, or 0 for torch's convolutions, which take `chunk` frames."""
+        """`winograd` is how many tiles to transform at once. With 0, torch convolves `chunk` frames at a time."""
         self._chunk = TILE if winograd else chunk
         self._activate = _compile_for_rows(_activate) if compiles else _activate
         self._add = _compile_for_rows(_add) if compiles else _add
@@ -71,12 +71,14 @@ class FrameEncoder:
         def rechunk(stream: Chunks, repeats: int) -> Chunks:
             return _rechunk(stream, repeats, length, self._chunk)
 
+        # A stream that ends early is extended before each layer, by as many frames as that layer lengthens the part
+        # that varies: 2 for each causal convolution in it, and 3 where time is halved.
         stream: Chunks = (frame.permute(1, 2, 0)[None] for frame in frames)
         stream = map(_with_bias(convolution(self._encoder.conv_in)), rechunk(stream, 2))
         for layer in self._layers:
             if isinstance(layer, wan.WanResidualBlock):
-                pair = convolution(layer.conv1, layer.norm1), convolution(layer.conv2, layer.norm2)
-                stream = map(_residual(*pair, layer.conv_shortcut, self._add), rechunk(stream, 4))
+                convolutions = convolution(layer.conv1, layer.norm1), convolution(layer.conv2, layer.norm2)
+                stream = map(_residual(*convolutions, layer.conv_shortcut, self._add), rechunk(stream, 4))
             elif isinstance(layer, wan.WanAttentionBlock):
                 stream = map(_on_channels_first(layer), stream)
             else:
@@ -113,7 +115,7 @@ def _rechunk(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
 
 
 class _Convolution(Protocol):
-    """A causal 3x3x3 convolution, after a norm and SiLU if there is one. It remembers its last two input frames."""
+    """A causal 3x3x3 convolution, after a norm and SiLU if there is one. It keeps its last two input frames."""
 
     bias: Tensor | None  # not yet added to the output. The next layer adds it, which saves a pass over memory
 
@@ -153,12 +155,13 @@ def _add(target: Tensor, other: Tensor, bias: Tensor) -> None:
 
 
 def _compile_for_rows(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile a function of two tensors of rows and of vectors, with one graph for each number of channels."""
+    """Compile `function(first, second, *vectors)` for tensors [rows, C], with one graph for each C and any rows."""
     graph = compile_with_fallback(function)
 
     def call(first: Tensor, second: Tensor, *vectors: Tensor) -> None:
+        # Detach the views, or the compiler would treat their base tensors as inputs too.
         first = first.detach()
-        second = second.detach()  # no longer views, whose bases would count as inputs
+        second = second.detach()
         for rows in (first, second):
             torch._dynamo.maybe_mark_dynamic(rows, 0)
             torch._dynamo.mark_static(rows, 1)
@@ -182,7 +185,7 @@ class _WinogradConvolution:
         chunk = chunk if pending_bias is None else chunk + pending_bias
         count, height, width, channels = chunk.shape
         if chunk.shape[1:] not in self._scratch:  # shared by the layers of one size, and its border stays zero
-            sides = (side + -side % TILE + 2 for side in (height, width))
+            sides = (side + -side % TILE + 2 for side in (height, width))  # whole tiles, and a border of 1
             self._scratch[chunk.shape[1:]] = chunk.new_zeros(TILE + 2, *sides, channels)
         padded = self._scratch[chunk.shape[1:]]
         if self._previous_frames is None:
@@ -213,7 +216,7 @@ def _residual(
 ) -> Callable[[Tensor], Tensor]:
     def block(chunk: Tensor) -> Tensor:
         output = second(first(chunk), first.bias)
-        if not isinstance(shortcut, nn.Identity):  # as a convolution, which may use TF32 where a product may not
+        if not isinstance(shortcut, nn.Identity):  # conv2d may use TF32 here, whereas a matmul may not
             chunk = F.conv2d(chunk.permute(0, 3, 1, 2), shortcut.weight[:, :, 0], shortcut.bias).permute(0, 2, 3, 1)
         if second.bias is None:
             return output.add_(chunk)
@@ -303,7 +306,7 @@ class _Products:
         kernel = _evaluation_matrix(3)
         along_all = torch.kron(kernel, torch.kron(kernel, kernel)).to(weight)
         self._weight = (along_all @ weight.flatten(0, 1).flatten(1).T).view(-1, weight.shape[1], 1, 1)
-        if weight.is_cpu and torch.backends.mkldnn.is_available():  # or oneDNN would reorder the weight in every call
+        if weight.is_cpu and torch.backends.mkldnn.is_available():  # reorder the weight once, not in every call
             shape = [1, _SPAN**3 * weight.shape[1], tiles, 1]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *_POINTWISE, shape)
 

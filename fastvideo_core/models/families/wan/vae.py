@@ -61,22 +61,22 @@ class WanVae:
 
     @torch.inference_mode()
     def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
-        """Encode each first frame followed by zeros up to `length` frames, of which the last may be given too."""
+        """Encode videos of `length` frames that are all zeros, except for the first frame and any last frame."""
         self._choose_variant(length, *first_frames.shape[1:])
-        pictures = self._to_pixels(first_frames)
+        images = self._to_pixels(first_frames)
         variant = self._condition_variant
         with self._cudnn_settings(self.variant):
             if last_frames is not None and length > 1:
-                videos = F.pad(pictures[:, None], (0, 0) * 3 + (0, length - 1))
+                videos = F.pad(images[:, None], (0, 0) * 3 + (0, length - 1))
                 videos[:, -1] = self._to_pixels(last_frames)
                 if variant:
                     means = torch.stack([self._encoder(variant).encode(video, length) for video in videos])
                 else:
                     means = self._encode_stock(videos.transpose(1, 2))
             elif variant:
-                means = torch.stack([self._encode_image(variant, picture, length) for picture in pictures])
+                means = torch.stack([self._encode_image(variant, image, length) for image in images])
             else:
-                means = self._encode_stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1)))
+                means = self._encode_stock(F.pad(images[:, :, None], (0, 0, 0, 0, 0, length - 1)))
         return normalize(means[:, : self._geometry.channels].float().cpu(), self._geometry)
 
     @torch.inference_mode()
@@ -91,7 +91,7 @@ class WanVae:
 
     def _usable_variants(self) -> list[str]:
         """Name the variants that can run. Winograd's is written for a CPU, and would round too much in 16 bits."""
-        kinds = {STOCK, "channels"}
+        kinds = {STOCK, "channels"}  # a kind is a variant's name up to its first hyphen
         if is_supported(self.module):
             kinds |= {"streamed", "compiled"}
             if self._may_use_winograd and self.module.device.type == "cpu" and self.module.dtype == torch.float32:
@@ -103,7 +103,7 @@ class WanVae:
         racer = self._racer
         if not racer:
             return
-        self._racer = None
+        self._racer = None  # so that later calls return above
         config = self._model.configs["vae"]
         usable = self._usable_variants()
         pixels = frames * height * width / (config.get("patch_size") or 1) ** 2
@@ -179,9 +179,9 @@ class WanVae:
     def _to_pixels(self, frames: Tensor) -> Tensor:
         return to_signed(frames.to(self.module.device)).to(self.module.dtype)
 
-    def _encode_image(self, variant: str, picture: Tensor, length: int) -> Tensor:
+    def _encode_image(self, variant: str, image: Tensor, length: int) -> Tensor:
         """Encode an image followed by zeros. The streamed encoder repeats the one zero frame that it is given."""
-        return self._encoder(variant).encode([picture, torch.zeros_like(picture)][:length], length)
+        return self._encoder(variant).encode([image, torch.zeros_like(image)][:length], length)
 
     @cached_property
     def _condition_variant(self) -> str | None:
@@ -212,4 +212,5 @@ class WanVae:
 
 
 def _is_streamed(variant: str) -> bool:
+    """Tell whether a variant runs on `FrameEncoder`, as the streamed, compiled and Winograd variants do."""
     return variant not in (STOCK, "channels-last")

@@ -39,8 +39,8 @@ class WanVelocityModel(VelocityModel):
         self._experts = _Experts(model, precision, racer.device, tokens)
         self._forwards: dict[str, _Forward] = {}
         self._attention = STOCK
-        self._variant = ""
-        self._raced_tokens = 0
+        self._variant = ""  # empty until the first call
+        self._raced_tokens = 0  # the size of the video for which the variant was chosen
 
     def swap_loras(self, model: Model) -> bool:
         if self._experts.are_offloaded:
@@ -54,7 +54,7 @@ class WanVelocityModel(VelocityModel):
         if not self._variant:  # the first call's shape decides for all calls
             self._choose_variant(list(shape[1:]), len(videos))
         variant = self._variant
-        if self._model.geometry.tokens(shape) > self._raced_tokens:  # a paired batch of larger videos may not fit
+        if self._model.geometry.tokens(shape) > self._raced_tokens:  # drop "paired": two larger videos may not fit
             variant = "compiled" if "compiled" in variant else STOCK
         transformer = self._experts.activate(component)
         if component not in self._forwards:
@@ -177,7 +177,8 @@ class _Experts:
             self._on_device = None
             other = next(module for module in self.by_component.values() if module is not expert)
             with explain_out_of_memory(component, self._precision):
-                for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
+                # Swap block by block, so that host memory never holds both experts.
+                for leaving, coming in zip(other.blocks, expert.blocks, strict=False):
                     leaving.to(_HOST)
                     coming.to(self._device)
                 other.to(_HOST)
