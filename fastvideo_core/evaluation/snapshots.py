@@ -19,7 +19,7 @@ from fastvideo_core.models.places import relocate_with_run
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins, loras_of
 from fastvideo_core.training.data.held_out import unseen_rows
-from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder
+from fastvideo_core.training.run_folder import INITIAL_METADATA, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def _sample_rows(
     folders: list[RunFolder], settings: TrainSettings, cache: Cache
 ) -> tuple[list[DatasetRow], list[DatasetRow]]:
     """Return the held-out rows and some that were trained on, as far as they are still there."""
-    beginning = folders[0].read_json(BEGINNING) or {}
+    beginning = folders[0].read_json(INITIAL_METADATA) or {}
     versions = dict(enumerate(beginning.get("dataset_versions", ())))
     keys = dict(enumerate(key for key, _ in beginning.get("identity", {}).get("data", ())))
     locations = []

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 8 -m fastvideo_core.training [SETTINGS.yaml] [--flag VALUE]...
 
-The flags are those that `fvflow train --help-all` lists, and the file has them as keys.
+`fvflow train --help-all` lists the flags. SETTINGS.yaml may give any of them as keys.
 """
 
 import json
@@ -43,11 +43,11 @@ def main(arguments: Sequence[str]) -> None:
     if not arguments or "--help" in arguments or "--help-all" in arguments:
         return print(__doc__)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        # Ray kills a node's torchrun as it shuts down, and our launcher then still waits for the checkpoint.
+        # End with torchrun. Under our launcher, use SIGTERM, so that a checkpoint is saved when Ray kills torchrun.
         end_with_parent(signal.SIGTERM if SUPERVISED in os.environ else signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading there is nothing to save, so it ends the rank at once
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
+    # Do not share the caller's W&B service: it would keep a crashed rank's W&B run open, and so block a retry.
     os.environ.pop("WANDB_SERVICE", None)
     logger = logging.getLogger("fastvideo_core")
     is_rank_zero = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"

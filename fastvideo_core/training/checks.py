@@ -17,20 +17,20 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
     """Validate a request. `task` is the `--preprocess-task` of a dataset that has yet to be preprocessed."""
     runs = split_into_runs(settings, model)
     for run in runs:
-        trained_component(run, model)
-    check_idle_settings(runs[0])
-    open_loras(settings.init_lora, settings.cache)
+        trained_component(run, model)  # called for its checks
+    check_ineffective_settings(runs[0])
+    open_loras(settings.init_lora, settings.cache)  # raises if a LoRA cannot be opened
     starts = settings.method.starting_models(settings.with_model_defaults(model), model)
     if not settings.dry_run or model.has_weights:
         for start in starts.values():
             start.check_complete()
     if settings.ranks_per_node:
-        mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
+        mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))  # raises if the ranks do not divide
     if task:
         check_task(settings, model, task)
 
 
-def check_idle_settings(settings: TrainSettings) -> None:
+def check_ineffective_settings(settings: TrainSettings) -> None:
     """Refuse a setting that would have no effect, unless the run has already been started with it."""
     if settings.ema_start_step and not settings.ema_decay:
         problem = "--ema-start-step is for a moving average. Give --ema-decay, or leave it out."
@@ -40,7 +40,8 @@ def check_idle_settings(settings: TrainSettings) -> None:
         problem = "--lora-layers is for a LoRA. Leave out either it or --lora-training false."
     else:
         return
-    if not RunFolder(settings.output_dir).storage.size(SETTINGS):
+    has_started = bool(RunFolder(settings.output_dir).storage.size(SETTINGS))
+    if not has_started:
         raise RequestError(problem)
 
 
@@ -86,7 +87,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 
     if (settings.snapshot_steps or settings.snapshot_epochs) and not settings.lora_training:
         raise RequestError("Snapshots are of a LoRA. Give --lora-rank, or use --weight-only-checkpointing-steps.")
-    lora_layers(settings, model)
+    lora_layers(settings, model)  # raises if a --lora-layers pattern matches nothing
 
     component = settings.transformer_of(model)
     model.family.check_trainable(model, component)
@@ -98,7 +99,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 
 
 def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -> list[str]:
-    """List the layers that `--lora-layers` selects, or `every` adaptable layer. A model may lack some of them."""
+    """List the layers that `--lora-layers` selects, or all layers if `every`. Some may be absent from this model."""
     kinds = model.family.lora_layers
     blocks = range(model.family.transformer_size(model).layers)
     prefix = model.family.blocks_name

@@ -35,8 +35,8 @@ Betas = Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], CommaSeparate
 Decay = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
 LORA_LEARNING_RATE = 1e-4
-"""The rate of Lightricks' LTX-2 LoRAs and FastVideo's DMD LoRAs. For Wan, published rates are 5e-5 to 2e-4."""
-# Prefect's form sends every default that it shows, and a setting that was sent counts as given.
+"""The learning rate of Lightricks' LTX-2 LoRAs and FastVideo's DMD LoRAs. Wan's published rates are 5e-5 to 2e-4."""
+# Hides a field's default from Prefect's form. The form submits the defaults that it shows, which then count as given.
 BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.pop("default")}
 
 Checkpointing = Literal["full", "ops", "block_skip", "attention"]
@@ -49,6 +49,7 @@ def parse_data_path(data_path: str) -> list[tuple[str, int]]:
         return [(absolute(data_path), 1)]
     is_absolute = os.path.isabs(data_path) or not is_local(data_path)
     datasets = []
+    # A comma after a repeat count always separates two datasets, so split at those commas first.
     for part in re.sub(r"(:\d+),", "\\1\0", data_path).split("\0"):
         for item in _COMMA_BEFORE_ABSOLUTE_PATH.split(part) if is_absolute else part.split(","):
             match = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
@@ -77,7 +78,7 @@ class SampleSettings(Settings):
     pack_tokens: PositiveInt | None = None
     """Fill each forward pass with samples of any size, up to this many tokens, instead of --train-batch-size."""
     held_out_samples: NonNegativeInt = 0
-    """Leave this many samples out of training, as whole source videos never trained on, and report their loss."""
+    """Leave this many samples out of training, and report their loss. Only whole, unseen source videos are chosen."""
 
 
 class OptimiserSettings(Settings):
@@ -96,7 +97,7 @@ class OptimiserSettings(Settings):
     max_grad_norm: PositiveFloat | None = None
     """Gradients are clipped to this norm. Default: 1; for self_forcing, 10."""
     ema_decay: float = Field(0, ge=0, lt=1)
-    """Decay of the moving average of the weights, reached after a warm-up. Above 0, that is validated and exported."""
+    """Decay of the weights' moving average, after a warm-up. If above 0, the average is validated and exported."""
     ema_start_step: NonNegativeInt = 0
     """Step at which the moving average starts. Until then it equals the weights."""
 
@@ -112,7 +113,7 @@ class Hyperparameters:
     max_grad_norm: float = 1.0
 
 
-RELEASED_DEFAULTS = {
+LEGACY_DEFAULTS = {
     "learning_rate": 1e-5,
     "betas": [0.9, 0.999],
     "weight_decay": 1e-4,
@@ -127,7 +128,7 @@ class NetworkSettings(Settings):
     heading = "LoRA and precision"
 
     expert: Literal["high", "low"] | None = None
-    """Train only this one of a model's two experts, on its side of the boundary. Default: a LoRA for each."""
+    """Train only this expert of a two-expert model, on the noise levels that it handles. Default: a LoRA for each."""
     lora_training: bool = Field(False, **BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
     lora_rank: NonNegativeInt = Field(32, **BLANK_IN_FORMS)
@@ -137,14 +138,14 @@ class NetworkSettings(Settings):
     lora_layers: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Adapt only these: self_attention, cross_attention, feed_forward, or parts of names such as to_q, blocks.2?."""
     init_lora: LoraNames = ()
-    """Carry on from this LoRA, of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
+    """Start from this LoRA of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
     mixed_precision: Literal["auto", "bf16", "no"] = "auto"
     """The precision of computation and of frozen weights. auto is bf16 on CUDA."""
     base_precision: Literal["fp8"] | None = None
     """For a LoRA, keep the frozen blocks in 8 bits. Each weight changes by about 3%. Default: --mixed-precision's."""
 
     def transformer_of(self, model: Model) -> str:
-        """Return the component that is trained."""
+        """Return the name of the model's transformer that is trained. The low-noise expert is the last."""
         return model.transformers[-1 if self.expert == "low" else 0]
 
 
@@ -163,7 +164,7 @@ class LayoutSettings(Settings):
     num_gpus: PositiveInt | None = None
     """Ranks on all nodes together: another way to give --nproc-per-node."""
     sp_size: PositiveInt = 1
-    """Ranks that share each sequence. It must divide the ranks and the model's attention heads."""
+    """Ranks over which each sample's tokens are split. It must divide the ranks and the model's attention heads."""
     hsdp_replicate_dim: PositiveInt = 1
     """Number of model replicas. Each replica is sharded over its share of the ranks."""
     hsdp_shard_dim: int = Field(-1, ge=-1)
@@ -173,7 +174,7 @@ class LayoutSettings(Settings):
     gradient_checkpointing: bool | None = None
     """Recompute each block in the backward pass. Default: the fastest memory plan that fits."""
     enable_gradient_checkpointing_type: Checkpointing | None = None
-    """Recompute whole blocks, all but their matrix products, every second block, or all but self-attention."""
+    """Recompute whole blocks (full), every second (block_skip), or all but matrix products (ops) or self-attention."""
     cpu_offload: bool | None = None
     """Keep weights, gradients and the optimiser in host memory."""
     allow_tf32: bool = False
@@ -199,7 +200,7 @@ class LayoutSettings(Settings):
         return self.enable_gradient_checkpointing_type or ("full" if self.gradient_checkpointing else None)
 
     @property
-    def names_memory_plan(self) -> bool:
+    def has_manual_memory_plan(self) -> bool:
         """Whether the user chose a memory plan with flags, so that the planner must not choose one."""
         return any(getattr(self, name) is not None for name in self.memory_flags)
 
@@ -266,9 +267,9 @@ class MonitoringSettings(Settings):
     validation_guidance_scale: NonNegativeFloat | None = None
     """Classifier-free guidance in validation. Default: the model's own. A student uses none."""
     validation_flow_shift: PositiveFloat | None = None
-    """How far the steps of validation videos crowd towards high noise. Default: what the model's makers publish."""
+    """How far the steps of validation videos crowd towards high noise. Default: the model's published shift."""
     validation_solver: SamplingSolver | None = None
-    """The solver of validation videos, as in `fvflow generate`. Default: that of the model's makers."""
+    """The solver of validation videos, as in `fvflow generate`. Default: the model's published solver."""
     validation_sigmas: Sigmas = ()
     """The noise levels of validation videos, such as 1,0.9,0.6, in place of their steps and flow shift."""
     num_height: PositiveInt | None = None
@@ -290,7 +291,7 @@ class MonitoringSettings(Settings):
 
 
 def video_shape(settings: MonitoringSettings, geometry: Geometry, default: Shape) -> Shape:
-    """Return the latents' [C, t, h, w] that the flags ask for, with `default` for the sides that they leave open."""
+    """Return the latent [C, t, h, w] for --num-frames, --num-height and --num-width. `default` fills unset sizes."""
     geometry.check_frames("--num-frames", settings.num_frames or 1)
     geometry.check_side("--num-height", settings.num_height or 0)
     geometry.check_side("--num-width", settings.num_width or 0)
@@ -330,7 +331,7 @@ class _ObjectiveSettings(Settings):
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
     """Probability of dropping a sample's caption. Default: the model's own, 0.1 for Wan; 0 for a student."""
     first_frame_rate: float | None = Field(None, ge=0, le=1)
-    """For TI2V, the share of samples that are given their first frame. Default: 0 on t2v rows, and 1 on i2v rows."""
+    """For TI2V, the fraction of samples given their first frame. Default: 0 on t2v rows, and 1 on i2v rows."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None

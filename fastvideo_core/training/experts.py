@@ -1,6 +1,6 @@
 """Training a LoRA for each of a model's two experts.
 
-The request becomes two runs, in the subfolders high/ and low/. Their LoRAs are then combined into one export.
+The request becomes a pair of runs, in the subfolders high/ and low/. Their LoRAs are then combined into one export.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings
     """Return the settings of each run that the request needs: one run, or one for each expert."""
     if settings.expert or not settings.lora_training or len(model.transformers) < 2:
         return [settings]
-    if RunFolder(settings.output_dir).storage.size(SETTINGS):
+    if _has_started(settings.output_dir):
         raise RequestError(f"{settings.output_dir} is a run of one expert. Give its --expert, or another --output-dir.")
-    if not RunFolder(join(settings.output_dir, EXPERTS[0])).storage.size(SETTINGS):
+    if not _has_started(join(settings.output_dir, EXPERTS[0])):
         RunFolder(settings.output_dir).check_available()
     if settings.resume_from_checkpoint:
         raise RequestError("A checkpoint is of one expert. Give its --expert, or start both from --init-lora.")
@@ -39,10 +39,15 @@ def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings
     runs = []
     for expert in EXPERTS:
         update = {"expert": expert, "output_dir": join(settings.output_dir, expert), "export_adapter_only": True}
-        if not experts_with_lora & {expert, None}:
+        if not experts_with_lora & {expert, None}:  # no --init-lora applies, so this expert starts a fresh LoRA
             update |= {"init_lora": (), "lora_rank": settings.lora_rank or _DEFAULT_RANK}
         runs.append(settings.model_copy(update=update))
     return runs
+
+
+def _has_started(run_location: str) -> bool:
+    """Whether the folder has a non-empty train_settings.json, which a run writes before it trains."""
+    return bool(RunFolder(run_location).storage.size(SETTINGS))
 
 
 def other_expert_folder(settings: TrainSettings) -> RunFolder | None:
@@ -59,7 +64,7 @@ def combine_runs(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> 
     folder = RunFolder(settings.output_dir)
     if not is_exported(settings.output_dir):
         metadata = _metadata_of_pair(*(folder.export_metadata(f"{expert}/{EXPORT}") for expert in EXPERTS))
-        with publish_export(folder, EXPORT, lambda: None) as target:
+        with publish_export(folder, EXPORT, check_stop=lambda: None) as target:  # small, so never interrupted
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
                     content = folder.storage.read(f"{expert}/{EXPORT}/{file}")
@@ -83,5 +88,6 @@ def _metadata_of_pair(high: ExportMetadata, low: ExportMetadata) -> ExportMetada
     if high.base_weights:
         pair = pair.replace(base_weights=high.base_weights | low.base_weights)
     if high.trained_on is not None and low.trained_on is not None:
-        pair = pair.replace(trained_on=join_keys({*high.trained_on.split(), *low.trained_on.split()}))
+        footage_keys = {*high.trained_on.split(), *low.trained_on.split()}  # each is stored as space-separated keys
+        pair = pair.replace(trained_on=join_keys(footage_keys))
     return pair

@@ -28,11 +28,11 @@ from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
 
-_MAX_PLANNED_SAMPLES = 200_000  # that are packed to estimate how full packs are
+_MAX_PLANNED_SAMPLES = 200_000  # packing statistics are estimated from about this many samples at most
 
 
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
-    """Check a run and count what it needs, as `--dry-run` does. With `gpu_memory`, the model's configs are enough."""
+    """Check a run and estimate its needs, as `--dry-run` does. With `gpu_memory` set, no dataset has to exist yet."""
     settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
     return forecast_for(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
 
@@ -48,7 +48,7 @@ def forecast_for(
     request = open_request(runs[0], model, warns=warns)
     settings = request.settings
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
-    mesh_shape(settings, ranks)
+    mesh_shape(settings, ranks)  # raises if the ranks do not divide
     data = None
     height, width, frames, _ = model.geometry.native
     if planned:
@@ -61,7 +61,7 @@ def forecast_for(
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
         samples = held_out = 0
     else:
-        data = TrainingData(settings, model, find_earlier_training(request, settings, None))
+        data = TrainingData(settings, model, find_earlier_training(request, settings, history=None))
         samples = data.samples
         held_out = len(data.held_out)
         settings = with_epochs_as_steps(settings, samples, data.tokens, ranks)
@@ -74,7 +74,8 @@ def forecast_for(
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step_fields: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
-        step_fields = {"fill": data and _packing_statistics(data, settings)[0], "packs": passes}
+        fill, _ = _packing_statistics(data, settings) if data else (None, 0)
+        step_fields = {"fill": fill, "packs": passes}
     sources = data.sources if data else []
     return Forecast(
         samples=samples,
@@ -105,6 +106,7 @@ def _gpu_bytes(device: torch.device | int) -> int:
 
 
 def _exists(location: str) -> bool:
+    """Whether the location is a folder or a file, and is not empty."""
     return bool(Storage(location).children() or Storage(parent(location)).size(name_of(location)))
 
 
@@ -154,7 +156,7 @@ def _largest_workload(
 def _packing_statistics(data: TrainingData, settings: TrainSettings) -> tuple[float, int]:
     """Return how full the run's first packs are, from 0 to 1, and the largest number of samples in a pack."""
     assert settings.pack_tokens
-    order = make_sample_order(data, settings, 1)
+    order = make_sample_order(data, settings, data_ranks=1)
     packs = list[list[int]]()
     samples = 0
     while samples < min(_MAX_PLANNED_SAMPLES, data.samples) or len(packs) < 100:

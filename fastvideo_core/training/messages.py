@@ -15,7 +15,7 @@ from fastvideo_core.files.text import printable
 
 Kind = Literal["step", "note", "refused", "failed", "stalled", "stopped"]
 
-SUPERVISED = "FVFLOW_SUPERVISED"  # in the environment of the ranks that our launcher follows
+SUPERVISED = "FVFLOW_SUPERVISED"  # an environment variable, set for ranks whose output our launcher parses
 
 _LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): ([^\t]*)(?:\t(\{[^{}]*\}))?")
 
@@ -31,7 +31,7 @@ class MessageData(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class RankMessage:
-    """One of our lines in the ranks' output."""
+    """One `[fvflow] KIND: TEXT` line of the ranks' output."""
 
     kind: Kind
     text: str

@@ -16,8 +16,8 @@ from fastvideo_core.training.memory.step import StepCounter, StepMemory
 
 EXPORTED = ""  # the name of the network that is validated and exported
 
-Role = Literal["exported", "trained", "frozen"]  # of a network. The exported one is trained too
-RunSettings = TypeVar("RunSettings", bound=CommonSettings)  # with the method's own
+Role = Literal["exported", "trained", "frozen"]  # a network's role. The exported network is trained too
+RunSettings = TypeVar("RunSettings", bound=CommonSettings)  # the common settings, plus the method's own
 
 
 class SharedBase(NamedTuple):
@@ -35,7 +35,7 @@ def _model_tasks(geometry: Geometry) -> tuple[str, ...]:
 class Method(Generic[RunSettings]):
     """A way to train, which `--objective` selects. A class given as "module:Class" is imported only by the ranks.
 
-    The functions describe fine-tuning. A method that has other defaults, checks or needs overrides them.
+    The hooks below implement plain fine-tuning. A subclass overrides them to change defaults, checks or estimates.
     """
 
     objective: type | str
@@ -62,13 +62,13 @@ class Method(Generic[RunSettings]):
     locations: ClassVar[tuple[str, ...]] = ()
     """The method's settings that locate a model. Models are compared by weights, so these may change on resuming."""
     kept_defaults: ClassVar[tuple[str, ...]] = ()
-    """The settings that `model_defaults` fills in, and that keep their first values when a run resumes."""
+    """The settings that `model_defaults` fills in, and for which a resumed run keeps the defaults it started with."""
     follow_learning_rate: ClassVar[tuple[str, ...]] = ()
     """The method's settings whose defaults are derived from `--learning-rate`."""
     drops_captions: ClassVar[bool] = True
     """Whether the method takes a dataset's default for `--training-cfg-rate`."""
     shares_base: ClassVar[bool] = False
-    """Whether LoRAs that start from one model share its weights. Only the exported one then gets `--init-lora`."""
+    """Whether LoRAs on one starting model share its weights. `--init-lora` then goes only to the exported network."""
     masks_attention: ClassVar[bool] = True
     """Whether a causal network is trained through an attention mask, and not through its key-value cache."""
 
@@ -106,7 +106,7 @@ class Method(Generic[RunSettings]):
         return {}
 
     def starting_paths(self, settings: RunSettings) -> dict[str, str]:
-        """Return the models that further networks start as, where a setting names them."""
+        """Return the path of each additional network's starting model, by network, if a setting gives one."""
         return {}
 
     def generated_shape(self, settings: RunSettings, geometry: Geometry, default: Shape) -> Shape | None:
@@ -127,7 +127,7 @@ class Method(Generic[RunSettings]):
         return StepMemory(sum(counter.trained_bytes.values()), activations, on_host)
 
     def step_flops(self, settings: RunSettings, training: float, forward: float) -> float:
-        """Count a step's work for one sample, from that of a training pass and of a forward pass alone."""
+        """Return a step's FLOPs for one sample, given those of one `training` pass and of one `forward`-only pass."""
         return training
 
     def starting_models(self, settings: RunSettings, model: Model) -> dict[str, Model]:

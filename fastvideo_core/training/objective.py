@@ -31,13 +31,13 @@ class Example:
     name: str  # for messages
     video: DenoiserInput
     target: Tensor  # [C, t, h, w]
-    given_frames: int = field(default=0, kw_only=True)  # at the start, which are clean and have no loss
+    given_frames: int = field(default=0, kw_only=True)  # leading frames that are given clean, and have no loss
 
 
 class Objective(ABC):
     """The part of a method that needs no weights. Rank 0 creates the objective, and pickles it for the other ranks."""
 
-    cleans_text = True  # whether `prepared` cleans a prompt before encoding it. A resumed run keeps its first value
+    cleans_text = True  # whether `prepared` applies the family's text clean-up. Off if the resumed run had it off
     _empty_caption: Tensor | None = None  # the embedding of "", for models that cannot take zeros for a dropped caption
     student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
 
@@ -47,7 +47,7 @@ class Objective(ABC):
         self.model = model
 
     def shape_for(self, stored: Shape | None) -> Shape:
-        """Return the [C, t, h, w] at which a row is trained, given that of its latents if it has any."""
+        """Return the [C, t, h, w] at which a row is trained. `stored` is its latents' shape, or None if it has none."""
         assert stored
         return stored
 
@@ -96,7 +96,7 @@ class Objective(ABC):
         captioned: bool,
         clean: Tensor | None = None,
     ) -> Example:
-        """Return the example of noisy [C, t, h, w] latents under the row's conditions.
+        """Build an example from noisy [C, t, h, w] latents and the row's conditions. Drop the text unless `captioned`.
 
         With the `clean` latents, the example also gets the model's optional conditions, such as a clean first frame.
         """

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AVERAGE_WARM_UP = 9  # after n updates the decay is at most n / (n + 9), so the average spans about the last tenth
-_MAX_UNTRAINED_SHARE = 0.1  # the share that the untrained weights may have in an average that had no warm-up
+_MAX_UNTRAINED_SHARE = 0.1  # the largest fraction of the initial weights to accept in an average without warm-up
 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
@@ -38,7 +38,7 @@ class Optimiser:
         assert settings.weight_decay is not None
         self.settings = settings
         self.updates = 0  # a method may leave a network out of some steps
-        self.averaged_updates = 0  # since the moving average began, or began anew
+        self.averaged_updates = 0  # since the moving average was last started
         self._adam = torch.optim.AdamW(
             self.weights.values(),
             betas=cast(tuple[float, float], settings.betas),
@@ -51,7 +51,7 @@ class Optimiser:
         self._average = {name: weight.detach().clone() for name, weight in self.weights.items() if settings.ema_decay}
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
-        """Return the live state tensors. Before loading, `with_average` says whether the checkpoint has an average."""
+        """Return the state tensors, not copies. To load into them, say by `with_average` if the checkpoint has one."""
         averages = self._average
         if with_average is not None and with_average != bool(averages):
             averages = {name: weight.detach().clone() for name, weight in self.weights.items() if with_average}
@@ -67,13 +67,13 @@ class Optimiser:
         for state in self._adam.state.values():
             state["step"].fill_(updates)
         if not with_average:
-            self._update_average(1.0)
+            self._update_average(fraction=1.0)
 
     def resume_average(self, averaged_updates: int | None, step: int) -> None:
-        """Go on with a restored average, as of the run's step `step`.
+        """Set the update count of a moving average that was restored at step `step`.
 
-        Releases 0.1 and 0.2 counted no updates and had no warm-up. Their average goes on as it did, unless the next
-        export would still have much of the untrained weights in it. Then it begins anew from the trained ones.
+        Releases 0.1 and 0.2 stored no count and had no warm-up. Their average is kept, unless the untrained weights
+        would still make up much of it at the next export. In that case it is reset to the trained weights.
         """
         if averaged_updates is not None or not self._average:
             self.averaged_updates = averaged_updates or 0
@@ -87,7 +87,7 @@ class Optimiser:
             self.averaged_updates = math.ceil(_AVERAGE_WARM_UP / (1 - settings.ema_decay))  # past the warm-up
         else:
             log.warning("The stored moving average holds too little of what was learned, so it begins anew.")
-            self._update_average(1.0)
+            self._update_average(fraction=1.0)
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return their norm before clipping."""
@@ -117,9 +117,10 @@ class Optimiser:
         finally:
             self._swap_weights_and_average()
 
-    def _update_average(self, share: float) -> None:
+    def _update_average(self, fraction: float) -> None:
+        """Move the average this fraction of the way to the weights. A fraction of 1 resets it to the weights."""
         for name, average in self._average.items():
-            local_tensor(average).lerp_(local_tensor(self.weights[name]), share)
+            local_tensor(average).lerp_(local_tensor(self.weights[name]), fraction)
 
     def _swap_weights_and_average(self) -> None:
         for name, average in self._average.items():

@@ -24,7 +24,7 @@ from fastvideo_core.training.common_settings import LayoutSettings, mesh_shape
 
 Result = TypeVar("Result")
 
-INIT_METHOD = "FVFLOW_INIT_METHOD"
+INIT_METHOD = "FVFLOW_INIT_METHOD"  # an environment variable: torch's rendezvous URL, in place of env://
 _COLLECTIVE_TIMEOUT = timedelta(hours=4)  # for a rank that downloads, saves or validates; the watchdog bounds steps
 _group_numbers = itertools.count()
 
@@ -126,8 +126,8 @@ def launched_ranks() -> tuple[int, int, int]:
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
     if "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-    rank, size, local_rank = (int(os.environ.get(name, default)) for name, default in zip(names, "010", strict=True))
-    return rank, size, local_rank
+    rank_name, size_name, local_rank_name = names
+    return int(os.getenv(rank_name, "0")), int(os.getenv(size_name, "1")), int(os.getenv(local_rank_name, "0"))
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def join_world(settings: LayoutSettings) -> Iterator[World]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
-    else:  # a later group must not find an earlier one's addresses
+    else:  # each process group gets its own key prefix, so that it cannot read an earlier group's addresses
         store = PrefixStore(f"fvflow-{next(_group_numbers)}", _rendezvous_store(method, rank, size))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
     dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store)
@@ -152,7 +152,7 @@ def join_world(settings: LayoutSettings) -> Iterator[World]:
         for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
             group.set_timeout(_COLLECTIVE_TIMEOUT)
         yield world
-        # gloo's thread frees the last tensor after the call has returned. If Python has ended by then, the rank aborts.
+        # Give gloo's thread time to free its last tensor. If Python exits first, the rank aborts.
         time.sleep(0.25 if size > 1 else 0)
         should_destroy_group = True
     finally:

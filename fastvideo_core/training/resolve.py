@@ -1,7 +1,7 @@
 """Resolving a request into the settings, rows and identity of a run. The rest of training only reads the result.
 
-A run keeps the defaults that it began with when it is resumed or extended, whatever a new run would get. `history` is
-None for a restart or a dry run, which ignore the run's folder.
+A run's identity is all that affects its result. An attempt is one launch of the run. A resumed or extended run keeps
+the defaults of its earlier attempts. `history` is None for a restart or a dry run, which ignore the run's folder.
 """
 
 import logging
@@ -14,7 +14,7 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.common_settings import RELEASED_DEFAULTS
+from fastvideo_core.training.common_settings import LEGACY_DEFAULTS
 from fastvideo_core.training.data.datasets import EarlierTraining, TrainingData
 from fastvideo_core.training.data.held_out import Lineage
 from fastvideo_core.training.experts import other_expert_folder
@@ -30,13 +30,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OpenedRequest:
-    """A request with all that follows from its models. The run's folder and data have not been read yet."""
+    """A request, with its models opened and their defaults applied. The run's folder and data are not yet read."""
 
     settings: TrainSettings
     model: Model
     component: str  # the transformer that is trained
-    lora_start: InitialLora
-    starts: dict[str, Model]  # by network
+    initial_lora: InitialLora
+    starts: dict[str, Model]  # the model that each network starts as
     defaulted: list[str]  # the settings that the user has left to the method or its teacher
 
 
@@ -46,24 +46,24 @@ class ResolvedRun:
 
     settings: TrainSettings
     data: TrainingData
-    beginning: CheckpointMetadata  # describes the run before its first step
+    initial_metadata: CheckpointMetadata  # describes the run before its first step
     notices: list[str]  # about old defaults that the run keeps
 
 
 class _EarlierAttempt(NamedTuple):
     settings: Mapping[str, Any]
-    defaulted: Sequence[str] | None  # None if its release did not record them
+    defaulted: Sequence[str] | None  # the settings that had no flag. None in releases 0.1 and 0.2
 
 
 def open_request(requested: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
     """Check the request of one run, and open the LoRAs and the models that it starts from."""
     component = trained_component(requested, model)
-    lora_start = InitialLora.of(requested, model, component)
-    settings = lora_start.settings.with_model_defaults(model, warns=warns)
+    initial_lora = InitialLora.of(requested, model, component)
+    settings = initial_lora.settings.with_model_defaults(model, warns=warns)
     names = (*requested.method.defaults(requested), *requested.method.kept_defaults)
     defaulted = [name for name in names if getattr(requested, name) is None]
     starts = requested.method.starting_models(settings, model)
-    return OpenedRequest(settings, model, component, lora_start, starts, defaulted)
+    return OpenedRequest(settings, model, component, initial_lora, starts, defaulted)
 
 
 def resolve_run(request: OpenedRequest, history: History | None, world: World) -> ResolvedRun:
@@ -87,11 +87,11 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
             settings_with_shift = settings.model_copy(update={"flow_shift": shift})
 
     data = TrainingData(settings_with_shift, request.model, find_earlier_training(request, settings, history))
-    beginning = CheckpointMetadata(
+    initial_metadata = CheckpointMetadata(
         step=0,
         origin=settings.resume_from_checkpoint,
         identity=identity_of(
-            settings_with_shift, request.model, data, _base_weights(request), request.lora_start.identity, world
+            settings_with_shift, request.model, data, _base_weights(request), request.initial_lora.identity, world
         ),
         datasets=[
             f"{source.label} x {source.repeats}" if source.repeats > 1 else source.label for source in data.sources
@@ -105,18 +105,19 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
         data_ranks=world.data_size,
         order_state={},
     )
-    return ResolvedRun(with_epochs_as_steps(settings, data.samples, data.tokens, world.size), data, beginning, notices)
+    settings = with_epochs_as_steps(settings, data.samples, data.tokens, world.size)
+    return ResolvedRun(settings, data, initial_metadata, notices)
 
 
 def find_earlier_training(request: OpenedRequest, settings: TrainSettings, history: History | None) -> EarlierTraining:
     """Collect the earlier training that affects the run's rows: its own, the other expert's and its base model's."""
     lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
-    seen = lineage.of_start(request.model, request.lora_start.choices)
+    seen = lineage.of_start(request.model, request.initial_lora.choices)
     origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
     if origin:
         seen |= lineage.of_checkpoint(origin)
 
-    # The high-noise expert is trained first. Once it has begun, or restarts, the other one follows it.
+    # Count the other expert's footage as seen. The high-noise run trains first, so it does this only when it is new.
     other = other_expert_folder(settings)
     is_fresh = history is not None and not history.settings and settings.on_change != "restart"
     if other and (settings.expert == "low" or is_fresh):
@@ -125,10 +126,10 @@ def find_earlier_training(request: OpenedRequest, settings: TrainSettings, histo
         return EarlierTraining(resumed=origin, seen=seen)
 
     seen |= lineage.of_run(RunFolder(settings.output_dir))
-    # Until the data is known, the same epochs are taken to be as many steps as in the last attempt.
+    # Epochs cannot be converted to steps before the data is open. If they are unchanged, reuse the last step count.
     if settings.max_train_epochs and history.settings.get("max_train_epochs") == settings.max_train_epochs:
         settings = settings.model_copy(update={"max_train_steps": history.settings["max_train_steps"]})
-    version_sources = history.stays_with(settings, History.of(other) if other else None)
+    version_sources = history.preferred_attempts(settings, History.of(other) if other else None)
     return EarlierTraining(version_sources, history.resumed_attempt(settings), seen)
 
 
@@ -140,7 +141,7 @@ def _base_weights(request: OpenedRequest) -> str:
 
 def _began_without_shift(settings: TrainSettings, history: History | None) -> bool:
     """Whether the run resumes from an attempt that recorded no flow shift, and so used release 0.1's."""
-    earlier = next(iter(history.checkpoints), history.beginning) if history else None
+    earlier = next(iter(history.checkpoints), history.initial_metadata) if history else None
     if earlier is None and settings.resume_from_checkpoint:
         earlier = read_checkpoint(settings.resume_from_checkpoint)
     return earlier is not None and earlier.identity["flow_shift"] is None
@@ -153,8 +154,9 @@ def _with_kept_defaults(request: OpenedRequest, history: History | None) -> Trai
     if earlier is None or not _is_same_kind_of_training(earlier, settings):
         return settings.with_method_defaults()
 
-    stored = RELEASED_DEFAULTS | dict(earlier.settings)
+    stored = LEGACY_DEFAULTS | dict(earlier.settings)
     kept = {name: stored.get(name) for name in request.defaulted if _was_default(name, stored, earlier)}
+    # After a change of --learning-rate, the defaults that were derived from it are derived again.
     if settings.learning_rate not in (None, stored["learning_rate"]):
         for name in settings.method.follow_learning_rate:
             if stored.get(name):
@@ -170,12 +172,12 @@ def _earlier_attempt(settings: TrainSettings, history: History | None) -> _Earli
         checkpoint = read_checkpoint(settings.resume_from_checkpoint)
     if checkpoint:
         return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
-    if history and history.exports and history.settings:  # release 0.1 left no other record beside its checkpoints
+    if history and history.exports and history.settings:  # release 0.1 wrote no beginning.json
         return _EarlierAttempt(history.settings, None)
     other_expert = other_expert_folder(settings)
     if other_expert and settings.expert == "low":
         high = History.of(other_expert)
-        if checkpoint := next(iter(high.checkpoints), high.beginning):
+        if checkpoint := next(iter(high.checkpoints), high.initial_metadata):
             return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
     return None
 
@@ -187,6 +189,6 @@ def _is_same_kind_of_training(earlier: _EarlierAttempt, settings: TrainSettings)
 def _was_default(name: str, stored: Mapping[str, Any], earlier: _EarlierAttempt) -> bool:
     if earlier.defaulted is not None:
         return name in earlier.defaulted
-    if name in RELEASED_DEFAULTS:
-        return bool(stored[name] == RELEASED_DEFAULTS[name])
-    return stored.get(name) is not None  # the default was the teacher's value, and is stored just as a flag is
+    if name in LEGACY_DEFAULTS:
+        return bool(stored[name] == LEGACY_DEFAULTS[name])
+    return stored.get(name) is not None  # a default from the teacher cannot be told from a flag, so assume a default

@@ -1,4 +1,7 @@
-"""Running one rank of a training run: resolving the request, resuming, taking steps, saving and exporting."""
+"""Running one rank of a training run: resolving the request, resuming, taking steps, saving and exporting.
+
+`world.once(function)` calls the function on rank 0 only, and gives its result to every rank.
+"""
 
 import logging
 import os
@@ -25,7 +28,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.training import run_folder
-from fastvideo_core.training.checks import check_idle_settings
+from fastvideo_core.training.checks import check_ineffective_settings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader, make_sample_order
 from fastvideo_core.training.experts import combine_runs, split_into_runs
@@ -69,7 +72,7 @@ def train_model(
     settings = TrainSettings.coerce(settings)
     if settings.dry_run:
         raise RequestError("A dry run trains no model. Leave out dry_run, or call forecast_training.")
-    ranks = launched_ranks()[1]
+    _, ranks, _ = launched_ranks()
     nodes = settings.nnodes or 1
     asked = settings.ranks_per_node * nodes if settings.ranks_per_node else max(nodes, ranks)
     if asked != ranks:
@@ -97,10 +100,10 @@ def _restore_process_state() -> Iterator[None]:
     with ExitStack() as undo:
         for name in set(_ENVIRONMENT_DEFAULTS) - os.environ.keys():
             undo.callback(os.environ.pop, name, None)
-        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which torch wraps for each process group
-        matmul = torch.backends.cuda.matmul  # which --allow-tf32 sets
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps the hook for each process group
+        matmul = torch.backends.cuda.matmul  # --allow-tf32 changes its precision
         undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        with suppress(RuntimeError):  # torch refuses to tell once the caller has set the above
+        with suppress(RuntimeError):  # torch's getter raises if the caller has set `fp32_precision`
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -111,7 +114,7 @@ def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) 
     """Train to the last step, resuming if possible. `on_step` gets each step's metrics and the last step's number."""
     with_defaults = world.once(lambda: with_dataset_defaults(settings))
     runs = world.once(lambda: split_into_runs(with_defaults, open_model(settings.model_path, settings.cache)))
-    world.once(lambda: check_idle_settings(runs[0]))
+    world.once(lambda: check_ineffective_settings(runs[0]))
     summaries = []
     for number, run_settings in enumerate(runs):
         summaries.append(_train_one(run_settings, runs[number + 1 :], world, on_step))
@@ -134,7 +137,7 @@ def _train_one(
             return world.once(attempt.report_done)
         try:
             attempt.load(cleanup)
-            signals.enter_context(attempt.stop.listening(watchdog.hurry))
+            signals.enter_context(attempt.stop.listening(watchdog.shorten_limit))
             return attempt.train_until_done(watchdog, on_step)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, FvflowError) or not is_out_of_memory(error):
@@ -148,7 +151,7 @@ class _Attempt:
     def __init__(
         self, settings: TrainSettings, later_runs: list[TrainSettings], world: World, cleanup: ExitStack
     ) -> None:
-        """Resolve the request, take the run's folder, and decide where the run starts."""
+        """Resolve the request, lock the run's folder, and decide where the run starts."""
         self._world = world
         self._folder = RunFolder(settings.output_dir)
         self._later_folders = [RunFolder(run.output_dir) for run in later_runs]
@@ -173,9 +176,11 @@ class _Attempt:
         notices = self._resolve(self._history)
         if is_new:
             self._history = world.once(lambda: self._lock_folder(cleanup))
-        self.start = world.once(lambda: resume.start(self._settings, self._model, self._beginning, self._history))
+        self.start = world.once(
+            lambda: resume.start(self._settings, self._model, self._initial_metadata, self._history)
+        )
         if self.start.discards:  # a restart gets current defaults, and may hold out rows that were trained on
-            self._resolve(None)
+            self._resolve(history=None)
         else:
             for notice in notices:
                 log.warning("%s", notice)
@@ -191,7 +196,7 @@ class _Attempt:
         resolved = self._world.once(lambda: resolve_run(self._request, history, self._world))
         self._settings: TrainSettings = resolved.settings
         self._data: TrainingData = resolved.data
-        self._beginning: CheckpointMetadata = resolved.beginning
+        self._initial_metadata: CheckpointMetadata = resolved.initial_metadata
         self.planner: Planner = planner_for(self._settings, self._model, self._data, self._world)
         return resolved.notices
 
@@ -208,7 +213,7 @@ class _Attempt:
         return summary
 
     def load(self, cleanup: ExitStack) -> None:
-        """Load the networks and resume. All refusals come before weights load, and before any result changes."""
+        """Load the networks and resume. Every check runs before weights are loaded or stored results are changed."""
         settings = self._settings
         world = self._world
         data = self._data
@@ -223,24 +228,26 @@ class _Attempt:
         data.objective.cleans_text = all(checkpoint.cleans_text for checkpoint in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
         self._validation = TrainingValidator(settings, data, self._model, world) if settings.log_validation else None
-        world.once(self._mark_folder)
-        self._checkpoints.try_saving(world)
+        world.once(self._write_first_settings)
+        self._checkpoints.check_writable(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
         variants, self._races = world.once(self._choose_variants)
         choices = {"variants": variants, "cleans_text": data.objective.cleans_text}
-        self._beginning = self._beginning.model_copy(update=choices)
+        self._initial_metadata = self._initial_metadata.model_copy(update=choices)
         cleanup.enter_context(use_attention_kernel(variants["attention"], world.device))
 
-        starts = settings.method.starting_models(settings, self._model)  # each rank opens them on its own machine
+        starts = settings.method.starting_models(settings, self._model)  # each rank opens its machine's own copies
         others = sharding.networks_on(settings, starts, self._load_network)
         denoiser = others.pop(EXPORTED)
         self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
         self._order = make_sample_order(data, settings, world.data_size)
-        self._last_checkpoint = self._beginning
+        self._last_checkpoint = self._initial_metadata
         if self.start.checkpoints:
-            self._last_checkpoint = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
-            if resume.has_same_order(self._last_checkpoint, self._beginning, data):
+            self._last_checkpoint = resume.restore(
+                self.start, self._initial_metadata, self._trainer, world, self._mark_damaged
+            )
+            if resume.has_same_order(self._last_checkpoint, self._initial_metadata, data):
                 self._order.restore(self._last_checkpoint.order_state)
         self._first_update = self._trainer.optimiser.updates
         self._step = self._last_checkpoint.step
@@ -254,7 +261,7 @@ class _Attempt:
         if self.start.discards or step < self._settings.max_train_steps:
             check_replaceable(self._folder, after=0 if self.start.discards else step)
 
-    def _mark_folder(self) -> None:
+    def _write_first_settings(self) -> None:
         """Write the settings first, or the next attempt would mistake this attempt's files for someone else's."""
         if not self._history.settings:
             self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
@@ -270,18 +277,18 @@ class _Attempt:
 
     def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
         plan = self.planner.plan
-        start = self._request.lora_start if role == "exported" or not self._settings.method.shares_base else None
+        start = self._request.initial_lora if role == "exported" or not self._settings.method.shares_base else None
         component = self._request.component
         denoiser = sharding.load(
             self._settings, base, component, self._world, plan, role=role, start=start, further=further
         )
-        compiles = self._beginning.variants["training"] == "compiled"
+        compiles = self._initial_metadata.variants["training"] == "compiled"
         sharding.arrange_blocks(denoiser, plan, self._world.device, compiles=compiles)
         return denoiser
 
-    def _set_aside(self, checkpoint: CheckpointMetadata) -> None:
+    def _mark_damaged(self, checkpoint: CheckpointMetadata) -> None:
         if self._is_in_run_folder(checkpoint):
-            self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
+            self._world.once(lambda: self._checkpoints.mark_damaged(checkpoint))
 
     def _is_in_run_folder(self, checkpoint: CheckpointMetadata) -> bool:
         return any(checkpoint.location == stored.location for stored in self._history.checkpoints)
@@ -289,6 +296,7 @@ class _Attempt:
     def _prepare_folder(self, cleanup: ExitStack) -> None:
         """Rewind the folder to the resumed step. Except in a restart, exports and checkpoints stay until replaced."""
         folder = self._folder
+        # A run that does not resume from its own checkpoint rewinds to -1, which also removes the results of step 0.
         step = self._last_checkpoint.step if self._is_in_run_folder(self._last_checkpoint) else -1
         if self.start.discards:
             for later in self._later_folders:
@@ -298,7 +306,7 @@ class _Attempt:
             self._checkpoints.keep_only([stored for stored in self._history.checkpoints if stored.step <= step])
         folder.storage.delete(AWAITS_RESTART)
         folder.rewind(step)
-        folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
+        folder.write_json(run_folder.INITIAL_METADATA, self._initial_metadata.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
         logged_steps, step_seconds = folder.metrics().get("step_time", ([], []))
         self._timing = AttemptTiming(
@@ -311,7 +319,7 @@ class _Attempt:
         self._record_time()
         cleanup.callback(self._record_time)
         self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
-        cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
+        cleanup.push(lambda error_type, *_: tracker.close(failed=error_type is not None))
 
     def _record_time(self) -> None:
         """Record how long this attempt has taken. A storage error here must not end the run or hide another error."""
@@ -381,7 +389,7 @@ class _Attempt:
         if self._step == self._last_checkpoint.step:
             return
 
-        def prepare() -> None:
+        def check_lease_and_flush() -> None:
             assert self._lease
             if not self._lease.is_held():
                 raise WorkError(f"Another run took over {self._settings.output_dir} while this one was cut off.")
@@ -390,12 +398,12 @@ class _Attempt:
             self._record_time()
 
         self._activity = "save"
-        self._world.once(lambda: retry_during_outage(prepare))
+        self._world.once(lambda: retry_during_outage(check_lease_and_flush))
         optimisers = self._trainer.optimisers.items()
         updates = {name: optimiser.updates for name, optimiser in optimisers if optimiser.updates != self._step}
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
         progress["averaged_updates"] = self._trainer.optimiser.averaged_updates
-        checkpoint = self._beginning.model_copy(update=progress)
+        checkpoint = self._initial_metadata.model_copy(update=progress)
         limit = self._settings.checkpoints_total_limit
         self._last_checkpoint = self._checkpoints.save(checkpoint, self._trainer.tensors(), self._world, limit)
 
@@ -413,7 +421,7 @@ class _Attempt:
             self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
 
     def _weights_match_settings(self) -> bool:
-        """Whether an export may name the run's data and settings. After a change, that needs one weight update."""
+        """Whether the weights may be exported. After a change of data or settings, they need one update first."""
         return not self.start.is_changed or self._trainer.optimiser.updates > self._first_update
 
     def _export(self, name: str, step: int, *, is_snapshot: bool = False) -> None:
@@ -446,7 +454,7 @@ class _Attempt:
             samples=self._data.samples,
             ranks=self._world.size,
             plan=DescribedPlan(**asdict(plan), description=str(plan)),
-            variants=self._beginning.variants,
+            variants=self._initial_metadata.variants,
             races=self._races,
             export=self._folder.location(run_folder.EXPORT),
             metrics=self._folder.location(run_folder.METRICS),

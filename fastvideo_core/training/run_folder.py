@@ -26,12 +26,12 @@ from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
 from fastvideo_core.models.exports import INDEX, METADATA_FILE, ExportMetadata
 
 SETTINGS = "train_settings.json"
-BEGINNING = "beginning.json"
-ATTEMPT = "_fvflow/attempt.json"
+INITIAL_METADATA = "beginning.json"  # the latest attempt's `CheckpointMetadata` at step 0
+ATTEMPT = "_fvflow/attempt.json"  # the timing of the latest attempt, which is one launch of the run
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
-LOG_MARK = b"[fvflow] "  # every log of ours has a line that begins so
+LOG_MARK = b"[fvflow] "  # a log that fvflow wrote has a line with this prefix
 TRACKER_ID = "wandb_id.txt"
 CHECKPOINTS = "checkpoints"
 VALIDATION = "validation"
@@ -39,7 +39,7 @@ CHECKPOINT_METADATA = "checkpoint.json"
 
 _LEASE_SECONDS = 30
 _FALLBACK_LOG = f"_fvflow/{LOG}"
-_WRITTEN_BY_A_RUN = (SETTINGS, BEGINNING, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
+_WRITTEN_BY_A_RUN = (SETTINGS, INITIAL_METADATA, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
 _ALWAYS_STORED_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
 _VALIDATION_FILE = re.compile(
     r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_beside_reference)?\.mp4"
@@ -89,10 +89,12 @@ class RunFolder:
                     f"{self.location(name)} was not written by fvflow, and is never overwritten. Choose another "
                     "--output-dir."
                 )
-        first = holder = current_holder(self.storage)[1]
-        while holder.is_active and holder == first:  # if it died on another node, only its silence tells
+        _, holder = current_holder(self.storage)
+        first = holder
+        # Wait until the lease is renewed or expires. Nothing else shows whether a holder on another node is alive.
+        while holder.is_active and holder == first:
             time.sleep(0.5)
-            holder = current_holder(self.storage)[1]
+            _, holder = current_holder(self.storage)
         refuse_if_held(self.storage, holder)
 
     def _has_fvflow_run(self) -> bool:
@@ -136,7 +138,7 @@ class RunFolder:
         """Return an export's metadata. It is empty if the file is missing or damaged."""
         return ExportMetadata.from_stored(self.read_json(f"{name}/{METADATA_FILE}"))
 
-    def whole_export(self, name: str) -> ExportMetadata | None:
+    def complete_export_metadata(self, name: str) -> ExportMetadata | None:
         """Return an export's metadata, or None if the export is incomplete."""
         metadata = self.export_metadata(name)
         is_whole = metadata and (metadata.adapter_only or self.storage.size(f"{name}/{INDEX}"))
@@ -146,11 +148,11 @@ class RunFolder:
         """Return the files in an export that fvflow wrote, by their names within it."""
         metadata = self.export_metadata(name)
         if name != EXPORT:
-            if not metadata and self.storage.local:  # on a disk, a snapshot never appears without its metadata
+            if not metadata and self.storage.local:  # on a disk, our export-STEP always has its metadata
                 return []
             if metadata and name != f"{EXPORT}-{metadata.steps}":  # the user's copy of another step
                 return []
-        if self.storage.local:  # with the links to the base model, whole or broken
+        if self.storage.local:  # also list symlinks to the base model's files, even broken ones
             root = Path(self.location(name))
             present = [str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()]
         else:
@@ -170,7 +172,8 @@ class RunFolder:
     def interruption(self) -> str:
         """Return the message for an interrupted run, which says what was saved and how to continue."""
         saved = self.saved_step()
-        reached = int(max(self.metrics().get("step", ([], []))[0], default=0))
+        logged_steps, _ = self.metrics().get("step", ([], []))
+        reached = int(max(logged_steps, default=0))
         if not saved:
             return "Interrupted before any checkpoint was saved. The same command starts again."
         lost = f" The steps since, up to {reached}, were not saved." if reached > saved else ""
@@ -224,12 +227,13 @@ class RunFolder:
         """Remove the final export and the exports of steps after `after`. Files that the user has added stay."""
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
-                # Without the index, nothing takes what is left for a model. The metadata tells which files are ours.
+                # Delete model_index.json first, so that the rest cannot be loaded as a model. Delete the metadata
+                # last, since it lists the files that fvflow wrote.
                 files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == METADATA_FILE))
                 self.remove_files(name, files)
 
     def rewind(self, step: int) -> None:
-        """Remove the summary and the videos of later steps, which are about to be made again."""
+        """Remove the summary, and the validation results of steps after `step`, which the run will repeat."""
         self.storage.delete(SUMMARY)
         for name in self.storage.children(VALIDATION):
             match = _VALIDATION_FILE.fullmatch(name)
@@ -242,7 +246,8 @@ def retry_during_outage(write: Callable[[], Result]) -> Result:
 
     def has_timed_out(state: tenacity.RetryCallState) -> bool:
         now = state.seconds_since_start or 0
-        return bool(now - vars(state).setdefault("first_failure", now) > _OUTAGE_SECONDS)
+        first_failure = vars(state).setdefault("first_failure", now)  # kept on tenacity's state between the tries
+        return bool(now - first_failure > _OUTAGE_SECONDS)
 
     retried: Any = with_backoff(write)
     result: Result = retried.retry_with(stop=has_timed_out)()

@@ -19,12 +19,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import Timestep
-from fastvideo_core.training.common_settings import RELEASED_DEFAULTS, CommonSettings, ResultSettings
+from fastvideo_core.training.common_settings import LEGACY_DEFAULTS, CommonSettings, ResultSettings
 from fastvideo_core.training.method import METHODS, Method
 from fastvideo_core.training.methods.dmd.settings import DistillationSettings
 
 _EMA_DECAY = 0.999  # FastVideo's
-_IMPLIED_SWITCHES = {
+_IMPLIED_SWITCHES = {  # each switch, and the settings that turn it on
     "lora_training": ("lora_rank", "lora_alpha", "lora_layers", "init_lora"),
     "log_validation": ("validation_steps", "validation_preprocessed_path", "validation_dataset_file"),
 }
@@ -32,7 +32,7 @@ AnySettings = TypeVar("AnySettings", bound="TrainSettings")
 
 
 class FastVideoSettings(Settings):
-    """Settings that stand for others, and are empty once they are translated."""
+    """FastVideo's flags. Parsing translates each into our equivalent, and leaves the field here at its default."""
 
     heading = "As in FastVideo"
 
@@ -101,7 +101,7 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         named = {name for name, value in values.items() if value not in (None, [], ())}
         implied: dict[str, Any] = {switch: True for switch, names in _IMPLIED_SWITCHES.items() if named & set(names)}
         if "init_lora" in named:
-            implied["lora_rank"] = 0
+            implied["lora_rank"] = 0  # stands for the file's own rank
         return implied | values
 
     @model_validator(mode="after")
@@ -111,8 +111,8 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         values = self.model_dump(mode="json", include=set(inapplicable))
         for name in inapplicable:
             default = DistillationSettings.model_fields[name].default
-            # An earlier run's train_settings.json has values for a critic even if it had none, and may be a config.
-            if values[name] not in (default, RELEASED_DEFAULTS.get(name, default)):
+            # Also accept what releases 0.1 and 0.2 stored for every method, since train_settings.json may be a config.
+            if values[name] not in (default, LEGACY_DEFAULTS.get(name, default)):
                 raise ValueError(
                     f"{flag(name)} is for --objective {_methods_with_setting(name)}. Give one, or leave it out"
                 )
@@ -155,13 +155,13 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         """The settings of a user's method, as an export records them."""
         return self.model_dump(mode="json", include=self.result_fields - TrainSettings.model_fields.keys())
 
-    def before_they_existed(self) -> dict[str, Any]:
+    def values_for_unrecorded_settings(self) -> dict[str, Any]:
         """Return the value to assume for each setting when a stored run predates that setting."""
         method_settings = self.method.settings.model_construct()
-        return ResultSettings().model_dump(mode="json") | method_settings.model_dump(mode="json") | RELEASED_DEFAULTS
+        return ResultSettings().model_dump(mode="json") | method_settings.model_dump(mode="json") | LEGACY_DEFAULTS
 
     def with_method_defaults(self) -> Self:
-        """Fill in the settings that the user has left open, as the method was published."""
+        """Fill in the unset settings with the method's published values."""
         defaults = self.method.defaults(self)
         return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) is None})
 

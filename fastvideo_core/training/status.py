@@ -27,7 +27,7 @@ class AttemptTiming(BaseModel):
     ranks: int = 1
     on_gpus: bool = False
     started_at: float | None = None  # in seconds since 1970
-    seconds: float = 0  # up to its last checkpoint or its end, with loading, validation and saving
+    seconds: float = 0  # up to the attempt's last checkpoint or end, including loading, validation and saving
     earlier: Cost | None = None  # of all attempts before it
 
     @classmethod
@@ -46,9 +46,9 @@ class AttemptTiming(BaseModel):
 
 
 class TrainingStatus(FolderStatus, Costs):
-    """What `fvflow status` says of a training run. Resuming `saved` the time of the earlier steps.
+    """What `fvflow status` says of a training run. `saved` is the cost of the steps that resuming did not repeat.
 
-    For a pair, steps and costs are those of both runs together.
+    For a pair of expert runs, steps and costs are those of both runs together.
     """
 
     kind: Literal["training"] = "training"
@@ -82,7 +82,7 @@ def _state(activity: Activity | None, is_finished: bool) -> Literal["running", "
 def training_status(location: str) -> TrainingStatus:
     """Read the status of one run from its folder."""
     folder = RunFolder(location)
-    holder = current_holder(folder.storage)[1]
+    _, holder = current_holder(folder.storage)
     metrics = folder.metrics()
     attempt = AttemptTiming.read(folder)
     logged_steps, seconds = metrics.get("step_time", ([], []))
@@ -95,7 +95,7 @@ def training_status(location: str) -> TrainingStatus:
         step_seconds = median(seconds[-_RECENT_STEPS:]) if seconds else None
         speed = {"per_second": 1 / step_seconds, "seconds_left": (steps - step) * step_seconds} if step_seconds else {}
         activity = current.model_copy(update={"done": step, "total": steps} | speed)
-        if attempt.started_at and current.step != "load":  # while it loads, the record is still the last attempt's
+        if attempt.started_at and current.step != "load":  # during loading, `attempt` is still the previous one
             attempt.seconds = time.time() - attempt.started_at
     is_finished = not activity and folder.has_summary()
     return TrainingStatus(
@@ -114,7 +114,7 @@ def training_status(location: str) -> TrainingStatus:
 def pair_status(location: str) -> TrainingStatus:
     """Describe the two runs that train a LoRA for each expert."""
     high, low = (training_status(join(location, expert)) for expert in EXPERTS)
-    if low.state != "running" and low.steps < high.steps:  # the pair was extended, and low has yet to follow
+    if low.state != "running" and low.steps < high.steps:  # more steps were asked for, and only high has begun them
         low = low.model_copy(update={"steps": high.steps, "state": "incomplete", "export": None})
     step = high.step + low.step
     steps = high.steps + low.steps

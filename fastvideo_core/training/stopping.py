@@ -23,7 +23,7 @@ from fastvideo_core.training.parallel import World
 Item = TypeVar("Item")
 
 TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
-_FROZEN_SECONDS = 20  # added to the limit for a rank whose threads do not run at all
+_FROZEN_SECONDS = 20  # torchrun kills a rank whose watchdog thread is silent for this much longer than the limit
 _MIN_SECONDS_AFTER_SIGNAL = 60
 _PASSES_AFTER_SIGNAL = 5  # after a signal, the time limit is this many times the longest pass so far
 
@@ -60,7 +60,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self, on_request: Callable[[], None]) -> Iterator[None]:
-        """Treat signals as stop requests. Handlers run on the main thread, which may hang, so a thread listens too."""
+        """Treat signals as stop requests. A thread also listens, since Python's handlers need the main thread alive."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -72,9 +72,11 @@ class StopRequest:
             undo.callback(os.close, read_fd)
             undo.callback(listener.join)
             undo.callback(os.close, write_fd)
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(write_fd))
+            previous_fd = signal.set_wakeup_fd(write_fd)
+            undo.callback(signal.set_wakeup_fd, previous_fd)
             for number in STOP_SIGNALS:
-                undo.callback(signal.signal, number, signal.signal(number, self._request))
+                previous_handler = signal.signal(number, self._request)
+                undo.callback(signal.signal, number, previous_handler)
             yield
 
     def _request(self, *_: object) -> None:
@@ -97,7 +99,7 @@ class StopRequest:
                 first_signal_at = time.monotonic()
                 self._request()
                 on_request()
-            # Our launcher ends the ranks itself, and one signal to it can reach them several times.
+            # Under our launcher, ignore repeats: it ends the ranks itself, and may pass one signal on several times.
             elif time.monotonic() - first_signal_at > REPEAT_SECONDS and SUPERVISED not in os.environ:
                 print_message(
                     "stopped", f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
@@ -143,19 +145,19 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Apply the limit within this block only."""
+        """Apply the time limit only within the `with` block."""
         self._restart(time.monotonic())
         try:
             yield
         finally:
-            self._restart(None)
+            self._restart(started_at=None)
 
     def each(self, items: Iterable[Item]) -> Iterable[Item]:
         """Wrap the items so that the time limit starts afresh whenever an item is taken."""
         return _Watched(items, lambda: self._restart(time.monotonic()))
 
-    def hurry(self) -> None:
-        """Shorten the limit after a signal, which may mean that a node was lost. NCCL would wait for its ranks."""
+    def shorten_limit(self) -> None:
+        """Shorten the time limit after a signal. A node may have been lost, and NCCL would keep waiting for it."""
         if self._longest_pass:
             shorter = max(_MIN_SECONDS_AFTER_SIGNAL, round(_PASSES_AFTER_SIGNAL * self._longest_pass))
             self._limit = min(self._limit, shorter)

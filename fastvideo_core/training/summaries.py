@@ -28,12 +28,12 @@ class TrainSummary(_Summary):
     held_out_loss: float | None
     samples: int  # in an epoch
     ranks: int
-    plan: DescribedPlan | None = None  # the first release recorded neither this nor the next two
+    plan: DescribedPlan | None = None  # release 0.1 stored no plan, variants or races
     variants: dict[str, str] = {}
     races: list[RaceResult] = []
     export: str
     metrics: str
-    experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. Other fields are the low run's
+    experts: dict[str, dict[str, Any]] = {}  # by expert, if both were trained. The rest describes the low-noise run
 
     def describe(self) -> Iterator[Block]:
         if self.resumed_from:
@@ -51,9 +51,9 @@ class Forecast(_Summary):
     samples: int  # in an epoch
     steps: int
     held_out: int
-    dropped: int
-    global_batch: int | None = None  # without packs
-    fill: float | None = None  # of the packs, if there is a dataset
+    dropped: int  # rows that are neither trained on nor held out
+    global_batch: int | None = None  # samples in a step, unless they are packed
+    fill: float | None = None  # how full the packs are, from 0 to 1. None without a dataset
     packs: int | None = None  # in a step
     ranks: int
     longest_tokens: int

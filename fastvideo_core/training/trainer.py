@@ -21,7 +21,7 @@ from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
 LossTerm = Callable[[], Tensor]  # a part of each example's loss, backpropagated before the next part is computed
-Losses = Callable[[Sequence[Example]], Tensor | Sequence[LossTerm]]  # one for each example
+Losses = Callable[[Sequence[Example]], Tensor | Sequence[LossTerm]]  # gives one loss for each example
 
 
 class Trainer:
@@ -36,7 +36,7 @@ class Trainer:
         plan: MemoryPlan | None = None,
         others: Mapping[str, Denoiser] | None = None,
     ) -> None:
-        """`others` are the networks that the method declares. Several may be one denoiser, with an adapter each."""
+        """`others` are the method's additional networks. Several may share one denoiser, each with its own LoRA."""
         self.settings = settings.with_method_defaults()  # for callers that build a trainer outside a run
         self.objective = objective
         self.world = world
@@ -55,10 +55,10 @@ class Trainer:
 
     def acting_as(self, network: str) -> AbstractContextManager[None]:
         """Temporarily activate this network's LoRA adapter, for a denoiser that several networks share."""
-        return lora.adapter_of(self.networks[network], network if network in self.optimisers else None)
+        return lora.use_adapter(self.networks[network], network if network in self.optimisers else None)
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
-        """Take step `step` (from 1) and return its metrics, `train_loss` among them. `batches` can be reread."""
+        """Take step `step` (from 1), and return metrics that include `train_loss`. `batches` may be iterated twice."""
         return self.update(step, batches, self.losses)
 
     def losses(self, examples: Sequence[Example]) -> Tensor:
@@ -84,11 +84,11 @@ class Trainer:
         grad_norm = self.optimisers[network].clip()
         rate = self.optimisers[network].step(step)
         loss = self._sum_over_data_ranks(total)
-        norm = float(grad_norm)  # the step's one wait for the device, when all is queued
+        norm = float(grad_norm)  # waits for the device, so it comes after all work has been queued
         if not math.isfinite(loss + norm):
             gathered = self.world.gather(list(zip(names, torch.cat(all_losses).tolist(), strict=True)))
-            pairs = [pair for rank_pairs in gathered for pair in rank_pairs]
-            culprits = {name for name, value in pairs if not math.isfinite(value)} or {name for name, _ in pairs}
+            named = [name_and_loss for rank_losses in gathered for name_and_loss in rank_losses]
+            culprits = {name for name, value in named if not math.isfinite(value)} or {name for name, _ in named}
             raise WorkError(
                 f"The loss or its gradient is not finite at step {step}, on {', '.join(sorted(culprits))}. The "
                 "checkpoints are kept. Lower --learning-rate, or check the data with `fvflow verify`."
@@ -101,7 +101,7 @@ class Trainer:
         """Add the gradients of a step's pass `number` (from 1). Return each example's loss, and their weighted sum."""
         batch = batch.to(self.world.device)
         is_last_pass = number >= self.settings.gradient_accumulation_steps
-        with self.acting_as(network):  # also while its blocks are recomputed
+        with self.acting_as(network):  # the adapter must stay active while the backward pass recomputes blocks
             result = (losses or self.losses)(batch.examples)
             terms = [lambda: result] if isinstance(result, Tensor) else result
             example_losses = torch.zeros_like(batch.shares)
@@ -131,12 +131,13 @@ class Trainer:
         return tensors
 
     def _set_gradient_sync(self, network: Denoiser, is_last_pass: bool) -> None:
+        """Have FSDP put off as much of the gradient exchange as the plan allows, until the step's last pass."""
         if not isinstance(network, FSDPModule) or self.plan.cpu_offload:  # unsent gradients would stay on the GPU
             return
         if self.plan.whole_gradients:
             network.set_requires_gradient_sync(is_last_pass)
         else:
-            network.set_requires_all_reduce(is_last_pass)  # between the copies of the model
+            network.set_requires_all_reduce(is_last_pass)  # only the exchange between replicas is put off
 
     def _sum_over_data_ranks(self, rank_total: Tensor) -> float:
         return float(self.world.total(rank_total)) / self.world.sequence_size

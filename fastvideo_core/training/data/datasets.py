@@ -47,8 +47,8 @@ class RunDataset:
     location: str
     dataset: Dataset
     repeats: int
-    key: str  # of its content
-    tokens: NDArray[np.int64]  # of each row
+    key: str  # the dataset's content key
+    tokens: NDArray[np.int64]  # each row's token count
     training: NDArray[np.int64]  # the rows that are not held out
 
     @property
@@ -65,7 +65,7 @@ class RunDataset:
 class EarlierTraining:
     """The earlier training that decides which dataset versions a run reads, and which rows it can hold out."""
 
-    stays_with: Sequence[CheckpointMetadata] = ()  # attempts whose dataset versions are preferred, best first
+    preferred_attempts: Sequence[CheckpointMetadata] = ()  # whose dataset versions to read, best first
     resumed: CheckpointMetadata | None = None  # the attempt that the run resumes from
     seen: Set[str] = frozenset()  # keys of the footage that the starting weights have been trained on
 
@@ -91,7 +91,7 @@ class TrainingData:
         excluded = _choose_excluded_rows(datasets, usable, earlier, settings)
         training = usable.keys() - set(excluded)
         seen = footage_of(usable[position] for position in training).union(earlier.seen)
-        self.trained_on = join_keys(seen)
+        self.trained_on = join_keys(seen)  # the keys of all source videos and prompts that the weights will have seen
         self.rows = [join_keys(row_contents(dataset, settings, model)) for dataset in datasets]
         # An excluded row is scored only if the weights have never been trained on its footage.
         unscored = [position for position in excluded if usable[position].matches_footage(seen)]
@@ -151,14 +151,14 @@ class TrainingData:
         metadata = ExportMetadata(
             data_path=self.sources[0].location,
             data_version=self.sources[0].version or None,
-            held_out=[id for source, id in self.held_out_ids if not source],
+            held_out=[id for source, id in self.held_out_ids if source == 0],
             trained_on=held_out.footage_for_export(self.trained_on),
             trigger_word=self.trigger_word or None,
         )
         return metadata.replace(**self.objective.export_fields)
 
     def pin(self, run: str, before: Sequence[str]) -> None:
-        """Protect the run's dataset versions from `fvflow gc`, and release the datasets that it only used `before`."""
+        """Protect the run's dataset versions from `fvflow gc`. Unpin datasets in `before` that it no longer uses."""
         for location in before:
             if all(root_of(location) != source.dataset.root for source in self.sources):
                 unpin(location, run)
@@ -173,14 +173,14 @@ class TrainingData:
 
 
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
-    """Refuse a dataset that other encoders than the model's have made. This may have to hash the model's weights."""
+    """Refuse a dataset that was not encoded by this model's encoders. This may have to hash the model's weights."""
     stored = dataset.recipe.get("weights", {})
     for encoder, components in model.family.encoder_components.items():
         if encoder not in stored or components[-1] not in model.files:
             continue
         if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
-            contents, maker = _ENCODERS[encoder]
-            raise RequestError(f"The {contents} in {location} are from another {maker}. Preprocess with this model.")
+            contents, part = _ENCODERS[encoder]
+            raise RequestError(f"The {contents} in {location} are from another {part}. Preprocess with this model.")
 
 
 def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:
@@ -225,8 +225,8 @@ def _choose_excluded_rows(
 def _open_for_run(
     location: str, number: int, earlier: EarlierTraining, settings: TrainSettings, model: Model
 ) -> Dataset:
-    """Open the dataset version that the run began with, unless that is gone or the newest version has lost its rows."""
-    for attempt in earlier.stays_with:
+    """Open the version that an earlier attempt read, if it exists and the newest has all its rows; else the newest."""
+    for attempt in earlier.preferred_attempts:
         recorded = held_out.recorded_dataset(attempt, number, [location])
         if recorded is None or not recorded.manifest:
             continue
@@ -280,6 +280,7 @@ def _check_dataset(location: str, dataset: Dataset, settings: TrainSettings, mod
 
 def _suitable_objective(schema: str, model: Model) -> str:
     """Suggest an `--objective` that accepts rows of this schema, for an error message."""
+    # Try flow_matching and ode_init first.
     for name in sorted(METHODS.names, key=lambda name: name not in ("flow_matching", "ode_init")):
         with suppress(RequestError):  # someone's broken package
             if schema in METHODS.load(name).schemas(model.geometry):

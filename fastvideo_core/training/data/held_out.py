@@ -1,6 +1,7 @@
 """Which rows a run holds out to measure their loss. None may show footage that the weights have been trained on.
 
-Runs record that footage as `trained_on`. For releases 0.1 and 0.2, it is worked out from the datasets that they name.
+Footage means source videos and prompts, identified by the keys in `RowIdentity.footage`. A run stores the keys that it
+has seen as `trained_on`, separated by spaces. Runs of releases 0.1 and 0.2 did not, so their datasets are read instead.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import parse_data_path
 from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
-from fastvideo_core.training.saving.history import CheckpointMetadata, read_beginning, whole_checkpoints
+from fastvideo_core.training.saving.history import CheckpointMetadata, complete_checkpoints, read_initial_metadata
 
 RowPosition = tuple[int, int]  # the number of a row's dataset, and its position there
 RowsByPosition = Mapping[RowPosition, RowIdentity]
@@ -33,7 +34,7 @@ def choose_held_out(
 ) -> list[RowPosition]:
     """Take whole source videos that are not among the `seen` footage, until they have `count` rows or run out.
 
-    Those that the `earlier` attempt held out come first, so that the run's losses stay comparable.
+    Videos that the `earlier` attempt held out or had in its data come first, so that the run's losses stay comparable.
     """
     if not count:
         return []
@@ -57,7 +58,7 @@ def choose_held_out(
 
 def excluded_rows(checkpoint: CheckpointMetadata, rows: RowsByPosition) -> list[RowPosition]:
     """Return the rows that the checkpoint's attempt did not train on. `rows` must be of the same datasets."""
-    if checkpoint.held_out is None:  # the first release drew single rows, and did not record them
+    if checkpoint.held_out is None:  # release 0.1 drew single rows, and did not record them
         count = checkpoint.identity["held_out_samples"]
         return _shuffle_by_id(rows, checkpoint.identity["seed"])[:count] if count else []
     recorded = [*checkpoint.held_out, *checkpoint.unscored]
@@ -72,7 +73,7 @@ def _shuffle_by_id(rows: RowsByPosition, seed: int) -> list[RowPosition]:
 
 def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
     """Group the windows, captions and copies of each video, in the order of each group's first row."""
-    parents: dict[Hashable, Hashable] = {}
+    parents: dict[Hashable, Hashable] = {}  # a union-find forest over the rows' keys
 
     def root(key: Hashable) -> Hashable:
         while parents.setdefault(key, key) != key:
@@ -121,7 +122,7 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
 
     If the datasets have changed since, rows that were added count too: no snapshot has seen those either.
     """
-    last_attempt = read_beginning(folders[0]) or next(iter(whole_checkpoints(folders[0])), None)
+    last_attempt = read_initial_metadata(folders[0]) or next(iter(complete_checkpoints(folders[0])), None)
     if not last_attempt or not last_attempt.identity["held_out_samples"]:
         return set()
     lineage = Lineage([dataset.root for dataset in datasets], cache)
@@ -145,16 +146,16 @@ class Lineage:
         exports = folder.exports()
         if not exports and not folder.saved_step():
             return set()
-        beginning = read_beginning(folder)
-        if beginning and beginning.trained_on is not None:  # each attempt takes over what those before it saw
-            return set(beginning.trained_on.split())
+        initial_metadata = read_initial_metadata(folder)
+        if initial_metadata and initial_metadata.trained_on is not None:  # this includes all earlier attempts
+            return set(initial_metadata.trained_on.split())
         data_path = (folder.read_json(SETTINGS) or {}).get("data_path")
         locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
-        checkpoints = [*whole_checkpoints(folder), *filter(None, [beginning])]
+        checkpoints = [*complete_checkpoints(folder), *filter(None, [initial_metadata])]
         seen = set[str]()
         for saved in checkpoints:
             seen |= self.of_checkpoint(saved, locations)
-        # Snapshots may be from before the data changed. Of those with the same rows, only one is read.
+        # Add what the exports have seen, since they may predate a change of data. Read each distinct set of rows once.
         covered = {_rows_signature(saved.dataset_versions[0], _first_dataset_held_out(saved)) for saved in checkpoints}
         for name in exports:
             metadata = folder.export_metadata(name)
@@ -175,7 +176,7 @@ class Lineage:
             rows = identify_rows(datasets, self._cache)
             excluded = set(excluded_rows(checkpoint, rows))
             return footage_of(row for position, row in rows.items() if position not in excluded)
-        newest = (_try_open(location, None) for location in locations or self._locations)
+        newest = (_try_open(location, version=None) for location in locations or self._locations)
         datasets += [dataset for dataset in newest if dataset is not None]
         return footage_of(identify_rows(datasets, self._cache).values())
 
@@ -202,16 +203,15 @@ class Lineage:
         if metadata.trained_on is not None:
             return set(metadata.trained_on.split())
         data_path = metadata.data_path
-        if data_path and (
-            is_local(data_path) or data_path in self._locations
-        ):  # a stranger's export may name any server
+        # Open a remote path only if this run uses it too, since a stranger's export may name any server.
+        if data_path and (is_local(data_path) or data_path in self._locations):
             locations = [data_path, *locations]
         for location in locations:
             dataset = _try_open(location, metadata.data_version)
             if dataset is not None:
                 held_out = set(metadata.held_out)
                 return footage_of(row for row in dataset.identities(self._cache) if row.id not in held_out)
-            dataset = _try_open(location, None)
+            dataset = _try_open(location, version=None)
             if dataset is not None:
                 return footage_of(dataset.identities(self._cache))
         return set()

@@ -33,6 +33,7 @@ class _BatchOrder(Iterator[list[Pass]]):
     def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
         self._sources = data.sources
         self._batch_size = settings.train_batch_size
+        # One column for each sample of an epoch: its dataset, row, repeat number, token count and file number.
         columns = []
         files = 0
         for number, source in enumerate(data.sources):
@@ -65,7 +66,7 @@ class _BatchOrder(Iterator[list[Pass]]):
 
 
 class _PackOrder(Iterator[list[Pass]]):
-    """Packs up to a token limit. The loss is a mean over tokens, or a video among stills would count too little."""
+    """Packs samples up to a token limit. Losses are weighted by tokens, or a video would count as little as a still."""
 
     def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens
@@ -73,7 +74,7 @@ class _PackOrder(Iterator[list[Pass]]):
         lengths = [source.tokens[source.training].tolist() for source in data.sources]
         weights = [source.repeats * len(source.training) for source in data.sources]
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
-        # A pool of several epochs would put the copies of one sample, which cost alike, into one step.
+        # Keep a pool within one epoch, or balancing would put the equally long copies of a sample into one step.
         pool_steps = min(_MAX_POOL_STEPS, max(1, data.tokens // settings.pack_tokens // passes))
         self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 
@@ -183,7 +184,7 @@ class Loader:
         return prefetch_map(read, plan_steps(), workers, threads=1 if self._settings.loader == "streaming" else workers)
 
     def held_out(self) -> Iterator[Batch]:
-        """Yield the held-out samples with fixed noise. Ranks need equally many passes, so padding has weight 0."""
+        """Yield held-out batches, with fixed noise. Repeats of weight 0 give every rank the same number of passes."""
         samples = self._data.held_out
         ranks = self._world.data_size
         padded_count = math.ceil(len(samples) / ranks) * ranks

@@ -49,7 +49,7 @@ class MemoryEstimate:
     optimiser: int  # with the moving average
     gathered: int  # the blocks that are unsharded at one time, with their gradients
     activations: int
-    validation: int  # what it needs beyond a step
+    validation: int  # what validation needs beyond a training step's memory
     offloaded: int  # in host memory
 
     @property
@@ -72,7 +72,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
     method = settings.method
     starts = {name: work.starts.get(name, model) for name in (EXPORTED, *method.networks)}
     sizes = {name: start.family.transformer_size(start, component) for name, start in starts.items()}
-    shards = mesh_shape(settings, work.ranks)[1]
+    _, shards = mesh_shape(settings, work.ranks)
     value_bytes = work.value_bytes
     size = sizes[EXPORTED]
     adapters = {name: sizes[name].lora_block(settings.lora_rank) if settings.lora_training else 0 for name in sizes}
@@ -85,20 +85,20 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         fp8_weights = size.layers * size.block if settings.base_precision else 0
         return value_bytes * (size.total - fp8_weights) + fp8_weights
 
-    base_owners = [names[0] for _, names in method.shared_bases(settings, starts)]
+    base_owners = [base.networks[0] for base in method.shared_bases(settings, starts)]  # count a shared base once
     weights = sum(trained_bytes.values())
     for name in base_owners:
         if settings.lora_training or name not in trained_bytes:
             weights += frozen_bytes(sizes[name])
     optimiser = 2 * sum(trained_bytes.values()) + (trained_bytes[EXPORTED] if settings.ema_decay else 0)
-    share = 0 if plan.cpu_offload else 1 / shards
+    share = 0 if plan.cpu_offload else 1 / shards  # the fraction of the weights that each GPU holds
     counter = StepCounter(settings, model, work, plan, sizes, trained_bytes, share)
     gradients, activations, activations_on_host = method.step_memory(settings, counter)
 
     gathered = 0
     if counter.is_sharded:
         for name, network_size in sizes.items():
-            # The next block arrives while one works, and the last one's gradients are exchanged in float32.
+            # Two blocks are gathered, one computing and one prefetched. The previous block's gradients go in float32.
             needed = 2 * value_bytes * (network_size.block + adapters[name])
             if name in trained_bytes:
                 needed += (value_bytes + 4) * (adapters[name] or network_size.block)
@@ -158,7 +158,7 @@ class Planner:
     @cached_property
     def plan(self) -> MemoryPlan:
         """The plan that the flags name, or the fastest that fits, or else the smallest."""
-        if self.settings.names_memory_plan or not self.hardware.gpu:
+        if self.settings.has_manual_memory_plan or not self.hardware.gpu:
             plan = MemoryPlan.from_flags(self.settings)
         else:
             plans = list(self._plans())
@@ -178,7 +178,7 @@ class Planner:
         if not gpu:
             return f"It {need}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
         need += f" of each GPU's {_format_gib(gpu)}"
-        if self.settings.names_memory_plan:
+        if self.settings.has_manual_memory_plan:
             return f"The flags ask for it, and it {need}."
         if not self.fits:
             return f"It is the smallest, and {need}."
@@ -213,7 +213,7 @@ class Planner:
             assert self.hardware.host
             host_need = _format_gib(self._host_bytes(self.plan))
             message += f" It needs {host_need} of the node's {_format_gib(self.hardware.host)} as well."
-        elif self.settings.names_memory_plan and self._gpu_bytes(self.plan) < _MAX_OVERSHOOT * gpu:
+        elif self.settings.has_manual_memory_plan and self._gpu_bytes(self.plan) < _MAX_OVERSHOOT * gpu:
             return f"{message} It may run out of memory. {remedies}"
         raise RequestError(f"The run does not fit. {message} {remedies}")
 
@@ -223,22 +223,23 @@ class Planner:
         need = self._gpu_bytes(self.plan)
         needs = (self._gpu_bytes(plan) for plan in self._plans() if self._fits_host(plan))
         smaller = [size for size in needs if size < need]
-        if smaller and not self.settings.names_memory_plan:
+        if smaller and not self.settings.has_manual_memory_plan:
             wanted = next((size for size in smaller if size < _STEP_DOWN * need), min(smaller))
             # Suggest the shortest decimal that selects the wanted plan, and not the next larger one.
             rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 13))
             above = min(size for size in (*smaller, need) if size > wanted)
             limit = next(gib for gib in rounded if wanted <= int(gib * GIB) < above)
             return TrainingMemoryError(f"{message} Give --gpu-memory {limit} for a smaller one.", limit)
-        remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._sufficient_changes())
+        on_smaller_gpu = replace(self, hardware=replace(self.hardware, gpu=need - 1))
+        remedies = "; or ".join(on_smaller_gpu._sufficient_changes())
         advice = f"Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."
         return TrainingMemoryError(f"{message} {advice}")
 
     def _plans(self) -> Iterator[MemoryPlan]:
-        """Yield the plans, fastest first. Attention is most of a block's work, and little of what it keeps."""
+        """Yield the plans, fastest first. Keeping attention's output saves the most time for the least memory."""
         yield MemoryPlan()
         layers = self.model.family.transformer_size(self.model).layers
-        yield from (MemoryPlan("attention", kept) for kept in reversed(range(layers)))
+        yield from (MemoryPlan("attention", kept_blocks=kept) for kept in reversed(range(layers)))
         yield MemoryPlan("full")
         if self.hardware.can_offload:
             yield MemoryPlan("full", inputs_on_host=True)
@@ -264,7 +265,7 @@ class Planner:
 
     def _remedies(self) -> Iterator[str]:
         yield from self._sufficient_changes()
-        plans = [self.plan] if self.settings.names_memory_plan else self._plans()
+        plans = [self.plan] if self.settings.has_manual_memory_plan else self._plans()
         if needs := [self._gpu_bytes(plan) for plan in plans if self._fits_host(plan)]:
             yield f"GPUs of {math.ceil(min(needs) / GIB)} GiB"
 
@@ -276,7 +277,7 @@ class Planner:
         def fits(work: Workload = work, **changed: Any) -> bool:
             return bool(replace(self, settings=settings.model_copy(update=changed), work=work).fits)
 
-        if settings.names_memory_plan and fits(work, **dict.fromkeys(settings.memory_flags)):
+        if settings.has_manual_memory_plan and fits(work, **dict.fromkeys(settings.memory_flags)):
             yield "leaving out the flags for checkpointing and offloading"
         if settings.train_batch_size > 1:
             passes = settings.train_batch_size * settings.gradient_accumulation_steps

@@ -60,7 +60,7 @@ class Workload:
     bf16: bool = True
     validation_tokens: int = 0  # of the largest video that is generated during training
     encodes_text: bool = False  # whether the text encoder is loaded first
-    starts: Mapping[str, Model] = field(default_factory=dict)  # of the networks that do not start as the model
+    starts: Mapping[str, Model] = field(default_factory=dict)  # each network's starting model. Default: the run's
 
     @property
     def value_bytes(self) -> int:
@@ -86,7 +86,7 @@ class StepCounter:
     plan: MemoryPlan
     sizes: Mapping[str, TransformerSize]  # of each network
     trained_bytes: Mapping[str, int]  # the trainable weights of each trained network
-    share: float  # of the weights, that each GPU holds
+    share: float  # the fraction of the weights that each GPU holds
 
     @property
     def is_sharded(self) -> bool:
@@ -119,7 +119,7 @@ class StepCounter:
         return int(2 * size.layers * (self.work.tokens / self.settings.sp_size) * size.width * self.work.value_bytes)
 
     def _activations(self, network: str, tokens: int) -> tuple[int, int, int]:
-        """Count what is kept for the backward pass, what one block works with besides, and what is on the host."""
+        """Return the bytes kept for the backward pass, one block's further working bytes, and the bytes on the host."""
         size = self.sizes[network]
         is_lora = self.settings.lora_training
         context = self.work.videos * self.model.geometry.context_tokens
@@ -135,6 +135,6 @@ class StepCounter:
         on_host = max(0, recomputed - 2) * block.hidden if self.plan.inputs_on_host else 0
         kept = recomputed * kept_per_block - on_host + (size.layers - recomputed) * full_block
         working = block.working
-        if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
+        if recomputed == size.layers:  # otherwise recomputation reuses the memory that a kept block has freed
             working += full_block + block.hidden - kept_per_block
         return kept, working, on_host

@@ -53,9 +53,9 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     negative_prompt = stored.settings["negative_prompt"] if stored else None
-    if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # earlier releases stored the English prompt by default
+    if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # the English prompt may be a stored default
         is_wan = data.objective.model.family.name == DEFAULT_FAMILY.name
-        negative_prompt = ENGLISH_NEGATIVE_PROMPT if is_wan and steps_of_earlier_release(settings) else None
+        negative_prompt = ENGLISH_NEGATIVE_PROMPT if is_wan and legacy_sampling_steps(settings) else None
     values = settings.model_dump(include=_SHARED_SETTINGS) | {
         "output_dir": join(settings.output_dir, VALIDATION),
         "negative_prompt": negative_prompt,
@@ -83,7 +83,7 @@ def prepare_prompts(
     if parquet := _open_validation_parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_from_parquet(rows, parquet, validation, model, student)
-        is_english = negative["caption"] == ENGLISH_NEGATIVE_PROMPT  # which need not be the model's own
+        is_english = negative["caption"] == ENGLISH_NEGATIVE_PROMPT  # the model's negative prompt may be another
         embeddings[ENGLISH_NEGATIVE_PROMPT if is_english else negative_prompt] = negative["text_embedding"]
         for case, row in zip(cases, rows, strict=True):
             if case.caption == row["caption"]:  # otherwise it had a [trigger] to fill
@@ -99,7 +99,7 @@ def prepare_prompts(
     texts |= {number: embeddings[caption] for number, caption in captions.items()}
 
     prompts = []
-    earlier_steps = {} if validation.sigmas else steps_of_earlier_release(settings)
+    earlier_steps = {} if validation.sigmas else legacy_sampling_steps(settings)
     for case, negative_text, (picture, features) in zip(cases, negatives, first_frames, strict=True):
         guided = not student and validation.with_options(case.options).guidance_for(model).scale > 1
         negative_embedding = embeddings[negative_text] if guided else None
@@ -197,7 +197,7 @@ def _case_from_row(
 
 
 def _first_frame(row: Row, case: Case, model: Model, student: Student | None) -> tuple[Tensor | None, Tensor | None]:
-    """Return the row's picture and its features, as far as they suit the case."""
+    """Return the row's first frame and its CLIP features. Each is None if it is unused, or must be made afresh."""
     if row.get("pil_image") is None or not model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student)):
         if model.geometry.conditions.requires(FIRST_FRAME) and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
@@ -225,13 +225,13 @@ def sampling_settings(settings: TrainSettings, *, is_student: bool) -> dict[str,
         raise RequestError("--validation-sigmas are used as they are. Leave out --validation-flow-shift.")
     if sigmas and solver == "scheduler":
         raise RequestError("--validation-solver scheduler has noise levels of its own. Leave out --validation-sigmas.")
-    if not (is_student or solver or sigmas) and steps_of_earlier_release(settings):
+    if not (is_student or solver or sigmas) and legacy_sampling_steps(settings):
         solver = "scheduler"
     return {"flow_shift": settings.validation_flow_shift, "solver": solver, "sigmas": sigmas}
 
 
-def steps_of_earlier_release(settings: TrainSettings) -> dict[str, int]:
-    """Return each caption's steps, if the run's first videos are from a release that named no solver.
+def legacy_sampling_steps(settings: TrainSettings) -> dict[str, int]:
+    """Return each caption's sampling steps if the run's first scores predate the `solver` field, or else {}.
 
     Such a run goes on with the model's scheduler file and those steps, so that its scores stay comparable.
     """

@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 _UPLOAD_SECONDS = 30
 _FINISH_SECONDS = 20
-_WANDB_SERVICE = "WANDB_SERVICE"  # set while this process has one
-# Dense bf16 with float32 sums, from NVIDIA's data sheets. The first name that a card's contains counts.
+_WANDB_SERVICE = "WANDB_SERVICE"  # an environment variable, set while this process has a W&B service
+# Dense bf16 with float32 sums, from NVIDIA's data sheets. The first key found in a GPU's name applies.
 _TERAFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -94,7 +94,7 @@ class Tracker:
             self._uploaded_at = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
-        """End the record. A run that ends early does not wait long for a W&B that cannot be reached."""
+        """Flush the metrics, and finish the W&B run. After a failure, wait only briefly for W&B."""
         self._try_flush()
         finishing = threading.Thread(target=self._finish_wandb, args=[int(failed)], daemon=True)
         finishing.start()
@@ -142,7 +142,7 @@ def _start_wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> A
         folder.storage.write(TRACKER_ID, secrets.token_hex(6).encode())
     directory = settings.output_dir if folder.storage.local else str(settings.cache.root)
     os.makedirs(directory, exist_ok=True)
-    # Its survey of the machine records the command line and asks cloud metadata services.
+    # Turn off W&B's survey of the machine, which records the command line and queries cloud metadata services.
     quiet = wandb.Settings(
         silent=True, console="off", disable_git=True, x_disable_meta=True, x_disable_stats=mode != "online"
     )
@@ -183,7 +183,7 @@ class Throughput:
             self._peak_flops = peak_flops(torch.cuda.get_device_name(world.device))
 
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
-        """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
+        """Return a step's speed over all ranks, and this rank's peak memory. Each rank passes its own batches."""
         world = self._world
         shapes = [example.target.shape for batch in batches for example in batch.examples]
         rank_tokens = sum(map(self._geometry.tokens, shapes))

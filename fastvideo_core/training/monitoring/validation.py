@@ -51,7 +51,7 @@ class TrainingValidator:
         self._other_expert = world.once(lambda: find_other_expert(settings, model))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
-        """Generate and score the videos of a step, unless its scores are there. Every rank calls this."""
+        """Generate and score the videos of a step, unless its scores file exists. Every rank calls this."""
         world = self._world
         scores_file = f"{VALIDATION}/step_{step}.json"
         if world.once(lambda: self._folder.storage.size(scores_file)):
@@ -83,9 +83,9 @@ class TrainingValidator:
             groups[stepping, case.window.frames, is_guided].append(index)
         for group in groups.values():
             for first in range(0, len(group), world.data_size):
-                index = group[min(first + world.data_rank, len(group) - 1)]
+                index = group[min(first + world.data_rank, len(group) - 1)]  # spare ranks repeat the last prompt
                 results[index] = self._sample(self._prompts[index], experts).cpu()
-        return results if world.rank % world.sequence_size == 0 else {}
+        return results if world.rank % world.sequence_size == 0 else {}  # one rank of each sequence group reports
 
     def _sample(self, prompt: EncodedCase, experts: dict[str, Denoiser]) -> Tensor:
         model = self._model
@@ -164,7 +164,7 @@ def find_other_expert(settings: TrainSettings, model: Model) -> OtherExpert | No
     loras = settings.init_lora
     folder = _partner_run(settings, EXPERTS[index])
     if folder and folder.export_metadata(EXPORT):
-        if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):
+        if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):  # no LoRA file, so all its weights were trained
             return OtherExpert(settings, open_model(folder.location(EXPORT), settings.cache), component)
         loras = (f"{folder.location(f'{EXPORT}/{DIFFUSERS_FILE}')}:{EXPERTS[index]}",)
     if not any(component in lora.components(model.transformers) for lora in open_loras(loras, settings.cache)):

@@ -25,11 +25,11 @@ from fastvideo_core.models.model import Family, Model
 from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.settings import TrainSettings
 
-FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
+FIRST = "default"  # the name of a denoiser's first adapter. Any other is named after its network
 DOWN = f".lora_A.{FIRST}.weight"
 UP = f".lora_B.{FIRST}.weight"
 
-_REPEATED_IN_HEADER = {
+_REPEATED_IN_HEADER = {  # the fields of an export's metadata that each LoRA file carries too
     "base_model",
     "trigger_word",
     "expert",
@@ -69,7 +69,7 @@ def adapter_for(denoiser: nn.Module, network: str) -> str:
 
 
 @contextmanager
-def adapter_of(denoiser: nn.Module, network: str | None) -> Iterator[None]:
+def use_adapter(denoiser: nn.Module, network: str | None) -> Iterator[None]:
     """Temporarily activate only the network's adapter, or none. peft's own switch would freeze the other adapters."""
     modules = denoiser.modules() if hasattr(denoiser, "peft_config") else ()
     layers: list[Any] = [module for module in modules if "_active_adapter" in vars(module)]
@@ -102,7 +102,7 @@ class TrainedLora:
         self._alpha = alpha_of(settings)
 
     def merged(self, name: str, base: Tensor) -> Tensor:
-        """Return a base weight with its change, in float32, since bfloat16 would round much of that away."""
+        """Add the LoRA's update to a base weight, in float32, since bfloat16 would round much of the update away."""
         pair = self._pairs.get(name.removesuffix(".weight"))
         if not pair:
             return base
@@ -110,7 +110,7 @@ class TrainedLora:
         return torch.addmm(base.float(), up, down, alpha=self._alpha / self._rank)
 
     def save(self, folder: Path, family: Family, export: ExportMetadata) -> None:
-        """Write the files for diffusers and for ComfyUI. Each has metadata in its header, as it is shared alone."""
+        """Write the files for diffusers and for ComfyUI. Each carries metadata, since it may be shared alone."""
         if family.has_original_lora_form:
             diffusers = comfyui = self._peft_tensors("diffusion_model", family.original_name)
         else:
@@ -125,7 +125,7 @@ class TrainedLora:
         save_file(comfyui, folder / COMFYUI_FILE, header)
 
     def _peft_tensors(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
-        """Name the tensors as PEFT does. Most readers of that form take alpha to be the rank."""
+        """Name the tensors as PEFT does. The scale is folded into lora_B, since most readers assume alpha = rank."""
         tensors = {}
         for layer, (down, up) in self._pairs.items():
             tensors[f"{prefix}.{name_of(layer)}.lora_A.weight"] = down
@@ -152,7 +152,7 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
         if number := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
         raise
-    if path.stat().st_mode != mode:  # mounts without modes refuse the call
+    if path.stat().st_mode != mode:  # only if needed, since some mounts refuse chmod
         path.chmod(mode)
 
 
@@ -161,8 +161,8 @@ class InitialLora:
     """A LoRA's initial weights. `--init-lora` files are concatenated along the rank, and spare ranks start fresh."""
 
     settings: TrainSettings  # with the rank and alpha of the files, if none were given
-    pairs: dict[str, LoraMatrices] = field(default_factory=dict)
-    choices: tuple[LoraFile, ...] = ()
+    pairs: dict[str, LoraMatrices] = field(default_factory=dict)  # the down and up matrices, by layer
+    choices: tuple[LoraFile, ...] = ()  # the --init-lora files that apply to the trained transformer
 
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "InitialLora":

@@ -26,6 +26,7 @@ def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> Checkpo
 
 def _keep_self_attention(text_length: int, _context: Any, operation: Any, *args: Any, **_: Any) -> CheckpointPolicy:
     """Keep only self-attention. Attention to the text is cheap to recompute, and its output is just as large."""
+    # args[1] holds attention's keys, [B, heads, length, width]. Only self-attention has more keys than the text.
     return _policy(operation in _ATTENTION and bool(args[1].shape[2] > text_length))
 
 
@@ -101,7 +102,7 @@ class InputsOnHost:
                 stored.on_device.copy_(stored.on_host, non_blocking=True)
 
     def _synchronise_streams(self) -> None:
-        """Each stream waits for what the other has been given so far. The host waits for neither."""
+        """Make the compute and copy streams each wait for the other's queued work, without blocking the host."""
         torch.cuda.current_stream().wait_stream(self._stream)
         self._stream.wait_stream(torch.cuda.current_stream())
 

@@ -1,4 +1,4 @@
-"""Building a denoiser on the meta device, sharding it from outside, and loading only this rank's part."""
+"""Building a denoiser on the meta device, sharding it with FSDP, and loading only this rank's part."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
 
 
 def autocast(settings: TrainSettings, device: torch.device) -> torch.autocast:
-    """Autocast without its cache, which would keep a bf16 copy of each weight, and an outdated one after a swap."""
+    """Autocast without its cache of bf16 weights, which costs memory and goes stale when the average is swapped in."""
     return torch.autocast(device.type, torch.bfloat16, uses_bf16(settings, device), cache_enabled=False)
 
 
@@ -110,14 +110,14 @@ def load(
     files = WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
-    scales = {_diffusers_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
+    parameters = {_diffusers_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
     for name, weight in named_weights(denoiser).items():
         part = local_tensor(weight)
         if not part.numel():
             continue
         rows = local_rows(weight)
         values = start.value(name, weight.shape)[rows] if lora.is_lora(name) else files.read(name, rows)
-        scale = scales.get(name + SCALE_SUFFIX)
+        scale = parameters.get(name + SCALE_SUFFIX)  # only an fp8 weight has one
         if scale is not None:
             values, factors = quantise_rows(values.to(world.device))
             local_tensor(scale).copy_(factors)

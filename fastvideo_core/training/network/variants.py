@@ -23,8 +23,8 @@ from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
-_PATHS = ("attention", "training")
-_SMALL_SIDE = 32  # of the latents on which the default variant's rounding error is measured
+_PATHS = ("attention", "training")  # the two choices: the attention kernel, and eager or compiled blocks
+_SMALL_SIDE = 32  # the height and width of the latents on which eager mode's rounding error is measured
 
 
 def choose_variants(
@@ -70,7 +70,7 @@ def _race_candidates(
     video = random_video(model, shape, device, spans=shape[0] // block if settings.causal_frames else 1)
     small = video.cropped(block, _SMALL_SIDE)
     in_float32 = settings.model_copy(update={"mixed_precision": "no"})
-    exact = _run_trial(in_float32, first_block(in_float32, model, plan, device), plan, False, small)
+    exact = _run_trial(in_float32, first_block(in_float32, model, plan, device), plan, compiles=False, video=small)
     trial = partial(_run_trial, settings, first_block(settings, model, plan, device), plan)
     videos = [video]
     if sizes_vary:  # a second size makes torch compile the graph that serves any size
@@ -79,18 +79,18 @@ def _race_candidates(
     def run_on_all_videos(compiles: bool) -> list[Tensor]:
         return [tensor for trial_video in videos for tensor in trial(compiles, trial_video)]
 
-    trials = {STOCK: partial(run_on_all_videos, False), "compiled": partial(run_on_all_videos, True)}
-    return RaceCandidates(trials, relative_error(trial(False, small), exact))
+    trials = {STOCK: partial(run_on_all_videos, compiles=False), "compiled": partial(run_on_all_videos, compiles=True)}
+    return RaceCandidates(trials, relative_error(trial(compiles=False, video=small), exact))
 
 
 def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:
     """Load a denoiser that has only the model's first block."""
     component = trained_component(settings, model)
     one_block_model = model.with_one_block(component)
-    denoiser = sharding.load(settings, one_block_model, component, World(0, 1, device), plan)
+    denoiser = sharding.load(settings, one_block_model, component, World(rank=0, size=1, device=device), plan)
     random = torch.Generator()
     for name, weight in denoiser.named_parameters():
-        if "lora_B" in name:  # which starts at zero, and would hide a wrong product
+        if "lora_B" in name:  # randomise it, since its initial zeros would hide a wrong product
             weight.detach().copy_(0.02 * torch.randn(weight.shape, generator=random.manual_seed(0)))
     return denoiser
 

@@ -27,7 +27,7 @@ from fastvideo_core.training.run_folder import (
     full_disk_errors,
     retry_during_outage,
 )
-from fastvideo_core.training.saving.history import DAMAGED_METADATA, CheckpointMetadata, whole_checkpoints
+from fastvideo_core.training.saving.history import DAMAGED_METADATA, CheckpointMetadata, complete_checkpoints
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
@@ -43,7 +43,7 @@ class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def try_saving(self, world: World) -> None:
+    def check_writable(self, world: World) -> None:
         """Have every rank write a tiny checkpoint, so that unwritable storage fails before the first step."""
         location = self._folder.location(_TRIAL)
         try:
@@ -61,7 +61,7 @@ class Checkpoints:
     def save(
         self, checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], world: World, limit: int
     ) -> CheckpointMetadata:
-        """Write a checkpoint. Every rank calls this. Older checkpoints go only once the new one is whole."""
+        """Write a checkpoint. Every rank calls this. Old checkpoints are deleted only after it is complete."""
         name = f"{CHECKPOINTS}/checkpoint-{checkpoint.step}"
         location = self._folder.location(name)
         world.once(lambda: retry_during_outage(lambda: self._remove(name)))
@@ -78,13 +78,13 @@ class Checkpoints:
             sizes = {file: size for file, size in storage.sizes("").items() if _TORCH_FILE.fullmatch(file)}
             metadata = checkpoint.model_copy(update={"sizes": sizes})
             storage.write(CHECKPOINT_METADATA, metadata.model_dump_json().encode())
-            earlier = [stored for stored in whole_checkpoints(self._folder) if stored.step <= checkpoint.step]
+            earlier = [stored for stored in complete_checkpoints(self._folder) if stored.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
         world.once(lambda: retry_during_outage(commit))
         return checkpoint
 
-    def set_aside(self, checkpoint: CheckpointMetadata) -> None:
+    def mark_damaged(self, checkpoint: CheckpointMetadata) -> None:
         """Mark a checkpoint as damaged so that it is not tried again. Its files stay until the run reaches its step."""
         Storage(checkpoint.location).move(CHECKPOINT_METADATA, DAMAGED_METADATA)
 
@@ -121,7 +121,8 @@ def load_checkpoint(checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], 
 def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     """Return the sum of the float32 values' bits, which is the same for any sharding."""
     rank_sum = sum(int(local_tensor(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
-    return sum(world.gather(rank_sum)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
+    shards = world.mesh["shard"].size() if world.mesh else 1  # the first this many ranks hold one full replica
+    return sum(world.gather(rank_sum)[:shards]) % 2**53
 
 
 def _write(tensors: dict[str, Tensor], writer: "_CheckpointWriter") -> None:
@@ -133,6 +134,7 @@ def _write(tensors: dict[str, Tensor], writer: "_CheckpointWriter") -> None:
 
 
 def _cause(error: Any) -> BaseException:
+    """Return the error of the first rank that failed, from torch's `CheckpointException`."""
     cause: BaseException = next(iter(error.failures.values()))[0]
     return cause
 
@@ -203,7 +205,7 @@ class _ObjectStoreFiles(FileSystem):
             raise
 
     def mkdir(self, path: Any) -> None:
-        """Do nothing: s3fs would try to create a bucket that a policy for one prefix does not let it see."""
+        """Do nothing. Under a policy for one prefix, s3fs cannot see the bucket, and would try to create it."""
 
     def exists(self, path: Any) -> bool:
         """Return False: torch asks only about the index file, which is simply replaced."""

@@ -37,7 +37,7 @@ class DiskUsage:
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> DiskUsage:
     """Estimate a whole run's disk usage. `copied` is the bytes of frozen components that each export copies."""
     size = model.family.transformer_size(model, component)
-    blocks = size.layers + 1  # what is outside them has about as many small tensors as one
+    blocks = size.layers + 1  # the layers outside the blocks have about as many small tensors as one block
     transformer = 4 * (size.total + blocks * size.block_vectors)
     adapter = 4 * size.layers * size.lora_block(settings.lora_rank) if settings.lora_training else 0
     tensors = size.layers * size.lora_tensors if adapter else blocks * size.block_tensors
@@ -46,8 +46,8 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
     return DiskUsage(
         checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
         checkpoints=min(_count_saves_after(0, settings), settings.checkpoints_total_limit + 1),
-        export=2 * adapter  # diffusers' and ComfyUI's
-        + (0 if settings.export_adapter_only else transformer + 4 * size.unused + copied),
+        # A LoRA is written twice: for diffusers, and for ComfyUI.
+        export=2 * adapter + (0 if settings.export_adapter_only else transformer + 4 * size.unused + copied),
         exports=len(_exports_after(0, settings)),
         snapshot=2 * adapter,
         snapshots=len(_snapshots_after(0, settings)),
@@ -70,7 +70,7 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: i
 
 def _frozen_bytes(model: Model, component: str) -> int:
     """Measure the parts that an export copies. Until they are downloaded, they count as fp32 and without the VAE."""
-    root = model.fetch([])
+    root = model.fetch([])  # the model's folder, without downloading any component
     files = [root / name for other, names in model.files.items() if other != component for name in names]
     if model.has_weights and all(file.exists() for file in files):
         return sum(file.stat().st_size for file in files)
@@ -103,7 +103,7 @@ def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards:
         needed = need.checkpoint * min(saves, max_checkpoints) - stored + need.export * (len(exports) - len(existing))
     else:
         growth = min(need.checkpoint * saves, max(need.checkpoint * max_checkpoints - stored, need.checkpoint))
-        # Exports that are replaced take room twice only one at a time.
+        # Exports are replaced one at a time, so all replacements together need room for one more export.
         needed = growth + need.export * (len(exports.difference(existing)) + bool(exports.intersection(existing)))
     snapshots = _snapshots_after(step, settings).difference(existing)
     needed += need.snapshot * len(snapshots)

@@ -43,8 +43,8 @@ from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import StopRequest
 
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"
-_SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]
-_WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # of the metadata, which tell an export's weights
+_SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]  # the candidates that `_fit_shift` tries
+_WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # the metadata that identifies the weights
 _PATH_SETTING = re.compile(r"_?name_or_path|\w+_file")
 _ABSOLUTE_PATH = re.compile(r"/|~/|[A-Za-z]:[\\/]|\\\\|file://")
 
@@ -68,8 +68,8 @@ class Exporter:
     ) -> None:
         """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time.
 
-        A snapshot is the LoRA alone, for which a merged export of the same weights serves as well. It is small, so it
-        is finished even after a signal.
+        A snapshot holds only the LoRA, and is skipped if a full export of that name has the same weights. It is small,
+        so it is finished even after a stop signal.
         """
         adapter_only = is_snapshot or self._settings.export_adapter_only
         with_locations = metadata.replace(format_version=FORMAT_VERSION, adapter_only=adapter_only)
@@ -91,12 +91,12 @@ class Exporter:
                 else:
                     frozen = self._read_base_weights({key for key, weight in weights.items() if weight.requires_grad})
                     _save_weights(chain(on_host, frozen), self._all_weights, target / self._component)
-            for _ in trained:  # the other ranks' part in gathering
+            for _ in trained:  # rank 0 has consumed this generator above. The other ranks join its gathers here
                 pass
 
             def finish() -> None:
                 self._write_remaining_files(target, metadata, adapter)
-                publishing.close()
+                publishing.close()  # leaves `publish_export`, which moves the export into place
 
             self._world.once(finish)
 
@@ -113,8 +113,8 @@ class Exporter:
             )
 
     def _is_written(self, name: str, metadata: ExportMetadata, *, is_snapshot: bool) -> bool:
-        """Whether the export already has these weights. It then stays: later runs identify a LoRA by its bytes."""
-        stored = self._folder.whole_export(name)
+        """Whether the export has these weights already. Rewriting it could change the bytes that identify its LoRA."""
+        stored = self._folder.complete_export_metadata(name)
         if not stored or stored.weights_checksum != metadata.weights_checksum:
             return False
         if is_snapshot:
@@ -156,7 +156,7 @@ class Exporter:
         base = WeightFiles(self._model, self._component)
         for key in self._all_weights:
             if key not in skip:
-                if not skip:  # a merge, for which the other ranks wait to hear how it went
+                if not skip:  # merging a LoRA runs in `World.once`, which passes a stop on to the other ranks
                     self._stop.check_alone()
                 yield key, base.read(key)
 
@@ -171,7 +171,7 @@ class Exporter:
     def _add_frozen_parts(self, target: Path) -> dict[str, str]:
         """Add the base model's files byte for byte: FastVideo rejects the scheduler config that diffusers writes.
 
-        Only a config with a local path in it is changed. Return the digest that each of those had, by its new one.
+        Only configs that contain a local path are changed. Return a map from their new digests to their original ones.
         """
         originals = dict(self._model.metadata.original_digests)
         for name, source in self._frozen_files().items():
@@ -234,14 +234,15 @@ def diffusers_sampling(student: Student) -> DiffusersSampling:
             "and values that were cached at timestep 0. diffusers has no such sampler; `fvflow generate` has."
         )
     else:
-        error = _fit_shift(student.sigmas)[1]
+        _, error = _fit_shift(student.sigmas)
         how += f" In diffusers, the merged export's scheduler does that, within {error:.1f} of each timestep."
     return DiffusersSampling(how=how, sigmas=student.sigmas, num_inference_steps=len(student.sigmas), guidance_scale=1)
 
 
 def write_scheduler(export: Path, sigmas: list[float]) -> None:
     """Write a scheduler config that adds fresh noise at each step. Pipelines take no sigmas, so a shift is fitted."""
-    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": _fit_shift(sigmas)[0]}
+    shift, _ = _fit_shift(sigmas)
+    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": shift}
     config |= {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
     (export / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
     index = json.loads((export / INDEX).read_bytes()) | {"scheduler": ["diffusers", _SCHEDULER]}
@@ -267,7 +268,7 @@ class Provenance:
     base_weights: dict[str, str]  # by component
     teacher_weights: dict[str, str]
     init_loras: list[list[Any]]  # each one's digest and strength
-    places: dict[str, str]  # by key
+    places: dict[str, str]  # the location of each model and LoRA, by its content key
 
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":

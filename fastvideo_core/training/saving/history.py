@@ -1,4 +1,4 @@
-"""Reading what earlier attempts have left in a run's folder: checkpoint metadata, exports, settings and the summary."""
+"""Reading what a run's earlier attempts (launches) left in its folder: checkpoints, exports, settings and summary."""
 
 import json
 import logging
@@ -14,7 +14,14 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.training.common_settings import parse_data_path
-from fastvideo_core.training.run_folder import BEGINNING, CHECKPOINT_METADATA, EXPORT, SETTINGS, SUMMARY, RunFolder
+from fastvideo_core.training.run_folder import (
+    CHECKPOINT_METADATA,
+    EXPORT,
+    INITIAL_METADATA,
+    SETTINGS,
+    SUMMARY,
+    RunFolder,
+)
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
 
@@ -30,27 +37,27 @@ class CheckpointMetadata(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     origin: str | None  # the checkpoint that the user told the run to start from
-    identity: dict[str, Any]  # what decides the result
+    identity: dict[str, Any]  # all that affects the result, from `resume.identity_of`
     datasets: list[str]  # described for people
     dataset_versions: list[int | None] = []  # None for a dataset that has no versions
-    held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. The first release recorded none
+    held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. None in release 0.1
     unscored: list[tuple[int, str]] = []  # left out of training too, but their footage has been trained on
-    # Releases 0.1 and 0.2 recorded none of the next three. The first two hold keys that `join_keys` has joined.
-    rows: list[str] | None = None  # the content of each dataset's rows
-    trained_on: str | None = None  # the footage that this attempt, those before it and their starts have seen
-    averaged_updates: int | None = None  # how many the moving average has taken in
+    # The next three are None in releases 0.1 and 0.2. `rows` and `trained_on` hold keys separated by spaces.
+    rows: list[str] | None = None  # for each dataset, the content keys of its rows
+    trained_on: str | None = None  # the footage seen by this attempt, earlier ones, and their starting models
+    averaged_updates: int | None = None  # the number of weight updates in the moving average
     defaulted: list[str] | None = None  # the settings that had no flag. Releases 0.1 and 0.2 recorded none
-    cleans_text: bool = False  # whether a teacher's negative prompt is cleaned, which those releases did not do
+    cleans_text: bool = False  # whether the negative prompt gets the family's text clean-up. Not in 0.1 and 0.2
     data_ranks: int
-    order_state: dict[str, Any]
+    order_state: dict[str, Any]  # the position in the sample order
     variants: dict[str, str] = {}  # the kernel variant chosen for attention and for training
-    updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, where not `step`
+    updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, if not equal to `step`
     checksum: int = 0
-    sizes: dict[str, int] = {}
+    sizes: dict[str, int] = {}  # the bytes of each of the checkpoint's files
     location: str = Field("", exclude=True)
 
     def model_post_init(self, _: Any) -> None:
-        if not self.dataset_versions:  # the first release named them only for people
+        if not self.dataset_versions:  # release 0.1 stored the versions only within the labels
             found = (re.search(r"\(version (\d+), [\d,]+ rows\)", label) for label in self.datasets)
             self.dataset_versions = [int(match[1]) if match else None for match in found]
 
@@ -81,16 +88,16 @@ def read_checkpoint(location: str) -> CheckpointMetadata | None:
     return checkpoint.model_copy(update={"location": location})
 
 
-def whole_checkpoints(folder: RunFolder) -> list[CheckpointMetadata]:
-    """Return a run's whole checkpoints, newest first."""
+def complete_checkpoints(folder: RunFolder) -> list[CheckpointMetadata]:
+    """Return a run's complete checkpoints, newest first."""
     found = (read_checkpoint(folder.location(name)) for name in folder.checkpoints().values())
     return sorted(filter(None, found), key=lambda checkpoint: -checkpoint.step)
 
 
-def read_beginning(folder: RunFolder) -> CheckpointMetadata | None:
-    """Return what a run's last attempt began with, unless that is missing or damaged."""
+def read_initial_metadata(folder: RunFolder) -> CheckpointMetadata | None:
+    """Return the step-0 metadata of a run's last attempt, or None if beginning.json is missing or damaged."""
     with suppress(ValidationError):
-        return CheckpointMetadata.model_validate(folder.read_json(BEGINNING))
+        return CheckpointMetadata.model_validate(folder.read_json(INITIAL_METADATA))
     return None
 
 
@@ -104,23 +111,23 @@ class History:
     has_finished: bool
     summary: TrainSummary | None  # unless that is damaged
     settings: dict[str, Any]  # of the last attempt
-    beginning: CheckpointMetadata | None  # of the last attempt. It remains if the user deletes checkpoints/
+    initial_metadata: CheckpointMetadata | None  # the last attempt's at step 0. It survives deleting checkpoints/
 
     @classmethod
     def of(cls, folder: RunFolder) -> "History":
         summary = None
         with suppress(ValidationError):
             summary = TrainSummary.model_validate(folder.read_json(SUMMARY))
-        whole = whole_checkpoints(folder)
+        whole = complete_checkpoints(folder)
         settings = folder.read_json(SETTINGS)
         return cls(
             checkpoints=whole,
             damaged=[] if whole else _finished_checkpoints(folder),
-            exports={name: folder.whole_export(name) for name in folder.exports()},
+            exports={name: folder.complete_export_metadata(name) for name in folder.exports()},
             has_finished=folder.has_summary(),
             summary=summary,
             settings=settings if isinstance(settings, dict) else {},
-            beginning=read_beginning(folder),
+            initial_metadata=read_initial_metadata(folder),
         )
 
     @property
@@ -137,35 +144,36 @@ class History:
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the names of the settings that affect the result and differ from the last attempt's."""
         current = settings.model_dump(mode="json", include=settings.result_fields | _LOCATIONS)
-        previous = self.settings and settings.before_they_existed() | self.settings
+        previous = self.settings and settings.values_for_unrecorded_settings() | self.settings
         return [name for name, value in current.items() if previous.get(name) != value]
 
     def resumed_attempt(self, settings: TrainSettings) -> CheckpointMetadata | None:
         """Return the checkpoint that the run would resume from, or else the attempt that left the folder's exports."""
         if self.checkpoints:
             return self.checkpoints[0]
-        if self.exports and self.beginning:
-            return self.beginning
+        if self.exports and self.initial_metadata:
+            return self.initial_metadata
         return read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
 
-    def stays_with(self, settings: TrainSettings, other_expert: "History | None") -> list[CheckpointMetadata]:
+    def preferred_attempts(self, settings: TrainSettings, other_expert: "History | None") -> list[CheckpointMetadata]:
         """Return the attempts whose dataset versions the run prefers to the newest, best first.
 
-        An interrupted run keeps its rows. A finished one, or a newly given `--on-change`, asks for the newest.
+        An interrupted run keeps its rows. A finished run, or one newly given `--on-change`, gets the newest rows.
         """
         is_repeat = self.settings.get("on_change") == settings.on_change and not self.changed_settings(settings)
         is_interrupted = not self.has_finished
         high_noise_attempt = None
         if other_expert and settings.expert == "low":
-            high_noise_attempt = other_expert.beginning
-        elif self.summary and self.summary.steps == settings.max_train_steps:  # its job may have a later run
+            high_noise_attempt = other_expert.initial_metadata
+        elif self.summary and self.summary.steps == settings.max_train_steps:
+            # This run has finished, but counts as interrupted if its command has a second run still to finish.
             if other_expert:
                 is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
             elif _prepares_distillation(settings):
                 is_interrupted = settings.on_change != "restart"
 
-        if is_interrupted and is_repeat and self.beginning:
-            own_attempt: CheckpointMetadata | None = self.beginning
+        if is_interrupted and is_repeat and self.initial_metadata:
+            own_attempt: CheckpointMetadata | None = self.initial_metadata
         elif is_interrupted and settings.on_change == "stop":
             own_attempt = self.resumed_attempt(settings)
         elif not self.settings:

@@ -14,13 +14,13 @@ from fastvideo_core.models.exports import EXPORT, INDEX, METADATA_FILE, changed_
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, retry_during_outage
 
-_PARTIAL = ".export.partial"
-_MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is whole, and on its way to its place
+_PARTIAL = ".export.partial"  # the folder in which a new export is staged
+_MOVES = ".export.moves.json"  # exists in an object store while a complete export is moved out of _PARTIAL
 
 
 @contextmanager
-def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
-    """Yield a local folder to fill, and make it the export `name`. `check` precedes each upload, and may raise.
+def publish_export(folder: RunFolder, name: str, check_stop: Callable[[], None]) -> Iterator[Path]:
+    """Yield a local folder to fill, and make it the export `name`. `check_stop` may raise before each upload.
 
     Files that the user has added to an earlier export of that name stay.
     """
@@ -33,7 +33,7 @@ def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> I
             yield staged
             _record_files(staged)
             _check_names_are_free(folder, name, staged)
-            _upload(staged, folder, name, check)
+            _upload(staged, folder, name, check_stop)
         return
     final = Path(folder.storage.root, name)
     new = final.with_name(_PARTIAL)
@@ -51,11 +51,11 @@ def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> I
             final.rename(previous)
         new.rename(final)
     finally:
-        recover_exports(folder)
+        recover_exports(folder)  # deletes the previous export, or puts it back after a failure
 
 
 def check_replaceable(folder: RunFolder, after: int) -> None:
-    """Refuse to train past step `after` if that would replace an export file which the user has changed."""
+    """Refuse the run if the user has changed a file of the final export, or of an export of a step after `after`."""
     for name in folder.exports():
         if name == EXPORT or int(name.rpartition("-")[2]) > after:
             check_unchanged(folder, name)
@@ -123,12 +123,12 @@ def _copy_user_files(old: Path, new: Path, generated_files: set[str]) -> None:
                     shutil.copy2(Path(root, name), new / relative / name, follow_symlinks=False)
 
 
-def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None]) -> None:
-    # These two mark a folder as whole, so they come last.
+def _upload(source: Path, folder: RunFolder, name: str, check_stop: Callable[[], None]) -> None:
+    # Upload the metadata and model_index.json last, since they mark an export as complete.
     files = sorted(_files_in(source), key=lambda file: (file == INDEX, file == METADATA_FILE))
     replaces = bool(folder.storage.sizes(name))
     for file in files:
-        check()
+        check_stop()
         retry_during_outage(partial(folder.storage.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
     if replaces:
         obsolete = sorted(set(folder.own_export_files(name)).difference(files))

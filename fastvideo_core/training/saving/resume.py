@@ -30,13 +30,8 @@ _BATCH = "global_batch"
 _NETWORKS = "networks"
 _ADDED = "added_rows"  # the datasets have all the rows that they had, and more
 _SIZE = "size"  # of the videos that a student samples
-_TENSOR_LAYOUT_KEYS = (
-    "expert",
-    "lora_training",
-    "lora_rank",
-    "lora_layers",
-    _NETWORKS,
-)  # these decide which tensors there are
+# These decide which tensors a checkpoint has, so a run cannot continue after one of them changes.
+_TENSOR_LAYOUT_KEYS = ("expert", "lora_training", "lora_rank", "lora_layers", _NETWORKS)
 _SAMPLE_ORDER_KEYS = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART_ADVICE = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
 _CONFIG_ADVICE = "In a config, set such a flag in this run's section, as in `on_change: restart` under `train`."
@@ -58,7 +53,7 @@ class _ResumeRequest:
 
     settings: TrainSettings
     model: Model
-    current: CheckpointMetadata
+    current: CheckpointMetadata  # the requested run at step 0
     history: History
 
 
@@ -140,7 +135,7 @@ def restore(
 
 def has_same_order(previous: CheckpointMetadata, current: CheckpointMetadata, data: TrainingData) -> bool:
     """Whether the checkpoint's position in the sample order is still valid for this run."""
-    if previous.rows is None and data.leaves_out_stills:  # releases 0.1 and 0.2 trained on them
+    if previous.rows is None and data.leaves_out_stills:  # releases 0.1 and 0.2 had the stills in their order
         return False
     earlier = ResultSettings().model_dump(mode="json") | previous.identity
     return all(earlier[name] == current.identity[name] for name in _SAMPLE_ORDER_KEYS)
@@ -154,10 +149,10 @@ def _start_without_checkpoints(request: _ResumeRequest) -> Start:
     """Decide for a folder without checkpoints. People delete them for space, so the export may be the only copy."""
     settings = request.settings
     history = request.history
-    if history.beginning:
-        differences = _differences(request, history.beginning)
-        if history.beginning.origin != request.current.origin:
-            differences["origin"] = f"--resume-from-checkpoint was {history.beginning.origin or 'unset'}"
+    if history.initial_metadata:
+        differences = _differences(request, history.initial_metadata)
+        if history.initial_metadata.origin != request.current.origin:
+            differences["origin"] = f"--resume-from-checkpoint was {history.initial_metadata.origin or 'unset'}"
     else:
         differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
     export = history.exports.get(EXPORT)
@@ -169,7 +164,7 @@ def _start_without_checkpoints(request: _ResumeRequest) -> Start:
     elif is_finished and not (export and history.summary):
         differences["export"] = "the export or the summary is missing or damaged"
     if is_finished and not differences:
-        return Start([], is_done=True)
+        return Start(checkpoints=[], is_done=True)
     if history.damaged:
         if settings.on_change != "restart":
             raise _damaged_error(history.damaged[-1])
@@ -198,7 +193,7 @@ def _start_from_origin(request: _ResumeRequest, *, discards: bool = False) -> St
     """Start from the checkpoint that the user named, if any."""
     origin = request.current.origin
     if not origin:
-        return Start([], discards)
+        return Start(checkpoints=[], discards=discards)
     checkpoint = read_checkpoint(origin)
     if not checkpoint:
         raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
@@ -223,7 +218,7 @@ def _check_can_continue(request: _ResumeRequest, previous: CheckpointMetadata, d
         unchangeable.add(_BASE)
     can_continue = differences.keys().isdisjoint(unchangeable)
     needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
-    # Without a step, old weights would be exported under the new description. Dropping the average needs none.
+    # Require an update, or old weights would be exported with the new settings. Turning the average off is exempt.
     drops_average = differences.keys() == {"ema_decay"} and not settings.ema_decay
     needs_update = not drops_average and differences.keys() != {"max_train_steps"}
     min_steps = _next_update(settings, previous) if needs_update else previous.step
@@ -256,7 +251,7 @@ def _next_update(settings: TrainSettings, previous: CheckpointMetadata) -> int:
 
 def _comparable_identity(request: _ResumeRequest, checkpoint: CheckpointMetadata) -> dict[str, Any]:
     """Return the checkpoint's value for each key of this run's identity. Settings that it predates get defaults."""
-    recorded: dict[str, Any] = request.settings.before_they_existed() | {_NETWORKS: []} | checkpoint.identity
+    recorded: dict[str, Any] = request.settings.values_for_unrecorded_settings() | {_NETWORKS: []} | checkpoint.identity
     return {name: recorded.get(name) for name in (*request.current.identity, _NETWORKS)}
 
 

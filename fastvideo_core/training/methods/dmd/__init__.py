@@ -34,7 +34,7 @@ class DistillationMethod(Method[DistillationRun]):
     """DMD2, or with `causal` Self-Forcing."""
 
     guidance_scale: float  # the teacher's, as published
-    critic_slowdown: float = 1  # the student's learning rate over the critic's
+    critic_slowdown: float = 1  # the student's learning rate divided by the critic's
 
     locations = ("teacher_path", "critic_path")
     kept_defaults = ("guidance_scale", "negative_prompt", "flow_shift")
@@ -62,7 +62,7 @@ class DistillationMethod(Method[DistillationRun]):
     def defaults(self, settings: DistillationRun) -> dict[str, Any]:
         defaults = super().defaults(settings)
         rate = defaults["learning_rate"] if settings.learning_rate is None else settings.learning_rate
-        critic_rate = 0.0 if self.critic_slowdown == 1 else rate / self.critic_slowdown
+        critic_rate = 0.0 if self.critic_slowdown == 1 else rate / self.critic_slowdown  # 0 means the student's rate
         return defaults | {"critic_learning_rate": critic_rate, "critic_betas": defaults["betas"]}
 
     def model_defaults(self, settings: DistillationRun, model: Model, *, warns: bool) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class DistillationMethod(Method[DistillationRun]):
         return StepMemory(max(counter.trained_bytes.values()), max(activations, scoring), on_host)
 
     def step_flops(self, settings: DistillationRun, training: float, forward: float) -> float:
-        """Each step samples and trains the critic. A student update adds sampling, training and three scoring calls."""
+        """Each step samples a video and trains the critic. A student update samples, trains, and scores three times."""
         sampling = (1 + len(settings.student_timesteps or STUDENT_TIMESTEPS)) / 2 + self.causal
         student_updates = 1 / settings.student_every
         return (1 + student_updates) * (training + sampling * forward) + 3 * student_updates * forward
@@ -136,7 +136,7 @@ METHOD = DistillationMethod(
     schemas=lambda _: ("text_only", "t2v", "ode_trajectory_text_only", "ode_trajectory"),
     few_step=True,
     takes_model_shift=False,
-    # FastVideo's, for FastWan. Its scripts say guidance 3.5, since their formula counts from the prompt's prediction.
+    # FastVideo's values for FastWan. Its guidance of 3.5 is our 4.5: its scale starts at 0 for none, and ours at 1.
     hyperparameters=Hyperparameters(learning_rate=2e-6, weight_decay=0.01),
     guidance_scale=4.5,
 )

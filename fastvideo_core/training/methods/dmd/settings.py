@@ -47,4 +47,4 @@ class DistillationSettings(Settings):
 
 
 class DistillationRun(DistillationSettings, CommonSettings):
-    """All that distillation reads of a run's settings."""
+    """The type of a distillation run's settings: the common ones, and those above."""

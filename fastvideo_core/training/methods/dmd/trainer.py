@@ -36,7 +36,7 @@ from fastvideo_core.training.trainer import LossTerm, Trainer
 
 @dataclass(frozen=True)
 class SeededExample(Example):
-    """An example whose `target` gives only its size, unless the student starts from its row's latents."""
+    """An example with a seed for sampling. `target` is zeros of the size to sample, or the latents to start from."""
 
     seed: int
 
@@ -45,7 +45,7 @@ class SeededExample(Example):
 
 
 class Distillation(Objective):
-    """The objective of DMD2 and Self-Forcing. Its own loss is the critic's."""
+    """The objective of DMD2 and Self-Forcing. `loss` is the critic's loss; `Distiller` computes the student's."""
 
     student: Student
     negative_text: Tensor | None = None  # [L, D] once `prepared`, unless the teacher is unguided
@@ -62,7 +62,7 @@ class Distillation(Objective):
         self._shapes = set[Shape]()
 
     def shape_for(self, stored: Shape | None) -> Shape:
-        """Return the shape to sample. A causal student has only one, as sharded ranks need equally many blocks."""
+        """Return the shape to sample. It is fixed for a causal student, as sharded ranks need equally many blocks."""
         if not self.settings.simulate_generator_forward:
             if not stored:
                 raise RequestError("These rows have no latents to start from. Leave out --simulate-generator-forward.")
@@ -135,7 +135,7 @@ class Distiller(Trainer):
         return torch.stack(list(map(self.objective.loss, self.velocities(noisy, CRITIC), noisy)))
 
     def students_losses(self, step: int, examples: Sequence[Any]) -> list[LossTerm]:
-        """Return one loss term for each block. They sum to ½ mean(g²), whose gradient is g over the sample's size."""
+        """Return one loss term per block. With g the DMD gradient, they sum to ½ mean(g²), with gradient g / numel."""
         blocks, past = self._sample_videos(examples, step, "student")
         gradients = self.gradients(examples, _join_blocks(blocks))
         return [partial(self._block_losses, block, past, gradients) for block in blocks]
@@ -185,12 +185,12 @@ class Distiller(Trainer):
         return count if settings.last_step_only or not step else 1 + drawn % count
 
     def _noisy_example(self, purpose: str, example: SeededExample, sample: Tensor) -> Example:
-        """Return flow matching's example of a sample, at one level for the whole video."""
+        """Add noise of one random level to a student's sample, and return it as a flow-matching example."""
         settings = self.settings
         random = example.random(f"noise for the {purpose}")
         sigma = apply_shift(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
         sigma = min(max(sigma, settings.min_timestep_ratio), settings.max_timestep_ratio)
-        noise = add_noise(sample, 1, random)
+        noise = add_noise(sample, 1, random)  # at level 1, this is pure noise
         noisy = self._with_input(example, torch.lerp(sample, noise, sigma), sample.new_full([1], 1000 * sigma))
         return replace(noisy, target=noise - sample)
 
@@ -209,7 +209,8 @@ class Distiller(Trainer):
             velocities = self.denoiser(block.inputs, past and past.before(block.first))
         losses = []
         for velocity, gradient in zip(velocities, gradients, strict=True):
-            change = -block.sigma * (velocity - velocity.detach())  # zero, with the gradient of the clean prediction
+            # `change` is zero in value, but has the gradient of the clean prediction, x - sigma * velocity.
+            change = -block.sigma * (velocity - velocity.detach())
             block_gradient = gradient[:, block.first : block.first + velocity.shape[1]]
             losses.append((change + block_gradient).square().sum() / (2 * gradient.numel()))
         return torch.stack(losses)

@@ -23,18 +23,18 @@ class FlowMatching(Objective):
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, model, recipe)
-        self._shift = settings.flow_shift or FORMAT_1.training_shift or 1  # a run fills in its model's own
+        self._shift = settings.flow_shift or FORMAT_1.training_shift or 1  # `resolve_run` sets the model's shift
         has_default_sampling = not settings.flow_shift and settings.timestep_sampling == "uniform"
         self._uses_family_sigmas = has_default_sampling and model.defaults.training_shift is None
         self._caption_dropout = settings.caption_dropout(model)
         schema = (recipe or {}).get("schema")
-        has_pictures = any(condition.task == schema for condition in model.geometry.conditions.optional)
-        self._first_frame_rate = float(has_pictures) if settings.first_frame_rate is None else settings.first_frame_rate
+        has_images = any(condition.task == schema for condition in model.geometry.conditions.optional)
+        self._first_frame_rate = float(has_images) if settings.first_frame_rate is None else settings.first_frame_rate
         self._has_videos = False
-        self._quantiles = 0.0, 1.0
+        self._quantiles = 0.0, 1.0  # the part of the noise-level distribution to draw from
         boundary = model.family.boundary(model) if settings.expert else None
         if boundary:  # an expert is trained only on its side of the boundary
-            level = apply_shift(boundary, 1 / self._shift)
+            level = apply_shift(boundary, 1 / self._shift)  # the boundary before the shift
             is_uniform = settings.timestep_sampling == "uniform"
             boundary_quantile = level if is_uniform else NormalDist().cdf(math.log(level / (1 - level)))
             self._quantiles = (boundary_quantile, 1.0) if settings.expert == "high" else (0.0, boundary_quantile)

@@ -37,7 +37,7 @@ class OdeInit(Objective):
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         states = self._state_indices(row)
         block = self.settings.block_frames
-        trajectory = row["trajectory_latents"][0, :, :, : self.settings.num_latent_t]
+        trajectory = row["trajectory_latents"][0, :, :, : self.settings.num_latent_t]  # [states, C, t, h, w]
         drawn = states[torch.randint(len(states), (trajectory.shape[2] // block,), generator=random)]
         blocks = [trajectory[state, :, index * block : (index + 1) * block] for index, state in enumerate(drawn)]
         noisy = torch.cat(blocks, dim=1)
@@ -49,7 +49,7 @@ class OdeInit(Objective):
         sigma = example.video.timesteps.repeat_interleave(self.settings.block_frames) / 1000
         clean = example.video.latents[: len(velocity)] - sigma.view(-1, 1, 1) * velocity
         by_frame = (clean - example.target).square().mean(dim=(0, 2, 3))
-        return (by_frame * (sigma > 0)).sum() / (sigma > 0).sum().clamp(min=1)
+        return (by_frame * (sigma > 0)).sum() / (sigma > 0).sum().clamp(min=1)  # the mean over noisy frames
 
     def _state_indices(self, row: Row) -> Tensor:
         """Return the positions in the row's trajectory of the student's timesteps, and of its clean end."""
