@@ -128,7 +128,7 @@ class WeightFiles:
             self._component, self._folder, missing=expected.keys() - present, misshapen=misshapen, unexpected=()
         )
 
-    def unused(self) -> list[str]:
+    def names_for_fastvideo(self) -> list[str]:
         """List the stored weights that an export must copy: diffusers ignores them, but FastVideo's I2V needs them."""
         return [name for name in self._stored if ".norm_added_q." in name]
 

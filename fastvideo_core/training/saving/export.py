@@ -150,7 +150,7 @@ class Exporter:
         """Every weight of an exported transformer: what diffusers loads, and any extra weights that FastVideo adds."""
         base = WeightFiles(self._model, self._component)
         weights = dict(empty_transformer(self._model, self._component).state_dict())
-        return weights | {name: base.read(name) for name in base.unused()}
+        return weights | {name: base.read(name) for name in base.names_for_fastvideo()}
 
     def _read_base_weights(self, skip: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
         base = WeightFiles(self._model, self._component)
