@@ -69,7 +69,7 @@ class JudgingSettings(PromptSettings):
     num_videos: int = Field(8, ge=2, le=MAX_VIDEOS_OF_A_PROMPT)
     """Number of videos from each model for each prompt. Fewer videos give noisier scores."""
     max_distance: NonNegativeFloat = 0.5
-    """The student's energy distance must be under this share of the unguided teacher's at the same steps."""
+    """Limit on the student's energy distance, as a fraction of the unguided teacher's at the student's few steps."""
     min_detail: NonNegativeFloat = 0.85
     """Minimum detail (high-frequency energy) of the student's videos, as a share of the teacher's."""
     min_motion: NonNegativeFloat = 0.5

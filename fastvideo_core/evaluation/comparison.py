@@ -45,9 +45,9 @@ if TYPE_CHECKING:
 
 _WORKER = "fastvideo_core.evaluation.comparison_worker:ComparisonWorker"
 _DEFAULT_SNAPSHOTS = 8
-_ROWS_OF_EACH_KIND = 2
-_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
-_CACHE_VERSION = 1  # of the stored losses and outlines
+_ROWS_OF_EACH_KIND = 2  # held-out captions, and training captions, to use when no prompt is given
+_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the training's noise levels, at which the loss is measured
+_CACHE_VERSION = 1  # of the stored losses and outlines (the small fingerprints that copies.py compares)
 
 GridRequests = Mapping[tuple[int, float, int], VideoRequest]  # by step, strength and prompt
 Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level
@@ -69,18 +69,18 @@ class ComparisonPlan:
     store: VideoStore
     run: TrainedRun
     cases: list[Case]
-    sigmas: list[float]  # at which losses are taken
-    loss_keys: dict[int, str]  # by step
-    outlines_key: str | None  # of the training clips
+    sigmas: list[float]  # the noise levels at which the held-out loss is measured
+    loss_keys: dict[int, str]  # by step, the store's key for that step's losses
+    outlines_key: str | None  # the store's key for the training clips' outlines
 
     def requests(self, steps: set[int]) -> GridRequests:
         """Request the videos of these steps, in an order in which a worker seldom changes its model."""
         requests = {}
         for step, strength in product(sorted(steps), dict.fromkeys(self.settings.strengths)):
             model = self.run.model(step, strength)
-            weights = model.weights_key()
+            weights_hash = model.weights_key()
             for case in self.cases:
-                key = key_of_video(self.settings, model, weights, case)
+                key = key_of_video(self.settings, model, weights_hash, case)
                 label = f"step {step}, prompt {case.number}"
                 requests[step, strength, case.number] = VideoRequest(key, label, self.settings, model, case)
         return requests
@@ -93,12 +93,12 @@ class ComparisonPlan:
 
 
 def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonSummary:
-    """Take the losses, make the videos of the steps to show, and write comparison.json."""
+    """Measure the held-out losses, generate the videos of the steps to show, and write comparison.json."""
     plan = executor.step("plan comparison", lambda: plan_comparison(ComparisonSettings.extract_from(settings)))
     run = plan.run
     steps = {0, *(settings.steps or evenly_spaced(list(run.snapshots), _DEFAULT_SNAPSHOTS))}
     requests = plan.requests(steps)
-    # The best step is not known yet and may need any case, so the workers learn of all cases through step 0.
+    # The best step is not known yet and may need any case, so include step 0's requests, which cover every case.
     expected = [*plan.requests({0}).values(), *plan.store.incomplete(list(requests.values()))]
     other_paths = [run.location, *(row.dataset for row in run.trained)]
     workers = video_workers(plan.store, expected, run.base, class_name=_WORKER, other_paths=other_paths)
@@ -135,19 +135,19 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
 
 
 def _noise_levels(run: TrainedRun) -> list[float]:
-    """Choose the losses' noise levels, spread as in training. One expert's run keeps to its side of the boundary."""
+    """Spread the losses' noise levels as in training. If one expert was trained, stay within that expert's range."""
     shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
     low = 0.0
     high = 1.0
     boundary = run.base.family.boundary(run.base) if run.expert else None
     if boundary:
-        edge = apply_shift(boundary, 1 / shift)
+        edge = apply_shift(boundary, 1 / shift)  # the boundary between the experts, before the shift
         low, high = (edge, 1.0) if run.expert == "high" else (0.0, edge)
     return [apply_shift(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
 
 
-def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights: str, sigmas: list[float]) -> str:
-    inputs = [weights, [row.key for row in run.held_out], sigmas, settings.transformer_precision, settings.seed]
+def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights_hash: str, sigmas: list[float]) -> str:
+    inputs = [weights_hash, [row.key for row in run.held_out], sigmas, settings.transformer_precision, settings.seed]
     if run.keeps_first_frame:
         inputs.append("given the first frame")
     return key_of(_CACHE_VERSION, *inputs)
@@ -161,7 +161,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
         raise RequestError("The run's dataset is gone, so it has no captions to offer. Give --prompt or --prompt-file.")
     if settings.image or settings.last_image:
         raise RequestError("--image is the first frame of your own prompts. Give --prompt too, or leave it out.")
-    settings.guidance_for(run.base)
+    settings.guidance_for(run.base)  # refuses guidance scales that do not suit the model
     if student := Student.of(run.base):
         check_student_settings(settings, run.base, student)
     held_out = evenly_spaced(run.held_out, _ROWS_OF_EACH_KIND)
@@ -173,7 +173,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
 def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
     with closing(open_dataset(row.dataset, version=row.version)) as dataset:
         caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
-        fps = dataset.recipe.get("fps", fps)  # a row's own is its source's, before retiming
+        fps = dataset.recipe.get("fps", fps)  # the row's column has the source video's rate, before retiming
     geometry = model.geometry
     frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
     height = settings.height or shape[-2] * geometry.spatial
@@ -181,7 +181,8 @@ def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, m
     geometry.check_frames("--num-frames", frames)
     geometry.check_side("--height", height)
     geometry.check_side("--width", width)
-    window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
+    *_, native_fps = geometry.native
+    window = Window(0, frames, height, width, settings.fps or fps or native_fps)
     first_row = row if model.starts_from_image and (frames > 1 or geometry.conditions.required) else None
     return Case(0, caption, settings.steps_for(model), window, first_row=first_row, origin=origin)
 
@@ -226,7 +227,7 @@ def _cells(plan: ComparisonPlan, requests: GridRequests) -> list[GridCell]:
     for (step, strength, prompt), request in requests.items():
         features = values[step, strength, prompt]
         nearest = clips.nearest(features[outline], values[0, strength, prompt][outline]) if clips else {}
-        metrics = video_metrics(features, store.chosen)
+        metrics = video_metrics(features, store.user_metrics)
         video = store.mp4(request)
         cells.append(GridCell(prompt=prompt, step=step, strength=strength, video=video, metrics=metrics, **nearest))
     return cells
@@ -238,7 +239,7 @@ def _finish_comparison(
     cells = _cells(plan, requests)
     steps = sorted({cell.step for cell in cells})
     copies = [cell for cell in cells if cell.is_copy]
-    best, basis = _choose_by_loss(losses) if losses else _choose_by_copies(steps[1:], copies)
+    best, basis = _choose_by_loss(losses) if losses else _choose_by_copies(steps[1:], copies)  # [1:] omits the base
     metrics = {step: mean_metrics(cell.metrics for cell in cells if cell.step == step) for step in steps}
     summary = ComparisonSummary(
         best_step=best,
@@ -254,7 +255,7 @@ def _finish_comparison(
         held_out_loss={step: [fmean(level) for level in zip(*rows, strict=True)] for step, rows in losses.items()},
         run=plan.run.location,
         report=join(plan.output_dir, "report.html"),
-        metrics=metrics if plan.store.chosen else {},
+        metrics=metrics if plan.store.user_metrics else {},
     )
     Storage(plan.output_dir).write(COMPARISON_FILE, summary.model_dump_json(indent=2).encode())
     return summary

@@ -9,37 +9,37 @@ from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, S
 
 
 class GridCell(BaseModel, frozen=True):
-    """One video of the grid. Step 0 is the base model."""
+    """One video in the comparison's grid of prompts, training steps and LoRA strengths."""
 
     prompt: int  # an index into the summary's prompts
-    step: int
-    strength: float
-    video: str
+    step: int  # the snapshot's training step; 0 is the base model
+    strength: float  # of the LoRA
+    video: str  # the location of the mp4
     nearest_clip: str | None = None  # the most similar training clip
     likeness: float | None = None  # the correlation with that clip, from -1 to 1
-    is_copy: bool = False
-    metrics: dict[str, float] = {}  # those of --metrics
+    is_copy: bool = False  # whether the likeness is so high that the video counts as a copy of that clip
+    metrics: dict[str, float] = {}  # the value of each metric that --metrics names
 
 
 class ComparisonSummary(Summary):
-    """What a comparison found, as its comparison.json has it."""
+    """The best step of a run, and the evidence for it. It is stored as comparison.json."""
 
     panel_name: ClassVar[str] = "comparison"
 
     best_step: int
-    best_snapshots: list[str]  # its folder, or a pair's two
-    command: str  # generates videos with the best snapshot
-    basis: str  # explains how the best step was chosen
+    best_snapshots: list[str]  # the best step's snapshot folder, or one for each expert if two were trained
+    command: str  # the start of a shell command that generates videos with the best snapshot
+    basis: str  # sentences that explain how the best step was chosen
     warnings: list[str]
-    prompts: list[dict[str, str]]  # each one's `text` and `origin`
+    prompts: list[dict[str, str]]  # each has `text`, and an `origin` such as "a held-out caption"
     cells: list[GridCell]
-    generated: int
-    reused: int
-    sigmas: list[float]
-    held_out_loss: dict[int, list[float]]  # by step, at each of the sigmas
-    run: str
-    report: str
-    metrics: dict[int, dict[str, float]] = {}  # by step, the mean of each of --metrics over its cells
+    generated: int  # the number of videos that this comparison sampled
+    reused: int  # the number of videos that were already stored
+    sigmas: list[float]  # the noise levels at which the held-out loss was measured
+    held_out_loss: dict[int, list[float]]  # by step, one loss for each of the sigmas
+    run: str  # the training run's folder
+    report: str  # the location of report.html
+    metrics: dict[int, dict[str, float]] = {}  # by step, the mean of each of --metrics over that step's videos
 
     def describe(self) -> Iterator[Block]:
         yield f"The best step is {self.best_step:,}. {self.basis}"

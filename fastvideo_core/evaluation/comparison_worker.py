@@ -43,7 +43,7 @@ class ComparisonWorker(VideoWorker):
                 conditions = conditions.with_clean_frames(clean, model.geometry)
             random = torch.Generator().manual_seed(seed_of(settings.seed, row["id"], "comparison"))
             losses.append([])
-            for sigma in reversed(sigmas):
+            for sigma in reversed(sigmas):  # from high to low noise; the losses are inserted in the order of `sigmas`
                 noise = torch.randn(clean.shape, generator=random).to(device)
                 timestep = clean.new_full([1], 1000 * sigma)
                 noisy, target = noisy_input_and_target(clean, noise, sigma)

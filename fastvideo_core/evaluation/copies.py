@@ -17,12 +17,12 @@ from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 
 _OUTLINE_SHAPE = (3, 8, 8)  # latent frames, rows and columns
 _MIN_COPY_LIKENESS = 0.8
-_MARGIN_OVER_BASE = 0.1  # a given first frame or a plain scene makes the base model's video alike too
+_MARGIN_OVER_BASE = 0.1  # a copy must be this much more like the clip than the base model's own video is
 
 
 @dataclass
 class Outline(VideoFeature):
-    """Latents reduced to one small size, without each channel's mean, which only tells a style's colours."""
+    """Latents pooled to a small fixed size. Each channel's mean is removed, since it reflects only overall colour."""
 
     skips_first_frame: bool
 

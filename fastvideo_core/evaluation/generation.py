@@ -99,7 +99,7 @@ def generate_planned(plan: GenerationPlan, executor: Executor) -> GenerationSumm
 
 def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVideo:
     store = plan.store
-    values = store.values(request, store.record(request)) if store.chosen else {}
+    values = store.values(request, store.record(request)) if store.user_metrics else {}
     assert request.case.seed is not None
     return GeneratedVideo(
         video=store.mp4(request),
@@ -107,7 +107,7 @@ def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVi
         prompt=request.case.caption,
         seed=request.case.seed,
         reused=plan.was_there(request),
-        metrics=video_metrics(values, store.chosen),
+        metrics=video_metrics(values, store.user_metrics),
     )
 
 
@@ -120,14 +120,14 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     prompts = prompt_cases(settings, model)
     check_video_count(len(prompts) * settings.num_videos)
     store = VideoStore.of(settings, join(settings.output_dir, HIDDEN_STORE), required={})
-    weights = model.weights_key()
+    weights_hash = model.weights_key()
     by_name = dict[str, VideoRequest]()
     for prompt in prompts:
         first_seed = settings.seed if prompt.seed is None else prompt.seed
         words = "-".join(re.findall(r"[^\W_]+", prompt.caption.lower()))[:_MAX_NAME_LENGTH].strip("-") or "video"
         for seed in range(first_seed, first_seed + settings.num_videos):
             case = replace(prompt, seed=seed)
-            key = key_of_video(settings, model, weights, case)
+            key = key_of_video(settings, model, weights_hash, case)
             name = f"{words}-{seed}-{key[:8]}"
             mp4 = join(settings.output_dir, f"{name}.mp4")
             by_name.setdefault(name, VideoRequest(key, name, settings, model, case, mp4=mp4))
@@ -148,7 +148,7 @@ def _write_settings(plan: GenerationPlan, request: VideoRequest) -> None:
 
 
 def _prepare_folder(plan: GenerationPlan) -> None:
-    """Check that the videos can be written, before any weights load. A video that has lost its .json gets it back."""
+    """Check that the videos can be written, before any weights load. Also rewrite any video's missing .json."""
     storage = Storage(plan.settings.output_dir)
     for request in plan.requests:
         has_settings = f"{request.label}.json" in plan.existing_files
@@ -166,7 +166,7 @@ def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
     """Refuse to overwrite a .json, unless fvflow wrote it for a video that has since been deleted."""
     name = f"{request.label}.json"
     expected_fields = {*reproduction_settings(request.settings, request.model, request.case), "solver", "vae_tiling"}
-    with suppress(ValueError):
+    with suppress(ValueError):  # "solver" is optional in the file, so it is added to both sides
         stored = json.loads(storage.read(name))
         if isinstance(stored, dict) and stored.keys() | {"solver"} == expected_fields:
             return

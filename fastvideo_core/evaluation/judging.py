@@ -1,7 +1,7 @@
 """`fvflow judge`: tests whether a few-step student's videos are distributed like its teacher's.
 
-The student must be closer to the teacher than the teacher itself is at the student's few steps, and must keep enough of
-the teacher's detail, motion and diversity.
+The student must come closer to the full teacher than the teacher does when limited to the student's number of steps. It
+must also keep enough of the teacher's detail, motion and diversity.
 """
 
 import logging
@@ -78,17 +78,17 @@ class JudgingPlan:
 
 
 class CandidateScores(BaseModel, frozen=True):
-    """One candidate, over all prompts. Detail, motion and diversity are shares of the teacher's."""
+    """One candidate, over all prompts. Detail, motion and diversity are ratios to the teacher's."""
 
     label: str
     energy_distance: float  # to the teacher's latents
-    standard_error: float | None  # of that, across prompts
+    standard_error: float | None  # of the energy distance, across prompts
     detail: float
     motion: float
     diversity: float
     steps: int
     passes: float  # of the transformer, over all frames of one video
-    seconds: float  # of sampling one, without decoding it
+    seconds: float  # the median time to sample one video, without decoding
     device: str
     videos: list[list[str]]  # by prompt and seed
     metrics: dict[str, float] = {}  # the mean of each of --metrics
@@ -103,13 +103,13 @@ class Criterion(BaseModel, frozen=True):
 
 
 class JudgingSummary(Summary):
-    """What a judgement found, as its judgement.json has it."""
+    """Whether the student passed, and every candidate's scores. It is stored as judgement.json."""
 
     panel_name: ClassVar[str] = "judgement"
 
     passed: bool
     criteria: list[Criterion]
-    scores: dict[str, CandidateScores]  # of teacher, guided, unguided, any start, and student
+    scores: dict[str, CandidateScores]  # by candidate name, such as "teacher"
     prompts: list[str]
     generated: int
     reused: int
@@ -178,18 +178,19 @@ def _requests(
     name: str, candidate: Candidate, teacher: Model, cases: list[Case], settings: JudgingSettings
 ) -> list[list[VideoRequest]]:
     """Request one candidate's videos, by prompt and seed."""
-    weights = candidate.model.weights_key()
-    # The teacher's encoders and VAE serve all candidates, and a shared store may have been filled with other ones.
+    weights_hash = candidate.model.weights_key()
+    # Every candidate is sampled with the teacher's encoders and VAE. If its own differ, add the teacher's to the key,
+    # or a shared store could return a video that another command made with the candidate's own.
     is_shared = settings.video_store and candidate.model.name != teacher.name
     if is_shared and _encoders_key(candidate.model) != _encoders_key(teacher):
-        weights = key_of(weights, _encoders_key(teacher))
+        weights_hash = key_of(weights_hash, _encoders_key(teacher))
     settings = settings.model_copy(update={"guidance_scale": candidate.guidance_scale})
     requests: list[list[VideoRequest]] = [[] for _ in cases]
     for prompt, case in enumerate(cases):
         first_seed = settings.seed + prompt * settings.num_videos if case.seed is None else case.seed
         for seed in range(first_seed, first_seed + settings.num_videos):
             seeded = replace(_case_for(name, candidate, case), seed=seed)
-            key = key_of_video(settings, candidate.model, weights, seeded)
+            key = key_of_video(settings, candidate.model, weights_hash, seeded)
             label = f"{name}, prompt {prompt}, seed {seed}"
             requests[prompt].append(VideoRequest(key, label, settings, candidate.model, seeded))
     return requests
@@ -289,7 +290,7 @@ def _criteria(scores: Mapping[str, CandidateScores], settings: JudgingSettings) 
 
 
 def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
-    """Score every candidate, with its detail, motion and diversity as shares of the teacher's."""
+    """Score every candidate, with its detail, motion and diversity as ratios to the teacher's."""
     distances = defaultdict[str, list[float]](list)
     diversities = defaultdict[str, list[float]](list)
     for prompt in range(len(plan.requests[TEACHER])):
@@ -326,10 +327,10 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
         diversity=fmean(diversities),
         steps=round(fmean(request.case.steps for request in requests)),  # a prompt may have its own
         passes=fmean(_passes(plan.candidates[name], request.case, frames) for request in requests),
-        seconds=median(record.seconds for record in records),  # the first includes loading
+        seconds=median(record.seconds for record in records),  # not the mean: the first video includes loading
         device=records[-1].device,
         videos=[[store.mp4(request) for request in seeds] for seeds in plan.requests[name]],
-        metrics=mean_metrics(video_metrics(video_values, store.chosen) for video_values in values),
+        metrics=mean_metrics(video_metrics(video_values, store.user_metrics) for video_values in values),
     )
 
 
@@ -343,6 +344,7 @@ def _passes(candidate: Candidate, case: Case, latent_frames: int) -> float:
 def mean_distance(first: SeedLatents, second: SeedLatents) -> float:
     """Return the mean RMS difference over all pairs of different seeds. Samples of one seed are not independent."""
     one, other = (latents.reshape(len(latents), -1).astype(np.float64) for latents in (first, second))
+    # The squared distance of every pair, as |a|^2 + |b|^2 - 2ab. The diagonal holds the pairs of equal seeds.
     squares = np.square(one).sum(1)[:, None] + np.square(other).sum(1) - 2 * one @ other.T
     return float(np.sqrt(squares.clip(min=0) / one.shape[1])[~np.eye(len(one), dtype=bool)].mean())
 

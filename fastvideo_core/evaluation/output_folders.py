@@ -39,7 +39,7 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
             _check_free(folder, names, earlier[folder], inputs)
         for folder, names in planned.items():
             storage = Storage(folder)
-            for name in sorted(earlier[folder], key=lambda name: not name.endswith(".mp4")):  # the records last
+            for name in sorted(earlier[folder], key=lambda name: not name.endswith(".mp4")):  # the JSON files last
                 storage.delete(name)
             if names:
                 storage.write(_PLAN_FILE, json.dumps(names).encode())
@@ -47,7 +47,7 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
 
 
 def check_result_folder(location: str, command: str, store_name: str, summary_file: str) -> None:
-    """Refuse a folder that is someone else's, or in which a file of theirs has a name that the results need."""
+    """Refuse a folder with other content than this command's finished results, or its unfinished store of videos."""
 
     def is_ours(names: list[str]) -> bool:
         is_finished = read_json_object(location, summary_file).keys() >= _SUMMARY_FIELDS
@@ -98,13 +98,14 @@ def _files_of_earlier_validation(storage: Storage) -> set[str]:
     """Name the files that an earlier validation wrote here, and that nobody has replaced since."""
     present = set(storage.children())
     scores = _read_json(storage, SCORES_FILE) if SCORES_FILE in present else None
+    # While a validation runs, ssim.json holds {} and the plan file lists the videos.
     is_finished = isinstance(scores, dict) and {"passed", "videos"} <= scores.keys()
     if is_finished:
         assert isinstance(scores, dict)
         videos = {name for video in scores["videos"] for name in _unchanged_files(storage, video, present)}
     elif _PLAN_FILE in present:
         videos = set(_read_json(storage, _PLAN_FILE) or ())
-    else:  # an unfinished validation of an earlier release has only its empty scores
+    else:  # earlier releases wrote no plan file, so an empty ssim.json is the only sign of an unfinished validation
         videos = present if scores == {} else set()
     records = {_PLAN_FILE, SCORES_FILE} if is_finished or scores == {} else {_PLAN_FILE}
     return present & {*filter(_VIDEO_NAME.fullmatch, videos), *records}

@@ -1,4 +1,8 @@
-"""Opens a training run for `fvflow compare`: its base model, its snapshots, and its trained and held-out rows."""
+"""Opens a training run for `fvflow compare`: its base model, its snapshots, and its trained and held-out rows.
+
+A snapshot is an export of one training step. A model with two experts (transformers for high and for low noise) may be
+trained as a pair of runs, one subfolder for each expert. Such a pair is opened as one run.
+"""
 
 import logging
 from contextlib import suppress
@@ -27,25 +31,25 @@ log = logging.getLogger(__name__)
 _MAX_HELD_OUT_ROWS = 32
 _MAX_TRAINED_ROWS = 256
 
-Exports = dict[int, tuple[str, ExportMetadata]]  # by step, each one's location and metadata
+Exports = dict[int, tuple[str, ExportMetadata]]  # maps a step to its export's location and metadata
 
 
 @dataclass(frozen=True)
 class TrainedRun:
-    """A run, or a pair of them for two experts."""
+    """What a comparison needs of a training run."""
 
     location: str
     settings: TrainSettings
-    expert: str | None  # if only one of a model's two was trained
+    expert: str | None  # "high" or "low" if only that expert was trained, and otherwise None
     base: Model  # with the metadata of the newest snapshot
     snapshots: dict[int, Model]  # by step
-    snapshot_folders: dict[int, list[str]]  # by step; a pair has two for each
+    snapshot_folders: dict[int, list[str]]  # by step: one folder, or one for each expert of a pair
     held_out: list[DatasetRow]
-    trained: list[DatasetRow]  # a few hundred at the most
+    trained: list[DatasetRow]  # an evenly spaced sample of the training rows
 
     @property
     def keeps_first_frame(self) -> bool:
-        """Whether a TI2V model was trained with each clip's first frame left clean."""
+        """Whether a text-and-image-to-video (TI2V) model was trained with no noise on each clip's first frame."""
         return self.base.starts_from_image and bool(self.base.geometry.conditions.optional)
 
     def model(self, step: int, strength: float = 1.0) -> Model:
@@ -57,7 +61,7 @@ class TrainedRun:
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     """Open a training run, a pair of runs, or a pipeline's run. `base_model` is where a moved base model is now."""
     names = Storage(location).children()
-    if SETTINGS not in names and "train" in names:
+    if SETTINGS not in names and "train" in names:  # the output of `fvflow run`
         return open_run(join(location, "train"), cache, base_model)
     folders = [RunFolder(location)] if SETTINGS in names else [RunFolder(join(location, name)) for name in EXPERTS]
     stored = folders[0].read_json(SETTINGS)
@@ -69,37 +73,36 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
         raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
     check_pair_matches(location)
     exports = [_exports_by_step(folder) for folder in folders]
-    steps = sorted(set.intersection(*map(set, exports)))
+    steps = sorted(set.intersection(*map(set, exports)))  # the steps that every expert has exported
     if not steps:
         scope = " of both experts" if len(folders) > 1 else ""
         raise RequestError(
             f"{location} has no snapshot yet{scope}. Compare it when it has got "
             "further, or train with a smaller --snapshot-steps."
         )
-    # Each expert's origins open the base model, since each knows only its own transformer.
-    origins = [Origins(*by_step[steps[-1]], cache) for by_step in exports]
+    origins = [Origins(*by_step[steps[-1]], cache) for by_step in exports]  # of each expert's newest export
     base = origins[0].base("give --model-path", base_model)
     for other in origins[1:]:
-        other.base("give --model-path", base.name)
+        other.base("give --model-path", base.name)  # only a check: raises if the other expert's base weights differ
     base = replace(base, metadata=origins[0].metadata_with_dataset())
     snapshot_folders = {
         step: [by_step[step][0] for by_step in exports] for step in _steps_on_current_base(steps, exports, cache)
     }
 
-    def snapshot(folders: list[str]) -> Model:
+    def open_snapshot(locations: list[str]) -> Model:
         if not settings.lora_training:
-            return open_model(folders[0], cache)
-        loras = [lora for folder in folders for lora in loras_of(repository_of(folder, cache), cache)]
+            return open_model(locations[0], cache)
+        loras = [lora for folder in locations for lora in loras_of(repository_of(folder, cache), cache)]
         return replace(base, loras=tuple(loras))
 
-    snapshots = {step: snapshot(folders) for step, folders in snapshot_folders.items()}
+    snapshots = {step: open_snapshot(locations) for step, locations in snapshot_folders.items()}
     expert = settings.expert if len(folders) == 1 else None
     held_out, trained = _sample_rows(folders, settings, cache)
     return TrainedRun(location, settings, expert, base, snapshots, snapshot_folders, held_out, trained)
 
 
 def _exports_by_step(folder: RunFolder) -> Exports:
-    """List a run's exports. A step's own folder is preferred to export/, which a longer run will replace."""
+    """List a run's exports. If export/ and a snapshot have the same step, keep the snapshot: export/ gets replaced."""
     by_name = {name: folder.export_metadata(name) for name in sorted(folder.exports())}
     return {
         metadata.steps: (folder.location(name), metadata)
@@ -110,7 +113,7 @@ def _exports_by_step(folder: RunFolder) -> Exports:
 
 def _steps_on_current_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:
     """Leave out the snapshots from before `--on-change continue` gave the run another base model."""
-    bases = {step: [Origins(*by_step[step], cache).base_weights for by_step in exports] for step in steps}
+    bases = {step: [Origins(*by_step[step], cache).base_hashes for by_step in exports] for step in steps}
     if others := [step for step in steps if bases[step] != bases[steps[-1]]]:
         log.warning("The snapshots up to step %d were trained on another base model, and are left out.", others[-1])
     return [step for step in steps if step not in others]
@@ -119,16 +122,18 @@ def _steps_on_current_base(steps: list[int], exports: list[Exports], cache: Cach
 def _sample_rows(
     folders: list[RunFolder], settings: TrainSettings, cache: Cache
 ) -> tuple[list[DatasetRow], list[DatasetRow]]:
-    """Return the held-out rows and some that were trained on, as far as they are still there."""
-    beginning = folders[0].read_json(INITIAL_METADATA) or {}
-    versions = dict(enumerate(beginning.get("dataset_versions", ())))
-    keys = dict(enumerate(key for key, _ in beginning.get("identity", {}).get("data", ())))
+    """Return samples of the held-out rows and of the training rows. Both are empty if a dataset cannot be read."""
+    start_state = (
+        folders[0].read_json(INITIAL_METADATA) or {}
+    )  # what the run stored about its inputs when it first started
+    versions = dict(enumerate(start_state.get("dataset_versions", ())))
+    hashes = dict(enumerate(rows_hash for rows_hash, _ in start_state.get("identity", {}).get("data", ())))
     locations = []
     datasets = []
     try:
-        for number, (recorded, _) in enumerate(settings.datasets):
-            places = [relocate_with_run(recorded, settings.output_dir, folders[0].storage.root), recorded]
-            location, dataset = _find_dataset(places, versions.get(number), keys.get(number))
+        for number, (original, _) in enumerate(settings.datasets):
+            places = [relocate_with_run(original, settings.output_dir, folders[0].storage.root), original]
+            location, dataset = _find_dataset(places, versions.get(number), hashes.get(number))
             locations.append(location)
             datasets.append(dataset)
     except RequestError as error:
@@ -146,17 +151,17 @@ def _sample_rows(
     return list(evenly_spaced(held_out, _MAX_HELD_OUT_ROWS)), list(evenly_spaced(trained, _MAX_TRAINED_ROWS))
 
 
-def _find_dataset(places: list[str], version: int | None, key: str | None) -> tuple[str, Dataset]:
-    """Open the location that has the run's rows, or else the last one, which the run recorded."""
+def _find_dataset(places: list[str], version: int | None, rows_hash: str | None) -> tuple[str, Dataset]:
+    """Open the first of `places` whose rows have this hash. The last place is the fallback, and is not checked."""
     for place in places[:-1]:
         with suppress(RequestError):
             dataset = _open_version(place, version)
-            if dataset.content_key() == key:
+            if dataset.content_key() == rows_hash:
                 return place, dataset
     return places[-1], _open_version(places[-1], version)
 
 
 def _open_version(location: str, version: int | None) -> Dataset:
-    with suppress(RequestError):  # `gc` has removed that version
+    with suppress(RequestError):  # if `fvflow gc` has removed that version, open the newest
         return open_dataset(location, version=version)
     return open_dataset(location)

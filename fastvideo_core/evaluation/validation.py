@@ -43,12 +43,12 @@ def validate_model(settings: ValidationSettings, executor: Executor) -> Validati
     model = executor.step("download model", lambda: open_trained(settings.model_path, settings.cache))
     plan = executor.step("plan validation", lambda: plan_validation(settings, model))
     with executor.pool(video_workers(plan.store, plan.pending)) as pool:
-        videos = score_videos(plan, pool)
-    return executor.step("gate", lambda: finish_validation(settings, *videos))
+        videos, base_videos = score_videos(plan, pool)
+    return executor.step("gate", lambda: finish_validation(settings, videos, base_videos))
 
 
 def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPlan:
-    """Plan the model's videos, and then any of its base's, and claim their folders."""
+    """Plan the videos of the model and, if asked, of its base model. Clear earlier results from their folders."""
     student = Student.of(model)
     if student and not settings.compare_with_base:
         check_student_settings(settings, model, student)
@@ -63,10 +63,10 @@ def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPla
 
 
 def _requests(settings: ValidationSettings, model: Model, cases: Sequence[Case], label: str) -> list[VideoRequest]:
-    weights = model.weights_key()
+    weights_hash = model.weights_key()
     requests = []
     for case in cases:
-        key = key_of_video(settings, model, weights, case)
+        key = key_of_video(settings, model, weights_hash, case)
         reference_key = key_of_reference(settings, case)
         requests.append(VideoRequest(key, f"{label} {case.number}", settings, model, case, reference_key))
     return requests
@@ -87,7 +87,7 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
     if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None
     settings = settings.model_copy(update={"model_path": base.name, "data_path": dataset, "min_ssim": None})
-    trained = model.metadata
+    trained = model.metadata  # lend the base model these fields, so that the same cases are planned for it
     metadata = base.metadata.replace(first_frame_rate=trained.first_frame_rate, trigger_word=trigger_word_of(model))
     if dataset and trained.data_path:
         metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
@@ -96,7 +96,7 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
 
 
 def score_videos(plan: ValidationPlan, pool: Pool["VideoWorker"]) -> tuple[list[VideoResult], list[VideoResult]]:
-    """Return the model's videos and its base's. Each appears in the output folder as soon as it is made."""
+    """Return the results of the model and of its base model. Each video appears in the output folder once made."""
     base_labels = {request.label for request in plan.base_requests}
     results = dict[str, VideoResult]()
 
@@ -128,8 +128,8 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
         fields["sha256"][name] = video_digest(storage, name)
     record = store.record(request) or VideoRecord()
     values = store.values(request, record)
-    if store.chosen:
-        fields["metrics"] = video_metrics(values, store.chosen)
+    if store.user_metrics:
+        fields["metrics"] = video_metrics(values, store.user_metrics)
     return VideoResult.of(request.case, values, **fields, tiled=record.tiled, variants=record.variants)
 
 
@@ -137,7 +137,7 @@ def finish_validation(
     settings: ValidationSettings, videos: Sequence[VideoResult], base_videos: Sequence[VideoResult] = ()
 ) -> ValidationSummary:
     """Apply the gate and write ssim.json, whether or not the gate passes."""
-    base = gate_videos(base_videos, None)
+    base = gate_videos(base_videos, min_ssim=None)
     if base_videos:
         write_scores(join(settings.output_dir, BASE_FOLDER), base.model_dump())
     base_scores = {name_of(video.video): {"base_ssim_mean": video.ssim_mean} for video in base_videos}

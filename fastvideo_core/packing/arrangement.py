@@ -1,5 +1,5 @@
 """Lays out one occurrence of a sample as a token sequence: it applies condition dropout, and assigns attention splits,
-positions and timesteps. No tensor is read.
+positions and timesteps. A sample occurs once in each epoch, with new random draws. No tensor is read.
 """
 
 import random
@@ -25,7 +25,7 @@ class AttentionSplit(NamedTuple):
 
     mode: Mode
     elements: tuple[PlacedElement, ...]
-    timestep: float  # of the targets in it
+    timestep: float  # of its target segments; a draw from the standard normal
 
     @property
     def tokens(self) -> int:
@@ -72,10 +72,9 @@ class Arranger:
             for element in elements_of(segment, self.markers, self.geometry):
                 draw = text_draw if isinstance(element, TextElement) else generator.random()
                 drawn.append(_DropoutDraw(element, element.droppable and draw < self._dropout_rate(element)))
-        # A sample that is nothing but conditions keeps them, or it would be lost.
         splits = self._build_splits(drawn, generator)
-        if not splits:
-            splits = self._build_splits([_DropoutDraw(element, False) for element, _ in drawn], generator)
+        if not splits:  # dropout removed everything, so keep everything rather than lose the sample
+            splits = self._build_splits([_DropoutDraw(element, is_dropped=False) for element, _ in drawn], generator)
         return Arrangement(sample.id, kind, sample.task, splits, _size_of([element for element, _ in drawn]))
 
     def _dropout_rate(self, element: Element) -> float:
@@ -94,7 +93,7 @@ class Arranger:
                 if isinstance(element, TextElement):
                     if is_dropped:
                         element = self._drop_text(element)
-                    if is_first and element.predicted:  # no token comes before the sample's first to predict it
+                    if is_first and element.predicted:  # a sample's first token cannot be a label: none precedes it
                         element = replace(element, predicted=min(element.predicted, element.tokens - 1))
                 elif is_dropped:
                     if element.modality == Modality.VIT:  # a dropped ViT segment still takes up its position

@@ -39,7 +39,7 @@ _MAY_CHANGE_ON_RESUME: Any = {
 
 @runtime_checkable
 class SampleSource(Protocol):
-    """Samples by position. A position must always give the same length, as a resumed run reads some again."""
+    """Samples by position. A position must always give a sample of the same length, since a resumed run rereads it."""
 
     def __len__(self) -> int: ...
 
@@ -47,10 +47,10 @@ class SampleSource(Protocol):
 
 
 class ParquetSource:
-    """A parquet dataset's rows as samples, from its small columns. A tensor is read when its pack is built.
+    """A parquet dataset's rows as samples. Only captions and shapes are read here; tensors load when a pack is built.
 
-    For generation: the caption, then the latent as a target. For understanding: the CLIP features, or else the latent,
-    then the caption with a loss.
+    A generation sample is the caption followed by the latent as a target. An understanding sample is the CLIP features
+    (or else the latent) followed by the caption with a loss.
     """
 
     def __init__(self, settings: GroupDatasetSettings, kind: Kind, tokenizer: Any | None) -> None:
@@ -184,10 +184,11 @@ class PackReader(Iterator[Pack]):
         ]
         mixer = Mixer(weighted, settings.seed, settings.epochs, reader=worker * ranks + rank, readers=workers * ranks)
         self._packer = Packer(mixer, settings, self._measure, self._refuse, _required_groups(settings))
-        # A step takes its packs from the same worker of every rank, so those share the seed of their order.
+        # A training step takes one pack from the same-numbered worker on every rank, so the seed omits the rank.
         order_seed = seed_of(settings.seed, str(worker), "balance")
-        self._steps = BalancedSteps(self._packer, 1, order_seed, settings.balance_packs if ranks > 1 else 1)
-        self._identity = {
+        pool_steps = settings.balance_packs if ranks > 1 else 1
+        self._steps = BalancedSteps(self._packer, per_step=1, seed=order_seed, pool_steps=pool_steps)
+        self._identity = {  # what must be unchanged for a saved state to be loaded
             "reader": f"worker {worker} of {workers} on rank {rank} of {ranks}",
             "group sizes": ", ".join(f"{group.name} {len(group)}" for group in groups),
             **{name: json.dumps(value) for name, value in settings.model_dump(exclude=_MAY_CHANGE_ON_RESUME).items()},
@@ -232,7 +233,7 @@ class PackReader(Iterator[Pack]):
 
     def _measure(self, reference: SampleRef) -> TokenCount:
         arrangement = self._arrangements[reference] = self._arrange(reference)
-        # A sample that fits only once dropout has shortened it would never be seen with its conditions.
+        # Have the packer refuse a sample that fits only after dropout, since it would never be seen with conditions.
         if self._settings.why_it_cannot_fit(arrangement.undropped_size):
             return arrangement.undropped_size
         return arrangement.size
@@ -244,8 +245,8 @@ class PackReader(Iterator[Pack]):
             return self._arranger.arrange(group[reference.position], group.kind, seed)
         except RequestError as error:
             raise RequestError(f"{self._describe(reference)}: {error}") from None
-        except StopIteration as error:
-            raise RuntimeError(f"{self._describe(reference)} raised StopIteration") from error  # not the packs' end
+        except StopIteration as error:  # the caller would mistake it for the end of the packs
+            raise RuntimeError(f"{self._describe(reference)} raised StopIteration") from error
 
     def _refuse(self, reference: SampleRef, reason: str) -> None:
         """Raise for a sample that fits no pack or, under `oversized: skip`, record it and warn once."""
@@ -254,8 +255,9 @@ class PackReader(Iterator[Pack]):
         if self._settings.oversized == "error":
             raise RequestError(f"{message} To leave such samples out, set `oversized: skip`.")
         self._skipped.append(id)
-        if reference[:2] not in self._warned:
-            self._warned.add(reference[:2])
+        sample = (reference.source, reference.position)  # the same in every epoch
+        if sample not in self._warned:
+            self._warned.add(sample)
             log.warning("%s It is left out.", message)
 
     def _describe(self, reference: SampleRef) -> str:
@@ -263,7 +265,7 @@ class PackReader(Iterator[Pack]):
 
 
 def _required_groups(settings: PackingSettings) -> list[set[int]]:
-    """Return the sets of group indexes from each of which every pack must have a sample."""
+    """Return sets of group indexes. Every pack must have a sample from at least one group of each set."""
     groups = list(settings.groups.values())
     kinds = ("understanding", "generation") if settings.require_both_kinds else ()
     return [

@@ -90,7 +90,7 @@ class TokenGrid:
             frames, height, width = self.covered
             tensor = tensor.expand(-1, frames, -1, -1) if tensor.shape[1] == 1 else tensor[:, :frames]
             tensor = tensor[:, :, :height, :width]
-        # A view would take the whole of its source's storage along from a loader's worker.
+        # Copy, because a loader's worker that sends a view sends all of the underlying storage.
         return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -167,9 +167,9 @@ def _vit_grid(segment: VitVideo, geometry: GeometrySettings) -> TokenGrid:
 @dataclass(frozen=True, kw_only=True)
 class _Element:
     modality: Modality
-    opening: tuple[int, ...] = ()  # a marker, or none
+    opening: tuple[int, ...] = ()  # the begin marker's id, or empty
     closing: tuple[int, ...] = ()
-    closing_label: int | None = None
+    closing_label: int | None = None  # this field and the next two are copied from the segment
     droppable: bool = False
     joins_previous: bool = False
 
@@ -193,11 +193,11 @@ class VisualElement(_Element):
     grid: TokenGrid
     mode: Mode = "full"
     advance: int = 1  # how far the sequence position moves on after it
-    clean_frames: tuple[int, ...] = ()
+    clean_frames: tuple[int, ...] = ()  # the latent frames of a target that get no noise and no loss
 
     @property
     def tokens(self) -> int:
-        return self.grid.tokens + 2
+        return self.grid.tokens + 2  # the two markers
 
 
 Element = TextElement | VisualElement

@@ -64,7 +64,7 @@ class Splits:
         def per_token(values: Sequence[int], lengths: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)).to(device)
 
-        # Each token is seen by one range of queries, which makes the kernel's test two look-ups.
+        # Each key is seen by one contiguous range of queries, from first[key] to stop[key], so the test is cheap.
         stops = list(itertools.accumulate(self.lengths))
         starts = [0, *stops[:-1]]
         is_causal = per_token([mode == "causal" for mode in self.modes], self.lengths).bool()
@@ -80,7 +80,7 @@ class Splits:
         return sees
 
     def block_mask(self, device: torch.device | str = "cpu") -> BlockMask:
-        # Uncompiled, this holds the whole dense mask for a moment: gigabytes at a real cap.
+        # Compile on CUDA: otherwise the whole dense mask is built first, which takes gigabytes at a usual max_tokens.
         create = torch.compile(create_block_mask) if torch.device(device).type == "cuda" else create_block_mask
         tokens = sum(self.lengths)
         return create(self.mask_mod(device), None, None, tokens, tokens, device=device)
@@ -265,7 +265,7 @@ class _TokenTable:
     def _write_text(self, text: TextElement, start: int, stop: int, position: int) -> None:
         self._ids[start:stop] = text.opening + text.body + text.closing
         self.positions[start:stop] = np.arange(position, position + text.tokens)
-        if count := text.predicted:
+        if count := text.predicted:  # each label is the next token's id
             self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
             self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
 
@@ -280,6 +280,7 @@ class _TokenTable:
             by_frame[list(visual.clean_frames)] = -np.inf
 
     def _visual_indexes(self, *, vit: bool) -> Tensor:
+        """Return the indexes of the ViT tokens, or else of the VAE tokens. Visual tokens are those without an id."""
         return torch.from_numpy(np.flatnonzero((self._ids == _NO_ID) & ((self.modalities == Modality.VIT) == vit)))
 
 

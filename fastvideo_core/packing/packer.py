@@ -17,8 +17,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of, uniform
 from fastvideo_core.packing.settings import PackLimits, TokenCount
 
-_MAX_PASSED_OVER = 200  # packs for which the oldest sample may find no room beside the required samples
-_MAX_REFUSED_IN_A_ROW = 1000  # samples of one source that are refused in a row
+_MAX_PASSED_OVER = 200  # the oldest sample is refused after this many packs have had no room for it
+_MAX_REFUSED_IN_A_ROW = 1000  # after this many refusals from one source, the packer gives up
 
 
 class SampleRef(NamedTuple):
@@ -48,9 +48,9 @@ class WeightedSource:
 class Mixer:
     """Interleaves weighted sources.
 
-    Always draws from the source that is furthest behind its weight, so shares are exact and not just expected. Reader
-    `reader` of `readers` takes every `readers`-th sample of each source. Between them they see each sample once in each
-    epoch, even of a source with fewer samples than there are readers. `drawn` is the whole state.
+    Always draws from the source that is furthest behind its weight, so the proportions are exact, not just expected.
+    With N `readers`, reader number `reader` takes every Nth sample of each source. Together the readers see each sample
+    once in each epoch, even if a source has fewer than N samples. `drawn`, a count for each source, is the whole state.
     """
 
     sources: Sequence[WeightedSource]
@@ -63,9 +63,9 @@ class Mixer:
         if not self.sources:
             raise RequestError("There is nothing to pack. Give at least one source.")
         self._indexes = range(len(self.sources))
-        # Without these, every reader would turn to a rare source in the same step.
+        # Random offsets to each source's progress, or every reader would draw from a rare source in the same step.
         self._phases = [uniform(self.seed, f"{self.reader} {source}", "mixing") for source in self._indexes]
-        self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}
+        self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}  # by source: an epoch, and its shuffled positions
         self.epoch_limit = math.inf if self.epochs is None else self.epochs
         self.seek([0] * len(self.sources))
 
@@ -112,9 +112,9 @@ class WaitingSample(NamedTuple):
 
 
 class LookAhead:
-    """The waiting samples. A sample is ready only when none from an earlier epoch of its source waits.
+    """The buffer of waiting samples. A sample is "held" while one from an earlier epoch of its source still waits.
 
-    So a source's passes follow one another, and a small source cannot fill a pack with copies of its longest sample.
+    The others are "ready". So epochs do not mix, and a small source cannot fill a pack with copies of one sample.
     """
 
     def __init__(self) -> None:
@@ -132,7 +132,7 @@ class LookAhead:
         """Iterate from the oldest."""
         return iter(self._by_age.values())
 
-    def has(self, source: int) -> bool:
+    def has_ready_sample(self, source: int) -> bool:
         return self._ready_counts[source] > 0
 
     def is_ready(self, sample: WaitingSample) -> bool:
@@ -155,7 +155,7 @@ class LookAhead:
             for held in self._held.pop(source, ()):
                 self._enqueue(held)
 
-    def max_valid_frames(self, tokens: int, loss_tokens: int) -> WaitingSample | None:
+    def longest_that_fits(self, tokens: int, loss_tokens: int) -> WaitingSample | None:
         """Return the longest ready sample within both limits, or None."""
         for index in reversed(range(bisect.bisect_left(self._ready, (tokens + 1,)))):
             if self._ready[index].loss_tokens <= loss_tokens:
@@ -193,8 +193,8 @@ class Packer(Iterator[PackPlan]):
     """Fills packs from a mixer.
 
     Opens each pack with the oldest waiting sample, so that none starves, then adds the longest that fits. Every pack
-    has a sample from each set of sources in `required`. A sample that no pack can hold goes to `refuse` with the
-    reason, and is left out if that returns.
+    has a sample from each set of sources in `required`. For a sample that no pack can hold, `refuse` is called
+    with the reason. It may raise; if it returns, the sample is left out.
     """
 
     _mixer: Mixer
@@ -204,7 +204,7 @@ class Packer(Iterator[PackPlan]):
     _required: Sequence[Collection[int]] = ()
 
     def __post_init__(self) -> None:
-        self._required = sorted(self._required, key=len)  # a sample of a narrow set may serve a wider one too
+        self._required = sorted(self._required, key=len)  # small sets first: their sample may satisfy a larger set
         self._look_ahead = LookAhead()
         self._passed_over = Counter[SampleRef]()  # how often a younger sample has opened a pack instead
         self._refused_in_a_row = [0] * len(self._mixer.sources)
@@ -215,10 +215,10 @@ class Packer(Iterator[PackPlan]):
             self._take(sample)
         limits = self._limits
         room, loss_room = self._room(pack)
-        spare = limits.max_tokens - (limits.target_tokens or limits.max_tokens)
+        spare = limits.max_tokens - (limits.target_tokens or limits.max_tokens)  # room that may be left unfilled
         while room > spare:
             self._refill()
-            longest = self._look_ahead.max_valid_frames(room, loss_room)
+            longest = self._look_ahead.longest_that_fits(room, loss_room)
             if longest is None:
                 break
             self._take(longest)
@@ -268,7 +268,7 @@ class Packer(Iterator[PackPlan]):
             )
 
     def _start_pack_with_required(self) -> list[WaitingSample] | None:
-        # The last resort, for samples that are too long for one another, is a wider choice from any epoch.
+        # First try the ready samples. If no combination fits, draw more candidates and accept any epoch.
         for min_candidates, ready_only in ((1, True), (self._limits.look_ahead, False)):
             for sources in self._required:
                 while sum(sample.reference.source in sources for sample in self._look_ahead) < min_candidates:
@@ -290,7 +290,7 @@ class Packer(Iterator[PackPlan]):
         unmet = [sources for sources in self._required if opener.reference.source not in sources]
         while unmet:
             room, loss_room = self._room(pack)
-            # The last to join is the longest that fits, which saves the short ones for openers that need them.
+            # Add the shortest samples, but for the last set the longest that fits, to save short ones for later packs.
             for sample in reversed(shortest_first) if len(unmet) == 1 else shortest_first:
                 if sample.tokens <= room and sample.loss_tokens <= loss_room and sample.reference.source in unmet[0]:
                     break
@@ -312,7 +312,7 @@ class Packer(Iterator[PackPlan]):
         return self._limits.max_tokens - tokens, self._limits.max_loss_tokens - loss_tokens
 
     def _is_within_epochs(self, sample: WaitingSample) -> bool:
-        """Say whether a sample is within the epochs. A required source goes past them, but only to accompany others."""
+        """Samples past the epoch limit are drawn only to complete a pack with a required source, and open no pack."""
         return sample.reference.epoch < self._mixer.epoch_limit
 
     def _refill(self) -> None:
@@ -325,7 +325,7 @@ class Packer(Iterator[PackPlan]):
     def _admit(self, reference: SampleRef) -> None:
         size = self._measure(reference)
         if reason := self._limits.why_it_cannot_fit(size):
-            self._leave_out(reference, reason, others_may_fit=self._look_ahead.has(reference.source))
+            self._leave_out(reference, reason, others_may_fit=self._look_ahead.has_ready_sample(reference.source))
         else:
             self._look_ahead.add(reference, size)
 
@@ -364,7 +364,7 @@ def plan_packs(
     def refuse(reference: SampleRef, reason: str) -> None:
         raise RequestError(f"Sample {reference.position} of source {reference.source} {reason}.")
 
-    for source, source_lengths in enumerate(lengths):
+    for source, source_lengths in enumerate(lengths):  # check each source's longest and shortest sample now
         for extreme in (max, min):
             reference = SampleRef(source, extreme(range(len(source_lengths)), key=source_lengths.__getitem__), 0)
             if reason := limits.why_it_cannot_fit(measure(reference)):
@@ -375,8 +375,8 @@ def plan_packs(
 class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
     """Takes a pool of packs, sorts it by attention cost, cuts it into steps and shuffles those.
 
-    No pack waits for longer than its pool lasts. The shuffle depends only on the seed and the pool's number, so ranks
-    that plan apart still have their costly packs in the same steps.
+    A pool holds `pool_steps` steps of `per_step` packs. The shuffle depends only on the seed and the pool's number, so
+    ranks that plan independently still have their costly packs in the same steps.
     """
 
     def __init__(self, packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int) -> None:

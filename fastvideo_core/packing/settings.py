@@ -139,7 +139,7 @@ class TokenSettings(Settings):
     unconditional: Token | None = None
     """Replaces dropped text under `text_mode: unconditional`."""
     placeholders: Annotated[tuple[Token, ...], OneOrMore] = ()
-    """What a chat template has in place of a video or an image."""
+    """The tokens that stand for a video or an image in a chat template."""
 
 
 class DropoutSettings(Settings):
@@ -183,7 +183,7 @@ class PackingSettings(PackLimits):
     oversized: Literal["error", "skip"] = "error"
     """What to do with a sample that fits no pack. A skipped sample is logged, and named in a pack's `skipped`."""
     balance_packs: PositiveInt = 16
-    """With several ranks, this many packs are planned ahead and ordered alike by attention cost."""
+    """With several ranks, this many packs are planned ahead, and all ranks order theirs alike by attention cost."""
     tokenizer: str | None = None
     """A folder or Hub id, for the captions of parquet datasets and for tokens that are given by name."""
     tokens: Annotated[TokenSettings, _MayBeBlank] = Field(default_factory=TokenSettings)

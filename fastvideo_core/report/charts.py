@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from fastvideo_core.media.encoding import data_uri
 
-Series = tuple[Sequence[float], Sequence[float]]
+Series = tuple[Sequence[float], Sequence[float]]  # the x values and the y values
 
 _GREY = "#848c99"
 _MAX_MARKED_POINTS = 40
@@ -45,7 +45,7 @@ def lines(
     span: tuple[float, float] | None = None,
     size: tuple[float, float] = (5.4, 2.4),
 ) -> str:
-    """Draw a line for each series. With `log`, the y axis is logarithmic if the values span a factor of 30."""
+    """Draw a line for each series. `log` applies only to values over a factor of 30 apart; `span` is the y range."""
     output = io.BytesIO()
     with _axes(output, size, x_label) as axes:
         for label, (x, y) in series.items():
@@ -99,6 +99,7 @@ def histogram(kept: Sequence[float], dropped: Sequence[float], thresholds: Seque
 
 @contextmanager
 def _axes(output: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator[Any]:
+    """Yield the axes of a new figure, and save the figure to `output` as SVG when the block ends."""
     with rc_context(_STYLE):
         figure = Figure(size, layout="constrained")
         axes = figure.add_subplot(xlabel=x_label)

@@ -21,7 +21,7 @@ _MAX_PAGES = 100  # of each group
 
 
 def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    """Group the table's clips by verdict, edits included. Long groups continue in `pages`, which are made lazily."""
+    """Group the clips by verdict, after the user's edits. Long groups continue in `pages`, which are built lazily."""
     folder = CurationFolder(location)
     stored = StoredTable(folder)
     record = stored.record
@@ -38,14 +38,14 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
     def cards(shown: list[CuratedClip]) -> list[list[tuple[CuratedClip, str | None]]]:
         """Pair each clip with its preview. A dropped duplicate is followed by the clip that was kept in its place."""
-        sets = []
+        clips_by_card = []
         for clip in shown:
             original = None if clip.keep else by_id.get(clip.duplicate_of)
-            sets.append([clip, original] if original else [clip])
-        return concurrently(lambda members: [(clip, previews.of(clip)) for clip in members], sets, 4)
+            clips_by_card.append([clip, original] if original else [clip])
+        return concurrently(lambda members: [(clip, previews.of(clip)) for clip in members], clips_by_card, 4)
 
     is_long = len(clips) > _CLIPS_ON_A_PAGE
-    sheets = list[dict[str, Any]]()
+    sheets = list[dict[str, Any]]()  # one for each group: the kept clips first, then from the largest group down
     for number, name in enumerate(sorted(groups, key=lambda name: (name != "kept", -len(groups[name]), name)), 1):
         group = groups[name]
         has_pages = is_long and len(group) > _CLIPS_ON_MAIN_PAGE

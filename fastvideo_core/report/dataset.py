@@ -47,10 +47,10 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         examples = first_of_each_kind(verdicts, lambda verdict: verdict["reason"], MAX_FILES_LISTED)
     except DamagedMetadataError as error:
         warnings.append(f"The samples that were left out cannot be listed: {error}.")
-    places = _choose_rows(manifest, settings.previews if settings.decodes_rows else 0)
-    if manifest.request and places:
+    row_addresses = _choose_rows(manifest, settings.previews if settings.decodes_rows else 0)
+    if manifest.request and row_addresses:
         try:
-            previews = _previews(storage, manifest.request, places, settings.preview_frames)
+            previews = _previews(storage, manifest.request, row_addresses, settings.preview_frames)
         except (FvflowError, OSError) as error:
             warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe_error(error)}).")
     return status.model_dump() | {
@@ -64,7 +64,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _choose_rows(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
-    """Choose rows from all over the dataset, each as its shard and its position there."""
+    """Pick `count` evenly spaced rows. Return each as its shard and its position in that shard."""
     shards = [shard for shard in manifest.files.values() if not shard.is_validation and shard.state != "damaged"]
     starts = [0, *itertools.accumulate(shard.rows for shard in shards)]
     located = ((bisect.bisect_right(starts, row) - 1, row) for row in evenly_spaced(range(starts[-1]), count))
@@ -72,7 +72,7 @@ def _choose_rows(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
 
 
 def _previews(
-    storage: Storage, request: StoredRequest, places: list[tuple[Shard, int]], max_frames: int
+    storage: Storage, request: StoredRequest, row_addresses: list[tuple[Shard, int]], max_frames: int
 ) -> list[Preview]:
     """Decode the chosen rows. The imports are local because they take seconds, and many reports need none."""
     from fastvideo_core.dataset.parquet import ParquetRows
@@ -88,7 +88,7 @@ def _previews(
                     raise WorkError(f"{shard.name} is damaged. Run `fvflow verify`") from None
                 raise
 
-    rows = [read(*place) for place in places]
+    rows = [read(*address) for address in row_addresses]
     if request.recipe["schema"] == "text_only":
         return [Preview(row["caption"]) for row in rows]
 
@@ -99,7 +99,7 @@ def _previews(
     settings = ScreeningSettings.stored(request.settings)
     model = open_model(settings.model_path, settings.cache)
     samples = _source_samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
-    keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in places]
+    keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in row_addresses]
     with closing(ClipReader(settings.cache, settings.decode_timeout, 0)) as clips:
         previewer = Previewer(model.family.vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
         return [
@@ -117,5 +117,5 @@ def _source_samples(settings: ScreeningSettings, model: Model, file_names: set[s
         file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
         return {sample.id: sample for sample in screen(entries, settings, framing, file_info).samples}
-    except (FvflowError, OSError):  # each preview says that its source is missing
+    except (FvflowError, OSError):  # no error: each preview then notes that its source is missing
         return {}

@@ -32,7 +32,7 @@ _SEEDS_SHOWN = 2  # of each prompt, so that a lack of diversity shows
 
 
 class StoredScores(BaseModel):
-    """What a report needs of any release's ssim.json, or of a training step's scores. Unfinished ones are empty."""
+    """The fields that a report reads from ssim.json or a training step's scores. An unfinished validation has none."""
 
     step: int | None = None
     passed: bool = False
@@ -64,10 +64,10 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
     summary = ComparisonSummary.model_validate(stored)
 
     def preview(cell: GridCell) -> str | None:
-        """Look in the folder's own store, which may have been moved, and then where the video was recorded."""
+        """Look in this folder's store first, since the folder may have moved, and then at the video's stored path."""
         for store in (join(location, COMPARISON_STORE), parent(cell.video)):
             if record := read_video_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
-                return record.values.get("preview:1")
+                return record.values.get("preview:1")  # the feature's name and version
         return None
 
     cells = defaultdict[tuple[int, float], list[dict[str, Any]]](list)
@@ -90,7 +90,7 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
     summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT_FILE)))
 
     def preview(video: str) -> str | None:
-        """Look in the folder's own store, which may have been moved, and then where the video was recorded."""
+        """Look in this folder's store first, since the folder may have moved, and then at the video's stored path."""
         for store in (Storage(join(location, JUDGEMENT_STORE)), Storage(parent(video))):
             if store.size(name_of(video)):
                 return PreviewVideo.from_mp4(store.read(name_of(video))).video()

@@ -53,6 +53,7 @@ def _loss_curves(folder: NightlyFolder, latest: NightlyResult) -> dict[str, str]
 
 def _trends(results: list[NightlyResult]) -> dict[str, str]:
     """Chart the runs that had the newest one's device, precision and attention backend."""
+    # Each run's x value is 0 for the newest, and negative for earlier ones.
     measured = [(number - len(results), run.evidence) for number, run in enumerate(results, 1) if run.evidence]
     trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     for age, evidence in measured:
@@ -63,8 +64,9 @@ def _trends(results: list[NightlyResult]) -> dict[str, str]:
             values |= {f"Throughput: {unit}": rate for unit, rate in case.throughput.items()}
             for title, value in values.items():
                 if value is not None:
-                    trends[title][name][0].append(age)
-                    trends[title][name][1].append(value)
+                    x_values, y_values = trends[title][name]
+                    x_values.append(age)
+                    y_values.append(value)
     return {
         title: charts.lines(series, "runs before the newest")
         for title, series in trends.items()

@@ -69,8 +69,9 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
     _check_ours(target, name_of(file))
     sections = list[dict[str, Any]]()
     for kind, folder in folders:
+        _, gather_values = _KINDS[kind]
         try:
-            sections.append({"kind": kind, "location": folder, "data": _KINDS[kind][1](folder, settings)})
+            sections.append({"kind": kind, "location": folder, "data": gather_values(folder, settings)})
         except (ValueError, KeyError) as error:
             if isinstance(error, RequestError):
                 raise
@@ -107,7 +108,7 @@ def _find_sections(location: str) -> list[tuple[str, str]]:
     folders = {location: _kinds_of(location)}
     if not {"nightly", "dataset", "curation"} & folders[location]:
         inner = [name for name in Storage(location).children() if not is_clutter(name)][:_MAX_FOLDERS_SEARCHED]
-        if "train" in inner:  # which may be a pair of runs
+        if "train" in inner:  # train/ may hold one run for each expert
             inner += [f"train/{expert}" for expert in EXPERTS]
         folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
     found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
@@ -120,9 +121,10 @@ def _find_sections(location: str) -> list[tuple[str, str]]:
 
 
 def _kinds_of(location: str) -> set[str]:
+    """Return the kinds that the folder is. Markers that lie in subfolders are first added to its list of names."""
     storage = Storage(location)
     names = storage.children()
-    has_manifests = RECORDS_FOLDER in names and storage.children(paths.MANIFESTS)  # a training run has that folder too
+    has_manifests = RECORDS_FOLDER in names and storage.children(paths.MANIFESTS)  # runs have RECORDS_FOLDER too
     if has_manifests or (paths.TRAINING in names and paths.holds_data(storage)):
         names.append(paths.MANIFESTS)
     if RECORDS_FOLDER in names and storage.size(RECORD):

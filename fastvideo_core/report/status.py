@@ -11,7 +11,7 @@ from fastvideo_core.training.status import TrainingStatus, pair_status, training
 
 FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
 
-# The folders that follow dataset/ in `fvflow run` or `fvflow distill`, each with the names that show it has begun.
+# The stages after dataset/ in `fvflow run` or `distill`: each folder, and the entries that show the stage has started.
 _LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS}, "train": {SETTINGS, *EXPERTS}}
 
 

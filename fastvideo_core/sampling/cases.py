@@ -43,12 +43,12 @@ _DEFAULT_CLIPS = 4
 
 
 class DatasetRow(NamedTuple):
-    """Where one row of a dataset is."""
+    """The address of one row in a dataset."""
 
     dataset: str
     version: int | None
     position: int
-    key: str  # of its content
+    key: str  # a hash of the dataset's content and the row's id
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,14 @@ class Case:
     caption: str
     steps: int
     window: Window  # the size, length and rate of the video
-    reference: Clip | None = None
-    sources: Mapping[ConditionSource, Clip] = field(
-        default_factory=dict, hash=False
-    )  # given frames; each is its clip's last
+    reference: Clip | None = None  # the real clip that the video is scored against
+    # The first or last frame that the model is given. In both cases, the image is the final frame of its `Clip`.
+    sources: Mapping[ConditionSource, Clip] = field(default_factory=dict, hash=False)
     rollout: tuple[str, int] | None = None  # a teacher's trajectory (dataset, row), for the noise and the reference
-    first_row: DatasetRow | None = None  # a dataset row whose frames are given, in place of `sources`
+    first_row: DatasetRow | None = None  # a dataset row that supplies the first (and last) frame, instead of `sources`
     seed: int | None = None  # seeds torch's generator directly, as in diffusers. Default: derived from the caption
-    origin: str = "a row of the validation file"
-    size_origin: str = "the validation parquet's"
+    origin: str = "a row of the validation file"  # for the summary: where the prompt came from
+    size_origin: str = "the validation parquet's"  # for the summary: where the size came from
     options: PromptOptions = field(default_factory=PromptOptions)  # the prompt's own, which outrank the settings
 
     @property
@@ -85,7 +84,7 @@ class Case:
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
-    """List the videos to generate. `student` is for a model that is still being made into one."""
+    """List the videos to generate. Pass `student` during distillation, when the model has no such metadata yet."""
     student = student or Student.of(model)
     if student:
         student = settings.adjusted(student)
@@ -97,7 +96,7 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
 
 
 def adapt_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
-    """Give a student's case the student's steps. Only a student is compared with a stored rollout."""
+    """Set the case's steps to the student's. Without a student, drop the rollout, which only a student is scored on."""
     if not student:
         return replace(case, rollout=None)
     check_blocks(case.window, geometry, student)
@@ -176,12 +175,12 @@ class CasePlanner:
         return {clip.file: clip for clip in reversed(clips) if clip and not clip.is_excerpt}
 
     def case(self, number: int, row: ValidationRow, trained: Clip | None = None) -> Case:
-        """Build the case of one row. `trained` is the clip that the dataset made of the row's reference video."""
+        """Build the case of one row. `trained` is the part of the row's reference video that the dataset holds."""
         settings = self._settings
         framing = self._framing
         geometry = self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
-        if distilled_size := self._model.metadata.size:  # which need not be its dataset's
+        if distilled_size := self._model.metadata.size:  # a student's size may differ from its dataset's
             default = replace(default, **distilled_size.model_dump())
         source = row.video_path or row.image_path
         probe = trained.probe if trained else None
@@ -223,7 +222,7 @@ class CasePlanner:
         return case
 
     def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[ConditionSource, Clip]:
-        """Choose the pictures that a row's video is given. `clip` is the row's own video or image."""
+        """Pick the first and last frames that the model is given. `clip` is the row's own video or image."""
         conditions = self._model.geometry.conditions
         is_required = conditions.requires(FIRST_FRAME)
         if row.image_path and window.frames == 1 and not is_required:
@@ -273,9 +272,9 @@ class SourceDataset:
     """The dataset that gives a validation its sizes and its default cases."""
 
     root: str
-    manifest: Manifest  # the newest
+    manifest: Manifest  # of the dataset's newest version
     settings: ScreeningSettings
-    metadata: ExportMetadata  # the sampled model's, if it was trained on this dataset
+    metadata: ExportMetadata  # of the sampled model if it was trained on this dataset, and otherwise empty
 
     @classmethod
     def find(cls, data_path: str | None, metadata: ExportMetadata, trigger_word: str | None) -> "SourceDataset | None":
@@ -297,7 +296,7 @@ class SourceDataset:
         version = (
             read_version(Storage(root), metadata.data_version) if was_trained_on and metadata.data_version else None
         )
-        if version and version.request:  # a run on several datasets may have had a word for each
+        if version and version.request:  # a run on several datasets may have had a trigger word for each
             trigger_word = version.request.settings.get("trigger_word")
         if was_trained_on or trigger_word:
             settings = settings.model_copy(update={"trigger_word": trigger_word})
@@ -310,7 +309,7 @@ class SourceDataset:
         return [row for index in indexes for row in index.rows]
 
     def samples(self, framing: Framing, cache: Cache) -> list[Sample]:
-        stored, _ = read_input_metadata(Storage(self.root), self.manifest)  # includes what decoding rejected
+        stored, _ = read_input_metadata(Storage(self.root), self.manifest)  # also lists the files that failed to decode
         file_info = FileInfoCache(cache, stored, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         return list(screen(read_entries(self.settings, cache, stored), self.settings, framing, file_info).samples)
 
@@ -333,7 +332,7 @@ class SourceDataset:
         # Match by content first, since clips may have been renamed or renumbered.
         trained = [row for row in rows if row.id not in held_out]
         contents = {row.input_key for row in trained}
-        unseen = {(row.id, row.input_key) for row in rows if row.id in held_out}  # windows of a clip share a key
+        unseen = {(row.id, row.input_key) for row in rows if row.id in held_out}  # one clip's windows share a key
         matches = [sample for sample in samples if sample.input_key in contents]
         matches = [sample for sample in matches if (sample.id, sample.input_key) not in unseen]
         if matches:

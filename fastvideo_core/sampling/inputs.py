@@ -29,12 +29,12 @@ from fastvideo_core.sampling.cases import Case
 def student_random_for(case: Case, model: Model, seed: int) -> torch.Generator:
     """Return the generator of the noise between a student's steps, which must differ from its starting noise."""
     base_seed = seed if case.seed is None else case.seed
-    caption = model.family.cleaned(case.caption)  # as in the video's key
+    caption = model.family.cleaned(case.caption)  # cleaned as in `key_of_video`, so equal keys mean equal noise
     return torch.Generator().manual_seed(seed_of(base_seed, caption, "causal noise"))
 
 
 def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
-    """Return the case's starting noise [C, t, h, w], which is its teacher's if it has a stored rollout."""
+    """Return the case's starting noise [C, t, h, w], taken from the teacher's rollout if the case has one."""
     if case.rollout:
         return read_trajectory(*case.rollout)[0]
     shape = geometry.latent_shape(case.window.frames, case.window.height, case.window.width)
@@ -74,7 +74,7 @@ class ConditionEncoder:
         return self._model.family.image_encoder(self._model, "fp32", self._device)
 
     def unload_image_encoder(self) -> None:
-        vars(self).pop("image_encoder", None)
+        vars(self).pop("image_encoder", None)  # clears the cached property
 
     def texts(self, texts: Iterable[str], precision: Precision) -> dict[str, Tensor]:
         """Return each text's embedding. Pass all texts at once, since each call loads the text encoder anew."""
@@ -86,7 +86,7 @@ class ConditionEncoder:
         return embeddings
 
     def pictures(self, case: Case) -> Tensor:
-        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A dataset row's are decoded by the VAE."""
+        """Return the case's first frame and any last frame, as uint8 [N, 3, H, W]. Dataset rows are VAE-decoded."""
         if case.sources:
             return torch.cat([read_clip(clip, self._cache)[-1:] for clip in case.sources.values()])
         assert case.first_row
@@ -106,7 +106,10 @@ class ConditionEncoder:
         pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Combine the text embeddings with any given frames. `pictures` and `features` default to the case's own."""
+        """Combine the text embeddings with the encodings of any first and last frame.
+
+        `pictures` (those frames) and `features` (their image-encoder output) are computed from the case unless given.
+        """
         geometry = self._model.geometry
         if pictures is None and case.has_pictures:
             pictures = self.pictures(case)

@@ -60,7 +60,7 @@ def sample_with_scheduler(
     scheduler = scheduler_for(model, stepping, noise)
     conditions = conditions.to(noise.device)
     velocity = partial(guided_velocity, model, velocities, conditions, guidance)
-    (clean,) = deque(denoising_states(velocity, noise, scheduler), maxlen=1)
+    (clean,) = deque(denoising_states(velocity, noise, scheduler), maxlen=1)  # runs every step, keeps the last state
     return conditions.put_in_place(clean)
 
 
@@ -79,7 +79,7 @@ def solve(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, schedule: 
     scheduler: Any = _Multistep() if schedule.solver == "multistep" else _Euler()
     scheduler.levels = list(schedule.sigmas[:-1])
     scheduler.set_timesteps()
-    scheduler.timesteps = 1000 * torch.tensor(scheduler.levels, dtype=torch.float64)  # a rollout's are not rounded
+    scheduler.timesteps = 1000 * torch.tensor(scheduler.levels, dtype=torch.float64)  # undoes the rounding
     states = denoising_states(velocity, noise, scheduler)
     return torch.stack([state.cpu() for index, state in enumerate(states) if index in schedule.kept])
 
@@ -88,7 +88,7 @@ class Teacher:
     """A model whose trajectories a student learns from."""
 
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0) -> None:
-        """`calls` (each for both branches of guidance) and `tokens` (of the largest video) size the coming work."""
+        """`calls` is the expected number of steps and `tokens` the largest video's. They guide how the model loads."""
         self._model = model
         self._device = racer.device
         self._velocities = load_velocity_model(model, precision, racer, calls, tokens)
@@ -175,7 +175,7 @@ class _Multistep(_Euler):
 
     def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
         slope = velocity
-        if index:
+        if index:  # the first step has no previous velocity, so it is an Euler step
             previous, current, following = sigmas[index - 1 : index + 2]
             slope = velocity + (velocity - self._previous_velocity) * ((following - current) / (current - previous) / 2)
         self._previous_velocity = velocity

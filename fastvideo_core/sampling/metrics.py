@@ -27,7 +27,7 @@ class MeasuredVideo:
     generated: slice  # the frames that the model made, without a first or last one that it was given
     reference: Pixels | None = None  # of the same shape as the frames
     latents: Latents | None = None
-    reference_latents: Latents | None = None  # where a student's teacher ended, from the same noise
+    reference_latents: Latents | None = None  # for a student: its teacher's final latents, from the same noise
 
 
 class VideoFeature(ABC):
@@ -82,7 +82,7 @@ def detail(frames: Pixels) -> float:
 
 
 def motion(frames: Pixels) -> float:
-    """Return the mean change from frame to frame, in 8-bit levels. A single picture has none."""
+    """Return the mean change from frame to frame, in 8-bit levels. It is 0 for a single frame."""
     changes = [np.abs(after.astype(np.int16) - before).mean() for before, after in pairwise(frames)]
     return float(np.mean(changes or [0]))
 
@@ -113,7 +113,7 @@ class _Ssim(Metric):
 
 
 class _LatentError(Metric):
-    """A student's distance from where its teacher ended, relative to the teacher's norm."""
+    """The distance between a student's latents and its teacher's final latents, divided by the norm of the latter."""
 
     needs_reference = True
 

@@ -1,7 +1,10 @@
 """Opens a trained model for sampling, and finds what it was trained from.
 
-An export's base model, teacher, initial LoRAs and dataset may have moved, so each is looked for in several locations
-and verified by its content.
+An export identifies its base model, teacher, initial LoRAs and dataset by content hash, since they may have moved. Two
+indexes map a hash to locations: the run folder's (`saved_locations`) and this machine's cache
+(`cached_locations`). Each location is tried in turn, and its content is checked against the hash.
+
+A legacy export, from release 0.2.0 or before, holds locations and no hashes. Its hashes are read from its run folder.
 """
 
 import logging
@@ -45,7 +48,7 @@ from fastvideo_core.models.repositories import CombinedRepository, Repository
 
 log = logging.getLogger(__name__)
 
-Weights = Mapping[str, str]  # the key of each transformer, by component
+TransformerHashes = Mapping[str, str]  # maps "transformer" or "transformer_2" to the content hash of its weights
 
 
 class MissingOriginError(RequestError):
@@ -53,7 +56,7 @@ class MissingOriginError(RequestError):
 
 
 class Origins:
-    """Finds what an export was trained from. Earlier releases wrote locations in place of content keys."""
+    """Finds the base model, the teacher, the initial LoRAs and the dataset of one export."""
 
     def __init__(self, export: str, metadata: ExportMetadata, cache: Cache) -> None:
         self._export = export
@@ -66,73 +69,77 @@ class Origins:
         return cls(model.export or model.name, model.metadata, cache)
 
     @cached_property
-    def base_weights(self) -> Weights:
-        """The keys of the base model's transformers. Empty for an old export that was moved out of its run."""
-        return self._metadata.base_weights or self._weights_from_run_folder("base")
+    def base_hashes(self) -> TransformerHashes:
+        """The hashes of the base model's transformers. Empty for a legacy export that was moved out of its run."""
+        return self._metadata.base_weights or self._legacy_hashes("base")
 
     def base(self, remedy: str, location: str | None = None) -> Model:
-        """Open the base model. `location` is where the user says it is, and `remedy` tells them how to say so."""
-        return self._find_model("base model", self._base_name, self.base_weights, remedy, location)
+        """Open the base model, at `location` if the user gave one. In errors, `remedy` says how to give one."""
+        return self._find_model("base model", self._base_name, self.base_hashes, remedy, location)
 
     def teacher(self, remedy: str, location: str | None = None) -> Model:
-        """Open a student's teacher, like `base`. A student that learned from rollouts was taught by its base model."""
+        """Open a student's teacher. The arguments mean the same as for `base()`."""
         teacher = self._metadata.teacher
         if not teacher:
-            # The rollouts may be another model's, which only the user can name.
+            # A student of stored rollouts names no teacher. Assume its base model, unless the user names another.
             return open_model(location, self._cache) if location else self.base(remedy)
-        weights = teacher.weights or self._weights_from_run_folder("teacher")
-        return self._find_model("teacher", teacher.model_path or self._base_name, weights, remedy, location)
+        hashes = teacher.weights or self._legacy_hashes("teacher")
+        return self._find_model("teacher", teacher.model_path or self._base_name, hashes, remedy, location)
 
     def init_loras(self) -> list[LoraFile]:
         """Open the LoRAs that a student started from."""
         if self._metadata.init_lora_weights is not None:
             return [self._find_lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
-        names = self._metadata.init_lora or []
-        recorded = self._start_record.get("init_lora")
+        names = self._metadata.init_lora or []  # a legacy export lists locations
+        trained_identities = self._run_input_hashes.get("init_lora")
         for places in (names, [self._relocate(name) for name in names]):
             with suppress(RequestError):
                 loras = open_loras(places, self._cache)
-                if recorded in (None, [lora_identity(lora) for lora in loras]):
+                if trained_identities in (None, [lora_identity(lora) for lora in loras]):
                     return loras
         raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
 
     def metadata_with_dataset(self) -> ExportMetadata:
-        """Return the metadata with the dataset's location, and with its version only if that has the same rows."""
+        """Return the export's metadata, with `data_path` set to where the training dataset is now.
+
+        If no location still has the rows that were trained on, the likeliest is used and `data_version` is cleared.
+        """
         metadata = self._metadata
-        key = metadata.data_key
-        if key:
-            recorded = saved_locations(self._export, key)
-            places = [*recorded, *cached_locations(key, self._cache)]
-        elif path := metadata.data_path:
-            places = recorded = [path, self._relocate(path), *self._dataset_of_last_attempt()]
+        rows_hash = metadata.data_key
+        if rows_hash:
+            from_run = saved_locations(self._export, rows_hash)
+            places = [*from_run, *cached_locations(rows_hash, self._cache)]
+        elif path := metadata.data_path:  # a legacy export
+            places = from_run = [path, self._relocate(path), *self._dataset_in_run_settings()]
         else:
             return metadata
         existing = list(filter(_has_files, dict.fromkeys(places)))
+        can_verify = rows_hash and metadata.data_version
         for place in existing:
-            if not (key and metadata.data_version) or rows_key(place, metadata.data_version) == key:
+            if not can_verify or rows_key(place, metadata.data_version) == rows_hash:
                 return metadata.replace(data_path=place)
-        candidates = [*(place for place in recorded if place in existing), *recorded, metadata.data_path]
-        return metadata.replace(data_path=candidates[0], data_version=None)
+        likeliest_first = [*(place for place in from_run if place in existing), *from_run, metadata.data_path]
+        return metadata.replace(data_path=likeliest_first[0], data_version=None)
 
-    def _find_model(self, role: str, name: str, weights: Weights, remedy: str, location: str | None) -> Model:
-        """Open the first candidate location that holds `weights`. `role` names the model in errors."""
-        expected = [location] if location else self._model_locations(name, weights)
-        remembered = (
-            [] if location else [place for key in weights.values() for place in cached_locations(key, self._cache)]
+    def _find_model(self, role: str, name: str, hashes: TransformerHashes, remedy: str, location: str | None) -> Model:
+        """Open the first location whose transformers have these `hashes`. `role` and `name` are used in errors."""
+        named_places = [location] if location else self._model_locations(name, hashes)
+        cached_places = (
+            [] if location else [place for key in hashes.values() for place in cached_locations(key, self._cache)]
         )
-        changed = None
-        failure = ""
-        for place in dict.fromkeys([*expected, *remembered]):
+        changed = None  # the first of `named_places` that now holds other weights
+        failure = ""  # the first error from opening a location
+        for place in dict.fromkeys([*named_places, *cached_places]):
             try:
                 model = open_model(place, self._cache)
-                if has_weights(model, weights, self._cache):
+                if has_weights(model, hashes, self._cache):
                     return model
             except RequestError as error:
                 if location:
                     raise
                 failure = failure or f" {error}"
                 continue
-            if place in expected:
+            if place in named_places:
                 changed = changed or place
         if changed:
             raise RequestError(
@@ -144,11 +151,13 @@ class Origins:
             f"{remedy}.{failure}"
         )
 
-    def _model_locations(self, name: str, weights: Weights) -> list[str]:
-        recorded = [place for key in weights.values() for place in saved_locations(self._export, key)]
-        if not self._metadata.base_weights:
-            return [name, self._relocate(name), *recorded]
-        return [name, *recorded] if is_public(name) and not recorded else recorded
+    def _model_locations(self, name: str, hashes: TransformerHashes) -> list[str]:
+        """List the locations that the export and its run give for a model. `name` is what the export calls it."""
+        from_run = [place for key in hashes.values() for place in saved_locations(self._export, key)]
+        if not self._metadata.base_weights:  # in a legacy export, `name` is a full location
+            return [name, self._relocate(name), *from_run]
+        # Otherwise `name` is a Hub id, tried only if the run lists nothing, or a bare name that cannot be opened.
+        return [name, *from_run] if is_public(name) and not from_run else from_run
 
     def _find_lora(self, digest: str, strength: float) -> LoraFile:
         for place in [*saved_locations(self._export, digest), *cached_locations(digest, self._cache)]:
@@ -167,8 +176,8 @@ class Origins:
         return "", {}
 
     @cached_property
-    def _start_record(self) -> dict[str, Any]:
-        """The keys of the inputs that the run started from. The first release stored them only in checkpoints."""
+    def _run_input_hashes(self) -> dict[str, Any]:
+        """The hashes of the inputs that the run started from. Release 0.1.0 stored them only in checkpoints."""
         run, _ = self._run
         if not run:
             return {}
@@ -176,40 +185,47 @@ class Origins:
         return dict(record.get("identity", {}))
 
     def _relocate(self, place: str) -> str:
+        """Return where `place` would be now if it had been moved together with the run folder."""
         run, settings = self._run
         return relocate_with_run(place, settings.get("output_dir", ""), run)
 
-    def _dataset_of_last_attempt(self) -> list[str]:
-        """Return the dataset in the run's settings. After a move and a resume, only they have its new location."""
-        path = self._run[1].get("data_path")
-        keys = [key for key, _ in self._start_record.get("data", [])]
-        if isinstance(path, str) and _has_files(path) and keys == [rows_key(path, self._metadata.data_version)]:
+    def _dataset_in_run_settings(self) -> list[str]:
+        """Return the run's --data-path if it has the trained rows. A resumed run stores a moved dataset only there."""
+        _, settings = self._run
+        path = settings.get("data_path")
+        hashes = [rows_hash for rows_hash, _ in self._run_input_hashes.get("data", [])]
+        if isinstance(path, str) and _has_files(path) and hashes == [rows_key(path, self._metadata.data_version)]:
             return [path]
         return []
 
-    def _weights_from_run_folder(self, role: str) -> Weights:
-        """Recover the weights key of an old export's "base" or "teacher" from its run.
+    def _legacy_hashes(self, role: str) -> TransformerHashes:
+        """Recover the hash of a legacy export's "base" or "teacher" from its run folder. Empty if that is impossible.
 
-        A run records one key: its base model's, or a combined key of base, critic and teacher if these differ.
+        The run stored a single hash. It is the base model's, unless a distillation had a different critic or teacher:
+        then it combines all three. That cannot be split, so the three models are hashed again and compared with it.
         """
-        recorded = self._start_record.get("base_weights")
-        if not recorded:
+        run_hash = self._run_input_hashes.get("base_weights")
+        if not run_hash:
             return {}
-        component = "transformer_2" if self._start_record.get("expert") == "low" else "transformer"
+        _, settings = self._run
+        component = "transformer_2" if self._run_input_hashes.get("expert") == "low" else "transformer"
         base = self._base_name
         taught_by = self._metadata.teacher
         teacher = (taught_by.model_path if taught_by else None) or base
-        critic = self._run[1].get("critic_path") or base
+        critic = settings.get("critic_path") or base
         if not taught_by or base == teacher == critic:
-            return {component: recorded}
-        exported_names = [base, critic, teacher]
-        last_used = [self._run[1].get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
+            return {component: run_hash}
+        # Try the export's locations, then those in the run's latest settings, each also as if moved with the run.
+        exported = [base, critic, teacher]
+        last_used = [settings.get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
         has_changed = False
-        for names in (exported_names, map(self._relocate, exported_names), last_used, map(self._relocate, last_used)):
+        for places in (exported, map(self._relocate, exported), last_used, map(self._relocate, last_used)):
             with suppress(RequestError):
-                keys = [open_model(name, self._cache).identity(component) for name in names]
-                if recorded == (keys[0] if len(set(keys)) == 1 else key_of(keys[0], keys[1:])):
-                    return {component: keys[0 if role == "base" else 2]}
+                hashes = [open_model(place, self._cache).identity(component) for place in places]
+                base_hash, critic_hash, teacher_hash = hashes
+                combined = base_hash if len(set(hashes)) == 1 else key_of(base_hash, [critic_hash, teacher_hash])
+                if run_hash == combined:
+                    return {component: base_hash if role == "base" else teacher_hash}
                 has_changed = True
         if has_changed:
             raise RequestError(
@@ -221,7 +237,7 @@ class Origins:
 
 
 def rows_key(dataset: str, version: int | None) -> str | None:
-    """Key the training rows of one version of a dataset, if it has that version."""
+    """Hash the training rows of one version of a dataset. Return None if the dataset has no such version."""
     manifest = read_version(Storage(paths.root_of(dataset)), version) if version else None
     if manifest is None:
         return None
@@ -229,6 +245,7 @@ def rows_key(dataset: str, version: int | None) -> str | None:
 
 
 def _has_files(location: str) -> bool:
+    """Tell whether a location is a folder with entries, or itself exists (the name "" stands for the location)."""
     with suppress(RequestError, PermissionError):
         return bool(Storage(location).children()) or Storage(location).size("") is not None
     return False
@@ -237,7 +254,8 @@ def _has_files(location: str) -> bool:
 def open_trained(model_path: str, cache: Cache) -> Model:
     """Open a model to sample from: a base model, an export, a snapshot, or the folder of a run or a pipeline.
 
-    A LoRA's export gives its base model's transformer with that LoRA, since merged weights lose much of it in 16 bits.
+    A LoRA's export is opened as its base model plus the LoRA, since merging in 16 bits loses much of the LoRA's effect.
+    The export's merged weights are the fallback, if the user has changed them or the base model cannot be used.
     """
     newest = newest_exports(model_path) if _is_folder(model_path) else []
     exports = [repository_of(location, cache) for location in newest or [model_path]]
@@ -248,12 +266,12 @@ def open_trained(model_path: str, cache: Cache) -> Model:
     if not (metadata and any(name.endswith(DIFFUSERS_FILE) for name in names)):
         model = open_model(export.pinned, cache)
         return replace(model, metadata=origins.metadata_with_dataset())
-    if INDEX not in names:
+    if INDEX not in names:  # the export holds only the LoRA, and no merged model
         return _base_with_loras(exports, origins, cache)
     merged = replace(open_model(export.pinned, cache), metadata=origins.metadata_with_dataset())
     written = merged.metadata.files or {}
-    weights = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
-    changed = changed_files(merged.name, weights) if _is_folder(merged.name) else []
+    hashes = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
+    changed = changed_files(merged.name, hashes) if _is_folder(merged.name) else []
     if changed:
         return _fall_back_to_merged(merged, f"Its {changed[0]} has been changed since it was written.")
     try:
@@ -265,7 +283,7 @@ def open_trained(model_path: str, cache: Cache) -> Model:
 
 
 def loras_of(export: Repository, cache: Cache) -> list[LoraFile]:
-    """Open an export's LoRA, or its pair. The first release named the expert only in the export's metadata."""
+    """Open an export's LoRAs, one for each trained expert. Release 0.1.0 named the expert only in the metadata."""
     place = str(export.fetch([])) if is_archive(name_of(export.pinned)) else export.pinned
     expert = metadata_of(export).expert
     return [replace(lora, expert=expert or lora.expert) for lora in open_loras([place], cache)]
@@ -276,7 +294,7 @@ def _is_folder(model_path: str) -> bool:
 
 
 def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cache) -> Model:
-    """Open the base model with the LoRAs of `exports`: one export, or one for each expert of an unfinished pair."""
+    """Open the base model with the LoRAs of `exports`: one export, or one for each expert of an unfinished run."""
     location = exports[0].pinned
     loras = [lora for export in exports for lora in loras_of(export, cache)]
     base = origins.base(
@@ -295,7 +313,7 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
 
 
 def _with_separate_loras(merged: Model, base: Model) -> Model:
-    """Take only the trained transformer from the base, since the user may have given the export another VAE."""
+    """Replace the merged transformers by the base's plus the LoRAs. The rest stays: the user may have swapped a VAE."""
     trained = tuple({component for lora in base.loras for component in lora.components(base.transformers)})
     return replace(
         merged,

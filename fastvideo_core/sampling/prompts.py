@@ -25,7 +25,7 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     """Build one case for each prompt.
 
     The size comes from the flags, the row, or else the model's training size in the aspect ratio of any first frame.
-    `with_teacher` means that a student's teacher samples the cases too, so they may have its steps and guidance.
+    `with_teacher` means that a student's teacher samples the cases too, so steps and guidance are allowed.
     """
     settings.guidance_for(model)  # refuses guidance scales that do not suit the model
     student = Student.of(model)
@@ -36,18 +36,19 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
     row_checks.check_video_count(len(rows))
-    pictures = _images_from_flags(settings, model, is_student=bool(student))
+    flag_images = _images_from_flags(settings, model, is_student=bool(student))
     shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
-    planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)
+    planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)  # required, but not used
 
     cases = []
     for number, row in enumerate(rows):
         row_checks.check_row(row, model, is_student=bool(student))
         if student and not with_teacher:
             _check_suits_student(row, student, settings)
+        # Each given frame comes from the row's image, else from the row's video, else from the flag.
         paths: dict[str, Any] = {
-            source.row_field: getattr(row, source.row_field) or row.video_path or picture
-            for source, picture in pictures.items()
+            source.row_field: getattr(row, source.row_field) or row.video_path or flag_image
+            for source, flag_image in flag_images.items()
         }
         row = replace(row, **paths, video_path=None)
         if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:

@@ -67,7 +67,7 @@ class ScoredVideo(BaseModel):
     base_ssim_mean: float | None = None  # of the model that this one was trained from
 
     def preview(self, folder: str) -> Preview:
-        """Load the video's preview. It is looked for in `folder` first, since the results may have been moved."""
+        """Load the video's preview. Look in `folder` before the stored path, since the results may have moved."""
         card = Preview(self.caption, file_name=name_of(self.video), ssim=self.ssim_mean, base_ssim=self.base_ssim_mean)
         recorded = self.beside_reference or self.video
         parts = recorded.split("/")
@@ -127,7 +127,7 @@ class VideoResult(ScoredVideo):
     origin: str | None = None  # what the case is, such as a row that was trained on
     size: str | None = None  # width x height x frames
     size_origin: str | None = None  # where that size came from, such as the flags or the dataset
-    latent_error: float | None = None  # a student's relative distance from where its teacher ended
+    latent_error: float | None = None  # a student's relative distance from its teacher's final latents
     ssim_min: float | None = None
     ssim_max: float | None = None
     ms_ssim_mean: float | None = None
@@ -135,13 +135,13 @@ class VideoResult(ScoredVideo):
     ms_ssim_max: float | None = None
     metrics: dict[str, float] | None = None  # those of --metrics
     options: dict[str, Any] | None = None  # the prompt's own seed, guidance and so on, if it has any
-    sha256: dict[str, str] | None = None  # of its files by name, outside training
-    variants: dict[str, str] | None = None  # outside training
-    inference_steps: int | None = None  # during training
+    sha256: dict[str, str] | None = None  # of each mp4, by file name. Not set during training
+    variants: dict[str, str] | None = None  # the kernel variants that were used. Not set during training
+    inference_steps: int | None = None  # set only during training
 
     @classmethod
     def of(cls, case: Case, values: Mapping[str, Any], **fields: Any) -> Self:
-        """Describe the case's video, with the scores among `values` that compare it with its reference."""
+        """Build the result of a case. `values` holds the video's metric values by name, such as SSIM by frame."""
         fields["size"] = f"{case.window.width}x{case.window.height}x{case.window.frames}"
         options = case.options.given()
         if "num_inference_steps" in options:

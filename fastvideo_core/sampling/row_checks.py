@@ -1,4 +1,7 @@
-"""Checks that a model can generate a prompt as it was requested, and the filling in of the model's trigger word."""
+"""Refuses prompts that a model cannot generate as requested, and replaces `[trigger]` by the model's trigger word.
+
+A row is one prompt with its options. A student is a distilled model, which samples in a few steps without guidance.
+"""
 
 from dataclasses import replace
 
@@ -18,7 +21,7 @@ _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
 
 
 def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
-    """Refuse a prompt that has an image or a second guidance scale which the model does not take."""
+    """Refuse a row that has a first frame, a last frame or a guidance_scale_2 that the model cannot use."""
     for source in SOURCES:
         if getattr(row, source.row_field) and not model.geometry.conditions.accepts(source, is_student=is_student):
             article = "an" if source.row_field[0] in "aeiou" else "a"
@@ -31,13 +34,14 @@ def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
 
 
 def check_unguided(row: ValidationRow) -> None:
-    """Refuse guidance in a prompt that only a student samples."""
+    """Refuse a row that asks for guidance. Call this when a student, and not also its teacher, samples the row."""
     if (row.options.guidance_scale or 1) > 1 or row.options.negative_prompt:
         name = "negative_prompt" if row.options.negative_prompt else "guidance_scale"
         raise RequestError(f"{row.where} has a {name}, but a few-step student samples without guidance. Remove it.")
 
 
 def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
+    """Refuse a row's flow_shift when the settings list the noise levels explicitly."""
     if settings.sigmas and row.options.flow_shift:
         raise RequestError(
             f"{row.where} has a flow_shift, but the noise levels are given, and are used as they are. Remove it, or "
@@ -46,8 +50,8 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 
 def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:
-    """Refuse flags that would have no effect when only a student samples."""
-    # Defaults are allowed, because the .json beside a student's video names its release's default negative prompt.
+    """Refuse the guidance, solver and step flags, which a student would ignore."""
+    # Accept any default negative prompt. The .json beside a student's video lists one, and must be usable as --config.
     defaults = ("", model.family.negative_prompt_of(model), ENGLISH_NEGATIVE_PROMPT)
     if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in defaults:
         raise RequestError(
@@ -73,6 +77,7 @@ def check_video_count(count: int) -> None:
 
 
 def check_video_size(where: str, window: Window, geometry: Geometry) -> None:
+    """Refuse a video with too many tokens or pixels. `where` names the row in the error."""
     tokens = geometry.tokens(geometry.latent_shape(window.frames, window.height, window.width))
     if tokens > _MAX_TOKENS or window.frames * window.height * window.width > MAX_VIDEO_PIXELS:
         raise RequestError(
@@ -106,7 +111,7 @@ def _fill_placeholder(text: str, model: Model, where: str) -> str:
 
 
 def fill_trigger_word(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:
-    """Replace `[trigger]` in the row's prompts. `negative_prompt` applies if the row has none of its own."""
+    """Replace `[trigger]` in the row's prompt and its negative prompt, which defaults to `negative_prompt`."""
     options = row.options
     if options.negative_prompt is not None:
         options = replace(options, negative_prompt=_fill_placeholder(options.negative_prompt, model, row.where))

@@ -42,7 +42,7 @@ _PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the 
 
 
 class Sampler:
-    """Samples the latents of `cases`, which it shares with other `workers`. Each network is loaded on first use."""
+    """Samples the latents of `cases`, which are divided among `workers` workers. Each network loads on first use."""
 
     def __init__(self, settings: SamplingSettings, model: Model, cases: Sequence[Case], workers: int = 1) -> None:
         self._settings = settings
@@ -56,7 +56,7 @@ class Sampler:
         self._calls = sum(case.steps for case in cases) // workers
         self._student = Student.of(model)
         self._embeddings = dict[str, Tensor]()  # of the current batch of prompts
-        read_loras(model)  # so that a file which does not fit is refused before any weights load
+        read_loras(model)  # only a check: refuses a LoRA that does not fit the model, before any weights load
 
     def has_weights_of(self, model: Model) -> bool:
         return (model.name, model.loras) == (self._model.name, self._model.loras)
@@ -72,7 +72,7 @@ class Sampler:
             self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})
         if has_weights:
             return
-        can_swap_loras = has_base and not self._student and "velocities" in vars(self)
+        can_swap_loras = has_base and not self._student and "velocities" in vars(self)  # that is, already loaded
         if not (can_swap_loras and self.velocities.swap_loras(model)):
             self._unload()
             release_memory()
@@ -86,7 +86,7 @@ class Sampler:
 
     @cached_property
     def velocities(self) -> VelocityModel:
-        """The loaded transformers. The first prompts are encoded before, as the text encoder would not fit beside."""
+        """The transformers. Prompts are encoded before they load, since the text encoder may not fit beside them."""
         if self._cases and not self._embeddings:
             self._embeddings_for(self._cases[0])
         tokens = max(map(self._model.geometry.tokens, self._latent_shapes()), default=0)
@@ -119,18 +119,18 @@ class Sampler:
             return sample_student(self._model, denoiser, conditions, student, noise, random)
 
     def _unload(self) -> None:
-        """Drop the transformers. The next case loads them again, which unlike moving them takes no host memory."""
+        """Drop the transformers. The next case reloads them, since parking them on the CPU would take host memory."""
         for name in ("velocities", "_student_denoiser"):
             vars(self).pop(name, None)
         self.encoder.unload_image_encoder()  # or the next transformer's memory plan would count it twice
 
     def _embeddings_for(self, case: Case) -> tuple[Tensor, Tensor]:
-        """Return the embeddings of the case's prompt and negative prompt. The next prompts are encoded with them."""
+        """Return the embeddings of the case's prompt and negative prompt. A miss encodes the next batch too."""
         prompt, negative = self._texts_of(case)
         if prompt not in self._embeddings or negative not in self._embeddings:
             pairs = list(dict.fromkeys(map(self._texts_of, [*self._cases, case])))
             first = pairs.index((prompt, negative))
-            batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # wraps around, since the next model starts over
+            batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # wraps around, for the next model's cases
             if self._embeddings:  # a transformer may have been loaded since the last batch
                 self._embeddings = {}
                 self._unload()
@@ -208,7 +208,7 @@ class VideoRenderer:
         return video, tiled
 
     def _decode(self, latents: Tensor, *, tiled: bool) -> tuple[Tensor, bool]:
-        """Decode, and retry after running out of memory. Tiles change the pixels a little, so they come last."""
+        """Decode, and retry after running out of memory. First free memory; only then tile, which alters pixels."""
         make_room = self.make_room
         while True:
             try:

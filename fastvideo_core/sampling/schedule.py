@@ -16,7 +16,7 @@ from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, R
 
 log = logging.getLogger(__name__)
 
-_LABEL_TOLERANCE = 1.0  # some writers truncate timesteps to integers
+_LABEL_TOLERANCE = 1.0  # for matching a stored timestep, since some tools truncate timesteps to integers
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _even_levels(steps: int, student_levels: Sequence[Fraction]) -> list[Fractio
 def _fitted_levels(steps: int, student_levels: Sequence[Fraction], shift: float) -> list[Fraction]:
     """Space the levels evenly within each span between two of the student's levels.
 
-    Each further step goes to the span whose steps are longest, measured before and after the shift together.
+    Each extra step goes to the span with the longest steps, counting its length both before and after the shift.
     """
     spans = list(pairwise(sorted({Fraction(1), *student_levels, Fraction(0)}, reverse=True)))
     if steps < len(spans):
@@ -101,7 +101,7 @@ class Student:
         return cls(**fields)
 
     def passes(self, latent_frames: int) -> float:
-        """Count a video's cost in passes over all its frames. Each block but the last takes one more, to be cached."""
+        """Count the transformer passes over one video. A causal student adds one for each block that it caches."""
         return len(self.timesteps) + (1 - self.block_frames / latent_frames if self.block_frames else 0)
 
     def cached_frames(self, latent_frames: int) -> int:
@@ -125,7 +125,8 @@ def student_states(
         distances = [abs(timestep - target) for timestep in stored]
         state = distances.index(min(distances))
         if distances[state] > _LABEL_TOLERANCE:
-            if target != 1000 or stored[state] < 990:
+            is_nearly_pure_noise = target == 1000 and stored[state] >= 990
+            if not is_nearly_pure_noise:
                 raise RequestError(
                     f"The trajectory has no state at timestep {target:.2f}; the nearest is {stored[state]:.2f}. "
                     "Use the student timesteps and the shift that it was rolled out for."
@@ -146,7 +147,7 @@ class Stepping:
 
     solver: SamplingSolver
     steps: int
-    flow_shift: float | None = None  # None beside `sigmas`, and where the model's scheduler file decides
+    flow_shift: float | None = None  # None if `sigmas` are given, or if the model's scheduler file decides
     sigmas: tuple[float, ...] = ()  # the user's own levels
 
     def levels(self, model: Model) -> list[float]:

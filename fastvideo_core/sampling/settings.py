@@ -22,7 +22,7 @@ _LOWEST_FIRST_SIGMA = 0.9
 
 
 def _checked_sigmas(sigmas: tuple[float, ...]) -> tuple[float, ...]:
-    """Drop a final 0, with which many published lists end."""
+    """Check that the noise levels fall from near 1, and drop the final 0 that many published lists have."""
     if not all(0 <= sigma <= 1 for sigma in sigmas):
         raise ValueError("each noise level must be between 0 and 1. Divide timesteps by 1000")
     if not all(high > low for high, low in pairwise(sigmas)):

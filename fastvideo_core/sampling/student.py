@@ -51,7 +51,7 @@ class StudentSampler:
     def blocks(
         self, noises: Sequence[Tensor], randoms: Sequence[torch.Generator], steps: Sequence[int] | None = None
     ) -> Iterator[Prediction]:
-        """Yield each finished block. `steps` gives a number of steps for each block, in place of all the student's."""
+        """Yield each finished block. If `steps` is given, block i stops after the first `steps[i]` steps."""
         block_frames = self.student.block_frames
         sigmas = self.student.sigmas
         blocks = list(zip(*(noise.split(block_frames or noise.shape[1], dim=1) for noise in noises), strict=True))
@@ -61,7 +61,7 @@ class StudentSampler:
                 pairs = zip(prediction.clean, randoms, strict=True)
                 prediction = self.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)
             yield prediction
-            if number < len(blocks):
+            if number < len(blocks):  # run the clean block once more, to cache its keys and values for later blocks
                 self.predict(prediction.clean, 0, remember=True)
 
     @torch.no_grad()

@@ -24,12 +24,15 @@ def video_workers(
     class_name: str = VIDEO_WORKER,
     other_paths: Sequence[str] = (),
 ) -> WorkerSpec[Any]:
-    """Describe the workers for these requests. `class_name` may name a subclass of `VideoWorker` that has more jobs."""
+    """Describe the workers for these requests. `class_name` may name a subclass of `VideoWorker`.
+
+    `base` supplies the encoders and the VAE for all models. `other_paths` are further paths that workers must reach.
+    """
     folders = {parent(store.mp4(request)) for request in requests}
     if requests and requests[0].settings.video_store:
         folders.add(store.root)
     for folder in filter(is_local, folders):
-        os.makedirs(folder, exist_ok=True)  # lets a worker detect that it does not share this filesystem
+        os.makedirs(folder, exist_ok=True)  # a worker that cannot see the folder then knows that it is not shared
     paths = {*folders, *other_paths}
     for request in requests:
         paths.update([request.model.name, *(lora.name for lora in request.model.loras)])

@@ -44,7 +44,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     num_inference_steps: PositiveInt | None = None
     """Number of sampling steps. Default: each prompt's own, or the model's published one. A student has its own."""
     flow_shift: PositiveFloat | None = None
-    """How far the sampling steps crowd towards high noise. Default: what the model's makers publish."""
+    """How far the sampling steps crowd towards high noise. Default: the model's published shift."""
     solver: SamplingSolver | None = None
     """The ODE solver; scheduler runs the model's scheduler file as diffusers does. Default: the published solver."""
     sigmas: Sigmas = ()
@@ -87,10 +87,10 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
 
     def solver_for(self, model: Model) -> SamplingSolver:
         solver = self.solver or model.defaults.solver
-        return "unipc" if self.sigmas and solver == "scheduler" else solver  # a scheduler file takes no levels
+        return "unipc" if self.sigmas and solver == "scheduler" else solver  # "scheduler" cannot take --sigmas
 
     def stepping(self, model: Model, steps: int, height: int, width: int) -> Stepping:
-        """Complete the solver and the noise levels of one video with what the model's makers publish."""
+        """Return one video's solver and noise levels. Whatever is not set takes the model's published default."""
         solver = self.solver_for(model)
         if self.sigmas:
             return Stepping(solver, len(self.sigmas), sigmas=self.sigmas)

@@ -30,7 +30,7 @@ from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationS
 class VideoRequest:
     """One video that a command needs."""
 
-    key: str
+    key: str  # from `key_of_video`; names the video's files in the store
     label: str  # for people, such as "step 500, prompt 2"
     settings: SamplingSettings
     model: Model
@@ -56,7 +56,7 @@ class VideoRecord(BaseModel):
             return stored
         values = {f"{name}:1": [stored[name]] for name in ("detail", "motion") if name in stored}
         values |= {f"{name}:1": stored[name] for name in ("outline", "preview") if name in stored}
-        if "outline" in stored:  # the record does not say which kind it is, but its store served only one run
+        if "outline" in stored:  # 0.2.0 had one name for both kinds of outline, so offer the value under both
             values["outline_without_first_frame:1"] = stored["outline"]
         return stored | {"values": values}
 
@@ -75,7 +75,7 @@ class VideoStore:
 
     root: str
     required: Mapping[str, VideoFeature]  # by name, the features that the command's own result needs
-    chosen: Mapping[str, VideoFeature]  # by name, the user's --metrics
+    user_metrics: Mapping[str, VideoFeature]  # by name, those that --metrics asks for
     needs_latents: bool = False  # whether the command reads the stored latents
 
     @classmethod
@@ -88,14 +88,14 @@ class VideoStore:
         has_references: bool = False,
         needs_latents: bool = False,
     ) -> "VideoStore":
-        chosen = {name: METRICS.load(name) for name in settings.metrics}
-        for name, metric in chosen.items():
+        user_metrics = {name: METRICS.load(name) for name in settings.metrics}
+        for name, metric in user_metrics.items():
             if metric.needs_reference and not has_references:
                 raise RequestError(
                     f"The metric '{name}' needs references to compare with. Leave it out, or use `fvflow validate` "
                     "on rows that have a video_path."
                 )
-        return cls(settings.video_store or default_root, required, chosen, needs_latents)
+        return cls(settings.video_store or default_root, required, user_metrics, needs_latents)
 
     @property
     def storage(self) -> Storage:
@@ -124,7 +124,7 @@ class VideoStore:
         self.storage.write(f"{request.key}.safetensors", save({"latents": latents}))
 
     def values(self, request: VideoRequest, record: VideoRecord | None) -> dict[str, Any]:
-        """Return the stored values of the wanted features, by name."""
+        """Return the stored values of the required features and the user's metrics, by name."""
         stored = record.values if record else {}
         return {name: stored[key] for name, key in self._value_keys(request).items() if key in stored}
 
@@ -134,7 +134,7 @@ class VideoStore:
         return {name: key for name, key in self._value_keys(request).items() if key not in stored}
 
     def feature(self, name: str) -> VideoFeature:
-        return self.required.get(name) or self.chosen[name]
+        return self.required.get(name) or self.user_metrics[name]
 
     def incomplete(self, requests: Sequence[VideoRequest]) -> list[VideoRequest]:
         """Return the requests that lack a file or a value. Each folder is listed once."""
@@ -153,8 +153,9 @@ class VideoStore:
         return [request for request, is_done in zip(requests, completeness, strict=True) if not is_done]
 
     def _value_keys(self, request: VideoRequest) -> dict[str, str]:
+        """Map the name of each feature that applies to the request to its key in `VideoRecord.values`."""
         keys = {}
-        for name, feature in {**self.required, **self.chosen}.items():
+        for name, feature in {**self.required, **self.user_metrics}.items():
             if not feature.needs_reference:
                 keys[name] = f"{name}:{feature.version}"
             elif request.reference_key:
@@ -178,13 +179,13 @@ def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) 
     return description
 
 
-def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: Case) -> str:
-    """Hash everything that decides the video. `weights` is the model's `weights_key`."""
-    content: dict[str, Any] = {"model_path": weights, "lora": None, "prompt": case.caption}
+def key_of_video(settings: SamplingSettings, model: Model, weights_hash: str, case: Case) -> str:
+    """Hash everything that decides the video. `weights_hash` is `model.weights_key()`, computed once by the caller."""
+    content: dict[str, Any] = {"model_path": weights_hash, "lora": None, "prompt": case.caption}
     content["image"] = case.first_row.key if case.first_row else None
     content |= {source.setting: content_digest(clip.file, settings.cache) for source, clip in case.sources.items()}
     if content["image"] and model.family.has_own_image_resizing(model):
-        content["image_resizing"] = "makers"
+        content["image_resizing"] = "makers"  # the model authors' resizing. Changing this text would change the keys
     content |= _sampling_fields(settings, model, case)
     content |= _validation_key_fields(settings, case)
     for name in ("prompt", "negative_prompt"):
@@ -203,7 +204,7 @@ def key_of_reference(settings: SamplingSettings, case: Case) -> str | None:
 
 
 def _validation_key_fields(settings: SamplingSettings, case: Case) -> dict[str, Any]:
-    """Return what else decides a validation's video. It is empty for other videos, which keep their released keys."""
+    """Return the extra key fields of a validation's video. Other videos have none, so their keys stay as released."""
     content: dict[str, Any] = {}
     if case.seed is None:
         content["noise"] = [settings.seed, case.caption]

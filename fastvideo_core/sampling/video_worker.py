@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class VideoWorker:
-    """Completes video requests in a store. It is one of `workers` workers that share the `cases`.
+    """Completes video requests in a store. The `cases` are divided among `workers` such workers.
 
     If there is a `base` model, its encoders and its VAE serve all models, and stay loaded between them.
     """
@@ -75,7 +75,7 @@ class VideoWorker:
         record.seconds = time.perf_counter() - started
         record.device = device_name(sampler.device)
         record.variants = dict(sampler.racer.chosen)
-        record.values = {}  # any earlier ones are of other latents, or were measured on the mp4
+        record.values = {}  # discard earlier values, which came from other latents or from the lossy mp4
         check_finite(request.case, latents)
         self._store.write_latents(request, latents.contiguous().numpy())
         self._store.write_record(request, record)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastvideo_core.models.tiny.demo import DEMO_SCENES, SIZE, random_scene, write_clips
 
+# The names of the cases: those that overfit a model, those that distil one, and one that only stores teacher rollouts.
 TRAINED = ("t2v", "i2v")
 DISTILLED = ("dmd", "self_forcing")
 ROLLOUT = "rollout"
@@ -19,7 +20,7 @@ class NightlyCase:
     """One case of a nightly run, and its settings. Its stages write into a folder that has the case's name."""
 
     name: str
-    settings: dict[str, Any]  # as stage.name
+    settings: dict[str, Any]  # keyed by "STAGE.SETTING", such as "train.learning_rate"
     min_ssim: float | None = None
     validation_seconds: float | None = None
 
@@ -51,8 +52,8 @@ def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
 def _tiny_distillation(objective: str) -> dict[str, Any]:
     """Return the settings of a short distillation.
 
-    It cannot reach the teacher's detail, but must come nearer to the teacher than the gate's other models. In so short
-    a run, a causal student does that by a safe margin only at one step.
+    The student cannot reach the teacher's detail, but must come nearer to the teacher than `fvflow judge`'s other
+    candidates. In so short a run, a causal student does so reliably only if it samples in a single step.
     """
     random = np.random.default_rng(0)
     is_causal = objective == "self_forcing"

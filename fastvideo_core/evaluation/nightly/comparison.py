@@ -31,7 +31,7 @@ class CaseWithFiles:
 
 
 def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
-    """Return the norm of the difference over the baseline's. What cannot be compared is infinitely far."""
+    """Return |tensor - baseline| / |baseline|, or infinity if a tensor is missing, has another shape or has NaN."""
     if tensor is None or baseline is None or tensor.shape != baseline.shape:
         return math.inf
     result = float((tensor.double() - baseline.double()).norm() / baseline.double().norm().clamp(min=1e-12))
@@ -63,7 +63,7 @@ class BaselineComparison:
                 has_same_shape = one is not None and other is not None and one.shape == other.shape
                 if column == "trajectory_timesteps":
                     shifts.append(float((ours[column] - theirs[column]).abs().max()) if has_same_shape else math.inf)
-                elif column == "trajectory_latents" and has_same_shape:  # or the noise would outweigh the clean state
+                elif column == "trajectory_latents" and has_same_shape:  # state by state, or the noisy ones dominate
                     distances[column] += map(distance, ours[column][0], theirs[column][0])
                 else:
                     distances[column].append(distance(one, other))
@@ -106,7 +106,7 @@ class BaselineComparison:
                     f"SSIM {ssim:.3f} (at least {tolerances.video_ssim:g}), "
                     f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})",
                 )
-                if len(ours) > 1:  # against a calm video, a frozen one has a high SSIM
+                if len(ours) > 1:  # also compare motion, since a frozen video has a high SSIM against a calm one
                     moved = motion(as_pixels(ours))
                     expected = motion(as_pixels(theirs))
                     measure = f"moves {moved:.2f} levels a frame against {expected:.2f}; relative change"

@@ -13,8 +13,9 @@ Status = Literal["passed", "regressed", "no_baseline"]
 Outcome = Literal["passed", "warning", "regressed"]
 
 EVIDENCE = "evidence.json"
-OVERFIT = "overfit"
-GATE = "gate"  # a run that fails one of these checks has not learned
+# The subjects of the two checks that need no baseline. A run that fails either has not learned.
+OVERFIT = "overfit"  # a trained model's SSIM against its references
+GATE = "gate"  # a student's criteria in `fvflow judge`
 
 
 class _StoredModel(BaseModel):
@@ -40,7 +41,7 @@ class EvidenceVideo(_StoredModel):
     """A generated video and its prompt."""
 
     caption: str
-    file: str  # within the evidence
+    file: str  # relative to the evidence folder
 
 
 class CaseEvidence(_StoredModel):
@@ -48,9 +49,9 @@ class CaseEvidence(_StoredModel):
 
     settings: dict[str, str]
     rows: int
-    tensors: dict[str, str]  # by row id, the file within the evidence
+    tensors: dict[str, str]  # by row id, the file's path relative to the evidence folder
     steps: int = 0
-    loss: list[float] = []  # the means of equal stretches of the steps
+    loss: list[float] = []  # the loss curve, averaged in bins of equally many steps
     videos: list[EvidenceVideo] = []
     ssim_mean: float | None = None  # against the references
     min_ssim: float | None = None
@@ -104,7 +105,7 @@ class NightlyResult(_StoredModel):
 
 
 class Tolerances(Settings):
-    """How far a run may be from its baseline. A distance is the norm of the difference over the baseline's norm."""
+    """How far a run may be from its baseline. A distance is |this run's tensor - the baseline's| / |the baseline's|."""
 
     latents: NonNegativeFloat = 0.01
     """Maximum distance of each stored latent, text embedding and image feature."""

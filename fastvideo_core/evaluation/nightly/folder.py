@@ -53,7 +53,7 @@ class NightlyFolder:
     def claim(self) -> None:
         """Refuse a folder that is someone else's, since old runs are deleted from it."""
         self.storage.check_is_ours("the nightly", lambda names: MARKER_FILE in names)
-        if not self.storage.size(MARKER_FILE):
+        if not self.storage.size(MARKER_FILE):  # missing or empty
             self.storage.write(MARKER_FILE, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
     @staticmethod
@@ -74,7 +74,7 @@ class NightlyFolder:
         return None
 
     def accept(self, evidence: Evidence) -> None:
-        """Store a new baseline, which counts once its last file is written. Earlier ones stay."""
+        """Store a new baseline. evidence.json is written last, so a partial copy is ignored. Earlier baselines stay."""
         source = self.evidence_of(evidence.run)
         folder = f"baselines/{evidence.environment.key}/{evidence.run}"
         for file in evidence.files:

@@ -50,7 +50,8 @@ _LOSS_POINTS = 100
 _STUDENT_SCORES = ("energy_distance", "detail", "motion", "diversity")
 _RATE_UNITS = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 _LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()
-# The settings in a baseline's key, each with its label there. Adding one with a default would orphan every baseline.
+# The settings that enter the environment's key, each with its label. Adding a setting that has a default would change
+# every key, so that no stored baseline would be found.
 _PRECISION_LABELS = {
     "base_precision": "base",
     "dit_precision": "dit",
@@ -87,7 +88,7 @@ class Inspector:
         for name in sorted(evidence.cases.keys() ^ baseline.cases.keys()):
             finding = f"only {'this run' if name in evidence.cases else 'the baseline'} has it"
             outcome: Outcome = "regressed"
-            if name in DISTILLED and name in evidence.cases:  # a baseline of the first release stays usable
+            if name in DISTILLED and name in evidence.cases:  # baselines of release 0.1.0 have no such cases
                 outcome = "warning"
                 finding += ", so only its gate counts until a run is accepted"
             checks.append(NightlyCheck(case=name, subject="case", outcome=outcome, finding=finding))
@@ -128,7 +129,7 @@ def _video_encoder(case: NightlyCase) -> Callable[[Tensor], Tensor]:
 
 
 def _learning_checks(evidence: Evidence) -> Iterator[NightlyCheck]:
-    """Check that each case has learned. It needs no baseline, and keeps a bad run from becoming one."""
+    """Check that each case has learned. These checks need no baseline, and a run that fails one cannot be accepted."""
     for name, case in evidence.cases.items():
         for passed, finding in case.criteria:
             yield NightlyCheck(case=name, subject=GATE, outcome="passed" if passed else "regressed", finding=finding)
@@ -150,7 +151,7 @@ def _differences(baseline: Evidence, current: Evidence) -> dict[str, tuple[str, 
     before = versions_and_settings(baseline)
     after = versions_and_settings(current)
     pairs = {name: (before.get(name, "absent"), after.get(name, "absent")) for name in before | after}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
 
 
 def collect_evidence(case: NightlyCase, work: str, files: Storage) -> CaseEvidence:
@@ -177,8 +178,8 @@ def collect_evidence(case: NightlyCase, work: str, files: Storage) -> CaseEviden
         return CaseEvidence(**fields, throughput=rates)
 
     metrics = RunFolder(join(folder, "train")).metrics()
-    losses = metrics["train_loss"][1]
-    rates["training steps per second"] = 1 / median(metrics["step_time"][1])
+    losses = metrics["train_loss"].values
+    rates["training steps per second"] = 1 / median(metrics["step_time"].values)
     fields |= {"steps": len(losses), "loss": bin_means(losses, _LOSS_POINTS)}
     if case.name in DISTILLED:
         judged = json.loads(Storage(join(folder, "judgement")).read(JUDGEMENT_FILE))
