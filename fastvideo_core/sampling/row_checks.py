@@ -51,7 +51,7 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:
     """Refuse the guidance, solver and step flags, which a student would ignore."""
-    # Accept any default negative prompt. The .json beside a student's video lists one, and must be usable as --config.
+    # Accept any default negative prompt. The .json beside a student's video lists one, and users rerun those settings.
     defaults = ("", model.family.negative_prompt_of(model), ENGLISH_NEGATIVE_PROMPT)
     if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in defaults:
         raise RequestError(
