@@ -42,7 +42,7 @@ class Costs(BaseModel, frozen=True):
 
 
 class Activity(BaseModel, frozen=True):
-    """A run's current step and progress. It is stored with the run's lease, and so is a few seconds old at most."""
+    """A run's current step and progress. It is stored each time the run's lease is renewed, every few seconds."""
 
     step: str
     done: int = 0

@@ -42,7 +42,7 @@ def committed_part_keys(storage: Storage, shards: Iterable[IndexedShard]) -> set
 
 
 def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> None:
-    """After a commit, delete the receipts, the staged parts that shards now hold, and abandoned partial files."""
+    """After a commit, delete the receipts of finished shards, the staged parts in `part_keys`, and partial files."""
     storage = writer.storage
     names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
     committed_parts = [name for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys]
@@ -55,7 +55,7 @@ def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> N
 def find_leftovers(
     storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
-    """List the data files and staged parts that committing `manifest` abandons, though no version lists them."""
+    """List the data files and staged parts that no version lists, and that `manifest` has no use for either."""
     found = {*unrecorded, *paths.staged_files(storage)} - manifest.needs
     if manifest.is_complete:
         found |= {_stem(name) for name in storage.children(paths.STAGED_PARTS)}.difference(part_keys, [""])
@@ -68,14 +68,14 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
     Manifests are never deleted, because a paused writer could then create the same version number again.
     """
     storage = Storage(location)
-    existing_manifest(storage)
+    existing_manifest(storage)  # raises if the folder is no dataset
     with open_writer(storage, collecting=True) as writer:
         manifest = writer.manifest
         pins = read_pins(storage)
         pinned = {pin: read_version(storage, pin.version) for pin in pins}
         unsafe_reason = _unsafe_reason(storage, manifest, pinned)
         if not unsafe_reason:
-            writer.align()
+            writer.move_files_into_place()
         folders = (paths.RETIRED, paths.STAGED, paths.METADATA)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
@@ -147,4 +147,5 @@ def _manifest_name(name: str) -> str:
 
 
 def _stem(name: str) -> str:
+    """Return a file's name up to its first dot. That is empty for a partial file, whose name begins with a dot."""
     return name.partition(".")[0]

@@ -33,7 +33,7 @@ class Epochs(Iterator[Occurrence]):
         self._size = size
         self._seed = seed
         self._files = files
-        self._order: tuple[int, NDArray[np.int64]] | None = None
+        self._orders: dict[int, NDArray[np.int64]] = {}  # the shuffled positions, of the current epoch only
         self.drawn = 0
 
     @property
@@ -43,10 +43,10 @@ class Epochs(Iterator[Occurrence]):
 
     def __next__(self) -> Occurrence:
         epoch, index = divmod(self.drawn, self._size)
-        if self._order is None or self._order[0] != epoch:
-            self._order = epoch, self._shuffle(np.random.default_rng(seed_of(self._seed, str(epoch), "shuffle")))
+        if epoch not in self._orders:
+            self._orders = {epoch: self._shuffle(np.random.default_rng(seed_of(self._seed, str(epoch), "shuffle")))}
         self.drawn += 1
-        return Occurrence(int(self._order[1][index]), epoch)
+        return Occurrence(int(self._orders[epoch][index]), epoch)
 
     def _shuffle(self, random: np.random.Generator) -> NDArray[np.int64]:
         if self._files is None:
@@ -55,6 +55,7 @@ class Epochs(Iterator[Occurrence]):
         sort_keys = random.random(self._size)
         in_file_order = np.argsort(files, kind="stable")
         sort_keys[in_file_order] = sort_keys[np.lexsort((sort_keys, files))]  # the keys now rise within each file
+        # Put the files into random groups of `OPEN_FILES`. Sort the samples by group, and within it by their keys.
         return np.lexsort((sort_keys, random.permutation(files.max() + 1)[files] // OPEN_FILES))
 
 

@@ -21,7 +21,7 @@ def size_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str
     """Describe the damage if a shard's file is missing or has the wrong size. `sizes` is from `paths.data_sizes`."""
     if shard.file is None or sizes.get(shard.file) == shard.size:
         return None
-    for path in paths.possible_paths(shard.file):  # the listings miss a file that moved while they were made
+    for path in paths.possible_paths(shard.file):  # `sizes` may miss a file that moved while it was listed
         if (size := storage.size(path)) is not None:
             return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
     return MISSING_FILE

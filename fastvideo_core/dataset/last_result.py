@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 def save_result(storage: Storage, name: str, request: str, listings: ListingRecord, result: dict[str, Any]) -> None:
     """Store a result in the file `name`. `request` is a key of everything that decides it, apart from the listings."""
+    # Store nothing if a listing was not recorded, or if a listed URL may hold a credential.
     if not listings.is_complete or any(redact_url(location) != location for _, location in listings.digests):
         return
     digests = [[*key, digest] for key, digest in listings.digests.items()]

@@ -35,12 +35,12 @@ _PIN_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.json")
 
 
 class LeaseHolder(ProcessIdentity):
-    """The process that took a lease, as its record describes it."""
+    """The contents of a lease file: the process that took the lease, and until when it holds it."""
 
     token: str = ""
     expires: float = 0.0
     released: bool = False
-    collecting: bool = False  # whether it is `gc`, for which a new pin waits
+    collecting: bool = False  # whether the holder is `fvflow gc`; `pin` waits until that has ended
     activity: Activity | None = None
 
     @property
@@ -88,7 +88,7 @@ class Lease:
             self.name = paths.numbered_path(paths.LEASES, self._number)
             if self._storage.create(self.name, self._serialize()) and self.is_held():
                 break
-        self.taken_over = not previous.released
+        self.taken_over = not previous.released  # the previous holder died or is paused
         self._storage.delete(paths.numbered_path(paths.LEASES, previous_number))
         self._heartbeat.start()
         return self
@@ -132,7 +132,7 @@ class Pin:
     """
 
     version: int
-    holder: str | None  # None if the record cannot be read
+    holder: str | None  # the training run's output_dir, or None if the pin's file cannot be read
     record: str  # the location of the pin's file
 
 
@@ -142,7 +142,7 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
     `holder` is the run's output_dir. Raises a RequestError if the version's files are gone already.
     """
     storage = Storage(paths.root_of(dataset_location))
-    readable_version(storage, version)
+    readable_version(storage, version)  # raises if its files are gone
     name = f"{version:08d}-{key_of(holder)}.json"
     now = datetime.now(UTC).isoformat(timespec="seconds")
     record = {"format_version": FORMAT_VERSION, "version": version, "holder": holder, "pinned_at": now}
@@ -163,7 +163,7 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
         if not (writer.is_active and writer.collecting):
             break
         time.sleep(0.2)
-    readable_version(storage, version)
+    readable_version(storage, version)  # check again: `gc` may have deleted files before it could see the pin
     _delete_pins(storage, holder, keep=name)
 
 

@@ -51,8 +51,8 @@ class StoredRequest(BaseModel, frozen=True):
 
     settings: dict[str, Any]
     recipe: dict[str, Any]
-    left_to_input: list[str] = []  # the settings that another trainer's dataset file decides, also in a rerun
-    training_defaults: dict[str, Any] = {}  # what that file says of training
+    left_to_input: list[str] = []  # settings taken from another trainer's dataset file; a rerun reads them again
+    training_defaults: dict[str, Any] = {}  # the training settings in that dataset file
 
 
 class Counts(BaseModel, frozen=True):
@@ -96,9 +96,9 @@ class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     version: int = 0  # 0 stands for a dataset that does not exist yet
     committed_at: str = ""
-    committed_by: str = ""  # the writer's lease
-    request: StoredRequest | None = None
-    unfinished: StoredRequest | None = None  # a run that began and has not committed its work
+    committed_by: str = ""  # the token of the writer's lease
+    request: StoredRequest | None = None  # of the run that made the committed rows
+    unfinished: StoredRequest | None = None  # of a run that has started and not made its final commit
     shards: list[Shard] = []
     spares: list[Shard] = []  # retired shards with tensors that failed samples still need
     counts: Counts = Counts()
@@ -106,15 +106,15 @@ class Manifest(BaseModel, frozen=True):
     timing: Timing = Timing()
     usage: Usage = Usage()
     verdicts: str | None = None  # the metadata file that lists rejected and failed samples
-    facts: str | None = None  # the first metadata file with what is known about the input files
-    later_facts: list[str] = []
+    facts: str | None = None  # the first of the metadata files that hold the input files' headers and digests
+    later_facts: list[str] = []  # the rest of those files
     partial: bool = False  # committed by a run that was stopped before it reached every sample
     leftovers: list[str] = []  # data files and staged parts that a commit gave up, and that no version lists
     stands_in_from: int | None = None  # the version that this one repeats, because later manifests were damaged
 
     @property
     def origin(self) -> int:
-        """The version whose contents this manifest has, which differs only after manifests were damaged."""
+        """The version whose contents this manifest has. It is `version` itself unless later manifests were damaged."""
         return self.version if self.stands_in_from is None else self.stands_in_from
 
     @property
@@ -182,7 +182,7 @@ def read_manifest(storage: Storage) -> Manifest:
 
 
 def surviving_manifest(storage: Storage) -> Manifest:
-    """Read the newest intact manifest. If later ones are damaged, give it the last number and mark it unfinished."""
+    """Read the newest intact manifest. If later ones are damaged, give it their last number and mark it unfinished."""
     versions = paths.file_numbers(storage, paths.MANIFESTS)
     manifest = next(filter(None, (read_version(storage, version) for version in versions)), Manifest())
     if manifest.version == max(versions, default=0):
@@ -216,7 +216,7 @@ def readable_version(storage: Storage, version: int) -> Manifest:
             "the newest version."
         )
     sizes = paths.data_sizes(storage)
-    # The listings miss a file that moved while they were made.
+    # Look for each unlisted file by name, since `sizes` may miss a file that moved while it was listed.
     unlisted = (file for file in manifest.files if file not in sizes)
     if gone := [file for file in unlisted if not any(map(storage.size, paths.possible_paths(file)))]:
         raise RequestError(

@@ -30,7 +30,7 @@ class DamagedMetadataError(WorkError):
 
 
 def write_metadata_file(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
-    """Write a metadata file and return its name. Skip the write if that name is `unless` and the file is intact."""
+    """Write a file named after its checksum, and return the name. Skip the write if it is the intact file `unless`."""
     data = "".join(_encode(line) + "\n" for line in lines).encode()
     name = _file_name(kind, data)
     if name == unless:
@@ -101,13 +101,13 @@ class Index:
     rows: Sequence[IndexRow] = field(default_factory=list)
     pending: list[str] = field(default_factory=list)  # the ids of its failed samples
     truncated_captions: int = 0
-    latent_count: int = 0  # values per channel, with their sums and sums of squares, after normalisation
+    latent_count: int = 0  # normalised latent values in each channel; their sums and sums of squares follow
     latent_sums: list[float] = field(default_factory=list)
     latent_squares: list[float] = field(default_factory=list)
-    shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
-    shape_of_row: list[int] = field(default_factory=list)
-    video_of_row: list[str] = field(default_factory=list)  # each row's `video_key`; not in format 1
-    digest_of_row: list[str] = field(default_factory=list)  # start of each clip's digest; not in 0.1.0 or 0.2.0
+    shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in 0.1.0
+    shape_of_row: list[int] = field(default_factory=list)  # each row's index into `shapes`
+    video_of_row: list[str] = field(default_factory=list)  # each row's `video_key`; not in 0.1.0
+    digest_of_row: list[str] = field(default_factory=list)  # start of each clip's digest; absent up to release 0.2.0
 
     @property
     def lines(self) -> list[Any]:
@@ -180,13 +180,13 @@ def write_input_metadata(
     """
     counts = metadata.counts()
     kept = [name for name in previous if name in counts]
-    stored = sum(counts[name][0] for name in kept)
-    used = sum(counts[name][1] for name in kept)
+    stored = sum(counts[name].total for name in kept)
+    used = sum(counts[name].used for name in kept)
     if 2 * used < stored and not keep_unused:
         kept = []
     new = sum(count if keep_unused else used for name, (count, used) in counts.items() if name not in kept)
-    while kept and counts[kept[-1]][0] <= min(2 * new, _MAX_ENTRIES_PER_FILE - new):
-        new += counts[kept.pop()][0]
+    while kept and counts[kept[-1]].total <= min(2 * new, _MAX_ENTRIES_PER_FILE - new):
+        new += counts[kept.pop()].total
     if new:
         for lines in metadata.not_in_files(tuple(kept), _MAX_ENTRIES_PER_FILE, only_used=not keep_unused):
             kept.append(write_metadata_file(storage, "facts", lines))

@@ -25,7 +25,7 @@ from fastvideo_core.format_version import FORMAT_VERSION, RECIPE_KEY, check_form
 from fastvideo_core.process.scratch import ScratchFolder
 
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_TENSOR_TYPES = (pa.binary(), pa.list_(pa.int64()), pa.string())
+_TENSOR_TYPES = (pa.binary(), pa.list_(pa.int64()), pa.string())  # of the bytes, shape and dtype columns
 _MAX_TENSOR_BYTES = 2**31 - 2**20  # the limit of Arrow's binary type and of a parquet page
 _ALIGNMENT = 16  # bytes, as malloc aligns them
 _MASK_CHANNELS = 4  # FastVideo stores a mask before the channels of an image condition
@@ -34,7 +34,10 @@ _MASK_CHANNELS = 4  # FastVideo stores a mask before the channels of an image co
 def write_parquet(
     path: Path, schema: Schema, rows: Iterable[Row], recipe: Mapping[str, Any], footer: Mapping[str, str] | None = None
 ) -> None:
-    """Write uncompressed row groups of one row each, so that a random read is one copy. Pages carry checksums."""
+    """Write uncompressed row groups of one row each, so that reading a row needs no other. Pages carry checksums.
+
+    `recipe` (the settings that made the tensors) and `footer` (further text by key) go into the file's metadata.
+    """
     metadata = {**recipe, "format_version": FORMAT_VERSION, "schema": schema.name}
     arrow = arrow_schema(schema).with_metadata({RECIPE_KEY: json.dumps(metadata)})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
@@ -62,7 +65,7 @@ def write_rows(path: str | Path, schema: str, rows: Iterable[Row], *, latents_no
 
 
 class ParquetRows:
-    """Random access to the rows of one file, ours or FastVideo's."""
+    """Random access to the rows of one file. A file with no `recipe` in its metadata is taken to be FastVideo's."""
 
     def __init__(self, stream: BinaryIO, name: str, schema: Schema | None = None) -> None:
         self._stream = stream
@@ -88,19 +91,16 @@ class ParquetRows:
             raise
         footer = self._file.metadata
         group_sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-        self._starts = list(itertools.accumulate(group_sizes, initial=0))
-        self._cached_group: tuple[int, pa.Table] | None = None
+        self._starts = list(itertools.accumulate(group_sizes, initial=0))  # each group's first row, then the total
+        self._cached_group: dict[int, pa.Table] = {}  # the last row group read, if it has several rows
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, position: int) -> Row:
         group, index = self._locate(position)
-        if self._cached_group and self._cached_group[0] == group:
-            table = self._cached_group[1]
-        else:
-            table = self._file.read_row_group(group)
-        self._cached_group = (group, table) if len(table) > 1 else None
+        table = self._cached_group[group] if group in self._cached_group else self._file.read_row_group(group)
+        self._cached_group = {group: table} if len(table) > 1 else {}
         try:
             row = _decode_row(self.schema, table, index)
         except RequestError as error:
@@ -156,20 +156,20 @@ def _decode_tensor(table: pa.Table, index: int, name: str) -> Tensor | None:
         return None
     data = table[f"{name}_bytes"][index].as_buffer() or pa.py_buffer(b"")
     shape = table[f"{name}_shape"][index].as_py()
-    label = table[f"{name}_dtype"][index].as_py()
-    if not len(data) and len(shape or []) < 2:
+    dtype_name = table[f"{name}_dtype"][index].as_py()
+    if not len(data) and len(shape or []) < 2:  # absent, unlike an empty tensor with a shape such as [0, 32]
         return None
     count = math.prod(shape)
-    labelled_dtype = getattr(torch, (label or "").rpartition(".")[2], None)
-    # FastVideo's reader ignores the label, so its writers have got away with wrong ones on float32 data.
-    for dtype in (labelled_dtype, torch.float32):
+    named_dtype = getattr(torch, (dtype_name or "").rpartition(".")[2], None)
+    # Fall back on float32: FastVideo's reader ignores the dtype column, and its writers sometimes fill it in wrongly.
+    for dtype in (named_dtype, torch.float32):
         if isinstance(dtype, torch.dtype) and count * dtype.itemsize == len(data):
             if not count:
                 return torch.empty(shape, dtype=dtype)
-            # Rows of a larger table are copied, or each would keep all of it in memory.
+            # Share Arrow's buffer only for a table of one row. A view of a larger table would keep all of it in memory.
             can_share = len(table) == 1 and data.is_mutable and not data.address % _ALIGNMENT
             return torch.frombuffer(data if can_share else bytearray(data), dtype=dtype).view(shape)
-    raise RequestError(f"{name} has {len(data):,} bytes, which do not make a {label} tensor of shape {shape}.")
+    raise RequestError(f"{name} has {len(data):,} bytes, which do not make a {dtype_name} tensor of shape {shape}.")
 
 
 def _decode_row(schema: Schema, table: pa.Table, index: int) -> Row:
@@ -192,15 +192,18 @@ def _convert_fastvideo_row(row: Row, table: pa.Table, index: int) -> Row:
             row[name] = condition[_MASK_CHANNELS:]
     if (image := row.get("pil_image")) is not None:
         row["pil_image"] = _signed_image(image)
+    # FastVideo may store width and height swapped. Swap them back if they say portrait and the latent is landscape,
+    # or the reverse: the two differences then have opposite signs.
     if latent is not None and (row["width"] - row["height"]) * (latent.shape[-1] - latent.shape[-2]) < 0:
         row["width"], row["height"] = row["height"], row["width"]
     if (timesteps := row.get("trajectory_timesteps")) is not None and timesteps[-1] != 0:
-        # Each state was taken after its step, and labelled with the timestep from before it.
+        # FastVideo labels each state with the timestep from before its step. Shift the labels by one, to end at 0.
         row["trajectory_timesteps"] = torch.cat([timesteps[1:].float(), torch.zeros(1)])
     return row
 
 
 def _strip_padding(text: Tensor, mask: Tensor | None) -> Tensor:
+    """Cut an embedding after its last token. Padding is where the mask is 0, or without a mask where the values are."""
     text = text.flatten(0, -2)
     used = (text if mask is None else mask.reshape(-1, 1)).any(dim=1).nonzero()
     return text[: int(used[-1]) + 1] if len(used) else text
@@ -211,4 +214,4 @@ def _signed_image(image: Tensor) -> Tensor:
     image = image.reshape(-1, *image.shape[-3:])
     if image.shape[1] != 3:
         image = image.permute(0, 3, 1, 2)
-    return image / 127.5 - 1 if image.dtype == torch.uint8 or image.max() > 1.5 else image
+    return image / 127.5 - 1 if image.dtype == torch.uint8 or image.max() > 1.5 else image  # unless it is in [-1, 1]

@@ -30,7 +30,7 @@ VERIFIED = f"{RECORDS_FOLDER}/verified.json"
 STAGED = f"{RECORDS_FOLDER}/staged"
 STAGED_SHARDS = f"{STAGED}/shards"
 STAGED_PARTS = f"{STAGED}/parts"
-RECEIPTS = f"{STAGED}/receipts"  # records of the shards that are finished but not yet committed
+RECEIPTS = f"{STAGED}/receipts"  # a JSON file for each shard that is finished but not yet committed
 
 VALIDATION_SHARD = "validation"
 FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
@@ -47,7 +47,7 @@ _WORKING_FILE = re.compile(
 retry_if_moved = tenacity.retry(
     retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
 )
-"""Retries a read whose file a writer has moved, which breaks open handles in a store. A file moves at most twice."""
+"""Retries a read if a writer moved the file, which breaks open handles in an object store. It moves at most twice."""
 
 
 def root_of(location: str) -> str:
@@ -94,7 +94,7 @@ def retired_path(file: str) -> str:
 
 
 def possible_paths(file: str) -> tuple[str, ...]:
-    """List where to look for a data file: the likeliest path first, and then in the order in which the file moves."""
+    """List where to look for a data file: live first, then staged, live and retired, the order in which it moves."""
     return live_path(file), staged_path(file), live_path(file), retired_path(file)
 
 
@@ -128,7 +128,8 @@ def numbered_path(folder: str, number: int) -> str:
 
 def file_numbers(storage: Storage, folder: str) -> list[int]:
     """List the numbers of the manifests or leases in a folder, highest first."""
-    return sorted((int(name[:-5]) for name in storage.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
+    names = filter(_NUMBERED.fullmatch, storage.children(folder))
+    return sorted((int(name.removesuffix(".json")) for name in names), reverse=True)
 
 
 def latest_number(storage: Storage, folder: str) -> int:

@@ -63,7 +63,7 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
             return Dataset(root, files, expected_schema, manifest)
         raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
     names = [name for name in sorted(Storage(location).sizes("")) if name.endswith(".parquet")]
-    names = [name for name in names if "/._" not in f"/{name}"]  # macOS leaves such companions of each file
+    names = [name for name in names if "/._" not in f"/{name}"]  # macOS leaves a ._NAME file beside each file
     names = [name for name in names if name.startswith(f"{paths.TRAINING}/")] or names
     if not names:
         raise RequestError(f"There are no parquet files at {location}. Give the --output-dir of `fvflow preprocess`.")
@@ -110,7 +110,7 @@ class Dataset(Sequence[Row]):
         return self._starts[-1]
 
     def __getitem__(self, position: Any) -> Any:
-        positions = range(len(self))[position]
+        positions = range(len(self))[position]  # one int, or a range for a slice; raises IndexError as a list does
         if isinstance(positions, range):
             return [self[index] for index in positions]
         file_index = bisect.bisect_right(self._starts, positions) - 1
@@ -132,7 +132,7 @@ class Dataset(Sequence[Row]):
         return self._read(self._files[file_index], lambda rows: rows.column(name))[position - self._starts[file_index]]
 
     def ids(self) -> list[str]:
-        """Return the rows' ids as they are read: repeated ones are numbered."""
+        """Return the rows' ids. In a dataset without a manifest, repeated ids get #2, #3 and so on."""
         if indexes := self._indexes:
             return [row.id for index in indexes for row in index.rows]
         return self._ids or self.column("id")
@@ -251,7 +251,7 @@ class Dataset(Sequence[Row]):
         if self._owner_pid != os.getpid():  # a forked worker must not share its parent's file positions
             self._open_files = _OpenFiles(_MAX_OPEN_FILES)
             self._owner_pid = os.getpid()
-        try:  # most reads succeed, and are spared the cost of setting up retries
+        try:  # try once without retries first, since setting them up is slow
             return self._read_once(file, read)
         except storage_errors():
             return paths.retry_if_moved(with_backoff(lambda: self._read_once(file, read)))()

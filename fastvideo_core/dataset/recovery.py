@@ -33,7 +33,7 @@ class Footer:
     """What a data file records about itself. A file written by release 0.1.0 has only its recipe."""
 
     recipe: dict[str, Any]
-    version: int = 0  # of the dataset when the file's run began, so the highest marks the latest settings
+    version: int = 0  # the dataset's version when the file's run began; the highest has the latest settings
     settings: dict[str, Any] = field(default_factory=dict)
     input_metadata: dict[str, Any] = field(default_factory=dict)
     index: Index | None = None
@@ -68,7 +68,7 @@ def read_rows(storage: Storage, file: str) -> list[StoredRow]:
 def _read_row(parquet: Any, group: int) -> StoredRow:
     names = parquet.schema_arrow.names
     cells = _read_cells(parquet, group, names)
-    if not cells:  # one damaged tensor must not cost the others
+    if not cells:  # read each column alone, so that one damaged tensor does not lose the others
         for name in names:
             cells |= _read_cells(parquet, group, [name])
     prefixes = [name.removesuffix("_bytes") for name in names if name.endswith("_bytes")]
@@ -129,12 +129,12 @@ def _parse_object(text: bytes | None) -> dict[str, Any]:
 
 @dataclass
 class Recovery:
-    """Rebuilds shards' records from their data files."""
+    """Rebuilds a shard's manifest entry and index from its data file."""
 
     storage: Storage
 
     def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
-        """Rebuild a shard's record from its whole file. `recorded` is what a manifest or receipt says of it."""
+        """Rebuild a shard's entry and index by reading its whole file. `recorded` is its stored entry, if any."""
         shard = recorded or Shard(name=paths.shard_of(file), file=file)
         if (footer := read_footer(self.storage, file)) is None:
             return IndexedShard(shard.damaged("its file cannot be opened"), Index(), has_index_file=False)
@@ -196,7 +196,7 @@ def stored_request(storage: Storage) -> StoredRequest:
     manifest = surviving_manifest(storage)
     request, _ = latest_request(storage, manifest, FolderMismatch.of(storage, manifest).unrecorded)
     if request is None and not manifest.version and not paths.holds_data(storage):
-        existing_manifest(storage)  # which explains that this is no dataset
+        existing_manifest(storage)  # raises an error which explains that the folder is no dataset
     if request is None or not request.settings:
         raise RequestError(
             f"Nothing in {storage.root} says which settings it was built with. Run its `fvflow preprocess` command "

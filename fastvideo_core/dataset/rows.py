@@ -20,7 +20,7 @@ _ACCEPTED_TYPES: dict[type, Any] = {str: str, bool: bool | np.bool_, int: number
 # A ref2va row lists its reference images, videos and audio clips in these parallel columns.
 _REFERENCE_COLUMNS = tuple(column.name for column in SCHEMAS["ref2va"].values if column.is_list)
 _TYPES, _HAS_AUDIO, _FRAMES, _HEIGHTS, _WIDTHS, _AUDIO = _REFERENCE_COLUMNS
-_MIN_TEXT_LENGTH = 512
+_MIN_TEXT_LENGTH = 512  # tokens
 
 
 def build_row(schema: str, **fields: Any) -> Row:
@@ -45,7 +45,7 @@ def checked_row(schema: Schema, fields: Mapping[str, Any]) -> Row:
 
 def check_row(schema: Schema, row: Row) -> None:
     """Refuse a row whose tensors are missing, not finite, or of shapes that disagree with the schema or each other."""
-    sizes: dict[str, tuple[int, str]] = {}
+    sizes: dict[str, tuple[int, str]] = {}  # for each named dimension, its size and the first column that has it
     for column in schema.tensors:
         if (tensor := row[column.name]) is None:
             if not column.optional:

@@ -17,7 +17,7 @@ class TensorColumn:
     """A tensor, stored as three parquet columns: `_bytes`, `_shape` and `_dtype`."""
 
     name: str
-    dims: tuple[int | str, ...] | None  # a number is fixed, columns must agree on a letter, and None is any shape
+    dims: tuple[int | str, ...] | None  # a fixed size, or a name whose size all columns share; None: any shape
     optional: bool = False
 
     @property
@@ -172,7 +172,7 @@ SCHEMAS = {
 }
 
 # A file that does not name its schema has the first of these schemas whose tensors it holds.
-_TELLTALE_TENSORS = {
+_IDENTIFYING_TENSORS = {
     "ref2va": ("reference_video_latent_rows",),
     "matrixgame2_ode_trajectory": ("trajectory_latents", "keyboard_cond"),
     "ode_trajectory": ("trajectory_latents", "vae_latent"),
@@ -193,7 +193,7 @@ def schema_named(name: str) -> Schema:
 
 def infer_schema(stored: Collection[str]) -> Schema:
     """Infer a file's schema from the names of its parquet columns."""
-    for name, tensors in _TELLTALE_TENSORS.items():
+    for name, tensors in _IDENTIFYING_TENSORS.items():
         if all(f"{tensor}_bytes" in stored for tensor in tensors):
             return SCHEMAS[name]
     return SCHEMAS["t2v_validation" if "width" in stored else "text_only"]

@@ -31,7 +31,7 @@ class ShardChecker:
     def __init__(self, location: str, recipe: dict[str, Any]) -> None:
         self._storage = Storage(location)
         self._recipe = recipe
-        self.samples_done = 0  # shards, for the progress
+        self.samples_done = 0  # counts shards here; the executor reads this name for its progress bar
 
     def check(self, shards: Sequence[Shard]) -> list[ShardCheck]:
         max_shards = _MAX_BYTES_IN_MEMORY // max([1, *(shard.size for shard in shards)])

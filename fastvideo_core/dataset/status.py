@@ -71,7 +71,7 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
 
 def dataset_status(location: str) -> DatasetStatus:
     storage = Storage(location)
-    holder = current_holder(storage)[1]
+    _, holder = current_holder(storage)
     is_running = holder.is_active
     activity = holder.activity if holder.is_active else None
     manifest = read_manifest(storage) if is_running else existing_manifest(storage)

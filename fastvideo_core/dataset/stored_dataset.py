@@ -25,11 +25,11 @@ from fastvideo_core.files.storage import Storage
 
 @dataclass(frozen=True)
 class StoredDataset:
-    """A dataset's shards and records, as a run found them."""
+    """A dataset's manifest, shards and input metadata, as a run found them."""
 
     manifest: Manifest
     request: StoredRequest | None  # of the latest run that a manifest or a data file records
-    last_version: int
+    last_version: int  # the highest version that a manifest or a data file's footer shows
     committed: list[IndexedShard]
     recovered: list[IndexedShard]  # finished by a run that was killed before its commit
     spares: list[IndexedShard]  # replaced shards whose tensors may still be reused
@@ -38,7 +38,7 @@ class StoredDataset:
     committed_metadata_keys: set[str]  # of the stored input metadata; filled only if a shard has lost its index
     knows_its_inputs: bool  # False if lost input metadata cannot be restored from the data files' footers
     has_staged_parts: bool
-    has_lost_records: bool
+    has_lost_records: bool  # whether a manifest, an index file or input metadata is missing or damaged
 
     @property
     def shards(self) -> list[IndexedShard]:
@@ -160,6 +160,6 @@ class _ShardReader:
 
 
 def write_receipt(storage: Storage, shard: Shard, input_metadata: dict[str, Any]) -> None:
-    """Record a finished shard, so that a run that is killed before its commit need not read it again."""
+    """Store a finished shard's manifest entry. If the run is killed, the next one need not read the shard's file."""
     receipt = {"shard": shard.model_dump(), "facts": input_metadata}
     storage.write(f"{paths.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())

@@ -37,7 +37,7 @@ class Verification(Summary):
     rows: int
     damaged: list[str]
     problems: list[str]
-    causes: dict[str, str]  # of each damaged shard
+    causes: dict[str, str]  # what is wrong with each damaged shard, by its name
     output_dir: str
 
     def describe(self) -> Iterator[Block]:

@@ -18,7 +18,8 @@ from fastvideo_core.format_version import FORMAT_VERSION
 def check_writable(storage: Storage) -> None:
     """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
     storage.check_is_ours("fvflow", lambda names: RECORDS_FOLDER in names or paths.holds_data(storage))
-    refuse_if_held(storage, current_holder(storage)[1])
+    _, holder = current_holder(storage)
+    refuse_if_held(storage, holder)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class DatasetWriter:
         self.storage = storage
         self.lease = lease
         self.manifest = surviving_manifest(storage)
-        # Using up the next version number is what stops a paused predecessor from committing when it wakes.
+        # After a takeover, commit the same manifest again. That uses up the next version number, so the lease's
+        # previous holder cannot commit if it was only paused.
         while lease.taken_over and not self._try_commit(self.manifest):
             self.manifest = surviving_manifest(storage)
 
@@ -77,8 +79,8 @@ class DatasetWriter:
         if not self._try_commit(manifest):
             raise self._takeover_error()
 
-    def align(self) -> None:
-        """Publish the manifest's data files and retire those that it replaced. No data file is deleted."""
+    def move_files_into_place(self) -> None:
+        """Move the manifest's data files into the parquet folders, and retire the replaced ones. None is deleted."""
         self.check_lease()
         mismatch = FolderMismatch.of(self.storage, self.manifest)
         if mismatch.absent or mismatch.superseded:
@@ -113,7 +115,7 @@ class DatasetWriter:
         self.storage.move(paths.live_path(file), paths.retired_path(file))
 
     def _publish(self, file: str) -> None:
-        # A file that is nowhere is left for `verify` and the next plan to report.
+        # Take the file from the first path that exists. `fvflow verify` and the next plan report one that is missing.
         if source := next(filter(self.storage.size, (paths.staged_path(file), paths.retired_path(file))), None):
             self.storage.move(source, paths.live_path(file))
 

@@ -93,7 +93,7 @@ def _explain_damage(archive: File) -> Iterator[None]:
 def _tar_spans(archive: File) -> list[tuple[str, int, int]]:
     """List the (name, offset, size) of each member of a tar. The list is empty if the tar is compressed."""
     with open_stream(archive) as stream, _explain_damage(archive):
-        if stream.read(262)[257:] != b"ustar":
+        if stream.read(262)[257:] != b"ustar":  # an uncompressed tar has this magic string at byte 257
             return []
         stream.seek(0)
         with tarfile.open(fileobj=stream, mode="r:") as tar:
@@ -200,7 +200,7 @@ class ColumnarFile:
             self._file = pa.ipc.open_file(stream) if magic == _ARROW_FILE_MAGIC else pa.ipc.open_stream(stream)
         self._schema = self._file.schema_arrow if self._is_parquet else self._file.schema
         self.names: list[str] = self._schema.names
-        self.stated_rows: int = self._file.metadata.num_rows if self._is_parquet else 0
+        self.stated_rows: int = self._file.metadata.num_rows if self._is_parquet else 0  # Arrow states no count
 
     def embeds(self, name: str) -> bool:
         """Say whether a column holds files: as bytes, or as Hugging Face's {bytes, path}."""
@@ -247,7 +247,7 @@ def _embedded_files(path: Path) -> Iterator[tuple[str, bytes]]:
         table = ColumnarFile(stream)
         first_row = 0
         names = list(filter(table.embeds, table.names))
-        for batch in table.batches(names, 4):
+        for batch in table.batches(names, rows=4):
             for index in range(len(batch)):
                 for name in names:
                     cell = batch[name][index].as_py()

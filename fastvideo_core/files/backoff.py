@@ -10,7 +10,7 @@ import tenacity
 
 from fastvideo_core.files.locations import redact
 
-# Matched by name, since importing these clients would slow every command.
+# The packages whose exceptions count as storage errors. They are matched by name, since importing them is slow.
 _CLIENT_PACKAGES = frozenset({"aiohttp", "botocore", "aiobotocore", "httpx", "httpx2", "http"})
 _PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _PERMANENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)

@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import platformdirs
 from filelock import FileLock
@@ -85,6 +85,7 @@ class Cache:
         return {item: values[key] for item, key in keys.items()}
 
     def recall(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Return the cached value of each of these keys that has one."""
         found = {}
         with self._database() as database:
             for key in keys:
@@ -93,7 +94,8 @@ class Cache:
         return found
 
     def remember(self, entries: Mapping[str, Any]) -> None:
-        with self._database() as database, database:
+        """Store these JSON values by key, in place of any earlier ones."""
+        with self._database() as database, database:  # entering the connection makes this one transaction
             rows = ((key, json.dumps(value)) for key, value in entries.items())
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
@@ -133,7 +135,7 @@ def _remove_abandoned_partials_once(folder: Path) -> None:
     for partial in folder.glob(".*.partial"):
         lock = partial.with_suffix(".lock")
         if lock.exists():
-            with suppress(OSError), FileLock(lock, timeout=0):  # its Timeout is an OSError
+            with suppress(OSError), FileLock(lock, timeout=0):  # a held lock raises Timeout, which is an OSError
                 _remove(partial)
 
 
@@ -148,6 +150,11 @@ def in_batches(items: Iterable[Item], size: int = _MAX_SQL_PARAMETERS) -> Iterat
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+class EntryCounts(NamedTuple):
+    total: int
+    used: int  # by this run
 
 
 class InputMetadata:
@@ -167,7 +174,7 @@ class InputMetadata:
         self._file_numbers: dict[str, int] = {}  # by metadata file. An entry that is in no file has 0
 
     def add(self, entries: Mapping[str, Any], *, used: bool = False) -> None:
-        """Add or update entries. An entry whose value is unchanged stays assigned to its metadata file."""
+        """Add or update entries. An entry stays assigned to its metadata file only if its value is unchanged."""
         with self._lock:
             self._connection.executemany(
                 "INSERT INTO entries VALUES (?, ?, 0, ?) ON CONFLICT (key) DO UPDATE "
@@ -207,17 +214,18 @@ class InputMetadata:
 
     def values(self, kind: str) -> set[Any]:
         """Return the values of the entries whose keys begin with `kind` and a colon."""
+        # ";" is the character after ":", so this range holds exactly the keys with that prefix.
         rows = self._query("SELECT DISTINCT value FROM entries WHERE key > ? AND key < ?", f"{kind}:", f"{kind};")
         return {json.loads(value) for (value,) in rows}
 
     def keys_in_files(self) -> set[str]:
         return {key for (key,) in self._query("SELECT key FROM entries WHERE file")}
 
-    def counts(self) -> dict[str | None, tuple[int, int]]:
+    def counts(self) -> dict[str | None, EntryCounts]:
         """Count all entries and the used entries of each metadata file. Entries in no file are under None."""
         names = {number: file for file, number in self._file_numbers.items()}
         rows = self._query("SELECT file, COUNT(*), SUM(used) FROM entries GROUP BY file")
-        return {names.get(number): (count, used) for number, count, used in rows}
+        return {names.get(number): EntryCounts(count, used) for number, count, used in rows}
 
     def not_in_files(self, files: Collection[str], size: int, *, only_used: bool) -> Iterator[list[tuple[str, Any]]]:
         """Yield the entries that are in none of these metadata files, sorted by key, in batches of `size`."""

@@ -38,7 +38,7 @@ class File:
     offset: int | None = None  # where the bytes start within `url`, for a member of an uncompressed tar
     archive: "File | None" = None  # the compressed archive that must be unpacked first
     seekable: bool = True  # False where a web server ignores ranges
-    pictures: "tuple[File, ...]" = ()  # the frames in order, if the "file" is a folder of images
+    pictures: "tuple[File, ...]" = ()  # for an image sequence (a folder of frames read as one video), its images
 
     @property
     def place(self) -> Hashable:
@@ -55,7 +55,7 @@ class File:
 
 
 def local_file(path: str, status: os.stat_result) -> File:
-    # The change time catches a replacement that keeps its size and modification time, as `cp -p` does.
+    # The stamp includes the change time, since `cp -p` can replace a file and keep its size and modification time.
     return File(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
 
 

@@ -31,7 +31,7 @@ ListingKind = Literal["tree", "children", "stat", "exists"]
 _MAX_RECORDED_LISTINGS = 10_000
 _active_records: list["ListingRecord"] = []
 
-RECORDS_FOLDER = "_fvflow"
+RECORDS_FOLDER = "_fvflow"  # the subfolder in which a dataset keeps its manifests and other bookkeeping
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
 _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 _MIN_REQUESTS_TO_LIST = 50
@@ -41,7 +41,7 @@ Value = TypeVar("Value")
 
 @dataclass(eq=False)
 class ListingRecord:
-    """Digests of the listings that a run has made. Listings of a parent of `output` ignore the files in `output`."""
+    """Digests of the listings that a run has made. Its own `output` folder is ignored when a parent is listed."""
 
     output: str
     digests: dict[tuple[ListingKind, str], str] = field(default_factory=dict)  # by kind and location
@@ -139,7 +139,7 @@ def _list_local(location: str) -> Iterator[tuple[str, File]]:
 
 
 def _walk_local(path: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, File]]:
-    """Walk a local folder, following links unless they lead back to an ancestor. A dangling link has size -1."""
+    """Walk a local folder, skipping datasets below it and links back to an ancestor. A dangling link has size -1."""
     real = os.path.realpath(path)
     if real in ancestors or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, RECORDS_FOLDER))):
         return
@@ -179,7 +179,7 @@ def _file_from_info(url: str, info: Mapping[str, Any]) -> File:
 
 
 def stat(location: str) -> File | None:
-    """Return the file at `location`; None if there is nothing, or a folder."""
+    """Return the file at `location`, or None for nothing or a folder. Any active `ListingRecord` records the result."""
     file = _stat(location)
     return dict(_record_listing("stat", location, [("", file)] if file else [])).get("")
 
@@ -216,11 +216,11 @@ def _stat_http(url: str) -> File | None:
         return None
     if response.status in (401, 403):
         raise PermissionError(f"{redact_url(url)} answered {response.status} {response.reason}")
-    if response.status == 416:  # no first byte
+    if response.status == 416:  # Range Not Satisfiable: the file is empty
         return File(url, 0, "empty")
     response.raise_for_status()
     headers = response.headers
-    seekable = response.status == 206
+    seekable = response.status == 206  # Partial Content: the server honours ranges
     size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
     stamp = headers.get("ETag") or headers.get("Last-Modified") or _random_stamp()
     return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())
@@ -248,7 +248,7 @@ def _s3_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, dict[s
 
 
 def _parse_s3_page(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
-    """Parse a page's objects faster than botocore would. Its other fields, or a malformed page, go to botocore."""
+    """A botocore hook that parses a page's objects quickly. botocore parses the rest, and any malformed page."""
     with suppress(ElementTree.ParseError, KeyError, TypeError, ValueError):
         page = ElementTree.fromstring(response_dict["body"])
         objects = [_parse_s3_object(element) for element in page if element.tag.endswith("Contents")]

@@ -18,21 +18,21 @@ if TYPE_CHECKING:
 REQUESTS_IN_FLIGHT = 64
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-# The `user:password@` of a URL. Outside the web, a name without a password may be a container's, as in abfs://container@account.
+# The `user:password@` of a URL. A bare `name@` matches only in HTTP URLs: in abfs://container@account it is no user.
 _USER_PART = re.compile(
     r"(?:(?<=http://)|(?<=https://))[^/?#\s]*@"
     r"|(?<=://)[^/?#\s:]*+:[^/?#\s]*@"
-    r"|(?<=://)[^/?#\s:\[]*+:(?!\d*(?:[/?#\s]|$))[^\s@]*+@",  # a password with a slash, which is no port
+    r"|(?<=://)[^/?#\s:\[]*+:(?!\d*(?:[/?#\s]|$))[^\s@]*+@",  # a password with a slash, but not a port number
     re.IGNORECASE,
 )
 _WEB_QUERY = re.compile(r"(https?://[^\s?#\"]*+)([?#][^\s\"]*+)?", re.IGNORECASE)
-# Outside the web, and after a space in a URL, a question mark may belong to a name. With an equals sign it is a query.
+# In other URLs, or after a space, "?" may be part of a file's name. It counts as a query only if "=" follows.
 _ANY_QUERY = re.compile(r"()(\?[^\s\"=?]*+=[^\s\"]*+)")
 _ENDS_A_QUOTED_URL = "'),]>"
 _UNQUOTED_IN_A_URL = "%/:?&=@+,;~!$'()*[]"
 
-# A shell takes the backslashes out of D:\loras\cat, so anything may follow the colon. A file:// URL gives /D:/loras.
-# But a:2 is a dataset with its repeat count.
+# A Windows drive letter. Anything may follow the colon, since a shell takes the backslashes out of D:\loras\cat.
+# A file:// URL gives /D:/loras. The form a:2 does not match, since it is a dataset with its repeat count.
 _DRIVE = re.compile(r"/?(?![a-z]:\d)(?P<letter>[A-Za-z]):")
 _NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]+")
 

@@ -1,6 +1,6 @@
 """The reasons why a sample is left out of a dataset.
 
-A rejection is the input's fault, so it is not retried and does not fail the run. A `Failure` may be the machine's.
+A rejection is the input's fault, so it is not retried and does not fail the run. A `Failure` may be temporary.
 """
 
 from dataclasses import dataclass

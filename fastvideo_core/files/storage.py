@@ -60,6 +60,7 @@ class Storage:
 
     @with_backoff
     def size(self, name: str) -> int | None:
+        """Return the file's size in bytes, or None if it does not exist."""
         try:
             size: int = self._fs.info(self._path(name))["size"]
         except (FileNotFoundError, NotADirectoryError):
@@ -107,7 +108,10 @@ class Storage:
 
     @with_backoff
     def create(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists, and say whether it now holds `data`, which must be unique and not empty."""
+        """Create a file unless it exists, and say whether this call created it.
+
+        `data` must be unique and not empty: after an error, the file is compared with it to tell who wrote the file.
+        """
         try:
             if self.local:
                 self._create_locally(name, data)

@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WINDOWS_1252 = "cp1252"
-# With every encoding to choose from, chardet takes many short Western captions for something rare.
+# chardet may choose only among these. Given all encodings, it mistakes many short Western captions for rare ones.
 _CANDIDATES = (*_UNICODE, _WINDOWS_1252, "gb18030", "cp932", "cp1251")
 _MIN_CONFIDENCE = 0.05  # two Chinese or Russian words reach 0.1, and a lone curly quote about 0.02
 _NAME_THE_CHARSET = (
     "Save the file as UTF-8, or name its encoding with --charset (such as cp1252, cp1251, shift_jis, gbk or mac_roman)."
 )
-# C0 and C1 but the newline, the line separators, and the marks that reorder a line.
+# All control characters except the newline, plus Unicode's line separators and bidirectional marks.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -80,10 +80,10 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey. Newlines stay."""
+    """Replace control characters, which a terminal would act on, with escapes. Newlines stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def storable(text: str) -> str:
-    """Replace the lone surrogates of undecodable file names and half emoji, which parquet cannot hold."""
+    """Escape lone surrogates, which parquet cannot hold. They come from undecodable file names and cut emoji."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()

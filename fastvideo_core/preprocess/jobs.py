@@ -1,6 +1,6 @@
 """The jobs that the driver sends to preprocessing workers, their results, and the queue that orders them.
 
-A job normally builds one whole shard. Jobs and results never hold tensors.
+A job normally builds one whole shard. Jobs and results never hold tensors. A part is one tensor of a row.
 """
 
 import math
@@ -29,11 +29,11 @@ class ReusablePart(NamedTuple):
 class ShardStats:
     """What has happened to a job's samples so far."""
 
-    left_out: Sequence[Verdict] = ()
+    left_out: Sequence[Verdict] = ()  # the rejected and the failed samples
     encoded: Mapping[str, int] = field(default_factory=dict)  # sample counts, by encoder
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent in each encoder
     input_metadata: Mapping[str, Any] = field(default_factory=dict)
-    actor_seconds: Mapping[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
+    actor_seconds: Mapping[str, float] = field(default_factory=dict)  # "busy" with the job, and "idle" before it
     variants: frozenset[tuple[str, str]] = frozenset()  # the kernel variant chosen for each model, as (model, variant)
 
     @classmethod
@@ -77,8 +77,8 @@ class ShardJob:
     reusable_parts: Mapping[str, ReusablePart]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
-    version: int = 0  # the dataset's version at the start of the run
-    replaces: tuple[str, ...] = ()  # the small shards to merge; they are kept unless all their rows are copied
+    version: int = 0  # one more than the dataset's last version when the run was planned; stored in the file's footer
+    replaces: tuple[str, ...] = ()  # for a merge, the small shards. They are dropped once all their rows are copied
 
     @property
     def file_bytes(self) -> int:
@@ -116,36 +116,36 @@ class PartialJob:
     """Some samples of one or more shards. One worker computes and stages their parts, but writes no shard."""
 
     name: str
-    shares: Sequence[ShardJob]  # for each shard, its job reduced to the samples to compute here
+    subjobs: Sequence[ShardJob]  # for each shard, its job reduced to the samples to compute here
 
     @property
     def samples(self) -> list[Sample]:
-        return [sample for share in self.shares for sample in share.samples]
+        return [sample for subjob in self.subjobs for sample in subjob.samples]
 
 
 class JobQueue:
     """The jobs that are `waiting` for a worker, with expensive shards split into partial jobs.
 
-    A split shard is queued when its last partial job has ended. Its tensors are stored twice, so only two kinds of work
-    are split: a video whose windows lie in several shards, which goes to one worker; and, towards the end of the pass,
-    shards that would outlast the rest.
+    The job that writes a split shard is queued when the shard's last partial job has ended. Splitting stores each
+    tensor twice, so it is done in only two cases. A video whose windows lie in several shards goes to one worker, which
+    fetches it once. A shard near the end of the pass is spread over the workers if it would keep the others waiting.
     """
 
     def __init__(self, jobs: Sequence[ShardJob], workers: int, *, rollouts: bool) -> None:
         self.waiting = deque[ShardJob | PartialJob]()
         # All of these are keyed by shard name.
         self._jobs = {job.name: job for job in jobs}
-        self._share_counts = Counter[str]()
-        self._finished_shares = defaultdict[str, list[ShardJob]](list)
+        self._subjob_counts = Counter[str]()
+        self._finished_subjobs = defaultdict[str, list[ShardJob]](list)
         self._split_sample_ids = defaultdict[str, set[str]](set)
 
         long_videos = {} if rollouts else shared_videos(jobs)
-        for number, shares in enumerate(long_videos.values(), 1):
-            self._add_partial_job(f"video {number}, for {shares[0].name} to {shares[-1].name}", shares)
+        for number, subjobs in enumerate(long_videos.values(), 1):
+            self._add_partial_job(f"video {number}, for {subjobs[0].name} to {subjobs[-1].name}", subjobs)
         costs = [sum(_cost(job, sample, rollouts) for sample in job.samples) for job in jobs]
         remaining_cost = sum(costs)
         for job, cost in zip(jobs, costs, strict=True):
-            max_cost = remaining_cost / (2 * workers)
+            max_cost = remaining_cost / (2 * workers)  # half of one worker's remaining work
             remaining_cost -= cost
             if workers > 1 and cost > max_cost:
                 groups = [group for key, group in _indivisible_groups(job, rollouts).items() if key not in long_videos]
@@ -153,42 +153,43 @@ class JobQueue:
                 if len(batches) > 1:
                     for number, batch in enumerate(batches, 1):
                         self._add_partial_job(f"{job.name} {number}/{len(batches)}", [job.with_samples(batch)])
-            if job.name not in self._share_counts:
+            if job.name not in self._subjob_counts:
                 self.waiting.append(job)
 
     def samples_finished_by(self, job: ShardJob | PartialJob) -> int:
         """Count the job's samples for the progress bar, without those that a partial job has already finished."""
         if isinstance(job, PartialJob):
             return len(job.samples)
-        if job.name in self._share_counts:
+        if job.name in self._subjob_counts:
             return len(self._jobs[job.name].samples) - len(self._split_sample_ids[job.name])
         return len(job.samples)
 
-    def end(self, job: PartialJob, outcome: Sequence[ShardJob] | BaseException) -> None:
-        """Record a partial job's staged shares, or fail all its samples. Queue each shard that is now ready."""
+    def end_partial_job(self, job: PartialJob, outcome: Sequence[ShardJob] | BaseException) -> None:
+        """Keep the finished subjobs, or fail all their samples. Queue each shard that is now ready to be written."""
         if isinstance(outcome, BaseException):
             error = describe_error(outcome)
             outcome = [
-                replace(share, samples=[], stats=ShardStats.all_failed(share.samples, error)) for share in job.shares
+                replace(subjob, samples=[], stats=ShardStats.all_failed(subjob.samples, error))
+                for subjob in job.subjobs
             ]
-        for share in outcome:
-            self._finished_shares[share.name].append(share)
-            if len(self._finished_shares[share.name]) == self._share_counts[share.name]:
-                self.waiting.appendleft(self._join_shares(self._jobs[share.name]))
+        for subjob in outcome:
+            self._finished_subjobs[subjob.name].append(subjob)
+            if len(self._finished_subjobs[subjob.name]) == self._subjob_counts[subjob.name]:
+                self.waiting.appendleft(self._join_subjobs(self._jobs[subjob.name]))
 
-    def _add_partial_job(self, name: str, shares: list[ShardJob]) -> None:
-        for share in shares:
-            self._share_counts[share.name] += 1
-            self._split_sample_ids[share.name].update(sample.id for sample in share.samples)
-        self.waiting.append(PartialJob(name, shares))
+    def _add_partial_job(self, name: str, subjobs: list[ShardJob]) -> None:
+        for subjob in subjobs:
+            self._subjob_counts[subjob.name] += 1
+            self._split_sample_ids[subjob.name].update(sample.id for sample in subjob.samples)
+        self.waiting.append(PartialJob(name, subjobs))
 
-    def _join_shares(self, job: ShardJob) -> ShardJob:
+    def _join_subjobs(self, job: ShardJob) -> ShardJob:
         """Return the job that writes a split shard, without the samples that its partial jobs left out."""
-        shares = self._finished_shares.pop(job.name)
-        staged = {sample.id: sample for share in shares for sample in share.samples}
+        subjobs = self._finished_subjobs.pop(job.name)
+        staged = {sample.id: sample for subjob in subjobs for sample in subjob.samples}
         left_out = self._split_sample_ids[job.name] - staged.keys()
         samples = [staged.get(sample.id, sample) for sample in job.samples if sample.id not in left_out]
-        stats = ShardStats.total(job.stats, *(share.stats for share in shares))
+        stats = ShardStats.total(job.stats, *(subjob.stats for subjob in subjobs))
         return replace(job, samples=samples, staged=True, stats=stats)
 
 
@@ -199,16 +200,16 @@ def useful_workers(jobs: Sequence[ShardJob], *, rollouts: bool) -> int:
 
 
 def shared_videos(jobs: Sequence[ShardJob]) -> dict[Hashable, list[ShardJob]]:
-    """Find the videos that several shards would each have to fetch, with each shard's share of their windows."""
+    """Map each video whose windows lie in several shards to those shards' jobs, reduced to that video's windows."""
     shard_counts = Counter(video for job in jobs for video in _indivisible_groups(job, rollouts=False))
-    if shard_counts.total() == len(shard_counts):
+    if shard_counts.total() == len(shard_counts):  # every video is in one shard
         return {}
-    shares = defaultdict[Hashable, list[ShardJob]](list)
+    subjobs = defaultdict[Hashable, list[ShardJob]](list)
     for job in jobs:
         for video, samples in _indivisible_groups(job, rollouts=False).items():
             if shard_counts[video] > 1:
-                shares[video].append(job.with_samples(samples))
-    return dict(shares)
+                subjobs[video].append(job.with_samples(samples))
+    return dict(subjobs)
 
 
 def _indivisible_groups(job: ShardJob, rollouts: bool) -> dict[Hashable, list[Sample]]:

@@ -1,7 +1,7 @@
-"""Planning for rows that an earlier release wrote.
+"""Plans for stored rows that the current code would not have written in the same way.
 
-Rows are rebuilt, with a notice, if that release misread their input. A data file of release 0.1.0 whose index is lost
-gets a new index, worked out from its rows and the current input.
+Rows are rebuilt, with a notice, if the release that stored them misread their input. A data file of release 0.1.0 has
+no copy of its index. If that index is lost, a new one is worked out from the file's rows and the current input.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -70,7 +70,7 @@ def correction_notices(row_counts: Mapping[str, int]) -> Iterator[str]:
 def rebuild_index(
     shard: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], metadata_keys: Collection[str]
 ) -> IndexedShard:
-    """Give an index to a shard that has lost it. `metadata_keys` are the input metadata's, if that survives.
+    """Rebuild a shard's lost index. `metadata_keys` are the stored input metadata's keys, or empty if that is lost.
 
     The file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
     id, unless the clip's header, its cached metadata or the row's noise seed say otherwise. The shard stays marked as
@@ -78,13 +78,13 @@ def rebuild_index(
     """
     if shard.unindexed is None:
         return shard
-    stored, rows = shard.unindexed
-    recipe = recipe.with_encoding_of(stored)
+    stored_recipe, rows = shard.unindexed
+    recipe = recipe.with_encoding_of(stored_recipe)
     if shard.shard.is_validation:
         recipe = validation_recipe(recipe)
-    reusable = {part.name for part in recipe.parts if _has_same_settings(part, stored, recipe)}
+    reusable = {part.name for part in recipe.parts if _has_same_settings(part, stored_recipe, recipe)}
     pixel_parts = {part.name for part in recipe.parts if part.needs_pixels}
-    suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""
+    suffix = BFLOAT16_SUFFIX if stored_recipe.get("storage_dtype") == "bfloat16" else ""
     samples = _without_replaced_clips([samples.get(row.values.get("id", "")) for row in rows])
     index_rows = []
     for position, row in enumerate(rows):
@@ -98,7 +98,7 @@ def rebuild_index(
             if caption is not None:
                 sample = replace(sample, caption=caption)
             input_key = sample.input_key
-            if _has_same_window(row, sample, recipe, stored, metadata_keys):
+            if _has_same_window(row, sample, recipe, stored_recipe, metadata_keys):
                 keys = recipe.keys(sample)
                 if caption is None:  # only the parts made from pixels can be matched
                     keys = {name: key for name, key in keys.items() if name in pixel_parts}
@@ -111,7 +111,7 @@ def rebuild_index(
 
 
 def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sample]:
-    """Key samples by id. If the cache has measures of some of a shard's clips, those without any were replaced."""
+    """Key samples by id. If some clips have cached measures, drop those without any: their files were replaced."""
     present = [sample for sample in samples if sample]
     cached = [sample for sample in present if not sample.clip or sample.clip.measures]
     unchanged = cached if any(sample.clip for sample in cached) else present

@@ -49,7 +49,7 @@ def final_manifest(
             "counts": counts,
             "timing": timing if stats.encoded else previous.timing,
             "verdicts": verdicts_file,
-            # After a failure all metadata stays, so that an unreadable file is still recognised by its size.
+            # After a failure, keep unused input metadata, so that an unreadable file is still recognised by its size.
             **_common_fields(storage, previous, plan, shards, keep_unused_metadata=counts.failed > 0),
         }
     )
@@ -60,9 +60,10 @@ def final_manifest(
 def interim_manifest(
     storage: Storage, previous: Manifest, plan: Plan, finished: Sequence[IndexedShard]
 ) -> Manifest | None:
-    """Return the manifest of an unfinished run: its finished shards, and the other stored ones. None if none is new.
+    """Return the manifest of an unfinished run, or None if no new shard can be committed yet.
 
-    It is partial unless the previous version was whole. Replaced files stay as spares, for other shards to reuse.
+    It lists the finished shards and the other stored ones, and is `partial` unless the previous version had all its
+    rows. Replaced files stay as `spares`, since unfinished shards may reuse their tensors.
     """
     shards = [_with_index_file(storage, indexed) for indexed in _interim_shards(plan, finished)]
     if not shards:
@@ -88,7 +89,7 @@ def interim_manifest(
 
 
 def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[IndexedShard]:
-    """List an interim version's shards, or none if nothing can be published. The next run finds what stays staged."""
+    """List an interim version's shards, or none if nothing can be committed. Shards left out stay staged."""
     stored = {indexed.shard.name: indexed for indexed in plan.stored.committed}
     request = plan.stored.manifest.request
     mixes_recipes = stored and request and _row_settings(request.recipe) != _row_settings(plan.recipe.as_stored)
@@ -99,7 +100,7 @@ def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[Indexe
     for indexed in finished:
         name = indexed.shard.name
         is_new = indexed.shard.state == "done" and indexed.shard.rows and indexed is not stored.get(name)
-        # A row that has moved here from a stored shard would be in the dataset twice.
+        # Hold back a shard with a row that another stored shard still has, or the dataset would have that row twice.
         if is_new and all(shard_of_row.get(row.id, name) == name for row in indexed.index.rows):
             new_shards[name] = indexed
     return [indexed for _, indexed in sorted((stored | new_shards).items())] if new_shards else []

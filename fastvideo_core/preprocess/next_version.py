@@ -29,14 +29,14 @@ from fastvideo_core.preprocess.plan import Plan, plan_shards, training_shards
 from fastvideo_core.preprocess.plan_checks import check_plan, lasting_warnings, plan_warnings
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
-from fastvideo_core.preprocess.up_to_date import remember_unchanged
+from fastvideo_core.preprocess.up_to_date import save_unchanged_summary
 from fastvideo_core.process.meter import Meter
 
 log = logging.getLogger(__name__)
 
 
 def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe, only: Collection[str] = ()) -> Plan:
-    """Plan against the writer's version, which may be newer than the screening's, and refuse a bad plan.
+    """Plan against the newest version, which may have changed since the input was screened. Refuse a bad plan.
 
     `only` names the shards to check, and to redo if they are failed or damaged.
     """
@@ -50,8 +50,8 @@ def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe
     return plan.retry_only(only) if only else plan
 
 
-def begin(writer: DatasetWriter, plan: Plan, *, on_cuda: bool) -> Plan:
-    """Bind the plan to the workers' device, and record its request, so that `rerun` can finish a killed run."""
+def commit_unfinished_request(writer: DatasetWriter, plan: Plan, *, on_cuda: bool) -> Plan:
+    """Resolve the plan's `auto` precisions, and commit its settings, so that `fvflow rerun` can finish a killed run."""
     plan = plan.on_device(cuda=on_cuda)
     writer.commit(writer.manifest.model_copy(update={"unfinished": plan.request(is_finished=False)}))
     return plan
@@ -85,12 +85,12 @@ class NextVersion:
         if error:
             self.commit_finished()
 
-    def has_arrived(self, built: ShardResult) -> bool:
-        """Tell whether the shard's file, if it has one, is in the staging area."""
+    def is_file_in_storage(self, built: ShardResult) -> bool:
+        """Say whether the shard's file has reached the staging area. True for a shard that has no file."""
         return not built.shard.file or self._storage.size(paths.staged_path(built.shard.file)) is not None
 
     def record(self, built: ShardResult) -> None:
-        """Check that the worker's file has arrived whole, and make its result durable."""
+        """Add a finished shard: check its file's size, write its index and its receipt, and commit if that is due."""
         shard = built.shard
         size = self._storage.size(paths.staged_path(shard.file)) if shard.file else shard.size
         if size != shard.size:
@@ -98,7 +98,7 @@ class NextVersion:
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
         self.plan.input.stored.input_metadata.learn(built.stats.input_metadata, self.plan.settings.cache)
         self._results[shard.name] = ShardResult(shard, built.index.as_text(), replace(built.stats, input_metadata={}))
-        # The result is recorded first, so that a signal during this write still commits the shard.
+        # `_results` is updated before the receipt is written, so that a signal in between still commits the shard.
         write_receipt(self._storage, shard, dict(built.stats.input_metadata))
         self._publish_if_due()
 
@@ -108,7 +108,7 @@ class NextVersion:
     def commit(self, stage_seconds: Mapping[str, float]) -> BuildSummary:
         """Publish the new version, if it differs from the stored one."""
         assert self._results.keys() >= {job.name for job in self.plan.jobs}
-        # An unchanged shard that had failed has every row that is wanted now.
+        # A shard that had failed counts as unchanged only if it lacks no row now, so clear its list of failed samples.
         kept = [
             indexed if indexed.shard.state == "done" else replace(indexed, index=replace(indexed.index, pending=[]))
             for indexed in self.plan.unchanged
@@ -123,25 +123,25 @@ class NextVersion:
         if manifest != previous:
             self.writer.commit(manifest)
         self._is_committed = True
-        self.writer.align()
+        self.writer.move_files_into_place()
         clear_committed_work(self.writer, committed_part_keys(self._storage, shards))
         return self._summary(stats, self.plan.losses.removed)
 
-    def remember(self, summary: BuildSummary) -> None:
-        """Record the result, so that the same request can later find the dataset up to date. Call this last."""
+    def save_last_result(self, summary: BuildSummary) -> None:
+        """Cache the summary, so that repeating the request can find the dataset up to date at once. Call this last."""
         if key := self.plan.input.request_key:
             repeat = summary.for_unchanged_rerun([*lasting_warnings(self.plan), *self._row_warnings()])
-            remember_unchanged(self._storage, self.writer.manifest, key, self.plan.input.listings, repeat)
+            save_unchanged_summary(self._storage, self.writer.manifest, key, self.plan.input.listings, repeat)
 
     def commit_finished(self) -> None:
-        """End the run early. Shards that it has not reached keep their stored rows, and `rerun` does the rest."""
+        """Commit the finished shards of a run that ends early. The other shards keep their stored rows."""
         if not self._is_committed:
             self._is_committed = True
             self._wait_for_publishing()
             self._publish(self._shards(self.plan.unchanged), self._stats())
 
     def _publish_if_due(self) -> None:
-        """Commit in a thread, since an object store copies each file and the workers must not wait for that."""
+        """Make an interim commit if one is due. It runs in a thread, since an object store is slow to move files."""
         now = time.monotonic()
         interval = max(self.plan.settings.commit_seconds, (self._last_published - self._started) / 10)
         if now - self._last_published < interval or (self._publisher and self._publisher.is_alive()):
@@ -160,7 +160,7 @@ class NextVersion:
         try:
             if manifest := interim_manifest(self._storage, self.writer.manifest, self.plan, finished):
                 self.writer.commit(manifest.model_copy(update={"usage": self.usage.as_stored(stats)}))
-                self.writer.align()
+                self.writer.move_files_into_place()
         except storage_errors(WorkError) as error:
             log.warning("Could not commit the finished shards (%s). They stay staged.", describe_error(error))
 
@@ -200,7 +200,7 @@ class NextVersion:
         return missing
 
     def _shards(self, unchanged: Sequence[IndexedShard]) -> list[IndexedShard]:
-        """List the version's shards so far, by name: those that were built, and the unchanged ones not merged away."""
+        """List the shards so far, sorted by name: the built ones, and the unchanged ones that no merge has replaced."""
         merges = self._completed_merges()
         replaced = {name for job in merges for name in job.replaces}
         results = self._build_results() + [self._results[job.name] for job in merges]
@@ -277,7 +277,7 @@ class RunUsage:
     """Adds up the time for which a run holds workers, busy or not. The lease's heartbeat thread reads it too."""
 
     def __init__(self, plan: Plan, previous: Manifest) -> None:
-        usage = previous.usage  # empty in format 1, whose `timing` has only the last run's figures
+        usage = previous.usage  # release 0.1.0 stored none; its `timing` has the last run's figures
         self._previous_seconds = Counter(usage.model_seconds if usage.encoded else previous.timing.models)
         self._previous_encoded = Counter(usage.encoded or previous.timing.encoded)
         self._previous_cost = usage.spent_in_all
@@ -288,11 +288,11 @@ class RunUsage:
                 self._saved_seconds += reused * self._previous_seconds[encoder] / self._previous_encoded[encoder]
         self._meter = Meter("start workers")
         self._gpus = 0.0
-        # The finished stages' cost, and the current stage's worker count and start. A tuple changes atomically.
+        # (Cost of the finished passes, current worker count, their start time). One tuple, so that it changes at once.
         self._holding = (Cost(), 0, 0.0)
 
     @contextmanager
-    def stage(self, meter: Meter, workers: int, gpus_per_worker: float) -> Iterator[None]:
+    def charging_for(self, meter: Meter, workers: int, gpus_per_worker: float) -> Iterator[None]:
         """Charge the run for `workers` for the length of the block."""
         self._holding = self._spent(), workers, time.monotonic()
         self._meter = meter
@@ -317,5 +317,5 @@ class RunUsage:
         return Costs(spent=spent, saved=saved, spent_in_all=self._previous_cost + spent)
 
     def _spent(self) -> Cost:
-        ended, workers, since = self._holding
-        return ended + Cost.of(workers * (time.monotonic() - since), self._gpus)
+        finished_cost, workers, since = self._holding
+        return finished_cost + Cost.of(workers * (time.monotonic() - since), self._gpus)

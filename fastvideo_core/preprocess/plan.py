@@ -37,7 +37,7 @@ class RowLosses(NamedTuple):
     removed: int  # committed rows that leave the dataset
     input_missing: int  # lost because their sample is no longer in the input
     settings_changed: int  # lost although their sample is unchanged
-    corrected: Mapping[str, int]  # lost because an earlier release misread their input, by correction
+    corrected: Mapping[str, int]  # lost because the release that stored them misread their input, by correction
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Plan:
     intact_row_keys: Set[str]  # of the undamaged stored rows outside the `unchanged` shards
     losses: RowLosses
     skipped: Sequence[ShardJob] = ()  # failed or damaged shards that the user leaves as they are
-    checked: Mapping[str, str] = field(default_factory=dict)  # the shards that the user named: "sound", or the damage
+    checked: Mapping[str, str] = field(default_factory=dict)  # the shards named in a rerun: "sound", or the damage
 
     @property
     def settings(self) -> DatasetSettings:
@@ -72,7 +72,7 @@ class Plan:
         )
 
     def on_device(self, *, cuda: bool) -> "Plan":
-        """Bind a new dataset's `auto` precisions to the workers' device. A stored dataset keeps its precisions."""
+        """Resolve a new dataset's `auto` precisions for the workers' device. A stored dataset keeps its precisions."""
         if self.stored.request:
             return self
         recipes = {id(job.recipe): replace(job.recipe, on_cuda=cuda) for job in self.jobs}
@@ -105,7 +105,7 @@ class Plan:
         return ShardResult(shard, replace(base.index, pending=[verdict.id for verdict in stats.failed]), stats)
 
     def shared_paths(self) -> list[str]:
-        """List one of each kind of location that every worker must be able to see."""
+        """List some locations that every worker must be able to see: the output, the model and up to two clips."""
         files = (sample.clip.file for job in self.jobs for sample in job.samples[:2] if sample.clip)
         clips = list(dict.fromkeys((file.archive or file).url for file in files))
         return [f"{self.settings.output_dir}/{paths.LEASES}", self.recipe.model.name, *clips[:1], *clips[-1:]]
@@ -134,7 +134,7 @@ def training_shards(shards: Iterable[IndexedShard]) -> list[IndexedShard]:
 
 
 def _keeps_english_negative_prompt(recipe: Recipe, stored: StoredDataset) -> bool:
-    """Tell whether the stored rollouts or validation rows were made with what used to be Wan's default."""
+    """Say whether the stored rollouts or validation rows used the English negative prompt, Wan's former default."""
     request = stored.request
     if request is None or recipe.model.family.name != DEFAULT_FAMILY.name:
         return False
@@ -160,10 +160,10 @@ class _Planner:
         self._needed_part_keys: set[str] = set()
         self._to_encode = Counter[str]()
         self._reused = 0
-        self._intact_versions = defaultdict[str, list[IndexedShard]](list)  # by shard name
+        self._intact_copies = defaultdict[str, list[IndexedShard]](list)  # committed or recovered, by shard name
         for indexed in (*stored.committed, *stored.recovered):
             if indexed.shard.state != "damaged":
-                self._intact_versions[indexed.shard.name].append(indexed)
+                self._intact_copies[indexed.shard.name].append(indexed)
         numbers = (int(indexed.shard.name.rpartition("-")[2]) for indexed in training_shards(stored.shards))
         self._new_names = map(paths.shard_name, count(max(numbers, default=-1) + 1))
 
@@ -192,8 +192,8 @@ class _Planner:
 
     @cached_property
     def _intact_row_keys(self) -> set[str]:
-        versions = chain.from_iterable(self._intact_versions.values())
-        return {row.row_key for indexed in self._without_unchanged(versions) for row in indexed.index.rows}
+        copies = chain.from_iterable(self._intact_copies.values())
+        return {row.row_key for indexed in self._without_unchanged(copies) for row in indexed.index.rows}
 
     def _without_unchanged(self, shards: Iterable[IndexedShard]) -> list[IndexedShard]:
         unchanged = set(map(id, self._unchanged))
@@ -247,18 +247,18 @@ class _Planner:
             yield shard
 
     def _keep_if_unchanged(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
-        """Keep a stored version of the shard if it holds exactly these samples' rows, and say whether one does."""
-        if name not in self._intact_versions or not all(sample.is_identified for sample in samples):
+        """Keep a stored copy of the shard if it holds exactly these samples' rows, and say whether one was kept."""
+        if name not in self._intact_copies or not all(sample.is_identified for sample in samples):
             return False
         is_training = name != paths.VALIDATION_SHARD
         is_filtered = is_training and (self._settings.reject_blank or self._settings.reject_static)
         if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
-            return False  # the metadata that the filters need is lost
+            return False  # the clips must be decoded again, as the measures that the filters need are lost
         arrange = sorted if is_training else list  # only the order of validation rows matters
         row_keys = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
-        for version in self._intact_versions[name]:
-            if arrange(row.row_key for row in version.index.rows) == row_keys:
-                self._unchanged.append(version)
+        for indexed in self._intact_copies[name]:
+            if arrange(row.row_key for row in indexed.index.rows) == row_keys:
+                self._unchanged.append(indexed)
                 if is_training:
                     self._reused += len(samples)
                     self._unchanged_samples[name] = samples
@@ -283,6 +283,7 @@ class _Planner:
         needed = self._needed_part_keys
         for job in jobs:
             needed.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
+        # A stored float32 tensor can be cast, so it also serves for a bfloat16 part.
         needed.update([key.removesuffix(BFLOAT16_SUFFIX) for key in needed])
         parts = {}
         # Damaged shards come first, so that a copy in an intact shard replaces theirs.
@@ -350,7 +351,8 @@ class _Planner:
 def shards_to_merge(shards: Iterable[Shard], max_rows: int, max_bytes: float) -> list[list[Shard]]:
     """Group shards that are at most half full, from the smallest. Their rows are copied, so merging needs no model.
 
-    A shard joins only if it is no larger than all before it together, so that a row is copied only a few times in all.
+    Once few enough small shards would remain, grouping stops at the first shard that is larger than all before it
+    together. Each row is therefore copied only a few times over many runs.
     """
     small = [shard for shard in shards if 2 * shard.rows <= max_rows and 2 * shard.size <= max_bytes]
     if len(small) <= _MAX_SMALL_SHARDS:

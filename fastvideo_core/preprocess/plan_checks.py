@@ -31,7 +31,7 @@ def lasting_warnings(plan: Plan) -> Iterator[str]:
     """Yield the warnings that would be repeated if the same command ran again."""
     task = plan.recipe.schema.name
     model = plan.recipe.model
-    # This is no error: a family's models share their encoders, so the rows may be meant for another model.
+    # A task that does not suit the model is only a warning: the rows may be for another model with the same encoders.
     if task in ("t2v", "i2v") and task not in model.geometry.tasks:
         model_task = model.geometry.task
         yield f"{model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {model_task}."
@@ -60,7 +60,7 @@ def _lost_rows_refusal(plan: Plan) -> str | None:
             "out, try it in another --output-dir, or pass --force to go ahead."
         )
     lost = losses.input_missing + losses.settings_changed
-    if lost * 2 <= losses.stored_rows or (lost == 1 and not losses.settings_changed):
+    if lost * 2 <= losses.stored_rows or (lost == 1 and not losses.settings_changed):  # one deleted input is fine
         return None
     if losses.input_missing > losses.settings_changed:
         cause = "are no longer among the usable samples. Check that the input is whole and its disk is mounted"
@@ -82,10 +82,10 @@ def _describe_changes(plan: Plan) -> str:
 
 
 def _disk_needed(plan: Plan) -> int:
-    """Return the peak bytes. Rollouts, and videos that span shards, are staged and then copied, so they count twice."""
+    """Return the peak bytes. Tensors that are first staged count twice: rollouts, and videos that span shards."""
     if plan.recipe.has("rollout"):
         return 2 * plan.bytes_to_write
-    staged_bytes = sum(share.file_bytes for shares in shared_videos(plan.jobs).values() for share in shares)
+    staged_bytes = sum(job.file_bytes for jobs in shared_videos(plan.jobs).values() for job in jobs)
     return plan.bytes_to_write + staged_bytes
 
 

@@ -39,14 +39,14 @@ class BuildRequest:
     settings: DatasetSettings  # may be a flow's subclass, whose further fields are stored for `rerun` too
     model: Model
     framing: Framing
-    key: str | None  # lets a later run recognise the same request
+    key: str | None  # a hash by which a later run recognises the same request
 
 
 def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse settings that are wrong whatever the input holds, before the input is listed."""
     check_task(settings.preprocess_task, model)
     if settings.preprocess_task == "ode_trajectory":
-        Schedule.from_settings(settings)
+        Schedule.from_settings(settings)  # raises if the rollout's settings are invalid
     return BuildRequest(settings, model, Framing(settings, model.geometry, settings.seed), request_key(settings, model))
 
 
@@ -61,7 +61,7 @@ class ListedInput:
 
 
 def list_input(request: BuildRequest) -> ListedInput:
-    """Read the stored dataset's records, and then list the input and read its captions."""
+    """Read the stored dataset's manifest and indexes, and then list the input and read its captions."""
     settings = request.settings
     storage = Storage(request.settings.output_dir)
     stored = read_stored(storage, surviving_manifest(storage))
@@ -114,7 +114,7 @@ class ScreenedInput:
                 detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
             yield _verdict_line(sample, "keep", "ok", detail, provisional=_is_undecoded(sample))
         for verdict in self.screened.left_out:
-            # A failure is no verdict on the sample, which `preprocess` will try again.
+            # Report a failed sample as provisionally kept, since `fvflow preprocess` will try it again.
             failed = verdict.verdict == "failed"
             yield _verdict_line(
                 verdict, "keep" if failed else "reject", verdict.reason, verdict.detail, provisional=failed
@@ -145,7 +145,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     with listed.listings.recording():
         rows = read_validation_file(file, settings.cache, settings.charset) if file else []
         for exclude_file in filter(is_list_file, settings.exclude):
-            stat(exclude_file)  # so that a change to it is noticed
+            stat(exclude_file)  # adds the file to the recorded listings, so that a change to it is noticed
     rows = [replace(row, caption=fill_trigger_placeholder(row.caption, settings.trigger_word)) for row in rows]
     if file:  # the validation file and its media are not reported as unused files of the input
         used = {file} | {media.file.place for row in rows for media in row.media if media.file}
@@ -153,7 +153,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     screened = screen(entries, settings, framing, file_info, on_file)
     if not settings.trigger_word:
         for sample in screened.samples:
-            fill_trigger_placeholder(sample.caption, None)  # which refuses a placeholder
+            fill_trigger_placeholder(sample.caption, None)  # raises if the caption has a placeholder
     if trainer.datasets:
         for sample in screened.samples:
             if sample.clip:
@@ -164,7 +164,8 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     if rows:
         negative = settings.negative_prompt_for(model)
         validation = validation_samples(rows, negative, framing, model.geometry, file_info, i2v=recipe.has("condition"))
-    # The key cannot tell a flag that equals its default, and so outranks a dataset file, from no flag.
+    # With another trainer's dataset file, the run gets no key and is never found up to date. A flag given at its
+    # default value overrides that file, yet has the same key as no flag.
     key = None if trainer.datasets else request.key
     return ScreenedInput(settings, recipe, screened, validation, stored, key, listed.listings, trainer)
 

@@ -1,6 +1,7 @@
-"""The preprocessing stage from start to end, written once for any `Executor`.
+"""Runs `fvflow preprocess` from start to end, on any `Executor`.
 
-Its steps are: download -> filter -> plan -> for each shard: encode, roll out, flush -> commit.
+Its steps are: download -> filter -> plan -> for each shard: encode, roll out, flush -> commit. A part is one tensor of
+a row. Parts and shard files are "staged": they wait in the dataset's staging folder until the commit.
 """
 
 import re
@@ -20,7 +21,7 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
 from fastvideo_core.preprocess.jobs import JobQueue, PartialJob, ShardJob, ShardResult, ShardStats, useful_workers
-from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
+from fastvideo_core.preprocess.next_version import NextVersion, commit_unfinished_request, plan_under_lease
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.screened_input import (
     BuildRequest,
@@ -62,8 +63,8 @@ def preprocess_dataset(
 ) -> BuildSummary:
     """Build or update a dataset, and raise if it counts as failed.
 
-    `only` names the shards to check, and to redo if they are failed or damaged. A caller that has already found a
-    change passes `may_be_unchanged=False`. Up to `previews` new rows are decoded and passed to `show`.
+    `only` names the shards to check, and to redo if they are failed or damaged. `may_be_unchanged=False` skips the
+    quick check for an up-to-date dataset. Up to `previews` new rows are decoded and passed to `show`.
     """
     storage = Storage(settings.output_dir)
     check_writable(storage)
@@ -79,37 +80,45 @@ def preprocess_dataset(
     with timed(seconds, "plan"), executor.progress("identify weights"):
         recipe = executor.step("identify weights", input.recipe.with_weight_hashes)
 
-    with open_writer(storage, settings.lease_seconds) as writer, ExitStack() as encoders:
+    with open_writer(storage, settings.lease_seconds) as writer, ExitStack() as encoding_workers:
         with timed(seconds, "plan"), executor.progress("plan"):
             plan = executor.step("plan shards", lambda: plan_under_lease(writer, input, recipe, only))
         if plan.jobs:
             with timed(seconds, "encode"), executor.progress("start workers"):
-                workers = encoders.enter_context(_start_builders(executor, plan, plan.jobs, rollouts=False))
-                plan = begin(writer, plan, on_cuda=workers.has_cuda())
+                # The workers start before `NextVersion` is made, since their device decides the plan's precisions.
+                workers = encoding_workers.enter_context(_start_builders(executor, plan, plan.jobs, rollouts=False))
+                plan = commit_unfinished_request(writer, plan, on_cuda=workers.has_cuda())
 
         with NextVersion(writer, plan) as version:
-            encoded: list[ShardJob] = []
+            to_roll_out: list[ShardJob] = []
             if plan.jobs:
-                with timed(seconds, "encode"), encoders:
-                    encoded = _ShardPass(executor, workers, version, rollouts=False).run(plan.jobs, previews, show)
-            if encoded:
-                with timed(seconds, "rollout"), _start_builders(executor, plan, encoded, rollouts=True) as workers:
-                    _ShardPass(executor, workers, version, rollouts=True).run(encoded, previews, show)
+                # Entering the stack again stops its workers after this pass, which frees their memory for the rollouts.
+                with timed(seconds, "encode"), encoding_workers:
+                    encode_pass = _ShardPass(executor, workers, version, rollouts=False)
+                    to_roll_out = encode_pass.run(plan.jobs, previews, show)
+            if to_roll_out:
+                with (
+                    timed(seconds, "rollout"),
+                    _start_builders(executor, plan, to_roll_out, rollouts=True) as workers,
+                ):
+                    _ShardPass(executor, workers, version, rollouts=True).run(to_roll_out, previews, show)
             with executor.progress("commit"):
                 summary = executor.step("commit", lambda: version.commit(seconds))
         _decode_trajectories(executor, version)
-        version.remember(summary)
+        version.save_last_result(summary)
     return summary.checked(settings.max_failed)
 
 
 def _list_and_screen(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
-    """List and screen the input. Its entries, of which there may be a million, are freed on return."""
+    """List the input's files, and screen them by their headers to find the usable samples."""
     with timed(seconds, "download"), executor.progress("list"):
+        # Prefect may keep `screen` and its closure alive. The listing may have a million entries, so it is put in a
+        # list that `screen` empties, and is freed when screening ends.
         listed = [executor.step("download data", lambda: list_input(request))]
 
     def screen() -> ScreenedInput:
         with executor.progress("filter") as meter:
-            input = screen_input(listed.pop(), meter.tick)  # Prefect may keep this function, but not the entries
+            input = screen_input(listed.pop(), meter.tick)
         check_usable(input)
         return input
 
@@ -120,7 +129,7 @@ def _list_and_screen(request: BuildRequest, executor: Executor, seconds: dict[st
 def _start_builders(
     executor: Executor, plan: Plan, jobs: Sequence[ShardJob], *, rollouts: bool
 ) -> "AbstractContextManager[Workers[ShardBuilder]]":
-    """Start the workers of one pass. Each is told its share of the samples, to decide on kernel benchmarks."""
+    """Start the workers of one pass. Each is told how many samples to expect, to decide whether to time its kernels."""
     settings = DatasetSettings.extract_from(plan.settings)
     samples = sum(len(job.samples) for job in jobs)
     memory = host_bytes(plan.recipe.model, settings.transformer_precision) if rollouts else 0
@@ -151,7 +160,7 @@ def _decode_trajectories(executor: Executor, version: NextVersion) -> None:
 
 
 class _ShardPass:
-    """One pass over the shards: the encoders' or the rollouts'. Each has its own workers, so only its models load."""
+    """One pass over the shards: encoding, or rollouts. Each pass has its own workers, which load only its models."""
 
     def __init__(
         self, executor: Executor, workers: "Workers[ShardBuilder]", version: NextVersion, *, rollouts: bool
@@ -164,30 +173,30 @@ class _ShardPass:
         self._retries = version.plan.settings.retries
 
     def run(self, jobs: Sequence[ShardJob], previews: int, show: Callable[[Panel], None]) -> list[ShardJob]:
-        """Flush each shard that is finished, and return the jobs that await their rollouts."""
+        """Run the jobs and flush each finished shard. Return the jobs that are encoded but still need rollouts."""
         workers = self._workers
         version = self._version
         queue = JobQueue(jobs, workers.size, rollouts=self._rollouts)
         streak = FailureStreak(version, len(jobs))
         samples = sum(len(job.samples) for job in jobs)
-        # Each worker has one shard at work and one on its way to storage; one more, so that none waits for a flush.
-        window = 2 * workers.size + 1
+        # Each worker computes one shard while it uploads another. One job more keeps them busy during a flush.
+        max_in_flight = 2 * workers.size + 1
         unfinished = []
-        # On an error, `version` commits before the progress and the workers close: a signal may have ended Prefect's
-        # server and Ray as well.
+        # Leaving `version` by an error commits the finished shards. The caller has entered it too, but here it commits
+        # before the progress bar and the workers close: the same signal may have ended Prefect's server and Ray.
         with (
             self._executor.progress(self._label, samples, workers.done_in_calls) as meter,
             version,
-            version.usage.stage(meter, workers.size, workers.gpus_each),
+            version.usage.charging_for(meter, workers.size, workers.gpus_each),
         ):
-            for job, outcome in self._executor.outcomes(queue.waiting, self._as_task, window):
+            for job, outcome in self._executor.outcomes(queue.waiting, self._as_task, max_in_flight):
                 if isinstance(job, PartialJob):
                     meter.advance(queue.samples_finished_by(job))
-                    queue.end(job, outcome)
+                    queue.end_partial_job(job, outcome)
                     continue
                 if isinstance(outcome, ShardResult):
                     outcome = self._flush(outcome)
-                if isinstance(outcome, ShardJob):
+                if isinstance(outcome, ShardJob):  # encoded, and its rollouts are still to do
                     unfinished.append(outcome)
                 elif isinstance(outcome, BaseException):
                     version.fail(job, describe_error(outcome))
@@ -203,32 +212,35 @@ class _ShardPass:
         return JobTask(self._label, name, partial(self._attempt_shard, job), self._retries)
 
     def _attempt_partial_job(self, job: PartialJob, attempt: int) -> list[ShardJob]:
-        shares = [self._isolate_on_last_retry(share, attempt) for share in job.shares]
-        return self._workers.next_idle.stage_each(shares, self._rollouts)
+        """Compute the parts of some samples of a split shard, so that a later job can write the shard."""
+        subjobs = [self._isolate_on_last_retry(subjob, attempt) for subjob in job.subjobs]
+        return self._workers.next_idle.precompute_each(subjobs, self._rollouts)
 
     def _attempt_shard(self, job: ShardJob, attempt: int) -> ShardJob | ShardResult:
-        """Return the built shard; or, where rollouts come next, the job with its encoded parts staged."""
+        """Build the shard. If its rollouts come in the next pass, only stage its other parts and return the job."""
         job = self._isolate_on_last_retry(job, attempt)
         if job.recipe.has("rollout") and not self._rollouts:
-            return self._workers.next_idle.stage(job, False)
-        # Retries do not overlap with uploads: a shard that kills the worker would lose another shard's upload too.
+            return self._workers.next_idle.precompute(job, self._rollouts)
+        # A retry or an only attempt first waits for earlier uploads: if it killed the worker, they would be lost too.
         if attempt > 1 or not self._retries:
             return self._workers.next_idle.build(job)
+        # The worker uploads in the background, and takes its next job meanwhile. This call returns when either
+        # the worker reports that the upload has ended, or the driver sees the file in storage.
         return self._workers.call_with_upload(
-            lambda builder, overlap: builder.build(job, overlap),
+            lambda builder, in_background: builder.build(job, in_background),
             lambda builder, built: builder.has_uploaded(built.shard.file or ""),
-            self._version.has_arrived,
+            self._version.is_file_in_storage,
         )
 
     def _isolate_on_last_retry(self, job: ShardJob, attempt: int) -> ShardJob:
-        """On the last retry, stage each sample by itself, so that one which always ends its worker fails alone."""
+        """On the last retry, compute each sample in its own call, so that one that kills its worker fails alone."""
         if attempt <= max(1, self._retries):
             return job
         samples: list[Sample] = []
         stats = [job.stats]
         for sample in job.samples:
             try:
-                staged = self._workers.next_idle.stage(job.with_samples([sample]), self._rollouts)
+                staged = self._workers.next_idle.precompute(job.with_samples([sample]), self._rollouts)
             except WorkerError as error:
                 stats.append(ShardStats.all_failed([sample], f"It failed even when run alone: {error}"))
             else:
@@ -237,16 +249,16 @@ class _ShardPass:
         return replace(job, samples=samples, staged=True, stats=ShardStats.total(*stats))
 
     def _flush(self, built: ShardResult) -> ShardResult | Exception:
-        """Record the shard. Return it, or the error for which the whole shard fails."""
+        """Add the shard to the next version. Return `built`, or the error if the shard could not be added."""
 
-        def record() -> None:
+        def add_to_version() -> None:
             self._version.record(built)
             if built.shard.state == "failed":
                 raise IncompleteShardError(f"{built.shard.failed} of its samples failed. {built.shard.error}")
 
         try:
             with suppress(IncompleteShardError):
-                self._executor.step("flush", record, f"flush {built.shard.name}")
+                self._executor.step("flush", add_to_version, f"flush {built.shard.name}")
         except RequestError:
             raise
         except Exception as error:  # noqa: BLE001 - the other shards may still be stored
@@ -273,11 +285,11 @@ class FailureStreak:
         self._version = version
         self._jobs_left = jobs
         self._failed_before = {shard.name for shard in version.writer.manifest.shards if shard.state == "failed"}
-        self._causes: list[str] = []
+        self._causes: list[str] = []  # one error for each shard of the streak
         self._failed_samples = 0
 
     def record(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> None:
-        """Raise if the run should stop. Merges, and shards that had failed before, say nothing about the others."""
+        """Count a job's outcome, and raise if the run should stop. Ignore merges and shards that had failed before."""
         self._jobs_left -= 1
         if job.name in self._failed_before or job.replaces:
             return
@@ -310,4 +322,5 @@ class FailureStreak:
 
 
 def _without_details(cause: str) -> str:
+    """Remove numbers and paths, so that the same error compares equal for different files."""
     return _NUMBERS_AND_PATHS.sub("", cause)

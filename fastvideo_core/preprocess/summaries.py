@@ -42,7 +42,7 @@ class _SampleCounts(Summary):
     failed: int
     rejections: dict[str, int]  # by reason
     examples: dict[str, str]  # one for each reason
-    left_out: dict[str, list[dict[str, str]]]  # by reason, the `file_name` and `detail` of a few hundred in all
+    left_out: dict[str, list[dict[str, str]]]  # by reason, the `file_name` and `detail` of the first samples
     validation_rows: int
     unused: dict[str, int]  # what the input holds beside its samples, by kind
     warnings: list[str]
@@ -111,8 +111,8 @@ class PlanSummary(ScreeningSummary):
     scratch_bytes: int
     free_bytes: int | None
     unused_files: dict[str, list[str]]
-    corrected: dict[str, int]  # the stored rows that an earlier release misread, by correction
-    hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # with a calibration
+    corrected: dict[str, int]  # counts of stored rows whose input was misread when they were stored, by correction
+    hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # known only after a calibration
     hours_on: str | None = Field(None, exclude_if=lambda device: device is None)
 
     def describe(self) -> Iterator[Block]:
@@ -240,5 +240,5 @@ def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
 
 
 def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[str, int]:
-    """Give a count for each of the model's encoders and each of the user's parts, 0 included."""
+    """Return a count for each of the model's encoders and each of the user's parts, even if it is 0."""
     return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts)}

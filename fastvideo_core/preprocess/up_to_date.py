@@ -17,7 +17,7 @@ _FOLDERS = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MAN
 
 
 def request_key(settings: DatasetSettings, model: Model) -> str | None:
-    """Hash everything that decides a dataset, apart from its input files. None if a user's extension may too."""
+    """Hash everything that decides a dataset except its input files. None if a user's part or layout may affect it."""
     if settings.extra_parts or not LAYOUTS.are_all_builtin:
         return None
     values = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
@@ -25,14 +25,14 @@ def request_key(settings: DatasetSettings, model: Model) -> str | None:
 
 
 def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | None:
-    """Return the summary of a run with nothing to do, if the last run's record shows that nothing changed."""
+    """Return the summary of a run with nothing to do, or None if the request or any listing has changed."""
     if request is None:
         return None
     result = last_result.load_result(Storage(output_dir), paths.LAST_RESULT, request)
     return BuildSummary.model_validate(result) if result else None
 
 
-def remember_unchanged(
+def save_unchanged_summary(
     storage: Storage, manifest: Manifest, request: str, listings: ListingRecord, summary: BuildSummary
 ) -> None:
     """Save the listings of the input and the dataset with the summary, if the dataset is complete and intact."""

@@ -13,7 +13,7 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
+from fastvideo_core.preprocess.next_version import NextVersion, commit_unfinished_request, plan_under_lease
 from fastvideo_core.preprocess.plan import plan_shards
 from fastvideo_core.preprocess.plan_checks import summarise_plan
 from fastvideo_core.preprocess.screened_input import list_input, resolve_request, screen_input
@@ -73,7 +73,7 @@ def begun(source, output, *, only=(), on_cuda=False, **options):
     input = screened(source, output, **options)
     with open_writer(Storage(input.settings.output_dir)) as writer:
         plan = plan_under_lease(writer, input, input.recipe.with_weight_hashes(), only)
-        plan = begin(writer, plan, on_cuda=on_cuda) if plan.jobs else plan
+        plan = commit_unfinished_request(writer, plan, on_cuda=on_cuda) if plan.jobs else plan
         with closing(ShardBuilder(input.settings)) as builder, NextVersion(writer, plan) as version:
             yield version, builder
 
@@ -85,7 +85,8 @@ def _build_by_steps(source, output, *, failing=(), **options):
             if job.name in failing:
                 version.fail(job, "the node was lost")
             else:
-                version.record(builder.build(builder.stage(job, False) if job.recipe.has("rollout") else job))
+                ready = builder.precompute(job, rollouts=False) if job.recipe.has("rollout") else job
+                version.record(builder.build(ready))
         return version.commit({}).model_dump()
 
 

@@ -1,4 +1,4 @@
-"""The parts that ship with fvflow. A flow's driver imports them, so they import torch only to compute."""
+"""The built-in parts (tensors of a row). The driver imports this module, so torch is imported only to compute."""
 
 from __future__ import annotations
 
@@ -197,7 +197,7 @@ class _Rollout(Part):
 
 
 def _guidance_scales(recipe: Recipe) -> dict[str, float]:
-    """Give the second scale only where it differs, so that one scale has the same key however it is given."""
+    """Return the guidance scales. The second is left out if it equals the first, so that both spellings share a key."""
     first = recipe.guidance.scale
     second = recipe.guidance.low_noise_scale
     return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})

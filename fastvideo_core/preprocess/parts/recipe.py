@@ -45,7 +45,7 @@ _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder
 
 @dataclass(frozen=True)
 class PartInput:
-    """The inputs of one part for one sample. It holds only what the part `needs`, which its key covers."""
+    """The inputs of one part for one sample. It holds only the inputs that the part lists in its `needs`."""
 
     needed: Mapping[str, Any]
     sample: Sample
@@ -136,11 +136,11 @@ class Recipe:
     model: Model
     framing: Framing
     schema: Schema
-    versions: Mapping[str, int]  # by part name; each part comes after the parts that it needs
+    versions: Mapping[str, int]  # each part's version, by its name; a part comes after the parts that it needs
     defaults: Defaults  # for the shift and guidance that the settings leave open
     weights: Mapping[str, str]  # a hash of each encoder's weights; empty before `with_weight_hashes`
     on_cuda: bool = False  # decides the precisions that are `auto`
-    like_makers: bool = True  # whether captions are cleaned, and pictures resized for CLIP, as the model's makers do
+    uses_original_preprocessing: bool = True  # clean captions and resize CLIP's images as the model's authors do
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the parts out of a pickle. A user's part may hold a model, so each worker imports its own."""
@@ -166,7 +166,7 @@ class Recipe:
         return replace(self, schema=schema.extended(extra), versions={part.name: part.version for part in parts})
 
     def with_defaults_of(self, stored: Mapping[str, Any]) -> Recipe:
-        """Adopt the defaults with which a dataset was first built. `stored` is that dataset's `as_stored`."""
+        """Adopt the defaults with which a dataset was first built. `stored` is the recipe in its manifest."""
         defaults = self.defaults
         if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
             if stored.get("flow_shift") == FORMAT_1.sampling_shift:
@@ -180,10 +180,10 @@ class Recipe:
 
     def with_encoding_of(self, stored: Mapping[str, Any]) -> Recipe:
         """Adopt the --encode-like of a stored recipe. A recipe without that field was encoded like FastVideo's."""
-        return replace(self, like_makers=stored.get("encode_like") == "makers")
+        return replace(self, uses_original_preprocessing=stored.get("encode_like") == "makers")
 
     def _compatible_weight_hashes(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """Keep a dataset's stored hash of an encoder, if it is an older form of the hash of the same weights."""
+        """Return the weights' hashes. Keep a stored hash that is of the same weights but also covers unused files."""
         weights = dict(self.weights)
         for name, components in self.model.family.encoder_components.items():
             recorded = stored.get("weights", {}).get(name)
@@ -230,15 +230,17 @@ class Recipe:
 
     def cleaned(self, text: str) -> str:
         """Return a caption or a negative prompt as the text encoder is given it."""
-        return self.model.family.cleaned(text) if self.like_makers else text
+        return self.model.family.cleaned(text) if self.uses_original_preprocessing else text
 
     def text_in_key(self, text: str) -> str | list[str]:
-        """Return what stands for a text in a key. A text that cleaning does not change has one key either way."""
-        return ["cleaned", text] if self.like_makers and self.model.family.needs_cleaning(text) else text
+        """Return a text's entry in a content key. It is marked "cleaned" only if cleaning changes the text."""
+        return (
+            ["cleaned", text] if self.uses_original_preprocessing and self.model.family.needs_cleaning(text) else text
+        )
 
     @property
     def has_own_image_resizing(self) -> bool:
-        return self.like_makers and self.model.family.has_own_image_resizing(self.model)
+        return self.uses_original_preprocessing and self.model.family.has_own_image_resizing(self.model)
 
     @cached_property
     def as_stored(self) -> dict[str, Any]:
@@ -260,7 +262,7 @@ class Recipe:
         }
         for part in self.parts:
             recorded |= part.recorded(self)
-        if self.like_makers:
+        if self.uses_original_preprocessing:
             recorded["encode_like"] = "makers"
         if part_versions := {name: version for name, version in self.versions.items() if version != 1}:
             recorded["part_versions"] = part_versions
@@ -286,7 +288,7 @@ class Recipe:
         }
 
     def keys(self, sample: Sample) -> dict[str, str]:
-        """Key the sample's parts, by name. For a clip that nobody has read yet, only its caption's parts have keys."""
+        """Return each part's content key, by part name. Until a clip is hashed, only parts of its caption have keys."""
         keys: dict[str, str] = {}
         is_identified = sample.is_identified
         for part in self.parts:
@@ -301,7 +303,7 @@ class Recipe:
         return key_of(self._shared_keys["text"], self.text_in_key(caption)) + suffix
 
     def noise_seed(self, sample: Sample) -> int:
-        """A clip's noise follows its content rather than its id, so that renaming it does not cost a rollout."""
+        """Return the seed of a rollout's noise. A clip's seed depends on its content, and not on its name."""
         subject = key_of(sample.clip.pixels_key, sample.caption) if sample.clip else sample.id
         return seed_of(self.settings.seed, subject, "rollout noise")
 
@@ -375,10 +377,12 @@ def make_recipe(
         if name not in names:
             _check_extra_part(PARTS.load(name), name, names, schema, has_clips=has_clips)
             names.append(name)
-    settings.guidance(model.defaults, len(model.transformers))  # refuses guidance scales that do not suit the model
-    like_makers = settings.encode_like != "fastvideo"
+    settings.guidance(model.defaults, len(model.transformers))  # raises if the guidance scales do not suit the model
+    is_original = settings.encode_like != "fastvideo"
     recipe_settings = RecipeSettings.extract_from(settings)
-    recipe = Recipe(recipe_settings, model, framing, schema, {}, model.defaults, weights={}, like_makers=like_makers)
+    recipe = Recipe(
+        recipe_settings, model, framing, schema, {}, model.defaults, weights={}, uses_original_preprocessing=is_original
+    )
     recipe = recipe.with_negative_prompt(settings.negative_prompt_for(model))
     return recipe.with_parts(schema.extended(kept=kept_columns), list(map(PARTS.load, names)))
 

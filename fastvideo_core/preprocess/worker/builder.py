@@ -67,7 +67,7 @@ class Uploads:
             self._started[name] = self._thread.submit(self._send, path, name, cleanup.pop_all())
 
     def wait(self) -> None:
-        """Wait for all uploads, and remember only those that failed."""
+        """Wait for all uploads. Keep the failed ones, so that `has_ended` can raise their errors."""
         wait(self._started.values())
         self._started = {name: upload for name, upload in self._started.items() if upload.exception()}
 
@@ -85,7 +85,7 @@ class ShardBuilder:
     """Turns shard jobs into parquet files in the staging area. It keeps its models from one job to the next."""
 
     def __init__(self, settings: DatasetSettings, samples: int = 0) -> None:
-        """`samples` is this worker's likely share of the run. Each file records the settings, for recovery."""
+        """`samples` is how many samples this worker can expect. `settings` are also stored in each file's footer."""
         self._settings = settings
         self._samples = samples
         self._storage = Storage(settings.output_dir)
@@ -116,27 +116,27 @@ class ShardBuilder:
             )
         return self._state
 
-    def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
-        """Compute the missing parts into the staging area. Return the job with only the samples that are ready."""
+    def precompute(self, job: ShardJob, rollouts: bool) -> ShardJob:
+        """Stage the missing parts, and write no shard. Return the job without its failed and rejected samples."""
         started = self._start(job, overlap=False)
         job = replace(job, staged=True)
-        with closing(PartCache(self._storage, job, durable=True)) as cache:
+        with closing(PartCache(self._storage, job, stages_all=True)) as cache:
             job = compute_missing_parts(job, self.state(job.recipe), cache, rollouts=rollouts)
         return replace(job, stats=self._with_times(job.stats, started))
 
-    def stage_each(self, jobs: Sequence[ShardJob], rollouts: bool) -> list[ShardJob]:
-        return [self.stage(job, rollouts) for job in jobs]
+    def precompute_each(self, jobs: Sequence[ShardJob], rollouts: bool) -> list[ShardJob]:
+        return [self.precompute(job, rollouts) for job in jobs]
 
     def build(self, job: ShardJob, overlap: bool = False) -> ShardResult:
         """Compute the missing parts and write the shard's file to the staging area.
 
-        With `overlap`, a file for an object store is still being uploaded on return; see `has_uploaded`. Without,
-        earlier uploads end first, so that this shard and another cannot fail because of each other.
+        With `overlap`, a file for an object store is uploaded in the background, and `has_uploaded` says when that has
+        ended. Without it, earlier uploads end first, so that a crash in this shard cannot lose another shard's file.
         """
         recipe = job.recipe
         state = self.state(recipe)
         started = self._start(job, overlap=overlap)
-        with closing(PartCache(self._storage, job, durable=False)) as cache:
+        with closing(PartCache(self._storage, job, stages_all=False)) as cache:
             job = compute_missing_parts(job, state, cache, rollouts=True)
         rows, index = _rows_and_index(job, cache, state.models)
         shard = Shard(name=job.name, rows=len(rows), failed=len(job.stats.failed))
@@ -167,7 +167,7 @@ class ShardBuilder:
         return time.perf_counter()
 
     def _check_disk_space(self, job: ShardJob) -> None:
-        """The output's disk was checked for the whole run, but something else may have filled it since."""
+        """Raise if the output's disk or $TMPDIR has no room for the job. A disk may have filled since the plan."""
         output = self._settings.output_dir
         free = free_bytes(output)
         if free is not None and job.file_bytes > free:
@@ -176,7 +176,7 @@ class ShardBuilder:
         scratch = tempfile.gettempdir()
         needed = scratch_needed(job, output, self._settings.dataloader_num_workers)
         if needed > shutil.disk_usage(scratch).free:
-            self._uploads.wait()  # which removes the uploads' local files
+            self._uploads.wait()  # finished uploads free their local files
             free = shutil.disk_usage(scratch).free
             if needed > free:
                 raise RequestError(

@@ -32,7 +32,7 @@ class _SharedCopy:
     """The local copy of one file, and the number of threads that use it."""
 
     users: int = 0
-    fetched: tuple[File, str] | None = None
+    fetched: tuple[File, str] | None = None  # the local file and its digest
     fetching: threading.Lock = field(default_factory=threading.Lock)
     removal: ExitStack = field(default_factory=ExitStack)
 
@@ -99,7 +99,7 @@ class ClipReader:
         self._copies.close()
 
     def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
-        """Yield the samples in order. Neighbouring windows of one file share one fetch, across calls too."""
+        """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls."""
         reads = []
         for _, same_file in groupby(samples, key=lambda sample: sample.clip and sample.clip.file):
             windows = list(same_file)

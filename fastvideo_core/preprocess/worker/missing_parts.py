@@ -1,6 +1,6 @@
-"""Getting every tensor (part) of a shard's samples on a worker.
+"""Gets every part of a shard's samples on a worker. A part is one tensor of a row, such as its latents.
 
-A part is looked up in `PartCache` first. A model runs only for the parts that are stored nowhere.
+A part is looked up in `PartCache` by its content key first. A model runs only for the parts that are stored nowhere.
 """
 
 import copy
@@ -45,7 +45,7 @@ Output = TypeVar("Output")
 
 
 class LoadedModels:
-    """A worker's `PartModels`. Each model is loaded when it is first used."""
+    """The encoders and the teacher of one worker, as parts use them. Each model is loaded when it is first used."""
 
     def __init__(self, recipe: Recipe, samples: int = 0) -> None:
         """`samples` is the worker's expected load, which decides whether benchmarking kernels is worth its time."""
@@ -62,7 +62,7 @@ class LoadedModels:
     @cached_property
     def image_encoder(self) -> ImageEncoder:
         family = self._model.family
-        load = family.image_encoder if self._recipe.like_makers else family.stock_image_encoder
+        load = family.image_encoder if self._recipe.uses_original_preprocessing else family.stock_image_encoder
         return load(self._model, self._recipe.precision("clip"), self.device)
 
     @cached_property
@@ -85,7 +85,7 @@ def part_input(
     """Collect what a part needs. `get_part` returns another part of the sample, or None if the recipe has none."""
     from_sample = {"caption": sample.caption, "frames": frames, "first_frame": None if frames is None else frames[0]}
     needed = {need: from_sample[need] if need in from_sample else get_part(need) for need in part.needs}
-    # A user's part gets copies, since a change in place would reach the rows and the other parts.
+    # A part without an `encoder` may be a user's. It gets copies, lest it change the rows' tensors in place.
     return PartInput(needed if part.encoder else copy.deepcopy(needed), sample, recipe)
 
 
@@ -100,16 +100,18 @@ def compute_part(part: Part, batch: Sequence[PartInput], models: LoadedModels) -
 class PartCache:
     """The tensors of one shard by content key, looked up in memory, in stored rows and then in the staging area.
 
-    With `durable`, every new tensor is also written to the staging area.
+    The staging area is a folder in the dataset, and survives a crash. With `stages_all`, every new tensor is written
+    there. Without it, only rollouts are, since they cost the most to repeat.
     """
 
-    def __init__(self, storage: Storage, job: ShardJob, *, durable: bool) -> None:
+    def __init__(self, storage: Storage, job: ShardJob, *, stages_all: bool) -> None:
         self._storage = storage
         self._job = job
-        self._durable = durable
+        self._stages_all = stages_all
         self._dtype = getattr(torch, job.recipe.settings.storage_dtype)
         self._tensors: dict[str, Tensor | None] = {}
-        self._open_file: tuple[str, ParquetRows] | None = None
+        self._open_name: str | None = None
+        self._open_rows: ParquetRows | None = None  # of the data file `_open_name`
 
     def get(self, part: Part, key: str) -> Tensor | None:
         if key not in self._tensors:
@@ -126,19 +128,19 @@ class PartCache:
         return tensor
 
     def put(self, part: Part, key: str, tensor: Tensor) -> bool:
-        """Keep a new tensor, or return False if it is not finite. A rollout is always staged at once."""
+        """Keep a new tensor and return True. If it holds NaN or infinity, drop it and return False."""
         tensor = tensor.to(self._dtype).contiguous()
         if not torch.isfinite(tensor).all():
             return False
-        if self._durable or part.name == "rollout":
+        if self._stages_all or part.name == "rollout":
             self._storage.write(_staged_name(key), safetensors.torch.save({"part": tensor}))
         self._tensors[key] = tensor
         return True
 
     def close(self) -> None:
-        if self._open_file:
-            self._open_file[1].close()
-        self._open_file = None
+        if self._open_rows is not None:
+            self._open_rows.close()
+        self._open_rows = None
 
     def _read_staged(self, key: str) -> Tensor | None:
         try:
@@ -149,20 +151,18 @@ class PartCache:
     @paths.retry_if_moved
     def _read_stored_row(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
         try:
-            if not self._open_file or self._open_file[0] != reusable.file:
+            if self._open_rows is None or self._open_name != reusable.file:
                 self.close()
-                self._open_file = (
-                    reusable.file,
-                    ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file),
-                )
-            return self._open_file[1].tensors(reusable.position, part.columns)
+                self._open_rows = ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file)
+                self._open_name = reusable.file
+            return self._open_rows.tensors(reusable.position, part.columns)
         except BaseException:
             self.close()
             raise
 
     @with_backoff
     def _read_reusable(self, part: Part, reusable: ReusablePart) -> Tensor | None:
-        """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
+        """Read a part from a stored row. Return None if it is gone or fails its checksum, so that it is recomputed."""
         try:
             tensors = self._read_stored_row(part, reusable)
         except (OSError, ValueError, IndexError) as error:
@@ -201,7 +201,7 @@ class Batcher:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if outputs is None:  # outside the handler, whose traceback still holds the activations
+            if outputs is None:  # handled here, since within `except` the traceback still holds the activations
                 torch.cuda.empty_cache()
                 if len(batch) > 1:
                     self.size = len(batch) // 2
@@ -220,15 +220,16 @@ class WorkerState:
     clips: ClipReader
     video_batcher: Batcher
     text_batcher: Batcher
-    recent: LRUCache[str, Tensor]  # parts that need only a caption, since captions recur across shards
+    recent: LRUCache[str, Tensor]  # recent parts that need only a caption, by key; captions recur across shards
     settings: DatasetSettings
     done: Meter = field(default_factory=lambda: Meter("samples"))  # samples whose costliest part is computed
 
 
 def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, *, rollouts: bool) -> ShardJob:
-    """Return the job with the samples that now have all their parts. Its stats say what became of the others.
+    """Compute the missing parts. Return the job with only its usable samples; its stats account for the others.
 
-    Without `rollouts`, the rollout is left for a later stage, and so are the parts after it that need no pixels.
+    If `rollouts` is False, a later pass computes the rollout, and any part that follows it in the recipe. A part that
+    needs pixels is always computed now, so that no clip is decoded twice.
     """
     parts = job.recipe.parts
     current_parts = parts if rollouts else tuple(takewhile(lambda part: part.name != "rollout", parts))
@@ -251,7 +252,7 @@ class _ShardEncoder:
         self._recipe = job.recipe
         self._worker = worker
         self._cache = cache
-        self._costliest_part = costliest_part
+        self._costliest_part = costliest_part  # progress counts a sample when this part is computed
         self._is_validation = job.name == VALIDATION_SHARD
         self._samples = {sample.id: sample for sample in job.samples}
         self._rejected: list[Verdict] = []
@@ -274,7 +275,7 @@ class _ShardEncoder:
         )
 
     def compute_from_pixels(self, parts: Sequence[Part]) -> None:
-        """Decode each clip once for all these parts. A clip whose content was never checked is always decoded."""
+        """Decode each clip once for all these parts. A clip without `measures` is always decoded, for the filters."""
         to_decode = [
             sample
             for sample in self._samples.values()
@@ -297,7 +298,7 @@ class _ShardEncoder:
             return self._compute(part, Batcher(1), self._missing_by_key(part, map(DecodedSample, samples)))
         negative = self._recipe.negative_prompt
         if part.name == "text" and negative is not None and any(map(self._needs_negative, samples)):
-            samples.insert(0, Sample("", "", negative))  # without an id, it is not counted
+            samples.insert(0, Sample("", "", negative))  # a stand-in with no id, which `stats` does not count
         samples.sort(key=lambda sample: (-len(sample.caption), sample.caption))
         missing = self._missing_by_key(part, map(DecodedSample, samples))
         for key in [key for key in missing if key in recent]:
@@ -309,6 +310,7 @@ class _ShardEncoder:
                 recent[key] = self._cache[key]
 
     def _error(self, sample: Sample) -> str | None:
+        """Return the error of the sample's clip, of one of its parts, or of the negative prompt that it needs."""
         if not self.errors:
             return None
         keys = [sample.id, *self._recipe.keys(sample).values()]
@@ -326,6 +328,7 @@ class _ShardEncoder:
         return {self._recipe.keys(decoded.sample)[part.name]: decoded for decoded in missing}
 
     def _needs_negative(self, sample: Sample) -> bool:
+        """Say whether the sample still lacks a part that is computed from the negative prompt's embedding."""
         guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_identified)
         return any(self._is_missing(sample, part) for part in guided)
 
@@ -339,7 +342,7 @@ class _ShardEncoder:
             rejection = content_rejection(sample.clip.measures, sample.clip.window.frames, self._worker.settings)
         if decoded.error:
             self.errors[sample.id] = decoded.error
-        elif rejection and self._is_validation:  # the validation set must not shrink unnoticed
+        elif rejection and self._is_validation:  # fail it, so that the validation set does not shrink unnoticed
             self.errors[sample.id] = rejection.detail
         elif rejection:
             self._rejected.append(Verdict.rejected(self._samples.pop(sample.id), rejection))

@@ -36,7 +36,7 @@ class Previewer:
 
     def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
         """Decode the start of a row. `sample` is its current input, and `input_key` the key of its original input."""
-        length = self._geometry.latent_shape(max_frames, 0, 0)[1]  # the VAE is causal, so a beginning decodes alone
+        length = self._geometry.latent_shape(max_frames, 0, 0)[1]  # latent frames; a causal VAE needs no later ones
         fields = {
             "file_name": row.get("file_name", ""),
             "caption": row["caption"],
@@ -89,6 +89,6 @@ class TrajectoryDecoder:
         with closing(ParquetRows(paths.open_data(self._storage, file), file)) as rows:
             for position, names in videos.items():
                 for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
-                    if self._storage.size(name) is None:
+                    if self._storage.size(name) is None:  # the video does not exist yet
                         frames = as_pixels(self._models.vae.decode(state))
                         self._storage.write(name, encode_mp4(frames, self._fps))

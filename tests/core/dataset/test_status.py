@@ -72,7 +72,7 @@ def test_running_build_reports_progress_and_its_finished_rows_can_be_trained_on(
     meter = Meter("encode", 4)
     with begun(intact / "in", output, samples_per_file=1, commit_seconds=0) as (version, builder):
         # Finish one of the four shards, and read the status while the stage is still running.
-        with version.usage.stage(meter, 2, 0.5):
+        with version.usage.charging_for(meter, 2, 0.5):
             version.record(builder.build(version.plan.jobs[0]))
             meter.advance(1)
             wait_until(lambda: (now := dataset_status(output)).rows and now.activity and now.activity.done, 60)

@@ -30,7 +30,7 @@ def simulate_schedule(jobs, workers):
         now, worker, item = heapq.heappop(running)
         idle.append(worker)
         if isinstance(item, PartialJob):
-            work.end(item, item.shares)
+            work.end_partial_job(item, item.subjobs)
     return now, len(used)
 
 
@@ -55,9 +55,11 @@ def build_in_partial_jobs(source, output, workers, *, failing=(), **options):
                 if isinstance(item := work.waiting.popleft(), PartialJob):
                     calls.append(Counter(sample.file_name for sample in item.samples))
                     is_lost = calls[-1].keys() & failing
-                    work.end(item, WorkError("lost") if is_lost else builder.stage_each(item.shares, rollouts))
+                    work.end_partial_job(
+                        item, WorkError("lost") if is_lost else builder.precompute_each(item.subjobs, rollouts)
+                    )
                 elif item.recipe.has("rollout") and not rollouts:
-                    jobs.append(builder.stage(item, False))
+                    jobs.append(builder.precompute(item, rollouts=False))
                 else:
                     version.record(builder.build(item))
         return version.commit({}).model_dump(), calls

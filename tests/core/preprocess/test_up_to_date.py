@@ -89,11 +89,11 @@ def test_changed_weights_with_the_same_size_and_mtime_disable_the_fast_path(tmp_
 
 
 def test_shard_lost_during_a_run_is_not_recorded_as_up_to_date(tmp_path):
-    def remember(version, summary, original_remember=NextVersion.remember):
+    def lose_shard_and_save(version, summary, save=NextVersion.save_last_result):
         Path(live_files(tmp_path / "out")[0]).unlink()
-        original_remember(version, summary)
+        save(version, summary)
 
-    with mock.patch.object(NextVersion, "remember", remember):
+    with mock.patch.object(NextVersion, "save_last_result", lose_shard_and_save):
         build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out")
     assert build(tmp_path / "in", tmp_path / "out")["written"] == 1
 
