@@ -53,7 +53,7 @@ class PackLimits(Settings):
     """Number of waiting samples from which the packer chooses."""
 
     @model_validator(mode="after")
-    def _check_limits(self) -> Self:
+    def _check_within_max_tokens(self) -> Self:
         for name in ("target_tokens", "max_sample_tokens"):
             if (getattr(self, name) or 0) > self.max_tokens:
                 raise ValueError(f"{name} is over max_tokens ({self.max_tokens}). Lower it, or raise max_tokens")
