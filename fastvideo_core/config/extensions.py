@@ -28,17 +28,18 @@ class Extensions(Generic[Extension]):
 
     @cached_property
     def _entry_points(self) -> dict[str, list[EntryPoint]]:
-        group = f"fvflow.{self.kind}s".replace("ys", "ies")
+        group = f"fvflow.{self.kind}s".replace("ys", "ies")  # the plural of family
         points = {name: [EntryPoint(name, target, group)] for name, target in sorted(self._builtin_targets().items())}
         for point in entry_points(group=group):
             points.setdefault(point.name, []).append(point)
         return points
 
     def _builtin_targets(self) -> dict[str, str]:
+        """Map each built-in extension's name to its `module:attribute`, the form of an entry point's value."""
         if not self.package:
             return {}
         module = importlib.import_module(self.package)
-        if hasattr(module, "__path__"):
+        if hasattr(module, "__path__"):  # only a package has this attribute
             names = [found.name for found in pkgutil.iter_modules(module.__path__)]
             return {name: f"{self.package}.{name}:{self.kind.upper()}" for name in names}
         names = [name for name, value in vars(module).items() if isinstance(value, self.base)]
@@ -54,6 +55,7 @@ class Extensions(Generic[Extension]):
 
     @cached_property
     def builtin(self) -> list[Extension]:
+        """The built-in extensions, imported. Their entry points belong to no installed distribution (`dist`)."""
         return [points[0].load() for points in self._entry_points.values() if points[0].dist is None]
 
     def load(self, name: str) -> Extension:

@@ -32,7 +32,7 @@ _LETTER_ESCAPE = re.compile(r"\\[0abtnvfreNLP_]")
 
 
 class ConfigSection(BaseModel):
-    """A model whose fields are the keys of a file, and which knows their other spellings."""
+    """A model whose fields are the keys of a config file. It also knows the other spellings of those keys."""
 
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names for fields, as FastVideo spells them."""
@@ -52,14 +52,14 @@ class Scalar:
 
     text: str
     is_quoted: bool = False
-    source: str = ""  # what stands between its double quotes, with any escapes
+    source: str = ""  # for a value in double quotes: the text between them, with its escapes not yet applied
     comment: str = ""  # the comment that follows an unquoted value on its line, from the #
 
 
 def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict[str, Any]:
     """Read the keys and values of a YAML or JSON file.
 
-    With `settings`, each value is read by the type of its setting. Without, it is read as another program's file is.
+    With `settings`, each value is converted by the type of its setting. Otherwise the format's own rules give types.
     """
     kind = "JSON" if path.suffix == ".json" else "YAML"
     try:
@@ -81,7 +81,7 @@ def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict
         limits.check_extent(values)
         if settings and isinstance(values, dict):
             values = _typed_values(settings, values)
-            limits.check_extent(values)  # now with the length of its texts
+            limits.check_extent(values)  # again, since the first check could not measure the text in a `Scalar`
     except (yaml.YAMLError, json.JSONDecodeError) as error:
         advice = "" if kind == "JSON" or isinstance(error, _RepeatedKeyError) else _QUOTING_ADVICE
         raise RequestError(f"{path} is not valid {kind}: {' '.join(str(error).split())}{advice}") from None
@@ -109,13 +109,13 @@ class _RepeatedKeyError(yaml.MarkedYAMLError):
 
 
 class _BoundedLoader(yaml.SafeLoader):
-    """Limits the nesting and the number of values before they are built, since PyYAML copies what `<<` merges."""
+    """Limits the nesting and the number of values before building them: a few aliases can expand to any size."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._value_count = 0
         self._depth = 0
-        self._sizes: dict[Any, int] = {}
+        self._sizes: dict[Any, int] = {}  # the number of values in each finished node, with aliases expanded
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias = self.check_event(yaml.AliasEvent)
@@ -162,14 +162,14 @@ class _ScalarLoader(_BoundedLoader):
     def construct_typed_scalar(self, node: Any) -> Scalar:
         start = node.start_mark.index
         end = node.end_mark.index
-        if node.style:
+        if node.style:  # in quotes, or a block after | or >
             source = self._text[start + 1 : end - 1] if node.style == '"' else ""
             return Scalar(node.value, is_quoted=True, source=source)
         comment = _COMMENT.match(self._text, end)
         return Scalar(node.value, comment=comment[1] if comment else "")
 
     def scan_flow_scalar(self, style: str) -> Any:
-        r"""Take a text in double quotes literally if its backslashes are no escapes, as in "D:\new" or "a \(cat\)"."""
+        r"""Read double-quoted text literally if it starts with a drive ("D:\new") or has invalid escapes ("\(")."""
         start = self.get_mark()
         quoted = _DOUBLE_QUOTED.match(self._text, start.index)
         if not quoted or not _DRIVE.match(quoted[1]):
@@ -178,12 +178,12 @@ class _ScalarLoader(_BoundedLoader):
             except yaml.scanner.ScannerError:
                 if not quoted:
                     raise
-            self.pointer = start.pointer
+            self.pointer = start.pointer  # rewind the scanner to the opening quote
             self.index = start.index
             self.line = start.line
             self.column = start.column
         self.forward(len(quoted[0]))
-        return yaml.ScalarToken(quoted[1], False, start, self.get_mark(), style)
+        return yaml.ScalarToken(quoted[1], plain=False, start_mark=start, end_mark=self.get_mark(), style=style)
 
 
 _ScalarLoader.add_constructor(_SCALAR_TAG, _ScalarLoader.construct_typed_scalar)
@@ -235,11 +235,11 @@ def _convert_value(name: str, value: Any, types: set[Any]) -> Any:
         return value
     if value.is_quoted:
         return value.text if name in _FREE_TEXT_SETTINGS else _windows_path_or_text(value)
-    return _convert_unquoted(name, value, types | {bool} if section else types)
+    return _convert_unquoted(name, value, types | {bool} if section else types)  # a section may be true or false
 
 
 def _windows_path_or_text(scalar: Scalar) -> str:
-    r"""Keep the backslashes of "data\new". No path or name is meant to hold a line break or a tab."""
+    r"""Return the text, but keep the backslashes of a path such as "data\new", which means no line break or tab."""
     is_path = "/" not in scalar.source and "\\\\" not in scalar.source
     return scalar.source if is_path and _LETTER_ESCAPE.search(scalar.source) else scalar.text
 
@@ -249,6 +249,7 @@ def _convert_unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
     if str in types:
         _check_comment(name, scalar)
     if text in _NO_VALUE:
+        # A free-text setting that cannot be None takes `null` or `~` as its text.
         is_text = name in _FREE_TEXT_SETTINGS and text and type(None) not in types
         return text if is_text else None
     if bool in types and text.lower() in SWITCH_WORDS:

@@ -1,6 +1,6 @@
-"""Reading a command line's flags as the keys and values of a settings class, which then validates them.
+"""Reads a command line's flags as the keys and values of a settings class, which then validates them.
 
-FastVideo's command lines carry over: underscores, its names for our flags, flags that do nothing, and `--flag True`.
+FastVideo's spellings are accepted: underscores, its names for our flags, its flags that do nothing, and `--flag True`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from fastvideo_core.config.settings import Settings, flag, warn_ignored_setting
 from fastvideo_core.errors import RequestError
 
 ONE_VALUE_PER_FLAG = object()
-"""In the annotation of a list whose flag takes one word, and is repeated for more."""
+"""Marks, in `Annotated`, a list setting whose flag takes one word. The flag is repeated to give more values."""
 
 
 @dataclass
@@ -23,12 +23,12 @@ class _FlagWithWords:
 
     spelling: str
     words: list[str]
-    has_equals_sign: bool  # before its first word
+    has_equals_sign: bool  # whether it was typed as --flag=word
 
 
 @dataclass(frozen=True)
 class CommandLine:
-    """The tokens of a command line, sorted by who reads them."""
+    """A command line, split into the values of settings and the tokens that the command itself reads."""
 
     settings_class: type[Settings]  # with any fields that the values add, such as those of a user's training method
     values: dict[str, Any]  # as text, by the name of their field
@@ -47,8 +47,9 @@ def read_command_line(
     A list takes every word up to the next flag, such as those of a shell's glob, and grows if its flag is repeated.
     """
     end = tokens.index("--") if "--" in tokens else len(tokens)
-    other_tokens, flags = _split(tokens[:end])
+    other_tokens, flags = _group_by_flag(tokens[:end])
     from_file = {settings_class.field_name(str(key)): value for key, value in (file_values or {}).items()}
+    # A flag's value, such as the training method, can add fields to the class. So look at the values first.
     first_words = {
         settings_class.field_name(argument.spelling[2:]): argument.words[0] for argument in flags if argument.words
     }
@@ -61,7 +62,7 @@ def read_command_line(
         negated = name.removeprefix("no_")
         if name in settings_class.ignored_keys:
             warn_ignored_setting(name)
-            del argument.words[:1]
+            del argument.words[:1]  # drop its value, if it has one
         elif name in other_flags and argument.has_equals_sign:
             other_tokens.append(f"{flag(name)}={argument.words.pop(0)}")
         elif name in other_flags:
@@ -76,11 +77,11 @@ def read_command_line(
         else:
             advice = settings_class.advice_for_unknown(name, [*fields, *other_flags], flag) or " See --help-all."
             raise RequestError(f"There is no flag {argument.spelling}.{advice}")
-        other_tokens += argument.words
+        other_tokens += argument.words  # the words that the flag did not consume
     return CommandLine(settings_class, from_file | values, [*other_tokens, *tokens[end:]])
 
 
-def _split(tokens: Sequence[str]) -> tuple[list[str], list[_FlagWithWords]]:
+def _group_by_flag(tokens: Sequence[str]) -> tuple[list[str], list[_FlagWithWords]]:
     """Return the words before the first flag, and the flags."""
     leading_words: list[str] = []
     flags: list[_FlagWithWords] = []

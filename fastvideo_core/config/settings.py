@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 _MAX_ERRORS_SHOWN = 20
 FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
-"""What the flows add to the library's settings."""
-# What other trainers call our settings. They are only suggested, since not all mean quite the same.
+"""The settings that only the Prefect flows have. A library function ignores them, with a warning."""
+# Other trainers' names for our settings. Error messages suggest ours; not all mean the same, so none is an alias.
 _SYNONYMS = {
     "max_train_epochs": "epochs num_epochs",
     "max_train_steps": "steps max_steps num_steps iterations",
@@ -92,13 +92,13 @@ class Settings(ConfigSection):
     )
 
     heading: ClassVar[str] = "Options"
-    """The title under which `--help-all` shows the fields that this very class declares."""
+    """The title under which `--help-all` shows the fields that this class declares, not those it inherits."""
     main_flags: ClassVar[tuple[str, ...]] = ()
     """The fields that most people need. `--help` and Prefect's form show only these and the required ones."""
     ignored_keys: ClassVar[frozenset[str]] = frozenset()
     """FastVideo's settings that are accepted, with a notice that they do nothing."""
     refused: ClassVar[Mapping[str, str]] = {}
-    """Settings that users expect and that are not there, each with what to do instead."""
+    """Settings that users expect but that do not exist, each with advice on what to do instead."""
 
     @model_validator(mode="before")
     @classmethod
@@ -144,7 +144,7 @@ class Settings(ConfigSection):
 
     @classmethod
     def advice_for_unknown(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
-        """Return advice to append to the message on an unknown setting, or "" if no name is similar."""
+        """Return advice to append to the error on an unknown setting, or "". `spell` formats a name, as `flag` does."""
         if unknown in cls.refused:
             return f" {cls.refused[unknown]}"
         synonyms = [name for name, others in _SYNONYMS.items() if name in names and unknown in others.split()]
@@ -164,12 +164,12 @@ class Settings(ConfigSection):
         return cast(Self, cls.model_construct(extended.model_fields_set & values.keys(), **values))
 
     def is_given(self, name: str) -> bool:
-        """Tell whether the user chose a value, even if it equals the default. A blank one is no choice."""
+        """Tell whether the user set this field, even to its default. None and an empty list count as not set."""
         return name in self.model_fields_set and getattr(self, name) not in (None, (), [])
 
     @classmethod
     def coerce(cls, value: "Settings | Mapping[str, Any]") -> Self:
-        """Convert the argument of a library function. A flow's settings are accepted, without those of its cluster."""
+        """Convert a library function's argument, a mapping or settings, to this class. `FLOW_KEYS` are dropped."""
         if isinstance(value, cls):
             return cls.extract_from(value)
         values = {cls.field_name(str(key)): item for key, item in dict(value).items()}
@@ -205,7 +205,7 @@ def suggest_name(name: str, names: Iterable[str]) -> str:
 
 
 def describe_validation_error(error: ValidationError, spell: Callable[[str], str]) -> str:
-    """Write one sentence for each invalid setting."""
+    """Write one sentence for each invalid setting. `spell` formats a setting's name, for example as a flag."""
     sentences = []
     for problem in error.errors()[:_MAX_ERRORS_SHOWN]:
         setting = ".".join(part for part in problem["loc"] if isinstance(part, str))

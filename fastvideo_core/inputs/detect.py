@@ -57,7 +57,7 @@ _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 @explain_read_errors("The input")
 def read_entries(settings: SourceSettings, cache: Cache, metadata: InputMetadata | None = None) -> list[Entry]:
-    """List the entries of every input. With several, names are relative to the folder that they have in common."""
+    """List the entries of every input. With several inputs, file names are relative to their common folder."""
     reader = InputReader(settings, cache, metadata=metadata or InputMetadata())
     inputs = [
         (index, location, file)
@@ -69,9 +69,10 @@ def read_entries(settings: SourceSettings, cache: Cache, metadata: InputMetadata
     by_input = defaultdict[int, list[Entry]](list)
     for (index, location, file), root in zip(inputs, roots, strict=True):
         folder = Folder(parent(location) if file else location)
-        found = read_input(LayoutInput(folder, reader, InputFile(name_of(location), file, folder) if file else None))
+        document = InputFile(name_of(location), file, folder) if file else None
+        found = read_input(LayoutInput(folder, reader, document))
         came_from_pattern = location != settings.input[index]
-        if file and came_from_pattern and not is_media(location):
+        if file and came_from_pattern and not is_media(location):  # as *.csv may match test.csv
             found = assign_split(found, split_in(name_of(location)))
         by_input[index] += prefix_names(root.removeprefix(common_root).strip("/"), found)
     entries = [entry for found in by_input.values() for entry in without_held_out(found, settings.splits)]
@@ -90,7 +91,7 @@ def _root_path(location: str, file: File | None) -> str:
 
 
 def _expand_location(location: str) -> list[tuple[str, File | None]]:
-    """List the files that a location or pattern names, or the location itself if it is a folder."""
+    """List (location, file) for each file that a location or pattern names. A folder gives (location, None)."""
     if file := stat(location):
         return [(location, file)]
     if is_local(location) and os.path.isdir(location):
@@ -101,11 +102,12 @@ def _expand_location(location: str) -> list[tuple[str, File | None]]:
             raise RequestError(
                 f"{redact_url(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
             )
+        # Expand the first range here. The recursion expands any others.
         numbers = (str(number).zfill(len(match[1])) for number in range(spans[0][0], spans[0][1] + 1))
         return [expanded for number in numbers for expanded in _expand_location(location.replace(match[0], number, 1))]
     match = _GLOB.search(location)
     if match and not is_http(location):
-        base = parent(location[: match.start()] + "x")
+        base = parent(location[: match.start()] + "x")  # the folder before the first wildcard; "x" stands for a name
         pattern = re.compile(glob_translate(location[len(base) :].lstrip("/")))
         if found := [(join(base, name), file) for name, file in Folder(base).files.items() if pattern.match(name)]:
             return list(found)
@@ -115,7 +117,7 @@ def _expand_location(location: str) -> list[tuple[str, File | None]]:
 
 
 def read_input(source: LayoutInput) -> list[Entry]:
-    """Read one file, folder or archive. A folder's files that the layout leaves become unused entries."""
+    """Read one file, folder or archive. Each file of a folder that is not used gets an `Unused` entry."""
     entries = _read_by_layout(source)
     return entries if source.document else entries + unused_among(source.files, entries, source.reader)
 
@@ -152,7 +154,7 @@ def _read_by_layout(source: LayoutInput) -> list[Entry]:
 
 
 def _try_layout(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
-    """Return the entries that a layout makes of the input, or None if it is not that layout's."""
+    """Return the entries that a layout makes of the input, or None if the input does not have that layout."""
     try:
         clips = layout.read(source)
         if clips is None:
@@ -241,7 +243,7 @@ def _is_split_or_shard(table: str) -> bool:
 
 
 def _read_archives(source: LayoutInput, archive_names: Sequence[str], tables: Sequence[str]) -> list[Entry]:
-    """Read each archive by itself, unless none has captions and a table lies beside them."""
+    """Read each archive as an input. If none has captions, read the tables beside the archives instead, if any."""
     entries = read_each(source, archive_names)
     if tables and not any(entry.captions for entry in entries):
         if len(tables) > 1 and not all(map(_is_split_or_shard, tables)):

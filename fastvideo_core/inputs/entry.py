@@ -89,24 +89,25 @@ class ClipDetails(NamedTuple):
     crop: Crop | None = None
     split: str | None = None
     kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
-    copy: int = 0  # above 0 where a trainer's num_repeats lists the clip again, so that it is no duplicate
+    copy: int = 0  # numbers the copies made for another trainer's num_repeats, so that none is dropped as a duplicate
 
     def with_split(self, split: str) -> "ClipDetails":
-        return self._replace(split=split) if any(self) else _split_only_details(split)
+        has_details = any(self)
+        return self._replace(split=split) if has_details else _split_only_details(split)
 
 
-PLAIN = ClipDetails()
+NO_DETAILS = ClipDetails()
 _split_only_details = functools.cache(lambda split: ClipDetails(split=split))  # shared by many entries, to save memory
 
 
 @dataclass(frozen=True, slots=True)
 class Unused:
-    """Why something in the input is no sample. It is reported, and does not count among the inputs."""
+    """Why a file or row gives no sample, or else a warning (the kind `notice`). Neither counts as a rejection."""
 
     kind: Literal[
         "unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "not_kept", "excluded", "notice"
     ]
-    detail: str = ""  # the split, or the notice
+    detail: str = ""  # for held_out, the split; for notice, the warning's text
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +117,8 @@ class Entry:
     file_name: str
     captions: tuple[str, ...]
     file: File | None = None
-    problem: Rejection | Failure | Unused | None = None
-    details: ClipDetails = PLAIN
+    problem: Rejection | Failure | Unused | None = None  # why it gives no sample: unusable, unreadable or unwanted
+    details: ClipDetails = NO_DETAILS
 
     @classmethod
     def notice(cls, subject: str, message: str) -> "Entry":
@@ -150,7 +151,7 @@ class InputFile:
 
 @dataclass(frozen=True)
 class InputReader:
-    """Reads whole files of an input, within the limits and as its settings say."""
+    """Reads whole files of an input, enforcing the size limits and --charset, and tracks which files were read."""
 
     settings: SourceSettings
     cache: Cache
@@ -224,7 +225,7 @@ class LayoutInput:
 
     @cached_property
     def top(self) -> dict[str, str]:
-        """The names of the files that lie in no subfolder, keyed in lower case."""
+        """The real name of each file that lies in no subfolder, keyed by that name in lower case."""
         return {name.lower(): name for name in self.files if "/" not in name}
 
     def text(self, name: str) -> str:
@@ -235,7 +236,7 @@ class LayoutInput:
         return self.reader.data(name, self._file(name))
 
     def named(self, *names: str) -> InputFile | None:
-        """Return the first of these lower-case names that is at the top of the input, in whatever case."""
+        """Return the first of these lower-case names that exists outside all subfolders, ignoring case."""
         return next((self.at(self.top[name]) for name in names if name in self.top), None)
 
     def at(self, name: str) -> InputFile:
@@ -264,11 +265,12 @@ class Layout:
 
 
 def describes_the_dataset(name: str) -> bool:
+    """Recognise a README, a licence or Hugging Face's metadata. Such files are never reported as unused."""
     return bool(_ABOUT_THE_DATASET.fullmatch(posixpath.basename(name)))
 
 
 def unused_among(files: Mapping[str, File], entries: Sequence[Entry], reader: InputReader) -> list[Entry]:
-    """Make an entry of each file that was neither read nor taken as a clip."""
+    """Make an `Unused` entry for each of `files` that `reader` has not read and that no entry names."""
     entry_names = {entry.file_name for entry in entries}
     return [
         Entry(storable(name), (), file, Unused(_kind_of(name)))
@@ -298,8 +300,8 @@ def deduplicate_unused(entries: list[Entry], reader: InputReader) -> list[Entry]
     used_files = (entry.file for entry in kept if entry.file)
     seen = reader.opened.union(member.place for file in used_files for member in file.pictures or [file])
     generic = (Unused("unlisted"), Unused("caption"), Unused("unknown"))
-    for entry in sorted(unused, key=lambda entry: entry.problem in generic):  # a specific reason wins
-        place = entry.file.place if entry.file else entry.problem
+    for entry in sorted(unused, key=lambda entry: entry.problem in generic):  # a file's specific reason comes first
+        place = entry.file.place if entry.file else entry.problem  # a notice has no file, so its text identifies it
         if place not in seen:
             seen.add(place)
             kept.append(entry)

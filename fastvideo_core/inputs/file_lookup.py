@@ -30,7 +30,7 @@ from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import (
     IMAGE_SUFFIXES,
-    PLAIN,
+    NO_DETAILS,
     ClipDetails,
     Entry,
     InputReader,
@@ -52,7 +52,7 @@ class ListedClip(NamedTuple):
 
     path: str
     captions: tuple[str, ...]
-    details: ClipDetails = PLAIN
+    details: ClipDetails = NO_DETAILS
     problem: Rejection | Unused | None = None  # a problem with the row itself, not with its file
 
 
@@ -69,7 +69,7 @@ def find_listed_files(folder: Folder, listed: Sequence[ListedClip]) -> list[Entr
 def search_listed_files(
     folder: Folder, listed: Sequence[ListedClip], reader: InputReader, *, deeply: bool = True
 ) -> list[Entry]:
-    """Make one entry for each row, searching likely places for its file, and add the clips that no row names.
+    """Make one entry for each row, searching likely places for its file. Clips that no row names are added as unused.
 
     With `deeply`, archives and subfolders are searched too. Subfolders are searched only if no path leads to a file:
     otherwise a deleted clip could be confused with another clip of the same name.
@@ -96,8 +96,9 @@ def search_listed_files(
         elsewhere = _find_by_ending(missing, archived | (folder.files if nothing_found else {}))
         found |= elsewhere
         if moved := sorted((path, name) for path, (name, _) in elsewhere.items() if name != path):
-            notice = f"taken to be {moved[0][1]}, and so for {len(moved):,} in all. If wrongly, give --media-root."
-            notices.append(Entry.notice(moved[0][0], notice))
+            listed_path, real_name = moved[0]
+            notice = f"taken to be {real_name}, and so for {len(moved):,} in all. If wrongly, give --media-root."
+            notices.append(Entry.notice(listed_path, notice))
     entries = _make_entries(listed, paths, found)
     seen_files = (*folder.seen(), *archived.items())
     media = {name: file for name, file in seen_files if is_media(name) and not is_clutter(name)}
@@ -139,7 +140,7 @@ def _find_paths(folder: Folder, paths: Sequence[str]) -> dict[str, LookupResult]
 
 
 def _find_without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, LookupResult]:
-    """Find the clips that a table names by their ids, and the folders of frames."""
+    """Find paths without a media suffix: `a` may name the clip a.mp4, or else a folder of numbered frames."""
     by_stem = defaultdict[str, dict[str, File]](dict)
     for parent in {posixpath.dirname(path) for path in paths}:
         for base_name, file in folder.children(parent).items():
@@ -178,11 +179,11 @@ def _has_files(found: Mapping[str, LookupResult]) -> bool:
 
 
 def _find_absolute(locations: Collection[str]) -> Iterator[tuple[str, File | Failure | None]]:
-    """Look up absolute paths and URLs: from one listing where a bucket has many, and otherwise one by one."""
+    """Look up absolute paths and URLs. A bucket is listed once if that is cheaper than a request for each file."""
     by_bucket = defaultdict[str, list[str]](list)
     single = list[str]()
     for location in locations:
-        by_bucket["/".join(location.split("/", 3)[:3])].append(location)
+        by_bucket["/".join(location.split("/", 3)[:3])].append(location)  # as in s3://bucket
     for bucket, wanted in by_bucket.items():
         folders = [posixpath.dirname(location[len(bucket) + 1 :].lstrip("/")) for location in wanted]
         common = join(bucket, posixpath.commonpath(folders))
@@ -196,7 +197,7 @@ def _find_absolute(locations: Collection[str]) -> Iterator[tuple[str, File | Fai
 
 
 def _stat_or_failure(location: str) -> File | Failure | None:
-    """Look up one file. In a table of URLs, a server that refuses or is down costs only its own rows."""
+    """Look up one file. A storage error is returned, not raised, so that a bad server fails only its own rows."""
     try:
         return stat(location)
     except storage_errors() as error:
@@ -204,7 +205,7 @@ def _stat_or_failure(location: str) -> File | Failure | None:
 
 
 def _normalize_path(path: str, folder: Folder) -> str:
-    """Spell a path with forward slashes, and relative to `folder` if possible, so that ids survive a move."""
+    """Spell a path with forward slashes, and relative to `folder` if possible, so that moving it keeps sample ids."""
     path = path.strip()
     if len(path) > 1 and path[0] == path[-1] == '"':  # as Explorer's "Copy as path" gives it
         path = path[1:-1]
@@ -298,8 +299,8 @@ def _split_at_archive(path: str) -> tuple[str, str]:
 
 
 def video_from_frames(children: Mapping[str, File]) -> File | Rejection | None:
-    """Make a video of a folder's numbered pictures, in which 10 follows 9. Return None if it has no such series."""
-    series = defaultdict[str, list[str]](list)
+    """Make a video of a folder's numbered images, in numeric order. Return None if it has no such sequence."""
+    series = defaultdict[str, list[str]](list)  # file names by their pattern, such as frame_#.png
     for name in children:
         stem = posixpath.splitext(name)[0]
         if suffix_of(name) in IMAGE_SUFFIXES and _NUMBER.search(stem) and not is_clutter(name):

@@ -37,13 +37,13 @@ _LISTING_KEYS = {
 _HARMLESS_KEYS = {
     # Caches, debugging and the order of listing.
     *"cache_directory cache_info debug_dataset online_captions shuffle_metadata dataset_type".split(),
-    # These only adjust something that is refused when it is turned on.
+    # These only adjust a feature that is itself refused when it is turned on.
     *"keep_tokens keep_tokens_separator caption_separator token_warmup_min cache_shuffle_delimiter".split(),
     *"prior_loss_weight validation_seed no_resize_control control_resolution fp_latent_window_size".split(),
     # Each clip is retimed by its own timestamps, and resized and cropped to the multiples that the model needs.
     *"source_fps bucket_reso_steps reshape_mode".split(),
 }
-# What fvflow does not do, with the keys that ask for it. They are accepted while they are off.
+# Features that fvflow lacks, with the keys that turn them on. Such a key is accepted if it is false, zero or empty.
 _UNSUPPORTED = {
     "masks the loss": "mask_path default_mask_file alpha_mask",
     "trains on control inputs": "control_directory control_path conditioning_data_dir",
@@ -69,12 +69,12 @@ _LISTS_OF_SIZES = ("size_buckets", "video_resolution_buckets", "image_resolution
 _COMMON_SHAPES = ((1, 1), (4, 3), (3, 2), (16, 9), (2, 1), (21, 9))
 _SAME_SHAPE_FACTOR = 1.06  # aspect ratios within this factor share a bucket
 _SAME_AREA_FACTOR = 1.25  # buckets within this factor are one resolution in several shapes
-_EVERY_WINDOW = 100_000
-_ANY_SHAPE = 100.0
+_EVERY_WINDOW = 100_000  # a clips_per_video so high that it sets no limit
+_ANY_SHAPE = 100.0  # an aspect_tolerance so high that it rejects no clip
 
 
 class DatasetOptions(BaseModel):
-    """The keys that become fvflow's settings. One that the file leaves out is None."""
+    """The keys of a dataset file that become fvflow's settings. None means that the file leaves the key out."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -115,8 +115,8 @@ class TrainerDataset:
     """One dataset of another trainer's file, with the keys that it inherits."""
 
     config_name: str
-    keys: Mapping[str, Any]
-    files: frozenset[File]
+    keys: Mapping[str, Any]  # the dataset's keys and values in the file
+    files: frozenset[File]  # its clips
 
     @property
     def name(self) -> str:
@@ -145,19 +145,19 @@ class TrainerDataset:
 
 @dataclass(frozen=True, slots=True)
 class TrainerConfig(Unused):
-    """A notice among an input's entries that carries another trainer's dataset file on to the filtering stage."""
+    """Another trainer's parsed dataset file. It travels among the entries as a notice, for `TrainerSettings.of`."""
 
     datasets: tuple[TrainerDataset, ...] = ()
-    common_repeats: int = 1  # the common divisor of all num_repeats; any further repeats are copies of entries
+    common_repeats: int = 1  # the greatest common divisor of all num_repeats; further repeats are copied entries
 
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """The preprocess and train settings that an input's dataset files ask for, without those that the user gave."""
+    """The settings that an input's dataset files ask for. `preprocess` leaves out those that the user gave."""
 
     preprocess: Values = field(default_factory=dict)
     train: Values = field(default_factory=dict)
-    left_to_input: Sequence[str] = ()  # the settings that a rerun reads from the files again
+    left_to_input: Sequence[str] = ()  # settings that the user did not give, so a rerun takes them from the files
     datasets: Mapping[TrainerDataset, DatasetOptions] = field(default_factory=dict)
 
     @classmethod
@@ -184,7 +184,7 @@ class TrainerSettings:
         if not {"max_height", "max_width"} <= self.preprocess.keys():
             return
         if probe.width * probe.height * 1.1 >= self.preprocess["max_height"] * self.preprocess["max_width"]:
-            return
+            return  # enlarging the area by up to a tenth is tolerated
         for dataset, options in self.datasets.items():
             if options.enable_bucket and options.bucket_no_upscale and file in dataset.files:
                 raise RequestError(
@@ -214,7 +214,7 @@ def _common_values(
     translate: Callable[[DatasetOptions], Values],
     flags: str = "",
 ) -> Values:
-    """Translate each dataset's options on one subject, and refuse datasets that disagree.
+    """Translate one subject, such as the resolution, for each dataset, and refuse datasets that disagree on it.
 
     `keys` names the subject in the error message, and `flags` names the flags that would override it.
     """
@@ -240,7 +240,7 @@ def _common_values(
 def _repeat_settings(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Values:
     counts = {config.common_repeats for config in configs}
     if has_other_inputs:
-        counts.add(1)
+        counts.add(1)  # an input without a dataset file is not repeated
     if len(counts) > 1:
         raise RequestError(
             "The inputs differ in num_repeats. List all their folders in one dataset file, or give --num-repeats."
@@ -257,8 +257,9 @@ def _preprocess_settings(
     if not (settings.max_height and settings.max_width):
         flags = "--max-height and --max-width"
         values |= _common_values(datasets, "resolution", lambda options: _size_settings(options, geometry), flags)
-    height = settings.max_height or values.get("max_height") or geometry.native[0]
-    width = settings.max_width or values.get("max_width") or geometry.native[1]
+    native_height, native_width, _, _ = geometry.native
+    height = settings.max_height or values.get("max_height") or native_height
+    width = settings.max_width or values.get("max_width") or native_width
     if not settings.aspect_buckets:
         keys = "enable_bucket or their aspect buckets"
         flags = "--aspect-buckets"
@@ -322,6 +323,7 @@ def _aspect_settings(options: DatasetOptions, height: int, width: int) -> Values
 
 
 def _bucket_ratios(options: DatasetOptions) -> list[float]:
+    """Return diffusion-pipe's aspect ratios: those listed, or else a geometric series from min_ar to max_ar."""
     if options.ar_buckets:
         return [value[0] / value[1] if isinstance(value, tuple) else value for value in options.ar_buckets]
     count = options.num_ar_buckets or 1
@@ -337,7 +339,7 @@ def _common_shapes(options: DatasetOptions, height: int, width: int) -> list[str
         scale = math.sqrt(height * width / (ratio_width * ratio_height))
         is_too_narrow = min(ratio_width, ratio_height) * scale < (options.min_bucket_reso or 0)
         is_too_long = max(ratio_width, ratio_height) * scale > (options.max_bucket_reso or math.inf)
-        is_new = all(
+        is_new = all(  # not within `_SAME_SHAPE_FACTOR` of a ratio that is listed already
             abs(math.log(ratio_width / ratio_height * y / x)) > math.log(_SAME_SHAPE_FACTOR) for x, y in shapes
         )
         if is_new and not is_too_narrow and not is_too_long:

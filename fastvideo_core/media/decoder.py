@@ -31,14 +31,14 @@ _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, 
 
 
 class DecodeError(OSError):
-    """Decoding failed for a reason that may be the machine's."""
+    """Decoding failed, and the cause may be the machine (a timeout, too little memory) rather than the clip."""
 
 
 class ScannedFrame(NamedTuple):
     """One frame of a scan. Its RGB bytes are valid only in the call that gets it."""
 
-    number: int  # begins at 0 again if the decoder has crashed
-    start: float
+    number: int  # counts from 0, and from 0 again if a crash of the decoder makes the scan restart
+    start: float  # in seconds
     end: float
     thumbnail: bytes  # squeezed into a square of `THUMBNAIL_SIDE`
     shape: tuple[int, int, int] | None  # `shape` and `pixels` are set only for a sampled frame
@@ -71,7 +71,10 @@ class Decoders:
         return Probe.of(self._request(file, {"ask": "probe"}))
 
     def frame_times(self, file: File, numbers: Sequence[int]) -> list[str | None]:
-        """Return the start time of each numbered frame, as a fraction in text. One past the last frame is the end."""
+        """Return each numbered frame's start in seconds, as in "1001/30000".
+
+        The number after the last frame gives the clip's end, and any higher number gives None.
+        """
         times: list[str | None] = self._request(file, {"ask": "times", "numbers": numbers})
         return times
 
@@ -88,7 +91,7 @@ class Decoders:
         last_sample: list[Any] = [None, None]  # the shape and pixels, which arrive just before the frame's thumbnail
 
         def receive(reply: dict[str, Any], data: bytearray) -> None:
-            if "number" in reply:
+            if "number" in reply:  # a thumbnail
                 shape, pixels = last_sample if reply["is_sampled"] else (None, None)
                 sink(ScannedFrame(reply["number"], reply["start"], reply["end"], bytes(data), shape, pixels))
             else:
@@ -102,6 +105,7 @@ class Decoders:
         return correction
 
     def _request(self, file: File, request: dict[str, Any], sink: _Receiver | None = None, seconds: float = 0) -> Any:
+        """Send a request to a decoder process, and retry once after a crash. `seconds` extends the timeout."""
         request = request | {"file": _file_fields(file), "pictures": list(map(_file_fields, file.pictures))}
         try:
             process = self._idle.pop()
@@ -109,7 +113,7 @@ class Decoders:
             process = self._start()
         try:
             reply = self._exchange(process, request, sink, seconds)
-        except _CrashError:  # an earlier clip may have corrupted the process
+        except _CrashError:  # retry in a new process, since an earlier clip may have corrupted this one
             try:
                 reply = self._exchange(self._start(), request, sink, seconds)
             except _CrashError as crash:
@@ -124,7 +128,7 @@ class Decoders:
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "fastvideo_core.media.decoder_process"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        with suppress(OSError, AttributeError):  # Linux only. With the default 64 KiB, a frame takes twenty reads
+        with suppress(OSError, AttributeError):  # enlarge the pipe (Linux only): at 64 KiB, a frame takes twenty reads
             fcntl.fcntl(process.stdout or 0, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._started.add(process)
         return process
@@ -186,7 +190,7 @@ def _send_and_receive(process: Any, request: dict[str, Any], sink: _Receiver | N
     """Send a request and return the final reply, or None if the process ends first."""
     process.stdin.write(json.dumps(request).encode() + b"\n")
     process.stdin.flush()
-    # One reusable buffer for full frames and one for thumbnails, even if their sizes are equal.
+    # Reuse buffers. `is_thumbnail` is only a cache key, so that a thumbnail never overwrites a frame of equal size.
     buffer = lru_cache(2)(lambda size, is_thumbnail: bytearray(size))
     while (line := process.stdout.readline()).endswith(b"\n"):
         reply = json.loads(line)

@@ -30,7 +30,7 @@ from fastvideo_core.media.video_reader import VideoReader, open_video
 @contextmanager
 def _open_reader(request: dict[str, Any]) -> Iterator[FrameReader]:
     file = File(**request["file"])
-    if request["pictures"]:
+    if request["pictures"]:  # a folder of frames
         from fastvideo_core.media.picture_reader import SequenceReader  # only on demand, to start quickly
 
         yield SequenceReader([File(**fields) for fields in request["pictures"]], exact_rate(request.get("fps") or 1))
@@ -68,6 +68,7 @@ def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
 
 
 def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> int:
+    """Send the requested frames as cropped RGB, and return how many output frames they fill."""
     sent = 0
     for frame, repeats in _select_frames(reader.frames, request):
         pixels = reader.rgb(frame)
@@ -85,7 +86,8 @@ def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO)
 
 
 def _scan(reader: FrameReader, samples_per_second: int, side: int, output: BinaryIO) -> None:
-    next_sample = 0
+    """Send a thumbnail of every frame. Before it, send the full frame if that is the first of a sampling interval."""
+    next_sample = 0  # the index of the next interval; each lasts 1 / samples_per_second seconds
     for number, (time, length, frame) in enumerate(reader.frames(Fraction(0))):
         thumbnail = np.ascontiguousarray(reader.thumbnail(frame, side))
         is_sampled = samples_per_second > 0 and time * samples_per_second >= next_sample

@@ -26,30 +26,32 @@ _UNTAGGED = 2
 _RESERVED = 3
 _YCGCO = 8
 _BT2020 = 9
-_SCALER_MATRICES = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
+_SCALER_MATRICES = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)  # those that FFmpeg's scaler can convert
 _UNSUPPORTED_MATRICES = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
 _UNSUPPORTED_MATRICES |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
 
-_TABLE_POINTS = 65  # with 33, a colour may be off by 9 levels
+_TABLE_POINTS = 65  # on each axis of the tone-mapping lookup table. With 33, a colour may be off by 9 of 255 levels
 
 Colours = NDArray[np.float64]
 
+# The two HDR transfer functions, as H.273 numbers them.
 PQ = 16
-HLG = 18  # PQ and HLG are the two HDR transfer functions, as H.273 numbers them
+HLG = 18
 _PEAK_NITS = 1000.0  # anything brighter is clipped
 _WHITE_NITS = 203.0  # the level of SDR's white
+# BT.2100's constants for PQ, and then for HLG.
 _M1 = 2610 / 16384
 _M2 = 2523 / 32
 _C1 = 3424 / 4096
 _C2 = 2413 / 128
-_C3 = 2392 / 128  # BT.2100's PQ constants
+_C3 = 2392 / 128
 _HLG_A = 0.17883277
 _HLG_B = 0.28466892
 _HLG_C = 0.55991073
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
 _FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
 _FROM_P3 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]])
-_TO_BT709 = {1: np.eye(3), 12: _FROM_P3}  # by H.273's primaries. Any other is taken for BT.2020
+_TO_BT709 = {1: np.eye(3), 12: _FROM_P3}  # keyed by H.273's number for the primaries. All others count as BT.2020
 
 
 class DecodedFrame(NamedTuple):
@@ -79,7 +81,7 @@ class Display:
             raise RejectedError(Reason.HDR, detail)
         left, right, top, bottom = map(int, side_data.get("frame cropping", "0/0/0/0").split("/"))
         has_aperture = left + right + top + bottom > 0 and left + right < frame.width and top + bottom < frame.height
-        self._aperture = slice(None), slice(None)
+        self._aperture = slice(None), slice(None)  # the rows and columns that the container says to show
         if has_aperture:
             columns = slice(round(left * stretch), round((frame.width - right) * stretch))
             self._aperture = slice(top, frame.height - bottom), columns
@@ -101,27 +103,29 @@ class Display:
     @property
     def size(self) -> tuple[int, int]:
         """The width and height of the displayed picture."""
+        # Crop and rotate an array with no channels, which gives the size without any pixels.
         height, width = self._as_displayed(np.empty((*self._scaled_size[::-1], 0), np.uint8)).shape[:2]
         return width, height
 
     def thumbnail(self, decoded: DecodedFrame, side: int) -> Pixels:
-        frame = self._fix_matrix(self._check_frame(decoded))
+        frame = self._fix_matrix(self._checked_frame(decoded))
         small: Any = self._thumbnail_reformatter.reformat(frame, side, side, "rgb24", interpolation="AREA", threads=1)
         return self._orient(small.to_ndarray())
 
     def rgb(self, decoded: DecodedFrame) -> Pixels:
-        frame = self._check_frame(decoded)
+        frame = self._checked_frame(decoded)
         if frame.interlaced_frame:
             frame = _deinterlace(decoded.previous, frame, decoded.following)
         frame = self._fix_matrix(frame)
         if frame.color_trc in (PQ, HLG):
-            deep = self._reformatter.reformat(frame, *self._scaled_size, "gbrp16le")
-            return self._as_displayed(as_sdr(deep, frame.color_trc, frame.color_primaries))
-        alpha = any(component.is_alpha for component in frame.format.components)
-        pixels: Any = self._reformatter.reformat(frame, *self._scaled_size, "rgba" if alpha else "rgb24").to_ndarray()
-        return self._as_displayed(over_black(pixels) if alpha else pixels)
+            rgb_16_bit = self._reformatter.reformat(frame, *self._scaled_size, "gbrp16le")
+            return self._as_displayed(as_sdr(rgb_16_bit, frame.color_trc, frame.color_primaries))
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        pixel_format = "rgba" if has_alpha else "rgb24"
+        pixels: Any = self._reformatter.reformat(frame, *self._scaled_size, pixel_format).to_ndarray()
+        return self._as_displayed(over_black(pixels) if has_alpha else pixels)
 
-    def _check_frame(self, decoded: DecodedFrame) -> Any:
+    def _checked_frame(self, decoded: DecodedFrame) -> Any:
         frame = decoded.frame
         if frame.is_corrupt:
             raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
@@ -143,8 +147,9 @@ class Display:
         """Apply the quarter turns and mirroring of the display matrix."""
         if (matrix := self._first.frame.side_data.get("DISPLAYMATRIX")) is None:
             return pixels
+        # The matrix maps (x, y) to (a x + c y, b x + d y). A negative factor mirrors its axis.
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        if abs(b) > abs(a):  # x' = c y, y' = b x
+        if abs(b) > abs(a):  # a quarter turn: x comes from c y, and y from b x
             pixels = pixels.swapaxes(0, 1)
             a = c
             d = b
@@ -168,9 +173,9 @@ def _check_matrix(frame: Any) -> None:
 
 
 def _from_ycgco(frame: Any) -> Any:
-    """Convert by H.273's formula. FFmpeg's scaler refuses this matrix, and its colorspace filter gets it wrong."""
-    frame.colorspace = _UNTAGGED
-    is_full = frame.color_range == 2 or frame.format.name.startswith("yuvj")
+    """Convert YCgCo to RGB by H.273's formula. FFmpeg's scaler refuses it, and the colorspace filter gets it wrong."""
+    frame.colorspace = _UNTAGGED  # hide the matrix while the scaler unpacks the planes
+    is_full = frame.color_range == 2 or frame.format.name.startswith("yuvj")  # range 2 is 0-255; 1 is 16-235
     planes = frame.reformat(format="yuv444p", dst_color_range=2 if is_full else 1).to_ndarray().astype(np.float32)
     frame.colorspace = _YCGCO
     luma = planes[0]
@@ -203,13 +208,13 @@ def _deinterlace(previous: Any, frame: Any, following: Any) -> Any:
     graph = _filter_graph(frame_format, "bwdif", "mode=send_frame:parity=auto:deint=all")
     for source in (previous, frame, following):
         graph.push(source if source and _frame_format(source) == frame_format else frame)
-    graph.pull()
+    graph.pull()  # discard the filter's output for the previous frame
     return graph.pull()
 
 
 @functools.lru_cache(4)
 def _tone_mapper(frame_format: Sequence[Any], transfer: int, primaries: int) -> Any:
-    """Build a lut3d filter for the mapping. FFmpeg's tonemap filter needs zscale, which PyAV's build lacks."""
+    """Build a lut3d filter that maps HDR to SDR. FFmpeg's tonemap filter needs zscale, which PyAV's build lacks."""
     axis = np.linspace(0, 1, _TABLE_POINTS)
     colours = np.stack(np.meshgrid(axis, axis, axis, indexing="ij")[::-1], axis=-1).reshape(-1, 3)  # red is fastest
     values = _map_to_sdr(colours, transfer, primaries)

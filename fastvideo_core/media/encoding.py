@@ -16,6 +16,7 @@ from fastvideo_core.media.probe import exact_rate
 
 _SMPTE170M = 6  # BT.601's colour matrix, as H.273 numbers it
 
+# For previews in pages. Each width applies to the longer side, in pixels.
 _VIDEO_WIDTH = 768
 _ANIMATION_WIDTH = 512
 _ANIMATION_FRAMES = 33

@@ -1,6 +1,6 @@
-"""The interface that the video and picture readers share, and their checks of files and frames.
+"""The interface that the video and image readers share, and their checks of files and frames.
 
-`is_picture` diagnoses a faulty file from its first bytes and its container structure, before any decoder opens it.
+`is_picture` also rejects a faulty file, from its first bytes and its container structure, before any decoder opens it.
 """
 
 import re
@@ -18,7 +18,7 @@ from fastvideo_core.media.probe import Probe
 Pixels = NDArray[np.uint8]
 TimedFrame = tuple[Fraction, Fraction, Any]  # start time and duration in seconds, and the reader's own frame object
 
-_MAX_STRETCH = 1.03  # allows for a video call that lowers its resolution and rounds each side
+_MAX_STRETCH = 1.03  # between frames' aspect ratios. A video call may lower its resolution and round each side
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
 _IMAGE = re.compile(
@@ -29,7 +29,7 @@ _IMAGE = re.compile(
     rb"|....ftyp(avi[fso]|hei[cxms]|hev[cxms]|mif[12]|msf1)",
     re.DOTALL,
 )
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")  # the box types that an mp4 or mov can start with
 _BOXES = (*_FIRST_BOXES, b"moof")
 _UNSUPPORTED_IMAGES = {
     "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
@@ -40,8 +40,8 @@ _UNSUPPORTED_IMAGES = {
     "a DirectDraw": re.compile(rb"DDS \x7c"),
     "a camera's raw": re.compile(rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0", re.DOTALL),
 }
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_SEGMENT = b"\x18\x53\x80\x67"
+_MATROSKA = b"\x1a\x45\xdf\xa3"  # the signature of mkv and webm
+_SEGMENT = b"\x18\x53\x80\x67"  # the id of the Matroska element that holds all streams
 
 
 class FrameReader(Protocol):
@@ -72,7 +72,8 @@ def check_frame_size(width: int, height: int) -> None:
 
 def check_same_shape(first: tuple[int, int], later: tuple[int, int]) -> None:
     """Refuse a frame, given as width and height, that would have to be stretched to the first one's size."""
-    if not 1 / _MAX_STRETCH < (first[0] * later[1]) / (first[1] * later[0]) < _MAX_STRETCH:
+    stretch = (first[0] * later[1]) / (first[1] * later[0])  # one aspect ratio over the other
+    if not 1 / _MAX_STRETCH < stretch < _MAX_STRETCH:
         raise RejectedError(
             Reason.SHAPE_CHANGES,
             "Its frames change from {}x{} to {}x{}. Cut it into one file for each shape.".format(*first, *later),
@@ -136,7 +137,8 @@ def _check_mp4_boxes(stream: BinaryIO, size: int) -> None:
 
 
 def _check_matroska_segment(head: bytes, offset: int, size: int) -> None:
-    """Refuse a truncated Matroska file. The length's first byte gives its width, and all ones means unknown."""
+    """Refuse a Matroska file that is shorter than its segment, whose length is written in `head` at `offset`."""
+    # The first byte's leading zeros give the field's width in bytes. A length of all one bits means unknown.
     width = 9 - int.from_bytes(head[offset : offset + 1]).bit_length()
     mask = (1 << 7 * width) - 1
     length = int.from_bytes(head[offset : offset + width]) & mask

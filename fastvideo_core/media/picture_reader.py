@@ -24,8 +24,9 @@ from fastvideo_core.media.probe import Correction, Probe
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the further frames of a JPEG or TIFF are previews and pages
-_QUARTER_TURNS = (5, 6, 7, 8)
-_COLOUR_TAG = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)  # AVIF's and PNG's
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+# AVIF's colour tag, then PNG's. Each captures the primaries and then the transfer function.
+_COLOUR_TAG = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # `check_frame_size` applies the limit, with a reason code
@@ -49,7 +50,7 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
 
 
 def _refuse_raw_photo(image: Any) -> None:
-    """DNG, NEF and ARW files are TIFFs whose first picture is a small preview."""
+    """Refuse a TIFF whose first image is marked as a preview. Camera raw files (DNG, NEF, ARW) are such TIFFs."""
     if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
         raise RejectedError(
             Reason.UNSUPPORTED, "It begins with a preview, as a camera's raw image does. Convert it to PNG or JPEG."
@@ -61,13 +62,14 @@ class PictureReader:
 
     def __init__(self, image: Any, hdr: tuple[int, int] | None) -> None:
         self._image = image
-        self._hdr = hdr
-        self._fallback_frames = int(image.format == "PNG" and image.default_image)  # an APNG's picture for old viewers
+        self._hdr = hdr  # the transfer function and primaries; None for SDR
+        # An animated PNG may start with a still for viewers that cannot animate. That frame is skipped.
+        self._fallback_frames = int(image.format == "PNG" and image.default_image)
         self._animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
 
     def probe(self) -> Probe:
         width, height = self._image.size
-        # Pillow has already turned a TIFF's size.
+        # For a TIFF, Pillow has already applied the orientation to the size.
         if self._image.format != "TIFF" and self._image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             width, height = height, width
         applied = {
@@ -95,7 +97,7 @@ class PictureReader:
         for frame in islice(ImageSequence.Iterator(self._image), self._fallback_frames, None):
             copy = frame.copy()
             milliseconds = frame.info.get("duration", 0)
-            shown = milliseconds if milliseconds > 10 else 100  # as browsers do
+            shown = milliseconds if milliseconds > 10 else 100  # browsers show such short frames for 100 ms
             length = Fraction(shown).limit_denominator(1000) / 1000
             yield time, length, copy
             time += length
@@ -168,7 +170,8 @@ class SequenceReader:
 
     def rgb(self, frame: File) -> Pixels:
         with _open_frame_file(frame) as picture:
-            pixels = picture.rgb(next(picture.frames(Fraction(0)))[2])
+            _, _, image = next(picture.frames(Fraction(0)))
+            pixels = picture.rgb(image)
         check_same_shape((self._first_probe.width, self._first_probe.height), (pixels.shape[1], pixels.shape[0]))
         return pixels
 
@@ -177,7 +180,7 @@ class SequenceReader:
 def _open_frame_file(file: File) -> Iterator[PictureReader]:
     try:
         with open_stream(file) as stream:
-            is_picture(stream, file.size)  # rejects an empty file or a Git LFS pointer with the right reason
+            is_picture(stream, file.size)  # called only to reject an empty file or a Git LFS pointer as such
             with open_picture(stream) as picture:
                 yield picture
     except RejectedError as error:

@@ -11,7 +11,7 @@ from fastvideo_core.media.probe import READER_VERSION, Measures, Window
 
 
 def read_window(decoders: Decoders, file: File, window: Window, *, is_image: bool) -> Tensor:
-    """Decode a window to uint8 [T, 3, H, W]. Frames are resized as they arrive, so memory follows the window."""
+    """Decode a window to uint8 [T, 3, H, W]. Frames are resized as they arrive, so only one is held at full size."""
     # Channels last in memory, as frames arrive, so that storing one is a plain copy.
     frames = torch.empty(window.frames, window.height, window.width, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
-READER_VERSION = 2  # of the code that probes and measures clips. Results of an earlier version are checked again
+READER_VERSION = 2  # the version of the probing and measuring code. Cached results of an older one are checked again
 
 Frame = TypeVar("Frame")
 
@@ -51,9 +51,9 @@ class Probe:
     duration: float = 0.0
     fps: float = 0.0
     is_steady: bool | None = True  # whether its frames are evenly spaced; None where the container does not tell
-    corrections: tuple[str, ...] = ()  # those that apply to all of its frames
-    is_untagged_hd: bool = False
-    has_clock_jumps: bool = False
+    corrections: tuple[str, ...] = ()  # the `Correction` values that apply to all of its frames
+    is_untagged_hd: bool = False  # HD without a colour matrix tag; see --untagged-hd
+    has_clock_jumps: bool = False  # whether its timestamps jump, as where recordings were joined
 
     @property
     def is_image(self) -> bool:
@@ -75,14 +75,14 @@ class Probe:
 class Window:
     """The part of a clip that makes one sample, in output frames and output pixels."""
 
-    start: int
+    start: int  # the first output frame, counted from `origin`
     frames: int
     height: int
     width: int
     fps: float
     origin: Fraction | int = 0  # the second of the source at which output frame 0 lies
     crop: Crop | None = None
-    corrections: tuple[str, ...] = ()
+    corrections: tuple[str, ...] = ()  # `Correction` values beyond those of the clip's `Probe`
 
     @property
     def start_seconds(self) -> float:
@@ -95,7 +95,7 @@ class Measures:
 
     contrast: float  # the largest standard deviation within a frame's colour channel
     motion: float  # the largest mean absolute difference from the first frame
-    reader_version: int = 1
+    reader_version: int = 1  # the `READER_VERSION` that measured them
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Clock:
     rate: Fraction  # the nominal frame rate
 
     def true_time(self, timestamp: Fraction) -> Fraction:
-        """Return the time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
+        """Undo the rounding: snap to a nominal frame time within a tick, or else move back by up to half a tick."""
         on_grid = round(timestamp * self.rate) / self.rate
         if abs(on_grid - timestamp) <= min(self.tick, 1 / (4 * self.rate)):
             return on_grid

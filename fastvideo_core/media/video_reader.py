@@ -26,19 +26,19 @@ _FORMATS = (
     "mp3,wav,aac,flac"
 )
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop webm's alpha plane
-_SEEK_BEYOND_SECONDS = 4
-_CLOCK_JUMPS = LRUCache[File, bool](64)  # finding out may take reading the whole file
+_SEEK_BEYOND_SECONDS = 4  # seek to a later start; reach an earlier one by decoding from the first frame
+_CLOCK_JUMPS = LRUCache[File, bool](64)  # whether a file's timestamps jump; cached, as it may take a full read
 
 _JOINABLE = ("mpegts", "mpeg")  # recordings in these can be joined end to end, each with its own clock
 _MAX_GAP_SECONDS = 10  # FFmpeg's own threshold for a discontinuity
-_CLOCK_SAMPLES = 16
+_CLOCK_SAMPLES = 16  # the number of byte offsets at which a large file's timestamps are sampled
 _SMALL_BYTES = 4 << 20  # a smaller file is read whole to find clock jumps
 
 
 @contextmanager
 def open_video(stream: BinaryIO, file: File, *, hd_is_bt709: bool = False) -> Iterator["VideoReader"]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    # While it opens a file FFmpeg decodes a frame. An mp4's header makes that needless, and it doubles a probe's time.
+    # Stop FFmpeg from decoding a frame as it opens an mp4. The header suffices, and decoding doubles a probe's time.
     while_opening = {"skip_frame": "all"} if stream.read(8)[4:] == b"ftyp" else {}
     stream.seek(0)
     try:
@@ -59,7 +59,10 @@ def _as_rejection(error: av.FFmpegError, reason: Reason, problem: str) -> Except
 
 
 class VideoReader:
-    """The frames of a container's main video stream."""
+    """The frames of a container's main video stream.
+
+    In the methods, `origin` is the first frame's timestamp in ticks, or None if the stream has no timestamps.
+    """
 
     def __init__(self, container: Any, source: BinaryIO, file: File, *, hd_is_bt709: bool) -> None:
         self._container = container
@@ -80,23 +83,24 @@ class VideoReader:
         if tags.get("alpha_mode") == "1" and self._codec.name in _ALPHA_DECODERS:
             self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], "r")
         self._clock = Clock(stream.time_base, stream.guessed_rate or stream.average_rate or Fraction(25))
-        # AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames.
+        # AVI is timed by decoding times: it stores no presentation times, and FFmpeg misguesses them around B-frames.
         self._is_avi = container.format.name == "avi"
         self._packets = Packets(stream)
         self._packets_read = 0
 
     def probe(self) -> Probe:
-        self._codec.thread_count = 1  # probes run side by side
+        self._codec.thread_count = 1  # many files are probed in parallel already
         stream = self._stream
         rate = self._clock.rate
         is_mp4 = self._container.format.name.startswith("mov")
         frames = stream.frames
         duration = frames / rate
+        # The rate is constant if the stated duration matches the frame count, to within a quarter of a frame.
         is_constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
         is_steady: bool | None = True
         has_jumps = False
         if is_constant and (is_mp4 or self._is_avi):
-            self._read_first_frame(self._decode_eagerly())
+            self._read_first_frame(self._decode_eagerly())  # sets `self._display`
         else:  # other headers state no length, or the audio's, so read where the last packet ends
             duration = self._measure_duration(self._read_first_frame(self._decode(self._packets.read())))
             has_jumps = self._has_clock_jumps()
@@ -119,14 +123,15 @@ class VideoReader:
         first = self._read_first_frame(self._decode(self._packets.read()))
         origin = self._first_timestamp(first)
         read_in_bulk(self._source)
-        if origin is None or self._packets.is_program_stream:  # a program stream lacks most timestamps
+        if origin is None or self._packets.is_program_stream:  # an MPEG program stream lacks most timestamps
             return [
                 number / self._clock.rate
                 for number in range(round(self._measure_duration(first) * self._clock.rate) + 1)
             ]
         stamps = sorted(pair for pair in self._packet_timestamps(self._rewind(origin)) if pair[0] >= origin)
         times = [(stamp - origin) * self._clock.tick for stamp, _ in stamps]
-        return list(map(self._clock.true_time, [*times, times[-1] + self._frame_duration(stamps[-1][1])]))
+        _, last_duration = stamps[-1]
+        return list(map(self._clock.true_time, [*times, times[-1] + self._frame_duration(last_duration)]))
 
     def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         self._codec.thread_type = "AUTO"
@@ -166,6 +171,7 @@ class VideoReader:
         return self._with_times(chain([first] if first else [], decoded), origin)
 
     def _with_times(self, decoded: Iterable[DecodedFrame], origin: Any) -> Iterator[TimedFrame]:
+        """Give each frame its start and duration. One without a timestamp starts a nominal frame after the previous."""
         time = -1 / self._clock.rate
         for frame in decoded:
             stamp = self._timestamp(frame)
@@ -176,7 +182,7 @@ class VideoReader:
     def _seek(self, origin: int, start: Fraction) -> Iterator[DecodedFrame]:
         """Decode from a keyframe at least two frames before `start`, since deinterlacing needs the previous frame."""
         latest_start = start - 2 / self._clock.rate
-        margin = 0
+        margin = 0  # extra seconds to seek back; it grows while the seek lands too late
         if self._has_clock_jumps():
             self._codec.flush_buffers()
             return self._decode(self._packets.skip_to(origin + int(latest_start / self._clock.tick)))
@@ -190,6 +196,7 @@ class VideoReader:
         return self._decode(self._rewind(origin))
 
     def _starts_by(self, decoded: DecodedFrame, origin: Any, time: Fraction) -> bool:
+        """Tell whether the frame starts no later than `time`, in seconds from the first frame."""
         stamp = self._timestamp(decoded)
         return stamp is not None and (stamp - origin) * self._clock.tick <= time
 
@@ -216,11 +223,11 @@ class VideoReader:
         return [DecodedFrame(frame, self._codec.sample_aspect_ratio) for frame in self._codec.decode(packet)]
 
     def _decode_eagerly(self) -> Iterator[DecodedFrame]:
-        """Yield a frame as soon as possible: left alone, a decoder holds the first back until it has a few more."""
+        """Decode, but drain the decoder after the first packet. It would otherwise hold the first frame back."""
         packets = self._packets.read()
         packet = next(packets)
         if packet.is_keyframe and not packet.is_discard:
-            yield from self._decode_packet(packet) or self._decode_packet(None)
+            yield from self._decode_packet(packet) or self._decode_packet(None)  # None drains the decoder
             self._codec.flush_buffers()
         yield from self._decode(chain([packet], packets))
 
@@ -340,7 +347,7 @@ class Packets:
         return chain(previous_group, current_group, packets)
 
     def may_jump(self) -> bool:
-        """Guess from timestamps at a few byte offsets whether the clock may jump. A small joinable file always may."""
+        """Guess from timestamps at a few byte offsets whether the clock jumps. Say yes for any small joinable file."""
         size = self._container.size
         stream = self._stream
         if not self.is_joinable or size <= _SMALL_BYTES:
@@ -354,7 +361,7 @@ class Packets:
         return bool(min(gaps) < 0 or max(gaps) > 2 * statistics.median(gaps) + _MAX_GAP_SECONDS / stream.time_base)
 
     def _read_after_seek(self) -> Iterator[Any]:
-        """Skip a program stream's first packets after a seek, whose timestamps may belong to other frames."""
+        """Yield packets after a seek, skipping an MPEG program stream's first few, whose timestamps may be wrong."""
         packets_with_position = 0
         for packet in self._container.demux(self._stream):
             packets_with_position += packet.pos is not None

@@ -14,7 +14,8 @@ _ERROR_VALUE = re.compile(
 )
 
 # UTF-8 that was read as Windows-1252: each character became a lead byte and one to three continuation bytes.
-# One such sequence can be real text, as in the German „Fuß“. So two in a row are needed, or two of the commonest.
+# One such sequence can be real text, as in the German „Fuß“. So a caption counts as garbled if it has two in a row
+# (`_GARBLED_WORD`), or two of the commonest sequences anywhere (`_GARBLED_CHARACTER`).
 _CONTINUATION = "[\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
 _SEQUENCE = f"(?:[Â-ß]{_CONTINUATION}|[à-ï]{_CONTINUATION}{{2}})"
 _GARBLED_WORD = re.compile(f"{_SEQUENCE}{{2}}|ï¿½")
@@ -68,7 +69,7 @@ def _garbled_part(caption: str) -> str | None:
 def _has_lost_letters(caption: str) -> bool:
     """Recognise text saved in a legacy encoding, which puts a question mark for each character that it lacks."""
     if caption.encode("cp1252", "replace").count(b"?") > caption.count("?"):
-        return False  # other characters outside that encoding have survived
+        return False  # it still has characters that Windows-1252 lacks, so it was not saved in that encoding
     text = _without_question_tags(_URL.sub("", caption))
     letters = sum(character.isalpha() for character in text)
     if not letters:
@@ -77,7 +78,7 @@ def _has_lost_letters(caption: str) -> bool:
 
 
 def _without_question_tags(text: str) -> str:
-    """Remove the tags "?" and "??", which taggers of drawings write, once each, for the marks over a puzzled head."""
+    """Remove "?" and "??" from a list of tags. Taggers of drawings write each once, for marks over a puzzled head."""
     tags = [tag.strip() for tag in text.split(",")]
     others = [tag for tag in tags if tag not in ("?", "??")]
     if len(others) >= _MIN_TAGS and tags.count("?") <= 1 and tags.count("??") <= 1:
@@ -86,13 +87,13 @@ def _without_question_tags(text: str) -> str:
 
 
 def _stands_for_letters(marks: re.Match[str], letters_in_caption: int) -> bool:
-    """Tell a run of question marks from one that ends a question, by what lies on each side of it."""
+    """Tell whether a run of question marks replaces lost letters, or is punctuation, by the text on each side."""
     count = len(marks[0])
     before = marks.string[max(0, marks.start() - 2) : marks.start()].rjust(2)
     after = marks.string[marks.end() : marks.end() + 1] or " "
     if after.islower():  # Krak?w
         return True
-    if before[1].isalnum() or before[1] in "!)]”’»":  # What??? Or else a trigger word before a lost sentence
+    if before[1].isalnum() or before[1] in "!)]”’»":  # after a word, as in What???, only a very long run is lost text
         return count > max(2 * _MAX_EMPHASIS_MARKS, letters_in_caption)
     if count > _MAX_EMPHASIS_MARKS:
         return True

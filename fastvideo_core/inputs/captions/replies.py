@@ -109,8 +109,7 @@ CLOSING = _any_of(
     r"\(?(?:note|word count):|如果(?:你|您)(?:还)?(?:需要|有)|希望(?:这|以上)",
 )
 
-
-TOKENS_FOR_REASONING = 2048
+TOKENS_FOR_REASONING = 2048  # added to the token limit when a cut reply is requested again
 
 _TAG = r"(?:\w+:)?(?:think|thinking|thought|thoughts|reason|reasoning|analysis|reflection|scratchpad)"
 REASONING_START = re.compile(
@@ -123,7 +122,7 @@ REASONING_END = re.compile(
     re.IGNORECASE,
 )
 
-# Any other tag may be a trigger word, such as <sks>.
+# Closing tags, their opening tags, and known special tokens. Other tags stay: they may be trigger words, as <sks> is.
 _MARKUP_TAG = re.compile(
     r"</\w+>|<(\w+)>(?=.*</\1>)|<(?:answer|caption|p|br ?/?|s|eos|pad|unk|\w+_of_\w+)>", re.IGNORECASE | re.DOTALL
 )
@@ -154,18 +153,19 @@ class UnfinishedReplyError(WorkError):
 def ask_for_caption(ask: Callable[[int], Reply], instruction: str, tokens: int) -> str:
     """Get a caption from `ask`, which queries the model with a token limit.
 
-    A reply that the limit has cut may be reasoning whose closing tag was still to come. Only a longer reply can tell.
+    A reply that hit the limit may be unmarked reasoning, so the model is asked again with a higher limit. If the longer
+    reply's caption starts with the shorter one's, the shorter was a real caption, and is returned.
     """
     reply = ask(tokens)
     if not reply.is_cut:
         return caption_in(reply, instruction)
-    beginning = ""
+    short_caption = ""
     with suppress(UnfinishedReplyError):
-        beginning = caption_in(reply, instruction)
-    if beginning and reply.marks_reasoning:
-        return beginning
+        short_caption = caption_in(reply, instruction)
+    if short_caption and reply.marks_reasoning:
+        return short_caption
     caption = caption_in(ask(tokens + TOKENS_FOR_REASONING), instruction)
-    return beginning if beginning and caption.startswith(beginning) else caption
+    return short_caption if short_caption and caption.startswith(short_caption) else caption
 
 
 def caption_in(reply: Reply, instruction: str = "") -> str:
@@ -203,7 +203,7 @@ def caption_or_none(text: str, instruction: str = "") -> str | None:
 
 
 def ends_within_a_sentence(text: str) -> bool:
-    """Say whether the text begins as a sentence does, and does not end as one."""
+    """Tell whether the text starts with a capital letter but lacks a sentence's closing punctuation."""
     return text[:1].isupper() and not _WHOLE_SENTENCES.fullmatch(text)
 
 
@@ -218,7 +218,7 @@ def _unfinished_error(cause: str) -> UnfinishedReplyError:
 
 
 def _without_reasoning(text: str) -> str:
-    """Remove reasoning. Either tag may be absent: a chat template can hold the first, the token limit cut the last."""
+    """Remove reasoning. Its opening tag may be in the chat template, and the token limit may cut its closing tag."""
     *earlier, last = REASONING_END.split(text)
     if earlier and not last.strip() and REASONING_START.search(earlier[-1]):
         last = earlier[-1]  # the reasoning follows the answer
@@ -239,7 +239,7 @@ def _without_markup(text: str) -> str:
 
 
 def _text_of_json(text: str) -> str:
-    """Return the caption's field. An object with other fields is a structured caption, and stays as it is."""
+    """Return the caption field of a JSON reply, or "" for invalid JSON or an error. Other JSON is returned whole."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -260,6 +260,7 @@ def _strip_quotes(text: str) -> str:
 
 def _split_sentences(text: str) -> list[str]:
     """Split a line into sentences, each with the space after it. No sentence ends within a quotation."""
+    # Overwrite each quotation with x, but for its last two characters, whose full stop may end the outer sentence.
     masked = _QUOTATION.sub(lambda quotation: "x" * (len(quotation[0]) - 2) + quotation[0][-2:], text)
     return [text[match.start() : match.end()] for match in _SENTENCE.finditer(masked)]
 
@@ -307,7 +308,8 @@ def _words(text: str) -> list[str]:
 
 
 def _is_loop(caption: str) -> bool:
-    unquoted = _QUOTATION.sub(lambda quotation: str(quotation.start()), caption)  # a sign or a chant may repeat
+    """Recognise a caption that repeats words or characters over and over."""
+    unquoted = _QUOTATION.sub(lambda quotation: str(quotation.start()), caption)  # quotations may repeat, so mask them
     words = _words(unquoted)
     triples = list(zip(words, words[1:], words[2:], strict=False))
     if len(triples) >= 10 and len(set(triples)) < len(triples) / 2:

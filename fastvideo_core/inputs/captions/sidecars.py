@@ -55,7 +55,7 @@ class Sidecars:
         self._files = folder.files
         self._frame_videos: dict[str, File | Rejection] = {}
         self.clips = caption_files(self._files, suffixes)
-        self._join_frames(suffixes)
+        self._find_frame_folders(suffixes)
 
     @property
     def has_captions(self) -> bool:
@@ -90,7 +90,7 @@ class Sidecars:
     def _clip_entries(
         self, name: str, file: File, caption_names: Sequence[str], reader: InputReader, cache: "_CaptionCache"
     ) -> list[Entry]:
-        """Make a clip's entries from its first caption file. A JSON file without captions is skipped."""
+        """Make a clip's entries from the first of its caption files, skipping any JSON file that holds no caption."""
         rows: list[ListedClip] = []
         notices: list[Entry] = []
         for caption_name in caption_names:
@@ -105,23 +105,23 @@ class Sidecars:
             if suffix_of(caption_name) != ".json" or any(row.captions for row in rows):
                 break
         rows = rows or [ListedClip("", ())]
-        if file.size < 0 and not file.pictures:
+        if file.size < 0 and not file.pictures:  # a listing gives a broken link a negative size
             dangling = Rejection(Reason.MISSING, "It is a link to a file that is not there. Restore the file.")
             return [Entry(name, rows[0].captions, problem=dangling)]
         return [Entry(name, row.captions, file, row.problem, row.details) for row in rows] + notices
 
-    def _join_frames(self, suffixes: Sequence[str]) -> None:
-        """Take a folder as a video if it has a caption, and its pictures have none."""
+    def _find_frame_folders(self, suffixes: Sequence[str]) -> None:
+        """In `clips`, replace a folder's images by one video, if the folder has a caption and the images have none."""
         if all(self.clips.values()):
             return
         pictures = defaultdict[str, dict[str, File]](dict)
-        captioned = set[str]()
+        ruled_out = set[str]()  # folders that hold a video or a captioned image
         for name, captions in self.clips.items():
             if captions or suffix_of(name) not in IMAGE_SUFFIXES:
-                captioned.add(posixpath.dirname(name))
+                ruled_out.add(posixpath.dirname(name))
             else:
                 pictures[posixpath.dirname(name)][posixpath.basename(name)] = self._files[name]
-        folders = pictures.keys() - captioned - {""}
+        folders = pictures.keys() - ruled_out - {""}
         if not folders:
             return
         others = [name for name in self._files if posixpath.dirname(name) not in folders]
@@ -175,7 +175,7 @@ def _json_rows(value: Any, name: str, reader: InputReader) -> tuple[list[ListedC
 
 
 class _CaptionCache:
-    """The cached captions of one batch of remote files. A file that holds more than captions is never cached."""
+    """The cached captions of one batch of remote files. A file with more than captions, say a range, is not cached."""
 
     def __init__(self, reader: InputReader, files: Iterable[File]) -> None:
         fields = SourceSettings.model_fields.keys() - {"input", "media_root"}  # those that affect the captions
@@ -185,7 +185,7 @@ class _CaptionCache:
         self._reader = reader
         self._cached = reader.metadata.recall(self._keys.values(), reader.cache)
         self._new_captions: dict[str, list[tuple[str, ...]]] = {}
-        self.has_all = len(self._cached) == len(self._keys)
+        self.has_all = len(self._cached) == len(self._keys)  # whether the batch needs no remote request
 
     def rows_of(self, file: File) -> list[ListedClip] | None:
         if (rows := self._cached.get(self._keys.get(file, ""))) is None:
@@ -221,6 +221,7 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
             clip_captions = _captions_beside(name, by_stem, suffixes)
             if clip_captions and claimed.isdisjoint(clip_captions):
                 clips[name] = clip_captions
+        # A JSON file may hold only metadata, so a clip with nothing else may have its caption elsewhere.
         uncaptioned = [name for name, files in clips.items() if all(suffix_of(file) == ".json" for file in files)]
         for clip, extra in (*_in_sibling_folders(uncaptioned, unclaimed), *_by_dotted_key(uncaptioned, unclaimed)):
             clips[clip] = clips[clip] + extra
@@ -240,6 +241,7 @@ def _captions_beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequ
         exact = posixpath.splitext(clip)[0]
 
         def rank(name: str) -> tuple[int, int, bool]:
+            """Order by suffix, then a.mp4.txt before a.txt, then the clip's exact spelling before other cases."""
             index, suffix = next(pair for pair in enumerate(suffixes) if name.lower().endswith(pair[1]))
             base = case_folded(name[: -len(suffix)])
             return index, (whole, stem, base).index(base), not name.startswith(exact)
@@ -286,7 +288,7 @@ def _by_dotted_key(clips: Iterable[str], captions: Iterable[str]) -> Iterator[tu
 
 
 def _main_clips(candidates: Mapping[str, str]) -> list[str]:
-    """Leave out depth maps and masks among clips that match one caption. Each is given with its folder or field."""
+    """Of the clips that match one caption, drop depth maps and masks. `candidates` maps each to its folder or field."""
     if len(set(candidates.values())) == 1:
         return list(candidates)
     return [clip for clip, kind in candidates.items() if kind in _MAIN_MEDIA_NAMES]
@@ -299,6 +301,7 @@ def _without_one_folder(name: str) -> Iterator[tuple[str, str]]:
 
 
 def _key_and_field(name: str) -> tuple[str, str]:
+    """Split a WebDataset name: shard/001.caption.txt gives ("shard/001", "caption")."""
     folder, base = posixpath.split(case_folded(posixpath.splitext(name)[0]))
     key, _, field = base.partition(".")
     return f"{folder}/{key}", field

@@ -23,7 +23,7 @@ def _read(source: LayoutInput) -> list[Entry] | None:
 
 
 def is_merge_list(text: str) -> bool:
-    lines = content_lines(text[:65536].rpartition("\n")[0] or text)
+    lines = content_lines(text[:65536].rpartition("\n")[0] or text)  # the whole lines among the first characters
     return bool(lines) and all(_MERGE_LINE.fullmatch(line) for _, line in lines)
 
 
@@ -50,6 +50,7 @@ def merge_list(document: InputFile, reader: InputReader) -> list[Entry]:
 
 
 def _from_working_directory(path: str, folder: Folder) -> str:
+    """Make the path absolute if the list is on disk and the path exists as seen from the working directory."""
     path = path.strip().replace("\\", "/")
     on_disk = folder.members is None and is_local(folder.location)
     return os.path.abspath(path) if on_disk and exists(path) else path

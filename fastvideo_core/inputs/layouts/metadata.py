@@ -29,7 +29,7 @@ def _read(source: LayoutInput) -> list[Entry] | None:
         return read_each(replace(source, reader=replace(source.reader, guesses_captions=False)), tables)
     except NoCaptionsError as error:  # the table may only describe the dataset, or hold scores
         if not Sidecars(source.folder).has_captions:
-            return read_each(source, tables)
+            return read_each(source, tables)  # again, now allowed to guess the caption column
         log.warning("%s Using the caption files beside the clips instead.", error)
         return None
 

@@ -14,7 +14,7 @@ def _read(source: LayoutInput) -> list[PathAndCaptions] | None:
             f"{path_list.name} has no list of captions. Put one of {', '.join(_CAPTION_LISTS)} beside it."
         )
     paths, captions = (source.text(file.name).rstrip().split("\n") for file in (path_list, caption_list))
-    if len(paths) != len(captions):
+    if len(paths) != len(captions):  # try again without blank lines
         paths, captions = ([line for line in lines if line.strip()] for lines in (paths, captions))
     if len(paths) != len(captions):
         raise RequestError(

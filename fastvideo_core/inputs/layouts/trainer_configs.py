@@ -59,6 +59,7 @@ def _read(source: LayoutInput) -> list[Entry] | None:
         if source.document and suffix_of(document.name) in _CONFIG_SUFFIXES:
             raise _not_a_dataset_file_error(document)
         return None
+    # Repeats that all datasets share become --num-repeats. Only the rest are made by copying entries.
     common_repeats = math.gcd(*(_repeat_count(section) for section in sections))
     entries = []
     datasets = []
@@ -129,16 +130,16 @@ def _dataset_sections(document: InputFile, reader: InputReader) -> list[Section]
         config = tomllib.loads(text) if suffix == ".toml" else parse_json(text, document.name)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise RequestError(f"{document.name} is not valid TOML ({error}). In a Windows path, write / for \\.") from None
-    except RequestError:  # JSON Lines
+    except RequestError:  # not one JSON value; it may be a JSON Lines table
         return []
     if not isinstance(config, dict):
         return []
-    if "job" in config and "config" in config:
+    if "job" in config and "config" in config:  # a job file of ai-toolkit
         raise _not_a_dataset_file_error(document)
     general = config["general"] if isinstance(config.get("general"), dict) else {}
     sections: list[Section] = []
-    for dataset in [*_tables_in(config, "datasets"), *_tables_in(config, "directory")]:
-        for subset in _tables_in(dataset, "subsets") or [{}]:
+    for dataset in [*_sections_in(config, "datasets"), *_sections_in(config, "directory")]:
+        for subset in _sections_in(dataset, "subsets") or [{}]:
             inherited = config | general | dataset | subset
             sections.append({key: value for key, value in inherited.items() if key not in _SECTION_KEYS})
     source_keys = (*TABLE_KEYS, *FOLDER_KEYS) if suffix == ".toml" else ("data_root", "dataset_file")
@@ -156,7 +157,8 @@ def _dataset_sections(document: InputFile, reader: InputReader) -> list[Section]
     return sections
 
 
-def _tables_in(config: Section, name: str) -> list[dict[str, Any]]:
+def _sections_in(config: Section, name: str) -> list[dict[str, Any]]:
+    """Return the mappings that are listed under the key `name`, which TOML writes as [[name]]."""
     return [table for table in config[name] if isinstance(table, dict)] if isinstance(config.get(name), list) else []
 
 
@@ -172,7 +174,7 @@ class _DatasetReader:
         """Yield the dataset's entries, with its prefix and suffix added to each caption."""
         section = self._section
         prefix = str(section.get("caption_prefix") or section.get("id_token") or "")
-        if prefix and "path" not in section:  # diffusion-pipe adds no space
+        if prefix and "path" not in section:  # `path` marks diffusion-pipe, which adds no space after the prefix
             prefix += " "
         suffix = f" {section['caption_suffix']}" if section.get("caption_suffix") else ""
         for entry in self._read_table() if any(key in section for key in TABLE_KEYS) else self._read_folder():
@@ -185,7 +187,10 @@ class _DatasetReader:
             yield replace(entry, captions=tuple(f"{prefix}{caption}{suffix}" for caption in captions))
 
     def _read_table(self) -> list[Entry]:
-        """Read the table. Paths start at the dataset's folder, or else the working directory, config or table."""
+        """Read the dataset's table, whose paths are relative to the dataset's folder.
+
+        Without such a folder, the working directory, the config's folder and the table's folder are tried in turn.
+        """
         path = next(str(self._section[key]) for key in TABLE_KEYS if key in self._section)
         (found,) = find_listed_files(self._config.folder, [ListedClip(self._resolve(path), ())])
         if found.file is None:
@@ -200,7 +205,8 @@ class _DatasetReader:
             roots = [self._resolve("."), ".", table_folder] if self._is_on_disk else [".", table_folder]
         for number, root in enumerate(roots, 1):
             media_root = self._reader.media_root(self._folder(root))
-            entries = prefix_names(root, table.entries(path_columns, media_root, search=number == len(roots)))
+            is_last_root = number == len(roots)
+            entries = prefix_names(root, table.entries(path_columns, media_root, search=is_last_root))
             if any(entry.file and not entry.is_unused for entry in entries):
                 break
         return entries or table.prompts()
@@ -212,13 +218,13 @@ class _DatasetReader:
         relative = self._resolve(path)
         folder = self._folder(relative)
         if not path or not folder.files:
-            if key != "data_root" or not re.fullmatch(r"[\w.-]+/[\w.-]+", path):
+            if key != "data_root" or not re.fullmatch(r"[\w.-]+/[\w.-]+", path):  # not a Hub id, owner/name
                 raise self._missing_error(path)
             raise RequestError(
                 f"{self._config.name} names {path}, which is no folder. If it is on the Hub, give --input hf://datasets/{path}."
             )
         has_listing = key == "path" and any(name == "captions.json" or name.endswith(".tar") for name in folder.files)
-        if key == "data_root" or has_listing:
+        if key == "data_root" or has_listing:  # finetrainers, or diffusion-pipe with captions.json or tars
             return prefix_names(relative, read_input(LayoutInput(folder, self._reader)))
         files = {name: file for name, file in folder.files.items() if "/" not in name and self._reads(key, name)}
         suffix = str(self._section.get("caption_extension") or (".caption" if key == "image_dir" else ".txt")).lower()

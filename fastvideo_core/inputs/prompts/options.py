@@ -9,7 +9,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 
-# For each of our fields, what musubi-tuner, kohya's sd-scripts, ai-toolkit and FastVideo call it.
+# For each field of a prompt, what musubi-tuner, kohya's sd-scripts, ai-toolkit and FastVideo call it.
 _ALIASES = {
     "caption": "text prompt cap captions prompt_en",
     "width": "w",
@@ -46,7 +46,7 @@ _WHY_UNSUPPORTED = {
 # Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
 _NEUTRAL_VALUES = {"m": 1, "network_multiplier": 1, "gr": 0, "guidance_rescale": 0, "ctrl_idx": 0}
 
-# A field whose name ends in one of these words only describes its row, and is ignored.
+# A field whose name ends in one of these words is descriptive: it does not affect sampling, and is ignored.
 _DESCRIPTIVE_WORDS = """
     id ids uid uuid key index idx enum no number name filename title label labels tag tags category categories class
     type kind group topic subject theme dimension split note notes comment comments remark remarks description
@@ -58,7 +58,7 @@ _OPTION = re.compile(r"(?:^|\s)--([A-Za-z]\w*(?:-\w+)*)(?:=|(?=\s|$))")
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """How one prompt is sampled. The fields are named after the flags, which apply where a field is None."""
+    """How one prompt is sampled. Where a field is None, the flag of the same name applies."""
 
     num_inference_steps: int | None = None
     guidance_scale: float | None = None

@@ -43,9 +43,9 @@ _COUNT_FIELDS = ("height", "width", "num_frames", "num_inference_steps")
 _SPREADSHEET_NUMBER = re.compile(r"\d+(\.\d\d?|(\.\d+)?[eE]\+?0?\d)?")
 _NO_VALUE = ("", "none", "nan", "na", "n/a", "null", "~", "false", "[]", "{}")
 _ANY_SEED = ("-1", "-1.0")  # how other tools ask for a seed of their own choosing
-_TITLE_ROWS = 5
+_TITLE_ROWS = 5  # a text file is read as a table if one of this many first lines is a header
 _HEADER_NAMES = ("caption", *(name for name in FIELD_BY_NAME if len(name) > 2 and name != "caption"))
-_LISTS_OF_PROMPTS = ("data", "prompts", "samples", "subset")
+_LISTS_OF_PROMPTS = ("data", "prompts", "samples", "subset")  # the keys under which a file may list its prompts
 
 
 class _RawPrompt(NamedTuple):
@@ -79,7 +79,7 @@ class ValidationRow:
 
 @explain_read_errors("The validation file")
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
-    """Read the rows, refusing any faulty one: a set that silently shrank would change what its score means."""
+    """Read the rows. A faulty row raises an error, since scores over fewer prompts would not be comparable."""
     if (file := stat(location)) is None:
         raise RequestError(f"The file of prompts {location} does not exist. Check its path.")
     document = InputFile(name_of(location), file, Folder(parent(location)))
@@ -108,7 +108,7 @@ def _values_by_caption(prompt: _RawPrompt) -> list[dict[str, Any]]:
         raise RequestError(f"{where} has no caption. Give it one in the column 'caption'.")
     found = []
     for caption in captions:
-        # In a cell, only a known option shows that two dashes are not just part of the text.
+        # A table's cell is split only if it has a known option. Otherwise its two dashes are part of the prompt.
         text, options = split_options(caption) if is_line or has_options(caption) else (caption, [])
         if not text:
             raise RequestError(f"{where} has options but no prompt. Put the prompt before them.")
@@ -143,8 +143,8 @@ def _parse_fields(cells: Iterable[tuple[str, Any]], where: str) -> dict[str, Any
         if values.setdefault(field_name, value) != value:
             raise RequestError(f"{where} has both {original_names[field_name]} and {name}, which disagree. Keep one.")
         original_names[field_name] = name
-    # musubi-tuner and sd-scripts call classifier-free guidance cfg_scale. Beside that, their guidance_scale is
-    # the embedded guidance of distilled models, which 1 turns off.
+    # musubi-tuner and sd-scripts call classifier-free guidance cfg_scale, so it becomes our guidance_scale. Where both
+    # are given, their guidance_scale is the embedded guidance of distilled models, which a value of 1 turns off.
     if "cfg_scale" in values:
         scale = values.pop("cfg_scale")
         if values.get("guidance_scale", 1) not in (1, scale):
@@ -182,7 +182,7 @@ def _parse_value(field_name: str, cell: Any, where: str, name: str) -> Any:
 
 
 def _parse_negative_prompt(cell: Any, label: str) -> str | None:
-    if cell != cell or cell is False or cell in ("null", "~", "false", "NaN"):
+    if cell != cell or cell is False or cell in ("null", "~", "false", "NaN"):  # only NaN != NaN
         return None
     if not isinstance(cell, str) or len(cell) > limits.MAX_CAPTION_CHARACTERS:
         raise RequestError(f"{label} must be one text of at most {limits.MAX_CAPTION_CHARACTERS:,} characters.")
@@ -262,6 +262,7 @@ def _read_raw_prompts(document: InputFile, reader: InputReader) -> list[_RawProm
 
 
 def _is_header(line: str) -> bool:
+    """Recognise a header: it names a caption column, and has tabs or else consists mostly of known field names."""
     names = [column_key(cell) for cell in re.split("[,;|\t]", line)]
     has_caption = any(FIELD_BY_NAME.get(name) == "caption" for name in names)
     known = sum(name in FIELD_BY_NAME or is_descriptive(name) for name in names)

@@ -30,10 +30,10 @@ from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
 
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
-OnFile = Callable[[int], None]  # called after each file that had to be read, with the number of such files
+OnFile = Callable[[int], None]  # reports progress: called after each file is read, with the total number to read
 _Query = Callable[[Decoders, File], dict[str, Any]]  # reads something from a file, as JSON that can be cached
 
-_SAVE_INTERVAL = 2000  # files
+_SAVE_INTERVAL = 2000  # results are cached after this many files
 _FORMATS_VERSION = 2  # raise it when more formats become readable, so that files rejected as not media are probed again
 
 
@@ -102,7 +102,7 @@ class FileInfoCache:
         return dict(zip(numbers, self._query_decoders(queries, times, on_file), strict=True))
 
     def digests(self, files: Sequence[File], needed: Sequence[bool], on_file: OnFile) -> list[str | Failure | None]:
-        """Return each file's digest if it is cached or `needed`, and otherwise None."""
+        """Return each file's digest. An uncached file is hashed if its item of `needed` is true, else gives None."""
         wanted = set(compress(files, needed))
         uncached: dict[str, File] = {}
         digests: list[str | Failure | None] = []
@@ -125,7 +125,7 @@ class FileInfoCache:
     ) -> list[tuple[Clip, Rejection | Failure | None]]:
         """Give each clip the measures or the rejection of its window, if that window has been decoded before."""
         outcomes: list[tuple[Clip, Rejection | Failure | None]] = []
-        v1_indexes = []
+        v1_indexes = []  # windows that reader version 1 (release 0.1.0) decoded, and may have misread
         cached = self._lookup(f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips)
         for clip, (_, stored) in zip(clips, cached, strict=True):
             if clip.probe.is_steady is None and stored and stored.get("reader_version", 1) == 1:
@@ -139,7 +139,7 @@ class FileInfoCache:
             clip = clips[index]
             if isinstance(correction, Rejection | Failure):
                 outcomes[index] = clip, correction
-            elif correction:
+            elif correction:  # the correction changes the window's content key, so look it up again
                 window = replace(clip.window, corrections=(*clip.window.corrections, correction))
                 (outcomes[index],) = self.windows([replace(clip, window=window)])
             elif outcomes[index][1]:  # release 0.1.0 rejected a window that now decodes
@@ -175,7 +175,7 @@ class FileInfoCache:
                 if stored is None or _is_outdated(stored):
                     positions[key].append(len(results))
                     uncached[key] = file, query
-                results.append(stored and (_stored_rejection(stored) or convert(stored)))
+                results.append(stored and (_stored_rejection(stored) or convert(stored)))  # uncached: replaced below
         # Reading local files is limited by the processors. Remote reads mostly wait, so more can run at once.
         are_local = all(is_local(file.url) for file, _ in uncached.values())
         slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if are_local else 4))
@@ -203,7 +203,7 @@ class FileInfoCache:
     def _compute(
         self, files: Mapping[str, Subject], read: Callable[[Subject], Any], on_file: OnFile
     ) -> Iterator[tuple[str, Any]]:
-        """Read the files with retries and cache the results. Yield each key with its value, or with a `Failure`."""
+        """Call `read` on each file, with retries, and cache the results. Yield (key, result or `Failure`)."""
 
         def failure(last_attempt: Any) -> Failure:
             return Failure(describe_error(last_attempt.outcome.exception()))

@@ -1,6 +1,7 @@
 """A `Sample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
 
-The ids and content keys defined here are stored with the rows, and decide which rows a later run can reuse.
+A content key identifies what goes into a row, such as its pixels, wherever the file lies. Ids and content keys are
+stored with the rows, and decide which rows a later run can reuse.
 """
 
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ _MAX_VERDICT_CAPTION = 2000
 
 
 def entry_id(file_name: str, occurrence: int) -> str:
+    """Return a listed clip's id. `occurrence` counts the earlier entries with the same file name."""
     return key_of("clip", file_name, occurrence)
 
 
@@ -25,6 +27,7 @@ def prompt_id(caption: str, occurrence: int) -> str:
 
 
 def window_id(entry: str, number: int) -> str:
+    """Return the id of an entry's window, counted from 0. The first window has the entry's own id."""
     return key_of(entry, number) if number else entry
 
 
@@ -45,7 +48,7 @@ class Clip:
 
     @property
     def first_frame_key(self) -> str:
-        """The content key of the first frame. Empty extras are left out, so that older releases' keys stay valid."""
+        """The content key of the first frame. Empty extras are left out, to keep the keys of stored rows valid."""
         assert self.digest is not None
         window = self.window
         extras = filter(None, (window.crop, self.corrections, self.file.pictures and window.fps))
@@ -69,11 +72,11 @@ class Sample:
 
     @property
     def is_identified(self) -> bool:
-        """Whether the sample's content has been hashed, so that its content keys can be computed."""
+        """Whether its content keys can be computed: its file has been hashed, or it is a prompt without a file."""
         return self.clip is None or self.clip.digest is not None
 
     def key_of(self, need: str) -> str:
-        """Return the content key of the sample's "caption", "frames" or "first_frame"."""
+        """Return the content key of what a part of a row is made from: "caption", "frames" or "first_frame"."""
         if need == "caption":
             return self.caption
         assert self.clip is not None
@@ -81,6 +84,7 @@ class Sample:
 
     @property
     def input_key(self) -> str:
+        """A short hash of the caption and the file's bytes. Unlike the content keys, it ignores the window."""
         return key_of(self.caption, self.clip and self.clip.digest)[:12]
 
 
@@ -91,7 +95,7 @@ class Verdict:
     id: str
     file_name: str
     caption: str
-    verdict: Literal["reject", "failed"]
+    verdict: Literal["reject", "failed"]  # after a `Rejection` or a `Failure`
     reason: str
     detail: str
 

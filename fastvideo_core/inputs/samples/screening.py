@@ -1,7 +1,7 @@
 """Turns entries into samples, and gives a verdict on each one that is left out.
 
 A clip's caption is checked, its header is probed, it is cut into windows, and then duplicates are dropped. The content
-filters use only cached measures here; a window that has never been decoded is filtered later, by a worker.
+filters (blank, static) use only cached measures here. A window that was never decoded is filtered later, by a worker.
 """
 
 from collections import Counter, defaultdict
@@ -80,7 +80,7 @@ def screen(
     has_clips = uses_clips(entries, settings)
     limit = settings.max_samples
     file_count = _TRIAL_FILES_PER_SAMPLE * (limit or 0)
-    while True:  # a trial screens more and more files, until it has enough samples
+    while True:  # with --max-samples, screen more and more files until there are enough samples
         subset = draw_trial_files(entries, file_count, settings.seed) if limit else entries
         screener = _Screener(settings, framing, file_info, kept, on_file)
         samples = screener.clips(subset) if has_clips else screener.prompts(subset)
@@ -119,7 +119,7 @@ class _Screener:
         self._intern_window: Callable[[Window], Window] = lru_cache(1024)(lambda window: window)
         self._untagged: dict[str, None] = {}  # an ordered set of file names
         self._cut_already: list[str] = []
-        self._region_counts = Counter[Any]()
+        self._region_counts = Counter[Any]()  # how often each (file name, range, crop) has occurred
 
     @property
     def warnings(self) -> Iterator[str]:
@@ -141,14 +141,17 @@ class _Screener:
         return with_trigger_word(caption, self._settings.trigger_word)
 
     def _choose_caption(self, entry: Entry, subject: str) -> str:
-        """Of several captions, choose the one with the smallest hash, so that adding one rarely changes the choice."""
+        """Of several captions, choose the one with the smallest hash, so that adding one rarely changes the choice.
+
+        `subject` names the sample. It goes into the hash, so that samples with equal captions choose independently.
+        """
         if len(entry.captions) < 2:
             return entry.captions[0] if entry.captions else ""
         intact = [caption for caption in entry.captions if not why_destroyed(caption)]
         return min(intact or entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
 
-    def _accept(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
-        """Return whether the sample has no problem. If it has one, record the verdict."""
+    def _keep_or_report(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
+        """Return True if there is no problem. Otherwise add the sample's verdict to `left_out`, and return False."""
         if problem is None:
             return True
         if isinstance(problem, Failure):
@@ -166,7 +169,7 @@ class _Screener:
             text = with_trigger_word(caption, self._settings.trigger_word)
             sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry))
             occurrences[caption] += 1
-            if self._accept(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
+            if self._keep_or_report(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
                 samples.append(sample)
         return samples
 
@@ -181,7 +184,7 @@ class _Screener:
             id = entry_id(entry.file_name, occurrences[entry.file_name])
             occurrences[entry.file_name] += 1
             sample = Sample(id, entry.file_name, self._caption(entry, id), kept=self._kept.values(entry))
-            if self._accept(sample, entry.problem or _caption_problem(sample.caption, entry)) and entry.file:
+            if self._keep_or_report(sample, entry.problem or _caption_problem(sample.caption, entry)) and entry.file:
                 listed.append((sample, entry.file, entry))
         probes = self._file_info.probes([file for _, file, _ in listed], self._on_file)
         frame_numbers = defaultdict[File, set[int]](set)
@@ -195,9 +198,9 @@ class _Screener:
         for (sample, file, entry), probe in zip(listed, probes, strict=True):
             times = times_by_file.get(file, {}) if times_by_file else {}
             if not isinstance(probe, Probe):
-                self._accept(sample, probe)
+                self._keep_or_report(sample, probe)
             elif not isinstance(times, dict):
-                self._accept(sample, times)
+                self._keep_or_report(sample, times)
             elif group := self._entry_samples(sample, file, entry, probe, times):
                 groups.append(group)
         return groups
@@ -211,11 +214,11 @@ class _Screener:
             sample = self._with_region_id(sample, entry, region)
             windows = self._framing.windows(region.probe, sample.id, region.origin, region.crop)
         except RejectedError as error:
-            self._accept(sample, error.rejection)
+            self._keep_or_report(sample, error.rejection)
             return None
         if windows[0].frames == 1 and self._framing.needs_video(self._settings.preprocess_task):
             self.misread[sample.id] = Reason.STILL
-            self._accept(sample, _STILL_PICTURE if probe.is_image else _ONE_FRAME)
+            self._keep_or_report(sample, _STILL_PICTURE if probe.is_image else _ONE_FRAME)
             return None
         if probe.is_untagged_hd:
             self._untagged[sample.file_name] = None
@@ -227,7 +230,7 @@ class _Screener:
         return _EntrySamples(samples, entry.captions)
 
     def _with_region_id(self, sample: Sample, entry: Entry, region: ClipRegion) -> Sample:
-        """Derive the sample's id from its range and crop, unless it covers the whole clip."""
+        """Derive the sample's id from its range and crop, if any. Note clips that are cut already or misread."""
         if region.is_cut_already:
             self._cut_already.append(sample.file_name)
         if region.probe.has_clock_jumps:
@@ -241,14 +244,14 @@ class _Screener:
         return replace(sample, id=id, caption=self._caption(entry, id))
 
     def _without_duplicates(self, groups: Sequence[_EntrySamples]) -> Iterator[Sample]:
-        """Drop duplicates and fill in digests. Only a file whose size suggests a duplicate or a stored row is read."""
+        """Drop duplicates and fill in digests. Hash only a file whose size suggests a duplicate or a stored row."""
         files = [_clip(group.samples[0]).file for group in groups]
         similar_counts = Counter((file.size, group.identity) for file, group in zip(files, groups, strict=True))
         needed = [
             similar_counts[file.size, group.identity] > 1 or self._file_info.may_be_stored(file)
             for file, group in zip(files, groups, strict=True)
         ]
-        originals: dict[tuple[str, Any], str] = {}
+        originals: dict[tuple[str, Any], str] = {}  # the first file name with each (digest, identity)
         digests = self._file_info.digests(files, needed, self._on_file)
         for (windows, identity), digest in zip(groups, digests, strict=True):
             problem: Rejection | Failure | None = digest if isinstance(digest, Failure) else None
@@ -258,7 +261,7 @@ class _Screener:
                     problem = Rejection(Reason.DUPLICATE, detail)
                 originals.setdefault((digest, identity), windows[0].file_name)
             for sample in windows:
-                if self._accept(sample, problem):
+                if self._keep_or_report(sample, problem):
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))
 
     def _filter_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -269,7 +272,7 @@ class _Screener:
                 self.misread[sample.id] = problem.reason
             if clip.measures:
                 problem = content_rejection(clip.measures, clip.window.frames, self._settings)
-            if self._accept(sample, problem):
+            if self._keep_or_report(sample, problem):
                 kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
         return kept
 

@@ -43,7 +43,7 @@ _BOOLEANS = {"true": True, "false": False}
 
 
 def with_trigger_word(caption: str, word: str | None) -> str:
-    """Put the word in the placeholder's place, or else before a caption that lacks it."""
+    """Put the trigger word in place of a placeholder such as [trigger], or else before a caption that lacks it."""
     if not word or not caption:
         return caption
     caption = fill_trigger_placeholder(caption, word)
@@ -122,14 +122,14 @@ def _names_of(entry: Entry) -> set[str]:
 
 
 def draw_trial_files(entries: Sequence[Entry], count: int, seed: int) -> Sequence[Entry]:
-    """Return the entries of `count` files, drawn by a hash of their names so that most stay when the input grows."""
+    """Return the entries of `count` files, for --max-samples. A hash of the names keeps the draw stable."""
     selected = {*sorted({entry.file_name for entry in entries}, key=lambda name: key_of(seed, name, "trial"))[:count]}
     return [entry for entry in entries if entry.file_name in selected]
 
 
 def draw_trial_samples(samples: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     """Draw `count` samples: one from each file in the order of `draw_trial_files`, then a second, and so on."""
-    rounds: dict[str, int] = {}
+    rounds: dict[str, int] = {}  # how many samples of each file have been ranked so far
     ranks = []
     for sample in sorted(samples, key=lambda sample: key_of(seed, sample.id, "trial")):
         rounds[sample.file_name] = rounds.get(sample.file_name, 0) + 1
@@ -154,7 +154,7 @@ class KeptColumns:
             raise RequestError(f"The input has no column '{name}'.{hint} Take it off --keep-columns.")
         self._names: dict[str, str] = {}  # the name in the dataset, by the name in the table
         prefixes = tuple(extra_parts)
-        for name in sorted(cell_types):
+        for name in sorted(cell_types):  # prefix a name that could collide with another column of the dataset
             stored = storable(name)
             while stored in _RESERVED_NAMES or stored.startswith(prefixes) or (stored != name and stored in cell_types):
                 stored = f"source_{stored}"

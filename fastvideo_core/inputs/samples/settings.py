@@ -18,7 +18,7 @@ from fastvideo_core.models.families.settings import ModelSettings
 
 Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d{0,8}:[1-9]\d{0,8})$")]
 
-# In 8-bit levels; compression noise on a flat or frozen picture stays below these.
+# The thresholds of --reject-blank and --reject-static, in 8-bit levels. Compression noise stays below them.
 BLANK_CONTRAST = 2.0
 STATIC_MOTION = 0.5
 
@@ -122,7 +122,7 @@ class TaskSettings(Settings):
 class ScreeningSettings(
     TaskSettings, ContentSettings, SelectionSettings, WindowSettings, SourceSettings, ModelSettings
 ):
-    """All that it takes to get from a dataset's input to its samples."""
+    """Every setting that decides which samples a dataset's input gives."""
 
     @property
     def input_kind(self) -> Literal["clips", "either", "prompts"]:
@@ -138,7 +138,7 @@ class ScreeningSettings(
     def stored(cls, settings: Mapping[str, Any]) -> Self:
         """Rebuild the settings from those in a dataset's manifest, but with this machine's own cache folder."""
         values = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
-        # The rows exist already, so a column that would stop a new build must not stop their input from being read.
+        # Ignore unsupported table columns. They would stop a new build, but this dataset exists already.
         values["ignore_columns"] = [*values.get("ignore_columns", ()), "all"]
         for name in values.keys() & {"input", "exclude"}:
             values[name] = [redact_url(location) for location in values[name]]

@@ -22,9 +22,10 @@ Value = TypeVar("Value")
 
 def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int, int]) -> tuple[int, int, int]:
     """Return the row's frames, height and width, checked against the model. `default` fills in those it leaves out."""
-    frames = row.num_frames or default[0]
-    height = row.height or default[1]
-    width = row.width or default[2]
+    default_frames, default_height, default_width = default
+    frames = row.num_frames or default_frames
+    height = row.height or default_height
+    width = row.width or default_width
     geometry.check_frames(f"{row.where}: num_frames", frames)
     geometry.check_side(f"{row.where}: height", height)
     geometry.check_side(f"{row.where}: width", width)
@@ -34,7 +35,7 @@ def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int
 def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
     """Probe one of a row's files, and raise an error that names the row if the file is unusable."""
     assert entry.file is not None
-    (probe,) = file_info.probes([entry.file], lambda _: None)
+    (probe,) = file_info.probes([entry.file], on_file=lambda _: None)
     return _value_or_raise(probe, row, entry)
 
 
@@ -56,7 +57,7 @@ def validation_samples(
     *,
     i2v: bool,
 ) -> list[Sample]:
-    samples = [Sample("negative_prompt", "", negative_prompt, columns={})]
+    samples = [Sample(id="negative_prompt", file_name="", caption=negative_prompt, columns={})]
     occurrences = Counter[tuple[str, str]]()
     for row in rows:
         frames, height, width = checked_size(row, geometry, (framing.frames, framing.height, framing.width))
@@ -73,15 +74,16 @@ def validation_samples(
             "control_image_path": "",
             "control_video_path": "",
         }
-        options = replace(row.options, num_inference_steps=None).given()
+        options = replace(row.options, num_inference_steps=None).given()  # the steps have a column of their own
         if row.seed is not None:
             options["seed"] = row.seed
-        if options:  # omitted otherwise, so that such a row keeps the key that it was stored under
+        if options:  # a row without options omits the column, so that its stored content key stays valid
             columns["sampling_options"] = json.dumps(options)
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
         occurrences[name, row.caption] += 1
-        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), framing, file_info) if i2v else None
+        window = Window(start=0, frames=1, height=height, width=width, fps=framing.fps)
+        clip = _first_frame(row, window, framing, file_info) if i2v else None
         samples.append(replace(sample, clip=clip, columns=columns))
     return samples
 
@@ -91,7 +93,7 @@ def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info
     if entry is None or entry.file is None:
         raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
     probe = usable_probe(row, entry, file_info)
-    (digest,) = file_info.digests([entry.file], [True], lambda _: None)
+    (digest,) = file_info.digests([entry.file], needed=[True], on_file=lambda _: None)
     window = replace(window, corrections=framing.corrections(probe))
     ((clip, problem),) = file_info.windows([Clip(entry.file, probe, window, _value_or_raise(digest, row, entry))])
     return _value_or_raise(problem or clip, row, entry)

@@ -61,7 +61,7 @@ class Framing:
         return [(height, width)]
 
     def needs_video(self, task: str) -> bool:
-        """Tell whether the model is always given a row's first frame, so that a still image would teach it nothing."""
+        """Tell whether this task always gives the model a row's first frame, so that a still would teach it nothing."""
         if task in ("i2v", "flf2v"):
             return not self._geometry.conditions.optional
         return task == "ode_trajectory" and self._geometry.conditions.requires(FIRST_FRAME)
@@ -81,14 +81,15 @@ class Framing:
             detail = f"It is {probe.width}x{probe.height}, below --min-resolution {settings.min_resolution}."
             raise RejectedError(Reason.LOW_RESOLUTION, f"{detail} Lower that, or find a larger copy.")
         if probe.is_image:
-            return [Window(0, 1, *self.size(probe), self.fps, crop=crop)]
+            height, width = self.size(probe)
+            return [Window(start=0, frames=1, height=height, width=width, fps=self.fps, crop=crop)]
         self._check_aspect(probe)
         self._check_not_too_long(probe)
         available = retimed_count(probe.duration, self.fps)
         frames = self._window_length(probe, available, clip_id)
         count = min(settings.clips_per_video, available // frames)
         starts = [number * frames for number in range(count)]
-        if settings.do_temporal_sample:
+        if settings.do_temporal_sample:  # divide the clip evenly, and put one window at a random place in each part
             stride = available // count
             draws = (uniform(self._seed, clip_id, f"window {number}") for number in range(count))
             starts = [number * stride + int(draw * (stride - frames + 1)) for number, draw in enumerate(draws)]
@@ -120,6 +121,7 @@ class Framing:
             )
 
     def _window_length(self, probe: Probe, available: int, clip_id: str) -> int:
+        """Return the longest length that `available` output frames fill. If none fits, --drop-short-ratio decides."""
         if fitting := [length for length in self.lengths if length <= available]:
             return fitting[-1]
         if not available:
@@ -136,6 +138,7 @@ class Framing:
 
 
 def _aspect_factor(probe: Probe, height: int, width: int) -> float:
+    """Return the factor, at least 1, by which the clip's aspect ratio differs from that of this size."""
     ratio = (probe.height * width) / (probe.width * height)
     return max(ratio, 1 / ratio)
 
@@ -151,7 +154,7 @@ class ClipRegion(NamedTuple):
 
 
 def with_frame_folder_rate(probe: Probe, file: File, fps: float) -> Probe:
-    """Give a folder of frames the rate at which each picture makes one output frame."""
+    """For a folder of frames, set the probe's rate to `fps`, so that each image makes one output frame."""
     return replace(probe, duration=probe.frames / fps, fps=fps) if file.pictures else probe
 
 
@@ -190,6 +193,7 @@ def _time_region(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> Cli
         end = span.end - _ROUNDING
     if span.end is not None and span.end <= span.start:
         raise RejectedError(Reason.BAD_RANGE, f"Its range, {span}, does not end after its start. Fix the row.")
+    # A range that ends past the clip, but is as long as the clip, describes where the clip was cut from.
     if end > duration + 2 / rate and start and abs(end - start - duration) <= _ALREADY_CUT_TOLERANCE_SECONDS:
         return ClipRegion(probe, is_cut_already=True)
     if start >= duration - _ROUNDING or end > duration + _OVERSHOOT_SECONDS:
@@ -199,7 +203,7 @@ def _time_region(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> Cli
             "something else, give --ranges frames, seconds or milliseconds; for clips that are cut already, "
             "--ranges ignore.",
         )
-    if not start and end >= duration - 2 * _ROUNDING:
+    if not start and end >= duration - 2 * _ROUNDING:  # the range covers the whole clip
         return ClipRegion(probe)
     length = max(Fraction(0), min(end, duration) - start)
     return ClipRegion(replace(probe, duration=float(length), frames=round(length * rate)), span, start)

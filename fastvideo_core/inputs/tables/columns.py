@@ -21,7 +21,7 @@ _CAPTION_METADATA = re.compile(
     r"|path|file|name|score|len|length|count|tokens|embeds?|embeddings?|vector|has|is|num|license|system)(_|$)"
 )
 _CAPTION_WORD = r"(captions?|prompts?|descriptions?|sentences?)"
-# Words that can only say which of a clip's captions it is.
+# Words that only distinguish one caption of a clip from another, as in `short_caption`.
 _KIND_OF_CAPTION = (
     r"(short|brief|medium|long|dense|detail|detailed|full|main|final|refined|structured|re|video|image|clip|scene"
     r"|text|positive|en|eng|english|zh|cn|chinese|v?\d+|generated|synthetic|original|raw|llm|vlm|vl"
@@ -59,7 +59,7 @@ _NUMBER = re.compile(r"[-+]?\d[\d\s.,:'%]*+(?:e[-+]?\d+)?|#[A-Z/0]+[!?]?", re.IG
 
 
 def candidates(requested: str | None, defaults: Sequence[str]) -> tuple[str, ...]:
-    """Return the column that the user named, or else the default names."""
+    """Return the column names to look for: the one that the user gave, or else the defaults."""
     return (column_key(requested),) if requested else tuple(defaults)
 
 
@@ -88,7 +88,7 @@ def may_hold_captions(column: str) -> bool:
 
 def is_blank(value: Any) -> bool:
     """Tell whether a cell is empty. pandas writes an empty cell as NaN."""
-    return not value.strip() if isinstance(value, str) else value is None or value != value
+    return not value.strip() if isinstance(value, str) else value is None or value != value  # only NaN != NaN
 
 
 def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
@@ -118,7 +118,7 @@ def parse_cell(cell: Any) -> Any:
         return cell
     if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing needs a hundred times the text's size in memory
         return cell
-    if printed := _NUMPY_TEXTS.fullmatch(text):  # without its commas, Python would join the texts
+    if printed := _NUMPY_TEXTS.fullmatch(text):  # add the commas, or Python would join the strings into one
         text = f"[{','.join(re.findall(_QUOTED, printed[1]))}]"
     try:
         with _PARSE_LOCK:
@@ -180,7 +180,7 @@ def is_total_row(cells: Iterable[str]) -> bool:
     for cell in filter(None, map(str.strip, cells)):
         if _NUMBER.fullmatch(cell):
             has_number = True
-        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_number):  # after an id, Max is a name
+        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_number):  # in `7,Max`, Max is a name
             labels.append(cell)
         else:
             return False
@@ -209,6 +209,7 @@ def unescape_cell(cell: str) -> str:
 
 
 def _needs_escape(text: str) -> bool:
-    # Only short ASCII text can be a number or a date. For other text, the first character decides.
+    # Only short ASCII text can be a number or a date. Other text can only be a formula, so its first character is
+    # tested, with letters appended so that a leading digit does not look like a number.
     tested = text if text.isascii() and len(text) < 40 else text.lstrip("'").lstrip()[:1] + "text"
     return bool(_REINTERPRETED.match(tested))

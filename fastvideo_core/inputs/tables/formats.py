@@ -22,16 +22,16 @@ COLUMNAR_SUFFIXES = frozenset({".parquet", ".arrow"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".numbers"})
 _BATCH_ROWS = 1024
 _DELIMITERS = ",\t;|"
-_TITLE_ROWS = 30  # the header is looked for within so many lines
+_TITLE_ROWS = 30  # the header must be within this many lines, since titles may come before it
 
 csv.field_size_limit(2**31 - 1)
 
 
 class Embedded(NamedTuple):
-    """A parquet or arrow cell that may hold a file's bytes. `member` is its name in `archives.members`."""
+    """A parquet or arrow cell that may hold a file's bytes."""
 
-    member: str
-    path: str
+    member: str  # the name under which `archives.members` lists the bytes
+    path: str  # the file name that the cell states, or ""
 
 
 def read_table(
@@ -74,8 +74,8 @@ def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable
             check_table_size(document.name, rows=table.stated_rows)
             wanted = [name for name in table.names if is_wanted(column_key(name), table.holds_arrays(name))]
             embedded_columns = {name: table.names.index(name) for name in wanted if table.embeds(name)}
-            if len(embedded_columns) == len(wanted):
-                return [dict.fromkeys(table.names)]  # enough for an error message to name the columns
+            if len(embedded_columns) == len(wanted):  # no caption column is among them
+                return [dict.fromkeys(table.names)]  # one empty row, so that the caller's error can name the columns
             for batch in table.batches_without_files(wanted, _BATCH_ROWS):
                 batches.append(batch)
                 size += batch.nbytes
@@ -95,6 +95,7 @@ def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable
 def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[TableRow]:
     """Read a list of rows, one row to a line, or an object that holds rows."""
     lines = [(number, line.strip().rstrip(",")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    # In JSON Lines, the first two lines each open an object, and the first line also closes it.
     is_json_lines = len(lines) > 1 and lines[0][1][0] == lines[1][1][0] == "{" and lines[0][1].endswith("}")
     if is_json_lines or not lines:
         value = [parse_json(line, name, number) for number, line in lines]
@@ -118,7 +119,7 @@ def _rows_from_object(value: dict[str, Any], known_columns: Collection[str]) -> 
         indexes = dict.fromkeys(index for cells in value.values() for index in cells)
         return [{column: cells.get(index) for column, cells in value.items()} for index in indexes]
     if paths and all(isinstance(cells, list) and len(cells) == len(paths[0]) for cells in value.values()):
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]  # column lists
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):  # orient="split"
         header = [str(name) for name in value["columns"]]
         return [dict(zip(header, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
@@ -135,7 +136,7 @@ def _rows_from_object(value: dict[str, Any], known_columns: Collection[str]) -> 
 
 
 def _are_captions_by_stem(value: dict[str, Any], known: Collection[str]) -> bool:
-    """Recognise an object that maps file names without a suffix to captions. A single row has column names as keys."""
+    """Recognise an object that maps file names without a suffix to captions, as opposed to one row of a table."""
     is_one_row = bool(known) or any(surely_holds_captions(column_key(key)) for key in value)
     if not value or is_one_row or isinstance(value.get("data"), list):
         return False
@@ -168,7 +169,7 @@ def read_delimited(
         raise RequestError(f"{name} has more than one column named '{min(repeated)}'. Rename or remove all but one.")
     rows = []
     blank = {column: "" for column in header if column in known_columns}
-    for line, cells in _parse_records(text, name, delimiter, header_line):
+    for line, cells in _parse_rows(text, name, delimiter, header_line):
         repeats_header = all(column == column_key(cell) for column, cell in zip(header, cells, strict=False))
         if repeats_header or not any(cell.strip() for cell in cells):
             continue
@@ -211,8 +212,8 @@ def _find_header(
     return best
 
 
-def _parse_records(text: str, name: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record's first line and cells. A quote that is never closed would swallow rows, so it is an error."""
+def _parse_rows(text: str, name: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's line number and cells. A quote that is never closed would swallow rows, so it is an error."""
     lines = text.split("\n")
     position = header_line
     while position < len(lines):
@@ -223,13 +224,13 @@ def _parse_records(text: str, name: str, delimiter: str, header_line: int) -> It
             for cells in reader:
                 yield position + 1, cells
                 position = start + reader.line_num
-        except csv.Error:
+        except csv.Error:  # parse this line leniently, and start a new reader on the next
             yield position + 1, _parse_loosely_quoted(lines[position], delimiter, f"{name}, line {position + 1}")
             position += 1
 
 
 def _parse_loosely_quoted(line: str, delimiter: str, where: str) -> list[str]:
-    """Read spaces after a closing quote, and a tab-separated line whose quotes are part of its text."""
+    """Parse a line that strict CSV refuses: with spaces after a closing quote, or tab-separated with literal quotes."""
     trimmed = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
     try:
         return next(csv.reader([trimmed], delimiter=delimiter, skipinitialspace=True, strict=True))

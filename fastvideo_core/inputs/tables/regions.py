@@ -18,7 +18,7 @@ from fastvideo_core.inputs.entry import Span
 from fastvideo_core.inputs.tables.columns import is_blank, parse_cell, unwrap_single
 from fastvideo_core.media.probe import Crop
 
-# A range column's name is one word for its role, among words for its unit and fillers: `clip_start_ms`.
+# A range column's name, such as `clip_start_ms`, has a word for its role (start), and may have a unit (ms) and fillers.
 _IN_FRAMES = r"frames?(?:idx|index|num|number|no|id)?|idx|index"
 _IN_MILLISECONDS = r"ms|msec|millis|milliseconds?"
 _IN_SECONDS = r"s|secs?|seconds?|time|timecode|timestamp|tc|ts|t"
@@ -26,6 +26,7 @@ _FILLER = r"clip|segment|seg|scene|shot|cut|trim|video|range|chunk|event|point|a
 _ROLES = {"start": "start|begin|first(?=frame)|from|in", "end": "end|stop|last(?=frame)|to|out"}
 _ROLES["length"] = "duration|length|len|dur|num(?=frames)|n(?=frames)"
 _WORDS = f"(?:{_IN_FRAMES}|{_IN_MILLISECONDS}|{_IN_SECONDS}|{_FILLER})"
+# A column with one end of a range, or its length. The first and last groups hold the words around the role.
 _BOUND_COLUMN = re.compile(
     f"({_WORDS}{{0,3}}?)(?:{'|'.join(f'(?P<{role}>{words})' for role, words in _ROLES.items())})({_WORDS}{{0,3}})"
 )
@@ -57,7 +58,7 @@ _CROP_COLUMN = re.compile(r"(?:video_)?crop(?:_?(?:box|rect|region|area))?(?:_(x
 class _RangeColumn(NamedTuple):
     name: str
     role: str  # start, end, length or pair
-    unit: str | None
+    unit: str | None  # frames or milliseconds; None means seconds
 
 
 @lru_cache(1024)
@@ -68,7 +69,7 @@ def _classify_column(name: str) -> _RangeColumn | None:
         return _RangeColumn(name, "pair", pair["frames"] and "frames")
     if not (match := _BOUND_COLUMN.fullmatch(letters)):
         return None
-    words = match[1] + match[match.lastindex or 0]
+    words = match[1] + match[match.lastindex or 0]  # those before and after the role
     units = {"frames": _IN_FRAMES, "milliseconds": f"(?:{_IN_MILLISECONDS})$"}
     unit = next((unit for unit, pattern in units.items() if re.search(pattern, words)), None)
     return _RangeColumn(name, next(role for role in _ROLES if match[role]), unit)
@@ -111,11 +112,11 @@ class RangeColumns:
         columns = list(filter(None, map(_classify_column, names)))
         columns.sort(key=lambda column: (column.unit == "frames", column.name))
         starts, ends, lengths, pairs = ([item for item in columns if item.role == role] for role in (*_ROLES, "pair"))
-        couples = [(start, other) for start in starts for other in (*ends, *lengths)]
-        # Prefer an end to a length, then times to frame numbers, then two columns in the same unit.
-        couples.sort(key=lambda two: (two[1].role == "length", two[0].unit == "frames", two[0].unit != two[1].unit))
-        choices = [*couples, *((pair,) for pair in pairs)]
-        if not couples:
+        two_columns = [(start, other) for start in starts for other in (*ends, *lengths)]
+        # Each item is (start, end or length). Prefer an end to a length, then times to frames, then equal units.
+        two_columns.sort(key=lambda two: (two[1].role == "length", two[0].unit == "frames", two[0].unit != two[1].unit))
+        choices = [*two_columns, *((pair,) for pair in pairs)]
+        if not two_columns:
             choices += [(column,) for column in (*starts, *ends) if re.search("start|begin|end|stop", column.name)]
         for choice in choices:
             candidate = cls(choice, unit)
@@ -140,10 +141,12 @@ class RangeColumns:
         }
         starts = times.get("start", [])
         ends_or_lengths = times.get("end") or times.get("length") or []
-        if "length" in times and not starts:
+        if "length" in times and not starts:  # a length alone only describes the video
             return []
         count = max(len(starts), len(ends_or_lengths))
-        pairs = zip(starts or [_Time(Fraction(0), False)] * count, ends_or_lengths or [None] * count, strict=True)
+        pairs = zip(
+            starts or [_Time(Fraction(0), in_frames=False)] * count, ends_or_lengths or [None] * count, strict=True
+        )
         return [_make_span(start, other, is_length="length" in times) for start, other in pairs]
 
 
@@ -155,7 +158,7 @@ class _Time(NamedTuple):
 def _make_span(start: _Time | None, other: _Time | None, *, is_length: bool = False) -> Span:
     if start is None:
         raise ValueError("the range has no start")
-    if other and start.in_frames != other.in_frames and start.value:
+    if other and start.in_frames != other.in_frames and start.value:  # a start of 0 suits either unit
         raise ValueError("one end is a frame and the other a time")
     if other is None:
         return Span(start.value, None, start.in_frames)
@@ -163,7 +166,7 @@ def _make_span(start: _Time | None, other: _Time | None, *, is_length: bool = Fa
 
 
 def _parse_time(text: str, unit: str | None) -> _Time | None:
-    """Parse 12.5, 1:02.5 or 0:01:02.500. -1 and inf stand for the video's end."""
+    """Parse 12.5, 1:02.5 or 0:01:02.500. Return None for a word such as -1 or inf, which means the video's end."""
     if text in ("-1", "-1.0", "inf", "end", "none", "null"):
         return None
     if unit in ("frames", "milliseconds") and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
@@ -172,17 +175,17 @@ def _parse_time(text: str, unit: str | None) -> _Time | None:
         raise ValueError(f"{text[:40]!r} is no time")
     clock, number, exponent, suffix = match.groups()
     value = Fraction(number + (exponent or ""))
-    if clock:
+    if clock:  # the hours and minutes, as in "1:02:"
         value += sum(int(part) * 60**power for power, part in enumerate(reversed(clock[:-1].split(":")), 1))
     elif suffix == "ms" or (unit == "milliseconds" and not suffix):
         value /= 1000
     elif unit == "frames" and not suffix:
         if value.denominator != 1:
             raise ValueError(f"{text} is no frame number")
-        return _Time(value, True)
+        return _Time(value, in_frames=True)
     if value > _MAX_SECONDS:
         raise ValueError(f"{text} is a date")
-    return _Time(value, False)
+    return _Time(value, in_frames=False)
 
 
 def _as_text(cell: Any) -> str:
@@ -226,8 +229,8 @@ def may_name_a_crop(column: str) -> bool:
     return bool(re.search(r"(?:^|_)crop|^(?:bbox|roi)$", column))
 
 
-def numbers_in_a_cell(column: str) -> int | None:
-    """Return how many numbers the column holds if it names a crop or one side of one, and otherwise None."""
+def crop_numbers_per_cell(column: str) -> int | None:
+    """Return 4 if the column's name says that it holds a crop, 1 if one side of a crop, and otherwise None."""
     if _CROP_COLUMN.fullmatch(column):
         return 4
     return 1 if column.startswith("crop") and _crop_side(column) else None
@@ -272,7 +275,7 @@ class CropColumns:
         try:
             sides = {side: _pixels(unwrap_single(value)) for side, value in values.items() if side}
             if not all(map(math.isfinite, sides.values())) or 0 < max(sides.values()) <= 1:
-                raise ValueError
+                raise ValueError  # not finite, or fractions of the frame instead of pixels
             x = sides["x"]
             y = sides["y"]
             size = (sides["width"], sides["height"]) if "width" in sides else (sides["right"] - x, sides["bottom"] - y)

@@ -24,6 +24,7 @@ from fastvideo_core.keys import key_of
 
 NEGATIVE_PROMPT = "negative_prompt"
 
+# Names of columns that ask for something fvflow does not do. `_why_refused` says for which cells each is refused.
 _REPEATS = ("num_repeats", "n_repeats", "repeats", "repeat")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight", "sampling_weight", "loss_multiplier")
 _CAPTION_ADDITIONS = ("trigger", "trigger_word", "id_token", "caption_prefix", "caption_suffix")
@@ -37,11 +38,9 @@ _REFUSED_NAMES = frozenset(
 _CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|mask|masks|vace|reference)(_|$)")
 
 _TIME = re.compile(r"\d[\d:;.,hmsf]*+")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # the last is also a Unix time
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # eight digits match 20240131 and a Unix time
 
 AS_WRITTEN = "as_written"  # the column in which `curate` records the video's digest and checksums of the row
-
-
 CURATE_AGAIN = "Repeat the `fvflow curate` command that wrote the table."
 
 
@@ -61,7 +60,10 @@ def without_ignored_columns(rows: list[TableRow], settings: SourceSettings) -> l
 
 
 def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
-    """Make a row of each object in a list such as "segments": [{"start", "caption"}], if rows have no caption."""
+    """Flatten nested rows, if no outer row has a caption column.
+
+    Each object in a list such as "segments": [{"start": 0, "caption": "..."}] becomes a row, with the outer fields.
+    """
     wanted = {name.partition(".")[0] for name in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)}
     if not rows or any(wanted.intersection(row) for row in rows[:100]):
         return rows
@@ -104,6 +106,7 @@ class RowReader:
         else:
             requested = [column_key(name) for name in settings.keep_columns]
         self._kept_columns = [name for name in requested if any(name in row for row in rows)]
+        # A `keep` column also suggests a table from `curate`, whose captions are escaped for spreadsheets.
         self._has_keep = KEEP in names and any(parse_bool(row.get(KEEP)) is not None for row in rows)
         self._has_details = bool(self._ranges or self._crops or self._splits or self._kept_columns or self._has_keep)
         if "all" not in settings.ignore_columns:
@@ -122,7 +125,7 @@ class RowReader:
             return [ListedClip(path, captions, problem=problem)]
         split = self._splits.split(row) if self._splits else None
         kept = {name: row.get(name) for name in self._kept_columns}
-        reason_on_error = Reason.BAD_CROP
+        reason_on_error = Reason.BAD_CROP  # until the crop has been parsed
         try:
             crop = self._crops.crop(row) if self._crops else None
             reason_on_error = Reason.BAD_RANGE
@@ -161,7 +164,7 @@ class RowReader:
         return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in unused]
 
     def _refuse_unsupported_columns(self) -> None:
-        """Raise for the first unsupported column. One that --keep-columns names is only to be stored, so it passes."""
+        """Raise for the first unsupported column. A column named in --keep-columns is only stored, so it is allowed."""
         accepted = {*self._caption_columns, *map(column_key, self._settings.keep_columns)}
         for name in self._names:
             why = None if name in accepted else self._why_unsupported(name)
@@ -171,7 +174,7 @@ class RowReader:
 
     def _why_unsupported(self, name: str) -> str | None:
         if name == NEGATIVE_PROMPT:
-            makes_rollouts = self._settings.input_kind == "either"
+            makes_rollouts = self._settings.input_kind == "either"  # only --preprocess-task ode_trajectory
             if makes_rollouts and self._filled_cells(name):
                 return "gives rows their own negative prompts, and all rollouts share the one of --negative-prompt"
         elif self._reads_ranges and not self._ranges and regions.may_name_a_range(name):
@@ -198,7 +201,7 @@ class RowReader:
 
 
 def _kept_for_range(kept: Mapping[str, Any], index: int, count: int) -> Mapping[str, Any]:
-    """Return the kept cells for one of a row's `count` ranges. A list with an item for every range gives that item."""
+    """Return the --keep-columns cells for range `index` of `count`. A list with one item per range is indexed."""
     cells = dict(kept)
     for name, cell in kept.items():
         items = columns.parse_cell(cell) if count > 1 else None
@@ -244,7 +247,7 @@ def _why_range_is_unreadable(column: str, cells: Collection[Any], other_columns:
 
 def _why_crop_is_unreadable(column: str, cells: Collection[Any]) -> str | None:
     """Explain a column that seems to hold crops, in a table where none could be parsed."""
-    if any(len(re.findall(r"\d[\d.]*", str(cell))) == regions.numbers_in_a_cell(column) for cell in cells):
+    if any(len(re.findall(r"\d[\d.]*", str(cell))) == regions.crop_numbers_per_cell(column) for cell in cells):
         return (
             "seems to name crops, in a form that is not known. Write them in pixels, as WIDTHxHEIGHT+X+Y in a column "
             "named 'crop'; or give the order of its four numbers with --crops"
@@ -283,7 +286,8 @@ def _curated_caption_problem(row: Mapping[str, Any], caption: Any) -> Rejection 
     """Return why a curated row's caption cannot be trained on, or None if it is usable."""
     if not isinstance(caption, str):
         return None
-    # The checksums of the caption as it was written, and of what Windows-1252 leaves of it.
+    # Fields 4 and 5 of the cell are the checksums of the caption as written, and after saving as Windows-1252.
+    # The caption is damaged if the two differ and it now matches the second.
     checksums = str(row.get(AS_WRITTEN, "")).split("/")[4:6]
     if len(set(checksums)) == 2 and checksum(caption) == checksums[1]:
         detail = f"A spreadsheet has turned letters of its caption into question marks. {CURATE_AGAIN}"

@@ -80,7 +80,7 @@ def assign_split(entries: list[Entry], split: str | None) -> list[Entry]:
 
 
 def without_held_out(entries: list[Entry], requested: Collection[str]) -> list[Entry]:
-    """Mark the entries outside the `requested` splits as unused.
+    """Mark the entries outside the `requested` splits as unused. They stay in the list, to be reported.
 
     By default only train is read, but an input that has no training samples is then read whole.
     """
@@ -105,6 +105,6 @@ def _split_of_folder(folder: str) -> str:
     if is_local(folder) and not folder.startswith(("..", "/")):
         for name in folder.lower().split("/"):
             match = _SPLIT_FOLDER.fullmatch(name)
-            if match and match[1] in _SPLIT_OF and match[1] != "dev":
+            if match and match[1] in _SPLIT_OF and match[1] != "dev":  # a folder named dev does not count
                 return _SPLIT_OF[match[1]]
     return "train"

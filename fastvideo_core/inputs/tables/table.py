@@ -46,7 +46,7 @@ def table_entries(document: InputFile, reader: InputReader) -> list[Entry]:
     """Read a table of clips and captions, or of prompts if it has no path column."""
     table = InputTable(document, reader)
     root = reader.media_root(document.folder)
-    fallback: list[Entry] = []  # if no column leads to any file, the first one's entries report the missing files
+    fallback: list[Entry] = []  # the first choice's entries, which report the missing files if no choice finds any
     for path_columns in table.path_column_choices():
         entries = table.entries(path_columns, root)
         if any(entry.file and not entry.is_unused for entry in entries):
@@ -65,6 +65,7 @@ class InputTable:
         self._settings = settings = reader.settings
         known = columns.candidates(settings.path_column, columns.PATH_COLUMNS)
         captions = columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)
+        # For a nested field such as caption.long, the header has only the part before the dot.
         known += tuple(dict.fromkeys([*captions, captions[0].partition(".")[0]]))
 
         def is_wanted(name: str, holds_arrays: bool) -> bool:
@@ -139,7 +140,7 @@ class InputTable:
         if AS_WRITTEN not in self._names or self._settings.input_kind == "prompts":
             return
         by_path = {clip.path: entry for clip, entry in zip(listed, entries, strict=False)}
-        expected = []  # each kept row's file and name, and the start of the digest that `curate` recorded
+        expected = []  # for each row not marked keep=false: its file, its name, and the digest prefix from `curate`
         for row in self._rows:
             entry = by_path.get(_path_text(_clip_cell(row, path_columns)))
             recorded = re.match(r"v([0-9a-f]+)/", str(row.get(AS_WRITTEN, "")).strip())
@@ -149,7 +150,7 @@ class InputTable:
         files = {file for file, _, _ in expected}
         cached = cache.recall(CURATED_DIGEST + file.fingerprint for file in files)
         digests = {file: cached.get(CURATED_DIGEST + file.fingerprint, "") for file in files}
-        keys = {file: f"digest:{file.fingerprint}" for file in files if not digests[file]}
+        keys = {file: f"digest:{file.fingerprint}" for file in files if not digests[file]}  # still to be hashed
         digests |= cache.get_or_compute_all(keys, partial(concurrently, partial(content_digest, cache=cache)))
         changed = sorted({name for file, name, digest in expected if not digests[file].startswith(digest)})
         if changed:
@@ -160,7 +161,7 @@ class InputTable:
             )
 
     def _unwrap_lists_of_one_path(self) -> None:
-        """Unwrap each path that is a list of one, as tables for models that take several clips write it."""
+        """Replace each path cell such as ["a.mp4"] by its one item. Tables for multi-clip models write paths so."""
         chosen = columns.candidates(self._settings.path_column, columns.PATH_COLUMNS)
         path_like = {*chosen, *_RARE_PATH_COLUMNS, *_ID_COLUMNS, "videos", "images"}
         for name in path_like.intersection(self._names).difference(self._caption_columns):
@@ -211,7 +212,7 @@ class InputTable:
         return [name for name in self._names if name not in self._caption_columns and holds_media(name)]
 
     def _unread_media_columns(self, path_columns: Sequence[str]) -> list[tuple[str, str]]:
-        """List each media column in which some row has a file other than the one that is read, with the reason."""
+        """List (column, reason) for each media column in which some row names a file that is not read as its clip."""
         if self._settings.input_kind == "prompts":
             return []
 
@@ -224,7 +225,7 @@ class InputTable:
         return [(name, why) for name in self._media_columns() if list(path_columns) != [name] and is_passed_over(name)]
 
     def _unused_pictures(self, path_columns: Sequence[str], root: Folder) -> list[Entry]:
-        """Make an unused entry for each picture whose row also has a video, which is read instead."""
+        """Make an `Unused` entry for each image that is passed over because its row also has a video."""
         if len(path_columns) < 2:
             return []
         pictures = []
@@ -236,7 +237,7 @@ class InputTable:
         return [replace(entry, problem=Unused("other_column")) for entry in entries if entry.file]
 
     def _unpack_embedded(self, path_columns: Sequence[str]) -> dict[str, Any]:
-        """Map the path of each embedded file to (name, file, rejection). A cell without bytes becomes its path."""
+        """Map each embedded file's `_path_text` to (name, file, rejection). Set a cell without bytes to its path."""
         cells = [(row, name) for row in self._rows for name in path_columns if isinstance(row.get(name), Embedded)]
         members = archives.ArchiveMembers()
         if cells and self._settings.input_kind != "prompts":
@@ -255,7 +256,7 @@ class InputTable:
 
 
 def _clip_cell(row: dict[str, Any], names: Sequence[str]) -> Any:
-    """Return the first filled cell of these columns. A video is preferred to a picture, which is its first frame."""
+    """Return the cell that names the row's clip: the first filled one of `names`, but a video before an image."""
     first = columns.first_filled(row, names)
     if len(names) > 1 and _is_picture(row, first, names):
         for cell in map(row.get, names):
@@ -285,7 +286,7 @@ def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
 
 def _path_text(cell: Any) -> str:
     if isinstance(cell, Embedded):
-        return f"\0{cell.member}"  # no real path contains a NUL
+        return f"\0{cell.member}"  # a stand-in for a path; no real one contains a NUL
     cell = columns.unwrap_single(cell)
     if isinstance(cell, dict):  # how Hugging Face datasets writes a video feature
         cell = cell.get("path") or cell.get("src")
