@@ -51,7 +51,7 @@ def misread_rows(misread: Mapping[str, str], stored_ids: Collection[str]) -> dic
 def correction_of(row: IndexRow, part: str, sample: Sample, recipe: Recipe) -> str | None:
     """Name the decoding correction that changed the key of the row's part, if one did."""
     clip = sample.clip
-    if clip is None or not sample.is_identified or not clip.corrections:
+    if clip is None or not sample.is_hashed or not clip.corrections:
         return None
     old_window = replace(clip, window=replace(clip.window, corrections=()))
     old_window_and_probe = replace(old_window, probe=replace(clip.probe, corrections=()))
@@ -152,7 +152,7 @@ def _columns_match(row: StoredRow, values: Mapping[str, Any], names: tuple[str, 
 def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, metadata_keys: Collection[str]) -> bool:
     if sample.clip is None:
         return True
-    was_read = sample.is_identified and (not metadata_keys or f"size:{sample.clip.digest}" in metadata_keys)
+    was_read = sample.is_hashed and (not metadata_keys or f"size:{sample.clip.digest}" in metadata_keys)
     return was_read and _columns_match(row, recipe.values(sample), _SOURCE_COLUMNS)
 
 

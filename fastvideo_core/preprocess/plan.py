@@ -91,7 +91,7 @@ class Plan:
     def failure_result(self, job: ShardJob, error: str) -> ShardResult:
         """Return the result of a job that failed entirely. The shard keeps its stored file if no row in it is stale."""
         recipe = job.recipe
-        row_keys = {recipe.row_key(sample, recipe.keys(sample)) for sample in job.samples if sample.is_identified}
+        row_keys = {recipe.row_key(sample, recipe.keys(sample)) for sample in job.samples if sample.is_hashed}
         base = IndexedShard(Shard(name=job.name), Index())
         for stored in self.stored.committed:
             is_intact_version = stored.shard.name == job.name and stored.shard.state != "damaged"
@@ -248,7 +248,7 @@ class _Planner:
 
     def _keep_if_unchanged(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
         """Keep a stored copy of the shard if it holds exactly these samples' rows, and say whether one was kept."""
-        if name not in self._intact_copies or not all(sample.is_identified for sample in samples):
+        if name not in self._intact_copies or not all(sample.is_hashed for sample in samples):
             return False
         is_training = name != paths.VALIDATION_SHARD
         is_filtered = is_training and (self._settings.reject_blank or self._settings.reject_static)
@@ -307,7 +307,7 @@ class _Planner:
                 self._to_encode.update(
                     {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable}
                 )
-                if keys and sample.is_identified and recipe.row_key(sample, keys) in self._intact_row_keys:
+                if keys and sample.is_hashed and recipe.row_key(sample, keys) in self._intact_row_keys:
                     self._reused += 1
         return replace(job, reusable_parts=reusable)
 

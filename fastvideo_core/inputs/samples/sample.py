@@ -71,7 +71,7 @@ class Sample:
     kept: Mapping[str, Any] | None = None  # the values of --keep-columns
 
     @property
-    def is_identified(self) -> bool:
+    def is_hashed(self) -> bool:
         """Whether its content keys can be computed: its file has been hashed, or it is a prompt without a file."""
         return self.clip is None or self.clip.digest is not None
 

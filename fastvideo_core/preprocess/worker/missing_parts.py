@@ -329,7 +329,7 @@ class _ShardEncoder:
 
     def _needs_negative(self, sample: Sample) -> bool:
         """Say whether the sample still lacks a part that is computed from the negative prompt's embedding."""
-        guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_identified)
+        guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_hashed)
         return any(self._is_missing(sample, part) for part in guided)
 
     def _accept(self, decoded: DecodedSample) -> bool:
