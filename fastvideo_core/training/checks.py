@@ -9,7 +9,7 @@ from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import mesh_shape
 from fastvideo_core.training.experts import split_into_runs
-from fastvideo_core.training.run_folder import SETTINGS, RunFolder
+from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 
@@ -40,16 +40,16 @@ def check_ineffective_settings(settings: TrainSettings) -> None:
         problem = "--lora-layers is for a LoRA. Leave out either it or --lora-training false."
     else:
         return
-    has_started = bool(RunFolder(settings.output_dir).storage.size(SETTINGS))
-    if not has_started:
+    if not RunFolder(settings.output_dir).has_started():
         raise RequestError(problem)
 
 
 def trained_component(settings: TrainSettings, model: Model) -> str:
     """Check that the model can be trained with these settings, and return the name of the transformer to train."""
     is_student = settings.method.makes_student
+    objective_flag = f"--objective {settings.objective}"
     if is_student:
-        model.family.require("students", f"Leave out --objective {settings.objective}.")
+        model.family.require("students", f"Leave out {objective_flag}.")
     if settings.pack_tokens:
         model.family.require("packing", "Leave out --pack-tokens.")
     if settings.sp_size > 1:
@@ -60,11 +60,8 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
         raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
     if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
-        if settings.num_latent_t:
-            raise RequestError(
-                f"{model.name} is given its last frame, so leave out --num-latent-t, which would cut it off."
-            )
-        raise RequestError(f"{model.name} is given its last frame, so leave out --objective {settings.objective}.")
+        culprit = "--num-latent-t, which would cut it off" if settings.num_latent_t else objective_flag
+        raise RequestError(f"{model.name} is given its last frame, so leave out {culprit}.")
     if geometry.conditions.requires(FIRST_FRAME) and settings.num_latent_t == 1:
         raise RequestError(
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
@@ -84,7 +81,6 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 
     if settings.export_adapter_only and not settings.lora_training:
         raise RequestError("--export-adapter-only is for a LoRA. Give --lora-rank, or leave it out.")
-
     if (settings.snapshot_steps or settings.snapshot_epochs) and not settings.lora_training:
         raise RequestError("Snapshots are of a LoRA. Give --lora-rank, or use --weight-only-checkpointing-steps.")
     lora_layers(settings, model)  # raises if a --lora-layers pattern matches nothing
@@ -101,12 +97,10 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -> list[str]:
     """List the layers that `--lora-layers` selects, or all layers if `every`. Some may be absent from this model."""
     kinds = model.family.lora_layers
-    blocks = range(model.family.transformer_size(model).layers)
-    prefix = model.family.blocks_name
     layers: dict[str, str] = {}  # the kind of each layer, by its name
-    for block in blocks:
+    for block in range(model.family.transformer_size(model).layers):
         for kind, names in kinds.items():
-            layers |= {f"{prefix}.{block}.{name}": kind for name in names}
+            layers |= {f"{model.family.blocks_name}.{block}.{name}": kind for name in names}
     if every or not settings.lora_layers:
         return list(layers)
     chosen = set[str]()

@@ -364,11 +364,9 @@ class CommonSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultS
             raise ValueError("--init-lora trains a LoRA, so leave out --lora-training false")
         if self.base_precision and not self.lora_training:
             raise ValueError("--base-precision is for frozen weights. Give --lora-rank, or leave it out")
-        nodes = self.nnodes or 1
-        if self.num_gpus and self.num_gpus != (self.ranks_per_node or 0) * nodes:
-            raise ValueError(
-                f"--num-gpus {self.num_gpus} is not --nproc-per-node times --nnodes. Give only one of them"
-            )
+        if self.num_gpus and self.num_gpus != (self.ranks_per_node or 0) * (self.nnodes or 1):
+            given = f"--num-gpus {self.num_gpus}"
+            raise ValueError(f"{given} is not --nproc-per-node times --nnodes. Give only one of them")
         if self.pack_tokens and self.train_batch_size > 1:
             raise ValueError("--pack-tokens replaces --train-batch-size. For more packs in a step, accumulate")
         if self.pack_tokens and self.loader == "streaming":

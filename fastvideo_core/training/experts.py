@@ -3,10 +3,7 @@
 The request becomes a pair of runs, in the subfolders high/ and low/. Their LoRAs are then combined into one export.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from fastvideo_core.dataset.metadata_files import join_keys
 from fastvideo_core.errors import RequestError
@@ -15,12 +12,10 @@ from fastvideo_core.models.exports import ExportMetadata, is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, expert_file_name, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
+from fastvideo_core.training.run_folder import EXPORT, SUMMARY, RunFolder
 from fastvideo_core.training.saving.publishing import publish_export
 from fastvideo_core.training.settings import TrainSettings
-
-if TYPE_CHECKING:
-    from fastvideo_core.training.summaries import TrainSummary
+from fastvideo_core.training.summaries import TrainSummary
 
 _DEFAULT_RANK = TrainSettings.model_fields["lora_rank"].default
 
@@ -29,9 +24,9 @@ def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings
     """Return the settings of each run that the request needs: one run, or one for each expert."""
     if settings.expert or not settings.lora_training or len(model.transformers) < 2:
         return [settings]
-    if _has_started(settings.output_dir):
+    if RunFolder(settings.output_dir).has_started():
         raise RequestError(f"{settings.output_dir} is a run of one expert. Give its --expert, or another --output-dir.")
-    if not _has_started(join(settings.output_dir, EXPERTS[0])):
+    if not RunFolder(join(settings.output_dir, EXPERTS[0])).has_started():
         RunFolder(settings.output_dir).check_available()
     if settings.resume_from_checkpoint:
         raise RequestError("A checkpoint is of one expert. Give its --expert, or start both from --init-lora.")
@@ -43,11 +38,6 @@ def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings
             update |= {"init_lora": (), "lora_rank": settings.lora_rank or _DEFAULT_RANK}
         runs.append(settings.model_copy(update=update))
     return runs
-
-
-def _has_started(run_location: str) -> bool:
-    """Whether the folder has a non-empty train_settings.json, which a run writes before it trains."""
-    return bool(RunFolder(run_location).storage.size(SETTINGS))
 
 
 def other_expert_folder(settings: TrainSettings) -> RunFolder | None:

@@ -69,19 +69,22 @@ def forecast_for(
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
         hardware = Hardware(min(map(_gpu_bytes, range(torch.cuda.device_count()))), host_memory())
-    largest = max(planned, key=math.prod) if planned else None
-    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), largest)
+    if data:
+        shape = data.largest_shape
+    else:
+        shape = max(planned, key=math.prod) if planned else model.geometry.latent_shape(frames, height, width)
+        shape = settings.method.generated_shape(settings, model.geometry, shape) or shape
+    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), shape)
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step_fields: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
         fill, _ = _packing_statistics(data, settings) if data else (None, 0)
         step_fields = {"fill": fill, "packs": passes}
-    sources = data.sources if data else []
     return Forecast(
         samples=samples,
         steps=settings.max_train_steps,
         held_out=held_out,
-        dropped=sum(len(source.dataset) - len(source.training) for source in sources) - held_out if data else 0,
+        dropped=sum(len(source.dataset) - len(source.training) for source in data.sources) - held_out if data else 0,
         **step_fields,
         ranks=ranks,
         longest_tokens=work.longest,
@@ -96,13 +99,12 @@ def planner_for(settings: TrainSettings, model: Model, data: TrainingData, world
     gpu_sizes, host_sizes = zip(*world.gather((_gpu_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
     limits = [min(gpu_sizes), int((settings.gpu_memory or 0) * GIB)]
     hardware = Hardware(min(filter(None, limits), default=None), min(host_sizes), can_offload=on_cuda)
-    work = world.once(lambda: _largest_workload(settings, model, data, world.size, world.device))
+    work = world.once(lambda: _largest_workload(settings, model, data, world.size, world.device, data.largest_shape))
     return Planner(settings, model, work, hardware)
 
 
 def _gpu_bytes(device: torch.device | int) -> int:
-    size: int = torch.cuda.get_device_properties(device).total_memory
-    return size
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def _exists(location: str) -> bool:
@@ -111,20 +113,10 @@ def _exists(location: str) -> bool:
 
 
 def _largest_workload(
-    settings: TrainSettings,
-    model: Model,
-    data: TrainingData | None,
-    ranks: int,
-    device: torch.device,
-    largest: Shape | None = None,
+    settings: TrainSettings, model: Model, data: TrainingData | None, ranks: int, device: torch.device, shape: Shape
 ) -> Workload:
-    """Describe the largest forward pass. Without `data` or a `largest` latent shape, assume the model's native size."""
+    """Describe the largest forward pass. `shape` is that of the largest sample's latents."""
     geometry = model.geometry
-    height, width, frames, _ = geometry.native
-
-    shape = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
-    if not data:
-        shape = settings.method.generated_shape(settings, geometry, shape) or shape
     latent_frames = min(shape[1], settings.num_latent_t or shape[1])
     longest = geometry.tokens(shape) * latent_frames // shape[1]
     if data:

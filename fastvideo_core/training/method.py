@@ -27,10 +27,6 @@ class SharedBase(NamedTuple):
     networks: list[str]
 
 
-def _model_tasks(geometry: Geometry) -> tuple[str, ...]:
-    return geometry.tasks
-
-
 @dataclass(frozen=True)
 class Method(Generic[RunSettings]):
     """A way to train, which `--objective` selects. A class given as "module:Class" is imported only by the ranks.
@@ -44,7 +40,7 @@ class Method(Generic[RunSettings]):
     """The `Trainer` that holds the networks and their optimisers, and takes a step."""
     networks: Mapping[str, Literal["trained", "frozen"]] = field(default_factory=dict)
     """The role of each additional network, by name. Each starts as the base model, and attends to the whole video."""
-    schemas: Callable[[Geometry], tuple[str, ...]] = _model_tasks
+    schemas: Callable[[Geometry], tuple[str, ...]] = lambda geometry: geometry.tasks
     """The row schemas that the method accepts for a model. Error messages recommend the first."""
     latents_column: str = "vae_latent"
     """The column whose last four dimensions are a sample's size."""

@@ -8,6 +8,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import AdamW
 
 from fastvideo_core.training.parallel import gather_tensor, local_tensor
 from fastvideo_core.training.settings import TrainSettings
@@ -39,12 +40,8 @@ class Optimiser:
         self.settings = settings
         self.updates = 0  # a method may leave a network out of some steps
         self.averaged_updates = 0  # since the moving average was last started
-        self._adam = torch.optim.AdamW(
-            self.weights.values(),
-            betas=cast(tuple[float, float], settings.betas),
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        betas = cast(tuple[float, float], settings.betas)
+        self._adam = AdamW(self.weights.values(), betas=betas, weight_decay=settings.weight_decay, fused=True)
         for weight in self.weights.values():  # now rather than in the first step, so that a checkpoint can fill them
             self._adam.state[weight] = {moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS}
             self._adam.state[weight]["step"] = torch.zeros((), device=weight.device)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -90,8 +90,7 @@ class World:
             dist.broadcast_object_list(outcome)
         if isinstance(outcome[0], FvflowError):
             raise outcome[0]
-        result: Result = outcome[0]
-        return result
+        return cast(Result, outcome[0])
 
     def total(self, values: Tensor) -> Tensor:
         """Return the sum over all ranks."""

@@ -87,15 +87,13 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
             settings_with_shift = settings.model_copy(update={"flow_shift": shift})
 
     data = TrainingData(settings_with_shift, request.model, find_earlier_training(request, settings, history))
+    exported, *others = (model.identity(request.component) for model in request.starts.values())
+    base_key = exported if set(others) <= {exported} else key_of(exported, others)  # for all networks' starting weights
     initial_metadata = CheckpointMetadata(
         step=0,
         origin=settings.resume_from_checkpoint,
-        identity=identity_of(
-            settings_with_shift, request.model, data, _base_weights(request), request.initial_lora.identity, world
-        ),
-        datasets=[
-            f"{source.label} x {source.repeats}" if source.repeats > 1 else source.label for source in data.sources
-        ],
+        identity=identity_of(settings_with_shift, request.model, data, base_key, request.initial_lora.identity, world),
+        datasets=[source.label for source in data.sources],
         dataset_versions=[source.version for source in data.sources],
         held_out=data.held_out_ids,
         unscored=data.unscored_ids,
@@ -133,12 +131,6 @@ def find_earlier_training(request: OpenedRequest, settings: TrainSettings, histo
     return EarlierTraining(version_sources, history.resumed_attempt(settings), seen)
 
 
-def _base_weights(request: OpenedRequest) -> str:
-    """Return one content key for the starting weights of all networks."""
-    exported, *others = (model.identity(request.component) for model in request.starts.values())
-    return exported if set(others) <= {exported} else key_of(exported, others)
-
-
 def _began_without_shift(settings: TrainSettings, history: History | None) -> bool:
     """Whether the run resumes from an attempt that recorded no flow shift, and so used release 0.1's."""
     earlier = next(iter(history.checkpoints), history.initial_metadata) if history else None
@@ -151,7 +143,8 @@ def _with_kept_defaults(request: OpenedRequest, history: History | None) -> Trai
     """Fill in the unset settings. A resumed run keeps its earlier defaults, and the rest come from the method."""
     settings = request.settings
     earlier = _earlier_attempt(settings, history)
-    if earlier is None or not _is_same_kind_of_training(earlier, settings):
+    kind_of_training = ("objective", "lora_training")
+    if earlier is None or any(earlier.settings.get(name) != getattr(settings, name) for name in kind_of_training):
         return settings.with_method_defaults()
 
     stored = LEGACY_DEFAULTS | dict(earlier.settings)
@@ -180,10 +173,6 @@ def _earlier_attempt(settings: TrainSettings, history: History | None) -> _Earli
         if checkpoint := next(iter(high.checkpoints), high.initial_metadata):
             return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
     return None
-
-
-def _is_same_kind_of_training(earlier: _EarlierAttempt, settings: TrainSettings) -> bool:
-    return all(earlier.settings.get(name) == getattr(settings, name) for name in ("objective", "lora_training"))
 
 
 def _was_default(name: str, stored: Mapping[str, Any], earlier: _EarlierAttempt) -> bool:

@@ -42,13 +42,13 @@ from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World, join_world, launched_ranks
 from fastvideo_core.training.resolve import open_request, resolve_run
-from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, retry_during_outage
-from fastvideo_core.training.saving import resume
+from fastvideo_core.training.run_folder import EXPORT, RunFolder, full_disk_errors, retry_during_outage
 from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter, diffusers_sampling
 from fastvideo_core.training.saving.history import CheckpointMetadata, History
-from fastvideo_core.training.saving.publishing import check_replaceable, recover_exports
+from fastvideo_core.training.saving.publishing import check_unchanged, recover_exports
+from fastvideo_core.training.saving.resume import ResumeRequest, has_same_order, restore
 from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults
 from fastvideo_core.training.status import AttemptTiming
 from fastvideo_core.training.stopping import StopRequest, Watchdog
@@ -176,9 +176,7 @@ class _Attempt:
         notices = self._resolve(self._history)
         if is_new:
             self._history = world.once(lambda: self._lock_folder(cleanup))
-        self.start = world.once(
-            lambda: resume.start(self._settings, self._model, self._initial_metadata, self._history)
-        )
+        self.start = world.once(ResumeRequest(self._settings, self._model, self._initial_metadata, self._history).start)
         if self.start.discards:  # a restart gets current defaults, and may hold out rows that were trained on
             self._resolve(history=None)
         else:
@@ -205,7 +203,7 @@ class _Attempt:
         assert self._history.summary
         self._folder.storage.delete(AWAITS_RESTART)
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
-        update = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
+        update = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(EXPORT)}
         return self._write_summary(self._history.summary.model_copy(update=update))
 
     def _write_summary(self, summary: TrainSummary) -> TrainSummary:
@@ -228,7 +226,8 @@ class _Attempt:
         data.objective.cleans_text = all(checkpoint.cleans_text for checkpoint in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
         self._validation = TrainingValidator(settings, data, self._model, world) if settings.log_validation else None
-        world.once(self._write_first_settings)
+        if not self._history.settings:  # first, or the next attempt would mistake this one's files for someone else's
+            world.once(lambda: self._folder.write_json(run_folder.SETTINGS, settings.model_dump(mode="json")))
         self._checkpoints.check_writable(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
@@ -244,10 +243,9 @@ class _Attempt:
         self._order = make_sample_order(data, settings, world.data_size)
         self._last_checkpoint = self._initial_metadata
         if self.start.checkpoints:
-            self._last_checkpoint = resume.restore(
-                self.start, self._initial_metadata, self._trainer, world, self._mark_damaged
-            )
-            if resume.has_same_order(self._last_checkpoint, self._initial_metadata, data):
+            origin = self._initial_metadata.origin
+            self._last_checkpoint = restore(self.start, origin, self._trainer, world, self._mark_damaged)
+            if has_same_order(self._last_checkpoint, self._initial_metadata, data):
                 self._order.restore(self._last_checkpoint.order_state)
         self._first_update = self._trainer.optimiser.updates
         self._step = self._last_checkpoint.step
@@ -259,12 +257,8 @@ class _Attempt:
         step = max((checkpoint.step for checkpoint in self.start.checkpoints), default=0)
         check_disk(self._settings, need, step, discards=self.start.discards)
         if self.start.discards or step < self._settings.max_train_steps:
-            check_replaceable(self._folder, after=0 if self.start.discards else step)
-
-    def _write_first_settings(self) -> None:
-        """Write the settings first, or the next attempt would mistake this attempt's files for someone else's."""
-        if not self._history.settings:
-            self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+            for name in self._folder.exports_after(0 if self.start.discards else step):
+                check_unchanged(self._folder, name)
 
     def _choose_variants(self) -> tuple[dict[str, str], list[RaceResult]]:
         settings = self._settings
@@ -276,12 +270,11 @@ class _Attempt:
         return chosen, racer.races
 
     def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
+        settings = self._settings
         plan = self.planner.plan
-        start = self._request.initial_lora if role == "exported" or not self._settings.method.shares_base else None
+        start = self._request.initial_lora if role == "exported" or not settings.method.shares_base else None
         component = self._request.component
-        denoiser = sharding.load(
-            self._settings, base, component, self._world, plan, role=role, start=start, further=further
-        )
+        denoiser = sharding.load(settings, base, component, self._world, plan, role=role, start=start, further=further)
         compiles = self._initial_metadata.variants["training"] == "compiled"
         sharding.arrange_blocks(denoiser, plan, self._world.device, compiles=compiles)
         return denoiser
@@ -300,7 +293,7 @@ class _Attempt:
         step = self._last_checkpoint.step if self._is_in_run_folder(self._last_checkpoint) else -1
         if self.start.discards:
             for later in self._later_folders:
-                if later.storage.size(run_folder.SETTINGS):
+                if later.has_started():
                     later.storage.write(AWAITS_RESTART, b"1")
             folder.discard_exports(after=step)
             self._checkpoints.keep_only([stored for stored in self._history.checkpoints if stored.step <= step])
@@ -337,7 +330,7 @@ class _Attempt:
         except StoppedError:
             self._save()
             if self._step and self._settings.snapshot_interval and self._weights_match_settings():
-                self._export(f"{run_folder.EXPORT}-{self._step}", self._step, is_snapshot=True)
+                self._export(f"{EXPORT}-{self._step}", self._step, is_snapshot=True)
             message = self._world.once(self._folder.interruption)
             if self._world.rank == 0:
                 print_message("stopped", message)
@@ -360,9 +353,8 @@ class _Attempt:
                     metrics = {"step": step, **self._trainer.step(step, watchdog.each(work.batches))}
                     seconds = time.perf_counter() - started
                     total_seconds += seconds
-                    metrics["step_time"] = seconds
-                    metrics["avg_step_time"] = total_seconds / (step - first_step)
-                    metrics["data_time"] = data_seconds
+                    average = total_seconds / (step - first_step)
+                    metrics |= {"step_time": seconds, "avg_step_time": average, "data_time": data_seconds}
                     metrics |= throughput.of(work.batches, seconds)
                     if self._data.held_out and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
@@ -377,7 +369,7 @@ class _Attempt:
                     self._save()
                 self.stop.check_together()
                 self._validate_and_export(step)
-        self._export(run_folder.EXPORT, settings.max_train_steps)
+        self._export(EXPORT, settings.max_train_steps)
         summary = self._world.once(lambda: self._write_summary(self._summary(first_step)))
         self._world.once(lambda: self._data.unpin(settings.output_dir))
         return summary
@@ -416,9 +408,9 @@ class _Attempt:
         if not step or not self._weights_match_settings():
             return
         if _is_multiple(step, self._settings.weight_only_checkpointing_steps):
-            self._export(f"{run_folder.EXPORT}-{step}", step)
+            self._export(f"{EXPORT}-{step}", step)
         elif _is_multiple(step, self._settings.snapshot_interval):
-            self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
+            self._export(f"{EXPORT}-{step}", step, is_snapshot=True)
 
     def _weights_match_settings(self) -> bool:
         """Whether the weights may be exported. After a change of data or settings, they need one update first."""
@@ -456,7 +448,7 @@ class _Attempt:
             plan=DescribedPlan(**asdict(plan), description=str(plan)),
             variants=self._initial_metadata.variants,
             races=self._races,
-            export=self._folder.location(run_folder.EXPORT),
+            export=self._folder.location(EXPORT),
             metrics=self._folder.location(run_folder.METRICS),
         )
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import tenacity
 
@@ -38,6 +38,7 @@ VALIDATION = "validation"
 CHECKPOINT_METADATA = "checkpoint.json"
 
 _LEASE_SECONDS = 30
+_OUTAGE_SECONDS = 600
 _FALLBACK_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, INITIAL_METADATA, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
 _ALWAYS_STORED_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
@@ -52,8 +53,6 @@ _USUAL_EXPORT_FILE = re.compile(
 )
 
 Result = TypeVar("Result")
-
-_OUTAGE_SECONDS = 600
 
 
 def parse_metrics_line(line: bytes) -> dict[str, Any] | None:
@@ -101,10 +100,17 @@ class RunFolder:
         """Whether fvflow has begun a run here. A user's own train_settings.json does not name every setting."""
         if self.storage.size(SETTINGS) is None:
             return False
-        settings = self.read_json(SETTINGS)
-        if isinstance(settings, dict) and settings.keys() >= _ALWAYS_STORED_SETTINGS:
-            return True
-        return bool(self.storage.size(ATTEMPT) or self.saved_step())
+        has_all_settings = self.settings().keys() >= _ALWAYS_STORED_SETTINGS
+        return bool(has_all_settings or self.storage.size(ATTEMPT) or self.saved_step())
+
+    def has_started(self) -> bool:
+        """Whether the folder has a non-empty train_settings.json, which a run writes before it trains."""
+        return bool(self.storage.size(SETTINGS))
+
+    def settings(self) -> dict[str, Any]:
+        """Return the last attempt's settings, or {} if they are missing or damaged."""
+        stored = self.read_json(SETTINGS)
+        return stored if isinstance(stored, dict) else {}
 
     def log_name(self) -> str:
         """Return where to write the log. A train.log that fvflow did not write, such as a shell's, is left alone."""
@@ -115,7 +121,6 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[Lease]:
-        """Hold the folder's lease, after checking that the folder is available."""
         self.check_available()
         with Lease(self.storage, _LEASE_SECONDS) as lease:
             yield lease
@@ -223,14 +228,17 @@ class RunFolder:
                 with suppress(OSError):  # it holds other files
                     (root / inner).rmdir()
 
+    def exports_after(self, step: int) -> list[str]:
+        """Return the names of the final export, and of the exports of steps after `step`."""
+        return [name for name in self.exports() if name == EXPORT or int(name.rpartition("-")[2]) > step]
+
     def discard_exports(self, after: int) -> None:
         """Remove the final export and the exports of steps after `after`. Files that the user has added stay."""
-        for name in self.exports():
-            if name == EXPORT or int(name.rpartition("-")[2]) > after:
-                # Delete model_index.json first, so that the rest cannot be loaded as a model. Delete the metadata
-                # last, since it lists the files that fvflow wrote.
-                files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == METADATA_FILE))
-                self.remove_files(name, files)
+        for name in self.exports_after(after):
+            # Delete model_index.json first, so that the rest cannot be loaded as a model. Delete the metadata
+            # last, since it lists the files that fvflow wrote.
+            files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == METADATA_FILE))
+            self.remove_files(name, files)
 
     def rewind(self, step: int) -> None:
         """Remove the summary, and the validation results of steps after `step`, which the run will repeat."""
@@ -250,8 +258,7 @@ def retry_during_outage(write: Callable[[], Result]) -> Result:
         return bool(now - first_failure > _OUTAGE_SECONDS)
 
     retried: Any = with_backoff(write)
-    result: Result = retried.retry_with(stop=has_timed_out)()
-    return result
+    return cast(Result, retried.retry_with(stop=has_timed_out)())
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import Timestep
 from fastvideo_core.training.common_settings import LEGACY_DEFAULTS, CommonSettings, ResultSettings
 from fastvideo_core.training.method import METHODS, Method
-from fastvideo_core.training.methods.dmd.settings import DistillationSettings
+from fastvideo_core.training.methods.dmd import DistillationSettings
 
 _EMA_DECAY = 0.999  # FastVideo's
 _IMPLIED_SWITCHES = {  # each switch, and the settings that turn it on
@@ -113,9 +113,8 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
             default = DistillationSettings.model_fields[name].default
             # Also accept what releases 0.1 and 0.2 stored for every method, since train_settings.json may be a config.
             if values[name] not in (default, LEGACY_DEFAULTS.get(name, default)):
-                raise ValueError(
-                    f"{flag(name)} is for --objective {_methods_with_setting(name)}. Give one, or leave it out"
-                )
+                owners = _methods_with_setting(name)
+                raise ValueError(f"{flag(name)} is for --objective {owners}. Give one, or leave it out")
         self.method.check(self)
         return self
 
@@ -192,9 +191,8 @@ def _with_fields_of(base: type[Settings], method_settings: type[Settings]) -> ty
         return base
     for name in method_settings.model_fields:
         if name in {*base.model_fields, *base.aliases, *base.ignored_keys, *FLOW_KEYS} or hasattr(base, name):
-            raise RequestError(
-                f"{method_settings.__name__} has a setting '{name}', and fvflow uses that name. Rename it."
-            )
+            owner = method_settings.__name__
+            raise RequestError(f"{owner} has a setting '{name}', and fvflow uses that name. Rename it.")
     return type(base.__name__, (base, method_settings), {"__doc__": base.__doc__, "__module__": base.__module__})
 
 

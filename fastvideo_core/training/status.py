@@ -14,8 +14,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.summary import Block, Bullet
-from fastvideo_core.training import run_folder
-from fastvideo_core.training.run_folder import ATTEMPT, SUMMARY, RunFolder
+from fastvideo_core.training.run_folder import ATTEMPT, EXPORT, SUMMARY, RunFolder
 
 _RECENT_STEPS = 50
 
@@ -87,7 +86,7 @@ def training_status(location: str) -> TrainingStatus:
     attempt = AttemptTiming.read(folder)
     logged_steps, seconds = metrics.get("step_time", ([], []))
     step = int(max(logged_steps, default=0))
-    steps = (folder.read_json(run_folder.SETTINGS) or {}).get("max_train_steps", step)
+    steps = folder.settings().get("max_train_steps", step)
     activity = None
     if holder.is_active:
         current = holder.activity or Activity(step="train")
@@ -106,7 +105,7 @@ def training_status(location: str) -> TrainingStatus:
         steps=steps,
         train_loss=metrics["train_loss"].values[-1] if "train_loss" in metrics else None,
         checkpoint_step=folder.saved_step(),
-        export=folder.location(run_folder.EXPORT) if is_finished else None,
+        export=folder.location(EXPORT) if is_finished else None,
         **dict(attempt.costs(logged_steps, seconds)),
     )
 
@@ -131,7 +130,7 @@ def pair_status(location: str) -> TrainingStatus:
         steps=steps,
         train_loss=low.train_loss if high.state == "complete" and low.step else high.train_loss,
         checkpoint_step=high.checkpoint_step + low.checkpoint_step,
-        export=join(location, run_folder.EXPORT) if is_finished else None,
+        export=join(location, EXPORT) if is_finished else None,
         experts=dict(zip(EXPERTS, (high, low), strict=True)),
         spent=high.spent + low.spent,
         saved=high.saved + low.saved,

@@ -101,9 +101,8 @@ class StopRequest:
                 on_request()
             # Under our launcher, ignore repeats: it ends the ranks itself, and may pass one signal on several times.
             elif time.monotonic() - first_signal_at > REPEAT_SECONDS and SUPERVISED not in os.environ:
-                print_message(
-                    "stopped", f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
-                )
+                message = f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
+                print_message("stopped", message)
                 os._exit(StoppedError.exit_status)
         print_message("stalled", f"Rank {self._world.rank} had not saved {SAVING_SECONDS} s after a signal.")
         os._exit(1)

@@ -117,11 +117,8 @@ class Trainer:
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean of `losses` over the held-out batches of all ranks."""
         on_device = (batch.to(self.world.device) for batch in batches)
-        return self._sum_over_data_ranks(
-            torch.stack(
-                [(self.losses(device_batch.examples) * device_batch.shares).sum() for device_batch in on_device]
-            ).sum()
-        )
+        weighted = [(self.losses(batch.examples) * batch.shares).sum() for batch in on_device]
+        return self._sum_over_data_ranks(torch.stack(weighted).sum())
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
         """Return every tensor of a checkpoint. The tensors of additional networks are prefixed with their names."""

@@ -33,6 +33,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+_MAX_KEYS_IN_EXPORT = 100_000  # with more, only the run's folder has the footage keys
 _ENCODERS = {
     "vae": ("latents", "VAE"),
     "text": ("text embeddings", "text encoder"),
@@ -58,7 +59,8 @@ class RunDataset:
     @property
     def label(self) -> str:
         version = f"version {self.version}, " if self.version else ""
-        return f"{self.location} ({version}{len(self.dataset):,} rows)"
+        repeats = f" x {self.repeats}" if self.repeats > 1 else ""
+        return f"{self.location} ({version}{len(self.dataset):,} rows){repeats}"
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,7 @@ class TrainingData:
             data_path=self.sources[0].location,
             data_version=self.sources[0].version or None,
             held_out=[id for source, id in self.held_out_ids if source == 0],
-            trained_on=held_out.footage_for_export(self.trained_on),
+            trained_on=self.trained_on if self.trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None,
             trigger_word=self.trigger_word or None,
         )
         return metadata.replace(**self.objective.export_fields)
@@ -290,17 +292,16 @@ def _suitable_objective(schema: str, model: Model) -> str:
 
 def _latent_shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
     """Return each row's [C, t, h, w]. Shapes read from files are cached, since each remote file takes a request."""
-    column = f"{settings.method.latents_column}_shape"
-    if column in ("vae_latent_shape", "trajectory_latents_shape"):
+    latents = settings.method.latents_column
+    column = f"{latents}_shape"
+    if latents in ("vae_latent", "trajectory_latents"):
         indexed = dataset.indexed_shapes()
         if indexed:
             return indexed
     name = f"shapes:{dataset.content_key()}:{column}"
     stored = settings.cache.get_or_compute(name, lambda: [shape[-4:] for shape in dataset.column(column)])
     if empty := sum(len(shape) < 4 for shape in stored):
-        raise RequestError(
-            f"{empty} rows have no {column.removesuffix('_shape')} of four dimensions. Write them again."
-        )
+        raise RequestError(f"{empty} rows have no {latents} of four dimensions. Write them again.")
     return list(map(tuple, stored))
 
 

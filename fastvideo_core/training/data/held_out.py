@@ -7,6 +7,7 @@ has seen as `trained_on`, separated by spaces. Runs of releases 0.1 and 0.2 did 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass
 
 from fastvideo_core.dataset.metadata_files import RowIdentity, footage_of
 from fastvideo_core.dataset.reader import Dataset, open_dataset
@@ -20,13 +21,11 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import parse_data_path
-from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
+from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
 from fastvideo_core.training.saving.history import CheckpointMetadata, complete_checkpoints, read_initial_metadata
 
 RowPosition = tuple[int, int]  # the number of a row's dataset, and its position there
 RowsByPosition = Mapping[RowPosition, RowIdentity]
-
-_MAX_KEYS_IN_EXPORT = 100_000
 
 
 def choose_held_out(
@@ -92,17 +91,11 @@ def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> li
 
 
 def identify_rows(datasets: Sequence[Dataset], cache: Cache) -> RowsByPosition:
-    """Return the identity of every row of the datasets."""
     return {
         (source, position): row
         for source, dataset in enumerate(datasets)
         for position, row in enumerate(dataset.identities(cache))
     }
-
-
-def footage_for_export(trained_on: str) -> str | None:
-    """Return the footage keys to store in an export, or None if there are too many. The run's folder has them all."""
-    return trained_on if trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None
 
 
 def recorded_dataset(checkpoint: CheckpointMetadata, source: int, locations: Iterable[str]) -> Dataset | None:
@@ -133,13 +126,12 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
     return {position for position in candidates if not rows[position].matches_footage(seen)}
 
 
+@dataclass(frozen=True)
 class Lineage:
     """Finds the keys of the footage that some weights have seen. In doubt, footage counts as seen."""
 
-    def __init__(self, locations: Sequence[str], cache: Cache) -> None:
-        """`locations` are the datasets in use now, to which those of earlier runs may have been moved."""
-        self._locations = list(locations)
-        self._cache = cache
+    locations: Sequence[str]  # of the datasets in use now, to which those of earlier runs may have been moved
+    cache: Cache
 
     def of_run(self, folder: RunFolder) -> set[str]:
         """Return what any checkpoint or export in a run's folder has seen."""
@@ -149,19 +141,20 @@ class Lineage:
         initial_metadata = read_initial_metadata(folder)
         if initial_metadata and initial_metadata.trained_on is not None:  # this includes all earlier attempts
             return set(initial_metadata.trained_on.split())
-        data_path = (folder.read_json(SETTINGS) or {}).get("data_path")
+        data_path = folder.settings().get("data_path")
         locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
-        checkpoints = [*complete_checkpoints(folder), *filter(None, [initial_metadata])]
         seen = set[str]()
-        for saved in checkpoints:
+        covered = set[tuple[int | None, frozenset[str]]]()  # the first dataset's version, and its held-out ids
+        for saved in (*complete_checkpoints(folder), *filter(None, [initial_metadata])):
             seen |= self.of_checkpoint(saved, locations)
+            held_out = frozenset(id for source, id in saved.held_out or () if source == 0)
+            covered.add((saved.dataset_versions[0], held_out))
         # Add what the exports have seen, since they may predate a change of data. Read each distinct set of rows once.
-        covered = {_rows_signature(saved.dataset_versions[0], _first_dataset_held_out(saved)) for saved in checkpoints}
         for name in exports:
             metadata = folder.export_metadata(name)
-            signature = _rows_signature(metadata.data_version, metadata.held_out)
+            signature = (metadata.data_version, frozenset(metadata.held_out))
             if metadata.trained_on is not None or (signature not in covered and metadata.data_version):
-                seen |= self._of_metadata(metadata, [*locations[:1], *self._locations[:1]])
+                seen |= self._of_metadata(metadata, [*locations[:1], *self.locations[:1]])
                 covered.add(signature)
         return seen
 
@@ -170,15 +163,15 @@ class Lineage:
         if checkpoint.trained_on is not None:
             return set(checkpoint.trained_on.split())
         sources = range(len(checkpoint.dataset_keys))
-        found = [recorded_dataset(checkpoint, source, [*self._locations, *locations]) for source in sources]
+        found = [recorded_dataset(checkpoint, source, [*self.locations, *locations]) for source in sources]
         datasets = [dataset for dataset in found if dataset is not None]
         if len(datasets) == len(found):
-            rows = identify_rows(datasets, self._cache)
+            rows = identify_rows(datasets, self.cache)
             excluded = set(excluded_rows(checkpoint, rows))
             return footage_of(row for position, row in rows.items() if position not in excluded)
-        newest = (_try_open(location, version=None) for location in locations or self._locations)
+        newest = (_try_open(location, version=None) for location in locations or self.locations)
         datasets += [dataset for dataset in newest if dataset is not None]
-        return footage_of(identify_rows(datasets, self._cache).values())
+        return footage_of(identify_rows(datasets, self.cache).values())
 
     def of_start(self, model: Model, loras: Sequence[LoraFile]) -> set[str]:
         """Return the footage that a run's base model and its --init-lora have seen, if fvflow exported them."""
@@ -204,25 +197,17 @@ class Lineage:
             return set(metadata.trained_on.split())
         data_path = metadata.data_path
         # Open a remote path only if this run uses it too, since a stranger's export may name any server.
-        if data_path and (is_local(data_path) or data_path in self._locations):
+        if data_path and (is_local(data_path) or data_path in self.locations):
             locations = [data_path, *locations]
         for location in locations:
             dataset = _try_open(location, metadata.data_version)
             if dataset is not None:
                 held_out = set(metadata.held_out)
-                return footage_of(row for row in dataset.identities(self._cache) if row.id not in held_out)
+                return footage_of(row for row in dataset.identities(self.cache) if row.id not in held_out)
             dataset = _try_open(location, version=None)
             if dataset is not None:
-                return footage_of(dataset.identities(self._cache))
+                return footage_of(dataset.identities(self.cache))
         return set()
-
-
-def _first_dataset_held_out(checkpoint: CheckpointMetadata) -> list[str]:
-    return [id for source, id in checkpoint.held_out or () if source == 0]
-
-
-def _rows_signature(version: int | None, held_out: Iterable[str]) -> tuple[int | None, frozenset[str]]:
-    return version, frozenset(held_out)
 
 
 def _try_open(location: str, version: int | None) -> Dataset | None:

@@ -166,10 +166,6 @@ class Loader:
     def steps(self, order: _BatchOrder | _PackOrder, count: int) -> Generator[StepBatches]:
         """Yield this rank's batches for the next `count` steps, reading ahead."""
 
-        def plan_steps() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
-            for _ in range(count):
-                yield next(order), order.state
-
         def read(plan: tuple[list[Pass], dict[str, Any]]) -> StepBatches:
             passes, state = plan
             total = sum(order.weight(sample) for samples in passes for sample in samples)
@@ -180,8 +176,9 @@ class Loader:
             with torch.cuda.device(self._world.device):  # or each rank's threads would start CUDA on the first GPU
                 return StepBatches([batch.pinned() for batch in batches], state)
 
+        plans = ((next(order), order.state) for _ in range(count))
         workers = self._settings.dataloader_num_workers
-        return prefetch_map(read, plan_steps(), workers, threads=1 if self._settings.loader == "streaming" else workers)
+        return prefetch_map(read, plans, workers, threads=1 if self._settings.loader == "streaming" else workers)
 
     def held_out(self) -> Iterator[Batch]:
         """Yield held-out batches, with fixed noise. Repeats of weight 0 give every rank the same number of passes."""

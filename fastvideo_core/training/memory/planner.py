@@ -67,7 +67,6 @@ class MemoryEstimate:
 
 
 def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> MemoryEstimate:
-    """Estimate a rank's peak memory under a plan."""
     component = settings.transformer_of(model)
     method = settings.method
     starts = {name: work.starts.get(name, model) for name in (EXPORTED, *method.networks)}
@@ -128,13 +127,6 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         validation=int(max(0, validating - step_bytes)),
         offloaded=int(_PINNED_OVERHEAD * activations_on_host + offloaded),
     )
-
-
-def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: MemoryEstimate) -> int:
-    """Estimate each node's host memory. Rank 0 also holds one export file twice: as tensors, and serialised."""
-    transformer = 4 * model.family.transformer_size(model).total
-    export_buffers = 2 * min(FILE_BYTES, transformer)
-    return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + export_buffers
 
 
 @dataclass(frozen=True)
@@ -218,7 +210,6 @@ class Planner:
         raise RequestError(f"The run does not fit. {message} {remedies}")
 
     def out_of_memory_error(self) -> TrainingMemoryError:
-        """Return the error for a run that has run out of memory with this plan."""
         message = f"Training ran out of memory with this plan: {self.plan}."
         need = self._gpu_bytes(self.plan)
         needs = (self._gpu_bytes(plan) for plan in self._plans() if self._fits_host(plan))
@@ -254,7 +245,10 @@ class Planner:
         return self._memory(plan).total
 
     def _host_bytes(self, plan: MemoryPlan) -> int:
-        return host_bytes(self.settings, self.model, self.work, self._memory(plan))
+        """Estimate each node's host memory. Rank 0 also holds one export file twice: as tensors, and serialised."""
+        export_file = min(FILE_BYTES, 4 * self.model.family.transformer_size(self.model).total)
+        node_ranks = self.work.ranks // (self.settings.nnodes or 1)
+        return node_ranks * (_PROCESS_BYTES + self._memory(plan).offloaded) + 2 * export_file
 
     def _fits_host(self, plan: MemoryPlan) -> bool:
         is_limited = self._memory(plan).offloaded and self.hardware.host

@@ -26,7 +26,6 @@ from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-
 _UPLOAD_SECONDS = 30
 _FINISH_SECONDS = 20
 _WANDB_SERVICE = "WANDB_SERVICE"  # an environment variable, set while this process has a W&B service
@@ -79,12 +78,10 @@ class Tracker:
         if self._wandb:
             import wandb
 
-            logged: dict[str, Any] = {
-                f"validation_videos_{steps}_steps": [
-                    wandb.Video(str(path), caption, format="mp4") for path, caption in files
-                ]
-                for steps, files in videos.items()
-            }
+            logged: dict[str, Any] = {}
+            for steps, files in videos.items():
+                clips = [wandb.Video(str(path), caption, format="mp4") for path, caption in files]
+                logged[f"validation_videos_{steps}_steps"] = clips
             logged |= {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
             self._call_wandb(lambda run: run.log(logged))
 

@@ -1,8 +1,8 @@
 """Generating and scoring validation videos during training. Separate random generators keep training unaffected."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -32,9 +32,11 @@ from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.lora import InitialLora
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, RunFolder
+from fastvideo_core.training.run_folder import EXPORT, VALIDATION, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
+
+ExpertLoader = Callable[[World, MemoryPlan], Denoiser]
 
 
 class TrainingValidator:
@@ -65,10 +67,8 @@ class TrainingValidator:
 
     def _experts(self, trainer: Trainer) -> dict[str, Denoiser]:
         """Return the denoisers by component. The expert that is not trained is loaded only for this validation."""
-        experts = {trained_component(self._settings, self._model): trainer.denoiser}
-        if self._other_expert:
-            experts[self._other_expert.component] = self._other_expert.load(self._world, trainer.plan)
-        return experts
+        other = {component: load(self._world, trainer.plan) for component, load in self._other_expert.items()}
+        return {trained_component(self._settings, self._model): trainer.denoiser} | other
 
     def _sample_rank_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
         """Sample this rank's prompts. They are grouped so that sharded ranks make equally many passes in each round."""
@@ -109,9 +109,8 @@ class TrainingValidator:
         """Decode, score and store the videos of a step. Only rank 0 calls this."""
         assert tracker
         model = self._model
-        settings = self._video_settings
         vae = model.family.vae(model, "fp32", self._world.device)
-        renderer = VideoRenderer(vae, model.geometry, settings.cache)
+        renderer = VideoRenderer(vae, model.geometry, self._video_settings.cache)
         videos = []
         copies = defaultdict[int, list[tuple[Path, str]]](list)
         with ScratchFolder() as scratch:
@@ -122,7 +121,7 @@ class TrainingValidator:
                 copy = scratch / f"{name}.mp4"
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
-            solver = None if self._student else settings.solver_for(model)
+            solver = None if self._student else self._video_settings.solver_for(model)
             summary = {"step": step, "solver": solver, **gate_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
         self._folder.write_json(scores_file, summary)
@@ -140,38 +139,26 @@ class TrainingValidator:
         return VideoResult.of(case, values, **files, tiled=tiled, inference_steps=case.steps)
 
 
-@dataclass(frozen=True)
-class OtherExpert:
-    """The expert that this run does not train, but that validation needs: its weights, and its LoRA if it has one."""
-
-    settings: TrainSettings
-    model: Model
-    component: str
-    lora: InitialLora | None = None
-
-    def load(self, world: World, plan: MemoryPlan) -> Denoiser:
-        if self.lora:  # only a network that could be trained is built with LoRA layers
-            return sharding.load(self.lora.settings, self.model, self.component, world, plan, start=self.lora)
-        return sharding.load(self.settings, self.model, self.component, world, plan, role="frozen")
-
-
-def find_other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
-    """Locate the other expert in the partner run's export, or else in the model and any --init-lora for that expert."""
+def find_other_expert(settings: TrainSettings, model: Model) -> dict[str, ExpertLoader]:
+    """Find the expert that is not trained, if any: in the partner run's export, or in the model and --init-lora."""
     if len(model.transformers) < 2:
-        return None
+        return {}
     index = 1 if settings.expert == EXPERTS[0] else 0
     component = model.transformers[index]
     loras = settings.init_lora
     folder = _partner_run(settings, EXPERTS[index])
     if folder and folder.export_metadata(EXPORT):
         if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):  # no LoRA file, so all its weights were trained
-            return OtherExpert(settings, open_model(folder.location(EXPORT), settings.cache), component)
+            trained = open_model(folder.location(EXPORT), settings.cache)
+            return {component: partial(sharding.load, settings, trained, component, role="frozen")}
         loras = (f"{folder.location(f'{EXPORT}/{DIFFUSERS_FILE}')}:{EXPERTS[index]}",)
     if not any(component in lora.components(model.transformers) for lora in open_loras(loras, settings.cache)):
-        return OtherExpert(settings, model, component)
+        return {component: partial(sharding.load, settings, model, component, role="frozen")}
     shape_from_files = {"lora_rank": 0, "lora_alpha": None, "lora_layers": ()}
     with_loras = settings.model_copy(update={"lora_training": True, "init_lora": loras} | shape_from_files)
-    return OtherExpert(settings, model, component, InitialLora.of(with_loras, model, component))
+    lora = InitialLora.of(with_loras, model, component)
+    # It is not loaded as frozen, since only a network that could be trained is built with LoRA layers.
+    return {component: partial(sharding.load, lora.settings, model, component, start=lora)}
 
 
 def _partner_run(settings: TrainSettings, expert: str) -> RunFolder | None:
@@ -179,6 +166,6 @@ def _partner_run(settings: TrainSettings, expert: str) -> RunFolder | None:
     folder = other_expert_folder(settings)
     if folder is None or folder.storage.size(AWAITS_RESTART) is not None:
         return None
-    stored = folder.read_json(SETTINGS) or {}
+    stored = folder.settings()
     is_of_the_pair = stored.get("expert") == expert and stored.get("model_path") == settings.model_path
     return folder if is_of_the_pair else None

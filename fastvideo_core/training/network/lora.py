@@ -29,15 +29,8 @@ FIRST = "default"  # the name of a denoiser's first adapter. Any other is named 
 DOWN = f".lora_A.{FIRST}.weight"
 UP = f".lora_B.{FIRST}.weight"
 
-_REPEATED_IN_HEADER = {  # the fields of an export's metadata that each LoRA file carries too
-    "base_model",
-    "trigger_word",
-    "expert",
-    "student",
-    "base_weights",
-    "weights_checksum",
-    "trained_on",
-}
+# The fields of an export's metadata that each LoRA file carries too.
+_ALSO_IN_HEADER = {"base_model", "trigger_word", "expert", "student", "base_weights", "weights_checksum", "trained_on"}
 _PLAIN_IN_HEADER = ("base_model", "trigger_word", "step", "expert")  # for other programs to show
 
 
@@ -116,7 +109,7 @@ class TrainedLora:
         else:
             diffusers = self._peft_tensors("transformer", lambda layer: layer)
             comfyui = self._kohya_tensors("diffusion_model", family.original_name)
-        repeated = export.model_dump(include=_REPEATED_IN_HEADER)
+        repeated = export.model_dump(include=_ALSO_IN_HEADER)
         metadata = LoraMetadata(**repeated, step=export.steps, rank=self._rank, alpha=self._alpha)
         fields = metadata.model_dump(mode="json", exclude_defaults=True)
         header = {name: str(fields[name]) for name in _PLAIN_IN_HEADER if name in fields}
@@ -133,7 +126,6 @@ class TrainedLora:
         return tensors
 
     def _kohya_tensors(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
-        """Name the tensors as kohya's trainers do."""
         tensors = {}
         for layer, (down, up) in self._pairs.items():
             tensors[f"{prefix}.{name_of(layer)}.lora_down.weight"] = down

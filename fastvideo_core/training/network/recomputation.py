@@ -20,17 +20,12 @@ _ATTENTION = {
 }
 
 
-def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-    return _policy(operation in _MATRIX_PRODUCTS or operation in _ATTENTION)
-
-
-def _keep_self_attention(text_length: int, _context: Any, operation: Any, *args: Any, **_: Any) -> CheckpointPolicy:
-    """Keep only self-attention. Attention to the text is cheap to recompute, and its output is just as large."""
-    # args[1] holds attention's keys, [B, heads, length, width]. Only self-attention has more keys than the text.
-    return _policy(operation in _ATTENTION and bool(args[1].shape[2] > text_length))
-
-
-def _policy(keeps: bool) -> CheckpointPolicy:
+def _policy(kind: Checkpointing, text_length: int, _context: Any, operation: Any, *args: Any, **_: Any) -> Any:
+    """Choose the outputs to keep. Attention to the text is cheap to recompute, and as large as self-attention."""
+    if kind == "ops":
+        keeps = operation in _MATRIX_PRODUCTS or operation in _ATTENTION
+    else:  # args[1] holds attention's keys, [B, heads, length, width]. Only self-attention has more keys than the text
+        keeps = operation in _ATTENTION and bool(args[1].shape[2] > text_length)
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -38,8 +33,7 @@ def recomputing_runner(kind: Checkpointing, text_length: int) -> Runner:
     """Return a runner that keeps only what `kind` says, and computes the rest again in the backward pass."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if kind in ("ops", "attention"):
-        policy = _keep_products if kind == "ops" else partial(_keep_self_attention, text_length)
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, partial(_policy, kind, text_length))
 
     def run(block: nn.Module, *args: Any) -> Tensor:
         if not torch.is_grad_enabled():

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -47,10 +47,7 @@ class Checkpoints:
         """Have every rank write a tiny checkpoint, so that unwritable storage fails before the first step."""
         location = self._folder.location(_TRIAL)
         try:
-            with full_disk_errors(location):
-                _write(
-                    {str(world.rank): torch.zeros(1)}, _CheckpointWriter(location, lambda write: with_backoff(write)())
-                )
+            _write({str(world.rank): torch.zeros(1)}, location, lambda write: with_backoff(write)())
         except storage_errors() as error:
             raise RequestError(
                 f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe_error(error)}). "
@@ -66,8 +63,7 @@ class Checkpoints:
         location = self._folder.location(name)
         world.once(lambda: retry_during_outage(lambda: self._remove(name)))
         try:
-            with full_disk_errors(location):
-                _write(tensors, _CheckpointWriter(location, retry_during_outage))
+            _write(tensors, location, retry_during_outage)
         except WorkError:
             world.once(lambda: self._remove(name))
             raise
@@ -125,18 +121,18 @@ def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     return sum(world.gather(rank_sum)[:shards]) % 2**53
 
 
-def _write(tensors: dict[str, Tensor], writer: "_CheckpointWriter") -> None:
+def _write(tensors: dict[str, Tensor], location: str, retry: Callable[[Callable[[], Any]], Any]) -> None:
     """Save the tensors. If any rank fails, all raise its error."""
-    try:
-        dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise _cause(error) from None
+    with full_disk_errors(location):
+        try:
+            dcp.save(tensors, storage_writer=_CheckpointWriter(location, retry))  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            raise _cause(error) from None
 
 
 def _cause(error: Any) -> BaseException:
     """Return the error of the first rank that failed, from torch's `CheckpointException`."""
-    cause: BaseException = next(iter(error.failures.values()))[0]
-    return cause
+    return cast(BaseException, next(iter(error.failures.values()))[0])
 
 
 class _CheckpointWriter(FileSystemWriter):

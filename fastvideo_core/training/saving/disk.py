@@ -56,13 +56,12 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: int = 1) -> dict[str, Any]:
     """Return a forecast's fields about the disk."""
-    copied = _frozen_bytes(model, component)
     free = None
     if is_local(settings.output_dir):
         output = Path(settings.output_dir)
         existing = next(path for path in (output, *output.parents) if path.exists())
         free = shutil.disk_usage(existing).free
-    disk = estimate_disk(settings, model, component, copied)
+    disk = estimate_disk(settings, model, component, copied=_frozen_bytes(model, component))
     counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
     disk = replace(disk, **counts)
     return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}

@@ -34,8 +34,7 @@ from fastvideo_core.models.places import save_locations, shared_name, transforme
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.training.network import lora
-from fastvideo_core.training.network.lora import save_file
+from fastvideo_core.training.network.lora import TrainedLora, save_file
 from fastvideo_core.training.parallel import World, gather_tensor
 from fastvideo_core.training.run_folder import RunFolder, full_disk_errors
 from fastvideo_core.training.saving.publishing import check_unchanged, publish_export
@@ -56,10 +55,10 @@ class Exporter:
         self._settings = settings
         self._model = model
         self._component = component
+        self._frozen_components = [other for other in model.files if other != component]
         self._world = world
         self._folder = RunFolder(settings.output_dir)
         self._stop = stop
-        self._is_local = self._folder.storage.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
         self._provenance = world.once(lambda: Provenance.of(settings, model, component))
 
@@ -87,7 +86,7 @@ class Exporter:
                 target = publishing.enter_context(publish_export(self._folder, name, check_stop))
                 on_host = ((key, weight.to("cpu", copy=True)) for key, weight in trained)
                 if self._settings.lora_training:
-                    adapter = lora.TrainedLora(dict(on_host), self._settings)
+                    adapter = TrainedLora(dict(on_host), self._settings)
                 else:
                     frozen = self._read_base_weights({key for key, weight in weights.items() if weight.requires_grad})
                     _save_weights(chain(on_host, frozen), self._all_weights, target / self._component)
@@ -104,13 +103,10 @@ class Exporter:
         """Return the disk space that each export needs for the frozen components. This downloads them if necessary."""
         if self._settings.export_adapter_only:
             return 0
-        output = self._settings.output_dir if self._is_local else None
+        output = self._settings.output_dir if self._folder.storage.local else None
         with tempfile.TemporaryDirectory(prefix=".fvflow-", dir=output) as trial:
-            return sum(
-                source.stat().st_size
-                for name, source in self._frozen_files().items()
-                if not self._is_linked(name) and not reflink(source, Path(trial, "copy"))
-            )
+            copied = [source for name, source in self._frozen_files().items() if not self._is_linked(name)]
+            return sum(source.stat().st_size for source in copied if not reflink(source, Path(trial, "copy")))
 
     def _is_written(self, name: str, metadata: ExportMetadata, *, is_snapshot: bool) -> bool:
         """Whether the export has these weights already. Rewriting it could change the bytes that identify its LoRA."""
@@ -124,7 +120,7 @@ class Exporter:
         has_same_weights = stored_weights == metadata.model_dump(mode="json", include=_WEIGHT_FIELDS)
         return has_same_weights and has_same_parts and stored.adapter_only == metadata.adapter_only
 
-    def _write_remaining_files(self, target: Path, metadata: ExportMetadata, adapter: lora.TrainedLora | None) -> None:
+    def _write_remaining_files(self, target: Path, metadata: ExportMetadata, adapter: TrainedLora | None) -> None:
         """Write all that needs no other rank: a LoRA's files and merged weights, the frozen parts and the metadata."""
         if adapter:
             adapter.save(target, self._model.family, metadata)
@@ -133,7 +129,10 @@ class Exporter:
                 merged = ((key, adapter.merged(key, weight)) for key, weight in self._read_base_weights())
                 _save_weights(merged, self._all_weights, target / self._component)
             originals = self._add_frozen_parts(target)
-            metadata = metadata.replace(original_digests=originals, unused_files=self._unused_digests())
+            unused: dict[str, str] = {}  # the digests of the files that are left out, on which stored keys may depend
+            for component in self._frozen_components:
+                unused |= self._model.unused_digests(component, may_download=False)
+            metadata = metadata.replace(original_digests=originals, unused_files=unused)
             if metadata.sampling and metadata.student and not metadata.student["block_frames"]:
                 write_scheduler(target, metadata.sampling.sigmas)
         metadata.write(target)
@@ -162,10 +161,9 @@ class Exporter:
 
     def _frozen_files(self) -> dict[str, Path]:
         """Return the base model's files that an export copies, by their names in the export."""
-        frozen = [component for component in self._model.files if component != self._component]
-        base = self._model.fetch(frozen)
+        base = self._model.fetch(self._frozen_components)
         names = [INDEX, f"{self._component}/config.json"]
-        names += [name for component in frozen for name in self._model.files[component]]
+        names += [name for component in self._frozen_components for name in self._model.files[component]]
         return {name: (base / name).resolve() for name in names}
 
     def _add_frozen_parts(self, target: Path) -> dict[str, str]:
@@ -189,17 +187,9 @@ class Exporter:
                 copy_file(source, target / name)
         return originals
 
-    def _unused_digests(self) -> dict[str, str]:
-        """Return the digests of the frozen parts' files that are left out, on which stored keys may depend."""
-        digests: dict[str, str] = {}
-        for component in self._model.files:
-            if component != self._component:
-                digests |= self._model.unused_digests(component, may_download=False)
-        return digests
-
     def _is_linked(self, name: str) -> bool:
         """Weights that are to be uploaded need no local copy: the upload reads through a link."""
-        return name.endswith(".safetensors") and not self._is_local
+        return name.endswith(".safetensors") and not self._folder.storage.local
 
 
 def _save_weights(weights: Iterable[tuple[str, Tensor]], template: Mapping[str, Tensor], folder: Path) -> None:
@@ -330,8 +320,6 @@ def without_local_paths(name: str, content: bytes) -> bytes:
 def _drop_local_paths(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    return {key: _drop_local_paths(value) for key, value in config.items() if not _is_local_path(key, value)}
-
-
-def _is_local_path(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_PATH_SETTING.fullmatch(key) and _ABSOLUTE_PATH.match(value))
+    paths = {key for key, value in config.items() if isinstance(value, str) and _ABSOLUTE_PATH.match(value)}
+    dropped = set(filter(_PATH_SETTING.fullmatch, paths))
+    return {key: _drop_local_paths(value) for key, value in config.items() if key not in dropped}

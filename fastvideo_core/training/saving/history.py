@@ -14,14 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.training.common_settings import parse_data_path
-from fastvideo_core.training.run_folder import (
-    CHECKPOINT_METADATA,
-    EXPORT,
-    INITIAL_METADATA,
-    SETTINGS,
-    SUMMARY,
-    RunFolder,
-)
+from fastvideo_core.training.run_folder import CHECKPOINT_METADATA, EXPORT, INITIAL_METADATA, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
 
@@ -119,14 +112,13 @@ class History:
         with suppress(ValidationError):
             summary = TrainSummary.model_validate(folder.read_json(SUMMARY))
         whole = complete_checkpoints(folder)
-        settings = folder.read_json(SETTINGS)
         return cls(
             checkpoints=whole,
             damaged=[] if whole else _finished_checkpoints(folder),
             exports={name: folder.complete_export_metadata(name) for name in folder.exports()},
             has_finished=folder.has_summary(),
             summary=summary,
-            settings=settings if isinstance(settings, dict) else {},
+            settings=folder.settings(),
             initial_metadata=read_initial_metadata(folder),
         )
 
@@ -169,7 +161,8 @@ class History:
             # This run has finished, but counts as interrupted if its command has a second run still to finish.
             if other_expert:
                 is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
-            elif _prepares_distillation(settings):
+            elif settings.objective == name_of(settings.output_dir) == "ode_init":
+                # The first of the two runs of `fvflow distill` leaves added prompts to the second.
                 is_interrupted = settings.on_change != "restart"
 
         if is_interrupted and is_repeat and self.initial_metadata:
@@ -185,13 +178,6 @@ class History:
 
 def _finished_checkpoints(folder: RunFolder) -> list[str]:
     """Return the locations of the checkpoints that were once written completely, whether or not they still load."""
-    return sorted(
-        folder.location(name)
-        for name in folder.checkpoints().values()
-        if {CHECKPOINT_METADATA, DAMAGED_METADATA}.intersection(folder.storage.children(name))
-    )
-
-
-def _prepares_distillation(settings: TrainSettings) -> bool:
-    """Whether this is the first of the two runs of `fvflow distill`. Added prompts are left to the second run."""
-    return settings.objective == name_of(settings.output_dir) == "ode_init"
+    markers = {CHECKPOINT_METADATA, DAMAGED_METADATA}
+    names = folder.checkpoints().values()
+    return sorted(folder.location(name) for name in names if markers.intersection(folder.storage.children(name)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.exports import EXPORT, INDEX, METADATA_FILE, changed_files, file_key, read_metadata
+from fastvideo_core.models.exports import INDEX, METADATA_FILE, changed_files, file_key, read_metadata
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, retry_during_outage
 
@@ -54,14 +54,8 @@ def publish_export(folder: RunFolder, name: str, check_stop: Callable[[], None])
         recover_exports(folder)  # deletes the previous export, or puts it back after a failure
 
 
-def check_replaceable(folder: RunFolder, after: int) -> None:
-    """Refuse the run if the user has changed a file of the final export, or of an export of a step after `after`."""
-    for name in folder.exports():
-        if name == EXPORT or int(name.rpartition("-")[2]) > after:
-            check_unchanged(folder, name)
-
-
 def check_unchanged(folder: RunFolder, name: str) -> None:
+    """Refuse to replace an export in which the user has changed a file."""
     export = folder.location(name)
     if changed := changed_files(export, read_metadata(export).files or {}):
         raise _user_file_error(export, changed[0])

@@ -39,22 +39,10 @@ _CONFIG_ADVICE = "In a config, set such a flag in this run's section, as in `on_
 
 @dataclass(frozen=True)
 class Start:
-    """The decision on where a run starts."""
-
     checkpoints: list[CheckpointMetadata]  # what the run may resume from, best first
     discards: bool = False  # whether the folder's checkpoints and results are to be deleted
     is_changed: bool = False  # whether the resumed weights were trained on other rows or with other settings
     is_done: bool = False  # whether the folder has the final export, although it has no checkpoint
-
-
-@dataclass(frozen=True)
-class _ResumeRequest:
-    """What is asked for, and what the run's folder holds."""
-
-    settings: TrainSettings
-    model: Model
-    current: CheckpointMetadata  # the requested run at step 0
-    history: History
 
 
 def identity_of(
@@ -77,39 +65,8 @@ def identity_of(
     return identity
 
 
-def start(settings: TrainSettings, model: Model, current: CheckpointMetadata, history: History) -> Start:
-    """Decide where the run starts, or refuse it. Nothing in its folder is changed."""
-    request = _ResumeRequest(settings, model, current, history)
-    if not history.checkpoints:
-        return _start_without_checkpoints(request)
-    newest = history.checkpoints[0]
-    restarts = settings.on_change == "restart"
-    origin = current.origin
-    if origin and newest.origin != origin:
-        if newest.location != origin and not restarts:
-            raise RequestError(
-                f"The run has a checkpoint of its own, at step {newest.step}. Leave out --resume-from-checkpoint to go "
-                f"on from there, or give --on-change restart to discard it for {origin}, or another --output-dir."
-            )
-        return _start_from_origin(request, discards=newest.location != origin)
-    differences = _differences(request, newest)
-    if restarts and differences:
-        return _restart(request, differences)
-    _check_can_continue(request, newest, differences)
-    if history.exported_steps > settings.max_train_steps:
-        reason = f"the export has had {history.exported_steps} steps, more than --max-train-steps"
-        return _restart(request, {"max_train_steps": reason})
-    identity = _comparable_identity(request, newest)
-    usable = [stored for stored in history.checkpoints if _comparable_identity(request, stored) == identity]
-    return Start(usable, is_changed=bool(differences))
-
-
 def restore(
-    start: Start,
-    current: CheckpointMetadata,
-    trainer: Trainer,
-    world: World,
-    on_damage: Callable[[CheckpointMetadata], None],
+    start: Start, origin: str | None, trainer: Trainer, world: World, on_damage: Callable[[CheckpointMetadata], None]
 ) -> CheckpointMetadata:
     """Load the first checkpoint that is not damaged, and return it. Every rank calls this."""
     for checkpoint in start.checkpoints:
@@ -128,8 +85,8 @@ def restore(
         trainer.optimiser.resume_average(0 if start.is_changed else checkpoint.averaged_updates, checkpoint.step)
         return checkpoint
     newest = start.checkpoints[0].location
-    if newest == current.origin:
-        raise WorkError(f"{current.origin} is damaged. Restore it, or give another --resume-from-checkpoint.")
+    if newest == origin:
+        raise WorkError(f"{origin} is damaged. Restore it, or give another --resume-from-checkpoint.")
     raise _damaged_error(newest)
 
 
@@ -145,172 +102,196 @@ def _damaged_error(newest: str) -> WorkError:
     return WorkError(f"{newest} is damaged, and there is no other. Restore it, or give --on-change restart.")
 
 
-def _start_without_checkpoints(request: _ResumeRequest) -> Start:
-    """Decide for a folder without checkpoints. People delete them for space, so the export may be the only copy."""
-    settings = request.settings
-    history = request.history
-    if history.initial_metadata:
-        differences = _differences(request, history.initial_metadata)
-        if history.initial_metadata.origin != request.current.origin:
-            differences["origin"] = f"--resume-from-checkpoint was {history.initial_metadata.origin or 'unset'}"
-    else:
-        differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
-    export = history.exports.get(EXPORT)
-    is_finished = history.has_finished or EXPORT in history.exports
-    if export and history.exported_steps != settings.max_train_steps:
-        differences["max_train_steps"] = f"--max-train-steps was {history.exported_steps}"
-    elif export and export.adapter_only != settings.export_adapter_only:
-        differences["export"] = "the export was written with other --export flags"
-    elif is_finished and not (export and history.summary):
-        differences["export"] = "the export or the summary is missing or damaged"
-    if is_finished and not differences:
-        return Start(checkpoints=[], is_done=True)
-    if history.damaged:
-        if settings.on_change != "restart":
-            raise _damaged_error(history.damaged[-1])
-        return _restart(request, {"checkpoints": "no checkpoint is sound"})
-    if differences and (is_finished or history.exports):
-        return _restart(request, differences)
-    if history.exports:
-        log.warning("There is no checkpoint, so training starts again. Each export stays until it is made anew.")
-    return _start_from_origin(request)
+@dataclass(frozen=True)
+class ResumeRequest:
+    """What is asked for, and what the run's folder holds. `start` compares the two."""
 
+    settings: TrainSettings
+    model: Model
+    current: CheckpointMetadata  # the requested run at step 0
+    history: History
 
-def _restart(request: _ResumeRequest, differences: dict[str, str]) -> Start:
-    """Start again and discard the results if the user gave `--on-change restart`. Otherwise, raise an error."""
-    reasons = "; ".join(differences.values())
-    if request.settings.on_change != "restart":
-        raise RequestError(
-            f"{request.settings.output_dir} holds results that no checkpoint could bring back, and {reasons}. "
-            f"{_RESTART_ADVICE} {_CONFIG_ADVICE}"
-        )
-    decision = _start_from_origin(request, discards=True)
-    log.warning("Starting again, since %s.", reasons)
-    return decision
+    def start(self) -> Start:
+        """Decide where the run starts, or refuse it. Nothing in its folder is changed."""
+        history = self.history
+        if not history.checkpoints:
+            return self._start_without_checkpoints()
+        newest = history.checkpoints[0]
+        restarts = self.settings.on_change == "restart"
+        origin = self.current.origin
+        if origin and newest.origin != origin:
+            if newest.location != origin and not restarts:
+                raise RequestError(
+                    f"The run has a checkpoint of its own, at step {newest.step}. Leave out --resume-from-checkpoint "
+                    f"to go on from there, or give --on-change restart to discard it for {origin}, or another "
+                    "--output-dir."
+                )
+            return self._start_from_origin(discards=newest.location != origin)
+        differences = self._differences(newest)
+        if restarts and differences:
+            return self._restart(differences)
+        self._check_can_continue(newest, differences)
+        if history.exported_steps > self.settings.max_train_steps:
+            reason = f"the export has had {history.exported_steps} steps, more than --max-train-steps"
+            return self._restart({"max_train_steps": reason})
+        identity = self._comparable_identity(newest)
+        usable = [stored for stored in history.checkpoints if self._comparable_identity(stored) == identity]
+        return Start(usable, is_changed=bool(differences))
 
+    def _start_without_checkpoints(self) -> Start:
+        """People delete checkpoints for space, so the export may be the only copy of the weights."""
+        settings = self.settings
+        history = self.history
+        if history.initial_metadata:
+            differences = self._differences(history.initial_metadata)
+            if history.initial_metadata.origin != self.current.origin:
+                differences["origin"] = f"--resume-from-checkpoint was {history.initial_metadata.origin or 'unset'}"
+        else:
+            differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
+        export = history.exports.get(EXPORT)
+        is_finished = history.has_finished or EXPORT in history.exports
+        if export and history.exported_steps != settings.max_train_steps:
+            differences["max_train_steps"] = f"--max-train-steps was {history.exported_steps}"
+        elif export and export.adapter_only != settings.export_adapter_only:
+            differences["export"] = "the export was written with other --export flags"
+        elif is_finished and not (export and history.summary):
+            differences["export"] = "the export or the summary is missing or damaged"
+        if is_finished and not differences:
+            return Start(checkpoints=[], is_done=True)
+        if history.damaged:
+            if settings.on_change != "restart":
+                raise _damaged_error(history.damaged[-1])
+            return self._restart({"checkpoints": "no checkpoint is sound"})
+        if differences and (is_finished or history.exports):
+            return self._restart(differences)
+        if history.exports:
+            log.warning("There is no checkpoint, so training starts again. Each export stays until it is made anew.")
+        return self._start_from_origin()
 
-def _start_from_origin(request: _ResumeRequest, *, discards: bool = False) -> Start:
-    """Start from the checkpoint that the user named, if any."""
-    origin = request.current.origin
-    if not origin:
-        return Start(checkpoints=[], discards=discards)
-    checkpoint = read_checkpoint(origin)
-    if not checkpoint:
-        raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
-    differences = _differences(request, checkpoint)
-    _check_can_continue(request, checkpoint, differences)
-    return Start([checkpoint], discards, is_changed=bool(differences))
+    def _restart(self, differences: dict[str, str]) -> Start:
+        """Start again and discard the results if the user gave `--on-change restart`. Otherwise, raise an error."""
+        reasons = "; ".join(differences.values())
+        if self.settings.on_change != "restart":
+            raise RequestError(
+                f"{self.settings.output_dir} holds results that no checkpoint could bring back, and {reasons}. "
+                f"{_RESTART_ADVICE} {_CONFIG_ADVICE}"
+            )
+        decision = self._start_from_origin(discards=True)
+        log.warning("Starting again, since %s.", reasons)
+        return decision
 
+    def _start_from_origin(self, *, discards: bool = False) -> Start:
+        """Start from the checkpoint that the user named, if any."""
+        origin = self.current.origin
+        if not origin:
+            return Start(checkpoints=[], discards=discards)
+        checkpoint = read_checkpoint(origin)
+        if not checkpoint:
+            raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
+        differences = self._differences(checkpoint)
+        self._check_can_continue(checkpoint, differences)
+        return Start([checkpoint], discards, is_changed=bool(differences))
 
-def _check_can_continue(request: _ResumeRequest, previous: CheckpointMetadata, differences: dict[str, str]) -> None:
-    """Refuse to resume unless the user allows the differences, and the run has steps left to train the weights."""
-    settings = request.settings
-    if not differences:
-        before = previous.identity[_BATCH]
-        after = request.current.identity[_BATCH]
-        if before != after:
-            log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
-        return
+    def _check_can_continue(self, previous: CheckpointMetadata, differences: dict[str, str]) -> None:
+        """Refuse to resume unless the user allows the differences, and the run has steps left to train the weights."""
+        settings = self.settings
+        if not differences:
+            before = previous.identity[_BATCH]
+            after = self.current.identity[_BATCH]
+            if before != after:
+                log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
+            return
 
-    unchangeable = set(_TENSOR_LAYOUT_KEYS)
-    if not settings.lora_training and not settings.method.starting_paths(settings):
-        # The checkpoint replaces all of the base's weights, so a new base model would have no effect.
-        unchangeable.add(_BASE)
-    can_continue = differences.keys().isdisjoint(unchangeable)
-    needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
-    # Require an update, or old weights would be exported with the new settings. Turning the average off is exempt.
-    drops_average = differences.keys() == {"ema_decay"} and not settings.ema_decay
-    needs_update = not drops_average and differences.keys() != {"max_train_steps"}
-    min_steps = _next_update(settings, previous) if needs_update else previous.step
-    has_steps = settings.max_train_steps >= min_steps
-    reasons = "; ".join(differences.values())
-    if can_continue and has_steps and (settings.on_change == "continue" or not needs_permission):
-        log.warning("Continuing from step %d although %s.", previous.step, reasons)
-        return
+        unchangeable = set(_TENSOR_LAYOUT_KEYS)
+        if not settings.lora_training and not settings.method.starting_paths(settings):
+            # The checkpoint replaces all of the base's weights, so a new base model would have no effect.
+            unchangeable.add(_BASE)
+        can_continue = differences.keys().isdisjoint(unchangeable)
+        needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
+        # Require an update, or old weights would be exported with the new settings. Turning the average off is exempt.
+        drops_average = differences.keys() == {"ema_decay"} and not settings.ema_decay
+        needs_update = not drops_average and differences.keys() != {"max_train_steps"}
+        interval = settings.method.update_interval(settings)  # between the steps that change the exported network
+        min_steps = (previous.step // interval + 1) * interval if needs_update else previous.step
+        has_steps = settings.max_train_steps >= min_steps
+        reasons = "; ".join(differences.values())
+        if can_continue and has_steps and (settings.on_change == "continue" or not needs_permission):
+            log.warning("Continuing from step %d although %s.", previous.step, reasons)
+            return
 
-    flags = ["--on-change continue"] if needs_permission else []
-    if not has_steps and settings.max_train_epochs:
-        flags.append(f"a --max-train-epochs that makes at least {min_steps} steps")
-    elif not has_steps:
-        flags.append(f"a --max-train-steps of at least {min_steps}")
-    remedies = []
-    if can_continue:
-        remedies.append(f"Give {' and '.join(flags)} to carry its weights on from step {previous.step}.")
-    if can_continue and _DATA in differences:
-        remedies.append("They keep what they have learned from the old rows.")
-    is_origin = previous.location == request.current.origin
-    remedies.append("Leave out --resume-from-checkpoint to do without it." if is_origin else _RESTART_ADVICE)
-    raise RequestError(f"{previous.location} is from another run: {reasons}. {' '.join(remedies)} {_CONFIG_ADVICE}")
+        flags = ["--on-change continue"] if needs_permission else []
+        if not has_steps and settings.max_train_epochs:
+            flags.append(f"a --max-train-epochs that makes at least {min_steps} steps")
+        elif not has_steps:
+            flags.append(f"a --max-train-steps of at least {min_steps}")
+        remedies = []
+        if can_continue:
+            remedies.append(f"Give {' and '.join(flags)} to carry its weights on from step {previous.step}.")
+            if _DATA in differences:
+                remedies.append("They keep what they have learned from the old rows.")
+        is_origin = previous.location == self.current.origin
+        remedies.append("Leave out --resume-from-checkpoint to do without it." if is_origin else _RESTART_ADVICE)
+        raise RequestError(f"{previous.location} is from another run: {reasons}. {' '.join(remedies)} {_CONFIG_ADVICE}")
 
+    def _comparable_identity(self, checkpoint: CheckpointMetadata) -> dict[str, Any]:
+        """Return the checkpoint's value for each key of this run's identity. Settings it predates get defaults."""
+        defaults: dict[str, Any] = self.settings.values_for_unrecorded_settings() | {_NETWORKS: []}
+        recorded = defaults | checkpoint.identity
+        return {name: recorded.get(name) for name in (*self.current.identity, _NETWORKS)}
 
-def _next_update(settings: TrainSettings, previous: CheckpointMetadata) -> int:
-    """Return the first step after the checkpoint that changes the exported network."""
-    every = settings.method.update_interval(settings)
-    return (previous.step // every + 1) * every
+    def _differences(self, previous: CheckpointMetadata) -> dict[str, str]:
+        """Describe how the request differs from a checkpoint, with one phrase for each key of the identity."""
 
+        def format_value(value: Any) -> str:
+            return "unset" if value in (None, []) else str(value)
 
-def _comparable_identity(request: _ResumeRequest, checkpoint: CheckpointMetadata) -> dict[str, Any]:
-    """Return the checkpoint's value for each key of this run's identity. Settings that it predates get defaults."""
-    recorded: dict[str, Any] = request.settings.values_for_unrecorded_settings() | {_NETWORKS: []} | checkpoint.identity
-    return {name: recorded.get(name) for name in (*request.current.identity, _NETWORKS)}
+        settings = self.settings
+        current = self.current
+        earlier = self._comparable_identity(previous)
+        others = [f"the {network}'s" for network in settings.method.starting_paths(settings)]
+        owners = f"{', '.join(others)} or the base model's" if others else "the base model's"
+        phrases = {
+            _BASE: f"{owners} weights have changed",
+            _SIZE: "the student samples videos of another size",
+            "init_lora": "--init-lora is another file, or has another strength",
+            _NETWORKS: "the method trains other networks",
+            _BATCH: f"the global batch was {previous.identity[_BATCH]} and is {current.identity[_BATCH]}",
+        }
+        differences = {}
+        for name, after in self._comparable_identity(current).items():
+            before = earlier[name]
+            follows_rank_count = name == _BATCH and previous.data_ranks != current.data_ranks
+            if name != _DATA and before != after and not follows_rank_count:
+                change = f"{flag(name)} was {format_value(before)} and is {format_value(after)}"
+                differences[name] = phrases.get(name, change)
+        if earlier[_DATA] != current.identity[_DATA]:
+            differences = self._data_differences(previous) | differences
+        if previous.step > settings.max_train_steps:
+            differences["max_train_steps"] = f"it has had {previous.step} steps, more than --max-train-steps"
+        return differences
 
+    def _data_differences(self, previous: CheckpointMetadata) -> dict[str, str]:
+        """Compare the rows by content, so that renaming clips or moving a dataset is no difference."""
+        described = f"the dataset was {', '.join(previous.datasets)} and is {', '.join(self.current.datasets)}"
+        rows_before = self._row_keys(previous) if previous.dataset_repeats == self.current.dataset_repeats else None
+        if rows_before is None:
+            return {_DATA: f"{described} with other content"}
+        pairs = list(zip(rows_before, self._row_keys(self.current) or (), strict=True))
+        if lost := sum(len(before - after) for before, after in pairs):
+            return {_DATA: f"{described}, in which {lost:,} of the run's rows have been removed or changed"}
+        if added := sum(len(after - before) for before, after in pairs):
+            return {_ADDED: f"{described}, to which {added:,} rows have been added"}
+        return {}
 
-def _differences(request: _ResumeRequest, previous: CheckpointMetadata) -> dict[str, str]:
-    """Describe how the request differs from a checkpoint, with one phrase for each key of the identity."""
-
-    def format_value(value: Any) -> str:
-        return "unset" if value in (None, []) else str(value)
-
-    settings = request.settings
-    current = request.current
-    earlier = _comparable_identity(request, previous)
-    others = [f"the {network}'s" for network in settings.method.starting_paths(settings)]
-    owners = f"{', '.join(others)} or the base model's" if others else "the base model's"
-    phrases = {
-        _BASE: f"{owners} weights have changed",
-        _SIZE: "the student samples videos of another size",
-        "init_lora": "--init-lora is another file, or has another strength",
-        _NETWORKS: "the method trains other networks",
-        _BATCH: f"the global batch was {previous.identity[_BATCH]} and is {current.identity[_BATCH]}",
-    }
-    differences = {}
-    for name, after in _comparable_identity(request, current).items():
-        before = earlier[name]
-        follows_rank_count = name == _BATCH and previous.data_ranks != current.data_ranks
-        if name != _DATA and before != after and not follows_rank_count:
-            change = f"{flag(name)} was {format_value(before)} and is {format_value(after)}"
-            differences[name] = phrases.get(name, change)
-    if earlier[_DATA] != current.identity[_DATA]:
-        differences = _data_differences(request, previous) | differences
-    if previous.step > settings.max_train_steps:
-        differences["max_train_steps"] = f"it has had {previous.step} steps, more than --max-train-steps"
-    return differences
-
-
-def _data_differences(request: _ResumeRequest, previous: CheckpointMetadata) -> dict[str, str]:
-    """Compare the rows by content, so that renaming clips or moving a dataset is no difference."""
-    current = request.current
-    described = f"the dataset was {', '.join(previous.datasets)} and is {', '.join(current.datasets)}"
-    rows_before = _row_keys(request, previous) if previous.dataset_repeats == current.dataset_repeats else None
-    if rows_before is None:
-        return {_DATA: f"{described} with other content"}
-    pairs = list(zip(rows_before, _row_keys(request, current) or (), strict=True))
-    if lost := sum(len(before - after) for before, after in pairs):
-        return {_DATA: f"{described}, in which {lost:,} of the run's rows have been removed or changed"}
-    if added := sum(len(after - before) for before, after in pairs):
-        return {_ADDED: f"{described}, to which {added:,} rows have been added"}
-    return {}
-
-
-def _row_keys(request: _ResumeRequest, attempt: CheckpointMetadata) -> list[set[str]] | None:
-    """Return the content keys of each dataset's rows, or None if they were not recorded and the rows are gone."""
-    if attempt.rows is not None:
-        return [set(keys.split()) for keys in attempt.rows]
-    locations = [*(location for location, _ in request.settings.datasets), *request.history.datasets]
-    rows = []
-    for source in range(len(attempt.dataset_keys)):
-        dataset = recorded_dataset(attempt, source, locations)
-        if dataset is None:
-            return None
-        rows.append(row_contents(dataset, request.settings, request.model))
-    return rows
+    def _row_keys(self, attempt: CheckpointMetadata) -> list[set[str]] | None:
+        """Return the content keys of each dataset's rows, or None if they were not recorded and the rows are gone."""
+        if attempt.rows is not None:
+            return [set(keys.split()) for keys in attempt.rows]
+        locations = [*(location for location, _ in self.settings.datasets), *self.history.datasets]
+        rows = []
+        for source in range(len(attempt.dataset_keys)):
+            dataset = recorded_dataset(attempt, source, locations)
+            if dataset is None:
+                return None
+            rows.append(row_contents(dataset, self.settings, self.model))
+        return rows
