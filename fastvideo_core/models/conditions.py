@@ -56,11 +56,6 @@ class Condition:
         """The number of latent frames, at the start of a video, that the condition leaves out of the loss."""
         return 1 if self.role == "in_place" else 0
 
-    @property
-    def is_optional(self) -> bool:
-        """Whether the model also generates without it."""
-        return self.role == "in_place"
-
     def column_in(self, row: Mapping[str, Any]) -> str:
         return next((column for column in self.columns if column in row), self.columns[0])
 
@@ -78,18 +73,16 @@ CLEAN_FIRST_FRAME = Condition((FIRST_FRAME,), "in_place", "i2v")
 
 @dataclass(frozen=True)
 class ConditionSet:
-    """The conditions that one model takes."""
-
-    declared: tuple[Condition, ...] = ()
+    declared: tuple[Condition, ...] = ()  # all the conditions that one model takes
 
     @property
     def required(self) -> tuple[Condition, ...]:
-        return tuple(condition for condition in self.declared if not condition.is_optional)
+        return tuple(condition for condition in self.declared if condition.role != "in_place")
 
     @property
     def optional(self) -> tuple[Condition, ...]:
-        """The conditions that fine-tuning gives to only some samples. A few-step student learns without them."""
-        return tuple(condition for condition in self.declared if condition.is_optional)
+        """Those that the model can do without. Fine-tuning gives them to some samples, and distillation to none."""
+        return tuple(condition for condition in self.declared if condition.role == "in_place")
 
     def requires(self, source: ConditionSource) -> bool:
         """Tell whether the model cannot generate without this source."""

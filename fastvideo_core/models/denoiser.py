@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastvideo_core.models.conditions import Condition, Role
+from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.geometry import Geometry
 
 Runner = Callable[..., Tensor]  # runner(block, tokens, *rest) calls block.compute(tokens, *rest), perhaps compiled
@@ -91,6 +92,9 @@ class DenoiserInput:
         return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
 
 
+Predict = Callable[[Sequence[DenoiserInput]], list[Tensor]]  # runs a transformer, and gives each video's velocity
+
+
 class KVCache:
     """The keys and values of the frames that a causal student has finished, for videos of one size."""
 
@@ -153,17 +157,17 @@ class Denoiser(nn.Module, ABC):
         for layer in range(len(self.blocks)) if layers is None else layers:
             self.blocks[layer].runner = runner  # type: ignore[assignment]
 
-    @abstractmethod
     def compiled(self, runner: Runner) -> Runner:
         """Return the runner under torch.compile."""
+        return compile_with_fallback(runner)
 
-    @abstractmethod
     def stored_name(self, name: str) -> str:
         """Return the name that a parameter has in diffusers' files."""
+        return name
 
-    @abstractmethod
     def keeps_float32(self, name: str) -> bool:
         """Tell whether a parameter stays in float32 while the others are stored in 16 bits."""
+        return False
 
     def is_trainable(self, name: str) -> bool:
         """Tell whether a full fine-tune changes a parameter."""

@@ -91,9 +91,8 @@ def denormalize(latents: Tensor, geometry: Geometry) -> Tensor:
     return latents * std + mean
 
 
-def _mean_and_std(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
-    mean, std = like.new_tensor([geometry.latents_mean, geometry.latents_std])[..., None, None, None]
-    return mean, std
+def _mean_and_std(like: Tensor, geometry: Geometry) -> tuple[Tensor, ...]:
+    return like.new_tensor([geometry.latents_mean, geometry.latents_std])[..., None, None, None].unbind()
 
 
 def pad_text(embedding: Tensor, length: int) -> Tensor:

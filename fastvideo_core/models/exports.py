@@ -31,7 +31,6 @@ EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 RUN_SETTINGS = "train_settings.json"
 AWAITS_RESTART = "_fvflow/awaits_restart"  # exists in low/ while high/ has been restarted and low/ has not
 
-_SUMMARY = "summary.json"
 _SAMPLE_BYTES = 1 << 20
 _ALWAYS_WRITTEN = {"checkpoint", "student", "adapter_only"}  # other programs expect these fields to exist
 
@@ -171,7 +170,7 @@ def is_exported(run: str) -> bool:
     metadata = read_metadata(join(run, EXPORT))
     experts = [join(run, expert) for expert in EXPERTS]
     if _is_run(run) or not _is_run(experts[0]):  # not a pair
-        return bool(metadata) and _has_file(run, _SUMMARY)
+        return bool(metadata) and _has_file(run, "summary.json")
     checksums = [read_metadata(join(expert, EXPORT)).weights_checksum for expert in experts]
     return all(map(is_exported, experts)) and metadata.weights_checksum == checksums
 
@@ -247,8 +246,7 @@ def changed_files(export: str, written: Mapping[str, str]) -> list[str]:
     storage = Storage(export)
 
     def has_changed(name: str) -> bool:
-        exists = storage.size(name) is not None
-        return exists and file_key(storage, name) != written[name]
+        return storage.size(name) is not None and file_key(storage, name) != written[name]
 
     names = sorted(written)
     return [name for name, changed in zip(names, concurrently(has_changed, names), strict=True) if changed]

@@ -87,9 +87,8 @@ class HubRepository:
         try:
             concurrently(download, names)
         except Exception as error:
-            if is_storage_error(error) and (
-                hf.is_offline_mode() or _http_status(error) in (*_DENIED_STATUSES, _RATE_LIMITED)
-            ):
+            is_refused = _http_status(error) in (*_DENIED_STATUSES, _RATE_LIMITED)
+            if is_storage_error(error) and (hf.is_offline_mode() or is_refused):
                 raise _error_for_user(error, self.repo_id, self.commit) from None
             raise
         return snapshots[0]
@@ -177,9 +176,8 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
         )
     if status == _RATE_LIMITED:
         return WorkError(f"{failure}, which limits this address's requests. Set HF_TOKEN, or run again later.")
-    return RequestError(
-        f"{failure} ({describe_error(error)}). Check the network and run again, or give a local folder."
-    )
+    cause = describe_error(error)
+    return RequestError(f"{failure} ({cause}). Check the network and run again, or give a local folder.")
 
 
 def _rate_limit_wait_seconds(attempt: tenacity.RetryCallState) -> float:

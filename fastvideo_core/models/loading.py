@@ -36,22 +36,13 @@ _ALWAYS_UNUSED = r"\.(position_ids|inv_freq)$|\.norm_added_q\."
 
 # Fields that other programs write into a config.json, and that do not change the network.
 _IGNORED_FIELDS = {
-    "clip_output",
-    "dtype",
-    "torch_dtype",
-    "model_type",
-    "architectures",
-    "exclude_lora_layers",
-    "gradient_checkpointing",
+    *("dtype", "torch_dtype", "model_type", "architectures"),
+    *("clip_output", "exclude_lora_layers", "gradient_checkpointing"),
     # These two describe a causal model's sampler, and its family reads them.
-    "num_frames_per_block",
-    "sliding_window_num_frames",
+    *("num_frames_per_block", "sliding_window_num_frames"),
     # These have an effect only if the config also sets the field sink_size or r_embedder. diffusers implements
     # neither of those fields, so `_check_fields` refuses such a config anyway.
-    "rope_cache_policy",
-    "r_embedder_fusion",
-    "r_embedder_gate_value",
-    "r_embedder_deltatime_type",
+    *("rope_cache_policy", "r_embedder_fusion", "r_embedder_gate_value", "r_embedder_deltatime_type"),
 }
 
 for _library in (diffusers, transformers):
@@ -88,13 +79,9 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         raise
     except (OSError, SafetensorError, ValueError) as error:
         raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
-    _check_keys(
-        component,
-        folder,
-        missing=report["missing_keys"],
-        misshapen=[key for key, *_ in report["mismatched_keys"]],
-        unexpected=report["unexpected_keys"] if library == "transformers" else (),
-    )
+    misshapen = [key for key, *_ in report["mismatched_keys"]]
+    unexpected = report["unexpected_keys"] if library == "transformers" else ()
+    _check_keys(component, folder, missing=report["missing_keys"], misshapen=misshapen, unexpected=unexpected)
     with explain_out_of_memory(component, precision):
         module.to(device)
     return module.eval().requires_grad_(False)
@@ -123,10 +110,9 @@ class WeightFiles:
     def check(self, expected: Mapping[str, Tensor]) -> None:
         """Refuse the files unless they hold each of these weights, in its shape."""
         present = expected.keys() & self._stored.keys()
+        missing = expected.keys() - present
         misshapen = [name for name in present if self._stored[name].shape != tuple(expected[name].shape)]
-        _check_keys(
-            self._component, self._folder, missing=expected.keys() - present, misshapen=misshapen, unexpected=()
-        )
+        _check_keys(self._component, self._folder, missing=missing, misshapen=misshapen, unexpected=())
 
     def names_for_fastvideo(self) -> list[str]:
         """List the stored weights that an export must copy: diffusers ignores them, but FastVideo's I2V needs them."""
@@ -150,13 +136,9 @@ def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, St
         module = module_class.from_config(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
     buffers = {name for name, _ in module.named_buffers()}
-    _check_keys(
-        component,
-        folder,
-        missing=shapes.keys() - stored.keys(),
-        misshapen=[name for name, shape in shapes.items() if name in stored and stored[name].shape != shape],
-        unexpected=stored.keys() - shapes.keys() - buffers,
-    )
+    misshapen = [name for name, shape in shapes.items() if name in stored and stored[name].shape != shape]
+    unexpected = stored.keys() - shapes.keys() - buffers
+    _check_keys(component, folder, missing=shapes.keys() - stored.keys(), misshapen=misshapen, unexpected=unexpected)
     return stored
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -22,20 +22,14 @@ from fastvideo_core.models.exports import INDEX, ExportMetadata
 from fastvideo_core.models.geometry import FILE_BYTES, Geometry, TransformerSize
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.repositories import FileRepository, Repository
-from fastvideo_core.models.stored_files import (
-    StoredTensor,
-    is_switched_on,
-    quantisation_signs,
-    read_headers,
-    weight_files,
-)
+from fastvideo_core.models.stored_files import StoredTensor, is_switched_on, unquantised_tensors, weight_files
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
     from torch.distributed import ProcessGroup
 
-    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, Predict, VelocityModel
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.racing import Racer
 
@@ -152,7 +146,8 @@ class Model:
     def stored_tensors(self, component: str) -> dict[str, StoredTensor]:
         """List the tensors that the component's library would load. Refuse quantised weights."""
         folder = self.fetch([component]) / component
-        return self._unquantised_tensors(component, weight_files(self.index[component][0], folder))
+        paths = weight_files(self.index[component][0], folder)
+        return unquantised_tensors(self.name, component, self.configs.get(component, {}), paths)
 
     def _check_local_weights(self, components: Iterable[str]) -> None:
         """Refuse quantised components, going by the files that are already on this machine. Nothing is downloaded.
@@ -163,16 +158,7 @@ class Model:
         for component in components:
             if component in self.configs:
                 paths = weight_files(self.index[component][0], root / component)
-                self._unquantised_tensors(component, filter(Path.exists, paths))
-
-    def _unquantised_tensors(self, component: str, paths: Iterable[Path]) -> dict[str, StoredTensor]:
-        tensors = read_headers(paths)
-        if signs := quantisation_signs(self.configs.get(component, {}), tensors):
-            raise RequestError(
-                f"The {component} of {self.name} is quantised ({signs[0]}), and fvflow cannot compute with such "
-                f"weights. Replace its {component} folder by the published one, in bf16, fp16 or fp32."
-            )
-        return tensors
+                unquantised_tensors(self.name, component, self.configs[component], filter(Path.exists, paths))
 
     def _hash_components(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
         """Hash the components' configs and files. Those in `with_unused` have their unused files hashed too."""
@@ -242,17 +228,14 @@ def pipeline_class(model: Model, classes: Collection[str], fields: Collection[st
         )
     for field, value in model.index.items():
         is_known = field.startswith("_") or field in fields or field in _IGNORED_INDEX_FIELDS
-        if not is_known and not _is_component(value) and is_switched_on(value):
+        is_list = isinstance(value, list) and len(value) >= 2  # a component is a library and a class, or two nulls
+        is_component = is_list and all(isinstance(item, str | None) for item in value[:2])
+        if not is_known and not is_component and is_switched_on(value):
             raise RequestError(
                 f"The {INDEX} of {model.name} sets {field} to {value}, which fvflow does not implement. Use another "
                 "model, or delete that field if it does not change how the model is sampled."
             )
     return name
-
-
-def _is_component(value: Any) -> bool:
-    """Tell whether a value of model_index.json is a component: a library and a class, or two nulls."""
-    return isinstance(value, list) and len(value) >= 2 and all(isinstance(item, str | None) for item in value[:2])
 
 
 class Family(ABC):
@@ -404,13 +387,7 @@ class Family(ABC):
         """Draw a noise level for a sample of `tokens` tokens, if the model's defaults have no `training_shift`."""
         raise NotImplementedError
 
-    def guided_velocity(
-        self,
-        model: Model,
-        predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
-        videos: Sequence[DenoiserInput],
-        scale: float,
-    ) -> Tensor:
+    def guided_velocity(self, model: Model, predict: Predict, videos: Sequence[DenoiserInput], scale: float) -> Tensor:
         """Apply guidance as the authors do. `videos` has the prompt's branch, and then any negative prompt's."""
         prompted, *negative = predict(videos)
         return negative[0] + scale * (prompted - negative[0]) if negative else prompted

@@ -40,8 +40,6 @@ _MIN_ROUNDING = 1e-5  # float32's rounding error, after many layers
 
 @dataclass(frozen=True)
 class RaceCandidates:
-    """The variants to race."""
-
     trials: Mapping[str, Trial]  # with stock first
     rounding: float  # the relative error of stock's result, against a more exact one
 
@@ -136,7 +134,11 @@ class Racer:
         times: dict[str, list[float]] = {name: [] for name, result in results.items() if not result.dropped}
         for _ in range(_ROUNDS):
             for name, seconds in times.items():
-                seconds.append(self._time_trial(candidates.trials[name]))
+                self._synchronize()
+                started = time.perf_counter()
+                candidates.trials[name]()
+                self._synchronize()
+                seconds.append(time.perf_counter() - started)
         chosen = STOCK
         best = 1.0
         for name, seconds in times.items():
@@ -160,9 +162,8 @@ class Racer:
         The cache has True under `crash_key` during the trial. A crash leaves it there, so later races skip the variant.
         """
         if self._cache.get(crash_key):
-            return VariantResult(
-                variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
-            )
+            reason = f"it ended the process that tried it. Delete {self._cache.root} to retry"
+            return VariantResult(variant=name, dropped=reason)
         self._cache.remember({crash_key: True})
         try:
             with raise_compile_errors():
@@ -175,13 +176,6 @@ class Racer:
         self._synchronize()
         self._cache.remember({crash_key: False})
         return result
-
-    def _time_trial(self, trial: Trial) -> float:
-        self._synchronize()
-        started = time.perf_counter()
-        trial()
-        self._synchronize()
-        return time.perf_counter() - started
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -84,9 +84,8 @@ class FileRepository:
             return Path(folder.location)
         # A new version of any file gives a new folder, so old and new weights never mix.
         mirror = f"models/{key_of([file.fingerprint for file in folder.files.values()])}"
-        concurrently(
-            lambda name: self.cache.get_or_create(f"{mirror}/{name}", partial(download, folder.files[name])), names
-        )
+        files = folder.files
+        concurrently(lambda name: self.cache.get_or_create(f"{mirror}/{name}", partial(download, files[name])), names)
         return self.cache.root / mirror
 
     def digests(self, names: Sequence[str]) -> list[str]:

@@ -13,7 +13,6 @@ from fastvideo_core.models.repositories import Repository
 
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 SHARD_INDEX = f"{DIFFUSERS_STEM}.safetensors.index.json"
-_TRANSFORMERS_STEM = "model"
 
 # fp8 without scales is an ordinary number format, which any loader converts correctly.
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
@@ -35,7 +34,7 @@ class StoredTensor(NamedTuple):
 def _first_weight_file(library: str, exists: Callable[[str], bool]) -> str:
     """Name the file that a library opens in a component's folder: all of the weights, or the index of their shards."""
     is_transformers = library == "transformers"
-    whole = f"{_TRANSFORMERS_STEM if is_transformers else DIFFUSERS_STEM}.safetensors"
+    whole = "model.safetensors" if is_transformers else f"{DIFFUSERS_STEM}.safetensors"
     index = f"{whole}.index.json"
     # Where there are both, transformers prefers the whole file and diffusers the shards.
     if not exists(index) or (is_transformers and exists(whole)):
@@ -69,8 +68,10 @@ def unused_weight_files(repository: Repository, component: str, library: str, na
     return [name for name in weights if name not in used]
 
 
-def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    """List the tensors of safetensors files by name, without reading any weights."""
+def unquantised_tensors(
+    model_name: str, component: str, config: Mapping[str, Any], paths: Iterable[Path]
+) -> dict[str, StoredTensor]:
+    """List the tensors in a component's files by name, without reading any weights. Refuse quantised ones."""
     tensors = {}
     for path in paths:
         try:
@@ -80,18 +81,19 @@ def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
                     tensors[name] = StoredTensor(path, entry.get_dtype(), tuple(entry.get_shape()))
         except (OSError, SafetensorError) as error:
             raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
-    return tensors
 
-
-def quantisation_signs(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
-    """Describe whatever shows that a component is quantised."""
     signs = [f"{tensor.path.name} has {name}" for name, tensor in tensors.items() if _QUANTISATION_KEY.search(name)]
     for name, tensor in tensors.items():
         if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES:
             signs.append(f"{name} is stored as {tensor.dtype}")
     if config.get("quantization_config"):
         signs.append("its config.json has a quantization_config")
-    return signs
+    if signs:
+        raise RequestError(
+            f"The {component} of {model_name} is quantised ({signs[0]}), and fvflow cannot compute with such "
+            f"weights. Replace its {component} folder by the published one, in bf16, fp16 or fp32."
+        )
+    return tensors
 
 
 def is_switched_on(value: Any) -> bool:

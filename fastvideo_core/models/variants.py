@@ -29,8 +29,6 @@ VARIANTS = {
 
 
 class VariantResult(BaseModel):
-    """One variant's result in a race."""
-
     variant: str
     speed: float | None = None  # relative to stock
     error: float | None = None  # relative to stock's result

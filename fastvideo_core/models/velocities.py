@@ -95,17 +95,12 @@ def needed_bytes(model: Model, precision: Precision, tokens: int, cached_tokens:
     itemsize = DTYPES[precision].itemsize
     transformer = itemsize * size.total + size.sampling_bytes(tokens, itemsize)
     kv_cache = 2 * itemsize * size.layers * size.width * cached_tokens
-    return transformer + kv_cache + model.family.decoding_bytes(model, tokens) + _image_encoder_bytes(model)
-
-
-def _image_encoder_bytes(model: Model) -> int:
-    """Estimate the weights of the image encoder, a vision transformer that is loaded in float32."""
-    config = model.configs.get("image_encoder")
-    if not config:
-        return 0
-    width = config["hidden_size"]
-    weights: int = config["num_hidden_layers"] * width * (4 * width + 2 * config["intermediate_size"])
-    return 4 * weights
+    total = transformer + kv_cache + model.family.decoding_bytes(model, tokens)
+    if config := model.configs.get("image_encoder"):  # a vision transformer, which is loaded in float32
+        width = config["hidden_size"]
+        weights: int = config["num_hidden_layers"] * width * (4 * width + 2 * config["intermediate_size"])
+        total += 4 * weights
+    return total
 
 
 def offload_blocks(denoiser: Denoiser, device: torch.device) -> None:

@@ -67,12 +67,9 @@ def open_model(model_path: str, cache: Cache) -> Model:
     index = _read_model_config(repository.fetch([INDEX]) / INDEX)
     classes = {name: value[-1] for name, value in index.items() if isinstance(value, list) and value and value[-1]}
     family = _find_family(model_path, classes)
-    config_names = {component: f"{component}/config.json" for component in family.weighted}
-    config_names = {component: name for component, name in config_names.items() if name in names}
+    config_names = {name: f"{name}/config.json" for name in family.weighted if f"{name}/config.json" in names}
     folder = repository.fetch([INDEX, *config_names.values()])
-    configs = {
-        component: _read_model_config(folder / name) for component, name in config_names.items() if component in classes
-    }
+    configs = {name: _read_model_config(folder / file) for name, file in config_names.items() if name in classes}
     files = {}
     unused: list[str] = []
     for component in classes:
@@ -98,9 +95,7 @@ def _find_family(model_path: str, classes: dict[str, Any]) -> Family:
         if family.classes.items() <= classes.items():
             return family
         families.append(family)
-    nearest = max(
-        families, key=lambda candidate: (len(candidate.classes.items() & classes.items()), candidate is DEFAULT_FAMILY)
-    )
+    nearest = max(families, key=lambda known: (len(known.classes.items() & classes.items()), known is DEFAULT_FAMILY))
     component, expected = next(item for item in nearest.classes.items() if item not in classes.items())
     raise RequestError(
         f"Cannot use {model_path}: its {component} is {classes.get(component)}, not {expected}. {nearest.advice} "

@@ -43,7 +43,10 @@ def distinct_loras(model: Model, loras: Sequence[LoraFile], cache: Cache) -> lis
             )
         duplicate = next((other for other in distinct if _are_same(other, lora, model, cache)), None)
         if duplicate is None:
-            _warn_of_other_base(lora, model, cache)
+            base_hashes = lora.metadata.base_weights
+            if base_hashes and model.has_weights and not has_weights(model, base_hashes, cache):
+                # This is no error: LoRAs are often used on a fine-tune.
+                log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
             distinct.append(lora)
         elif (duplicate.strength, duplicate.expert) != (lora.strength, lora.expert):
             raise RequestError(f"{duplicate.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
@@ -58,21 +61,12 @@ def _is_merged(lora: LoraFile, model: Model, cache: Cache) -> bool:
     return is_in_export and bool(model.metadata) and not model.loras
 
 
-def _warn_of_other_base(lora: LoraFile, model: Model, cache: Cache) -> None:
-    """Warn if the LoRA was trained on other weights. It is no error: LoRAs are often used on a fine-tune."""
-    base_hashes = lora.metadata.base_weights
-    if base_hashes and model.has_weights and not has_weights(model, base_hashes, cache):
-        log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
-
-
 def _share_a_transformer(one: LoraFile, other: LoraFile, model: Model) -> bool:
     return not set(one.components(model.transformers)).isdisjoint(other.components(model.transformers))
 
 
 def _are_same(one: LoraFile, other: LoraFile, model: Model, cache: Cache) -> bool:
-    return _share_a_transformer(one, other, model) and not _identifiers(one, cache).isdisjoint(
-        _identifiers(other, cache)
-    )
+    return _share_a_transformer(one, other, model) and bool(_identifiers(one, cache) & _identifiers(other, cache))
 
 
 def _are_from_same_run(one: LoraFile, other: LoraFile) -> bool:

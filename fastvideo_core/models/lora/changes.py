@@ -68,10 +68,6 @@ def oft_rotations(blocks: Tensor, limit: float) -> Tensor:
     return (identity + skew) @ (identity - skew).inverse()
 
 
-def _lora(factors: Factors, _: Tensor) -> Tensor:
-    return _product(factors, "up", "down")
-
-
 def _loha(factors: Factors, _: Tensor) -> Tensor:
     return _product(factors, "hada_w1_a", "hada_w1_b") * _product(factors, "hada_w2_a", "hada_w2_b")
 
@@ -80,7 +76,7 @@ def _lokr_rank(factors: Factors) -> int | None:
     return next((len(factors[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in factors), None)
 
 
-LORA = Factorisation(_lora, lambda factors: len(factors["down"]))
+LORA = Factorisation(lambda factors, _: _product(factors, "up", "down"), lambda factors: len(factors["down"]))
 LOHA = Factorisation(_loha, lambda factors: len(factors["hada_w1_b"]))
 LOKR = Factorisation(_lokr, _lokr_rank)
 GLORA = Factorisation(_glora, lambda factors: min(len(factors["a1"]), len(factors["a2"])))
@@ -100,12 +96,7 @@ class WeightChange(nn.Module):
     """Computes a change from its factors on demand. Stored whole, the changes would be as large as the model."""
 
     def __init__(
-        self,
-        factorisation: Factorisation,
-        factors: Factors,
-        scale: float,
-        strength: float,
-        magnitude: Tensor | None = None,
+        self, factorisation: Factorisation, factors: Factors, scale: float, strength: float, magnitude: Tensor | None
     ) -> None:
         """`magnitude`, for DoRA, is the norm that each row [out, 1] or each column [1, in] has after the change."""
         super().__init__()

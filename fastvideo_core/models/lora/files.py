@@ -40,7 +40,6 @@ _ARGUMENT = re.compile(
 _HUB_FILE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<name>.+))?")
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*")
 _MAX_LISTED_FILES = 8  # in an error message
-_PEFT_PREFIX = "base_model.model."
 _BOUNDARY_TIMESTEPS = ("875", "900")  # where Wan2.2's T2V and I2V models, respectively, switch experts
 
 
@@ -117,8 +116,6 @@ class LoraFile:
 
 
 class _UnopenedLora(NamedTuple):
-    """A LoRA's file, before it is opened."""
-
     name: str
     source: LoraSource
     peft_config: LoraSource | None  # the adapter_config.json that belongs to the file
@@ -166,7 +163,16 @@ def check_experts(loras: Sequence[LoraFile], transformers: Sequence[str]) -> Non
 
 def _open_lora(file: _UnopenedLora, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraFile:
     """Read a file's header, and work out which expert it is for."""
-    header, keys = _read_header(file.name, _fetch(file.source, cache))
+    path = _fetch(file.source, cache)
+    try:
+        with safe_open(path, "numpy") as opened:
+            header = opened.metadata() or {}
+            keys = opened.keys()
+    except SafetensorError as error:
+        raise RequestError(
+            f"The LoRA {file.name} is no safetensors file, or is cut short ({error}). Download it again; pickled .pt "
+            "and .bin files are never loaded."
+        ) from None
     metadata = LoraMetadata.from_stored(header_json(file.name, header, "fvflow"))
     config_source = file.peft_config or _config_of_renamed(file.name, keys)
     peft_config = read_config(_fetch(config_source, cache)) if config_source else {}
@@ -199,7 +205,7 @@ def _mark_in_header(metadata: Mapping[str, str]) -> ExpertMark | None:
 
 def _config_of_renamed(name: str, keys: Sequence[str]) -> File | None:
     """Find PEFT's config beside a local file that PEFT wrote and that has another name now."""
-    is_from_peft = os.path.isabs(name) and any(key.startswith(_PEFT_PREFIX) for key in keys)
+    is_from_peft = os.path.isabs(name) and any(key.startswith("base_model.model.") for key in keys)
     if not is_from_peft or stat(join(parent(name), PEFT_FILE)):
         return None
     return stat(join(parent(name), _PEFT_CONFIG))
@@ -234,10 +240,8 @@ def _find_hub_files(place: str, hub: HubRepository, wanted: str) -> list[_Unopen
     found = []
     for name in [wanted] if wanted in names else _pick_lora_files(place, folder_files):
         config = name.replace(PEFT_FILE, _PEFT_CONFIG)
-        has_config = name.endswith(PEFT_FILE) and config in names
-        found.append(
-            _UnopenedLora(f"{hub.pinned}/{name}", (hub, name), (hub, config) if has_config else None, siblings)
-        )
+        config_source = (hub, config) if name.endswith(PEFT_FILE) and config in names else None
+        found.append(_UnopenedLora(f"{hub.pinned}/{name}", (hub, name), config_source, siblings))
     return found
 
 
@@ -254,9 +258,8 @@ def _pick_lora_files(place: str, names: Sequence[str]) -> list[str]:
         raise RequestError(
             f"There is no LoRA at {place}. Give a .safetensors file, a folder with one, or owner/name/FILE on the Hub."
         )
-    raise RequestError(
-        f"{place} holds several files ({', '.join(names[:_MAX_LISTED_FILES])}). Add the name of one to it."
-    )
+    listed = ", ".join(names[:_MAX_LISTED_FILES])
+    raise RequestError(f"{place} holds several files ({listed}). Add the name of one to it.")
 
 
 def _fetch(source: LoraSource, cache: Cache) -> Path:
@@ -268,15 +271,3 @@ def _fetch(source: LoraSource, cache: Cache) -> Path:
         return Path(source.url)
     suffix = Path(name_of(source.url)).suffix
     return cache.get_or_create(f"loras/{source.fingerprint}{suffix}", partial(download, source))
-
-
-def _read_header(name: str, path: Path) -> tuple[dict[str, str], list[str]]:
-    """Return the file's metadata and its keys."""
-    try:
-        with safe_open(path, "numpy") as file:
-            return file.metadata() or {}, file.keys()
-    except SafetensorError as error:
-        raise RequestError(
-            f"The LoRA {name} is no safetensors file, or is cut short ({error}). Download it again; pickled .pt and "
-            ".bin files are never loaded."
-        ) from None

@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.stored_files import is_switched_on
@@ -60,17 +60,10 @@ _SUPPORTED_VALUES = {
 }
 
 
-class LoraKey(NamedTuple):
-    """A tensor's name, split into the layer that the tensor changes and its role, such as "down" or "alpha"."""
-
-    layer: str  # as the file spells it
-    role: str
-
-
-def parse_key(key: str) -> LoraKey | None:
-    """Split a tensor's name and drop any trainer's prefix. Return None if the role is unknown."""
+def parse_key(key: str) -> tuple[str, str] | None:
+    """Return the layer that a tensor changes, without any trainer's prefix, and its role. None for an unknown role."""
     match = _KEY.fullmatch(_PREFIXES.sub("", _WRAPPERS.sub("", key.removeprefix(SECOND_TRANSFORMER))))
-    return LoraKey(match["layer"], match.lastgroup) if match and match.lastgroup else None
+    return (match["layer"], match.lastgroup) if match and match.lastgroup else None
 
 
 def lookup_name(name: str) -> str:
@@ -87,9 +80,8 @@ def read_lora_config(name: str, metadata: Mapping[str, str], peft_config: Mappin
     config = {key.removeprefix("transformer."): value for key, value in stored.items()}
     for key, value in config.items():
         field = key.rpartition(".")[2]  # diffusers puts the component's name before it
-        if is_switched_on(value) and not (
-            _SUPPORTED_FIELDS.fullmatch(field) or value in _SUPPORTED_VALUES.get(field, ())
-        ):
+        is_supported = _SUPPORTED_FIELDS.fullmatch(field) or value in _SUPPORTED_VALUES.get(field, ())
+        if is_switched_on(value) and not is_supported:
             raise RequestError(
                 f"The LoRA {name} was made with {field} = {value}, which fvflow does not implement. Merge it into "
                 "its base model with PEFT, and give that as --model-path."
@@ -111,7 +103,7 @@ def component_config(config: Mapping[str, Any], component: str) -> dict[str, Any
     return specific or dict(config)
 
 
-def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable[str], rank: int) -> float:
+def configured_scale(name: str, config: Mapping[str, Any], layer_names: list[str], rank: int) -> float:
     """Return alpha / rank, or what the settings put in its place, for a layer that goes by any of these names."""
     default = config.get("lora_alpha", config.get("alpha"))
     alpha = lookup_by_pattern(name, config, "alpha_pattern", layer_names, default)
@@ -125,11 +117,8 @@ def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def lookup_by_pattern(
-    name: str, config: Mapping[str, Any], field: str, layer_names: Iterable[str], default: Any
-) -> Any:
+def lookup_by_pattern(name: str, config: Mapping[str, Any], field: str, layer_names: list[str], default: Any) -> Any:
     """Look a layer up as PEFT does: the first pattern that matches the end of its name gives the value."""
-    layer_names = list(layer_names)
     try:
         for pattern, value in dict(config.get(field) or {}).items():
             if any(re.match(rf"(.*\.)?({pattern})$", layer) for layer in layer_names):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.loading import empty_transformer
+from fastvideo_core.models.lora import formats
 from fastvideo_core.models.lora.changes import (
     LOKR,
     LORA,
@@ -28,14 +29,6 @@ from fastvideo_core.models.lora.changes import (
     oft_rotations,
 )
 from fastvideo_core.models.lora.files import LoraFile, check_experts
-from fastvideo_core.models.lora.formats import (
-    SECOND_TRANSFORMER,
-    component_config,
-    configured_scale,
-    lookup_by_pattern,
-    lookup_name,
-    parse_key,
-)
 from fastvideo_core.models.model import Model
 
 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # peft warns of a second LoRA, which is intended
@@ -97,9 +90,7 @@ def read_lora(lora: LoraFile, model: Model, component: str) -> LoraWeights:
 def read_loras(model: Model) -> dict[str, list[LoraWeights]]:
     """Read the LoRAs that a model is sampled with, by component. A LoRA at strength 0 is checked, and left out."""
     check_experts(model.loras, model.transformers)
-    by_component: dict[str, list[LoraWeights]] = {
-        component: [] for component in (*model.transformers, *_text_connectors(model))
-    }
+    by_component = {component: list[LoraWeights]() for component in (*model.transformers, *_text_connectors(model))}
     for lora in model.loras:
         changed: dict[str, LoraWeights] = {}
         for transformer in lora.components(model.transformers):
@@ -141,8 +132,9 @@ class _LoraReader:
         linear = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, nn.Linear)}
         targets = {}
         for name, parameter in network.named_parameters():
+            target = _Target(component, name, tuple(parameter.shape), name in linear)
             for spelling in (prefix + name, self._model.family.original_name(prefix + name)):
-                targets[lookup_name(spelling)] = _Target(component, name, tuple(parameter.shape), name in linear)
+                targets[formats.lookup_name(spelling)] = target
         return targets
 
     def _tensors_by_target(self) -> dict[_Target, dict[str, Tensor]]:
@@ -153,12 +145,13 @@ class _LoraReader:
         unknown = []
         image_keys = []
         for key, tensor in self._load_tensors().items():
-            parsed = parse_key(key)
+            parsed = formats.parse_key(key)
             target = parsed and self._find_target(*parsed)
             if parsed and target:
-                self._check_values(key, tensor, parsed.role, is_repeated=parsed.role in grouped[target])
-                grouped[target][parsed.role] = tensor.float()
-                self._spellings[target].add(parsed.layer)
+                layer, role = parsed
+                self._check_values(key, tensor, role, is_repeated=role in grouped[target])
+                grouped[target][role] = tensor.float()
+                self._spellings[target].add(layer)
             elif parsed and not model.geometry.image_tokens and any(part in key for part in model.family.image_layers):
                 image_keys.append(key)
             else:
@@ -180,17 +173,17 @@ class _LoraReader:
     def _load_tensors(self) -> dict[str, Tensor]:
         """Load the file's tensors. If it holds both experts' tensors, leave out those of the other expert."""
         tensors = load_file(self._lora.path())
-        second_expert_keys = {key for key in tensors if key.startswith(SECOND_TRANSFORMER)}
+        second_expert_keys = {key for key in tensors if key.startswith(formats.SECOND_TRANSFORMER)}
         if len(second_expert_keys) in (0, len(tensors)) or len(self._model.transformers) == 1:
             return tensors
         is_second = self._transformer == self._model.transformers[1]
         return {key: tensor for key, tensor in tensors.items() if (key in second_expert_keys) == is_second}
 
     def _find_target(self, layer: str, role: str) -> _Target | None:
-        target = self._targets.get(lookup_name(f"{layer}.{_PARAMETER_OF_ROLE.get(role, 'weight')}"))
+        target = self._targets.get(formats.lookup_name(f"{layer}.{_PARAMETER_OF_ROLE.get(role, 'weight')}"))
         if target or role in _PARAMETER_OF_ROLE:
             return target
-        return self._targets.get(lookup_name(layer))  # `layer` may itself name a parameter, such as scale_shift_table
+        return self._targets.get(formats.lookup_name(layer))  # it may itself be a parameter, such as scale_shift_table
 
     def _check_values(self, key: str, tensor: Tensor, role: str, *, is_repeated: bool) -> None:
         name = self._lora.name
@@ -221,13 +214,12 @@ class _LoraReader:
         factorisation = self._checked_factorisation(target, tensors)
         if factorisation is OFT:
             tensors["oft_blocks"] = oft_rotations(tensors["oft_blocks"], 0 if alpha is None else float(alpha))
-        config = component_config(self._lora.config, target.component)
-        if magnitude is None and config.get("use_dora"):
+        if magnitude is None and formats.component_config(self._lora.config, target.component).get("use_dora"):
             raise RequestError(
                 f"The LoRA {self._lora.name} was made with use_dora, but lacks the magnitude of {target.name}. "
                 "Save it again with its lora_magnitude_vector tensors."
             )
-        scale = self._scale(target, factorisation, tensors, alpha, config)
+        scale = self._scale(target, factorisation, tensors, alpha)
         layer = target.name.removesuffix(".weight")
         if factorisation is LORA and magnitude is None and target.is_linear_weight:
             weights.pairs[layer] = LoraMatrices(tensors["down"].flatten(1), tensors["up"].flatten(1), strength * scale)
@@ -266,26 +258,20 @@ class _LoraReader:
             raise self._size_error(target)
         return shaped
 
-    def _scale(
-        self,
-        target: _Target,
-        factorisation: Factorisation,
-        factors: Factors,
-        alpha: Tensor | None,
-        config: dict[str, Any],
-    ) -> float:
+    def _scale(self, target: _Target, factorisation: Factorisation, factors: Factors, alpha: Tensor | None) -> float:
         """Return the factor by which a layer's change is scaled. The layer's own alpha wins over the header's."""
         layer = target.name.removesuffix(".weight")
         names = [layer, f"{target.component}.{layer}", self._model.family.original_name(layer)]
         names += sorted(self._spellings[target])
+        config = formats.component_config(self._lora.config, target.component)
         rank = factorisation.rank(factors)
         if factorisation is LOKR and config.get("peft_type") == "LOKR":  # unlike LyCORIS, PEFT scales whole factors too
-            rank = lookup_by_pattern(self._lora.name, config, "rank_pattern", names, config.get("r"))
+            rank = formats.lookup_by_pattern(self._lora.name, config, "rank_pattern", names, config.get("r"))
         if not rank:
             return 1.0
         if alpha is not None:
             return (float(alpha) or rank) / rank  # in kohya's trainers, an alpha of 0 means alpha = rank
-        return configured_scale(self._lora.name, config, names, rank)
+        return formats.configured_scale(self._lora.name, config, names, rank)
 
     def _check_shape(self, target: _Target, shape: Sequence[int]) -> None:
         """Refuse a tensor that does not fit its parameter. Tables and convolutions may be stored flattened."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.models.families.ltx2 import configs
-from fastvideo_core.models.model import Family, Feature
+from fastvideo_core.models.model import Family, Feature, shifted_scheduler
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
     from fastvideo_core.models.defaults import Precision
-    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, Predict
     from fastvideo_core.models.encoders import TextEncoder, Vae
     from fastvideo_core.models.model import Model
 
@@ -24,7 +24,6 @@ _CLASSES = {
     "connectors": "LTX2TextConnectors",
 }
 _ENCODERS = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",)}
-_SUPPORTS: tuple[Feature, ...] = ("fp8",)
 _OBSTACLES: dict[Feature, str] = {
     "first frames": "only its text-to-video training is built",
     "rollouts": "its noise levels follow the video's size, and a rollout's do not",
@@ -32,6 +31,8 @@ _OBSTACLES: dict[Feature, str] = {
     "packing": "diffusers' forward pass takes one video's positions at a time",
     "sequence parallelism": "diffusers' forward pass is run whole on each rank",
 }
+_RESCALE_STRENGTH = 0.7  # how much of the contrast that guidance adds is taken back
+_SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0")
 _LORA_LAYERS = {  # the layers that Lightricks' own LoRAs change
     "self_attention": tuple(f"attn1.{name}" for name in _PROJECTIONS),
@@ -43,7 +44,7 @@ class Ltx2(Family):
     """LTX-2's video branch. Exports keep the audio branch as it was."""
 
     name = "LTX-2"
-    supports = _SUPPORTS
+    supports = ("fp8",)
     obstacles = _OBSTACLES
     classes = _CLASSES
     encoder_components = _ENCODERS
@@ -100,16 +101,27 @@ class Ltx2(Family):
 
         return [velocity(transformer, transformer.config, video) for video in videos]
 
-    def guided_velocity(
-        self,
-        model: Model,
-        predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
-        videos: Sequence[DenoiserInput],
-        scale: float,
-    ) -> Tensor:
-        from fastvideo_core.models.families.ltx2.denoiser import guided_velocity
+    def guided_velocity(self, model: Model, predict: Predict, videos: Sequence[DenoiserInput], scale: float) -> Tensor:
+        """Steer away from the negative prompt and from a perturbed pass, and then rescale.
 
-        return guided_velocity(model, predict, videos, scale)
+        Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need.
+        """
+        from fastvideo_core.models.families.ltx2.denoiser import PerturbedInput
+
+        if len(videos) == 1:
+            return predict(videos)[0]
+        video = videos[0]
+        perturbed_video = PerturbedInput(**vars(video), perturbed_block=28 if configs.is_2_3(model) else 29)
+        prompted, negative, perturbed = predict([*videos, perturbed_video])
+        guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
+
+        # Guidance raises the contrast of the predicted clean video. Undo most of that.
+        sigma = video.timesteps / 1000
+        prompted_clean = video.latents - sigma * prompted
+        guided_clean = video.latents - sigma * guided
+        factor = 1 + _RESCALE_STRENGTH * (prompted_clean.std() / guided_clean.std() - 1)
+        velocity: Tensor = (video.latents - factor * guided_clean) / sigma
+        return velocity
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         from fastvideo_core.models.families.ltx2.denoiser import training_sigma
@@ -119,9 +131,16 @@ class Ltx2(Family):
     def scheduler(
         self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
     ) -> Any:
-        from fastvideo_core.models.families.ltx2.denoiser import scheduler
+        """Set up the model's own scheduler as diffusers' pipeline does, with a shift that grows with the tokens."""
+        import numpy as np
 
-        return scheduler(model, steps, tokens, device, flow_shift)
+        scheduler = shifted_scheduler(model, flow_shift)
+        shift = configs.log_shift(tokens, *(scheduler.config[name] for name in _SHIFT_FIELDS))
+        if steps == 1:  # one level cannot be stretched to end elsewhere, and would become NaN
+            scheduler.register_to_config(shift_terminal=None)
+        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=device)
+        scheduler.set_begin_index(0)
+        return scheduler
 
 
 FAMILY = Ltx2()

@@ -27,7 +27,6 @@ NEGATIVE_PROMPT = (
     "flat lighting, inconsistent tone, cinematic oversaturation, stylized filters, or AI artifacts."
 )
 
-_NATIVE = 512, 768, 121, 24.0  # height, width, frames and fps
 _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
 _LAST_SIGMA = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
@@ -92,7 +91,7 @@ def geometry(model: Model) -> Geometry:
         latents_std=(1.0,) * channels,
         text_length=TEXT_LENGTH,
         text_dim=transformer["caption_channels" if projects_text else "cross_attention_dim"],
-        native=_NATIVE,
+        native=(512, 768, 121, 24.0),  # height, width, frames and fps
         least_side=2 * spatial,  # the decoder pads by reflection
         takes_fps=True,
         fills_text=True,

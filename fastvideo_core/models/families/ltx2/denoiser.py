@@ -1,4 +1,4 @@
-"""LTX-2's transformer without its audio branch, and the noise levels and guidance that Lightricks uses with it.
+"""LTX-2's transformer without its audio branch, and the noise levels that Lightricks trains it on.
 
 diffusers' forward pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio
 layers can be left out. They are nearly a third of the weights.
@@ -11,7 +11,6 @@ from functools import partial
 from statistics import NormalDist
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_ltx2 import (
@@ -23,10 +22,8 @@ from diffusers.models.transformers.transformer_ltx2 import (
 from torch import Tensor, nn
 
 from fastvideo_core.models.attention import attend
-from fastvideo_core.models.denoiser import Denoiser, DenoiserBlock, DenoiserInput, KVCache, Runner
-from fastvideo_core.models.devices import compile_with_fallback
-from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, is_2_3, log_shift
-from fastvideo_core.models.model import Model, shifted_scheduler
+from fastvideo_core.models.denoiser import Denoiser, DenoiserBlock, DenoiserInput, KVCache
+from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, log_shift
 
 _AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # the keyframe layers are unused too
 _AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
@@ -34,8 +31,6 @@ _AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn"
 _NORMAL_BOUNDS = [NormalDist().inv_cdf(quantile) for quantile in (0.005, 0.999)]
 _UNIFORM_FRACTION = 0.1  # this fraction of the training noise levels is drawn uniformly
 _MIN_SIGMA = 1e-3
-_RESCALE_STRENGTH = 0.7  # how much of the contrast that guidance adds is taken back
-_SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
 
 
 @dataclass(frozen=True)
@@ -83,15 +78,6 @@ class Ltx2Denoiser(Denoiser):
     @property
     def blocks(self) -> nn.ModuleList:  # type: ignore[override]
         return self.transformer_blocks
-
-    def compiled(self, runner: Runner) -> Runner:
-        return compile_with_fallback(runner)
-
-    def stored_name(self, name: str) -> str:
-        return name
-
-    def keeps_float32(self, name: str) -> bool:
-        return False
 
     def is_trainable(self, name: str) -> bool:
         return not _AUDIO_PARAMETER.search(name)
@@ -192,40 +178,3 @@ def training_sigma(tokens: int, random: torch.Generator) -> Tensor:
     drawn, low, high = (normals + log_shift(tokens)).sigmoid()
     stretched: Tensor = _MIN_SIGMA + ((drawn - low) / (high - low) - _MIN_SIGMA).abs()  # mirrored at its lower end
     return stretched.clamp(max=1).float()
-
-
-def scheduler(model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None) -> Any:
-    """Set up the model's own scheduler as diffusers' pipeline does, with a shift that grows with the tokens."""
-    instance = shifted_scheduler(model, flow_shift)
-    shift = log_shift(tokens, *(instance.config[name] for name in _SHIFT_FIELDS))
-    if steps == 1:  # one level cannot be stretched to end elsewhere, and would become NaN
-        instance.register_to_config(shift_terminal=None)
-    instance.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=device)
-    instance.set_begin_index(0)
-    return instance
-
-
-def guided_velocity(
-    model: Model,
-    predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
-    videos: Sequence[DenoiserInput],
-    scale: float,
-) -> Tensor:
-    """Steer away from the negative prompt and from a perturbed pass, and then rescale.
-
-    Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need.
-    """
-    if len(videos) == 1:
-        return predict(videos)[0]
-    video = videos[0]
-    perturbed_video = PerturbedInput(**vars(video), perturbed_block=28 if is_2_3(model) else 29)
-    prompted, negative, perturbed = predict([*videos, perturbed_video])
-    guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
-
-    # Guidance raises the contrast of the predicted clean video. Undo most of that.
-    sigma = video.timesteps / 1000
-    prompted_clean = video.latents - sigma * prompted
-    guided_clean = video.latents - sigma * guided
-    factor = 1 + _RESCALE_STRENGTH * (prompted_clean.std() / guided_clean.std() - 1)
-    velocity: Tensor = (video.latents - factor * guided_clean) / sigma
-    return velocity

@@ -12,14 +12,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.conditions import (
-    CLEAN_FIRST_FRAME,
-    END_FRAMES_FEATURES,
-    END_FRAMES_LATENTS,
-    FIRST_FRAME_FEATURES,
-    FIRST_FRAME_LATENTS,
-    ConditionSet,
-)
+from fastvideo_core.models import conditions
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults, apply_shift
 from fastvideo_core.models.geometry import BlockActivations, Geometry, TransformerSize
 from fastvideo_core.models.model import Model, pipeline_class
@@ -62,27 +55,13 @@ SUGGESTED = {
 
 # The pipeline classes under which Wan models are published.
 _GUIDED_PIPELINES = (
-    "WanPipeline",
-    "WanImageToVideoPipeline",
-    "WanVideoToVideoPipeline",
-    "WanModularPipeline",
-    "WanImage2VideoModularPipeline",
-    "Wan22ModularPipeline",
-    "Wan22Image2VideoModularPipeline",
+    *("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"),
+    *("WanModularPipeline", "WanImage2VideoModularPipeline", "Wan22ModularPipeline", "Wan22Image2VideoModularPipeline"),
 )
 _DMD = ("WanDMDPipeline", "WanImageToVideoDmdPipeline")
 _CAUSAL_DMD = "WanCausalDMDPipeline"
 _TRANSFORMER = "WanTransformer3DModel"
 _CAUSAL_TRANSFORMER = "CausalWanTransformer3DModel"
-_INDEX_FIELDS = ("boundary_ratio", "expand_timesteps")
-
-# FastVideo keeps these in its code (configs/pipelines/wan.py), and not in the models' files.
-_DMD_SIGMAS = (1.0, 0.757, 0.522)  # after the shift
-_DMD_SHIFT = 8.0
-_CAUSAL_TIMESTEPS = (1000.0, 750.0, 500.0, 250.0)  # before the shift
-_CAUSAL_SHIFT = 5.0
-_CAUSAL_BLOCK_FRAMES = 3
-_CAUSAL_WINDOW_FRAMES = 21
 
 # Published with the models by the Wan team of Alibaba, under the Apache License 2.0.
 NEGATIVE_PROMPT = (
@@ -134,29 +113,29 @@ def geometry(model: Model) -> Geometry:
     )
 
 
-def _conditions(model: Model) -> ConditionSet:
+def _conditions(model: Model) -> conditions.ConditionSet:
     transformer = model.configs["transformer"]
     if transformer.get("pos_embed_seq_len"):
-        return ConditionSet((END_FRAMES_LATENTS, END_FRAMES_FEATURES))
+        return conditions.ConditionSet((conditions.END_FRAMES_LATENTS, conditions.END_FRAMES_FEATURES))
     declared = []
     if transformer["in_channels"] > len(model.configs["vae"]["latents_mean"]):
-        declared.append(FIRST_FRAME_LATENTS)
+        declared.append(conditions.FIRST_FRAME_LATENTS)
     if transformer.get("image_dim") and "image_encoder" in model.configs:
-        declared.append(FIRST_FRAME_FEATURES)
+        declared.append(conditions.FIRST_FRAME_FEATURES)
     if not declared and model.index.get("expand_timesteps"):
-        declared.append(CLEAN_FIRST_FRAME)
-    return ConditionSet(tuple(declared))
+        declared.append(conditions.CLEAN_FIRST_FRAME)
+    return conditions.ConditionSet(tuple(declared))
 
 
 def published_as(model: Model) -> Published | None:
     """Identify by its architecture the published model that this is, or was fine-tuned from. None for a tiny model."""
-    conditions = model.geometry.conditions.declared
-    is_i2v = FIRST_FRAME_LATENTS in conditions
+    declared = model.geometry.conditions.declared
+    is_i2v = conditions.FIRST_FRAME_LATENTS in declared
     if len(model.transformers) > 1:
         return "2.2 I2V A14B" if is_i2v else "2.2 T2V A14B"
-    if END_FRAMES_LATENTS in conditions:
+    if conditions.END_FRAMES_LATENTS in declared:
         return "2.1 FLF2V"
-    if CLEAN_FIRST_FRAME in conditions:
+    if conditions.CLEAN_FIRST_FRAME in declared:
         return "2.2 TI2V 5B"
     heads = model.configs["transformer"]["num_attention_heads"]
     if heads == _HEADS_OF_14B:
@@ -199,7 +178,8 @@ def check_trainable(model: Model, component: str) -> None:
 
 def check_pipeline(model: Model) -> str | None:
     """Return the model's pipeline class. Refuse a class that fvflow does not implement."""
-    name = pipeline_class(model, (*_GUIDED_PIPELINES, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
+    classes = (*_GUIDED_PIPELINES, *_DMD, _CAUSAL_DMD)
+    name = pipeline_class(model, classes, fields=("boundary_ratio", "expand_timesteps"))
     # FastVideo goes by the class in the transformer's own config, whatever the index calls it.
     transformer = model.configs["transformer"].get("_class_name", _TRANSFORMER)
     if transformer != _TRANSFORMER and (transformer, name) != (_CAUSAL_TRANSFORMER, _CAUSAL_DMD):
@@ -220,15 +200,17 @@ def published_student(model: Model) -> dict[str, Any] | None:
             f"{model.name} is a {name} with two experts, and fvflow samples few-step models only with one "
             "transformer. Use such a model, or sample this one with FastVideo."
         )
-    if name in _DMD:  # a `Student` has its timesteps before the shift, so invert `apply_shift`
-        timesteps = [1000 * sigma / (_DMD_SHIFT - (_DMD_SHIFT - 1) * sigma) for sigma in _DMD_SIGMAS]
-        return {"timesteps": timesteps, "flow_shift": _DMD_SHIFT}
+    # FastVideo keeps the numbers below in its code (configs/pipelines/wan.py), and not in the models' files.
+    if name in _DMD:
+        shift = 8.0
+        sigmas = (1.0, 0.757, 0.522)  # after the shift. A `Student` has its timesteps before it, so invert the shift
+        return {"timesteps": [1000 * sigma / (shift - (shift - 1) * sigma) for sigma in sigmas], "flow_shift": shift}
     config = model.configs["transformer"]
     return {
-        "timesteps": _CAUSAL_TIMESTEPS,
-        "flow_shift": _CAUSAL_SHIFT,
-        "block_frames": config.get("num_frames_per_block", _CAUSAL_BLOCK_FRAMES),
-        "window_frames": config.get("sliding_window_num_frames", _CAUSAL_WINDOW_FRAMES),
+        "timesteps": (1000.0, 750.0, 500.0, 250.0),  # before the shift
+        "flow_shift": 5.0,
+        "block_frames": config.get("num_frames_per_block", 3),
+        "window_frames": config.get("sliding_window_num_frames", 21),
     }
 
 
@@ -237,11 +219,8 @@ def negative_prompt(model: Model) -> str:
     name = published_as(model)
     if name is None:  # the tiny models' tokenizer has no Chinese
         return ENGLISH_NEGATIVE_PROMPT
-    if name == "2.1 FLF2V":
-        return _CAMERA_CUT + _CAMERA_SHAKE + NEGATIVE_PROMPT
-    if name == "2.1 I2V 14B":
-        return _CAMERA_SHAKE + NEGATIVE_PROMPT
-    return NEGATIVE_PROMPT
+    added_terms = {"2.1 FLF2V": _CAMERA_CUT + _CAMERA_SHAKE, "2.1 I2V 14B": _CAMERA_SHAKE}
+    return added_terms.get(name, "") + NEGATIVE_PROMPT
 
 
 def flow_shift(model: Model, height: int, width: int) -> float:
@@ -285,8 +264,6 @@ def _cleaning_changes(text: str) -> bool:
 
 @dataclass(frozen=True)
 class WanSize(TransformerSize):
-    """The size of a `WanTransformer3DModel`."""
-
     ffn_width: int
     has_image_attention: bool
     image_tokens: int
@@ -339,8 +316,7 @@ def transformer_size(model: Model, component: str = "transformer") -> WanSize:
 def text_encoder_weights(model: Model) -> int:
     config = model.configs["text_encoder"]
     layer = config["d_model"] * (4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"])
-    count: int = config["num_layers"] * layer + config["vocab_size"] * config["d_model"]
-    return count
+    return int(config["num_layers"] * layer + config["vocab_size"] * config["d_model"])
 
 
 def vae_flops(model: Model, pixels: int) -> tuple[float, float]:

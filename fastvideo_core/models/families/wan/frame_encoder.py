@@ -5,6 +5,7 @@ early, since each causal convolution lengthens the part that varies by only two 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, repeat
 from typing import Any, Protocol
 
@@ -78,7 +79,7 @@ class FrameEncoder:
         for layer in self._layers:
             if isinstance(layer, wan.WanResidualBlock):
                 convolutions = convolution(layer.conv1, layer.norm1), convolution(layer.conv2, layer.norm2)
-                stream = map(_residual(*convolutions, layer.conv_shortcut, self._add), rechunk(stream, 4))
+                stream = map(partial(_residual, *convolutions, layer.conv_shortcut, self._add), rechunk(stream, 4))
             elif isinstance(layer, wan.WanAttentionBlock):
                 stream = map(_on_channels_first(layer), stream)
             else:
@@ -212,19 +213,16 @@ def _with_bias(convolution: _Convolution) -> Callable[[Tensor], Tensor]:
 
 
 def _residual(
-    first: _Convolution, second: _Convolution, shortcut: Any, add: Callable[..., None]
-) -> Callable[[Tensor], Tensor]:
-    def block(chunk: Tensor) -> Tensor:
-        output = second(first(chunk), first.bias)
-        if not isinstance(shortcut, nn.Identity):  # conv2d may use TF32 here, whereas a matmul may not
-            chunk = F.conv2d(chunk.permute(0, 3, 1, 2), shortcut.weight[:, :, 0], shortcut.bias).permute(0, 2, 3, 1)
-        if second.bias is None:
-            return output.add_(chunk)
-        output = output.contiguous()
-        add(output.flatten(0, 2), chunk.flatten(0, 2), second.bias.detach())
-        return output
-
-    return block
+    first: _Convolution, second: _Convolution, shortcut: Any, add: Callable[..., None], chunk: Tensor
+) -> Tensor:
+    output = second(first(chunk), first.bias)
+    if not isinstance(shortcut, nn.Identity):  # conv2d may use TF32 here, whereas a matmul may not
+        chunk = F.conv2d(chunk.permute(0, 3, 1, 2), shortcut.weight[:, :, 0], shortcut.bias).permute(0, 2, 3, 1)
+    if second.bias is None:
+        return output.add_(chunk)
+    output = output.contiguous()
+    add(output.flatten(0, 2), chunk.flatten(0, 2), second.bias.detach())
+    return output
 
 
 def _on_channels_first(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

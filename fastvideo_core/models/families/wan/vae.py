@@ -36,7 +36,6 @@ class WanVae:
         self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> None:
         self._model = model
-        self._geometry = model.geometry
         self._precision = precision
         self.module = load_module(model, "vae", precision, device)
         self._racer = racer
@@ -48,9 +47,8 @@ class WanVae:
     @cached_property
     def variant(self) -> str:
         """The variant that is in use."""
-        if self._preferred not in self._usable_variants() or not self._matches_stock(self._preferred):
-            return STOCK
-        return self._preferred
+        is_usable = self._preferred in self._usable_variants()
+        return self._preferred if is_usable and self._matches_stock(self._preferred) else STOCK
 
     @torch.inference_mode()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,11 +75,11 @@ class WanVae:
                 means = torch.stack([self._encode_image(variant, image, length) for image in images])
             else:
                 means = self._encode_stock(F.pad(images[:, :, None], (0, 0, 0, 0, 0, length - 1)))
-        return normalize(means[:, : self._geometry.channels].float().cpu(), self._geometry)
+        return normalize(means[:, : self._model.geometry.channels].float().cpu(), self._model.geometry)
 
     @torch.inference_mode()
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
-        raw = denormalize(latents.float(), self._geometry)[None].to(self.module.device, self.module.dtype)
+        raw = denormalize(latents.float(), self._model.geometry)[None].to(self.module.device, self.module.dtype)
         self.module.use_tiling = tiled  # only while decoding, since tiling would change the encoder's output too
         try:
             return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
@@ -201,10 +199,9 @@ class WanVae:
         length = len(clip)
         first_frame_only = F.pad(clip[:1], (0, 0) * 3 + (0, length - 1))
         expected = self._encode_stock(torch.stack([clip, first_frame_only]).transpose(1, 2))
-        actual = torch.stack(
-            [self._encoder(variant).encode(clip, length), self._encode_image(variant, clip[0], length)]
-        )
-        error = float((actual - expected)[:, : self._geometry.channels].abs().max())
+        encoded_clip = self._encoder(variant).encode(clip, length)
+        actual = torch.stack([encoded_clip, self._encode_image(variant, clip[0], length)])
+        error = float((actual - expected)[:, : self._model.geometry.channels].abs().max())
         if error <= _TOLERANCE[self.module.dtype]:
             return True
         log.warning("The faster VAE encoder is off by %.1e on these weights, so the stock one is used.", error)

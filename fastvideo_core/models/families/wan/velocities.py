@@ -30,8 +30,6 @@ _SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
 
 
 class WanVelocityModel(VelocityModel):
-    """A `VelocityModel` of Wan's one transformer or two experts."""
-
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int, tokens: int) -> None:
         self._model = model
         self._racer = racer
