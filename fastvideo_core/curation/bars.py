@@ -42,15 +42,7 @@ def common_bars(measured: NDArray[Any], share: float = 1) -> Bars:
     return Bars(*map(int, np.quantile(measured, 1 - share, axis=0, method="lower"))) if len(measured) else Bars()
 
 
-def picture_edges(black_bars: Bars, rows: NDArray[Any], columns: NDArray[Any]) -> Bars:
-    """Find the straight edges of one frame's picture, past anything that is written in its bars.
-
-    `rows` and `columns` have the share of each line's pixels that are lit. A dark picture may leave an edge `UNKNOWN`.
-    """
-    return Bars(*map(_find_edge, black_bars, (rows, rows[::-1], columns, columns[::-1])))
-
-
-def _find_edge(black_bar: int, lit: NDArray[Any]) -> int:
+def find_edge(black_bar: int, lit: NDArray[Any]) -> int:
     """Return the index of the picture's first line. `lit` has each line's share of lit pixels, from the border in."""
     typical = np.partition(lit, len(lit) * 3 // 4)[len(lit) * 3 // 4]  # the 75th percentile
     edge = int(np.argmax(lit >= _FULL_LINE * typical))

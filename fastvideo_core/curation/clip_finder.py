@@ -13,7 +13,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastvideo_core.curation.bars import Bars, common_bars
 from fastvideo_core.curation.clip import FAILED, CuratedClip, TimeRange
@@ -108,10 +107,9 @@ class ScannedVideo:
 
     def measure(self, range: TimeRange | None, crop: Crop | None, template: CuratedClip) -> CuratedClip:
         """Return a copy of `template` with the range and crop that the user has chosen, and their scores."""
-        scan = self._scan
-        first, stop = scan.frames_within(range)
+        first, stop = self._scan.frames_within(range)
         if first >= stop:
-            beyond = Rejection(Reason.BAD_RANGE, f"It has no frame there. It lasts {scan.end:.3f} s.")
+            beyond = Rejection(Reason.BAD_RANGE, f"It has no frame there. It lasts {self._scan.end:.3f} s.")
             return _with_rejection(replace(template, range=range, crop=crop, scores={}, hashes=None, shot=None), beyond)
         return replace(self._measure(template, first, stop, crop), range=range, shot=template.shot or 0)
 
@@ -273,13 +271,8 @@ class ClipFinder:
 
     def unscanned(self) -> list[File]:
         """Load the clips of newly scanned videos, and list the files that still need a scan, the largest first."""
-
-        def load_clips(video: SourceVideo) -> list[CuratedClip]:
-            scanned = self._load_scan(video)
-            return scanned.clips() if scanned else []
-
         videos = [video for video in self.videos.values() if video.file and video.address not in self._clips]
-        loaded = concurrently(load_clips, videos)
+        loaded = concurrently(self._load_clips, videos)
         self._clips |= {video.address: clips for video, clips in zip(videos, loaded, strict=True) if clips}
         files = (video.file for video in videos if video.file and video.address not in self._clips)
         return sorted(files, key=lambda file: -file.size)
@@ -314,18 +307,17 @@ class ClipFinder:
         seconds = scan.time_of(stop) - scan.time_of(first) if clip.range else 0
         return replace(clip, hashes=scan.frames["hash"][first:stop].copy(), first_frame=first, hashed_seconds=seconds)
 
-    def miniatures_of(self, clip: CuratedClip) -> NDArray[Any] | None:
-        return self._folder.read_miniatures(clip.digest, clip.first_frame, len(clip.hashes))
+    def _load_clips(self, video: SourceVideo) -> list[CuratedClip]:
+        scanned = self._load_scan(video)
+        return scanned.clips() if scanned else []
 
     def _load_scan(self, video: SourceVideo) -> ScannedVideo | None:
         digest = self.digests.get(video.file.fingerprint) if video.file else None
         if not video.file or not digest:
             return None
         scan = self._folder.read_scan(digest, needs_samples=self._settings.needs_samples)
-        scores = {
-            name: self._folder.read(Annotation.scores(digest, name, version))
-            for name, version in self._versions.items()
-        }
+        versions = self._versions.items()
+        scores = {name: self._folder.read(Annotation.scores(digest, name, version)) for name, version in versions}
         if scan is None or any(values is None for values in scores.values()):
             return None
         return ScannedVideo(video, video.file, digest, scan, scores, self._settings)

@@ -41,20 +41,9 @@ class _Thumbnail:
     """A frame's grey thumbnail without its bars, and measures of its detail in a grid of blocks."""
 
     def __init__(self, grey: Pixels) -> None:
-        self._grey = grey
-
-    @cached_property
-    def levels(self) -> Any:
-        return cv2.resize(self._grey, (_SIDE, _SIDE)).astype(np.float32)
-
-    @cached_property
-    def detail(self) -> Any:
-        return cv2.GaussianBlur(self.levels, (0, 0), 0.7) - cv2.GaussianBlur(self.levels, (0, 0), 2)
-
-    @cached_property
-    def strength(self) -> Any:
-        """How much detail each block has."""
-        return np.sqrt(_block_means(self.detail**2))
+        self.levels = cv2.resize(grey, (_SIDE, _SIDE)).astype(np.float32)
+        self.detail = cv2.GaussianBlur(self.levels, (0, 0), 0.7) - cv2.GaussianBlur(self.levels, (0, 0), 2)
+        self.strength = np.sqrt(_block_means(self.detail**2))  # how much detail each block has
 
     @cached_property
     def contrast(self) -> Any:
@@ -65,10 +54,6 @@ class _Thumbnail:
     def pattern(self) -> Any:
         """The detail at one contrast everywhere, so that neither the light nor a bright edge decides a comparison."""
         return self.detail / (cv2.blur(np.abs(self.detail), (7, 7)) + _MIN_DETAIL / 2)
-
-    def hides(self, other: "_Thumbnail") -> bool:
-        """Say whether this thumbnail is too washed out, dark or blurred to be compared with the other."""
-        return bool(np.median(self.strength) < 0.4 * np.median(other.strength))
 
 
 @dataclass
@@ -155,22 +140,20 @@ class ContinuityTracker:
         before = _Thumbnail(event.before[inside])
         after = _Thumbnail(previous[inside])
         if self._is_same_picture(before, after, number - event.first_frame):
-            self._record_passing(event, number)
+            self.passing.append(slice(event.first_frame, number))
+            if event.largest_change >= _FLASH_CHANGE:  # forget this flash, or the next one would seem a usual change
+                for back in range(1, min(number - event.first_frame, len(self._recent)) + 1):
+                    self._recent[-back] = FrameDifference(pixels=event.usual_change)
             return is_calm or not is_dying_away
-        if not after.hides(before):
-            middle = _Thumbnail(event.frames[len(event.frames) // 2 - 1][inside])
-            if len(event.frames) >= _MIN_WIPE_FRAMES and self._is_wipe(before, middle, after):
+        is_hidden = np.median(after.strength) < 0.4 * np.median(before.strength)  # washed out, dark or blurred
+        if not is_hidden:
+            middle = event.frames[len(event.frames) // 2 - 1][inside]
+            if len(event.frames) >= _MIN_WIPE_FRAMES and self._is_wipe(before, _Thumbnail(middle), after):
                 self.wipes.append(slice(event.first_frame, number))
             return True
         if event.hidden_since is None:
             event.hidden_since = start
         return start - event.hidden_since > _MAX_HIDDEN_SECONDS
-
-    def _record_passing(self, event: _SuddenChange, number: int) -> None:
-        self.passing.append(slice(event.first_frame, number))
-        if event.largest_change >= _FLASH_CHANGE:  # forget this flash, or the next one would seem a usual change
-            for back in range(1, min(number - event.first_frame, len(self._recent)) + 1):
-                self._recent[-back] = FrameDifference(pixels=event.usual_change)
 
     def _is_same_picture(self, before: _Thumbnail, after: _Thumbnail, frames: int) -> bool:
         """Say whether two thumbnails that are `frames` frames apart show the same picture."""
@@ -203,8 +186,8 @@ class ContinuityTracker:
 
     def _blocks_found_nearby(self, before: _Thumbnail, after: _Thumbnail, max_shift: int) -> Any:
         """Say for each block whether its detail is found within this many pixels."""
-        flow = self._flow.calc(_as_bytes(before.pattern), _as_bytes(after.pattern), None)
-        across, down = cv2.split(flow)
+        images = [(128 + 40 * thumbnail.pattern).clip(0, 255).astype(np.uint8) for thumbnail in (before, after)]
+        across, down = cv2.split(self._flow.calc(*images, None))
         followed = cv2.remap(after.pattern, _COLUMNS + across, _ROWS + down, cv2.INTER_LINEAR)
         is_near = _block_means(cv2.magnitude(across, down)) <= max_shift
         return is_near & _correlated_blocks(before.pattern, followed)
@@ -243,13 +226,8 @@ def _extent(energy: NDArray[Any]) -> int:
 
 
 def _correlated_blocks(first: NDArray[Any], second: NDArray[Any]) -> Any:
-    """Say for each block whether two patterns are correlated."""
     return _block_means(first * second) > _MIN_CORRELATION * np.sqrt(_block_means(first**2) * _block_means(second**2))
 
 
 def _block_means(values: NDArray[Any]) -> Any:
     return cv2.resize(values, (_BLOCKS, _BLOCKS), interpolation=cv2.INTER_AREA)
-
-
-def _as_bytes(pattern: NDArray[Any]) -> Any:
-    return (128 + 40 * pattern).clip(0, 255).astype(np.uint8)

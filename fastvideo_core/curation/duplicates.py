@@ -199,7 +199,8 @@ class _ClipComparer:
         if not self._embeddings_match(a, b):
             return False
         # Miniatures cannot be compared with those of a reframed copy, so the embeddings decide.
-        same_framings = [view for view in (second, second.mirrored()) if _have_same_background(first, view)]
+        mirrored = ClipMiniatures(second.miniatures[:, :, ::-1], second.seconds)
+        same_framings = [view for view in (second, mirrored) if _have_same_background(first, view)]
         return not same_framings or any(_are_same_recording(first, view) for view in same_framings)
 
     def _read_miniatures(self, clip: int) -> "ClipMiniatures | None":
@@ -267,9 +268,8 @@ def _embedding_pairs(embeddings: NDArray[Any], cosine: float) -> Iterator[NDArra
     packed_pairs = []
     # Each embedding's code says on which side of 512 random planes it lies. Differing bits estimate an angle.
     planes = random.standard_normal((embeddings.shape[1], 8 * 64), np.float32)
-    blocks = (
-        embeddings[start : start + _EMBEDDINGS_PER_BLOCK] - centre for start in range(0, count, _EMBEDDINGS_PER_BLOCK)
-    )
+    starts = range(0, count, _EMBEDDINGS_PER_BLOCK)
+    blocks = (embeddings[start : start + _EMBEDDINGS_PER_BLOCK] - centre for start in starts)
     codes = np.concatenate([np.packbits(block @ planes > 0, axis=1) for block in blocks]).view(np.uint64)
     for round in range(_EMBEDDING_ROUNDS):
         for first, second in _neighbours(codes[:, round % 8], owners, random, spare_bits=1):
@@ -315,9 +315,6 @@ class ClipMiniatures(NamedTuple):
     miniatures: NDArray[Any]
     seconds: float
 
-    def mirrored(self) -> "ClipMiniatures":
-        return ClipMiniatures(self.miniatures[:, :, ::-1], self.seconds)
-
     def probes(self) -> NDArray[Any]:
         """Return the indexes of a few evenly spaced frames."""
         count = len(self.miniatures)
@@ -350,10 +347,9 @@ def _are_same_recording(first: ClipMiniatures, second: ClipMiniatures) -> bool:
     return bool(unshared <= (_MAX_UNSHARED_CAMERA_MOTION if camera_moves else _MAX_UNSHARED_MOTION))
 
 
-def _alignments(steps: NDArray[Any], frames: int) -> NDArray[Any]:
+def _alignments(steps: NDArray[Any], frames: int) -> Any:
     """Slide a clip's probed frames along a longer clip, two thirds or more inside. Return [alignments, probes]."""
-    alignments: NDArray[Any] = np.arange(-(steps[-1] // 3), max(1, frames - 2 * steps[-1] // 3))[:, None] + steps
-    return alignments
+    return np.arange(-(steps[-1] // 3), max(1, frames - 2 * steps[-1] // 3))[:, None] + steps
 
 
 def _align(short: ClipMiniatures, long: ClipMiniatures) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -376,7 +372,7 @@ def _align(short: ClipMiniatures, long: ClipMiniatures) -> tuple[NDArray[Any], N
     return pixels_a, nearby[np.arange(len(pixels_a)), errors.argmin(axis=1)]
 
 
-def _alignment_errors(pixels_a: NDArray[Any], pixels_b: NDArray[Any], alignments: NDArray[Any]) -> NDArray[Any]:
+def _alignment_errors(pixels_a: NDArray[Any], pixels_b: NDArray[Any], alignments: NDArray[Any]) -> Any:
     """For each alignment, return how much the difference of the clips varies over time, in the cells that move most."""
     cells = np.argsort(pixels_a.var(axis=0) + pixels_b.var(axis=0))[-_CELLS_FOR_ALIGNING:]
     pixels_b = pixels_b[:, cells]
@@ -388,8 +384,7 @@ def _alignment_errors(pixels_a: NDArray[Any], pixels_b: NDArray[Any], alignments
         sums += difference
         squares += difference**2
     counts = is_inside.sum(axis=1, keepdims=True)
-    variances: NDArray[Any] = (squares / counts - (sums / counts) ** 2).sum(axis=1)
-    return variances
+    return (squares / counts - (sums / counts) ** 2).sum(axis=1)
 
 
 def _are_same_picture(pixels_a: NDArray[Any], pixels_b: NDArray[Any]) -> bool:

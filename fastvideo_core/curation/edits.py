@@ -6,17 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
 
 from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, TimeRange, subtract_ranges
-from fastvideo_core.curation.table import (
-    SavedRow,
-    SavedTable,
-    WrittenRow,
-    common_suffix_length,
-    deleted_rows,
-    in_windows_1252,
-)
+from fastvideo_core.curation.table import SavedRow, SavedTable, WrittenRow, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
 from fastvideo_core.inputs.captions.replies import caption_or_none
 from fastvideo_core.inputs.tables.rows import checksum
@@ -24,6 +16,7 @@ from fastvideo_core.media.probe import Crop
 
 Clips = Sequence[CuratedClip]
 ClipsByFile = Mapping[str, Clips]  # the clips of each file in the input
+RowsByFile = dict[str, list[CuratedClip]]  # the table's rows for each of those files
 MeasureRange = Callable[[TimeRange | None, Crop | None, CuratedClip], CuratedClip]  # as `ClipFinder.measure`
 
 _NOT_IN_INPUT_DETAIL = "The input no longer has this footage. The row stays, so that your edits apply if it comes back."
@@ -32,12 +25,12 @@ _RANGE_TOLERANCE = 50  # milliseconds
 
 def apply_edits(found: ClipsByFile, table: SavedTable, measure: MeasureRange) -> list[CuratedClip]:
     """Return every clip in the table's order, with the edits applied. A deleted row comes back as dropped."""
-    matched = match_rows(found, table)
+    by_file, without_video = _match_rows(found, table)
     clips = list[CuratedClip]()
     for name, found_in_file in found.items():
-        rows = [replace(row, file_name=name) for row in matched.by_file.get(name, ())]
+        rows = [replace(row, file_name=name) for row in by_file.get(name, ())]
         clips += _apply_to_video(found_in_file, rows, measure) if rows else found_in_file
-    for row in matched.without_video:
+    for row in without_video:
         if (row.edits or row.other_cells) and (row.digest or not row.was_deleted):
             caption_by = "user" if "caption" in row.edits else row.caption_by
             clips.append(replace(row, reason=NOT_IN_INPUT, detail=_NOT_IN_INPUT_DETAIL, caption_by=caption_by))
@@ -64,7 +57,9 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
             template = max(same_clips, key=lambda clip: (clip.crop == row.crop, clip.crop not in other_crops))
             same_clips.remove(template)
         elif row.origin and (same_rows or row.origin == ADDED):
-            row = _as_added(row)
+            # A row that the user copied is a separate clip. Other clips are trimmed around it only if it is dropped.
+            origin = row.range if row.is_dropped_by_user else ADDED
+            row = replace(row, origin=origin, edits={**row.edits, "range": row.range})
         elif row.origin:
             orphaned_ranges.append(row.origin)
         edited.append(_apply_row_edits(row, template, measure))
@@ -93,12 +88,6 @@ def _expand_placeholder(row: CuratedClip, found: Clips) -> list[CuratedClip]:
     if row.origin or "range" in row.edits or any(clip.origin is None for clip in found):
         return [row]
     return [replace(row, range=clip.range, origin=clip.origin) for clip in found]
-
-
-def _as_added(row: CuratedClip) -> CuratedClip:
-    """Turn a row that the user copied into a separate clip. Other clips are trimmed around it only if it is dropped."""
-    origin = row.range if row.is_dropped_by_user else ADDED
-    return replace(row, origin=origin, edits={**row.edits, "range": row.range})
 
 
 def _apply_row_edits(row: CuratedClip, template: CuratedClip, measure: MeasureRange) -> CuratedClip:
@@ -143,15 +132,8 @@ def _copy_from_rows(clip: CuratedClip, same_rows: Clips, rows: Clips) -> Curated
     return replace(clip, was_kept=bool(source_rows) and all(row.keep for row in source_rows))
 
 
-class MatchedRows(NamedTuple):
-    """A table's rows, including deleted rows, grouped by the video that they belong to."""
-
-    by_file: dict[str, list[CuratedClip]]
-    without_video: list[CuratedClip]
-
-
-def match_rows(found: ClipsByFile, table: SavedTable) -> MatchedRows:
-    """Assign each saved or deleted row to a video of the input, by the video's content and not by its name."""
+def _match_rows(found: ClipsByFile, table: SavedTable) -> tuple[RowsByFile, Clips]:
+    """Assign each saved or deleted row to a video, by its content and not its name. Also return the rows left over."""
     written_by_name = defaultdict[str, list[WrittenRow]](list)
     written_names = defaultdict[str, set[str]](set)
     for written in table.written:
@@ -172,12 +154,12 @@ def match_rows(found: ClipsByFile, table: SavedTable) -> MatchedRows:
             clip = _infer_edits(replace(clip, digest="", origin=clip.range, edits=cells), (), found, by_digest)
         rows.append(clip)
 
-    matched = _match_by_content([*rows, *deleted_rows(table.written, rows)], found)
+    by_file, without_video = _match_by_content([*rows, *_deleted_rows(table.written, rows)], found)
     for name, clips in found.items():
         if clips[0].digest in table.with_unlisted_deletions:
-            file_rows = matched.by_file.setdefault(name, [])
+            file_rows = by_file.setdefault(name, [])
             file_rows.extend(list(_unlisted_ranges(clips, file_rows)))
-    return matched
+    return by_file, without_video
 
 
 def _names_another_video(row: SavedRow, written_names: set[str], named_clips: Clips) -> bool:
@@ -220,7 +202,7 @@ def _is_near(first: TimeRange | None, second: TimeRange | None) -> bool:
     return all(abs(a - b) <= _RANGE_TOLERANCE for a, b in zip(first, second, strict=True))
 
 
-def _match_by_content(rows: Clips, found: ClipsByFile) -> MatchedRows:
+def _match_by_content(rows: Clips, found: ClipsByFile) -> tuple[RowsByFile, Clips]:
     """Give each file the rows that were written for its content. Among identical files, the name decides."""
     groups = defaultdict[tuple[str, str], list[CuratedClip]](list)
     for row in rows:
@@ -229,11 +211,12 @@ def _match_by_content(rows: Clips, found: ClipsByFile) -> MatchedRows:
     for name, clips in found.items():
         names_by_digest[clips[0].digest].append(name)
 
-    matched = MatchedRows({}, [])
+    by_file: RowsByFile = {}
+    without_video: list[CuratedClip] = []
     moved = []
     for (name, digest), group in groups.items():
         if name in found and digest in ("", found[name][0].digest):
-            matched.by_file.setdefault(name, []).extend(group)
+            by_file.setdefault(name, []).extend(group)
         else:
             moved.append(group)
     # Rows marked as duplicates go last. If some identical files were removed, the original's rows get a file first.
@@ -241,15 +224,15 @@ def _match_by_content(rows: Clips, found: ClipsByFile) -> MatchedRows:
         old_name = group[0].file_name
         digest = group[0].digest
         if not digest or digest not in names_by_digest:
-            matched.without_video.extend(group)
+            without_video.extend(group)
             continue
-        free_names = [name for name in names_by_digest[digest] if name not in matched.by_file]
-        name = max(free_names or names_by_digest[digest], key=lambda name: common_suffix_length(name, old_name))
-        if name in matched.by_file:
-            matched.without_video.extend(_transfer_edits(group, matched.by_file[name]))
+        free_names = [name for name in names_by_digest[digest] if name not in by_file]
+        name = max(free_names or names_by_digest[digest], key=lambda name: _common_suffix_length(name, old_name))
+        if name in by_file:
+            without_video.extend(_transfer_edits(group, by_file[name]))
         else:
-            matched.by_file[name] = group
-    return matched
+            by_file[name] = group
+    return by_file, without_video
 
 
 def _transfer_edits(rows: Clips, target: list[CuratedClip]) -> list[CuratedClip]:
@@ -283,3 +266,24 @@ def _unlisted_ranges(clips: Clips, rows: Clips) -> Iterator[CuratedClip]:
             missing = [] if listed else [None]
         for gap in missing:
             yield WrittenRow.of(replace(clip, range=gap, origin=gap)).as_dropped()
+
+
+def _deleted_rows(written: Sequence[WrittenRow], saved: Sequence[CuratedClip]) -> list[CuratedClip]:
+    """Return the written rows that the saved table lacks, as dropped clips, except rows that the user had added."""
+    missing = defaultdict[tuple[str, TimeRange | None], list[WrittenRow]](list)
+    for row in written:
+        missing[row.digest or row.file_name, row.origin].append(row)
+    for clip in saved:
+        # Identical files have the same digest, and the user may have corrected a file's name in the table.
+        if alike := missing.get((clip.digest or clip.file_name, clip.origin)):
+            likeness = [(_common_suffix_length(row.file_name, clip.file_name), row.crop == clip.crop) for row in alike]
+            del alike[likeness.index(max(likeness))]
+    return [row.as_dropped() for rows in missing.values() for row in rows if row.origin != ADDED]
+
+
+def _common_suffix_length(first: str, second: str) -> int:
+    """Return the length of the common suffix of two paths. Equal paths score one more."""
+    if first == second:
+        return len(first) + 1
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return next((count for count, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core.curation import scan
-from fastvideo_core.curation.scan import MINIATURE_SIDE, Scan, deserialize, serialize
-from fastvideo_core.dataset import paths
+from fastvideo_core.curation.clip import CuratedClip
+from fastvideo_core.curation.scan import MINIATURE_SIDE, SETTINGS, Scan, deserialize, serialize
 from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.errors import RequestError
@@ -52,7 +51,11 @@ class CurationRecord(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Annotation:
-    """Identifies one cached result for a video's content. `parameters` has the model and settings in its cache key."""
+    """Identifies one cached result for a video's content. `parameters` has the model and settings in its cache key.
+
+    The `kind` is scan, cuts (a scan without samples), pictures (a preview JPEG of each sample), miniatures, scores,
+    embedding or caption.
+    """
 
     digest: str  # of the video's content
     kind: str
@@ -62,22 +65,13 @@ class Annotation:
     def name(self) -> str:
         return f"{self.digest}/{self.kind}-{key_of(self.parameters)}"
 
-    @classmethod
-    def scan(cls, digest: str, *, has_samples: bool = True) -> "Annotation":
-        return cls(digest, "scan" if has_samples else "cuts", scan.SETTINGS)
-
-    @classmethod
-    def pictures(cls, digest: str) -> "Annotation":
-        """The file with a preview JPEG of each sampled frame."""
-        return cls(digest, "pictures", scan.SETTINGS)
-
-    @classmethod
-    def miniatures(cls, digest: str) -> "Annotation":
-        return cls(digest, "miniatures", scan.SETTINGS)
+    @property
+    def path(self) -> str:
+        return f"{ANNOTATIONS}/{self.name}"
 
     @classmethod
     def scores(cls, digest: str, scorer: str, version: int) -> "Annotation":
-        return cls(digest, "scores", {"scorer": scorer, "version": version, "scan": scan.SETTINGS})
+        return cls(digest, "scores", {"scorer": scorer, "version": version, "scan": SETTINGS})
 
 
 class CurationFolder:
@@ -85,11 +79,6 @@ class CurationFolder:
 
     def __init__(self, location: str) -> None:
         self.storage = Storage(location)
-
-    def check_ours(self) -> None:
-        """Refuse a folder that holds anything other than a curation."""
-        storage = self.storage
-        storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
 
     def record(self) -> CurationRecord:
         """Read the last run's record. A missing or damaged record reads as an empty one."""
@@ -117,28 +106,17 @@ class CurationFolder:
             return self.storage.read(TABLE)
         return None
 
-    def path_of(self, annotation: Annotation) -> str:
-        return f"{ANNOTATIONS}/{annotation.name}"
-
-    def read_scan(self, digest: str, *, needs_samples: bool) -> Scan | None:
+    def read_scan(self, digest: str, *, needs_samples: bool, settings: Mapping[str, int] = SETTINGS) -> Scan | None:
         """Read a video's scan, or return None. Unless `needs_samples`, a scan made only to find cuts will do."""
-        for has_samples in (True,) if needs_samples else (True, False):
+        for kind in ["scan"] if needs_samples else ["scan", "cuts"]:
             with suppress(*_MISSING_OR_DAMAGED):
-                return Scan.from_bytes(
-                    self.storage.read(self.path_of(Annotation.scan(digest, has_samples=has_samples)))
-                )
-        return None
-
-    def read_v1_scan(self, digest: str) -> Scan | None:
-        """Read the scan that release 0.2.0 made, which only the report's previews still use."""
-        with suppress(*_MISSING_OR_DAMAGED):
-            return Scan.from_bytes(self.storage.read(self.path_of(Annotation(digest, "scan", scan.V1_SETTINGS))))
+                return Scan.from_bytes(self.storage.read(Annotation(digest, kind, settings).path))
         return None
 
     def read(self, annotation: Annotation) -> Any:
         """Return an annotation's text or array, or None if it is not stored."""
         with suppress(*_MISSING_OR_DAMAGED):
-            metadata, arrays = deserialize(self.storage.read(self.path_of(annotation)))
+            metadata, arrays = deserialize(self.storage.read(annotation.path))
             return np.frombuffer(arrays["values"], metadata["dtype"]) if arrays else metadata["text"]
         return None
 
@@ -147,13 +125,15 @@ class CurationFolder:
             data = serialize({"made_by": annotation.parameters, "text": value})
         else:
             data = serialize({"made_by": annotation.parameters, "dtype": value.dtype.str}, values=value)
-        self.storage.write(self.path_of(annotation), data)
+        self.storage.write(annotation.path, data)
 
-    def read_miniatures(self, digest: str, first_frame: int, count: int) -> NDArray[Any] | None:
-        """Return the tiny grey copies of `count` frames as [count, side, side], or None if any is missing."""
+    def read_miniatures(self, clip: CuratedClip) -> NDArray[Any] | None:
+        """Return the tiny grey copies of a clip's hashed frames as [frames, side, side], or None if any is missing."""
+        count = len(clip.hashes)
         frame_bytes = MINIATURE_SIDE**2
-        with suppress(FileNotFoundError), self.storage.open(self.path_of(Annotation.miniatures(digest))) as stream:
-            stream.seek(first_frame * frame_bytes)
+        path = Annotation(clip.digest, "miniatures", SETTINGS).path
+        with suppress(FileNotFoundError), self.storage.open(path) as stream:
+            stream.seek(clip.first_frame * frame_bytes)
             data = stream.read(count * frame_bytes)
             if len(data) == count * frame_bytes:
                 return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
@@ -181,7 +161,6 @@ def curation_status(location: str) -> CurationStatus:
     counts = {name: record.summary.get(name, 0) for name in ("clips", "kept", "failed")}
     if holder.is_active:
         return CurationStatus(output_dir=location, state="running", activity=holder.activity, **counts)
-    is_complete = record.is_final and holder.released and not counts["failed"]
-    return CurationStatus(
-        output_dir=location, state="complete" if is_complete else "incomplete", activity=None, **counts
-    )
+    if record.is_final and holder.released and not counts["failed"]:
+        return CurationStatus(output_dir=location, state="complete", activity=None, **counts)
+    return CurationStatus(output_dir=location, state="incomplete", activity=None, **counts)

@@ -8,7 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.scan import SAMPLES_PER_SECOND, V1_SETTINGS, Scan
+from fastvideo_core.curation.scan import SAMPLES_PER_SECOND, SETTINGS, V1_SETTINGS, Scan
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.media.encoding import data_uri
 
@@ -32,16 +32,13 @@ class Previews:
         samples = scan.samples_within(*scan.frames_within(clip.range))
         # The JPEGs are stored end to end in one file. These are the byte offsets that bound this clip's JPEGs.
         offsets = [0, *scan.samples["picture_end"].tolist()][samples.start : samples.stop + 1]
+        chosen_ranges = evenly_spaced(list(pairwise(offsets)), _MAX_PICTURES)
         try:
-            with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:
+            with self._folder.storage.open(stored_pictures.path) as stream:
                 stream.seek(offsets[0])
                 data = stream.read(offsets[-1] - offsets[0])
-            byte_ranges = evenly_spaced(
-                [slice(low - offsets[0], high - offsets[0]) for low, high in pairwise(offsets)], _MAX_PICTURES
-            )
-            pictures = [
-                Image.open(io.BytesIO(data[byte_range]), formats=["JPEG"]).convert("RGB") for byte_range in byte_ranges
-            ]
+            jpegs = (data[low - offsets[0] : high - offsets[0]] for low, high in chosen_ranges)
+            pictures = [Image.open(io.BytesIO(jpeg), formats=["JPEG"]).convert("RGB") for jpeg in jpegs]
         except (FileNotFoundError, UnidentifiedImageError):
             return None
         if not pictures:
@@ -59,5 +56,6 @@ class Previews:
     def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
         """Return a video's scan, and the annotation with its JPEGs. Fall back on those that release 0.2.0 stored."""
         if scan := self._folder.read_scan(digest, needs_samples=True):
-            return scan, Annotation.pictures(digest)
-        return self._folder.read_v1_scan(digest), Annotation(digest, "pictures", V1_SETTINGS)
+            return scan, Annotation(digest, "pictures", SETTINGS)
+        scan = self._folder.read_scan(digest, needs_samples=True, settings=V1_SETTINGS)
+        return scan, Annotation(digest, "pictures", V1_SETTINGS)

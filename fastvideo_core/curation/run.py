@@ -16,16 +16,18 @@ from fastvideo_core.curation.duplicates import is_compared, mark_duplicates
 from fastvideo_core.curation.edits import apply_edits
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import require_opencv
-from fastvideo_core.curation.settings import BUILTIN_SCORES, CurationSettings
+from fastvideo_core.curation.settings import BUILTIN_SCORES, PHOTO_INSTRUCTION, VIDEO_INSTRUCTION, CurationSettings
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
-from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner, VisionModel, read_annotation
-from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult
+from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner, VisionModel
+from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult, read_annotation
+from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerSpec
 from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
 
@@ -102,12 +104,13 @@ def _run_table_step(curation: "Curation", executor: Executor, *, is_final: bool)
 
 @contextmanager
 def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
-    """List the input, and hold the output folder's lease."""
+    """List the input, and hold the output folder's lease. Refuse a folder that holds anything but a curation."""
     require_opencv()
     folder = CurationFolder(settings.output_dir)
-    folder.check_ours()
+    storage = folder.storage
+    storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
     curation = Curation(settings, folder)
-    with Lease(folder.storage, DEFAULT_SECONDS) as curation.lease:
+    with Lease(storage, DEFAULT_SECONDS) as curation.lease:
         curation.reload_last_run()
         yield curation
 
@@ -161,11 +164,9 @@ class Curation:
         if step not in self.models and not (step == "caption" and self._endpoint_model):
             return []
         table = self._folder.table()
-        if step == "embed":
-            items = self._embedding_items(self._edited_clips(table))
-        else:
-            items = self._caption_items(self._deduplicated_clips(table))
-        missing = {item.key: item for item in items.values() if item.key not in self._results_by_key}
+        clips = self._edited_clips(table) if step == "embed" else self._deduplicated_clips(table)
+        items = self._work_items(step, clips).values()
+        missing = {item.key: item for item in items if item.key not in self._results_by_key}
         return _make_batches(missing.values())
 
     def attempt_batch(self, step: Step, batch: Sequence[WorkItem], annotate: Annotate) -> None:
@@ -183,10 +184,8 @@ class Curation:
                 if step == "caption" and isinstance(outcome.value, str):
                     self._captioned += 1
         if step == "scan":
-            digests = {
-                item.file: self._results_by_key[item.key] for item in remaining if item.key in self._results_by_key
-            }
-            self._finder.add_digests(digests)
+            scanned = (item for item in remaining if item.key in self._results_by_key)
+            self._finder.add_digests({item.file: self._results_by_key[item.key] for item in scanned})
         if errors:
             raise WorkError(errors[0])
 
@@ -241,18 +240,18 @@ class Curation:
         if self._cached_clips is None or self._cached_clips[0] != table:
             clips = self._edited_clips(table)
             embeddings = {}
-            for index, item in self._embedding_items(clips).items():
+            for index, item in self._work_items("embed", clips).items():
                 if item.key in self._results_by_key:
                     embeddings[clips[index].id] = self._results_by_key[item.key]
                 else:
                     clips[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
-            self._cached_clips = table, mark_duplicates(clips, embeddings, self.settings, self._finder.miniatures_of)
+            self._cached_clips = table, mark_duplicates(clips, embeddings, self.settings, self._folder.read_miniatures)
         return self._cached_clips[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned = list(clips)
         author = f"model:{self._endpoint_model or getattr(self.models.get('caption'), 'name', '')}"
-        for index, item in self._caption_items(clips).items():
+        for index, item in self._work_items("caption", clips).items():
             answer = self._results_by_key.get(item.key)
             if isinstance(answer, Rejection):
                 captioned[index] = replace(clips[index], reason=answer.reason.value, detail=answer.detail)
@@ -262,55 +261,35 @@ class Curation:
                 captioned[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
         return captioned
 
-    def _embedding_items(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
-        if "embed" not in self.models:
+    def _work_items(self, step: Step, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
+        """Return a work item for each clip to embed or caption, by the clip's index, and load their stored results."""
+        if step not in self.models and not (step == "caption" and self.settings.captioner):
             return {}
-        request = {"model": self.models["embed"].key, "frames": EMBEDDED_FRAMES}
-        return self._work_items(clips, is_compared, "embedding", lambda clip, file: request)
-
-    def _caption_items(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
-        settings = self.settings
-        protected_authors = ("user",) if settings.recaption else ("user", "input")
-        if not settings.captioner:
-            return {}
-        request = {
-            "model": self.models["caption"].key if "caption" in self.models else self._endpoint_model,
-            "frames": settings.caption_frames,
-            "tokens": settings.caption_tokens,
-        }
-
-        def parameters_of(clip: CuratedClip, file: File) -> dict[str, Any]:
-            is_image_sequence = bool(file.pictures)
-            is_photo = not clip.range and not is_image_sequence
-            return request | {"instruction": settings.instruction_for(is_photo=is_photo)}
-
-        return self._work_items(
-            clips, lambda clip: clip.keep and clip.caption_by not in protected_authors, "caption", parameters_of
-        )
-
-    def _work_items(
-        self,
-        clips: Sequence[CuratedClip],
-        needs_item: Callable[[CuratedClip], bool],
-        kind: str,
-        parameters_of: Callable[[CuratedClip, File], dict[str, Any]],
-    ) -> dict[int, WorkItem]:
-        """Return a work item for each clip that needs one, by the clip's index, and load their stored results.
-
-        `parameters_of` gives the model and the settings that go into the result's cache key.
-        """
+        protected_authors = ("user",) if self.settings.recaption else ("user", "input")
         items = {}
         for index, clip in enumerate(clips):
             video = self._finder.videos.get(clip.file_name)
-            if video and video.file and clip.shot is not None and needs_item(clip):
-                request = parameters_of(clip, video.file) | {"range": clip.range, "crop": clip.crop}
-                items[index] = WorkItem(video.file, Annotation(clip.digest, kind, request))
-        unread = [
-            item.annotation for item in items.values() if item.annotation and item.key not in self._results_by_key
-        ]
+            is_wanted = is_compared(clip) if step == "embed" else clip.keep and clip.caption_by not in protected_authors
+            if is_wanted and video and video.file and clip.shot is not None:
+                items[index] = WorkItem(video.file, self._annotation_of(step, clip, video.file))
+        unread_items = (item for item in items.values() if item.key not in self._results_by_key)
+        unread = [item.annotation for item in unread_items if item.annotation]
         stored = zip(unread, map_small_requests(partial(read_annotation, self._folder), unread), strict=True)
         self._results_by_key |= {annotation.name: value for annotation, value in stored if value is not None}
         return items
+
+    def _annotation_of(self, step: Step, clip: CuratedClip, file: File) -> Annotation:
+        """Identify a clip's embedding or caption by the model and the settings that go into its cache key."""
+        model = self.models[step].key if step in self.models else self._endpoint_model
+        region = {"range": clip.range, "crop": clip.crop}
+        if step == "embed":
+            return Annotation(clip.digest, "embedding", {"model": model, "frames": EMBEDDED_FRAMES, **region})
+        is_photo = not clip.range and not file.pictures  # an image sequence has no range either
+        instruction = self.settings.caption_instruction
+        if is_photo and instruction == VIDEO_INSTRUCTION:  # a prompt that the user has set applies to photos too
+            instruction = PHOTO_INSTRUCTION
+        limits = {"frames": self.settings.caption_frames, "tokens": self.settings.caption_tokens}
+        return Annotation(clip.digest, "caption", {"model": model, **limits, "instruction": instruction, **region})
 
     def _failure_message(self, key: str) -> str:
         return self._failures_by_key.get(key) or self._last_failure or "It was not reached."

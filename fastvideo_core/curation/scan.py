@@ -6,7 +6,6 @@ that are measured in detail, and a "miniature" is a tiny grey copy of a frame, f
 
 import io
 import json
-import math
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -17,8 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvideo_core.config.extensions import Extensions, require_extra
-from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 
@@ -148,14 +145,3 @@ class Scorer(ABC):
 
 
 SCORERS: Extensions[Scorer] = Extensions("scorer", Scorer)  # type: ignore[type-abstract]
-
-
-def run_scorer(name: str, scorer: Scorer, frames: "Pixels") -> list[float]:
-    """Score the frames, and check that the scorer gave one finite number for each."""
-    try:
-        scores = [float(score) for score in scorer.score(frames)]
-    except Exception as error:
-        raise WorkError(f"The scorer '{name}' failed ({describe_error(error)}). Fix it, or leave it out.") from error
-    if len(scores) != len(frames) or not all(map(math.isfinite, scores)):
-        raise WorkError(f"The scorer '{name}' must give one finite number for each frame. Fix it, or leave it out.")
-    return scores

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import cv2
 import numpy as np
 
-from fastvideo_core.curation.bars import UNKNOWN, Bars, extend_bars_over_text, picture_edges
+from fastvideo_core.curation.bars import UNKNOWN, Bars, extend_bars_over_text, find_edge
 from fastvideo_core.curation.continuity import ContinuityTracker, FrameDifference
 from fastvideo_core.curation.scan import (
     BLEND_LAGS,
@@ -21,8 +21,9 @@ from fastvideo_core.curation.scan import (
     SAMPLES_PER_SECOND,
     Scan,
     Scorer,
-    run_scorer,
 )
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import THUMBNAIL_SIDE, Decoders, ScannedFrame
@@ -173,16 +174,15 @@ class _Scanner:
         sharpness = cv2.meanStdDev(cv2.Laplacian(small[inside], cv2.CV_16S))[1].item() ** 2
         counts = cv2.calcHist([small[inside]], [0], None, [256], [0, 256]).ravel().cumsum()
         brightness = int(np.searchsorted(counts, 0.99 * counts[-1]))  # the 99th percentile
-        picture = _preview_picture(pixels)
+        jpeg = cv2.imencode(".jpg", _preview_picture(pixels)[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 60))[1]
         assert self._pictures is not None
-        self._pictures.previews.write(cv2.imencode(".jpg", picture[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 60))[1].data)
+        self._pictures.previews.write(jpeg.data)
         measures = number, bars or (-1,) * 4, motion, brightness, sharpness, self._pictures.previews.tell()
         self._samples += np.array(measures, SAMPLE).tobytes()
         if self._scorers:
             cropped = _shrink(pixels[_slices(crop, 1, 1)], scale).copy()
-            if self._unscored and (
-                len(self._unscored) == _SCORER_BATCH_SIZE or self._unscored[0].shape != cropped.shape
-            ):
+            has_other_shape = self._unscored and self._unscored[0].shape != cropped.shape
+            if has_other_shape or len(self._unscored) == _SCORER_BATCH_SIZE:
                 self._run_scorers()
             self._unscored.append(cropped)
 
@@ -204,10 +204,20 @@ class _Scanner:
         return max(motion, min(local_motion, _NEARLY_STILL))
 
     def _run_scorers(self) -> None:
-        if self._unscored:
-            for name, scorer in self._scorers.items():
-                self.scores[name] += run_scorer(name, scorer, np.stack(self._unscored))
-            self._unscored.clear()
+        """Score the queued frames, and check that each scorer gave one finite number for each."""
+        if not self._unscored:
+            return
+        remedy = "Fix it, or leave it out."
+        for name, scorer in self._scorers.items():
+            frames = np.stack(self._unscored)
+            try:
+                scores = [float(score) for score in scorer.score(frames)]
+            except Exception as error:
+                raise WorkError(f"The scorer '{name}' failed ({describe_error(error)}). {remedy}") from error
+            if len(scores) != len(frames) or not all(map(math.isfinite, scores)):
+                raise WorkError(f"The scorer '{name}' must give one finite number for each frame. {remedy}")
+            self.scores[name] += scores
+        self._unscored.clear()
 
 
 def _find_black_bars(grey: Pixels) -> Bars | None:
@@ -219,12 +229,13 @@ def _find_black_bars(grey: Pixels) -> Bars | None:
 
 
 def _find_edges(grey: Pixels, bars: Bars) -> Bars:
+    """Find the straight edges of a frame's picture, past any text in its bars. A dark one may leave some `UNKNOWN`."""
     if not any(bars):
         return bars
     darkest_border = min(line.mean() for line in (grey[0], grey[-1], grey[:, 0], grey[:, -1]))
     lit = cv2.threshold(grey, min(_BLACK, darkest_border + _NOISE_IN_BARS), 1, cv2.THRESH_BINARY)[1]
     rows, columns = (cv2.reduce(lit, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() for axis in (1, 0))
-    return picture_edges(bars, rows, columns)
+    return Bars(*map(find_edge, bars, (rows, rows[::-1], columns, columns[::-1])))
 
 
 def _bar_regions(picture: Crop | None, width: int, height: int) -> list[Any]:

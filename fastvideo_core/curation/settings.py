@@ -32,7 +32,7 @@ VIDEO_INSTRUCTION = (
     "These are frames of one video shot, in order. Describe the shot in one paragraph: the subject, what it does, the "
     "setting, the light and the camera's movement. Do not mention the frames."
 )
-_PHOTO_INSTRUCTION = "Describe this photo in one paragraph: the subject, the setting, the light and the framing."
+PHOTO_INSTRUCTION = "Describe this photo in one paragraph: the subject, the setting, the light and the framing."
 
 
 def _check_scorer_syntax(text: str) -> str:
@@ -101,12 +101,6 @@ class CaptionSettings(Settings):
     @property
     def has_endpoint(self) -> bool:
         return is_http(self.captioner or "")
-
-    def instruction_for(self, *, is_photo: bool) -> str:
-        """Return the captioner's prompt. A prompt that the user has set applies to videos and photos alike."""
-        if is_photo and self.caption_instruction == VIDEO_INSTRUCTION:
-            return _PHOTO_INSTRUCTION
-        return self.caption_instruction
 
     @model_validator(mode="after")
     def _check_captioner(self) -> Self:

@@ -13,17 +13,14 @@ import json
 import re
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastvideo_core.curation.clip import ADDED, FAILED, TO_THE_END, CuratedClip, TimeRange
+from fastvideo_core.curation.clip import FAILED, TO_THE_END, CuratedClip, TimeRange
 from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, CurationRecord
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import redact_url
-from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.inputs.tables.columns import column_key, escape_cell, is_kept, unescape_cell
 from fastvideo_core.inputs.tables.formats import read_delimited
@@ -45,20 +42,14 @@ _CROP = CropColumns(["crop"], "xywh")
 REVISIONS = f"{RECORDS_FOLDER}/editions"
 
 
-@dataclass(frozen=True)
-class SavedRow:
+class SavedRow(NamedTuple):
     """A row as the user has saved it."""
 
     clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
     revision: int | None  # of the row's table. None if the row lacks `as_written`; every cell then counts as an edit
 
 
-def columns_of(scores: Sequence[str]) -> list[str]:
-    return [*_LEADING_COLUMNS, *scores, *_TRAILING_COLUMNS]
-
-
-def format_table(clips: Sequence[CuratedClip], scores: Sequence[str], revision: int) -> bytes:
-    columns = columns_of(scores)
+def _format_table(clips: Sequence[CuratedClip], columns: Sequence[str], revision: int) -> bytes:
     output = io.StringIO()
     user_columns = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
     writer = csv.DictWriter(output, [*columns[:-2], *user_columns, *columns[-2:]])
@@ -73,26 +64,6 @@ def format_table(clips: Sequence[CuratedClip], scores: Sequence[str], revision: 
 def in_windows_1252(caption: str) -> str:
     """Return what is left of a caption when Excel saves a plain CSV. Excel writes "??" for a UTF-16 surrogate pair."""
     return re.sub("[\U00010000-\U0010ffff]", "??", caption).encode("cp1252", "replace").decode("cp1252")
-
-
-def parse_table(
-    data: bytes, name: str, our_columns: Collection[str], captions: Mapping[str, str], charset: str | None
-) -> list[SavedRow]:
-    """Parse a saved table. `captions` restores, by their checksums, the captions that a spreadsheet has garbled."""
-    rows = read_delimited(decode_text(data, name, charset), name, OWN_COLUMNS)
-    if absent := [column for column in _LEADING_COLUMNS[:3] if not rows or column not in rows[0]]:
-        problem = f"has no column '{absent[0]}'" if rows else "has no rows"
-        raise RequestError(f"{name} {problem}. Restore it; or delete it, which gives up your edits.")
-    our_columns = {*map(column_key, our_columns), *OWN_COLUMNS, ""}
-    saved = []
-    for number, row in enumerate(rows, 1):
-        try:
-            saved.append(_parse_row(row, our_columns, captions, f"{name}, row {number},"))
-        except RequestError:
-            raise
-        except ValueError as error:
-            raise RequestError(f"In {name}, row {number}, {error}. Fix the row.") from None
-    return saved
 
 
 def _format_row(clip: CuratedClip, revision: int) -> dict[str, Any]:
@@ -155,7 +126,7 @@ def _parse_row(
             "crop": checksum(row.get("crop", "").strip()) == crop_sum,
         }
         if is_unchanged["caption"]:
-            caption = captions.get(caption_sum, caption)
+            caption = captions.get(caption_sum, caption)  # restores a caption that a spreadsheet has garbled
         edited = {name for name in edited if not is_unchanged[name] or name in row.get("edited", "").lower()}
         keep = keep or keep_mark == "w"
     values = {"caption": caption, "keep": keep, "range": span, "crop": crop}
@@ -172,9 +143,7 @@ def _parse_row(
         reason=reason,
         scores=_parse_scores(row, our_columns),
         edits={name: value for name, value in values.items() if name in edited},
-        other_cells={
-            name: unescape_cell(cell) for name, cell in row.items() if name not in our_columns and cell.strip()
-        },
+        other_cells={name: unescape_cell(row[name]) for name in row if name not in our_columns and row[name].strip()},
     )
     return SavedRow(clip, revision)
 
@@ -222,47 +191,7 @@ class WrittenRow(NamedTuple):
         )
 
 
-def read_revision(storage: Storage, revision: int) -> list[WrittenRow] | None:
-    """Return a revision's rows, or None if its file is missing or damaged. Format version 2 had no such files."""
-    try:
-        stored = json.loads(gzip.decompress(storage.read(f"{REVISIONS}/{revision}.json.gz")))
-    except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
-        return None
-    return [
-        WrittenRow(name, digest, origin and TimeRange(*origin), span and TimeRange(*span), crop and Crop(*crop), *rest)
-        for name, digest, origin, span, crop, *rest in stored
-    ]
-
-
-def write_revision(storage: Storage, revision: int, rows: Sequence[WrittenRow]) -> None:
-    storage.write(f"{REVISIONS}/{revision}.json.gz", gzip.compress(json.dumps(rows).encode(), compresslevel=1))
-
-
-def deleted_rows(written: Sequence[WrittenRow], saved: Sequence[CuratedClip]) -> list[CuratedClip]:
-    """Return the written rows that the saved table lacks, as dropped clips, except rows that the user had added."""
-    missing = defaultdict[tuple[str, TimeRange | None], list[WrittenRow]](list)
-    for row in written:
-        missing[row.digest or row.file_name, row.origin].append(row)
-    for clip in saved:
-        # Identical files have the same digest, and the user may have corrected a file's name in the table.
-        if alike := missing.get((clip.digest or clip.file_name, clip.origin)):
-            best = max(
-                alike, key=lambda row: (common_suffix_length(row.file_name, clip.file_name), row.crop == clip.crop)
-            )
-            alike.remove(best)
-    return [row.as_dropped() for rows in missing.values() for row in rows if row.origin != ADDED]
-
-
-def common_suffix_length(first: str, second: str) -> int:
-    """Return the length of the common suffix of two paths. Equal paths score one more."""
-    if first == second:
-        return len(first) + 1
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    return next((count for count, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
-
-
-@dataclass(frozen=True)
-class SavedTable:
+class SavedTable(NamedTuple):
     """A table as the user has saved it, and the rows that it had when it was written."""
 
     folder: str
@@ -277,6 +206,8 @@ class StoredTable:
 
     def __init__(self, folder: CurationFolder, scores: Sequence[str] = (), charset: str | None = None) -> None:
         self._folder = folder
+        self._storage = folder.storage
+        self._columns = [*_LEADING_COLUMNS, *scores, *_TRAILING_COLUMNS]
         self._scores = scores
         self._charset = charset
         self.record = folder.record()  # the content of curation.json
@@ -285,62 +216,88 @@ class StoredTable:
     def rows(self, data: bytes | None) -> list[SavedRow]:
         if data is None:
             return []
-        our_columns = [*self.record.columns, *self._scores]
+        name = self.location
         charset = self._charset or self.record.settings.get("charset")
-        return parse_table(data, self.location, our_columns, self.record.captions, charset)
+        rows = read_delimited(decode_text(data, name, charset), name, OWN_COLUMNS)
+        if absent := [column for column in _LEADING_COLUMNS[:3] if not rows or column not in rows[0]]:
+            problem = f"has no column '{absent[0]}'" if rows else "has no rows"
+            raise RequestError(f"{name} {problem}. Restore it; or delete it, which gives up your edits.")
+        our_columns = {*map(column_key, [*self.record.columns, *self._scores]), *OWN_COLUMNS, ""}
+        saved = []
+        for number, row in enumerate(rows, 1):
+            try:
+                saved.append(_parse_row(row, our_columns, self.record.captions, f"{name}, row {number},"))
+            except RequestError:
+                raise
+            except ValueError as error:
+                raise RequestError(f"In {name}, row {number}, {error}. Fix the row.") from None
+        return saved
 
     def saved(self, data: bytes | None) -> SavedTable:
         """Parse a table and load its revision, which may be old if a spreadsheet had it open during a later run."""
-        storage = self._folder.storage
         rows = self.rows(data)
         if not rows:
-            return SavedTable(storage.root)
+            return SavedTable(self._storage.root)
         revision = max((row.revision for row in rows if row.revision), default=self.record.edition)
-        written = read_revision(storage, revision)
+        written = self._read_revision(revision)
         if written is not None:
-            return SavedTable(storage.root, rows, written)
+            return SavedTable(self._storage.root, rows, written)
         # In format version 2, curation.json has only a hash of each row. That shows that rows were deleted, not which.
         written_keys = {key for key, first_revision in self.record.rows.items() if first_revision <= revision}
         saved_keys = {key_of(row.clip.file_name, row.clip.origin) for row in rows}
         digests = set(self.record.digests.values()) if written_keys - saved_keys else set()
-        return SavedTable(storage.root, rows, with_unlisted_deletions=digests)
+        return SavedTable(self._storage.root, rows, with_unlisted_deletions=digests)
 
     def write(self, clips: Sequence[CuratedClip], previous: bytes | None, **record_fields: Any) -> None:
         """Replace the table, keeping a copy of `previous` if the user edited it.
 
         The revision and curation.json are written first. After a crash in between, they still work with the old table.
         """
-        storage = self._folder.storage
         revision = self._revision_of(clips, previous)
-        table = format_table([clip for clip in clips if clip.is_listed], self._scores, revision)
+        table = _format_table([clip for clip in clips if clip.is_listed], self._columns, revision)
         if previous and hashlib.sha256(previous).hexdigest() != self.record.table:
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-            storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(previous).hexdigest()[:6]}.csv", previous)
+            self._storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(previous).hexdigest()[:6]}.csv", previous)
         captions = (clip.caption for clip in clips if clip.caption_by != "input" and not clip.caption.isascii())
         self.record = CurationRecord(
             **record_fields,
             table=hashlib.sha256(table).hexdigest(),
             edition=revision,
-            columns=list(dict.fromkeys([*columns_of(self._scores), *self.record.columns])),
+            columns=list(dict.fromkeys([*self._columns, *self.record.columns])),
             captions={checksum(text): text for text in captions if text != in_windows_1252(text)},
         )
         self._folder.write_record(self.record)
         if table != previous:
-            storage.write(TABLE, table)
+            self._storage.write(TABLE, table)
 
     def _revision_of(self, clips: Sequence[CuratedClip], previous: bytes | None) -> int:
         """Return the revision number for these clips. Their rows are stored as a new revision if they have changed."""
-        storage = self._folder.storage
         rows = [WrittenRow.of(clip) for clip in clips if clip.digest or clip.reason == FAILED]
-        last = read_revision(storage, self.record.edition)
+        last = self._read_revision(self.record.edition)
         if rows == last:
             return self.record.edition
         if last is None and self.record.rows:
             # Store the rows of the format version 2 table as a revision: a spreadsheet may yet save that table again.
             deleted = [clip for clip in clips if clip.was_deleted]
             earlier = [row.clip for row in self.rows(previous) if row.clip.digest]
-            write_revision(storage, self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])
-        stems = (name.partition(".")[0] for name in storage.children(REVISIONS))
+            self._write_revision(self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])
+        stems = (name.partition(".")[0] for name in self._storage.children(REVISIONS))
         revision = max([self.record.edition, *map(int, filter(str.isdecimal, stems))]) + 1
-        write_revision(storage, revision, rows)
+        self._write_revision(revision, rows)
         return revision
+
+    def _read_revision(self, revision: int) -> list[WrittenRow] | None:
+        """Return a revision's rows, or None if its file is missing or damaged. Format version 2 had no such files."""
+        try:
+            stored = json.loads(gzip.decompress(self._storage.read(f"{REVISIONS}/{revision}.json.gz")))
+        except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
+            return None
+        rows = []
+        for name, digest, origin, span, crop, *rest in stored:
+            region = origin and TimeRange(*origin), span and TimeRange(*span), crop and Crop(*crop)
+            rows.append(WrittenRow(name, digest, *region, *rest))
+        return rows
+
+    def _write_revision(self, revision: int, rows: Sequence[WrittenRow]) -> None:
+        data = gzip.compress(json.dumps(rows).encode(), compresslevel=1)
+        self._storage.write(f"{REVISIONS}/{revision}.json.gz", data)

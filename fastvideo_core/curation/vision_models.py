@@ -1,5 +1,5 @@
 """The vision models that a curation uses: an embedder that finds reframed copies, and captioners that run in this
-process or behind an OpenAI-compatible endpoint. Also stores and reads the captions.
+process or behind an OpenAI-compatible endpoint.
 """
 
 import io
@@ -7,25 +7,18 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from PIL.Image import Image
 
 from fastvideo_core.config.extensions import require_extra
-from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CaptionSettings
+from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local, name_of
-from fastvideo_core.inputs.captions.replies import (
-    REASONING_END,
-    REASONING_START,
-    Reply,
-    caption_or_none,
-    ends_within_a_sentence,
-)
+from fastvideo_core.inputs.captions.replies import REASONING_END, REASONING_START, Reply
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.encoding import data_uri
 from fastvideo_core.models.hub import HubRepository
@@ -218,30 +211,27 @@ class LocalCaptioner:
     def __init__(self, model: VisionModel) -> None:
         from transformers import AutoModelForImageTextToText
 
-        self._processor_and_network = model.load(_load_image_processor, AutoModelForImageTextToText)
+        self._processor, self._network = model.load(_load_image_processor, AutoModelForImageTextToText)
 
     def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
         import torch
 
-        processor, network = self._processor_and_network
+        processor = self._processor
         content = [*({"type": "image"} for _ in frames), {"type": "text", "text": instruction}]
         prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         options = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
         inputs = processor(text=[prompt], images=[list(frames)], return_tensors="pt", **options)
         with torch.inference_mode():
-            inputs = inputs.to(network.device, network.dtype)
-            generated = network.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+            inputs = inputs.to(self._network.device, self._network.dtype)
+            generated = self._network.generate(**inputs, max_new_tokens=tokens, do_sample=False)
         new_tokens = generated[0, inputs["input_ids"].shape[1] :].tolist()
-        end_tokens = network.generation_config.eos_token_id
+        end_tokens = self._network.generation_config.eos_token_id
         has_ended = new_tokens[-1] in (end_tokens if isinstance(end_tokens, list) else [end_tokens])
-        text = _opening_reasoning_tag(prompt) + _decode_reply(processor.tokenizer, new_tokens)
+        # The prompt may end with a tag, such as <think>, that opens the model's reasoning.
+        last_line = prompt.rstrip().rpartition("\n")[2]
+        opening_tag = next((tag[0] for tag in REASONING_START.finditer(last_line) if tag.end() == len(last_line)), "")
+        text = opening_tag + _decode_reply(processor.tokenizer, new_tokens)
         return Reply(text, is_cut=len(new_tokens) >= tokens and not has_ended, marks_reasoning=True)
-
-
-def _opening_reasoning_tag(prompt: str) -> str:
-    """Return the tag, such as <think>, with which the prompt opens the model's reasoning, or an empty string."""
-    last_line = prompt.rstrip().rpartition("\n")[2]
-    return next((tag[0] for tag in REASONING_START.finditer(last_line) if tag.end() == len(last_line)), "")
 
 
 def _decode_reply(tokenizer: Any, tokens: list[int]) -> str:
@@ -265,30 +255,3 @@ def _load_image_processor(folder: str) -> Any:
     attributes = [attribute for attribute in processor_class.get_attributes() if attribute != "video_processor"]
     images_only_class: Any = type(name, (processor_class,), {"get_attributes": classmethod(lambda _: attributes)})
     return images_only_class.from_pretrained(folder)
-
-
-def write_caption(folder: CurationFolder, annotation: Annotation, caption: str) -> None:
-    folder.write(_validated_annotation(annotation), caption)
-
-
-def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
-    """Return a stored embedding or caption, or None. Release 0.2.0 stored any reply, so its captions are validated."""
-    if annotation.kind != "caption":
-        return folder.read(annotation)
-    caption = folder.read(_validated_annotation(annotation))
-    if caption is not None:
-        return caption
-    reply = folder.read(annotation)
-    if reply is None:
-        return None
-    instruction = annotation.parameters["instruction"]
-    caption = caption_or_none(reply, instruction)
-    # Release 0.2.0 did not store why a reply ended. Discard one that stops mid-sentence, since it was truncated.
-    if caption and instruction == VIDEO_INSTRUCTION and ends_within_a_sentence(caption):
-        return None
-    return caption
-
-
-def _validated_annotation(annotation: Annotation) -> Annotation:
-    """Return where a caption is stored once it has been checked to be a caption, and not a refusal or the like."""
-    return replace(annotation, parameters={**annotation.parameters, "judged": True})

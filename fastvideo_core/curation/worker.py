@@ -12,16 +12,9 @@ from PIL import Image
 
 from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
-from fastvideo_core.curation.scan import SCORERS, require_opencv
-from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.curation.vision_models import (
-    Embedder,
-    EndpointCaptioner,
-    LocalCaptioner,
-    VisionModel,
-    read_annotation,
-    write_caption,
-)
+from fastvideo_core.curation.scan import SCORERS, SETTINGS, require_opencv
+from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings
+from fastvideo_core.curation.vision_models import Embedder, EndpointCaptioner, LocalCaptioner, VisionModel
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import make_readable
@@ -29,7 +22,7 @@ from fastvideo_core.files.backoff import describe_error, is_storage_error
 from fastvideo_core.files.fetch import concurrently, content_digest, local_copy_of
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
-from fastvideo_core.inputs.captions.replies import ask_for_caption
+from fastvideo_core.inputs.captions.replies import ask_for_caption, caption_or_none, ends_within_a_sentence
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
 from fastvideo_core.process.scratch import ScratchFolder
@@ -113,7 +106,7 @@ class Annotator:
             scorers = {name: scorer for name, scorer in scorers.items() if folder.read(score_files[name]) is None}
             if not scorers and folder.read_scan(digest, needs_samples=settings.needs_samples):
                 return WorkResult(digest, was_decoded=False)
-            picture_files = Annotation.pictures(digest), Annotation.miniatures(digest)
+            picture_files = [Annotation(digest, kind, SETTINGS) for kind in ("pictures", "miniatures")]
             scratch = cleanup.enter_context(ScratchFolder())
             streams = [cleanup.enter_context((scratch / annotation.kind).open("wb")) for annotation in picture_files]
             files = PictureFiles(*streams) if settings.needs_samples else None
@@ -121,11 +114,11 @@ class Annotator:
             for stream, annotation in zip(streams, picture_files, strict=True):
                 if stream.tell():  # the scan has written to it
                     stream.flush()
-                    folder.storage.upload(scratch / annotation.kind, folder.path_of(annotation))
+                    folder.storage.upload(scratch / annotation.kind, annotation.path)
         for name, values in scores.items():
             folder.write(score_files[name], np.array(values, np.float32))
-        scan_file = Annotation.scan(digest, has_samples=settings.needs_samples)
-        folder.storage.write(folder.path_of(scan_file), scan.as_bytes())
+        scan_file = Annotation(digest, "scan" if settings.needs_samples else "cuts", SETTINGS)
+        folder.storage.write(scan_file.path, scan.as_bytes())
         return WorkResult(digest, was_decoded=True)
 
     def _embed_or_caption(self, item: WorkItem) -> WorkResult:
@@ -150,7 +143,7 @@ class Annotator:
             caption = ask_for_caption(ask, request["instruction"], request["tokens"])
         except RejectedError as error:
             return error.rejection
-        write_caption(self._folder, annotation, caption)
+        self._folder.write(_validated_annotation(annotation), caption)
         return caption
 
     def _decode_frames(self, file: File, span: TimeRange | None, crop: Crop | None, count: int) -> list[Image.Image]:
@@ -182,3 +175,26 @@ class Annotator:
     @cached_property
     def _embedder(self) -> Embedder:
         return Embedder(self._models["embed"])
+
+
+def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:
+    """Return a stored embedding or caption, or None. Release 0.2.0 stored any reply, so its captions are validated."""
+    if annotation.kind != "caption":
+        return folder.read(annotation)
+    caption = folder.read(_validated_annotation(annotation))
+    if caption is not None:
+        return caption
+    reply = folder.read(annotation)
+    if reply is None:
+        return None
+    instruction = annotation.parameters["instruction"]
+    caption = caption_or_none(reply, instruction)
+    # Release 0.2.0 did not store why a reply ended. Discard one that stops mid-sentence, since it was truncated.
+    if caption and instruction == VIDEO_INSTRUCTION and ends_within_a_sentence(caption):
+        return None
+    return caption
+
+
+def _validated_annotation(annotation: Annotation) -> Annotation:
+    """Return where a caption is stored once it has been checked to be a caption, and not a refusal or the like."""
+    return replace(annotation, parameters={**annotation.parameters, "judged": True})

@@ -14,8 +14,6 @@ from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings, K
 
 
 class PlacedElement(NamedTuple):
-    """An element at its position in the sequence."""
-
     element: Element
     position: int  # of its first token
 
@@ -85,7 +83,6 @@ class Arranger:
     def _build_splits(self, drawn: Sequence[_DropoutDraw], generator: random.Random) -> tuple[AttentionSplit, ...]:
         splits = []
         position = 0
-        is_first = True
         for members in _group_into_splits(drawn):
             mode = _mode_of([element for element, _ in members])
             placed = []
@@ -93,6 +90,7 @@ class Arranger:
                 if isinstance(element, TextElement):
                     if is_dropped:
                         element = self._drop_text(element)
+                    is_first = not splits and not placed
                     if is_first and element.predicted:  # a sample's first token cannot be a label: none precedes it
                         element = replace(element, predicted=min(element.predicted, element.tokens - 1))
                 elif is_dropped:
@@ -102,7 +100,6 @@ class Arranger:
                 if element.tokens:
                     placed.append(PlacedElement(element, position))
                     position += element.tokens if isinstance(element, TextElement) else element.advance
-                    is_first = False
             if placed:
                 splits.append(AttentionSplit(mode, tuple(placed), generator.normalvariate(0, 1)))
         return tuple(splits)

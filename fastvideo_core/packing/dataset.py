@@ -8,7 +8,6 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -115,17 +114,13 @@ class SampleGroup:
         return self._starts[-1]
 
     def __getitem__(self, position: int) -> Sample:
-        _, source, offset = self._locate(position)
+        _, source, offset = self.locate(position)
         sample = source[offset]
         if not isinstance(sample, Sample):
             raise RequestError(f"It is of type {type(sample).__name__}. A source must give a fastvideo_core.Sample.")
         return sample
 
-    def describe(self, position: int) -> str:
-        label, _, offset = self._locate(position)
-        return f"Sample {offset} of {label}"
-
-    def _locate(self, position: int) -> tuple[str, SampleSource, int]:
+    def locate(self, position: int) -> tuple[str, SampleSource, int]:
         index = bisect.bisect_right(self._starts, position) - 1
         return *self.sources[index], position - self._starts[index]
 
@@ -199,7 +194,8 @@ class PackReader(Iterator[Pack]):
 
     def __next__(self) -> Pack:
         (plan,) = next(self._steps)
-        arrangements = [self._pop_arrangement(reference) for reference in plan.references]
+        # After a resume, the planned samples must be arranged again.
+        arrangements = [self._arrangements.pop(sample, None) or self._arrange(sample) for sample in plan.references]
         for reference, arrangement, planned in zip(plan.references, arrangements, plan.lengths, strict=True):
             if arrangement.size.tokens != planned:
                 raise RequestError(
@@ -208,7 +204,7 @@ class PackReader(Iterator[Pack]):
                 )
         skipped = tuple(self._skipped)
         self._skipped = []
-        return replace(build_pack(arrangements, self._settings.geometry, self._settings.max_tokens), skipped=skipped)
+        return build_pack(arrangements, self._settings, skipped)
 
     def state_dict(self) -> dict[str, Any]:
         order = {"packer": self._packer.state_dict(), "steps": self._steps.state_dict()}
@@ -226,10 +222,6 @@ class PackReader(Iterator[Pack]):
         self._arrangements.clear()
         self._packer.load_state_dict(state["packer"])
         self._steps.load_state_dict(state["steps"])
-
-    def _pop_arrangement(self, reference: SampleRef) -> Arrangement:
-        """Return a sample's arrangement and forget it. After a resume, planned samples must be arranged again."""
-        return self._arrangements.pop(reference) if reference in self._arrangements else self._arrange(reference)
 
     def _measure(self, reference: SampleRef) -> TokenCount:
         arrangement = self._arrangements[reference] = self._arrange(reference)
@@ -261,17 +253,16 @@ class PackReader(Iterator[Pack]):
             log.warning("%s It is left out.", message)
 
     def _describe(self, reference: SampleRef) -> str:
-        return self._groups[reference.source].describe(reference.position)
+        label, _, offset = self._groups[reference.source].locate(reference.position)
+        return f"Sample {offset} of {label}"
 
 
 def _required_groups(settings: PackingSettings) -> list[set[int]]:
     """Return sets of group indexes. Every pack must have a sample from at least one group of each set."""
     groups = list(settings.groups.values())
     kinds = ("understanding", "generation") if settings.require_both_kinds else ()
-    return [
-        *({index} for index, group in enumerate(groups) if group.mandatory),
-        *({index for index, group in enumerate(groups) if group.kind == kind} for kind in kinds),
-    ]
+    mandatory = [{index} for index, group in enumerate(groups) if group.mandatory]
+    return mandatory + [{index for index, group in enumerate(groups) if group.kind == kind} for kind in kinds]
 
 
 class PackedDataset(IterableDataset[Pack]):

@@ -18,8 +18,6 @@ from fastvideo_core.packing.settings import GeometrySettings, Grid, Modality, Mo
 
 Form = Literal["pixels", "latent", "features"]
 
-_MODALITIES = {"target": Modality.TARGET, "edit_source": Modality.EDIT_SOURCE, "reference": Modality.REFERENCE}
-
 
 @dataclass(frozen=True)
 class SpecialTokens:
@@ -92,13 +90,6 @@ class TokenGrid:
             tensor = tensor[:, :, :height, :width]
         # Copy, because a loader's worker that sends a view sends all of the underlying storage.
         return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def grid_of(segment: Visual, geometry: GeometrySettings) -> TokenGrid:
-    grid = _vae_grid(segment, geometry) if isinstance(segment, VaeVideo) else _vit_grid(segment, geometry)
-    if not grid.tokens:
-        raise RequestError(f"Pixels of shape {list(grid.data.shape)} are less than one token. Give [C, T, H, W].")
-    return grid
 
 
 def latent_positions(size: Grid, geometry: GeometrySettings) -> Tensor:
@@ -204,31 +195,30 @@ Element = TextElement | VisualElement
 
 
 def elements_of(segment: Segment, markers: SpecialTokens, geometry: GeometrySettings) -> list[Element]:
-    if isinstance(segment, Text):
-        return [_text_element(segment, markers)]
     if isinstance(segment, TextTemplate):
         return list(_template_elements(segment, markers, geometry))
-    return [_visual_element(segment, markers, geometry)]
-
-
-def _text_element(text: Text, markers: SpecialTokens) -> TextElement:
+    if not isinstance(segment, Text):
+        return [_visual_element(segment, markers, geometry)]
     element = TextElement(
         modality=Modality.TEXT,
-        opening=(markers.text_begin,) if text.begin_marker else (),
-        body=tuple(text.ids),
-        closing=(markers.text_end,) if text.end_marker else (),
-        closing_label=text.closing_label,
-        droppable=text.droppable,
-        joins_previous=text.joins_previous,
+        opening=(markers.text_begin,) if segment.begin_marker else (),
+        body=tuple(segment.ids),
+        closing=(markers.text_end,) if segment.end_marker else (),
+        closing_label=segment.closing_label,
+        droppable=segment.droppable,
+        joins_previous=segment.joins_previous,
     )
-    return replace(element, predicted=max(element.tokens - 1, 0)) if text.loss else element
+    return [replace(element, predicted=max(element.tokens - 1, 0)) if segment.loss else element]
 
 
 def _visual_element(visual: Visual, markers: SpecialTokens, geometry: GeometrySettings) -> VisualElement:
+    grid = _vae_grid(visual, geometry) if isinstance(visual, VaeVideo) else _vit_grid(visual, geometry)
+    if not grid.tokens:
+        raise RequestError(f"Pixels of shape {list(grid.data.shape)} are less than one token. Give [C, T, H, W].")
     element = VisualElement(
-        modality=Modality.VIT if isinstance(visual, VitVideo) else _MODALITIES[visual.role],
+        modality=Modality.VIT if isinstance(visual, VitVideo) else Modality[visual.role.upper()],
         opening=(markers.vision_begin,),
-        grid=grid_of(visual, geometry),
+        grid=grid,
         closing=(markers.vision_end,),
         closing_label=visual.closing_label,
         droppable=visual.droppable,

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from fastvideo_core.packing.arrangement import Arrangement
-from fastvideo_core.packing.elements import Element, Form, TextElement, TokenGrid, VisualElement, latent_positions
-from fastvideo_core.packing.settings import TASK_TAGS, GeometrySettings, Kind, Modality, Mode
+from fastvideo_core.packing.elements import Element, Form, TextElement, TokenGrid, latent_positions
+from fastvideo_core.packing.settings import TASK_TAGS, GeometrySettings, Kind, Modality, Mode, PackingSettings
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -181,9 +181,11 @@ class Pack(_Tensors):
         return self.padded_splits.block_mask(self.positions.device)
 
 
-def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, max_tokens: int) -> Pack:
+def build_pack(arrangements: Sequence[Arrangement], settings: PackingSettings, skipped: tuple[str, ...]) -> Pack:
     lengths = tuple(arrangement.size.tokens for arrangement in arrangements)
     splits = [split for arrangement in arrangements for split in arrangement.splits]
+    modalities = [[element.modality for element in arrangement.elements] for arrangement in arrangements]
+    task_tags = [TASK_TAGS[arrangement.task] for arrangement in arrangements]
     table = _TokenTable(sum(lengths))
     for split in splits:
         for element, position in split.elements:
@@ -191,19 +193,16 @@ def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, 
     return Pack(
         sample_ids=tuple(arrangement.id for arrangement in arrangements),
         sample_kinds=tuple(arrangement.kind for arrangement in arrangements),
-        target_counts=tuple(
-            sum(element.modality == Modality.TARGET for element in arrangement.elements) for arrangement in arrangements
-        ),
+        target_counts=tuple(of_sample.count(Modality.TARGET) for of_sample in modalities),
         splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
-        max_tokens=max_tokens,
+        max_tokens=settings.max_tokens,
         positions=torch.from_numpy(table.positions),
-        tasks=torch.tensor([TASK_TAGS[arrangement.task] for arrangement in arrangements]).repeat_interleave(
-            torch.tensor(lengths)
-        ),
+        tasks=torch.tensor(task_tags).repeat_interleave(torch.tensor(lengths)),
         modalities=torch.from_numpy(table.modalities),
         text=table.text(),
-        vae=table.vae(geometry),
-        vit=table.vit(),
+        vae=table.vae(settings.geometry),
+        vit=table.visuals(vit=True),
+        skipped=skipped,
     )
 
 
@@ -226,9 +225,20 @@ class _TokenTable:
         stop = self._filled + element.tokens
         self.modalities[start:stop] = element.modality
         if isinstance(element, TextElement):
-            self._write_text(element, start, stop, position)
+            self._ids[start:stop] = element.opening + element.body + element.closing
+            self.positions[start:stop] = np.arange(position, position + element.tokens)
+            if count := element.predicted:  # each label is the next token's id
+                self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
+                self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
         else:
-            self._write_visual(element, start, stop, position, timestep)
+            self._ids[[start, stop - 1]] = element.opening + element.closing
+            self.positions[start:stop] = position
+            grids = self._vit_grids if element.modality == Modality.VIT else self._vae_grids
+            grids.append(element.grid)
+            if element.modality == Modality.TARGET:
+                by_frame = self._timesteps[start + 1 : stop - 1].reshape(element.grid.size[0], -1)
+                by_frame[:] = timestep
+                by_frame[list(element.clean_frames)] = -np.inf
         if element.closing_label is not None:
             self._labels[stop - 1] = element.closing_label
             self._weights[stop - 1] = 1
@@ -245,45 +255,23 @@ class _TokenTable:
             loss_weights=torch.from_numpy(self._weights[losses]),
         )
 
-    def vit(self) -> VisualTokens:
-        return _visual_tokens(self._vit_grids, self._visual_indexes(vit=True))
+    def visuals(self, *, vit: bool) -> VisualTokens:
+        """Select the ViT tokens, or else the VAE tokens, and load their tensors. Visual tokens have no id."""
+        grids = self._vit_grids if vit else self._vae_grids
+        indexes = torch.from_numpy(np.flatnonzero((self._ids == _NO_ID) & ((self.modalities == Modality.VIT) == vit)))
+        sizes = torch.tensor([grid.size for grid in grids], dtype=torch.int64).view(-1, 3)
+        return VisualTokens(indexes, tuple(grid.tensor() for grid in grids), tuple(grid.form for grid in grids), sizes)
 
     def vae(self, geometry: GeometrySettings) -> VaeTokens:
-        indexes = self._visual_indexes(vit=False)
+        tokens = self.visuals(vit=False)
         by_segment = [latent_positions(grid.size, geometry) for grid in self._vae_grids]
         positions = torch.cat([torch.empty(0, 3, dtype=torch.int64), *by_segment])
         _, rows, columns = geometry.max_grid
-        timesteps = torch.from_numpy(self._timesteps)[indexes]
+        timesteps = torch.from_numpy(self._timesteps)[tokens.indexes]
         return VaeTokens(
-            **vars(_visual_tokens(self._vae_grids, indexes)),
+            **vars(tokens),
             positions=positions,
             position_ids=(positions[:, 0] * rows + positions[:, 1]) * columns + positions[:, 2],
             timesteps=timesteps,
-            loss_indexes=indexes[timesteps.isfinite()],
+            loss_indexes=tokens.indexes[timesteps.isfinite()],
         )
-
-    def _write_text(self, text: TextElement, start: int, stop: int, position: int) -> None:
-        self._ids[start:stop] = text.opening + text.body + text.closing
-        self.positions[start:stop] = np.arange(position, position + text.tokens)
-        if count := text.predicted:  # each label is the next token's id
-            self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
-            self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
-
-    def _write_visual(self, visual: VisualElement, start: int, stop: int, position: int, timestep: float) -> None:
-        self._ids[[start, stop - 1]] = visual.opening + visual.closing
-        self.positions[start:stop] = position
-        grids = self._vit_grids if visual.modality == Modality.VIT else self._vae_grids
-        grids.append(visual.grid)
-        if visual.modality == Modality.TARGET:
-            by_frame = self._timesteps[start + 1 : stop - 1].reshape(visual.grid.size[0], -1)
-            by_frame[:] = timestep
-            by_frame[list(visual.clean_frames)] = -np.inf
-
-    def _visual_indexes(self, *, vit: bool) -> Tensor:
-        """Return the indexes of the ViT tokens, or else of the VAE tokens. Visual tokens are those without an id."""
-        return torch.from_numpy(np.flatnonzero((self._ids == _NO_ID) & ((self.modalities == Modality.VIT) == vit)))
-
-
-def _visual_tokens(grids: Sequence[TokenGrid], indexes: Tensor) -> VisualTokens:
-    sizes = torch.tensor([grid.size for grid in grids], dtype=torch.int64).view(-1, 3)
-    return VisualTokens(indexes, tuple(grid.tensor() for grid in grids), tuple(grid.form for grid in grids), sizes)

@@ -31,8 +31,6 @@ class SampleRef(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightedSource:
-    """A source as the mixer sees it: its size and its weight."""
-
     name: str
     size: int
     weight: float = 1.0  # in samples, relative to the other sources
@@ -62,16 +60,15 @@ class Mixer:
     def __post_init__(self) -> None:
         if not self.sources:
             raise RequestError("There is nothing to pack. Give at least one source.")
-        self._indexes = range(len(self.sources))
         # Random offsets to each source's progress, or every reader would draw from a rare source in the same step.
-        self._phases = [uniform(self.seed, f"{self.reader} {source}", "mixing") for source in self._indexes]
+        self._phases = [uniform(self.seed, f"{self.reader} {source}", "mixing") for source in range(len(self.sources))]
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}  # by source: an epoch, and its shuffled positions
         self.epoch_limit = math.inf if self.epochs is None else self.epochs
         self.seek([0] * len(self.sources))
 
     def seek(self, drawn: Sequence[int]) -> None:
         self.drawn = list(drawn)
-        self._turns = [self._next_turn(source) for source in self._indexes]
+        self._turns = [self._next_turn(source) for source in range(len(self.sources))]
 
     def draw(self) -> SampleRef | None:
         """Draw the next sample, or None once every source has had its epochs."""
@@ -181,11 +178,6 @@ class PackPlan(NamedTuple):
     @property
     def tokens(self) -> int:
         return sum(self.lengths)
-
-    @property
-    def attention_cost(self) -> int:
-        """The number of query-key pairs within the pack's samples."""
-        return sum(length * length for length in self.lengths)
 
 
 @dataclass(eq=False)
@@ -373,7 +365,7 @@ def plan_packs(
 
 
 class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
-    """Takes a pool of packs, sorts it by attention cost, cuts it into steps and shuffles those.
+    """Takes a pool of packs, sorts it by attention cost (query-key pairs), cuts it into steps and shuffles those.
 
     A pool holds `pool_steps` steps of `per_step` packs. The shuffle depends only on the seed and the pool's number, so
     ranks that plan independently still have their costly packs in the same steps.
@@ -412,7 +404,7 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
     def _next_pool(self) -> list[tuple[PackPlan, ...]]:
         size = self._per_step
         pool = itertools.islice(itertools.chain(self._pending, self._packs), size * self._pool_steps)
-        by_cost = sorted(pool, key=lambda pack: pack.attention_cost, reverse=True)
+        by_cost = sorted(pool, key=lambda pack: sum(length * length for length in pack.lengths), reverse=True)
         steps = [tuple(by_cost[index : index + size]) for index in range(0, len(by_cost), size)]
         full_steps = len(by_cost) // size
         if full_steps > 1:

@@ -32,8 +32,6 @@ class Modality(IntEnum):
 
 
 class TokenCount(NamedTuple):
-    """The number of tokens in a sample."""
-
     tokens: int
     loss_tokens: int = 0  # those that carry a text loss
 
@@ -73,10 +71,8 @@ class PackLimits(Settings):
         return None if size.tokens > 0 else "has no tokens. Remove it"
 
 
-def _text_mode_from_number(value: Any) -> Any:
-    return {"0": "remove", "1": "markers", "2": "unconditional"}.get(str(value), value)
-
-
+_TEXT_MODES = {"0": "remove", "1": "markers", "2": "unconditional"}
+_MayBeNumber = BeforeValidator(lambda mode: _TEXT_MODES.get(str(mode), mode))
 _MayBeBlank = BeforeValidator(lambda section: {} if section is None else section)
 
 
@@ -148,9 +144,7 @@ class DropoutSettings(Settings):
     text: Probability = 0.1
     vit: Probability = 0.4
     vae: Probability = 0.1
-    text_mode: Annotated[Literal["remove", "markers", "unconditional"], BeforeValidator(_text_mode_from_number)] = (
-        "remove"
-    )
+    text_mode: Annotated[Literal["remove", "markers", "unconditional"], _MayBeNumber] = "remove"
     """What becomes of dropped text. Lance's types 0, 1 and 2 are accepted too."""
 
 
