@@ -6,7 +6,7 @@ The best has the lowest held-out loss. Without held-out rows, it is the last one
 import json
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import product
@@ -71,6 +71,7 @@ class ComparisonPlan:
     cases: list[Case]
     sigmas: list[float]  # the noise levels at which the held-out loss is measured
     loss_keys: dict[int, str]  # by step, the store's key for that step's losses
+    outline: Outline
     outlines_key: str | None  # the store's key for the training clips' outlines
 
     def requests(self, steps: set[int]) -> GridRequests:
@@ -131,7 +132,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     steps = (0, *run.snapshots) if run.held_out else ()
     loss_keys = {step: _key_of_losses(settings, run, run.model(step).weights_key(), sigmas) for step in steps}
     outlines_key = key_of(_CACHE_VERSION, [row.key for row in run.trained]) if run.trained else None
-    return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outlines_key)
+    return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outline, outlines_key)
 
 
 def _noise_levels(run: TrainedRun) -> list[float]:
@@ -196,8 +197,7 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> Losse
             losses = worker.losses(plan.settings, run.model(step), run.held_out, plan.sigmas, run.keeps_first_frame)
             plan.write(plan.loss_keys[step], losses)
         elif plan.outlines_key:
-            outlines = worker.outlines(run.base, run.trained, Outline(run.base.starts_from_image))
-            plan.write(plan.outlines_key, outlines)
+            plan.write(plan.outlines_key, worker.outlines(run.base, run.trained, plan.outline))
 
     def name(step: int | None) -> str:
         return "compare training clips" if step is None else f"compare step {step}, losses"
@@ -222,7 +222,7 @@ def _cells(plan: ComparisonPlan, requests: GridRequests) -> list[GridCell]:
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
     clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
-    outline = Outline(plan.run.base.starts_from_image).name
+    outline = plan.outline.name
     cells = []
     for (step, strength, prompt), request in requests.items():
         features = values[step, strength, prompt]
@@ -246,7 +246,7 @@ def _finish_comparison(
         best_snapshots=plan.run.snapshot_folders[best],
         command="fvflow generate --model-path " + " --lora ".join(map(shlex.quote, plan.run.snapshot_folders[best])),
         basis=basis,
-        warnings=[*_copy_warning(copies, best), *_base_warning(losses, best)],
+        warnings=list(_warnings(copies, losses, best)),
         prompts=[{"text": case.caption, "origin": case.origin} for case in plan.cases],
         cells=cells,
         generated=generated,
@@ -295,18 +295,13 @@ def _choose_by_copies(steps: Sequence[int], copies: Sequence[GridCell]) -> tuple
     return (before or steps[:1])[-1], f"{reason}, since the run has no held-out loss. {remedy}"
 
 
-def _copy_warning(copies: Sequence[GridCell], best: int) -> list[str]:
-    if not copies:
-        return []
-    first = min(copies, key=lambda cell: cell.step)
-    remedy = "Take an earlier step" if first.step > best else "Take an earlier step or a lower strength"
-    return [
-        f"From step {first.step}, videos have become copies of training clips: {len(copies)} of them, such as one of "
-        f"{first.nearest_clip}. {remedy}, or train on more clips."
-    ]
-
-
-def _base_warning(losses: Losses, best: int) -> list[str]:
-    if not losses or _mean_loss(losses[best]) < _mean_loss(losses[0]):
-        return []
-    return ["No snapshot has a lower held-out loss than the base model. Take earlier ones, or lower --learning-rate."]
+def _warnings(copies: Sequence[GridCell], losses: Losses, best: int) -> Iterator[str]:
+    if copies:
+        first = min(copies, key=lambda cell: cell.step)
+        remedy = "Take an earlier step" if first.step > best else "Take an earlier step or a lower strength"
+        yield (
+            f"From step {first.step}, videos have become copies of training clips: {len(copies)} of them, such as one "
+            f"of {first.nearest_clip}. {remedy}, or train on more clips."
+        )
+    if losses and _mean_loss(losses[best]) >= _mean_loss(losses[0]):
+        yield "No snapshot has a lower held-out loss than the base model. Take earlier ones, or lower --learning-rate."

@@ -34,17 +34,16 @@ class ComparisonWorker(VideoWorker):
         """Return flow matching's loss for each row and noise level. Every model gets the same noise."""
         sampler = self.sampler(settings, model)
         velocities = sampler.velocities
-        device = sampler.device
         losses = list[list[float]]()
         for row in _read_rows(rows):
-            clean = normalized_latents(row, model.geometry).to(device)
-            conditions = row_conditions(row, model.geometry).to(device)
+            clean = normalized_latents(row, model.geometry).to(sampler.device)
+            conditions = row_conditions(row, model.geometry).to(sampler.device)
             if keeps_first_frame:
                 conditions = conditions.with_clean_frames(clean, model.geometry)
             random = torch.Generator().manual_seed(seed_of(settings.seed, row["id"], "comparison"))
             losses.append([])
             for sigma in reversed(sigmas):  # from high to low noise; the losses are inserted in the order of `sigmas`
-                noise = torch.randn(clean.shape, generator=random).to(device)
+                noise = torch.randn(clean.shape, generator=random).to(sampler.device)
                 timestep = clean.new_full([1], 1000 * sigma)
                 noisy, target = noisy_input_and_target(clean, noise, sigma)
                 video = model.family.condition(model, noisy, timestep, conditions)

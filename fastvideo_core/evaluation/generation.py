@@ -33,10 +33,8 @@ _MAX_NAME_LENGTH = 40
 
 
 class GeneratedVideo(BaseModel, frozen=True):
-    """One mp4, and the file with its settings."""
-
-    video: str
-    settings: str
+    video: str  # the location of the mp4
+    settings: str  # the location of the .json with its settings
     prompt: str
     seed: int
     reused: bool  # whether it was there already
@@ -62,21 +60,15 @@ class GenerationSummary(Summary):
 
 @dataclass(frozen=True)
 class GenerationPlan:
-    """The model with its LoRAs, the requested videos, and those among them that still need work."""
-
     settings: GenerationSettings
-    model: Model
+    model: Model  # with its LoRAs
     store: VideoStore
     requests: list[VideoRequest]  # each label is the stem of the video's file names
-    pending: list[VideoRequest]
+    pending: list[VideoRequest]  # those that still need work
     existing_files: frozenset[str]  # the files of the output folder at the start
 
     def was_there(self, request: VideoRequest) -> bool:
         return f"{request.label}.mp4" in self.existing_files
-
-    @property
-    def pending_prompts(self) -> int:
-        return len({request.case.number for request in self.pending})
 
 
 def generate_prompts(settings: GenerationSettings, executor: Executor) -> GenerationSummary:

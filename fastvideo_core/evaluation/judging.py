@@ -55,8 +55,6 @@ SeedLatents = NDArray[np.floating]  # [seeds, ...]
 
 
 class Candidate(NamedTuple):
-    """A model, and how it is sampled."""
-
     label: str  # for people
     model: Model
     steps: int
@@ -152,7 +150,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     if not student:
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
     check_result_folder(settings.output_dir, "`fvflow judge`", JUDGEMENT_STORE, JUDGEMENT_FILE)
-    store = VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES, needs_latents=True)
+    store = replace(VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES), needs_latents=True)
     if model.metadata.teacher:  # unless the flags say otherwise, the teacher is guided as it was in training
         unset = {name for name in ("guidance_scale", "negative_prompt") if getattr(settings, name) is None}
         settings = settings.model_copy(update=model.metadata.teacher.model_dump(include=unset, exclude_none=True))
@@ -294,7 +292,10 @@ def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
     distances = defaultdict[str, list[float]](list)
     diversities = defaultdict[str, list[float]](list)
     for prompt in range(len(plan.requests[TEACHER])):
-        by_candidate = {name: _latents(plan.store, prompts[prompt]) for name, prompts in plan.requests.items()}
+        by_candidate = {  # in float16, as release 0.2.0 stored them, so that old and new videos score alike
+            name: np.stack(concurrently(plan.store.latents, prompts[prompt])).astype(np.float16)
+            for name, prompts in plan.requests.items()
+        }
         for name, latents in by_candidate.items():
             distances[name].append(energy_distance(latents, by_candidate[TEACHER]))
             diversities[name].append(mean_distance(latents, latents))
@@ -304,11 +305,6 @@ def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
         shares = {score: getattr(absolute, score) / whole if whole else 1.0 for score, whole in teacher.items()}
         scores[name] = absolute.model_copy(update=shares)
     return scores
-
-
-def _latents(store: VideoStore, seeds: list[VideoRequest]) -> SeedLatents:
-    """Read one prompt's latents in float16, as release 0.2.0 stored them, so that old and new videos score alike."""
-    return np.stack(concurrently(store.latents, seeds)).astype(np.float16)
 
 
 def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diversities: list[float]) -> CandidateScores:

@@ -68,7 +68,6 @@ def video_digest(storage: Storage, name: str) -> str:
 
 @contextmanager
 def refusing_unwritable(location: str) -> Iterator[None]:
-    """Turn a failure to write to the output folder into a `RequestError`."""
     try:
         yield
     except storage_errors() as error:
@@ -97,11 +96,10 @@ def _check_free(folder: str, planned: list[str], our_files: set[str], inputs: se
 def _files_of_earlier_validation(storage: Storage) -> set[str]:
     """Name the files that an earlier validation wrote here, and that nobody has replaced since."""
     present = set(storage.children())
-    scores = _read_json(storage, SCORES_FILE) if SCORES_FILE in present else None
+    scores: Any = _read_json(storage, SCORES_FILE) if SCORES_FILE in present else None
     # While a validation runs, ssim.json holds {} and the plan file lists the videos.
     is_finished = isinstance(scores, dict) and {"passed", "videos"} <= scores.keys()
     if is_finished:
-        assert isinstance(scores, dict)
         videos = {name for video in scores["videos"] for name in _unchanged_files(storage, video, present)}
     elif _PLAN_FILE in present:
         videos = set(_read_json(storage, _PLAN_FILE) or ())

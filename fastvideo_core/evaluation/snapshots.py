@@ -36,8 +36,6 @@ Exports = dict[int, tuple[str, ExportMetadata]]  # maps a step to its export's l
 
 @dataclass(frozen=True)
 class TrainedRun:
-    """What a comparison needs of a training run."""
-
     location: str
     settings: TrainSettings
     expert: str | None  # "high" or "low" if only that expert was trained, and otherwise None
@@ -76,18 +74,15 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     steps = sorted(set.intersection(*map(set, exports)))  # the steps that every expert has exported
     if not steps:
         scope = " of both experts" if len(folders) > 1 else ""
-        raise RequestError(
-            f"{location} has no snapshot yet{scope}. Compare it when it has got "
-            "further, or train with a smaller --snapshot-steps."
-        )
+        remedy = "Compare it when it has got further, or train with a smaller --snapshot-steps."
+        raise RequestError(f"{location} has no snapshot yet{scope}. {remedy}")
     origins = [Origins(*by_step[steps[-1]], cache) for by_step in exports]  # of each expert's newest export
     base = origins[0].base("give --model-path", base_model)
     for other in origins[1:]:
         other.base("give --model-path", base.name)  # only a check: raises if the other expert's base weights differ
     base = replace(base, metadata=origins[0].metadata_with_dataset())
-    snapshot_folders = {
-        step: [by_step[step][0] for by_step in exports] for step in _steps_on_current_base(steps, exports, cache)
-    }
+    steps = _steps_on_current_base(steps, exports, cache)
+    snapshot_folders = {step: [by_step[step][0] for by_step in exports] for step in steps}
 
     def open_snapshot(locations: list[str]) -> Model:
         if not settings.lora_training:
@@ -103,12 +98,8 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
 
 def _exports_by_step(folder: RunFolder) -> Exports:
     """List a run's exports. If export/ and a snapshot have the same step, keep the snapshot: export/ gets replaced."""
-    by_name = {name: folder.export_metadata(name) for name in sorted(folder.exports())}
-    return {
-        metadata.steps: (folder.location(name), metadata)
-        for name, metadata in by_name.items()
-        if metadata.steps is not None
-    }
+    exports = [(folder.location(name), folder.export_metadata(name)) for name in sorted(folder.exports())]
+    return {metadata.steps: (location, metadata) for location, metadata in exports if metadata.steps is not None}
 
 
 def _steps_on_current_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:
@@ -123,42 +114,36 @@ def _sample_rows(
     folders: list[RunFolder], settings: TrainSettings, cache: Cache
 ) -> tuple[list[DatasetRow], list[DatasetRow]]:
     """Return samples of the held-out rows and of the training rows. Both are empty if a dataset cannot be read."""
-    start_state = (
-        folders[0].read_json(INITIAL_METADATA) or {}
-    )  # what the run stored about its inputs when it first started
+    start_state = folders[0].read_json(INITIAL_METADATA) or {}  # what the run stored about its inputs at its start
     versions = dict(enumerate(start_state.get("dataset_versions", ())))
     hashes = dict(enumerate(rows_hash for rows_hash, _ in start_state.get("identity", {}).get("data", ())))
-    locations = []
-    datasets = []
+    found = []
     try:
         for number, (original, _) in enumerate(settings.datasets):
-            places = [relocate_with_run(original, settings.output_dir, folders[0].storage.root), original]
-            location, dataset = _find_dataset(places, versions.get(number), hashes.get(number))
-            locations.append(location)
-            datasets.append(dataset)
+            moved = relocate_with_run(original, settings.output_dir, folders[0].storage.root)
+            found.append(_find_dataset(moved, original, versions.get(number), hashes.get(number)))
     except RequestError as error:
         log.warning("The run's rows cannot be read, so there is no held-out loss and no check for copies. %s", error)
         return [], []
-    unseen = unseen_rows(folders, datasets, cache)
+    unseen = unseen_rows(folders, [dataset for _, dataset in found], cache)
     held_out: list[DatasetRow] = []
     trained: list[DatasetRow] = []
-    for source, (location, dataset) in enumerate(zip(locations, datasets, strict=True)):
+    for source, (location, dataset) in enumerate(found):
         version = dataset.manifest.version if dataset.manifest else None
         content = dataset.content_key()
         for position, id in enumerate(dataset.ids()):
             rows = held_out if (source, position) in unseen else trained
             rows.append(DatasetRow(location, version, position, key_of(content, id)))
-    return list(evenly_spaced(held_out, _MAX_HELD_OUT_ROWS)), list(evenly_spaced(trained, _MAX_TRAINED_ROWS))
+    return evenly_spaced(held_out, _MAX_HELD_OUT_ROWS), evenly_spaced(trained, _MAX_TRAINED_ROWS)
 
 
-def _find_dataset(places: list[str], version: int | None, rows_hash: str | None) -> tuple[str, Dataset]:
-    """Open the first of `places` whose rows have this hash. The last place is the fallback, and is not checked."""
-    for place in places[:-1]:
-        with suppress(RequestError):
-            dataset = _open_version(place, version)
-            if dataset.content_key() == rows_hash:
-                return place, dataset
-    return places[-1], _open_version(places[-1], version)
+def _find_dataset(moved: str, original: str, version: int | None, rows_hash: str | None) -> tuple[str, Dataset]:
+    """Open the dataset at `moved` if its rows have this hash, and otherwise, unchecked, the one at `original`."""
+    with suppress(RequestError):
+        dataset = _open_version(moved, version)
+        if dataset.content_key() == rows_hash:
+            return moved, dataset
+    return original, _open_version(original, version)
 
 
 def _open_version(location: str, version: int | None) -> Dataset:

@@ -28,12 +28,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ValidationPlan:
-    """The videos to generate with a model and, for comparison, with the model that it was trained from."""
-
     settings: ValidationSettings
     store: VideoStore
     requests: list[VideoRequest]
-    base_requests: list[VideoRequest]
+    base_requests: list[VideoRequest]  # for comparison, those of the model that this one was trained from
     pending: list[VideoRequest]  # the requests of both lists that still need work
 
 
@@ -101,9 +99,8 @@ def score_videos(plan: ValidationPlan, pool: Pool["VideoWorker"]) -> tuple[list[
     results = dict[str, VideoResult]()
 
     def publish(request: VideoRequest) -> None:
-        folder = (
-            join(plan.settings.output_dir, BASE_FOLDER) if request.label in base_labels else plan.settings.output_dir
-        )
+        output_dir = plan.settings.output_dir
+        folder = join(output_dir, BASE_FOLDER) if request.label in base_labels else output_dir
         results[request.label] = _copy_from_store(plan.store, request, folder)
 
     make_videos(pool, plan.pending, "validate", publish)

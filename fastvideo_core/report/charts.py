@@ -68,9 +68,8 @@ def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
     output = io.BytesIO()
     with _axes(output, (5.4, 2.4), "channel") as axes:
         axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)
-        axes.errorbar(
-            range(len(means)), means, [max(0, variance) ** 0.5 for variance in variances], fmt="o", markersize=5
-        )
+        deviations = [max(0, variance) ** 0.5 for variance in variances]
+        axes.errorbar(range(len(means)), means, deviations, fmt="o", markersize=5)
     return data_uri("image/svg+xml", output.getvalue())
 
 

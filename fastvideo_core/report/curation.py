@@ -28,8 +28,7 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     table = folder.table()
     if table is None:
         raise RequestError(f"{location} has no {TABLE} yet. Run `fvflow curate` to its end.")
-    rows = stored.rows(table)
-    clips = [row.clip for row in rows]
+    clips = [row.clip for row in stored.rows(table)]
     groups = defaultdict[str, list[CuratedClip]](list)
     previews = Previews(folder)
     by_id = {clip.id: clip for clip in clips}

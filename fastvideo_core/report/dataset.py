@@ -39,8 +39,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     previews = []
     examples = {}
     statistics = manifest.latent_statistics
-    warning = latent_statistics_warning(statistics) if statistics else None
-    if warning:
+    if statistics and (warning := latent_statistics_warning(statistics)):
         warnings.append(warning)
     try:
         verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []

@@ -3,22 +3,16 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel
 
 from fastvideo_core.downsample import evenly_spaced
+from fastvideo_core.evaluation import output_folders
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.judging import JudgingSummary
-from fastvideo_core.evaluation.output_folders import (
-    COMPARISON_FILE,
-    COMPARISON_STORE,
-    JUDGEMENT_FILE,
-    JUDGEMENT_STORE,
-    SCORES_FILE,
-)
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -45,7 +39,7 @@ class StoredScores(BaseModel):
     videos: list[ScoredVideo] = []
 
     @classmethod
-    def read(cls, folder: str, name: str = SCORES_FILE) -> "StoredScores":
+    def read(cls, folder: str, name: str = output_folders.SCORES_FILE) -> "StoredScores":
         return cls.model_validate(json.loads(Storage(folder).read(name)))
 
     def previews(self, folder: str, count: int) -> list[Preview]:
@@ -58,14 +52,14 @@ def validation_section(location: str, settings: ReportSettings) -> dict[str, Any
 
 
 def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
-    stored = json.loads(Storage(location).read(COMPARISON_FILE))
+    stored = json.loads(Storage(location).read(output_folders.COMPARISON_FILE))
     # The loss of a step that diverged is stored as null, and is not drawn.
     stored["held_out_loss"] = {step: levels for step, levels in stored["held_out_loss"].items() if None not in levels}
     summary = ComparisonSummary.model_validate(stored)
 
     def preview(cell: GridCell) -> str | None:
         """Look in this folder's store first, since the folder may have moved, and then at the video's stored path."""
-        for store in (join(location, COMPARISON_STORE), parent(cell.video)):
+        for store in (join(location, output_folders.COMPARISON_STORE), parent(cell.video)):
             if record := read_video_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
                 return record.values.get("preview:1")  # the feature's name and version
         return None
@@ -82,16 +76,16 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
         steps=sorted({cell.step for cell in summary.cells}),
         rows=rows,
         has_strengths=any(cell.strength != 1 for cell in summary.cells),
-        charts=_loss_charts(summary) | _metric_charts(summary),
+        charts={title: _chart_by_step(series) for title, series in _comparison_series(summary)},
     )
 
 
 def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT_FILE)))
+    summary = JudgingSummary.model_validate(json.loads(Storage(location).read(output_folders.JUDGEMENT_FILE)))
 
     def preview(video: str) -> str | None:
         """Look in this folder's store first, since the folder may have moved, and then at the video's stored path."""
-        for store in (Storage(join(location, JUDGEMENT_STORE)), Storage(parent(video))):
+        for store in (Storage(join(location, output_folders.JUDGEMENT_STORE)), Storage(parent(video))):
             if store.size(name_of(video)):
                 return PreviewVideo.from_mp4(store.read(name_of(video))).video()
         return None
@@ -106,30 +100,19 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
     return dict(summary, rows=rows, metrics=list(summary.scores["student"].metrics))
 
 
-def _loss_charts(summary: ComparisonSummary) -> dict[str, str]:
-    losses = summary.held_out_loss
-    if not losses:
-        return {}
-    steps = list(losses)
-    means = [fmean(levels) for levels in losses.values()]
-    relative = {
-        f"σ {sigma:.2f}": (steps, [losses[step][level] / losses[0][level] for step in steps])
-        for level, sigma in enumerate(summary.sigmas)
-    }
-    return {
-        "Held-out loss": _chart_by_step({"": (steps, means)}),
-        "Held-out loss by noise level, relative to the base model's": _chart_by_step(relative),
-    }
-
-
-def _metric_charts(summary: ComparisonSummary) -> dict[str, str]:
-    by_name = defaultdict[str, dict[int, float]](dict)
-    for step, means in summary.metrics.items():
-        for name, mean in means.items():
-            by_name[name][step] = mean
-    return {
-        f"Mean {name}": _chart_by_step({"": (list(means), list(means.values()))}) for name, means in by_name.items()
-    }
+def _comparison_series(summary: ComparisonSummary) -> Iterator[tuple[str, Mapping[str, charts.Series]]]:
+    """Yield the title and the lines of each chart: the held-out losses, and then each of --metrics."""
+    if losses := summary.held_out_loss:
+        steps = list(losses)
+        yield "Held-out loss", {"": (steps, [fmean(levels) for levels in losses.values()])}
+        relative = {
+            f"σ {sigma:.2f}": (steps, [losses[step][level] / losses[0][level] for step in steps])
+            for level, sigma in enumerate(summary.sigmas)
+        }
+        yield "Held-out loss by noise level, relative to the base model's", relative
+    for name in dict.fromkeys(name for means in summary.metrics.values() for name in means):
+        by_step = {step: means[name] for step, means in summary.metrics.items() if name in means}
+        yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
 
 
 def _chart_by_step(series: Mapping[str, charts.Series]) -> str:

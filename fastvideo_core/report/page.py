@@ -51,11 +51,9 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
 
 
 class ReportSummary(Summary):
-    """Where a report was written, its size, and the kind of each of its sections."""
-
     report: str
     bytes: int
-    sections: list[str]
+    sections: list[str]  # the kind of each
 
     def describe(self) -> Iterator[Block]:
         yield f"Report: {self.report} ({decimal(self.bytes)})"
@@ -78,15 +76,12 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
             raise RequestError(f"A file of the {kind} in {folder} is damaged ({error!r}). Restore it.") from None
     now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _templates().get_template("page.html")
-    variables = {
-        "name": name_of(location),
-        "main_page": name_of(file),
-        "pages_folder": f"{name_of(file).removesuffix('.html')}-clips",
-    }
+    pages_folder = f"{name_of(file).removesuffix('.html')}-clips"
+    variables = {"name": name_of(location), "main_page": name_of(file), "pages_folder": pages_folder}
     has_grid = any(kind in ("comparison", "judgement") for kind, _ in folders)
     script = files(__package__).joinpath("templates/player.js").read_text() if has_grid else ""
-    variables["script"] = script
-    variables["script_digest"] = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    script_digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    variables |= {"script": script, "script_digest": script_digest}
 
     def write(name: str, page_sections: list[dict[str, Any]]) -> bytes:
         text = page.render(location=location, sections=page_sections, now=now, version=__version__, **variables)
@@ -96,7 +91,7 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
 
     for number, section in enumerate(sections, 1):
         for name, page_data in section["data"].get("pages", ()):
-            path = f"{variables['pages_folder']}/{number}-{name}"
+            path = f"{pages_folder}/{number}-{name}"
             _check_ours(target, path)
             write(path, [section | {"kind": "clips", "data": page_data | {"prefix": f"{number}-"}}])
     data = write(name_of(file), sections)
@@ -133,7 +128,6 @@ def _kinds_of(location: str) -> set[str]:
 
 
 def _check_ours(storage: Storage, name: str) -> None:
-    """Refuse to overwrite a file that is not an earlier report."""
     if storage.size(name) is None:
         return
     with suppress(IsADirectoryError), storage.open(name) as stream:

@@ -53,8 +53,6 @@ class DatasetRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One video to generate."""
-
     number: int
     caption: str
     steps: int
@@ -162,9 +160,8 @@ class CasePlanner:
             if student:
                 row_checks.check_unguided(row)
             trained = trained_clips.get(row.video_path.file) if row.video_path and row.video_path.file else None
-            cases.append(
-                self.case(number, row_checks.fill_trigger_word(row, self._model, settings.negative_prompt), trained)
-            )
+            row = row_checks.fill_trigger_word(row, self._model, settings.negative_prompt)
+            cases.append(self.case(number, row, trained))
         return cases
 
     def _random_windows(self) -> dict[File, Clip]:
@@ -207,10 +204,8 @@ class CasePlanner:
         options = replace(row.options, num_inference_steps=None) if settings.given_steps else row.options
         settings.with_options(options).guidance_for(self._model)  # refuses scales that do not go together
         steps = options.num_inference_steps or settings.steps_for(self._model)
-        size_origin = self._size_origin(row)
-        case = Case(number, row.caption, steps, window, seed=row.seed, size_origin=size_origin, options=options)
-
-        case = replace(case, sources=self._sources(row, window, clip))
+        sources = self._sources(row, window, clip)
+        reference = clip if row.video_path else None
         if row.video_path and clip:
             available = 1 if clip.probe.is_image else retimed_count(clip.probe.duration, fps) - window.start
             if available < window.frames:
@@ -218,8 +213,8 @@ class CasePlanner:
                     f"{row.where}: {row.video_path.file_name} gives {available} frames at {fps:g} fps, and "
                     f"{window.frames} are to be generated. Use a longer reference, or a smaller --num-frames."
                 )
-            case = replace(case, reference=clip)
-        return case
+        case = Case(number, row.caption, steps, window, reference, sources, seed=row.seed, options=options)
+        return replace(case, size_origin=self._size_origin(row))
 
     def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[ConditionSource, Clip]:
         """Pick the first and last frames that the model is given. `clip` is the row's own video or image."""
@@ -248,10 +243,8 @@ class CasePlanner:
             raise RequestError(f"{row.where}: a first and a last frame need more than one. Raise --num-frames.")
         probe = usable_probe(row, source, self._file_info)
         frames = 1 if probe.is_image else window.frames
-        last_window = Window(
-            0, frames, window.height, window.width, window.fps, corrections=self._framing.corrections(probe)
-        )
-        return Clip(source.file, probe, last_window)
+        last_window = Window(0, frames, window.height, window.width, window.fps)
+        return Clip(source.file, probe, replace(last_window, corrections=self._framing.corrections(probe)))
 
     def _size_origin(self, row: ValidationRow) -> str:
         """Say where the case's size came from, to complete the sentence "The size is ..."."""
@@ -293,9 +286,8 @@ class SourceDataset:
             return None
         was_trained_on = metadata.data_path is not None and paths.root_of(metadata.data_path) == root
         settings = ScreeningSettings.stored(manifest.request.settings)
-        version = (
-            read_version(Storage(root), metadata.data_version) if was_trained_on and metadata.data_version else None
-        )
+        number = metadata.data_version if was_trained_on else None
+        version = read_version(Storage(root), number) if number else None
         if version and version.request:  # a run on several datasets may have had a trigger word for each
             trigger_word = version.request.settings.get("trigger_word")
         if was_trained_on or trigger_word:

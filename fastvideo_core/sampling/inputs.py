@@ -94,9 +94,8 @@ class ConditionEncoder:
         latents = normalized_latents(row, self._model.geometry)
         has_last = self._model.geometry.conditions.accepts(LAST_FRAME)
         frames = self.vae.decode(latents)[[0, -1]] if has_last else self.vae.decode(latents[:, :1])
-        return torch.stack(
-            [crop_and_resize(frame, case.window.height, case.window.width, from_top=False) for frame in frames]
-        )
+        window = case.window
+        return torch.stack([crop_and_resize(frame, window.height, window.width, from_top=False) for frame in frames])
 
     def conditions(
         self,

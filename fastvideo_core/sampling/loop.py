@@ -26,7 +26,6 @@ from fastvideo_core.sampling.settings import Guidance
 
 # Takes an expert's name and one input for each branch of guidance, and predicts each input's velocity.
 Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]
-_BELOW_ONE = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma
 _FLOW_MATCHING_CONFIG: dict[str, Any] = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 
 
@@ -112,14 +111,8 @@ def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
                 "--solver euler, or a --flow-shift."
             )
         return scheduler
-    if stepping.solver == "unipc":
-        scheduler = _UniPC(**_FLOW_MATCHING_CONFIG)
-    elif stepping.solver == "dpm++":
-        scheduler = _DpmPlusPlus(**_FLOW_MATCHING_CONFIG)
-    elif stepping.solver == "multistep":
-        scheduler = _Multistep()
-    else:
-        scheduler = _Euler()
+    kind: Any = {"unipc": _UniPC, "dpm++": _DpmPlusPlus, "multistep": _Multistep, "euler": _Euler}[stepping.solver]
+    scheduler = kind(**_FLOW_MATCHING_CONFIG) if kind in (_UniPC, _DpmPlusPlus) else kind()
     scheduler.levels = stepping.levels(model)
     scheduler.set_timesteps(device=noise.device)
     return scheduler
@@ -145,7 +138,7 @@ class _FixedLevels:
 
 
 class _UniPC(_FixedLevels, UniPCMultistepScheduler):  # type: ignore[misc]
-    highest_sigma = _BELOW_ONE
+    highest_sigma = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma
     has_whole_timesteps = True
 
 
@@ -160,12 +153,8 @@ class _Euler(_FixedLevels, FlowMatchEulerDiscreteScheduler):  # type: ignore[mis
         index = self.step_index or 0
         self._step_index = index + 1
         sigmas = [*self.levels, 0.0]
-        state = state + (sigmas[index + 1] - sigmas[index]) * self._slope(velocity, sigmas, index)
-        state = state.to(velocity.dtype)
-        return SchedulerOutput(state)
-
-    def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
-        return velocity
+        state = state + (sigmas[index + 1] - sigmas[index]) * velocity
+        return SchedulerOutput(state.to(velocity.dtype))
 
 
 class _Multistep(_Euler):
@@ -173,10 +162,10 @@ class _Multistep(_Euler):
 
     _previous_velocity: Tensor
 
-    def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
+    def step(self, velocity: Tensor, timestep: Any, state: Tensor) -> Any:
         slope = velocity
-        if index:  # the first step has no previous velocity, so it is an Euler step
-            previous, current, following = sigmas[index - 1 : index + 2]
+        if index := self.step_index:  # the first step has no previous velocity, so it is an Euler step
+            previous, current, following = [*self.levels, 0.0][index - 1 : index + 2]
             slope = velocity + (velocity - self._previous_velocity) * ((following - current) / (current - previous) / 2)
         self._previous_velocity = velocity
-        return slope
+        return super().step(slope, timestep, state)

@@ -1,7 +1,7 @@
 """The metrics of generated videos: the built-in ones, and the interface that other packages implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -87,14 +87,12 @@ def motion(frames: Pixels) -> float:
     return float(np.mean(changes or [0]))
 
 
-class _Detail(Metric):
-    def measure(self, video: MeasuredVideo) -> float:
-        return detail(video.frames)
+@dataclass(frozen=True)
+class _FramesMetric(Metric):
+    function: Callable[[Pixels], float]
 
-
-class _Motion(Metric):
     def measure(self, video: MeasuredVideo) -> float:
-        return motion(video.frames)
+        return self.function(video.frames)
 
 
 @dataclass
@@ -124,8 +122,8 @@ class _LatentError(Metric):
         return float(np.linalg.norm(video.latents - teacher) / np.linalg.norm(teacher))
 
 
-DETAIL = _Detail()
-MOTION = _Motion()
+DETAIL = _FramesMetric(detail)
+MOTION = _FramesMetric(motion)
 SSIM = _Ssim(multiscale=False)
 MS_SSIM = _Ssim(multiscale=True)
 LATENT_ERROR = _LatentError()

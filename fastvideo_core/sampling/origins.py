@@ -23,6 +23,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.models import places
 from fastvideo_core.models.exports import (
     INDEX,
     RUN_SETTINGS,
@@ -36,14 +37,6 @@ from fastvideo_core.models.families import metadata_of, open_model, repository_o
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraFile, lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import (
-    cached_locations,
-    export_run_folders,
-    has_weights,
-    is_public,
-    relocate_with_run,
-    saved_locations,
-)
 from fastvideo_core.models.repositories import CombinedRepository, Repository
 
 log = logging.getLogger(__name__)
@@ -92,9 +85,9 @@ class Origins:
             return [self._find_lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
         names = self._metadata.init_lora or []  # a legacy export lists locations
         trained_identities = self._run_input_hashes.get("init_lora")
-        for places in (names, [self._relocate(name) for name in names]):
+        for locations in (names, [self._relocate(name) for name in names]):
             with suppress(RequestError):
-                loras = open_loras(places, self._cache)
+                loras = open_loras(locations, self._cache)
                 if trained_identities in (None, [lora_identity(lora) for lora in loras]):
                     return loras
         raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
@@ -107,13 +100,13 @@ class Origins:
         metadata = self._metadata
         rows_hash = metadata.data_key
         if rows_hash:
-            from_run = saved_locations(self._export, rows_hash)
-            places = [*from_run, *cached_locations(rows_hash, self._cache)]
+            from_run = places.saved_locations(self._export, rows_hash)
+            locations = [*from_run, *places.cached_locations(rows_hash, self._cache)]
         elif path := metadata.data_path:  # a legacy export
-            places = from_run = [path, self._relocate(path), *self._dataset_in_run_settings()]
+            locations = from_run = [path, self._relocate(path), *self._dataset_in_run_settings()]
         else:
             return metadata
-        existing = list(filter(_has_files, dict.fromkeys(places)))
+        existing = list(filter(_has_files, dict.fromkeys(locations)))
         can_verify = rows_hash and metadata.data_version
         for place in existing:
             if not can_verify or rows_key(place, metadata.data_version) == rows_hash:
@@ -124,15 +117,14 @@ class Origins:
     def _find_model(self, role: str, name: str, hashes: TransformerHashes, remedy: str, location: str | None) -> Model:
         """Open the first location whose transformers have these `hashes`. `role` and `name` are used in errors."""
         named_places = [location] if location else self._model_locations(name, hashes)
-        cached_places = (
-            [] if location else [place for key in hashes.values() for place in cached_locations(key, self._cache)]
-        )
+        keys = [] if location else list(hashes.values())
+        cached_places = [place for key in keys for place in places.cached_locations(key, self._cache)]
         changed = None  # the first of `named_places` that now holds other weights
         failure = ""  # the first error from opening a location
         for place in dict.fromkeys([*named_places, *cached_places]):
             try:
                 model = open_model(place, self._cache)
-                if has_weights(model, hashes, self._cache):
+                if places.has_weights(model, hashes, self._cache):
                     return model
             except RequestError as error:
                 if location:
@@ -153,14 +145,14 @@ class Origins:
 
     def _model_locations(self, name: str, hashes: TransformerHashes) -> list[str]:
         """List the locations that the export and its run give for a model. `name` is what the export calls it."""
-        from_run = [place for key in hashes.values() for place in saved_locations(self._export, key)]
+        from_run = [place for key in hashes.values() for place in places.saved_locations(self._export, key)]
         if not self._metadata.base_weights:  # in a legacy export, `name` is a full location
             return [name, self._relocate(name), *from_run]
         # Otherwise `name` is a Hub id, tried only if the run lists nothing, or a bare name that cannot be opened.
-        return [name, *from_run] if is_public(name) and not from_run else from_run
+        return [name, *from_run] if places.is_public(name) and not from_run else from_run
 
     def _find_lora(self, digest: str, strength: float) -> LoraFile:
-        for place in [*saved_locations(self._export, digest), *cached_locations(digest, self._cache)]:
+        for place in [*places.saved_locations(self._export, digest), *places.cached_locations(digest, self._cache)]:
             with suppress(RequestError):
                 lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
                 if lora_identity(lora)[0] == digest:
@@ -170,7 +162,7 @@ class Origins:
     @cached_property
     def _run(self) -> tuple[str, dict[str, Any]]:
         """The folder and the settings of the run that the export is in. Both are empty if it has been moved out."""
-        for run in export_run_folders(self._export):
+        for run in places.export_run_folders(self._export):
             if settings := read_json_object(run, RUN_SETTINGS):
                 return run, settings
         return "", {}
@@ -187,7 +179,7 @@ class Origins:
     def _relocate(self, place: str) -> str:
         """Return where `place` would be now if it had been moved together with the run folder."""
         run, settings = self._run
-        return relocate_with_run(place, settings.get("output_dir", ""), run)
+        return places.relocate_with_run(place, settings.get("output_dir", ""), run)
 
     def _dataset_in_run_settings(self) -> list[str]:
         """Return the run's --data-path if it has the trained rows. A resumed run stores a moved dataset only there."""
@@ -219,9 +211,9 @@ class Origins:
         exported = [base, critic, teacher]
         last_used = [settings.get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
         has_changed = False
-        for places in (exported, map(self._relocate, exported), last_used, map(self._relocate, last_used)):
+        for locations in (exported, map(self._relocate, exported), last_used, map(self._relocate, last_used)):
             with suppress(RequestError):
-                hashes = [open_model(place, self._cache).identity(component) for place in places]
+                hashes = [open_model(place, self._cache).identity(component) for place in locations]
                 base_hash, critic_hash, teacher_hash = hashes
                 combined = base_hash if len(set(hashes)) == 1 else key_of(base_hash, [critic_hash, teacher_hash])
                 if run_hash == combined:
@@ -260,12 +252,11 @@ def open_trained(model_path: str, cache: Cache) -> Model:
     newest = newest_exports(model_path) if _is_folder(model_path) else []
     exports = [repository_of(location, cache) for location in newest or [model_path]]
     export = exports[0]
-    names = exports[0].names()
+    names = export.names()
     metadata = metadata_of(export)
     origins = Origins(export.pinned, metadata, cache)
     if not (metadata and any(name.endswith(DIFFUSERS_FILE) for name in names)):
-        model = open_model(export.pinned, cache)
-        return replace(model, metadata=origins.metadata_with_dataset())
+        return replace(open_model(export.pinned, cache), metadata=origins.metadata_with_dataset())
     if INDEX not in names:  # the export holds only the LoRA, and no merged model
         return _base_with_loras(exports, origins, cache)
     merged = replace(open_model(export.pinned, cache), metadata=origins.metadata_with_dataset())
@@ -290,7 +281,7 @@ def loras_of(export: Repository, cache: Cache) -> list[LoraFile]:
 
 
 def _is_folder(model_path: str) -> bool:
-    return not (is_public(model_path) or is_http(model_path) or is_archive(name_of(model_path)))
+    return not (places.is_public(model_path) or is_http(model_path) or is_archive(name_of(model_path)))
 
 
 def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cache) -> Model:
@@ -301,7 +292,7 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
         f"run `fvflow generate --model-path BASE --lora {location}` once. That also tries the LoRA on any other base"
     )
     trained_on = {component: key for lora in loras for component, key in lora.metadata.base_weights.items()}
-    if not has_weights(base, trained_on, cache):
+    if not places.has_weights(base, trained_on, cache):
         raise RequestError(
             f"{base.name} is no longer the base model of both LoRAs of {location}: an expert's weights differ. Put "
             "those weights back, or train again. To use the LoRAs on it all the same, give each as --lora."

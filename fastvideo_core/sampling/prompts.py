@@ -44,7 +44,13 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     for number, row in enumerate(rows):
         row_checks.check_row(row, model, is_student=bool(student))
         if student and not with_teacher:
-            _check_suits_student(row, student, settings)
+            row_checks.check_unguided(row)
+            steps = len(student.timesteps)
+            if not settings.given_steps and row.options.num_inference_steps not in (None, steps):
+                raise RequestError(
+                    f"{row.where} asks for {row.options.num_inference_steps} steps, but this student always takes "
+                    f"{steps}. Remove its num_inference_steps, or give --num-inference-steps {steps}."
+                )
         # Each given frame comes from the row's image, else from the row's video, else from the flag.
         paths: dict[str, Any] = {
             source.row_field: getattr(row, source.row_field) or row.video_path or flag_image
@@ -64,16 +70,6 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
         if count := sum(not has_word(case.caption, word) for case in cases):
             log.warning("%d of the prompts lack the trigger word '%s'.", count, word)
     return cases
-
-
-def _check_suits_student(row: ValidationRow, student: Student, settings: PromptSettings) -> None:
-    row_checks.check_unguided(row)
-    steps = len(student.timesteps)
-    if not settings.given_steps and row.options.num_inference_steps not in (None, steps):
-        raise RequestError(
-            f"{row.where} asks for {row.options.num_inference_steps} steps, but this student always takes {steps}. "
-            f"Remove its num_inference_steps, or give --num-inference-steps {steps}."
-        )
 
 
 def _match_aspect_ratio(row: ValidationRow, case: Case, model: Model) -> ValidationRow:

@@ -201,25 +201,20 @@ class ValidationSummary(GateResult, Summary):
             scores = video.model_dump(include=_TABLE_SCORES, exclude_none=True) | (video.metrics or {})
             rounded = {name: round(score, 4) for name, score in scores.items()}
             rows.append({"video": number, "caption": video.caption, **rounded})
-        yield Panel("ssim", self._ssim_sentence(), DataTable(rows))
+        sentence = "No video has a reference."
+        if self.ssim_mean is not None:
+            base = "" if self.base_ssim_mean is None else f", beside the base model's {self.base_ssim_mean:.3f}"
+            sentence = f"Mean SSIM {self.ssim_mean:.3f}{base}."
+            if self.min_ssim is not None:
+                sentence += f" The gate at {self.min_ssim:g} {'passed' if self.passed else 'did not pass'}."
+        yield Panel("ssim", sentence, DataTable(rows))
         yield videos_panel(self.videos, self.output_dir)
-
-    def _ssim_sentence(self) -> str:
-        if self.ssim_mean is None:
-            return "No video has a reference."
-        base = "" if self.base_ssim_mean is None else f", beside the base model's {self.base_ssim_mean:.3f}"
-        outcome = "passed" if self.passed else "did not pass"
-        gate = "" if self.min_ssim is None else f" The gate at {self.min_ssim:g} {outcome}."
-        return f"Mean SSIM {self.ssim_mean:.3f}{base}.{gate}"
 
     def checked(self) -> Self:
         """Return the summary if the gate passed, and otherwise raise a `WorkError` that carries it."""
         if not self.passed:
-            raise WorkError(
-                f"The gate did not pass, with a mean SSIM of {self.ssim_mean:.3f}. "
-                f"The videos are in {self.output_dir}.",
-                self,
-            )
+            failure = f"The gate did not pass, with a mean SSIM of {self.ssim_mean:.3f}."
+            raise WorkError(f"{failure} The videos are in {self.output_dir}.", self)
         return self
 
 

@@ -41,7 +41,6 @@ def check_unguided(row: ValidationRow) -> None:
 
 
 def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
-    """Refuse a row's flow_shift when the settings list the noise levels explicitly."""
     if settings.sigmas and row.options.flow_shift:
         raise RequestError(
             f"{row.where} has a flow_shift, but the noise levels are given, and are used as they are. Remove it, or "
@@ -87,13 +86,11 @@ def check_video_size(where: str, window: Window, geometry: Geometry) -> None:
 
 
 def trigger_words(model: Model) -> list[str]:
-    """List the distinct trigger words of a model and its LoRAs."""
     sources = [model.metadata, *(lora.metadata for lora in model.loras)]
     return list(dict.fromkeys(metadata.trigger_word for metadata in sources if metadata.trigger_word))
 
 
 def trigger_word_of(model: Model) -> str | None:
-    """Return the model's trigger word, if it has exactly one."""
     words = trigger_words(model)
     return words[0] if len(words) == 1 else None
 

@@ -1,8 +1,7 @@
 """Samples the latents of a video and decodes them to frames, for every command that generates videos."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -98,14 +97,12 @@ class Sampler:
 
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
         settings = self._settings.with_options(case.options)
-        window = case.window
         guidance = settings.guidance_for(self._model)
-        stepping = settings.stepping(self._model, case.steps, window.height, window.width)
-        is_guided = guidance.scale > 1
+        stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
         text, negative = self._embeddings_for(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
-            conditions = self.encoder.conditions(case, text, negative if is_guided else None)
+            conditions = self.encoder.conditions(case, text, negative if guidance.scale > 1 else None)
             return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
@@ -160,21 +157,6 @@ class Sampler:
             with explain_out_of_memory("transformer", self._precision):
                 offload_blocks(denoiser, self.device)
         return denoiser
-
-
-@contextmanager
-def within_memory(case: Case) -> Iterator[None]:
-    """Turn running out of memory into a `RequestError`, which is not retried."""
-    try:
-        yield
-        return
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-    raise RequestError(
-        f"{case.window.frames} frames of {case.window.width}x{case.window.height} do not fit in memory. Lower "
-        "--num-frames, --height or --width, or raise --gpus-per-worker if workers share a GPU."
-    ) from None
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,7 @@ Sigmas = Annotated[tuple[float, ...], CommaSeparated, Field(max_length=10_000), 
 
 @dataclass(frozen=True)
 class Guidance:
-    """The scales of classifier-free guidance."""
-
-    scale: float
+    scale: float  # of classifier-free guidance
     low_noise_scale: float  # for the low-noise expert of a model with two transformers
 
 

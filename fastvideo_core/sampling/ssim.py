@@ -69,9 +69,8 @@ def compare_videos(first: str, second: str) -> SsimSummary:
     with Decoders() as decoders:
         one, other = (as_pixels(read_video_file(decoders, location)) for location in (first, second))
     scores = ssim_by_frame(one, other)
-    statistics = score_statistics("ssim", scores) | score_statistics(
-        "ms_ssim", ssim_by_frame(one, other, multiscale=True)
-    )
+    multiscale_scores = ssim_by_frame(one, other, multiscale=True)
+    statistics = score_statistics("ssim", scores) | score_statistics("ms_ssim", multiscale_scores)
     return SsimSummary(**statistics, frames=len(scores), ssim_by_frame=scores)
 
 

@@ -6,6 +6,7 @@ Each step predicts the clean video and adds fresh noise to it. A causal student 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -40,9 +41,7 @@ class StudentSampler:
     past: KVCache | None  # a causal student's keys and values of the finished blocks
 
     @classmethod
-    def of(
-        cls, model: Model, denoiser: Denoiser, student: Student, conditions: Sequence[Conditions]
-    ) -> "StudentSampler":
+    def of(cls, model: Model, denoiser: Denoiser, student: Student, conditions: Sequence[Conditions]) -> Self:
         past = None
         if student.block_frames:
             past = KVCache(student.window_frames - student.block_frames if student.window_frames else None)
@@ -67,10 +66,9 @@ class StudentSampler:
     @torch.no_grad()
     def predict(self, states: Sequence[Tensor], sigma: float, *, remember: bool = False) -> Prediction:
         """Predict the clean latents of the next block. With `remember`, the block is added to the cache."""
-        model = self.model
         first = self.past.frames if self.past else 0
         inputs = [
-            model.family.condition(model, state, state.new_full([1], 1000 * sigma), conditions, first)
+            self.model.family.condition(self.model, state, state.new_full([1], 1000 * sigma), conditions, first)
             for state, conditions in zip(states, self.conditions, strict=True)
         ]
         velocities = self.denoiser(inputs, self.past, remember=remember)

@@ -105,7 +105,6 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
         return replace(student, flow_shift=self.flow_shift or student.flow_shift)
 
     def with_options(self, options: PromptOptions) -> Self:
-        """Return these settings, overridden by one prompt's own options."""
         return self.model_copy(update=options.given())
 
     def guidance_for(self, model: Model) -> Guidance:

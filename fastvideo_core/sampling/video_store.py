@@ -25,6 +25,8 @@ from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
+Features = Mapping[str, VideoFeature]  # by name
+
 
 @dataclass(frozen=True)
 class VideoRequest:
@@ -74,19 +76,13 @@ class VideoStore:
     """A folder of generated videos, and the features that one command needs of each video."""
 
     root: str
-    required: Mapping[str, VideoFeature]  # by name, the features that the command's own result needs
-    user_metrics: Mapping[str, VideoFeature]  # by name, those that --metrics asks for
+    required: Features  # those that the command's own result needs
+    user_metrics: Features  # those that --metrics asks for
     needs_latents: bool = False  # whether the command reads the stored latents
 
     @classmethod
     def of(
-        cls,
-        settings: SamplingSettings,
-        default_root: str,
-        required: Mapping[str, VideoFeature],
-        *,
-        has_references: bool = False,
-        needs_latents: bool = False,
+        cls, settings: SamplingSettings, default_root: str, required: Features, *, has_references: bool = False
     ) -> "VideoStore":
         user_metrics = {name: METRICS.load(name) for name in settings.metrics}
         for name, metric in user_metrics.items():
@@ -95,7 +91,7 @@ class VideoStore:
                     f"The metric '{name}' needs references to compare with. Leave it out, or use `fvflow validate` "
                     "on rows that have a video_path."
                 )
-        return cls(settings.video_store or default_root, required, user_metrics, needs_latents)
+        return cls(settings.video_store or default_root, required, user_metrics)
 
     @property
     def storage(self) -> Storage:
@@ -132,9 +128,6 @@ class VideoStore:
         """Return the features that are still to be computed: by name, each one's key in `record.values`."""
         stored = record.values if record else {}
         return {name: key for name, key in self._value_keys(request).items() if key not in stored}
-
-    def feature(self, name: str) -> VideoFeature:
-        return self.required.get(name) or self.user_metrics[name]
 
     def incomplete(self, requests: Sequence[VideoRequest]) -> list[VideoRequest]:
         """Return the requests that lack a file or a value. Each folder is listed once."""
@@ -227,6 +220,12 @@ def _validation_key_fields(settings: SamplingSettings, case: Case) -> dict[str, 
 def _sampling_fields(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
     settings = settings.with_options(case.options)
     guidance = settings.guidance_for(model)
+    if Student.of(model):
+        solving: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
+    else:
+        stepping = settings.stepping(model, case.steps, case.window.height, case.window.width)
+        solver = None if stepping.solver == "scheduler" else stepping.solver  # left out, as in release 0.2.0's keys
+        solving = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
     return {
         "seed": case.seed,
         "height": case.window.height,
@@ -236,18 +235,7 @@ def _sampling_fields(settings: SamplingSettings, model: Model, case: Case) -> di
         "num_inference_steps": case.steps,
         "guidance_scale": guidance.scale,
         "guidance_scale_2": guidance.low_noise_scale if len(model.transformers) > 1 else None,
-        **_solver_fields(settings, model, case),
+        **{name: value for name, value in solving.items() if value},
         "negative_prompt": settings.negative_prompt_for(model),
         **settings.model_dump(include={"transformer_precision", "text_encoder_precision"}),
     }
-
-
-def _solver_fields(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
-    """Describe the solver and its levels. The solver "scheduler" is left out, as it was in release 0.2.0's keys."""
-    if Student.of(model):
-        fields: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
-    else:
-        stepping = settings.stepping(model, case.steps, case.window.height, case.window.width)
-        solver = None if stepping.solver == "scheduler" else stepping.solver
-        fields = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
-    return {name: value for name, value in fields.items() if value}

@@ -2,26 +2,21 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.models.devices import device_name, release_memory
+from fastvideo_core.models.devices import device_name, is_out_of_memory, release_memory
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import MeasuredVideo, compute_feature
-from fastvideo_core.sampling.sampler import (
-    Sampler,
-    check_finite,
-    generated_frames,
-    within_memory,
-    write_beside_reference,
-    write_mp4,
-)
+from fastvideo_core.sampling.sampler import Sampler, check_finite, generated_frames, write_beside_reference, write_mp4
 from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore
@@ -61,7 +56,7 @@ class VideoWorker:
         if not has_latents and self._can_measure_on_mp4(request, record):
             self._measure(request, record, self._read_mp4(request))
             return False
-        with within_memory(request.case):
+        with _within_memory(request.case):
             if not has_latents:
                 self._sample(request, record)
             video = self._render(request, record)
@@ -96,7 +91,8 @@ class VideoWorker:
     def _measure(self, request: VideoRequest, record: VideoRecord, video: MeasuredVideo) -> None:
         try:
             for name, entry in self._store.missing_values(request, record).items():
-                record.values[entry] = compute_feature(name, self._store.feature(name), video)
+                feature = self._store.required.get(name) or self._store.user_metrics[name]
+                record.values[entry] = compute_feature(name, feature, video)
         finally:
             self._store.write_record(request, record)
 
@@ -113,6 +109,21 @@ class VideoWorker:
             frames = as_pixels(read_video_file(decoders, self._store.mp4(request)))
         case = request.case
         return MeasuredVideo(frames, case.caption, case.window.fps, generated_frames(case, request.model.geometry))
+
+
+@contextmanager
+def _within_memory(case: Case) -> Iterator[None]:
+    """Turn running out of memory into a `RequestError`, which is not retried."""
+    try:
+        yield
+        return
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    raise RequestError(
+        f"{case.window.frames} frames of {case.window.width}x{case.window.height} do not fit in memory. Lower "
+        "--num-frames, --height or --width, or raise --gpus-per-worker if workers share a GPU."
+    ) from None
 
 
 def _file_exists(location: str) -> bool:

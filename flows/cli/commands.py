@@ -257,7 +257,7 @@ def generate(*, settings: GenerateSettings) -> Summary:
 
     plan = plan_generation(settings)
     max_prompts_without_ray = 0 if settings.ray_address else 1
-    if plan.pending_prompts > max_prompts_without_ray:
+    if len({request.case.number for request in plan.pending}) > max_prompts_without_ray:
         return run_flow("generate", settings, (settings, VIDEO_WORKER))
     return generate_planned(plan, TerminalExecutor())
 

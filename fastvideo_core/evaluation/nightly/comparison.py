@@ -22,14 +22,6 @@ _LOSS_BINS = 5
 _MIN_MOTION = 0.1  # in 8-bit levels; less is the codec's noise
 
 
-@dataclass(frozen=True)
-class CaseWithFiles:
-    """One side of a comparison: a case's evidence, and where its files are."""
-
-    case: CaseEvidence
-    files: Storage
-
-
 def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
     """Return |tensor - baseline| / |baseline|, or infinity if a tensor is missing, has another shape or has NaN."""
     if tensor is None or baseline is None or tensor.shape != baseline.shape:
@@ -40,33 +32,31 @@ def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
 
 @dataclass(frozen=True)
 class BaselineComparison:
-    """The checks of one case against its baseline."""
-
-    name: str
-    current: CaseWithFiles
-    baseline: CaseWithFiles
+    name: str  # of the case
+    current: CaseEvidence
+    current_files: Storage
+    baseline: CaseEvidence
+    baseline_files: Storage
     tolerances: Tolerances
 
     def tensors(self) -> Iterator[NightlyCheck]:
-        current = self.current.case
-        baseline = self.baseline.case
-        is_same = (current.rows, current.tensors.keys()) == (baseline.rows, baseline.tensors.keys())
-        ids = "the same" if current.tensors.keys() == baseline.tensors.keys() else "other"
-        yield self._check("rows", is_same, f"{current.rows:,} rows against {baseline.rows:,}, with {ids} ids")
+        has_same_ids = self.current.tensors.keys() == self.baseline.tensors.keys()
+        ids = "the same" if has_same_ids else "other"
+        finding = f"{self.current.rows:,} rows against {self.baseline.rows:,}, with {ids} ids"
+        yield self._check("rows", has_same_ids and self.current.rows == self.baseline.rows, finding)
         distances = defaultdict[str, list[float]](list)
         shifts = []
-        for id in current.tensors.keys() & baseline.tensors.keys():
-            ours, theirs = (load(side.files.read(side.case.tensors[id])) for side in (self.current, self.baseline))
+        for id in self.current.tensors.keys() & self.baseline.tensors.keys():
+            ours = load(self.current_files.read(self.current.tensors[id]))
+            theirs = load(self.baseline_files.read(self.baseline.tensors[id]))
             for column in ours.keys() | theirs.keys():
-                one = ours.get(column)
-                other = theirs.get(column)
-                has_same_shape = one is not None and other is not None and one.shape == other.shape
+                has_same_shape = column in ours and column in theirs and ours[column].shape == theirs[column].shape
                 if column == "trajectory_timesteps":
                     shifts.append(float((ours[column] - theirs[column]).abs().max()) if has_same_shape else math.inf)
                 elif column == "trajectory_latents" and has_same_shape:  # state by state, or the noisy ones dominate
                     distances[column] += map(distance, ours[column][0], theirs[column][0])
                 else:
-                    distances[column].append(distance(one, other))
+                    distances[column].append(distance(ours.get(column), theirs.get(column)))
         for column, values in sorted(distances.items()):
             limit = self.tolerances.trajectories if column == "trajectory_latents" else self.tolerances.latents
             yield self._at_most(column, "largest distance", max(values), limit)
@@ -74,8 +64,8 @@ class BaselineComparison:
             yield self._at_most("trajectory_timesteps", "largest shift of a label", max(shifts), _TIMESTEP_TOLERANCE)
 
     def loss(self) -> Iterator[NightlyCheck]:
-        current = self.current.case
-        baseline = self.baseline.case
+        current = self.current
+        baseline = self.baseline
         if current.steps != baseline.steps:
             yield self._check("loss", False, f"{current.steps:,} steps against {baseline.steps:,}")
         elif current.steps:
@@ -87,25 +77,22 @@ class BaselineComparison:
     def videos(self, encode: Callable[[Tensor], Tensor]) -> Iterator[NightlyCheck]:
         """Compare the generated videos. `encode` gives the normalised latents of uint8 [T, 3, H, W]."""
         tolerances = self.tolerances
-        videos = self.current.case.videos
-        if videos != self.baseline.case.videos:
+        if self.current.videos != self.baseline.videos:
             yield self._check("videos", False, "other prompts were generated than for the baseline")
             return
         with Decoders() as decoders:
-            for number, video in enumerate(videos):
-                ours = read_video_file(decoders, join(self.current.files.root, video.file))
-                theirs = read_video_file(decoders, join(self.baseline.files.root, video.file))
+            for number, video in enumerate(self.current.videos):
+                ours = read_video_file(decoders, join(self.current_files.root, video.file))
+                theirs = read_video_file(decoders, join(self.baseline_files.root, video.file))
                 if ours.shape != theirs.shape:
                     yield self._check(f"video {number}", False, "its size or length is not the baseline's")
                     continue
                 ssim = mean_ssim(ours, theirs)
                 latent_distance = distance(encode(ours), encode(theirs))
-                yield self._check(
-                    f"video {number}",
-                    ssim >= tolerances.video_ssim and latent_distance <= tolerances.video_latents,
-                    f"SSIM {ssim:.3f} (at least {tolerances.video_ssim:g}), "
-                    f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})",
-                )
+                passed = ssim >= tolerances.video_ssim and latent_distance <= tolerances.video_latents
+                finding = f"SSIM {ssim:.3f} (at least {tolerances.video_ssim:g}), "
+                finding += f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})"
+                yield self._check(f"video {number}", passed, finding)
                 if len(ours) > 1:  # also compare motion, since a frozen video has a high SSIM against a calm one
                     moved = motion(as_pixels(ours))
                     expected = motion(as_pixels(theirs))
@@ -115,19 +102,18 @@ class BaselineComparison:
 
     def student(self) -> Iterator[NightlyCheck]:
         """Compare a student's scores, but not its videos: adversarial training amplifies any rounding difference."""
-        for name, expected in self.baseline.case.student.items():
-            score = self.current.case.student[name]
+        for name, expected in self.baseline.student.items():
+            score = self.current.student[name]
             change = abs(score - expected) / max(abs(expected), 1e-12)
-            measure = f"{score:.3g} against {expected:.3g}"
-            yield self._at_most(name, f"{measure}; relative change", change, self.tolerances.student)
+            measure = f"{score:.3g} against {expected:.3g}; relative change"
+            yield self._at_most(name, measure, change, self.tolerances.student)
 
     def throughput(self, *, gate: bool) -> Iterator[NightlyCheck]:
-        min_share = 1 - self.tolerances.throughput
-        for unit, rate in self.current.case.throughput.items():
-            if expected := self.baseline.case.throughput.get(unit):
-                finding = f"{rate:.3g} {unit} against {expected:.3g} (at least {min_share * expected:.3g})"
-                passed = rate >= min_share * expected
-                yield self._check("throughput", passed, finding, "regressed" if gate else "warning")
+        for unit, rate in self.current.throughput.items():
+            if expected := self.baseline.throughput.get(unit):
+                minimum = (1 - self.tolerances.throughput) * expected
+                finding = f"{rate:.3g} {unit} against {expected:.3g} (at least {minimum:.3g})"
+                yield self._check("throughput", rate >= minimum, finding, "regressed" if gate else "warning")
 
     def _at_most(self, subject: str, measure: str, value: float, limit: float) -> NightlyCheck:
         if math.isinf(value):

@@ -12,7 +12,6 @@ from fastvideo_core.keys import key_of
 Status = Literal["passed", "regressed", "no_baseline"]
 Outcome = Literal["passed", "warning", "regressed"]
 
-EVIDENCE = "evidence.json"
 # The subjects of the two checks that need no baseline. A run that fails either has not learned.
 OVERFIT = "overfit"  # a trained model's SSIM against its references
 GATE = "gate"  # a student's criteria in `fvflow judge`
@@ -23,8 +22,6 @@ class _StoredModel(BaseModel):
 
 
 class Environment(_StoredModel):
-    """The device, precisions and libraries that a run used."""
-
     device: str
     precision: str
     attention_backend: str
@@ -38,8 +35,6 @@ class Environment(_StoredModel):
 
 
 class EvidenceVideo(_StoredModel):
-    """A generated video and its prompt."""
-
     caption: str
     file: str  # relative to the evidence folder
 
@@ -60,6 +55,10 @@ class CaseEvidence(_StoredModel):
     criteria: list[tuple[bool, str]] = []  # for each criterion of a student's gate: whether it passed, and why
 
     @property
+    def files(self) -> list[str]:
+        return [*self.tensors.values(), *(video.file for video in self.videos)]
+
+    @property
     def final_loss(self) -> float | None:
         return fmean(self.loss[-max(1, len(self.loss) // 10) :]) if self.loss else None
 
@@ -71,15 +70,8 @@ class Evidence(_StoredModel):
     environment: Environment
     cases: dict[str, CaseEvidence]
 
-    @property
-    def files(self) -> list[str]:
-        cases = self.cases.values()
-        return [file for case in cases for file in (*case.tensors.values(), *(video.file for video in case.videos))]
-
 
 class NightlyCheck(_StoredModel):
-    """One finding about one case."""
-
     case: str
     subject: str
     outcome: Outcome
@@ -102,6 +94,10 @@ class NightlyResult(_StoredModel):
 
     def with_outcome(self, outcome: Outcome) -> list[NightlyCheck]:
         return [check for check in self.checks if check.outcome == outcome]
+
+    @property
+    def has_learned(self) -> bool:
+        return all(check.subject not in (OVERFIT, GATE) for check in self.with_outcome("regressed"))
 
 
 class Tolerances(Settings):

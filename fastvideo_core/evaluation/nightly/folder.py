@@ -12,16 +12,7 @@ from typing import Self, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.evidence import (
-    EVIDENCE,
-    GATE,
-    OVERFIT,
-    Environment,
-    Evidence,
-    NightlyCheck,
-    NightlyResult,
-    Status,
-)
+from fastvideo_core.evaluation.nightly.evidence import Environment, Evidence, NightlyCheck, NightlyResult, Status
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.storage import Storage
@@ -31,6 +22,7 @@ from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ReportLink, 
 Stored = TypeVar("Stored", bound=BaseModel)
 
 MARKER_FILE = "fvflow-nightly.json"
+EVIDENCE = "evidence.json"
 
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
 _MAX_CHECKS_NAMED = 3
@@ -77,12 +69,10 @@ class NightlyFolder:
         """Store a new baseline. evidence.json is written last, so a partial copy is ignored. Earlier baselines stay."""
         source = self.evidence_of(evidence.run)
         folder = f"baselines/{evidence.environment.key}/{evidence.run}"
-        for file in evidence.files:
-            self.storage.write(f"{folder}/{file}", source.read(file))
+        for case in evidence.cases.values():
+            for file in case.files:
+                self.storage.write(f"{folder}/{file}", source.read(file))
         self.storage.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
-
-    def add(self, result: NightlyResult) -> None:
-        self.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
 
     def runs(self) -> list[str]:
         """List the runs in the history, from the oldest."""
@@ -165,11 +155,10 @@ def crashed_run_result(run: str, case: str, error: str) -> NightlyResult:
 
 def add_to_history(folder: NightlyFolder, result: NightlyResult, *, accept: bool) -> NightlyResult:
     """Add a run to the history. With `accept` it becomes the baseline, unless it crashed or did not learn."""
-    has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
-    if accept and result.evidence and has_learned:
+    if accept and result.evidence and result.has_learned:
         folder.accept(result.evidence)
         result = result.model_copy(update={"accepted": True})
-    folder.add(result)
+    folder.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
     return result
 
 
@@ -189,6 +178,6 @@ def failure_message(result: NightlyResult, location: str, config: str | None = N
     named = "; ".join(map(str, regressed[:_MAX_CHECKS_NAMED]))
     more = f"; and {len(regressed) - _MAX_CHECKS_NAMED} more" if len(regressed) > _MAX_CHECKS_NAMED else ""
     remedy = f"If the change is intended, run again with --accept: {command}"
-    if not result.evidence or any(check.subject in (OVERFIT, GATE) for check in regressed):
+    if not result.evidence or not result.has_learned:
         remedy = "A run like this cannot be accepted as a baseline."
     return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"

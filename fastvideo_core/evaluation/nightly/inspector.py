@@ -20,7 +20,7 @@ from torch import Tensor
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import bin_means
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase
-from fastvideo_core.evaluation.nightly.comparison import BaselineComparison, CaseWithFiles
+from fastvideo_core.evaluation.nightly.comparison import BaselineComparison
 from fastvideo_core.evaluation.nightly.evidence import (
     GATE,
     OVERFIT,
@@ -31,6 +31,7 @@ from fastvideo_core.evaluation.nightly.evidence import (
     NightlyCheck,
     NightlyResult,
     Outcome,
+    Status,
     Tolerances,
 )
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
@@ -64,8 +65,6 @@ _PRECISION_LABELS = {
 
 
 class Inspector:
-    """Collects a run's evidence and compares it with the baseline."""
-
     def __init__(self, location: str, tolerances: Tolerances, gate_throughput: bool) -> None:
         self._folder = NightlyFolder(location)
         self._tolerances = tolerances
@@ -93,26 +92,22 @@ class Inspector:
                 finding += ", so only its gate counts until a run is accepted"
             checks.append(NightlyCheck(case=name, subject="case", outcome=outcome, finding=finding))
         for case in cases:
-            if case.name in baseline.cases:
-                checks += self._compare(case, CaseWithFiles(collected[case.name], files), baseline, baseline_files)
+            if expected := baseline.cases.get(case.name):
+                current = collected[case.name]
+                comparison = BaselineComparison(case.name, current, files, expected, baseline_files, self._tolerances)
+                checks += self._compare(case, comparison)
+        status: Status = "regressed" if any(check.outcome == "regressed" for check in checks) else "passed"
+        differences = _differences(baseline, evidence)
         return NightlyResult(
-            run=run,
-            status="regressed" if any(check.outcome == "regressed" for check in checks) else "passed",
-            checks=checks,
-            evidence=evidence,
-            baseline=baseline.run,
-            differences=_differences(baseline, evidence),
+            run=run, status=status, checks=checks, evidence=evidence, baseline=baseline.run, differences=differences
         )
 
-    def _compare(
-        self, case: NightlyCase, current: CaseWithFiles, baseline: Evidence, files: Storage
-    ) -> Iterator[NightlyCheck]:
-        if lost := [name for name in baseline.files if name.startswith(f"{case.name}/") and not files.size(name)]:
+    def _compare(self, case: NightlyCase, comparison: BaselineComparison) -> Iterator[NightlyCheck]:
+        files = comparison.baseline_files
+        if lost := [name for name in comparison.baseline.files if not files.size(name)]:
             finding = f"{files.root}/{lost[0]} is gone; restore it, or accept a new baseline"
             yield NightlyCheck(case=case.name, subject="baseline", outcome="regressed", finding=finding)
             return
-        expected = CaseWithFiles(baseline.cases[case.name], files)
-        comparison = BaselineComparison(case.name, current, expected, self._tolerances)
         yield from comparison.tensors()
         if case.name in TRAINED:
             yield from comparison.loss()
@@ -166,8 +161,7 @@ def collect_evidence(case: NightlyCase, work: str, files: Storage) -> CaseEviden
         for id, position in by_id[:_MAX_ROWS_KEPT]:
             row = dataset[position]
             file = f"{case.name}/{id}.safetensors"
-            tensors = {name: row[name] for name in tensor_names if row[name] is not None}
-            files.write(file, save(tensors))
+            files.write(file, save({name: row[name] for name in tensor_names if row[name] is not None}))
             fields["tensors"][id] = file
         fields["rows"] = len(dataset)
         timing = dataset.manifest.timing
