@@ -43,8 +43,10 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
         require_opencv()
     full_latent_shape(dataset, model)  # raises if the size does not suit the model
     check_task(dataset.preprocess_task, model)
-    if not settings.curate:
-        _check_small_input(dataset)
+    if not settings.curate:  # check the input only if it is a few small lists. Listing a large one would take long
+        files = [stat(location) for location in dataset.input]
+        if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
+            uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
     trains_on_dataset = dataset.output_dir in dict(settings.train.datasets)
     check_request(settings.train, model, dataset.preprocess_task if trains_on_dataset else None)
     _check_sampling(settings.validation, model)
@@ -116,13 +118,6 @@ def full_latent_shape(dataset: DatasetSettings, model: Model) -> Shape:
     return model.geometry.latent_shape(framing.frames, framing.height, framing.width)
 
 
-def _check_small_input(dataset: DatasetSettings) -> None:
-    """Check that the input suits the task, if it is only a few small lists. Listing a large one would take long."""
-    files = [stat(location) for location in dataset.input]
-    if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
-        uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
-
-
 def _check_sampling(settings: SamplingSettings, model: Model) -> None:
     settings.guidance_for(model)  # raises if the guidance does not suit the model
     model.geometry.check_frames("num_frames", settings.num_frames or 1)
@@ -155,7 +150,6 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
             fill_trigger_placeholder(
                 row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
             )
-    images = (compare.image, compare.last_image) if compare else ()
-    for image in images:
+    for image in (compare.image, compare.last_image) if compare else ():
         if image and not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -12,13 +12,6 @@ from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.common_settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, Sections, StagedSettings, TrainFlowSettings
 
-_STAGES: dict[str, type[Settings]] = {
-    "preprocess": PreprocessSettings,
-    "rollouts": PreprocessSettings,
-    "ode_init": TrainFlowSettings,
-    "train": TrainFlowSettings,
-    "judge": JudgeSettings,
-}
 _PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"
 # Each size setting of train, and the matching setting of preprocess.
 _SIZE_KEYS = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}
@@ -34,8 +27,14 @@ _ODE_INIT_KEYS = {
 class DistillSettings(StagedSettings):
     """The stages from prompts to a judged student. The student's settings in `train` also reach earlier stages."""
 
-    stages = _STAGES
-    main_flags = ("prompts", *_STAGES)
+    stages = {
+        "preprocess": PreprocessSettings,
+        "rollouts": PreprocessSettings,
+        "ode_init": TrainFlowSettings,
+        "train": TrainFlowSettings,
+        "judge": JudgeSettings,
+    }
+    main_flags = ("prompts", *stages)
 
     output_dir: Location
     """The folder for dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""
@@ -136,11 +135,9 @@ class DistillSettings(StagedSettings):
 
     @classmethod
     def shown_keys(cls, section: str) -> tuple[str, ...]:
-        shown = {
-            "preprocess": tuple(_SIZE_KEYS.values()),
-            "train": ("objective", "student_timesteps", *TrainFlowSettings.main_flags),
-        }
-        return shown.get(section, super().shown_keys(section))
+        if section == "train":
+            return ("objective", "student_timesteps", *TrainFlowSettings.main_flags)
+        return tuple(_SIZE_KEYS.values()) if section == "preprocess" else super().shown_keys(section)
 
 
 def _fill_ode_init(sections: Sections, student: TrainFlowSettings, dataset: dict[str, Any]) -> str:

@@ -29,12 +29,6 @@ class FlowResult(dict[str, Any]):
 
     summary: Summary
 
-    @classmethod
-    def of(cls, summary: Summary) -> "FlowResult":
-        result = cls(summary.as_dict())
-        result.summary = summary
-        return result
-
 
 def flow(
     name: str, *, shows_stages: bool = False
@@ -70,7 +64,9 @@ def flow(
                     raise
                 show_summary(summary)
                 show_warnings()
-                return FlowResult.of(summary)
+                result = FlowResult(summary.as_dict())
+                result.summary = summary
+                return result
 
         # Effectively no limit: threads only wait for actors, and the actor pool's size bounds how many tasks run.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)

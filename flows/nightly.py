@@ -84,10 +84,6 @@ class NightlyConfig(Settings):
     def names(self) -> list[str]:
         return [name for name in _CASE_NAMES if getattr(self, name)]
 
-    @property
-    def trained(self) -> dict[str, PipelineSettings]:
-        return {name: stages for name in TRAINED if (stages := getattr(self, name))}
-
     def check(self, name: str) -> None:
         """Check a case's settings before any case runs, so that no time is spent in vain."""
         case = getattr(self, name)
@@ -101,7 +97,7 @@ class NightlyConfig(Settings):
             check_pipeline(case, model)
 
     def has_input(self, location: str) -> bool:
-        datasets = [self.rollout, *(stages.preprocess for stages in self.trained.values())]
+        datasets = [self.rollout, *(getattr(self, name).preprocess for name in self.names if name in TRAINED)]
         return any(location in dataset.input for dataset in datasets if dataset)
 
     def case(self, name: str, validation_seconds: float | None = None) -> NightlyCase:
@@ -211,23 +207,22 @@ def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
     def run(stage: Any, settings: Any) -> None:
         stage.with_options(flow_run_name=f"{name} {stage.name}")(settings)
 
+    stages = getattr(config, name)
+    seconds: dict[str, float] = {}
     if name == ROLLOUT:
-        run(preprocess, config.rollout)
-        return config.case(name)
-    if name in DISTILLED:
+        run(preprocess, stages)
+    elif name in DISTILLED:
         try:
-            run(distill, getattr(config, name))
+            run(distill, stages)
         except WorkError as error:
             if "judge" not in error.summary:  # a failed judgement is reported later, along with all other checks
                 raise
-        return config.case(name)
-    stages = config.trained[name]
-    seconds: dict[str, float] = {}
-    run(preprocess, stages.preprocess)
-    run(train, stages.train)
-    with timed(seconds, "validation"):  # with no minimum SSIM, since the comparison with the baseline checks it
-        run(validate, stages.validation.model_copy(update={"min_ssim": None}))
-    return config.case(name, seconds["validation"])
+    else:
+        run(preprocess, stages.preprocess)
+        run(train, stages.train)
+        with timed(seconds, "validation"):  # with no minimum SSIM, since the comparison with the baseline checks it
+            run(validate, stages.validation.model_copy(update={"min_ssim": None}))
+    return config.case(name, seconds.get("validation"))
 
 
 def _load_notification_block(slug: str) -> quote:

@@ -22,14 +22,7 @@ from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.settings import TrainSettings
-from tasks.settings import (
-    ClusterSettings,
-    RaySettings,
-    allow_single_values,
-    fields_of,
-    fold_form,
-    unfold_form,
-)
+from tasks.settings import ClusterSettings, RaySettings, allow_single_values, fields_of, fold_form, unfold_form
 
 
 class StagedSettings(ClusterSettings, ModelSettings):
@@ -213,20 +206,19 @@ class DemoSettings(ClusterSettings):
 
 
 TRIAL = "trial"
-_STAGES: dict[str, type[Settings]] = {
-    "curate": CurateSettings,
-    "preprocess": PreprocessSettings,
-    "train": TrainFlowSettings,
-    "validation": ValidateSettings,
-    "compare": CompareSettings,
-}
 
 
 class PipelineSettings(StagedSettings):
     """The settings of all stages. Each stage inherits the top level, and reads the output of the stage before it."""
 
-    stages = _STAGES
-    main_flags = tuple(_STAGES)
+    stages = {
+        "curate": CurateSettings,
+        "preprocess": PreprocessSettings,
+        "train": TrainFlowSettings,
+        "validation": ValidateSettings,
+        "compare": CompareSettings,
+    }
+    main_flags = tuple(stages)
     aliases: ClassVar[Mapping[str, str]] = {"validate": "validation"}
 
     output_dir: Location
@@ -254,12 +246,10 @@ class PipelineSettings(StagedSettings):
             if top.get(name) is False:
                 raise ValueError(f"a run always has its {name} stage. Remove `{name}: false`, or use single commands")
         sections.require("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
-        table = None
-        if top.get("curate"):
-            table = join(sections.fill("curate", output_dir=sections.folder("curation")), "clips.csv")
+        curation = sections.fill("curate", output_dir=sections.folder("curation")) if top.get("curate") else None
         dataset = sections.fill("preprocess", output_dir=sections.folder("dataset"))
-        if table and not top["preprocess"].get("input"):
-            top["preprocess"]["input"] = table
+        if curation and not top["preprocess"].get("input"):
+            top["preprocess"]["input"] = join(curation, "clips.csv")
         from_rollouts = {}
         if top["preprocess"].get("preprocess_task") == "ode_trajectory":
             from_rollouts = {key: value for key, value in top["preprocess"].items() if key == "block_frames"}

@@ -61,8 +61,7 @@ def result_without_workers(settings: Settings) -> Summary | None:
 def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
     check_writable(storage)
-    has_stored_result = bool(storage.size(paths.LAST_RESULT))
-    if not has_stored_result:  # return before opening the model, which may send a request to the Hub
+    if not storage.size(paths.LAST_RESULT):  # return before opening the model, which may send a request to the Hub
         return None
     request = request_key(settings, open_model(settings.model_path, settings.cache))
     summary = unchanged_summary(settings.output_dir, request)

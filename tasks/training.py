@@ -1,6 +1,7 @@
 """The Prefect task that trains: it starts torchrun, and turns the ranks' output into progress, a log and errors."""
 
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from fastvideo_core.training.summaries import TrainSummary
 from tasks.executor import task
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.signals import ignore_repeats
-from tasks.runtime.torchrun import CrashError, Poll, is_on_cluster, start_torchruns, was_signalled
+from tasks.runtime.torchrun import CrashError, Poll, is_on_cluster, start_torchruns
 from tasks.ui.page import LossCurve
 from tasks.ui.progress import Bar
 
@@ -28,6 +29,8 @@ log = logging.getLogger("fastvideo_core.training")
 _SAVE_SECONDS = 30
 _LOG_BYTES = 8 << 20
 _SIGNALS = (KeyboardInterrupt, TerminationSignal)
+# What torchrun prints when a signal has reached it, or the rank that ended first.
+_SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ death signal)")
 
 
 def _has_crashed(_task: Any, _run: Any, state: Any) -> bool:
@@ -107,7 +110,7 @@ class _RankMonitor:
         """Read the torchruns' new output, and return each one's exit status."""
         results = poll()
         output = "".join(text for _, text in results)
-        self._is_signalled |= was_signalled(output)
+        self._is_signalled |= bool(_SIGNALLED.search(output))
         self._log += output.encode().splitlines(keepends=True)
         for line in output.splitlines():
             if message := RankMessage.parse(line):

@@ -82,12 +82,8 @@ class Calibration(Summary):
 
 def timing_factors(recipe: Recipe) -> dict[str, Any]:
     """Return the settings that the measured times depend on. A calibration holds only for the same values."""
-    framing = recipe.framing
-    return {
-        "model": recipe.model.name,
-        "rows": recipe.schema.name,
-        "size": f"{framing.width}x{framing.height}x{framing.frames}",
-    }
+    size = f"{recipe.framing.width}x{recipe.framing.height}x{recipe.framing.frames}"
+    return {"model": recipe.model.name, "rows": recipe.schema.name, "size": size}
 
 
 def model_calls(recipe: Recipe, steps: int) -> int:

@@ -26,14 +26,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.models.velocities import load_velocity_model, random_video
-from fastvideo_core.preflight.machine_checks import (
-    check_collective,
-    check_disks,
-    check_gpu,
-    check_shared_memory,
-    check_store,
-    check_torch,
-)
+from fastvideo_core.preflight import machine_checks
 from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.summary import Block, Bullet, Summary
@@ -59,8 +52,6 @@ _TRAINING_KINDS: dict[str, dict[str, object]] = {
 
 
 class DoctorCheck(BaseModel):
-    """The outcome of one check."""
-
     name: str
     passed: bool
     detail: str  # what it found, or the cause and the remedy
@@ -92,14 +83,14 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     checks_needing_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
     planned: dict[str, Callable[[], str]] = {
-        "torch": check_torch,
-        **{f"gpu {index}": partial(check_gpu, index) for index in range(gpus)},
-        "collective": partial(check_collective, gpus),
-        "disks": partial(check_disks, settings.cache),
-        "shared memory": partial(check_shared_memory, gpus),
+        "torch": machine_checks.check_torch,
+        **{f"gpu {index}": partial(machine_checks.check_gpu, index) for index in range(gpus)},
+        "collective": partial(machine_checks.check_collective, gpus),
+        "disks": partial(machine_checks.check_disks, settings.cache),
+        "shared memory": partial(machine_checks.check_shared_memory, gpus),
     }
     if settings.output_dir:
-        planned["store"] = partial(check_store, settings.output_dir)
+        planned["store"] = partial(machine_checks.check_store, settings.output_dir)
     planned |= {"model": model.files, **checks_needing_weights}
     checks: dict[str, DoctorCheck] = {}
     for name, check in planned.items():
@@ -114,10 +105,9 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
 def _run_check(name: str, check: Callable[[], str]) -> DoctorCheck:
     try:
         return DoctorCheck(name=name, passed=True, detail=check())
-    except FvflowError as error:
-        return DoctorCheck(name=name, passed=False, detail=str(error))
     except Exception as error:  # noqa: BLE001 - whatever a driver or a library raises is the finding
-        return DoctorCheck(name=name, passed=False, detail=describe_error(error))
+        detail = str(error) if isinstance(error, FvflowError) else describe_error(error)
+        return DoctorCheck(name=name, passed=False, detail=detail)
 
 
 class ModelChecks:
@@ -192,10 +182,8 @@ class ModelChecks:
     @torch.inference_mode()
     def sampling(self) -> str:
         """Check that a guided step is finite, and time it."""
-        model = self._model
-        device = self._device
-        velocities = load_velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
-        videos = [random_video(model, self._latent_shape[1:], device, seed) for seed in range(2)]
+        velocities = load_velocity_model(self._model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
+        videos = [random_video(self._model, self._latent_shape[1:], self._device, seed) for seed in range(2)]
         if not velocities("transformer", videos)[0].isfinite().all():
             raise WorkError("The transformer gave NaN or infinity. Download the model again.")
         started = time.perf_counter()
@@ -239,11 +227,10 @@ class ModelChecks:
 
     def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
         """Return the loss of diffusers' first block, and the gradients of the named weights."""
-        model = self._model
         files = WeightFiles(self._model, "transformer")
-        reference = empty_transformer(model.with_one_block("transformer"), "transformer", _CPU)
+        reference = empty_transformer(self._model.with_one_block("transformer"), "transformer", _CPU)
         reference.load_state_dict({name: files.read(name) for name in reference.state_dict()})
-        loss = F.mse_loss(model.family.stock_velocities(reference, [video])[0], target)
+        loss = F.mse_loss(self._model.family.stock_velocities(reference, [video])[0], target)
         gradients = torch.autograd.grad(loss, [reference.get_parameter(name) for name in names])
         return [loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
 

@@ -80,28 +80,20 @@ class DistillationForecast(Summary):
                 yield from run.describe_needs()  # its samples are a guess, since the prompts are not read
 
 
-@dataclass(frozen=True)
-class DeviceSpeed:
-    """The floating-point operations per second that a transformer reaches on one device, and the figure's basis."""
-
-    flops: float
-    basis: str
-
-    @classmethod
-    def of_this_machine(cls, *, plans_for_a_gpu: bool) -> "DeviceSpeed":
-        """Look up or measure this machine's device. A plan for a GPU on a machine without one assumes an H100."""
-        device = default_device()
-        name = "H100" if plans_for_a_gpu and device.type != "cuda" else device_name(device)
-        if peak := peak_flops(name):
-            return cls(_SHARE_OF_PEAK * peak, f"the data sheet of an {name}")
-        side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
-        matrix = torch.randn(side, side, device=device, dtype=dtype)
-        seconds = []
-        for _ in range(5):
-            started = time.perf_counter()
-            float((matrix @ matrix)[0, 0])
-            seconds.append(time.perf_counter() - started)
-        return cls(_SHARE_OF_MATMUL * 2 * side**3 / min(seconds), f"a matrix product on this {name}")
+def _device_speed(*, plans_for_a_gpu: bool) -> tuple[float, str]:
+    """Return the operations per second that a transformer reaches on this machine's device, and the figure's basis."""
+    device = default_device()
+    name = "H100" if plans_for_a_gpu and device.type != "cuda" else device_name(device)  # assume an H100 without a GPU
+    if peak := peak_flops(name):
+        return _SHARE_OF_PEAK * peak, f"the data sheet of an {name}"
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - started)
+    return _SHARE_OF_MATMUL * 2 * side**3 / min(seconds), f"a matrix product on this {name}"
 
 
 @dataclass(frozen=True)
@@ -110,7 +102,7 @@ class HourEstimator:
 
     model: Model
     shapes: Mapping[Shape, int]
-    speed: DeviceSpeed
+    flops_per_second: float
 
     def preprocessing(self, to_encode: Mapping[str, int], rollout_calls: int, devices: int) -> float:
         text = 2 * _CAPTION_TOKENS * self.model.family.text_encoder_weights(self.model)
@@ -153,15 +145,14 @@ class HourEstimator:
         return [fmean(values, list(self.shapes.values())) for values in zip(*by_shape, strict=True)]
 
     def _hours(self, flops: float) -> float:
-        return flops / self.speed.flops / 3600
+        return flops / self.flops_per_second / 3600
 
 
 def _measured_hours(run: str, trial: str, steps: int) -> float | None:
     """Return the hours of the remaining steps, if the run or its trial run has already timed some steps."""
     for folder in map(RunFolder, (run, trial)):
         has_started = bool(folder.storage.size(SETTINGS))
-        step_times = folder.metrics().get("step_time") if has_started else None
-        if step_times:
+        if has_started and (step_times := folder.metrics().get("step_time")):
             return median(step_times.values) * max(0, steps - RunFolder(run).saved_step()) / 3600
     return None
 
@@ -204,7 +195,7 @@ def forecast_pipeline(
     if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
         warnings.append("The disk has less room than the job needs.")
 
-    speed = DeviceSpeed.of_this_machine(plans_for_a_gpu=bool(train.gpu_memory))
+    speed, basis = _device_speed(plans_for_a_gpu=bool(train.gpu_memory))
     estimator = HourEstimator(model, shapes, speed)
     devices = {stage: count or max(1, torch.cuda.device_count()) for stage, count in workers.items()}
     hours = {}
@@ -227,7 +218,7 @@ def forecast_pipeline(
         fits=run.fits,
         hours=sum(hours.values()),
         stage_hours=hours,
-        hours_basis=f"{speed.basis}, and steps that were timed" if is_timed else speed.basis,
+        hours_basis=f"{basis}, and steps that were timed" if is_timed else basis,
         warnings=warnings,
     )
 

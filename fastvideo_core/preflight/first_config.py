@@ -47,6 +47,7 @@ _LORA_RANK = 32
 _SNAPSHOTS = 8
 _MAX_CROP = 1.1  # the largest factor between the aspect ratios of a clip and of its bucket
 _FROM_FILE = "from the dataset file"
+_SIZE_KEYS = {"frames": "num_frames", "height": "max_height", "width": "max_width"}  # a dataset file may fix these
 
 Section = dict[str, tuple[Any, str]]  # a section of the config: each key's value, and the comment to write beside it
 _PROBED = 200  # the number of videos whose headers are read, and of photos
@@ -93,8 +94,6 @@ class Survey:
 
 @dataclass(frozen=True)
 class ClipSize:
-    """The length and size of a sample."""
-
     frames: int
     height: int
     width: int
@@ -210,22 +209,18 @@ def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings)
 def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, gib: float | None) -> _ModelChoice:
     """Choose the first model that fits without offloading. For the last model, also try fp8 and smaller videos."""
     models = _candidate_models(settings, cache)
+    lora = {"data_path": "data", "output_dir": f"{settings.output_file}.run", "lora_rank": _LORA_RANK}
     for number, (name, model) in enumerate(models.items(), 1):
         is_last = number == len(models)
         trainer = TrainerSettings.of(survey.configs, survey.reading, model.geometry)
-        sizes = [_override_size(size, trainer) for size in candidate_sizes(survey.probes, model.geometry)]
+        given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
+        sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
         for size in dict.fromkeys(sizes) if is_last else sizes[:1]:
             framing = _framing_keys(survey, size, model.geometry, trainer)
             shape = _largest_shape(framing, model.geometry)
             for uses_fp8 in (False, True) if is_last else (False,):
-                train = trainer.train | {
-                    "model_path": name,
-                    "data_path": "data",
-                    "output_dir": f"{settings.output_file}.run",
-                    "lora_rank": _LORA_RANK,
-                    "gpu_memory": gib,
-                    "base_precision": "fp8" if uses_fp8 else None,
-                }
+                train = trainer.train | lora | {"model_path": name, "gpu_memory": gib}
+                train["base_precision"] = "fp8" if uses_fp8 else None
                 forecast = forecast_for(TrainSettings.parse(train), model, {shape: 1})
                 is_quick = not (forecast.plan.cpu_offload or forecast.plan.inputs_on_host)
                 if forecast.fits and (is_last or is_quick):
@@ -245,12 +240,6 @@ def _candidate_models(settings: InitSettings, cache: Cache) -> dict[str, Model]:
         name: replace(tiny, configs={part: {**tiny.configs[part], **changes[part]} for part in tiny.configs})
         for name, changes in DEFAULT_FAMILY.suggested_models.items()
     }
-
-
-def _override_size(size: ClipSize, trainer: TrainerSettings) -> ClipSize:
-    """Override a size with the values that the other trainer's dataset file gives."""
-    get = trainer.preprocess.get
-    return ClipSize(get("num_frames", size.frames), get("max_height", size.height), get("max_width", size.width))
 
 
 def _framing_keys(survey: Survey, size: ClipSize, geometry: Geometry, trainer: TrainerSettings) -> Section:

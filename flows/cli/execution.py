@@ -39,7 +39,11 @@ def execute(tokens: list[str]) -> int:
     verbose = "--verbose" in tokens
     tokens = [token for token in tokens if token not in ("--json", "--verbose")]
     turn_off_telemetry()
-    _set_up_logging(verbose=verbose)
+    library_log = logging.getLogger("fastvideo_core")
+    library_log.handlers = [_NoticePrinter()]
+    library_log.propagate = False
+    if not verbose:  # Prefect's log lines and tracebacks still reach its server
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
     summary = failure = None
     try:
@@ -91,11 +95,3 @@ def _run_command(tokens: list[str], *, verbose: bool) -> Summary | None:
             raise WorkError(f"{describe_error(error)}. {remedy}") from None
         raise
     return summary
-
-
-def _set_up_logging(*, verbose: bool) -> None:
-    library_log = logging.getLogger("fastvideo_core")
-    library_log.handlers = [_NoticePrinter()]
-    library_log.propagate = False
-    if not verbose:  # Prefect's log lines and tracebacks still reach its server
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

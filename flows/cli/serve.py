@@ -16,7 +16,7 @@ from typing import Any
 
 import platformdirs
 import psutil
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError, WorkError
@@ -25,14 +25,8 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.summary import Block, Summary
 from flows.settings import ServeSettings
-from tasks.runtime.prefect_server import (
-    CLIENT_PASSWORD,
-    REPORTS_FOLDER,
-    SERVER_PASSWORD,
-    announce_server,
-    loopback_server,
-    new_password,
-)
+from tasks.runtime import prefect_server
+from tasks.runtime.prefect_server import CLIENT_PASSWORD, REPORTS_FOLDER, SERVER_PASSWORD
 from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail, wait_until_ready
 from tasks.ui.terminal import console
 
@@ -78,7 +72,7 @@ def serve(settings: ServeSettings) -> ServeSummary:
             suppress(KeyboardInterrupt),
             _lock_state_folder(folder),
             _set_password(folder, settings.port) as how_to_log_in,
-            loopback_server(listener, os.environ, folder) as wait_for_api,
+            prefect_server.loopback_server(listener, os.environ, folder) as wait_for_api,
         ):
             from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
 
@@ -98,14 +92,11 @@ def serve(settings: ServeSettings) -> ServeSummary:
     return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
 
 
-@contextmanager
-def _lock_state_folder(folder: Path) -> Iterator[None]:
+def _lock_state_folder(folder: Path) -> AcquireReturnProxy:
     try:
-        lock = FileLock(folder / "serve.lock").acquire(timeout=0)
+        return FileLock(folder / "serve.lock").acquire(timeout=0)
     except Timeout:
         raise RequestError(f"Another `fvflow serve` uses {folder}. Stop it, or choose another --state-dir.") from None
-    with lock:
-        yield
 
 
 @contextmanager
@@ -117,7 +108,7 @@ def _set_password(folder: Path, port: int) -> Iterator[str]:
         return
     file = password_file(folder)
     os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = file.read_text().strip()
-    with announce_server(port, file):
+    with prefect_server.announce_server(port, file):
         yield (
             f"The password is in {file}. Paste its whole line into the UI's login page.\n"
             "Your fvflow commands find it themselves. For `prefect` and your own flows:\n"
@@ -243,7 +234,7 @@ def password_file(folder: Path) -> Path:
     file.touch(mode=0o600)
     _make_private(file)
     if not file.read_text().strip():
-        file.write_text(f"{new_password()}\n")
+        file.write_text(f"{prefect_server.new_password()}\n")
     return file
 
 

@@ -53,7 +53,7 @@ class Cluster:
         self._address = address
         self._cleanup = cleanup
         self._embedded_address: Callable[[], str] | None = None
-        self._first_actor: tuple[str, float, Any] | None = None  # its worker class, its GPU share, and the actor
+        self._first_actor: dict[tuple[str, float], Any] = {}  # at most one, by its worker class and its GPU share
         self._connection = ExitStack()
         self._unmet_requests: set[str] = set()
         self._logged_warnings: set[str] = set()
@@ -103,16 +103,13 @@ class Cluster:
         sizing = self.size(settings, jobs=1)
         actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(self.home)
         actor.prepare.remote(worker, sizing.threads, sizing.gpus > 0)
-        self._first_actor = worker, sizing.gpus, actor
+        self._first_actor = {(worker, sizing.gpus): actor}
 
     def take_first_actor(self, worker: str, gpus: float) -> Any:
         """Return the actor that was started early, if it suits. An unsuitable one is dropped, which ends it."""
-        started = self._first_actor
-        self._first_actor = None
-        if not started:
-            return None
-        started_worker, started_gpus, actor = started
-        return actor if (started_worker, started_gpus) == (worker, gpus) else None
+        actor = self._first_actor.get((worker, gpus))
+        self._first_actor = {}
+        return actor
 
     def size(self, settings: ClusterSettings, jobs: int, host_bytes: int = 0) -> Sizing:
         """Size a pool of actors that each need `host_bytes` of memory, after asking any autoscaler for nodes."""

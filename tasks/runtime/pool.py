@@ -100,10 +100,25 @@ class ActorPool(Workers[Worker]):
         has_uploaded: Callable[[Worker, Result], bool],
         has_arrived: Callable[[Result], bool],
     ) -> Result:
+        import ray
+
         result: Result
         in_background = True
         result, actor = self._call(*_method_and_arguments(lambda worker: call(worker, in_background)))
-        self._wait_for_upload(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
+        question = _method_and_arguments(lambda worker: has_uploaded(worker, result))
+        pending = None
+        while not has_arrived(result):
+            # The actor answers only between its other calls, which is soon enough to learn of a failure.
+            pending = pending or actor.call.remote(self._arguments, *question)
+            time.sleep(0.2)
+            if ray.wait([pending], timeout=0)[0]:
+                try:
+                    if ray.get(pending):
+                        break
+                except ray.exceptions.RayError as error:
+                    cause = getattr(error, "cause", None)
+                    raise self._error or WorkError(describe_error(cause) if cause else "its worker died") from error
+                pending = None
         return result
 
     def _call(self, method: str, *arguments: Any) -> tuple[Any, Any]:
@@ -144,26 +159,6 @@ class ActorPool(Workers[Worker]):
                 self._done_by_actor[actor] = ray.get(actor.progress.options(concurrency_group=PROGRESS_GROUP).remote())
         finally:
             self._done_by_actor.pop(actor, None)
-
-    def _wait_for_upload(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
-        """Wait for work that an actor does in the background, until `ask` or `has_ended` says yes.
-
-        The actor answers only between its other calls, which is soon enough to learn of a failure.
-        """
-        import ray
-
-        pending = None
-        while not has_ended():
-            pending = pending or actor.call.remote(self._arguments, *_method_and_arguments(ask))
-            time.sleep(0.2)
-            if ray.wait([pending], timeout=0)[0]:
-                try:
-                    if ray.get(pending):
-                        return
-                except ray.exceptions.RayError as error:
-                    cause = getattr(error, "cause", None)
-                    raise self._error or WorkError(describe_error(cause) if cause else "its worker died") from error
-                pending = None
 
     def _take_idle_actor(self) -> Any:
         """Wait for an idle actor that is alive, or raise the error that has stopped the pool."""
@@ -236,13 +231,12 @@ class ActorPool(Workers[Worker]):
             self._idle.put(actor)
 
     def _warn_of_unused_gpus(self, node: dict[str, Any]) -> None:
+        host = node["host"]
         if self._sizing.gpus:
-            self._cluster.notice_once(
-                f"CUDA_VISIBLE_DEVICES hides the GPUs of {node['host']}, so its workers run on CPUs."
-            )
+            self._cluster.notice_once(f"CUDA_VISIBLE_DEVICES hides the GPUs of {host}, so its workers run on CPUs.")
         elif node["has_gpu"]:
             self._cluster.notice_once(
-                f"{node['host']} has a GPU that Ray does not see, so its workers run on CPUs. Put the driver's "
+                f"{host} has a GPU that Ray does not see, so its workers run on CPUs. Put the driver's "
                 "libraries on LD_LIBRARY_PATH before Ray starts, or give --gpus-per-worker 0 if you mean it."
             )
 

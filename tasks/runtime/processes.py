@@ -113,14 +113,8 @@ def listen_on(port: int = 0) -> socket.socket:
     try:
         return socket.create_server((LOOPBACK, port))
     except OSError as error:
-        raise RequestError(
-            f"Cannot listen on port {port} ({os.strerror(error.errno or 0)}). Choose another --port."
-        ) from None
-
-
-def free_port() -> int:
-    with listen_on() as listener:
-        return int(listener.getsockname()[1])
+        cause = os.strerror(error.errno or 0)
+        raise RequestError(f"Cannot listen on port {port} ({cause}). Choose another --port.") from None
 
 
 def turn_off_telemetry() -> None:

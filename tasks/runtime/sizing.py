@@ -92,10 +92,8 @@ def has_autoscaler() -> bool:
     import ray
 
     deadline = time.monotonic() + _FIRST_REPORT_SECONDS
-    types = _autoscaler_state().node_types
-    while not types and time.monotonic() < deadline:
+    while not (types := _autoscaler_state().node_types) and time.monotonic() < deadline:
         time.sleep(0.2)
-        types = _autoscaler_state().node_types
     return bool(set(types) - {""} - {f"node_{node['NodeID']}" for node in ray.nodes()})
 
 
@@ -146,6 +144,5 @@ def _autoscaler_state() -> _AutoscalerState:
         types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
         return _AutoscalerState(types, bool(status.pending_launches or status.pending_nodes))
     report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report", {})
-    return _AutoscalerState(
-        list(report.get("active_nodes", ())), bool(report.get("pending_launches") or report.get("pending_nodes"))
-    )
+    is_launching = bool(report.get("pending_launches") or report.get("pending_nodes"))
+    return _AutoscalerState(list(report.get("active_nodes", ())), is_launching)

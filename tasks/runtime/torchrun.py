@@ -1,13 +1,11 @@
 """Starts the torchrun processes of a training run: one on this machine, or one in a Ray actor on each node."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,35 +22,17 @@ from fastvideo_core.training.messages import SUPERVISED, RankMessage
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import check_node
-from tasks.runtime.processes import LOOPBACK, free_port, python_child
+from tasks.runtime.processes import LOOPBACK, listen_on, python_child
 from tasks.runtime.sizing import wait_seconds
 
 _OUT_OF_HOST_MEMORY = (
     "The kernel killed a rank for lack of host memory. The checkpoints are kept. Ask for more memory, or lower "
     "--nproc-per-node or --dataloader-num-workers; --dry-run shows what a node needs."
 )
-_SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ death signal)")
 Poll = Callable[[], list[tuple[int | None, str]]]  # gives each torchrun's exit status (None if running) and new output
-
-
-@dataclass(frozen=True)
-class TcpRendezvous:
-    """The address at which the torchruns of several machines find each other. Its store has no authentication."""
-
-    nodes: int
-    host: str
-    port: int
-
-
-@dataclass(frozen=True)
-class FileRendezvous:
-    """A private folder in which the torchruns of one machine find each other."""
-
-    nodes: int
-    folder: Path
-
-
-Rendezvous = TcpRendezvous | FileRendezvous
+# Where a run's torchruns find each other: in a private folder on one machine, or else at the host and port of a TCP
+# store, which has no authentication. A single torchrun needs neither.
+Rendezvous = Path | tuple[str, int] | None
 
 
 class Torchrun:
@@ -66,7 +46,7 @@ class Torchrun:
         self._earlier_oom_kills = out_of_memory_kills()
 
     def start(
-        self, settings: str, ranks: int, rendezvous: Rendezvous | None = None, node: int = 0, host: str = LOOPBACK
+        self, settings: str, ranks: int, nodes: int = 1, store: Rendezvous = None, node: int = 0, host: str = LOOPBACK
     ) -> None:
         """Start the ranks. `settings` is JSON, and `host` is this node's address."""
         scratch_folder = ScratchFolder()
@@ -84,22 +64,16 @@ class Torchrun:
         for interface, addresses in psutil.net_if_addrs().items():  # by default, gloo would resolve the host's name
             if any(address.address == host for address in addresses):
                 defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-        arguments = [
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={ranks}",
-            f"--local-addr={host}",
-            f"--log-dir={scratch}",
-        ]
-        rendezvous = rendezvous or FileRendezvous(1, scratch)
-        arguments.append(f"--nnodes={rendezvous.nodes}")
-        if isinstance(rendezvous, TcpRendezvous):
-            arguments += [f"--node-rank={node}", f"--master-addr={rendezvous.host}", f"--master-port={rendezvous.port}"]
+        arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--local-addr={host}"]
+        arguments += [f"--log-dir={scratch}", f"--nnodes={nodes}"]
+        if isinstance(store, tuple):
+            master_host, master_port = store
+            arguments += [f"--node-rank={node}", f"--master-addr={master_host}", f"--master-port={master_port}"]
         else:  # torch's TCP store would listen on every interface and send DNS queries
-            arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-            arguments.append(f"--rdzv-endpoint={rendezvous.folder}/agent")
+            folder = store or scratch
+            arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
             defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-            defaults["FVFLOW_INIT_METHOD"] = f"file://{rendezvous.folder}/ranks"
+            defaults["FVFLOW_INIT_METHOD"] = f"file://{folder}/ranks"
         arguments += ["-m", "fastvideo_core.training", str(scratch / "settings.json")]
         log = scratch / "log"
         log.touch()
@@ -133,11 +107,6 @@ class Torchrun:
         if not self._output.closed:
             self._unread += self._output.read()
         return self._unread
-
-
-def was_signalled(output: str) -> bool:
-    """Whether the output says that a signal reached torchrun, or the rank that ended first."""
-    return bool(_SIGNALLED.search(output))
 
 
 def gpu_count() -> int:
@@ -181,7 +150,8 @@ class _Node(Torchrun, WorkerActor):
     def address(self) -> tuple[str, int]:
         import ray
 
-        return ray.util.get_node_ip_address(), free_port()
+        with listen_on() as listener:  # to find a free port
+            return ray.util.get_node_ip_address(), listener.getsockname()[1]
 
 
 @contextmanager
@@ -212,9 +182,8 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
         _start(nodes, settings.model_dump_json(), ranks, scratch if cluster.is_embedded else None)
         yield lambda: _wait_for_results([node.poll.remote() for node in nodes], cluster)
     except ray.exceptions.RayError as error:
-        raise CrashError(
-            f"A node was lost, or could not start torchrun ({str(error).strip().splitlines()[-1]})."
-        ) from error
+        cause = str(error).strip().splitlines()[-1]
+        raise CrashError(f"A node was lost, or could not start torchrun ({cause}).") from error
     finally:
         # Close all nodes at once, since the ranks save their checkpoint together. Each node has its own timeout.
         try:
@@ -235,11 +204,13 @@ def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | No
     if len(nodes) == 1:
         ray.get(nodes[0].start.remote(settings, ranks))
     elif shared_folder:
-        ray.get([node.start.remote(settings, ranks, FileRendezvous(len(nodes), shared_folder)) for node in nodes])
+        ray.get([node.start.remote(settings, ranks, len(nodes), shared_folder) for node in nodes])
     else:
         addresses = ray.get([node.address.remote() for node in nodes])
-        tcp = TcpRendezvous(len(nodes), *addresses[0])
-        ray.get([nodes[index].start.remote(settings, ranks, tcp, index, ip) for index, (ip, _) in enumerate(addresses)])
+        starts = []
+        for number, (host, _) in enumerate(addresses):
+            starts.append(nodes[number].start.remote(settings, ranks, len(nodes), addresses[0], number, host))
+        ray.get(starts)
 
 
 def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:

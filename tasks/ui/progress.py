@@ -72,7 +72,8 @@ class Bar:
             if _open_bars[-1:] != [self]:
                 self._logged_at = time.monotonic()
                 continue
-            if console.silent_seconds > _SILENT_SECONDS or (console.is_terminal and self.meter.reading().total):
+            is_silent = time.monotonic() - console.last_output > _SILENT_SECONDS
+            if is_silent or (console.is_terminal and self.meter.reading().total):
                 self._show()
             if time.monotonic() - self._published_at > _SILENT_SECONDS:
                 self._publish()

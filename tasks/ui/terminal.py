@@ -18,14 +18,10 @@ from fastvideo_core.summary import Block, Bullet, DataTable, Heading, ReportLink
 class _Terminal(Console):
     """A console on which only rich's own control codes reach the screen."""
 
-    _last_output = time.monotonic()
-
-    @property
-    def silent_seconds(self) -> float:
-        return time.monotonic() - self._last_output
+    last_output = time.monotonic()
 
     def print(self, *objects: Any, **options: Any) -> None:
-        self._last_output = time.monotonic()
+        self.last_output = time.monotonic()
         super().print(*objects, **options)
 
     def render_str(self, text: str, **options: Any) -> Text:

@@ -51,7 +51,7 @@ def test_doctor_passes_a_healthy_machine_and_leaves_nothing_in_the_bucket(bucket
 @pytest.fixture
 def doctor(capsys, monkeypatch):
     """Return a function that runs `fvflow doctor` and returns the message of each failed check, by name."""
-    monkeypatch.setattr("fastvideo_core.preflight.doctor.check_collective", lambda _: "")
+    monkeypatch.setattr("fastvideo_core.preflight.machine_checks.check_collective", lambda _: "")
 
     def run(*flags):
         status = main(["doctor", "--variants", "stock", *map(str, flags)])
