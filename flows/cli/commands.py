@@ -16,6 +16,7 @@ from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.report.settings import ReportSettings
@@ -46,7 +47,7 @@ _WATCH_SECONDS = 3
 @command
 def demo(*, settings: DemoSettings) -> Summary:
     """Run the whole pipeline on the tiny model, offline."""
-    return run_flow("demo", settings, _worker_to_start_early(settings, settings.output_dir))
+    return run_flow("demo", settings, _worker_to_start_early(settings))
 
 
 @command
@@ -55,7 +56,7 @@ def doctor(*, settings: DoctorSettings) -> Summary:
     from fastvideo_core.preflight.doctor import diagnose
 
     with Bar("doctor") as bar:
-        diagnosis = diagnose(settings, bar.tick)
+        diagnosis = diagnose(settings, bar.meter.tick)
     if failed := [check.name for check in diagnosis.checks if not check.passed]:
         raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis)
     return diagnosis
@@ -83,21 +84,17 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
         dry_run: Only check the whole config, and estimate its disk, memory and hours.
         max_samples: A trial: take this many samples through every stage, in trial/. The full run reuses their rows.
     """
-    from fastvideo_core.models.families import open_model
     from flows import checks
 
     settings = PipelineSettings.from_file(config)
     settings = settings.as_trial(max_samples) if max_samples else settings
     if dry_run:
         with Bar("filter") as bar:
-            return checks.dry_run(settings, bar.tick)
+            return checks.dry_run(settings, bar.meter.tick)
     if summary := _check_up_to_date(settings):
         return summary
     checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
-    first_worker = (
-        None if settings.curate else _worker_to_start_early(settings.preprocess, settings.preprocess.output_dir)
-    )
-    return run_flow("pipeline", settings, first_worker)
+    return run_flow("pipeline", settings, None if settings.curate else _worker_to_start_early(settings.preprocess))
 
 
 @command
@@ -108,7 +105,6 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
         config: The file, with model_path, output_dir and a section for each stage.
         dry_run: Only check the whole config, and plan the memory and disk of its training.
     """
-    from fastvideo_core.models.families import open_model
     from flows import checks
 
     settings = DistillSettings.from_file(config)
@@ -117,7 +113,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     if summary := _check_up_to_date(settings):
         return summary
     checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
-    return run_flow("distill", settings, _worker_to_start_early(settings.preprocess, settings.preprocess.output_dir))
+    return run_flow("distill", settings, _worker_to_start_early(settings.preprocess))
 
 
 @command
@@ -135,7 +131,6 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
         verdicts: Write one JSON line for each sample to this file.
         calibration: Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
-    from fastvideo_core.models.families import open_model
     from fastvideo_core.preflight.calibration_file import Calibration
     from fastvideo_core.preprocess.plan_checks import summarise_plan, verdicts_path, write_verdicts
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve_request, screen_input
@@ -146,7 +141,7 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     with Bar("list"):
         listed = list_input(request)
     with Bar("filter") as bar:
-        screened_input = screen_input(listed, bar.tick)
+        screened_input = screen_input(listed, bar.meter.tick)
     del listed  # there may be a million entries
     if verdicts:
         write_verdicts(verdicts, screened_input.verdict_lines())
@@ -164,15 +159,13 @@ def calibrate(*, settings: CalibrationSettings) -> Summary:
     from fastvideo_core.preflight.calibrate import calibrate
 
     with Bar("calibrate") as bar:
-        return calibrate(settings, bar.tick)
+        return calibrate(settings, bar.meter.tick)
 
 
 @command
 def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return _check_up_to_date(settings) or run_flow(
-        "preprocess", settings, _worker_to_start_early(settings, settings.output_dir)
-    )
+    return _check_up_to_date(settings) or run_flow("preprocess", settings, _worker_to_start_early(settings))
 
 
 @command
@@ -350,8 +343,8 @@ def _check_up_to_date(settings: Settings) -> Summary | None:
     return summary
 
 
-def _worker_to_start_early(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+def _worker_to_start_early(settings: DemoSettings | PreprocessSettings) -> tuple[ClusterSettings, str] | None:
     """Return the worker to start early for a new dataset. An existing dataset may need no work, and so no Ray."""
     from fastvideo_core.preprocess.stage import BUILDER
 
-    return None if Storage(output_dir).children() else (settings, BUILDER)
+    return None if Storage(settings.output_dir).children() else (settings, BUILDER)

@@ -60,9 +60,6 @@ class Bar:
         if self._progress.live.is_started:
             self._progress.stop()
 
-    def tick(self, total: int) -> None:
-        self.meter.tick(total)
-
     def advance(self, count: int, note: str = "") -> None:
         self._note = printable(note)  # before rich measures it
         self.meter.advance(count)
