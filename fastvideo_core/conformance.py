@@ -177,9 +177,8 @@ class Conformance(ABC):
         fixture = self._fixture(tmp_path_factory)
         export = fixture.train("full", max_train_steps=30, learning_rate=2e-3)
         assert fixture.loss(open_model(str(export), Cache())) < 0.95 * fixture.loss(fixture.model)
-        assert_close(
-            fixture.sampled(export), self._sample_with_pipeline(fixture, self.load_pipeline(export)), **_SAMPLED
-        )
+        ours = fixture.sampled(export)
+        assert_close(ours, self._sample_with_pipeline(fixture, self.load_pipeline(export)), **_SAMPLED)
 
     def test_a_lora_loads_in_the_pipeline(self, tmp_path_factory: Any) -> None:
         fixture = self._fixture(tmp_path_factory)

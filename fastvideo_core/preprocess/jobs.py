@@ -158,9 +158,7 @@ class JobQueue:
 
     def samples_finished_by(self, job: ShardJob | PartialJob) -> int:
         """Count the job's samples for the progress bar, without those that a partial job has already finished."""
-        if isinstance(job, PartialJob):
-            return len(job.samples)
-        if job.name in self._subjob_counts:
+        if isinstance(job, ShardJob) and job.name in self._subjob_counts:
             return len(self._jobs[job.name].samples) - len(self._split_sample_ids[job.name])
         return len(job.samples)
 

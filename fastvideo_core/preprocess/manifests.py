@@ -24,14 +24,13 @@ def final_manifest(
 ) -> Manifest:
     """Return the manifest that accounts for every sample, and write the metadata files that it refers to."""
     shards = [_finalize(storage, indexed) for indexed in shards if indexed.shard.rows or indexed.shard.failed]
-    screened = plan.input.screened
     left_out = stats.sorted_left_out
     left_out_ids = {verdict.id for verdict in left_out}
     summary = summarise_left_out(left_out)
     counts = Counts(
-        inputs=screened.inputs,
+        inputs=plan.input.screened.inputs,
         **_count_rows(shards),
-        buckets=count_buckets(sample for sample in screened.samples if sample.id not in left_out_ids),
+        buckets=count_buckets(sample for sample in plan.input.screened.samples if sample.id not in left_out_ids),
         **{name: summary[name] for name in ("rejected", "failed", "rejections")},
     )
     assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
@@ -40,19 +39,18 @@ def final_manifest(
     if left_out:
         verdicts_file = write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
     timing = Timing(stages=dict(stage_seconds), models=dict(stats.seconds), encoded=dict(stats.encoded))
-    manifest = previous.model_copy(
-        update={
-            "unfinished": None,
-            "partial": False,
-            "stands_in_from": None,
-            "spares": _spare_files(storage, plan, shards),
-            "counts": counts,
-            "timing": timing if stats.encoded else previous.timing,
-            "verdicts": verdicts_file,
-            # After a failure, keep unused input metadata, so that an unreadable file is still recognised by its size.
-            **_common_fields(storage, previous, plan, shards, keep_unused_metadata=counts.failed > 0),
-        }
-    )
+    update = {
+        "unfinished": None,
+        "partial": False,
+        "stands_in_from": None,
+        "spares": _spare_files(storage, plan, shards),
+        "counts": counts,
+        "timing": timing if stats.encoded else previous.timing,
+        "verdicts": verdicts_file,
+        # After a failure, keep unused input metadata, so that an unreadable file is still recognised by its size.
+        **_common_fields(storage, previous, plan, shards, keep_unused_metadata=counts.failed > 0),
+    }
+    manifest = previous.model_copy(update=update)
     leftovers = find_leftovers(storage, manifest, plan.stored.unrecorded, committed_part_keys(storage, shards))
     return manifest.model_copy(update={"leftovers": leftovers})
 
@@ -77,15 +75,14 @@ def interim_manifest(
     counts["inputs"] = counts["rows"] + previous.counts.rejected + failed
     counts["buckets"] = count_buckets(sample for sample in plan.input.screened.samples if sample.id in row_ids)
     files = {indexed.shard.file for indexed in shards}
-    return previous.model_copy(
-        update={
-            "unfinished": plan.request(is_finished=False),
-            "partial": not previous.is_whole,
-            "spares": [*previous.spares, *(shard for file, shard in previous.files.items() if file not in files)],
-            "counts": previous.counts.model_copy(update=counts),
-            **_common_fields(storage, previous, plan, shards, keep_unused_metadata=True),
-        }
-    )
+    update = {
+        "unfinished": plan.request(is_finished=False),
+        "partial": not previous.is_whole,
+        "spares": [*previous.spares, *(shard for file, shard in previous.files.items() if file not in files)],
+        "counts": previous.counts.model_copy(update=counts),
+        **_common_fields(storage, previous, plan, shards, keep_unused_metadata=True),
+    }
+    return previous.model_copy(update=update)
 
 
 def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[IndexedShard]:

@@ -203,13 +203,12 @@ class NextVersion:
         """List the shards so far, sorted by name: the built ones, and the unchanged ones that no merge has replaced."""
         merges = self._completed_merges()
         replaced = {name for job in merges for name in job.replaces}
-        results = self._build_results() + [self._results[job.name] for job in merges]
+        results = self._results_except_merges() + [self._results[job.name] for job in merges]
         shards = [indexed for indexed in unchanged if indexed.shard.name not in replaced]
         shards += [IndexedShard(result.shard, result.index) for result in results]
         return sorted(shards, key=lambda indexed: indexed.shard.name)
 
-    def _build_results(self) -> list[ShardResult]:
-        """List the results of all jobs except merges."""
+    def _results_except_merges(self) -> list[ShardResult]:
         return [result for name, result in self._results.items() if name not in self._merge_jobs]
 
     def _completed_merges(self) -> list[ShardJob]:
@@ -226,14 +225,13 @@ class NextVersion:
 
     def _stats(self) -> ShardStats:
         """Add up the stats of the screening, the training shards and the completed merges."""
-        builds = (result.stats for result in self._build_results() if not result.shard.is_validation)
+        builds = (result.stats for result in self._results_except_merges() if not result.shard.is_validation)
         merges = (self._results[job.name].stats for job in self._completed_merges())
         return ShardStats.total(ShardStats(self.plan.input.screened.left_out), *builds, *merges)
 
     def _row_warnings(self) -> Iterator[str]:
         manifest = self.writer.manifest
-        warning = latent_statistics_warning(manifest.latent_statistics) if manifest.latent_statistics else None
-        if warning:
+        if manifest.latent_statistics and (warning := latent_statistics_warning(manifest.latent_statistics)):
             yield warning
         if count := manifest.counts.truncated_captions:
             yield f"{count} captions are longer than {self.plan.recipe.geometry.text_length} tokens and were cut there."
@@ -247,7 +245,7 @@ class NextVersion:
         for name in sorted(self._merge_jobs.keys() & self._results.keys() - {job.name for job in merged}):
             error = self._results[name].shard.error
             warnings.append(f"Small shards could not be merged, and stay as they are ({error}).")
-        indexes = [result.index for result in self._build_results() if not result.shard.is_validation]
+        indexes = [result.index for result in self._results_except_merges() if not result.shard.is_validation]
         is_reused = Counter(row.row_key in plan.intact_row_keys for index in indexes for row in index.rows)
         return BuildSummary(
             inputs=plan.input.screened.inputs,

@@ -23,8 +23,16 @@ from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
 
 
-def plan_warnings(plan: Plan) -> list[str]:
-    return [*_lost_index_warnings(plan), *correction_notices(plan.losses.corrected), *lasting_warnings(plan)]
+def plan_warnings(plan: Plan) -> Iterator[str]:
+    names = [shard.shard.name for shard in plan.stored.committed if shard.unindexed and not shard.shard.is_validation]
+    if names and plan.recipe.has("latent"):
+        yield (
+            f"The index of {len(names)} shards, such as {names[0]}, was lost, and their files are too old to hold a "
+            "copy. Their rows are matched to clips by name, length and frame rate. If a clip was replaced by one that "
+            "is alike in these, take it out of the input for one run, and then put it back."
+        )
+    yield from correction_notices(plan.losses.corrected)
+    yield from lasting_warnings(plan)
 
 
 def lasting_warnings(plan: Plan) -> Iterator[str]:
@@ -36,16 +44,6 @@ def lasting_warnings(plan: Plan) -> Iterator[str]:
         model_task = model.geometry.task
         yield f"{model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {model_task}."
     yield from plan.input.screened.warnings
-
-
-def _lost_index_warnings(plan: Plan) -> Iterator[str]:
-    names = [shard.shard.name for shard in plan.stored.committed if shard.unindexed and not shard.shard.is_validation]
-    if names and plan.recipe.has("latent"):
-        yield (
-            f"The index of {len(names)} shards, such as {names[0]}, was lost, and their files are too old to hold a "
-            "copy. Their rows are matched to clips by name, length and frame rate. If a clip was replaced by one that "
-            "is alike in these, take it out of the input for one run, and then put it back."
-        )
 
 
 def _lost_rows_refusal(plan: Plan) -> str | None:
@@ -119,9 +117,6 @@ def check_plan(plan: Plan) -> None:
         raise RequestError(message)
 
 
-_MAX_LINE_BYTES = 1 << 20
-
-
 def summarise_plan(input: ScreenedInput) -> PlanSummary:
     """Say what preprocessing would do, without taking the lease. Weights are hashed only if rows are stored."""
     settings = input.settings
@@ -146,7 +141,7 @@ def summarise_plan(input: ScreenedInput) -> PlanSummary:
         free_bytes=free_bytes(settings.output_dir),
         unused_files=dict(input.screened.unused_files.names),
         corrected=dict(plan.losses.corrected),
-        warnings=[f"preprocess would refuse: {message}" for message in refusals if message] + plan_warnings(plan),
+        warnings=[*(f"preprocess would refuse: {message}" for message in refusals if message), *plan_warnings(plan)],
     )
 
 
@@ -159,10 +154,9 @@ def verdicts_path(argument: Path) -> Path:
 
 
 def _holds_verdicts(path: Path) -> bool:
-    with path.open("rb") as stream:
-        first_line = stream.readline(_MAX_LINE_BYTES)
     try:
-        fields = json.loads(first_line)
+        with path.open("rb") as stream:
+            fields = json.loads(stream.readline(1 << 20))  # at most 1 MiB, since the file may hold anything
     except (ValueError, RecursionError):
         return False
     return isinstance(fields, dict) and {"verdict", "provisional"} <= fields.keys()

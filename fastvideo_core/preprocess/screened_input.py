@@ -11,6 +11,7 @@ from typing import Any
 from fastvideo_core.dataset.manifest import surviving_manifest
 from fastvideo_core.dataset.stored_dataset import StoredDataset, read_stored
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.executor import Executor
 from fastvideo_core.files.listing import ListingRecord, stat
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
@@ -29,6 +30,7 @@ from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_reci
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
+from fastvideo_core.process.meter import timed
 from fastvideo_core.sampling.schedule import Schedule
 
 
@@ -63,7 +65,7 @@ class ListedInput:
 def list_input(request: BuildRequest) -> ListedInput:
     """Read the stored dataset's manifest and indexes, and then list the input and read its captions."""
     settings = request.settings
-    storage = Storage(request.settings.output_dir)
+    storage = Storage(settings.output_dir)
     stored = read_stored(storage, surviving_manifest(storage))
     listings = ListingRecord(settings.output_dir)
     with listings.recording():
@@ -112,13 +114,12 @@ class ScreenedInput:
             if window:
                 length = f"{window.frames} frames" if window.frames > 1 else "One frame"
                 detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
-            yield _verdict_line(sample, "keep", "ok", detail, provisional=_is_undecoded(sample))
+            yield _verdict_line(sample, "keep", "ok", detail) | {"provisional": _is_undecoded(sample)}
         for verdict in self.screened.left_out:
             # Report a failed sample as provisionally kept, since `fvflow preprocess` will try it again.
             failed = verdict.verdict == "failed"
-            yield _verdict_line(
-                verdict, "keep" if failed else "reject", verdict.reason, verdict.detail, provisional=failed
-            )
+            decision = "keep" if failed else "reject"
+            yield _verdict_line(verdict, decision, verdict.reason, verdict.detail) | {"provisional": failed}
 
 
 def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> ScreenedInput:
@@ -158,7 +159,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         for sample in screened.samples:
             if sample.clip:
                 trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
-    recipe = make_recipe(settings, model, framing, screened.kept_columns, has_clips=screened.has_clips)
+    recipe = make_recipe(settings, model, framing, screened)
     _check_whole_blocks(recipe, screened)
     validation = []
     if rows:
@@ -181,10 +182,25 @@ def check_usable(input: ScreenedInput) -> None:
     reasons = Counter(verdict.reason for verdict in screened.left_out)
     example = next(verdict for verdict in screened.left_out if verdict.reason == reasons.most_common(1)[0][0])
     counts = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
-    error = WorkError if "failed" in reasons else RequestError
-    raise error(
-        f"Nothing in the input is usable ({counts}). For example, {example.file_name}: {example.detail}", summary
-    )
+    message = f"Nothing in the input is usable ({counts}). For example, {example.file_name}: {example.detail}"
+    raise WorkError(message, summary) if "failed" in reasons else RequestError(message, summary)
+
+
+def list_and_screen(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
+    """List the input's files, and screen them by their headers to find the usable samples."""
+    with timed(seconds, "download"), executor.progress("list"):
+        # Prefect may keep `screen` and its closure alive. The listing may have a million entries, so it is put in a
+        # list that `screen` empties, and is freed when screening ends.
+        listed = [executor.step("download data", lambda: list_input(request))]
+
+    def screen() -> ScreenedInput:
+        with executor.progress("filter") as meter:
+            input = screen_input(listed.pop(), meter.tick)
+        check_usable(input)
+        return input
+
+    with timed(seconds, "filter"):
+        return executor.step("filter", screen)
 
 
 def _check_whole_blocks(recipe: Recipe, screened: ScreeningResult) -> None:
@@ -210,8 +226,6 @@ def _is_undecoded(sample: Sample) -> bool:
     return sample.clip is not None and sample.clip.measures is None
 
 
-def _verdict_line(
-    subject: Sample | Verdict, verdict: str, reason: str, detail: str, *, provisional: bool
-) -> dict[str, Any]:
+def _verdict_line(subject: Sample | Verdict, verdict: str, reason: str, detail: str) -> dict[str, Any]:
     about = {"id": subject.id, "file_name": subject.file_name, "caption": subject.caption}
-    return about | {"verdict": verdict, "reason": reason, "detail": detail, "provisional": provisional}
+    return about | {"verdict": verdict, "reason": reason, "detail": detail}

@@ -23,14 +23,7 @@ from fastvideo_core.models.model import host_bytes
 from fastvideo_core.preprocess.jobs import JobQueue, PartialJob, ShardJob, ShardResult, ShardStats, useful_workers
 from fastvideo_core.preprocess.next_version import NextVersion, commit_unfinished_request, plan_under_lease
 from fastvideo_core.preprocess.plan import Plan
-from fastvideo_core.preprocess.screened_input import (
-    BuildRequest,
-    ScreenedInput,
-    check_usable,
-    list_input,
-    resolve_request,
-    screen_input,
-)
+from fastvideo_core.preprocess.screened_input import list_and_screen, resolve_request
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.preprocess.up_to_date import unchanged_summary
@@ -45,7 +38,6 @@ BUILDER = "fastvideo_core.preprocess.worker.builder:ShardBuilder"
 
 _TRAJECTORY_DECODER = "fastvideo_core.preprocess.worker.previews:TrajectoryDecoder"
 _MAX_FAILURE_STREAK = 3
-_NUMBERS_AND_PATHS = re.compile(r"\S*[\d/]\S*")
 
 
 class IncompleteShardError(WorkError):
@@ -76,7 +68,7 @@ def preprocess_dataset(
             unchanged = executor.step("check for changes", lambda: unchanged_summary(settings.output_dir, request.key))
             if unchanged:
                 return unchanged.checked(settings.max_failed)
-    input = _list_and_screen(request, executor, seconds)
+    input = list_and_screen(request, executor, seconds)
     with timed(seconds, "plan"), executor.progress("identify weights"):
         recipe = executor.step("identify weights", input.recipe.with_weight_hashes)
 
@@ -94,36 +86,15 @@ def preprocess_dataset(
             if plan.jobs:
                 # Entering the stack again stops its workers after this pass, which frees their memory for the rollouts.
                 with timed(seconds, "encode"), encoding_workers:
-                    encode_pass = _ShardPass(executor, workers, version, rollouts=False)
-                    to_roll_out = encode_pass.run(plan.jobs, previews, show)
+                    to_roll_out = _ShardPass(executor, workers, version, rollouts=False).run(plan.jobs, previews, show)
             if to_roll_out:
-                with (
-                    timed(seconds, "rollout"),
-                    _start_builders(executor, plan, to_roll_out, rollouts=True) as workers,
-                ):
+                with timed(seconds, "rollout"), _start_builders(executor, plan, to_roll_out, rollouts=True) as workers:
                     _ShardPass(executor, workers, version, rollouts=True).run(to_roll_out, previews, show)
             with executor.progress("commit"):
                 summary = executor.step("commit", lambda: version.commit(seconds))
         _decode_trajectories(executor, version)
         version.save_last_result(summary)
     return summary.checked(settings.max_failed)
-
-
-def _list_and_screen(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
-    """List the input's files, and screen them by their headers to find the usable samples."""
-    with timed(seconds, "download"), executor.progress("list"):
-        # Prefect may keep `screen` and its closure alive. The listing may have a million entries, so it is put in a
-        # list that `screen` empties, and is freed when screening ends.
-        listed = [executor.step("download data", lambda: list_input(request))]
-
-    def screen() -> ScreenedInput:
-        with executor.progress("filter") as meter:
-            input = screen_input(listed.pop(), meter.tick)
-        check_usable(input)
-        return input
-
-    with timed(seconds, "filter"):
-        return executor.step("filter", screen)
 
 
 def _start_builders(
@@ -206,28 +177,24 @@ class _ShardPass:
         return unfinished
 
     def _as_task(self, job: ShardJob | PartialJob) -> JobTask:
-        name = f"{self._label} {job.name}"
+        kind = f"{self._label} piece" if isinstance(job, PartialJob) else self._label
+        return JobTask(kind, f"{self._label} {job.name}", partial(self._attempt, job), self._retries)
+
+    def _attempt(self, job: ShardJob | PartialJob, attempt: int) -> list[ShardJob] | ShardJob | ShardResult:
+        """Build the shard. For a partial job, or if rollouts come in the next pass, only stage parts for later."""
         if isinstance(job, PartialJob):
-            return JobTask(f"{self._label} piece", name, partial(self._attempt_partial_job, job), self._retries)
-        return JobTask(self._label, name, partial(self._attempt_shard, job), self._retries)
-
-    def _attempt_partial_job(self, job: PartialJob, attempt: int) -> list[ShardJob]:
-        """Compute the parts of some samples of a split shard, so that a later job can write the shard."""
-        subjobs = [self._isolate_on_last_retry(subjob, attempt) for subjob in job.subjobs]
-        return self._workers.next_idle.precompute_each(subjobs, self._rollouts)
-
-    def _attempt_shard(self, job: ShardJob, attempt: int) -> ShardJob | ShardResult:
-        """Build the shard. If its rollouts come in the next pass, only stage its other parts and return the job."""
-        job = self._isolate_on_last_retry(job, attempt)
+            subjobs = [self._isolate_on_last_retry(subjob, attempt) for subjob in job.subjobs]
+            return self._workers.next_idle.precompute_each(subjobs, self._rollouts)
+        shard_job = self._isolate_on_last_retry(job, attempt)
         if job.recipe.has("rollout") and not self._rollouts:
-            return self._workers.next_idle.precompute(job, self._rollouts)
+            return self._workers.next_idle.precompute(shard_job, self._rollouts)
         # A retry or an only attempt first waits for earlier uploads: if it killed the worker, they would be lost too.
         if attempt > 1 or not self._retries:
-            return self._workers.next_idle.build(job)
+            return self._workers.next_idle.build(shard_job)
         # The worker uploads in the background, and takes its next job meanwhile. This call returns when either
         # the worker reports that the upload has ended, or the driver sees the file in storage.
         return self._workers.call_with_upload(
-            lambda builder, in_background: builder.build(job, in_background),
+            lambda builder, in_background: builder.build(shard_job, in_background),
             lambda builder, built: builder.has_uploaded(built.shard.file or ""),
             self._version.is_file_in_storage,
         )
@@ -323,4 +290,4 @@ class FailureStreak:
 
 def _without_details(cause: str) -> str:
     """Remove numbers and paths, so that the same error compares equal for different files."""
-    return _NUMBERS_AND_PATHS.sub("", cause)
+    return re.sub(r"\S*[\d/]\S*", "", cause)

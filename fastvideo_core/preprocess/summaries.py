@@ -63,10 +63,8 @@ class _SampleCounts(Summary):
     def _left_out_panels(self, full_list: str) -> Iterator[Panel]:
         """Yield the tables of samples without a row. `full_list` is a sentence that says where all are listed."""
         if self.rejections:
-            table = DataTable.of(
-                ("reason", "samples", "example"),
-                [(reason, count, self.examples[reason]) for reason, count in self.rejections.items()],
-            )
+            rows = [(reason, count, self.examples[reason]) for reason, count in self.rejections.items()]
+            table = DataTable.of(("reason", "samples", "example"), rows)
             yield Panel("rejections", f"{self.rejected:,} of {self.inputs:,} samples were rejected.", table)
         blocks: list[Block] = []
         for reason, files in self.left_out.items():
@@ -173,13 +171,9 @@ class BuildSummary(_SampleCounts):
         shards = sorted(manifest.shards, key=lambda shard: shard.state == "done")
         done = sum(shard.state == "done" for shard in shards)
         verified = last_verification(storage, manifest).verification_sentence
-        table = DataTable.of(
-            ("shard", "state", "rows", "failed", "error"),
-            [(shard.name, shard.state, shard.rows, shard.failed, shard.error) for shard in shards],
-        )
-        yield Panel(
-            "shards", f"{done:,} of {len(shards):,} shards are done. Samples: {self._outcomes}. {verified}", table
-        )
+        rows = [(shard.name, shard.state, shard.rows, shard.failed, shard.error) for shard in shards]
+        description = f"{done:,} of {len(shards):,} shards are done. Samples: {self._outcomes}. {verified}"
+        yield Panel("shards", description, DataTable.of(("shard", "state", "rows", "failed", "error"), rows))
         if self.checked_shards:
             yield self._named_shards_panel()
         yield from self._left_out_panels(f"All are in {self.verdicts}." if self.verdicts else "")

@@ -9,14 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.conditions import (
-    END_FRAMES_FEATURES,
-    END_FRAMES_LATENTS,
-    FIRST_FRAME,
-    FIRST_FRAME_FEATURES,
-    FIRST_FRAME_LATENTS,
-    Condition,
-)
+from fastvideo_core.models import conditions
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, Part, PartInput, PartModels, Recipe
 from fastvideo_core.sampling.schedule import Student
 
@@ -91,11 +84,11 @@ def _posterior_seed(recipe: Recipe, sample: Sample) -> int | None:
 class _ConditionPart(Part):
     """A stored condition: latents [C, t, h, w], or image features [tokens, D] for each of its sources."""
 
-    def __init__(self, condition: Condition) -> None:
+    def __init__(self, condition: conditions.Condition) -> None:
         assert condition.part
         self._condition = condition
         self.name = condition.part
-        self.needs = ("first_frame",) if condition.sources == (FIRST_FRAME,) else ("frames",)
+        self.needs = ("first_frame",) if condition.sources == (conditions.FIRST_FRAME,) else ("frames",)
         self.encoder = "clip" if condition.role == "features" else "vae"
         self.cost = 2 if condition.role == "features" else 4
 
@@ -167,9 +160,9 @@ class _Rollout(Part):
         return [schedule.sigmas, schedule.kept, schedule.solver, *_guidance_scales(recipe).values(), *model_values]
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
-        conditions = [keys.get(name) for name in ("text", "condition", "clip")]
+        condition_keys = [keys.get(name) for name in ("text", "condition", "clip")]
         negative = recipe.negative_prompt and recipe.text_in_key(recipe.negative_prompt)
-        return [conditions, negative, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
+        return [condition_keys, negative, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
 
     def elements(self, recipe: Recipe, sample: Sample) -> int:
         return math.prod(recipe.latent_shape(sample)) * len(recipe.schedule.kept)
@@ -191,9 +184,9 @@ class _Rollout(Part):
             recipe = item.recipe
             required = recipe.geometry.conditions.required
             tensors = {condition: item[condition.part] for condition in required if condition.part}
-            conditions = Conditions(item["text"], item[NEGATIVE_TEXT], tensors)
+            given = Conditions(item["text"], item[NEGATIVE_TEXT], tensors)
             noise = seeded_noise(recipe.latent_shape(item.sample), recipe.noise_seed(item.sample))
-            yield models.teacher.roll_out(noise, conditions, recipe.schedule, recipe.guidance)[None]
+            yield models.teacher.roll_out(noise, given, recipe.schedule, recipe.guidance)[None]
 
 
 def _guidance_scales(recipe: Recipe) -> dict[str, float]:
@@ -220,7 +213,7 @@ TEXT = _Text()
 LATENT = _Latent()
 IMAGE = _Image()
 ROLLOUT = _Rollout()
-CONDITION = _ConditionPart(FIRST_FRAME_LATENTS)
-CLIP = _ConditionPart(FIRST_FRAME_FEATURES)
-ENDS_CONDITION = _ConditionPart(END_FRAMES_LATENTS)
-ENDS_CLIP = _ConditionPart(END_FRAMES_FEATURES)
+CONDITION = _ConditionPart(conditions.FIRST_FRAME_LATENTS)
+CLIP = _ConditionPart(conditions.FIRST_FRAME_FEATURES)
+ENDS_CONDITION = _ConditionPart(conditions.END_FRAMES_LATENTS)
+ENDS_CLIP = _ConditionPart(conditions.END_FRAMES_FEATURES)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from fastvideo_core.inputs.samples.screening import ScreeningResult
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.sampling.loop import Teacher
 
@@ -59,18 +60,10 @@ class PartModels(Protocol):
     """A worker's `device`, and the model's components on it. Each is loaded when a part first asks for it."""
 
     device: torch.device
-
-    @property
-    def text_encoder(self) -> TextEncoder: ...
-
-    @property
-    def image_encoder(self) -> ImageEncoder: ...
-
-    @property
-    def vae(self) -> Vae: ...
-
-    @property
-    def teacher(self) -> Teacher: ...
+    text_encoder: TextEncoder
+    image_encoder: ImageEncoder
+    vae: Vae
+    teacher: Teacher
 
 
 class Part(ABC):
@@ -174,22 +167,17 @@ class Recipe:
             if stored.get("guidance_scale") == FORMAT_1.guidance and "guidance_scale_2" not in stored:
                 defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
         recipe = self if self.settings.encode_like else self.with_encoding_of(stored)
-        return replace(
-            recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._compatible_weight_hashes(stored)
-        )
-
-    def with_encoding_of(self, stored: Mapping[str, Any]) -> Recipe:
-        """Adopt the --encode-like of a stored recipe. A recipe without that field was encoded like FastVideo's."""
-        return replace(self, uses_original_preprocessing=stored.get("encode_like") == "makers")
-
-    def _compatible_weight_hashes(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """Return the weights' hashes. Keep a stored hash that is of the same weights but also covers unused files."""
         weights = dict(self.weights)
+        # Keep a stored hash that is of the same weights, but also covers unused files.
         for name, components in self.model.family.encoder_components.items():
             recorded = stored.get("weights", {}).get(name)
             if name in weights and recorded not in (None, weights[name]):
                 weights[name] = self.model.identity(*components, recorded=recorded)
-        return weights
+        return replace(recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=weights)
+
+    def with_encoding_of(self, stored: Mapping[str, Any]) -> Recipe:
+        """Adopt the --encode-like of a stored recipe. A recipe without that field was encoded like FastVideo's."""
+        return replace(self, uses_original_preprocessing=stored.get("encode_like") == "makers")
 
     def with_negative_prompt(self, text: str) -> Recipe:
         return replace(self, settings=self.settings.model_copy(update={"negative_prompt": text}))
@@ -234,19 +222,12 @@ class Recipe:
 
     def text_in_key(self, text: str) -> str | list[str]:
         """Return a text's entry in a content key. It is marked "cleaned" only if cleaning changes the text."""
-        return (
-            ["cleaned", text] if self.uses_original_preprocessing and self.model.family.needs_cleaning(text) else text
-        )
-
-    @property
-    def has_own_image_resizing(self) -> bool:
-        return self.uses_original_preprocessing and self.model.family.has_own_image_resizing(self.model)
+        is_changed = self.uses_original_preprocessing and self.model.family.needs_cleaning(text)
+        return ["cleaned", text] if is_changed else text
 
     @cached_property
     def as_stored(self) -> dict[str, Any]:
         """The recipe as JSON values, which the manifest and each parquet file record."""
-        framing = self.framing
-        geometry = self.geometry
         recorded: dict[str, Any] = {
             "recipe_version": 1,  # of every part that `part_versions` does not list
             "schema": self.schema.name,
@@ -255,9 +236,9 @@ class Recipe:
             "precision": {encoder: self.precision(encoder) for encoder in self._encoders},
             "on_cuda": self.on_cuda,
             "storage_dtype": self.settings.storage_dtype,
-            "text_dim": geometry.text_dim,
-            "latent_channels": geometry.channels,
-            "spatial_compression": geometry.spatial,
+            "text_dim": self.geometry.text_dim,
+            "latent_channels": self.geometry.channels,
+            "spatial_compression": self.geometry.spatial,
             "seed": self.settings.seed,
         }
         for part in self.parts:
@@ -272,15 +253,16 @@ class Recipe:
             recorded["extra_columns"] = self.schema.extra_columns
         if self.schema.kept_columns:
             recorded["kept_columns"] = self.schema.kept_columns
-        return recorded | {name: getattr(framing, name) for name in ("height", "width", "frames", "fps")}
+        return recorded | {name: getattr(self.framing, name) for name in ("height", "width", "frames", "fps")}
 
     @cached_property
     def _shared_keys(self) -> dict[str, str]:
         def encoder_key(name: str | None) -> list[Any]:
             if name is None:
                 return []
-            resizing = ["makers' resizing"] if name == "clip" and self.has_own_image_resizing else []
-            return [self.weights[name], self.precision(name), *resizing]
+            is_makers_clip = name == "clip" and self.uses_original_preprocessing
+            resizes = is_makers_clip and self.model.family.has_own_image_resizing(self.model)
+            return [self.weights[name], self.precision(name)] + (["makers' resizing"] if resizes else [])
 
         return {
             part.name: key_of(part.version, part.name, encoder_key(part.encoder) + part.shared_key(self))
@@ -353,20 +335,13 @@ def check_task(task: str, model: Model) -> None:
         model.family.require("first frames", "Use --preprocess-task t2v.")
 
 
-def make_recipe(
-    settings: DatasetSettings,
-    model: Model,
-    framing: Framing,
-    kept_columns: Mapping[str, str] | None,
-    *,
-    has_clips: bool,
-) -> Recipe:
+def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, screened: ScreeningResult) -> Recipe:
     """Return the recipe of --preprocess-task, without weight hashes. Refuse what does not suit the model."""
     task = settings.preprocess_task
-    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not has_clips else task]
+    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not screened.has_clips else task]
     names = ["text"]
     if task == "ode_trajectory":
-        if has_clips:
+        if screened.has_clips:
             names += model.family.parts(model, model.geometry.task)
         elif model.geometry.conditions.required:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
@@ -375,7 +350,7 @@ def make_recipe(
         names += model.family.parts(model, task)
     for name in dict.fromkeys(settings.extra_parts):
         if name not in names:
-            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=has_clips)
+            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=screened.has_clips)
             names.append(name)
     settings.guidance(model.defaults, len(model.transformers))  # raises if the guidance scales do not suit the model
     is_original = settings.encode_like != "fastvideo"
@@ -384,7 +359,7 @@ def make_recipe(
         recipe_settings, model, framing, schema, {}, model.defaults, weights={}, uses_original_preprocessing=is_original
     )
     recipe = recipe.with_negative_prompt(settings.negative_prompt_for(model))
-    return recipe.with_parts(schema.extended(kept=kept_columns), list(map(PARTS.load, names)))
+    return recipe.with_parts(schema.extended(kept=screened.kept_columns), list(map(PARTS.load, names)))
 
 
 def validation_recipe(recipe: Recipe) -> Recipe:

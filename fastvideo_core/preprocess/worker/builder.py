@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from cachetools import LRUCache
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
@@ -33,20 +32,12 @@ from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.plan_checks import free_bytes, scratch_needed
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.preprocess.worker.missing_parts import (
-    Batcher,
-    LoadedModels,
-    PartCache,
-    WorkerState,
-    checksum,
-    compute_missing_parts,
-)
+from fastvideo_core.preprocess.worker.missing_parts import PartCache, WorkerState, checksum, compute_missing_parts
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.results import Preview
 
 _PREVIEW_FRAMES = 17
-_RECENT_TEXT_BYTES = 256 << 20
 
 
 class Uploads:
@@ -97,7 +88,7 @@ class ShardBuilder:
     @property
     def samples_done(self) -> int:
         """The number of samples whose costliest part this worker has computed. Any thread may read it."""
-        return self._state.done.reading().done if self._state else 0
+        return self._state.samples_done if self._state else 0
 
     def close(self) -> None:
         self._uploads.wait()
@@ -106,14 +97,7 @@ class ShardBuilder:
     def state(self, recipe: Recipe) -> WorkerState:
         """Return the worker's models and caches. The first job's recipe sets them up, since a run has one model."""
         if self._state is None:
-            self._state = WorkerState(
-                models=LoadedModels(recipe, self._samples),
-                clips=self._clips,
-                video_batcher=Batcher(self._settings.preprocess_video_batch_size),
-                text_batcher=Batcher(self._settings.text_batch_size),
-                recent=LRUCache(_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes),
-                settings=self._settings,
-            )
+            self._state = WorkerState(self._settings, recipe, self._clips, self._samples)
         return self._state
 
     def precompute(self, job: ShardJob, rollouts: bool) -> ShardJob:
@@ -133,12 +117,11 @@ class ShardBuilder:
         With `overlap`, a file for an object store is uploaded in the background, and `has_uploaded` says when that has
         ended. Without it, earlier uploads end first, so that a crash in this shard cannot lose another shard's file.
         """
-        recipe = job.recipe
-        state = self.state(recipe)
+        state = self.state(job.recipe)
         started = self._start(job, overlap=overlap)
         with closing(PartCache(self._storage, job, stages_all=False)) as cache:
             job = compute_missing_parts(job, state, cache, rollouts=True)
-        rows, index = _rows_and_index(job, cache, state.models)
+        rows, index = _rows_and_index(job, cache, state)
         shard = Shard(name=job.name, rows=len(rows), failed=len(job.stats.failed))
         if job.stats.failed:
             first = job.stats.failed[0]
@@ -160,14 +143,9 @@ class ShardBuilder:
         return previews
 
     def _start(self, job: ShardJob, *, overlap: bool) -> float:
-        """Wait until there is disk space for the job, and return its start time."""
+        """Return the job's start time. Raise if the output's disk or $TMPDIR has filled, and has no room for it."""
         if not overlap:
             self._uploads.wait()
-        self._check_disk_space(job)
-        return time.perf_counter()
-
-    def _check_disk_space(self, job: ShardJob) -> None:
-        """Raise if the output's disk or $TMPDIR has no room for the job. A disk may have filled since the plan."""
         output = self._settings.output_dir
         free = free_bytes(output)
         if free is not None and job.file_bytes > free:
@@ -184,6 +162,7 @@ class ShardBuilder:
                     f"{decimal(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray starts; or "
                     "lower --max-shard-mb."
                 )
+        return time.perf_counter()
 
     def _with_times(self, stats: ShardStats, started: float) -> ShardStats:
         idle = started - (self._free_since or started)
@@ -207,7 +186,7 @@ class ShardBuilder:
                 return {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
 
 
-def _rows_and_index(job: ShardJob, cache: PartCache, models: LoadedModels) -> tuple[list[Row], Index]:
+def _rows_and_index(job: ShardJob, cache: PartCache, state: WorkerState) -> tuple[list[Row], Index]:
     """Assemble a shard's rows from the cached parts, and the index that describes them."""
     recipe = job.recipe
     rows = []
@@ -228,7 +207,7 @@ def _rows_and_index(job: ShardJob, cache: PartCache, models: LoadedModels) -> tu
     index = Index(
         rows=index_rows,
         pending=[verdict.id for verdict in job.stats.failed],
-        truncated_captions=sum(models.text_encoder.is_truncated(recipe.cleaned(caption)) for caption in full_length),
+        truncated_captions=sum(state.models.text_encoder.is_truncated(recipe.cleaned(text)) for text in full_length),
         shapes=[list(shape) for shape in distinct_shapes],
         shape_of_row=[distinct_shapes.index(shape) for shape in shapes],
         video_of_row=[video_key(sample.file_name) for sample in job.samples if sample.clip],

@@ -8,7 +8,8 @@ import logging
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -35,13 +36,15 @@ from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, Part, PartInput, Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
-from fastvideo_core.process.meter import Meter, timed
+from fastvideo_core.process.meter import timed
 from fastvideo_core.sampling.loop import Teacher
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
+
+_RECENT_TEXT_BYTES = 256 << 20
 
 
 class LoadedModels:
@@ -118,7 +121,8 @@ class PartCache:
             reusable = self._job.reusable_parts.get(key)
             tensor = self._read_reusable(part, reusable) if reusable else None
             if tensor is None and self._job.staged:
-                tensor = self._read_staged(key)
+                with suppress(FileNotFoundError, SafetensorError):
+                    tensor = safetensors.torch.load(self._storage.read(_staged_name(key)))["part"]
             self._tensors[key] = None if tensor is None else tensor.to(self._dtype)
         return self._tensors[key]
 
@@ -141,12 +145,6 @@ class PartCache:
         if self._open_rows is not None:
             self._open_rows.close()
         self._open_rows = None
-
-    def _read_staged(self, key: str) -> Tensor | None:
-        try:
-            return safetensors.torch.load(self._storage.read(_staged_name(key)))["part"]
-        except (FileNotFoundError, SafetensorError):
-            return None
 
     @paths.retry_if_moved
     def _read_stored_row(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
@@ -212,17 +210,18 @@ class Batcher:
             start += len(batch)
 
 
-@dataclass(frozen=True)
 class WorkerState:
     """What a worker keeps from one shard to the next."""
 
-    models: LoadedModels
-    clips: ClipReader
-    video_batcher: Batcher
-    text_batcher: Batcher
-    recent: LRUCache[str, Tensor]  # recent parts that need only a caption, by key; captions recur across shards
-    settings: DatasetSettings
-    done: Meter = field(default_factory=lambda: Meter("samples"))  # samples whose costliest part is computed
+    def __init__(self, settings: DatasetSettings, recipe: Recipe, clips: ClipReader, samples: int) -> None:
+        self.settings = settings
+        self.models = LoadedModels(recipe, samples)
+        self.clips = clips
+        self.video_batcher = Batcher(settings.preprocess_video_batch_size)
+        self.text_batcher = Batcher(settings.text_batch_size)
+        # Recent parts that need only a caption, by key. Captions recur across shards.
+        self.recent: LRUCache[str, Tensor] = LRUCache(_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes)
+        self.samples_done = 0  # samples whose costliest part is computed
 
 
 def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, *, rollouts: bool) -> ShardJob:
@@ -375,7 +374,7 @@ class _ShardEncoder:
                 elif not self._cache.put(part, key, output):
                     self.errors[key] = f"The {part.name} part came out with NaN or infinity. Try a higher precision."
                 if part is self._costliest_part:
-                    self._worker.done.advance(1)
+                    self._worker.samples_done += 1
         self._encoded.update((part.counted_as, decoded.sample.id) for decoded in missing.values())
 
 

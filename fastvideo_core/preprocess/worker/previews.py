@@ -1,6 +1,7 @@
 """Decoding stored latents back to video, for previews beside their source clips and for --save-trajectory-videos."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,30 +26,27 @@ from fastvideo_core.sampling.ssim import mean_ssim
 _STRIP_STATES = 9
 
 
+@dataclass(frozen=True)
 class Previewer:
     """Decodes stored rows, and scores them against their sources."""
 
-    def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, recipe: dict[str, Any]) -> None:
-        self._vae = vae
-        self._geometry = geometry
-        self._clips = clips
-        self._recipe = recipe
+    vae: Vae
+    geometry: Geometry
+    clips: ClipReader
+    recipe: dict[str, Any]
 
     def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
         """Decode the start of a row. `sample` is its current input, and `input_key` the key of its original input."""
-        length = self._geometry.latent_shape(max_frames, 0, 0)[1]  # latent frames; a causal VAE needs no later ones
-        fields = {
-            "file_name": row.get("file_name", ""),
-            "caption": row["caption"],
-            "strip": self._trajectory_stills(row),
-        }
+        length = self.geometry.latent_shape(max_frames, 0, 0)[1]  # latent frames; a causal VAE needs no later ones
+        stills = self._trajectory_stills(row)
+        fields = {"file_name": row.get("file_name", ""), "caption": row["caption"], "strip": stills}
         latent = row.get("vae_latent")
         if latent is None:
-            frames = self._vae.decode(row["trajectory_latents"][0, -1, :, :length])
+            frames = self.vae.decode(row["trajectory_latents"][0, -1, :, :length])
             return Preview(**fields, film=self._to_video(frames), labels=("end of the rollout",))
-        if not self._recipe["latents_normalized"]:
-            latent = normalize(latent.float(), self._geometry)
-        frames = self._vae.decode(latent[:, :length])
+        if not self.recipe["latents_normalized"]:
+            latent = normalize(latent.float(), self.geometry)
+        frames = self.vae.decode(latent[:, :length])
         source = self._read_source(sample, input_key)
         if source is None or source[: len(frames)].shape != frames.shape:
             note = "Its source has changed, or cannot be read from here."
@@ -60,7 +58,7 @@ class Previewer:
     def _read_source(self, sample: Sample | None, input_key: str) -> Tensor | None:
         if sample is None or sample.clip is None:
             return None
-        (decoded,) = self._clips.read([sample])
+        (decoded,) = self.clips.read([sample])
         return decoded.frames if decoded.sample.input_key == input_key else None
 
     def _trajectory_stills(self, row: Row) -> list[tuple[float, str]]:
@@ -68,12 +66,12 @@ class Previewer:
             return []
         states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
         return [
-            (timestep, still_data_uri(as_pixels(self._vae.decode(state[:, :1]))[0]))
+            (timestep, still_data_uri(as_pixels(self.vae.decode(state[:, :1]))[0]))
             for timestep, state in evenly_spaced(states, _STRIP_STATES)
         ]
 
     def _to_video(self, frames: Tensor) -> PreviewVideo:
-        return PreviewVideo.from_frames(as_pixels(frames), self._recipe["fps"])
+        return PreviewVideo.from_frames(as_pixels(frames), self.recipe["fps"])
 
 
 class TrajectoryDecoder:

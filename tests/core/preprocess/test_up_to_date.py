@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess import stage
+from fastvideo_core.preprocess import screened_input
 from fastvideo_core.preprocess.next_version import NextVersion
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, live_files
@@ -20,7 +20,7 @@ from tests.support.web import serve
 
 def try_fast_path(source, output, **options):
     """Return the build's summary if it took the fast path, or False if it began to read the input."""
-    with mock.patch.object(stage, "list_input", side_effect=LookupError):
+    with mock.patch.object(screened_input, "list_input", side_effect=LookupError):
         try:
             return build(source, output, **options)
         except LookupError:

@@ -7,6 +7,7 @@ import pytest
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset import paths
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.worker import missing_parts
 from fastvideo_core.preprocess.worker.builder import ShardBuilder, Uploads
 from tests.support import reference
 from tests.support.datasets import build, plan_of, raw_rows
@@ -51,7 +52,7 @@ def test_text_cache_evicts_the_least_recently_used_entry_at_its_byte_limit(tmp_p
     """`room` is the cache's size, in embeddings of one word."""
     (tmp_path / "p.txt").write_text("red\nblue\nred\ngreen\nred\n")
     assert len({reference.text(word).nbytes for word in ("red", "blue", "green")}) == 1
-    monkeypatch.setattr(f"{ShardBuilder.__module__}._RECENT_TEXT_BYTES", room * reference.text("red").nbytes)
+    monkeypatch.setattr(missing_parts, "_RECENT_TEXT_BYTES", room * reference.text("red").nbytes)
     summary = build(tmp_path / "p.txt", tmp_path / "out", preprocess_task="text_only", samples_per_file=1)
     assert summary["encoded"]["text"] == encoded
 
