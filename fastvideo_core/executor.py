@@ -95,8 +95,8 @@ class Workers(ABC, Generic[Worker]):
     next_idle: Worker
 
     @property
-    @abstractmethod
-    def gpus_each(self) -> float: ...
+    def gpus_each(self) -> float:
+        return float(self.has_cuda())
 
     @abstractmethod
     def has_cuda(self) -> bool:
@@ -106,7 +106,6 @@ class Workers(ABC, Generic[Worker]):
     def done_in_calls(self) -> int:
         """Count the samples that the calls in progress have finished so far."""
 
-    @abstractmethod
     def call_with_upload(
         self,
         call: Callable[[Worker, bool], Result],
@@ -118,6 +117,8 @@ class Workers(ABC, Generic[Worker]):
         `call(worker, in_background)` may upload in the background, so that the worker can take another call meanwhile.
         `has_uploaded` asks the worker, and `has_arrived` looks in the storage.
         """
+        in_background = False  # by default, since with one job at a time a background upload would gain nothing
+        return call(self.next_idle, in_background)
 
 
 class Executor(ABC):
@@ -242,24 +243,11 @@ class _LocalWorker(Workers[Worker]):
         self._done_before = 0  # the worker's `samples_done` when its last call ended
         self.next_idle = cast(Worker, MethodCalls(self._call))
 
-    @property
-    def gpus_each(self) -> float:
-        return float(self.has_cuda())
-
     def has_cuda(self) -> bool:
         return self._spec.uses_gpu and has_cuda()
 
     def done_in_calls(self) -> int:
         return max(0, getattr(self._worker, "samples_done", 0) - self._done_before)
-
-    def call_with_upload(
-        self,
-        call: Callable[[Worker, bool], Result],
-        has_uploaded: Callable[[Worker, Result], bool],
-        has_arrived: Callable[[Result], bool],
-    ) -> Result:
-        in_background = False  # with one job at a time, a background upload would gain nothing
-        return call(self.next_idle, in_background)
 
     def close(self) -> None:
         if hasattr(self._worker, "close"):

@@ -4,7 +4,7 @@ Rows are rebuilt, with a notice, if the release that stored them misread their i
 no copy of its index. If that index is lost, a new one is worked out from the file's rows and the current input.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
@@ -19,7 +19,7 @@ from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part,
 _SOURCE_COLUMNS = ("media_type", "duration_sec", "fps")
 _WINDOW_COLUMNS = ("width", "height", "num_frames")
 _IRRELEVANT_TO_ROLLOUTS = {"model", "on_cuda", "vae_convolutions", "storage_dtype", "extra_columns", "kept_columns"}
-_CORRECTION_REASONS = {
+CORRECTION_REASONS = {
     "range": "their table's time ranges are now followed",
     "crop": "their table's crops are now followed",
     "held_out": "they are of a test or validation split",
@@ -59,12 +59,6 @@ def correction_of(row: IndexRow, part: str, sample: Sample, recipe: Recipe) -> s
         if recipe.keys(replace(sample, clip=old_clip)).get(part) == row.part_keys[part]:
             return next(correction for correction in clip.corrections if correction not in old_clip.corrections)
     return None
-
-
-def correction_notices(row_counts: Mapping[str, int]) -> Iterator[str]:
-    for correction, rows in row_counts.items():
-        subject = "stored rows are" if rows > 1 else "stored row is"
-        yield f"{rows:,} {subject} rebuilt or removed, because {_CORRECTION_REASONS[correction]}."
 
 
 def rebuild_index(

@@ -175,7 +175,7 @@ class _Planner:
                 jobs.append(self._job(paths.VALIDATION_SHARD, list(validation), recipe))
         if jobs and self._stored.manifest.is_complete:
             jobs += self._merge_jobs()
-        stored_parts = self._find_stored_parts(jobs) if jobs else {}
+        stored_parts = self._find_stored_parts(jobs) if jobs and self._stored.shards else {}
         jobs = [self._with_reusable_parts(job, stored_parts) for job in jobs]
         return Plan(
             input=self._input,
@@ -278,8 +278,6 @@ class _Planner:
 
     def _find_stored_parts(self, jobs: Sequence[ShardJob]) -> dict[str, ReusablePart]:
         """Locate, by part key, every stored tensor that one of the jobs needs."""
-        if not self._stored.shards:
-            return {}
         needed = self._needed_part_keys
         for job in jobs:
             needed.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
@@ -304,9 +302,8 @@ class _Planner:
                 if location := stored_parts.get(key) or stored_parts.get(key.removesuffix(BFLOAT16_SUFFIX)):
                     reusable[key] = location
             if job.name != paths.VALIDATION_SHARD and not job.replaces:
-                self._to_encode.update(
-                    {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable}
-                )
+                encoders = {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable}
+                self._to_encode.update(encoders)
                 if keys and sample.is_hashed and recipe.row_key(sample, keys) in self._intact_row_keys:
                     self._reused += 1
         return replace(job, reusable_parts=reusable)

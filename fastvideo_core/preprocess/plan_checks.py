@@ -17,7 +17,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, is_local
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardJob, shared_videos
-from fastvideo_core.preprocess.legacy_rows import correction_notices
+from fastvideo_core.preprocess.legacy_rows import CORRECTION_REASONS
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
@@ -31,7 +31,9 @@ def plan_warnings(plan: Plan) -> Iterator[str]:
             "copy. Their rows are matched to clips by name, length and frame rate. If a clip was replaced by one that "
             "is alike in these, take it out of the input for one run, and then put it back."
         )
-    yield from correction_notices(plan.losses.corrected)
+    for correction, rows in plan.losses.corrected.items():
+        subject = "stored rows are" if rows > 1 else "stored row is"
+        yield f"{rows:,} {subject} rebuilt or removed, because {CORRECTION_REASONS[correction]}."
     yield from lasting_warnings(plan)
 
 

@@ -225,6 +225,10 @@ class Recipe:
         is_changed = self.uses_original_preprocessing and self.model.family.needs_cleaning(text)
         return ["cleaned", text] if is_changed else text
 
+    @property
+    def has_own_image_resizing(self) -> bool:
+        return self.uses_original_preprocessing and self.model.family.has_own_image_resizing(self.model)
+
     @cached_property
     def as_stored(self) -> dict[str, Any]:
         """The recipe as JSON values, which the manifest and each parquet file record."""
@@ -260,9 +264,8 @@ class Recipe:
         def encoder_key(name: str | None) -> list[Any]:
             if name is None:
                 return []
-            is_makers_clip = name == "clip" and self.uses_original_preprocessing
-            resizes = is_makers_clip and self.model.family.has_own_image_resizing(self.model)
-            return [self.weights[name], self.precision(name)] + (["makers' resizing"] if resizes else [])
+            resizing = ["makers' resizing"] if name == "clip" and self.has_own_image_resizing else []
+            return [self.weights[name], self.precision(name), *resizing]
 
         return {
             part.name: key_of(part.version, part.name, encoder_key(part.encoder) + part.shared_key(self))
@@ -338,10 +341,11 @@ def check_task(task: str, model: Model) -> None:
 def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, screened: ScreeningResult) -> Recipe:
     """Return the recipe of --preprocess-task, without weight hashes. Refuse what does not suit the model."""
     task = settings.preprocess_task
-    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not screened.has_clips else task]
+    has_clips = screened.has_clips
+    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not has_clips else task]
     names = ["text"]
     if task == "ode_trajectory":
-        if screened.has_clips:
+        if has_clips:
             names += model.family.parts(model, model.geometry.task)
         elif model.geometry.conditions.required:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
@@ -350,7 +354,7 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
         names += model.family.parts(model, task)
     for name in dict.fromkeys(settings.extra_parts):
         if name not in names:
-            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=screened.has_clips)
+            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=has_clips)
             names.append(name)
     settings.guidance(model.defaults, len(model.transformers))  # raises if the guidance scales do not suit the model
     is_original = settings.encode_like != "fastvideo"

@@ -143,7 +143,7 @@ class ShardBuilder:
         return previews
 
     def _start(self, job: ShardJob, *, overlap: bool) -> float:
-        """Return the job's start time. Raise if the output's disk or $TMPDIR has filled, and has no room for it."""
+        """Return the job's start time, or raise if the output's disk or $TMPDIR has filled since the plan."""
         if not overlap:
             self._uploads.wait()
         output = self._settings.output_dir

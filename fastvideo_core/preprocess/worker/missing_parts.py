@@ -22,7 +22,6 @@ from torch import Tensor
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
-from fastvideo_core.dataset.paths import VALIDATION_SHARD
 from fastvideo_core.dataset.recovery import is_damage
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, with_backoff
@@ -252,7 +251,7 @@ class _ShardEncoder:
         self._worker = worker
         self._cache = cache
         self._costliest_part = costliest_part  # progress counts a sample when this part is computed
-        self._is_validation = job.name == VALIDATION_SHARD
+        self._is_validation = job.name == paths.VALIDATION_SHARD
         self._samples = {sample.id: sample for sample in job.samples}
         self._rejected: list[Verdict] = []
         self.errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
