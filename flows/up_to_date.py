@@ -11,7 +11,8 @@ from typing import Any
 
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.dataset import last_result, paths
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.integrity import load_result, save_result
 from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.files.listing import ListingRecord, tree
 from fastvideo_core.files.storage import Storage
@@ -71,7 +72,7 @@ def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
 def _unchanged_stages(settings: StagedSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
     has_stored_result = bool(storage.size(_RESULT_FILE))
-    recorded = has_stored_result and last_result.load_result(storage, _RESULT_FILE, stages_key(settings))
+    recorded = has_stored_result and load_result(storage, _RESULT_FILE, stages_key(settings))
     if not recorded:
         return None
     stages = {}
@@ -104,7 +105,7 @@ def record_stages(settings: StagedSettings, key: str, listings: ListingRecord, s
                 deque(tree(folder), maxlen=0)  # walks the folder, which adds its listing to `listings`
         repeat = _summary_if_run_again(summary.stages[name])
         recorded[name] = {"fields": repeat.as_dict(), "lines": list(plain_lines(repeat.describe()))}
-    last_result.save_result(Storage(settings.output_dir), _RESULT_FILE, key, listings, recorded)
+    save_result(Storage(settings.output_dir), _RESULT_FILE, key, listings, recorded)
 
 
 def _summary_if_run_again(summary: Summary) -> Summary:

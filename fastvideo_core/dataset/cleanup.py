@@ -86,9 +86,15 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
         storage.remove_abandoned_partials(RECORDS_FOLDER)
 
     kept = sorted(set(unneeded).difference(garbage))
-    warnings = [f"Nothing was removed. {unsafe_reason}"] if unsafe_reason else _pin_warnings(manifest, pinned)
     unknown = [name for name in kept if name.startswith(paths.RETIRED)]
-    if unknown and not unsafe_reason:
+    warnings = [
+        f"The files of version {pin.version} were kept. {_pin_advice(pin)}"
+        for pin, version in pinned.items()
+        if version and version.files.keys() - manifest.files.keys()
+    ]
+    if unsafe_reason:
+        warnings = [f"Nothing was removed. {unsafe_reason}"]
+    elif unknown:
         warnings.append(
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
@@ -126,14 +132,6 @@ def _select_garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *
         return force or (manifest.is_complete and (_manifest_name(name) in replaced or name.endswith(".partial")))
 
     return list(filter(is_garbage, unneeded))
-
-
-def _pin_warnings(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
-    return [
-        f"The files of version {pin.version} were kept. {_pin_advice(pin)}"
-        for pin, version in pinned.items()
-        if version and version.files.keys() - manifest.files.keys()
-    ]
 
 
 def _pin_advice(pin: Pin) -> str:

@@ -149,13 +149,8 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
     try:
         storage.write(f"{paths.PINS}/{name}", json.dumps(record).encode())
     except storage_errors() as error:
-        log.warning(
-            "Could not pin version %d of %s (%s). If the dataset is updated, do not run `fvflow gc` on it until this "
-            "run has finished.",
-            version,
-            storage.root,
-            describe_error(error),
-        )
+        advice = "If the dataset is updated, do not run `fvflow gc` on it until this run has finished."
+        log.warning("Could not pin version %d of %s (%s). %s", version, storage.root, describe_error(error), advice)
         return
     # `gc` takes the lease and then lists the pins. So either it sees this pin, or we see its lease and wait.
     while True:
@@ -164,11 +159,18 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
             break
         time.sleep(0.2)
     readable_version(storage, version)  # check again: `gc` may have deleted files before it could see the pin
-    _delete_pins(storage, holder, keep=name)
+    unpin(dataset_location, holder, keep=name)
 
 
-def unpin(dataset_location: str, holder: str) -> None:
-    _delete_pins(Storage(paths.root_of(dataset_location)), holder)
+def unpin(dataset_location: str, holder: str, keep: str = "") -> None:
+    """Delete the pins of `holder`, except the one whose file is named `keep`."""
+    storage = Storage(paths.root_of(dataset_location))
+    try:
+        for name in storage.children(paths.PINS):
+            if name.endswith(f"-{key_of(holder)}.json") and name != keep:
+                storage.delete(f"{paths.PINS}/{name}")
+    except storage_errors() as error:
+        log.warning("Could not release the pin of %s on %s (%s).", holder, storage.root, describe_error(error))
 
 
 def read_pins(storage: Storage) -> list[Pin]:
@@ -180,12 +182,3 @@ def read_pins(storage: Storage) -> list[Pin]:
             holder = str(json.loads(storage.read(name))["holder"])
         pins.append(Pin(int(match[1]), holder, f"{storage.root}/{name}"))
     return pins
-
-
-def _delete_pins(storage: Storage, holder: str, keep: str = "") -> None:
-    try:
-        for name in storage.children(paths.PINS):
-            if name.endswith(f"-{key_of(holder)}.json") and name != keep:
-                storage.delete(f"{paths.PINS}/{name}")
-    except storage_errors() as error:
-        log.warning("Could not release the pin of %s on %s (%s).", holder, storage.root, describe_error(error))

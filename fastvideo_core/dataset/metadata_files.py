@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, Shard
@@ -145,8 +145,6 @@ class StoredRow(NamedTuple):
 
 @dataclass(frozen=True)
 class IndexedShard:
-    """A shard with the index of its rows."""
-
     shard: Shard
     index: Index
     has_index_file: bool = True  # whether the index file that `shard` names exists, and holds `index`
@@ -206,19 +204,18 @@ class RowIdentity(NamedTuple):
         """Say whether this row shows any of that footage. Footage stored without a digest matches by file name."""
         return self.name in footage or not footage.isdisjoint(self.footage)
 
+    @classmethod
+    def from_index(cls, row: IndexRow, name: str, digest: str) -> Self:
+        """Identify a row from its index entry. `digest` is its source file's, or empty if the dataset has none."""
+        latents = row.part_keys.get("latent", "")[:_KEY_DIGITS]
+        footage = tuple(key for key in (digest or name, row.input_key, latents) if key)
+        return cls(row.id, key_of(row.part_keys)[:_KEY_DIGITS], footage, name)
 
-def indexed_identity(row: IndexRow, name: str, digest: str) -> RowIdentity:
-    """Identify a row from its index entry. `digest` is its source file's, or empty if the dataset has none."""
-    content = key_of(row.part_keys)[:_KEY_DIGITS]
-    latents = row.part_keys.get("latent", "")[:_KEY_DIGITS]
-    footage = tuple(key for key in (digest or name, row.input_key, latents) if key)
-    return RowIdentity(row.id, content, footage, name)
-
-
-def unindexed_identity(id: str, name: str, file_key: object, position: int) -> RowIdentity:
-    """Identify a row without an index by its position in a parquet file, since its tensors are too large to read."""
-    content = key_of(file_key, position)[:_KEY_DIGITS]
-    return RowIdentity(id, content, (content, name) if name else (content,), name)
+    @classmethod
+    def from_position(cls, id: str, name: str, file_key: object, position: int) -> Self:
+        """Identify a row without an index by its position in its file, since its tensors are too large to read."""
+        content = key_of(file_key, position)[:_KEY_DIGITS]
+        return cls(id, content, (content, name) if name else (content,), name)
 
 
 def footage_of(rows: Iterable[RowIdentity]) -> set[str]:

@@ -102,9 +102,12 @@ class ParquetRows:
         table = self._cached_group[group] if group in self._cached_group else self._file.read_row_group(group)
         self._cached_group = {group: table} if len(table) > 1 else {}
         try:
-            row = _decode_row(self.schema, table, index)
+            row: Row = {column.name: _decode_tensor(table, index, column.name) for column in self.schema.tensors}
         except RequestError as error:
             raise RequestError(f"{self._name}, row {position}: {error}") from None
+        for column in self.schema.values:
+            value = table[column.name][index].as_py() if column.name in self.columns else None
+            row[column.name] = column.default if value is None else value
         return row if self.recipe else _convert_fastvideo_row(row, table, index)
 
     def tensors(self, position: int, names: Iterable[str]) -> dict[str, Tensor | None]:
@@ -170,15 +173,6 @@ def _decode_tensor(table: pa.Table, index: int, name: str) -> Tensor | None:
             can_share = len(table) == 1 and data.is_mutable and not data.address % _ALIGNMENT
             return torch.frombuffer(data if can_share else bytearray(data), dtype=dtype).view(shape)
     raise RequestError(f"{name} has {len(data):,} bytes, which do not make a {dtype_name} tensor of shape {shape}.")
-
-
-def _decode_row(schema: Schema, table: pa.Table, index: int) -> Row:
-    stored = set(table.schema.names)
-    row: Row = {column.name: _decode_tensor(table, index, column.name) for column in schema.tensors}
-    for column in schema.values:
-        value = table[column.name][index].as_py() if column.name in stored else None
-        row[column.name] = column.default if value is None else value
-    return row
 
 
 def _convert_fastvideo_row(row: Row, table: pa.Table, index: int) -> Row:

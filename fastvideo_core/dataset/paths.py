@@ -14,7 +14,7 @@ import tenacity
 
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
-from fastvideo_core.files.storage import Storage, is_partial_name
+from fastvideo_core.files.storage import PARTIAL_NAME, Storage
 
 TRAINING = "combined_parquet_dataset"
 VALIDATION = "validation_parquet_dataset"
@@ -78,7 +78,7 @@ def file_of(name: str) -> str | None:
 def is_ours(name: str) -> bool:
     """Say whether a retired, staged or metadata file has a name that fvflow gives. No other file is ever deleted."""
     base = posixpath.basename(name)
-    return bool(_WORKING_FILE.fullmatch(base)) or is_partial_name(base)
+    return bool(_WORKING_FILE.fullmatch(base) or PARTIAL_NAME.fullmatch(base))
 
 
 def live_path(file: str) -> str:

@@ -19,14 +19,7 @@ from cachetools import LRUCache
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, readable_version
-from fastvideo_core.dataset.metadata_files import (
-    DamagedMetadataError,
-    Index,
-    RowIdentity,
-    indexed_identity,
-    unindexed_identity,
-    video_key,
-)
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, RowIdentity, video_key
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row, Schema, schema_named
 from fastvideo_core.errors import RequestError
@@ -158,12 +151,12 @@ class Dataset(Sequence[Row]):
             if indexes := self._indexes:
                 rows = [row for index in indexes for row in index.rows]
                 digests = [digest for index in indexes for digest in index.digest_of_row or [""] * len(index.rows)]
-                self._identities = list(map(indexed_identity, rows, names, digests))
+                self._identities = list(map(RowIdentity.from_index, rows, names, digests))
             else:
                 files = zip(self._file_keys, self.file_lengths, strict=True)
                 keys = [key for key, length in files for _ in range(length)]
                 positions = [position for length in self.file_lengths for position in range(length)]
-                self._identities = list(map(unindexed_identity, self.ids(), names, keys, positions))
+                self._identities = list(map(RowIdentity.from_position, self.ids(), names, keys, positions))
         return self._identities
 
     def forget_identities(self) -> None:

@@ -8,12 +8,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.integrity import size_and_sha256
+from fastvideo_core.dataset.integrity import size_and_sha256, size_damage
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest, existing_manifest, surviving_manifest
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, StoredRow
 from fastvideo_core.dataset.writer import FolderMismatch
@@ -127,21 +127,49 @@ def _parse_object(text: bytes | None) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
-@dataclass
-class Recovery:
-    """Rebuilds a shard's manifest entry and index from its data file."""
+class ShardReader:
+    """Reads the indexes of shards, and rebuilds lost indexes and manifest entries from the data files."""
 
-    storage: Storage
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._sizes = paths.data_sizes(storage)
 
-    def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
+    def indexed(self, shard: Shard) -> IndexedShard:
+        """Read the shard's index, and mark the shard as damaged if its file is missing or has the wrong size."""
+        try:
+            indexed = IndexedShard(shard, Index.read(self._storage, shard.index))
+        except DamagedMetadataError as error:
+            lost = IndexedShard(shard.damaged(str(error)), Index(), has_index_file=False)
+            indexed = self.recover(shard.file, shard) if shard.file else lost
+        if damage := size_damage(self._storage, shard, self._sizes):
+            return replace(indexed, shard=shard.damaged(damage), unindexed=None)
+        return indexed
+
+    def footer_index(self, file: str) -> Index | None:
+        footer = read_footer(self._storage, file)
+        return footer.index if footer else None
+
+    def predecessors_of_damaged(self, committed: list[IndexedShard], spares: list[IndexedShard]) -> list[IndexedShard]:
+        """Find earlier files of the damaged shards, which may hold the only intact copy of some tensors."""
+        damaged = {indexed.shard.name for indexed in committed if indexed.shard.state == "damaged"}
+        known_files = {indexed.shard.file for indexed in (*committed, *spares)}
+        files = [file for file in self._sizes if paths.shard_of(file) in damaged and file not in known_files]
+        predecessors = []
+        for file in files:
+            if index := self.footer_index(file):
+                shard = Shard(name=paths.shard_of(file), file=file, size=self._sizes[file])
+                predecessors.append(IndexedShard(shard, index, has_index_file=False))
+        return predecessors
+
+    def recover(self, file: str, recorded: Shard | None = None) -> IndexedShard:
         """Rebuild a shard's entry and index by reading its whole file. `recorded` is its stored entry, if any."""
         shard = recorded or Shard(name=paths.shard_of(file), file=file)
-        if (footer := read_footer(self.storage, file)) is None:
+        if (footer := read_footer(self._storage, file)) is None:
             return IndexedShard(shard.damaged("its file cannot be opened"), Index(), has_index_file=False)
-        size, sha256 = size_and_sha256(self.storage, file)
+        size, sha256 = size_and_sha256(self._storage, file)
         if recorded and footer.index and sha256 == recorded.sha256:
             return IndexedShard(recorded, footer.index, has_index_file=False)
-        rows = read_rows(self.storage, file)
+        rows = read_rows(self._storage, file)
         index = footer.index or self._surviving_index(rows)
         if not recorded:
             content = footer.index.content if footer.index else ""
@@ -161,9 +189,9 @@ class Recovery:
     def _stored_indexes(self) -> dict[str, list[Index]]:
         """Every index that can be read, by the id of its first row."""
         indexes = defaultdict(list)
-        for name in self.storage.children(paths.METADATA):
+        for name in self._storage.children(paths.METADATA):
             with suppress(DamagedMetadataError):
-                if name.startswith("index-") and (index := Index.read(self.storage, name)).rows:
+                if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
                     indexes[index.rows[0].id].append(index)
         return indexes
 

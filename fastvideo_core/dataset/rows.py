@@ -184,10 +184,8 @@ def collate(rows: Sequence[Row], text_length: int | Literal["auto"] | None = "au
             values = [
                 pad_text(text, length) if text.ndim == 2 else F.pad(text, (0, length - len(text))) for text in values
             ]
-        shapes = {tuple(value.shape) for value in values}
+        shapes = sorted({tuple(value.shape) for value in values})
         if len(shapes) > 1:
-            raise RequestError(
-                f"{name} has the shapes {sorted(shapes)} within one batch. Batch rows of one size together."
-            )
+            raise RequestError(f"{name} has the shapes {shapes} within one batch. Batch rows of one size together.")
         batch[name] = torch.stack(values)
     return batch

@@ -88,10 +88,6 @@ class Schema:
         return [name for name in required if name not in stored]
 
 
-def _schema(name: str, *columns: Column) -> Schema:
-    return Schema(name, (ValueColumn("id", str), *columns))
-
-
 def _source_columns(media_type: str) -> tuple[ValueColumn, ...]:
     return ValueColumn("file_name", str, ""), _CAPTION, ValueColumn("media_type", str, media_type)
 
@@ -109,10 +105,7 @@ _CLIP = TensorColumn("clip_feature", ("P", "E"))
 _OPTIONAL_CLIP = replace(_CLIP, optional=True)
 _FIRST_FRAME = TensorColumn("first_frame_latent", _LATENT_DIMS)
 _IMAGE = TensorColumn("pil_image", (1, 3, "H", "W"), optional=True)
-_TRAJECTORY = (
-    TensorColumn("trajectory_latents", (1, "S", *_LATENT_DIMS)),
-    TensorColumn("trajectory_timesteps", ("S",)),
-)
+_TRAJECTORY = TensorColumn("trajectory_latents", (1, "S", *_LATENT_DIMS)), TensorColumn("trajectory_timesteps", ("S",))
 _NOISE_SEED = ValueColumn("noise_seed", int, -1)
 _VALIDATION = (
     *_video_columns("text"),
@@ -122,54 +115,36 @@ _VALIDATION = (
     ValueColumn("sampling_options", str, ""),  # as JSON, the row's own seed, guidance, flow shift and negative prompt
 )
 _REFERENCE_COUNTS = ("num_latent_frames", "latent_heights", "latent_widths", "num_audio_latents")
+_CONDITION = TensorColumn("image_condition_latents", _LATENT_DIMS, optional=True)
+_ACTIONS = TensorColumn("mouse_cond", ("F", 2), optional=True), TensorColumn("keyboard_cond", ("F", "K"), optional=True)
 
-SCHEMAS = {
-    schema.name: schema
-    for schema in (
-        _schema("t2v", _LATENT, _TEXT, *_video_columns()),
-        _schema("i2v", _LATENT, _TEXT, _OPTIONAL_CLIP, _FIRST_FRAME, _IMAGE, *_video_columns()),
-        _schema("flf2v", _LATENT, _TEXT, replace(_CLIP, dims=(2, "P", "E")), _FIRST_FRAME, *_video_columns()),
-        _schema("text_only", _TEXT, _CAPTION),
-        _schema("ode_trajectory_text_only", _TEXT, *_TRAJECTORY, *_source_columns("text"), _NOISE_SEED),
-        _schema(
-            "ode_trajectory",
-            _LATENT,
-            _TEXT,
-            TensorColumn("image_condition_latents", _LATENT_DIMS, optional=True),
-            *_TRAJECTORY,
-            *_video_columns(),
-            _OPTIONAL_CLIP,
-            _NOISE_SEED,
-        ),
-        _schema("t2v_validation", _TEXT, *_VALIDATION),
-        _schema("i2v_validation", _TEXT, _OPTIONAL_CLIP, _IMAGE, *_VALIDATION),
-        _schema(
-            "matrixgame2_ode_trajectory",
-            TensorColumn("mouse_cond", ("F", 2), optional=True),
-            TensorColumn("keyboard_cond", ("F", "K"), optional=True),
-            _CLIP,
-            _FIRST_FRAME,
-            _IMAGE,
-            *_TRAJECTORY,
-            *_source_columns("video"),
-        ),
-        _schema(
-            "ref2va",
-            TensorColumn("text_embedding", ("L", 5120)),
-            TensorColumn("text_token_tags", ("L",)),
-            TensorColumn("reference_video_latent_rows", ("N", 96)),
-            TensorColumn("reference_audio_latent_rows", ("M", 32)),
-            TensorColumn("vae_latent", (24, "T", "h", "w"), optional=True),
-            TensorColumn("audio_latent", (2, 32, "A"), optional=True),
-            *_video_columns(fps=24.0),
-            ValueColumn("audio_sample_rate", int, 32000),
-            ValueColumn("reference_noise_seed", int),
-            ValueColumn("reference_media_types", str, is_list=True),
-            ValueColumn("reference_has_audio", bool, is_list=True),
-            *(ValueColumn(f"reference_{name}", int, is_list=True) for name in _REFERENCE_COUNTS),
-        ),
-    )
+# The columns that follow `id` in each schema.
+_COLUMNS: dict[str, tuple[Column, ...]] = {
+    "t2v": (_LATENT, _TEXT, *_video_columns()),
+    "i2v": (_LATENT, _TEXT, _OPTIONAL_CLIP, _FIRST_FRAME, _IMAGE, *_video_columns()),
+    "flf2v": (_LATENT, _TEXT, replace(_CLIP, dims=(2, "P", "E")), _FIRST_FRAME, *_video_columns()),
+    "text_only": (_TEXT, _CAPTION),
+    "ode_trajectory_text_only": (_TEXT, *_TRAJECTORY, *_source_columns("text"), _NOISE_SEED),
+    "ode_trajectory": (_LATENT, _TEXT, _CONDITION, *_TRAJECTORY, *_video_columns(), _OPTIONAL_CLIP, _NOISE_SEED),
+    "t2v_validation": (_TEXT, *_VALIDATION),
+    "i2v_validation": (_TEXT, _OPTIONAL_CLIP, _IMAGE, *_VALIDATION),
+    "matrixgame2_ode_trajectory": (*_ACTIONS, _CLIP, _FIRST_FRAME, _IMAGE, *_TRAJECTORY, *_source_columns("video")),
+    "ref2va": (
+        TensorColumn("text_embedding", ("L", 5120)),
+        TensorColumn("text_token_tags", ("L",)),
+        TensorColumn("reference_video_latent_rows", ("N", 96)),
+        TensorColumn("reference_audio_latent_rows", ("M", 32)),
+        TensorColumn("vae_latent", (24, "T", "h", "w"), optional=True),
+        TensorColumn("audio_latent", (2, 32, "A"), optional=True),
+        *_video_columns(fps=24.0),
+        ValueColumn("audio_sample_rate", int, 32000),
+        ValueColumn("reference_noise_seed", int),
+        ValueColumn("reference_media_types", str, is_list=True),
+        ValueColumn("reference_has_audio", bool, is_list=True),
+        *(ValueColumn(f"reference_{name}", int, is_list=True) for name in _REFERENCE_COUNTS),
+    ),
 }
+SCHEMAS = {name: Schema(name, (ValueColumn("id", str), *columns)) for name, columns in _COLUMNS.items()}
 
 # A file that does not name its schema has the first of these schemas whose tensors it holds.
 _IDENTIFYING_TENSORS = {
@@ -185,9 +160,8 @@ _IDENTIFYING_TENSORS = {
 
 def schema_named(name: str) -> Schema:
     if name not in SCHEMAS:
-        raise RequestError(
-            f"There is no schema '{name}'.{suggest_name(name, SCHEMAS)} Choose from {', '.join(SCHEMAS)}."
-        )
+        choices = ", ".join(SCHEMAS)
+        raise RequestError(f"There is no schema '{name}'.{suggest_name(name, SCHEMAS)} Choose from {choices}.")
     return SCHEMAS[name]
 
 

@@ -10,19 +10,15 @@ import pyarrow as pa
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import MISSING_FILE, WRONG_CHECKSUM
 from fastvideo_core.dataset.manifest import Shard, ShardCheck
-from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index
+from fastvideo_core.dataset.metadata_files import Index
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.rows import check_row
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import BULK_TRANSFERS, concurrently
 from fastvideo_core.files.storage import Storage
 
 _MAX_BYTES_IN_MEMORY = 2 << 30
-
-
-class _DamageError(Exception):
-    """A shard failed a check. The message says how."""
 
 
 class ShardChecker:
@@ -40,7 +36,7 @@ class ShardChecker:
     def _check_shard(self, shard: Shard) -> ShardCheck:
         try:
             result = ShardCheck(self._read_and_check(shard))
-        except (_DamageError, DamagedMetadataError, RequestError) as error:
+        except (WorkError, RequestError) as error:  # a failed check or a damaged index
             result = ShardCheck([], str(error))
         self.samples_done += 1
         return result
@@ -51,12 +47,12 @@ class ShardChecker:
             return []
         data = self._fetch(shard.file)
         if sha256(data).hexdigest() != shard.sha256:
-            raise _DamageError(WRONG_CHECKSUM)
+            raise WorkError(WRONG_CHECKSUM)
         with closing(ParquetRows(pa.BufferReader(data), shard.file)) as rows:
             if not shard.is_validation and rows.schema.name != self._recipe["schema"]:
-                raise _DamageError(f"it has the schema {rows.schema.name}, not {self._recipe['schema']}")
+                raise WorkError(f"it has the schema {rows.schema.name}, not {self._recipe['schema']}")
             if len(rows) != shard.rows or rows.column("id") != expected:
-                raise _DamageError(f"its {len(rows)} rows are not the {shard.rows} that were recorded")
+                raise WorkError(f"its {len(rows)} rows are not the {shard.rows} that were recorded")
             for position in range(len(rows)):
                 row = rows[position]
                 check_row(rows.schema, row)
@@ -67,14 +63,14 @@ class ShardChecker:
         for name in paths.possible_paths(file):
             with suppress(FileNotFoundError):
                 return self._storage.read(name)
-        raise _DamageError(MISSING_FILE)
+        raise WorkError(MISSING_FILE)
 
 
 def _check_geometry(row: Row, recipe: dict[str, Any]) -> None:
     if row["text_embedding"].shape[1] != recipe["text_dim"]:
-        raise _DamageError(f"the text of row {row['id']} is not {recipe['text_dim']} wide")
+        raise WorkError(f"the text of row {row['id']} is not {recipe['text_dim']} wide")
     if (latent := row.get("vae_latent")) is not None:
         scale = recipe["spatial_compression"]
         expected = [recipe["latent_channels"], row["num_frames"], row["height"] // scale, row["width"] // scale]
         if list(latent.shape) != expected:
-            raise _DamageError(f"the latent of row {row['id']} has shape {list(latent.shape)}, not {expected}")
+            raise WorkError(f"the latent of row {row['id']} has shape {list(latent.shape)}, not {expected}")

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
@@ -18,8 +18,6 @@ from fastvideo_core.summary import Block, Bullet, ShellCommand, format_count, fo
 
 
 class ShardStatus(BaseModel, frozen=True, from_attributes=True):
-    """One shard, as `fvflow status` lists it."""
-
     name: str
     state: str
     rows: int
@@ -27,7 +25,7 @@ class ShardStatus(BaseModel, frozen=True, from_attributes=True):
     error: str | None
 
 
-class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
+class DatasetStatus(FolderStatus, Counts, Costs, LastVerification, serialize_by_alias=True):
     """What `fvflow status` says of a dataset. The rows of damaged shards are `damaged_rows`, and not among `rows`."""
 
     kind: Literal["dataset"] = "dataset"
@@ -45,8 +43,6 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
     fastvideo_ready: bool
     pins: list[Pin]
     warnings: list[str]
-
-    model_config = ConfigDict(serialize_by_alias=True)
 
     def describe(self) -> Iterator[Block]:
         version = f" (version {self.version}, {self.committed_at})" if self.version else ""

@@ -12,10 +12,10 @@ from typing import Any
 
 from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, size_and_sha256, size_damage
+from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, size_and_sha256
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest
-from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, read_input_metadata
-from fastvideo_core.dataset.recovery import Recovery, latest_request, read_footer
+from fastvideo_core.dataset.metadata_files import IndexedShard, read_input_metadata
+from fastvideo_core.dataset.recovery import ShardReader, latest_request, read_footer
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import InputMetadata
@@ -47,7 +47,7 @@ class StoredDataset:
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     """Read the indexes, receipts and input metadata of a dataset whose newest manifest is `manifest`."""
-    reader = _ShardReader(storage)
+    reader = ShardReader(storage)
     mismatch = FolderMismatch.of(storage, manifest)
     unrecorded = mismatch.unrecorded
     staged = paths.staged_files(storage)
@@ -56,18 +56,18 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     replaced = set(mismatch.absent).difference(staged) if unrecorded else set()
     listed = map_small_requests(reader.indexed, manifest.shards)
     committed = [indexed for indexed in listed if indexed.shard.file not in replaced]
-    committed += concurrently(reader.recovery.shard, unrecorded)
+    committed += concurrently(reader.recover, unrecorded)
     spares = concurrently(reader.indexed, manifest.spares)
     spares += [indexed for indexed in listed if indexed.shard.file in replaced]
     spares += reader.predecessors_of_damaged(committed, spares)
 
-    receipts = list(filter(None, concurrently(reader.receipt, storage.children(paths.RECEIPTS))))
+    receipts = list(filter(None, concurrently(partial(_read_receipt, storage), storage.children(paths.RECEIPTS))))
     known_files = {*manifest.files, *unrecorded}
     recovered = concurrently(reader.indexed, [shard for shard, _ in receipts if shard.file not in known_files])
     found_files = [indexed.shard.file for indexed in (*committed, *recovered, *spares) if indexed.shard.file]
     known_files |= {*manifest.leftovers, *found_files}
     without_receipt = [file for file in staged if file not in known_files and reader.footer_index(file)]
-    recovered += concurrently(reader.recovery.shard, without_receipt)
+    recovered += concurrently(reader.recover, without_receipt)
 
     input_metadata, lacks_metadata = read_input_metadata(storage, manifest)
     needs_keys = not unrecorded and not lacks_metadata and any(indexed.unindexed for indexed in committed)
@@ -113,50 +113,15 @@ def mark_checksum_failures(storage: Storage, stored: StoredDataset, names: Colle
         return replace(indexed, shard=shard.damaged(WRONG_CHECKSUM))
 
     committed = concurrently(check, stored.committed)
-    predecessors = _ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
+    predecessors = ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
     return replace(stored, committed=committed, spares=[*stored.spares, *predecessors])
 
 
-class _ShardReader:
-    """Reads the indexes and receipts of shards, and falls back on their data files."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._sizes = paths.data_sizes(storage)
-        self.recovery = Recovery(storage)
-
-    def receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the data file's footer is then used
-            receipt = json.loads(self._storage.read(f"{paths.RECEIPTS}/{name}"))
-            return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
-        return None
-
-    def indexed(self, shard: Shard) -> IndexedShard:
-        """Read the shard's index, and mark the shard as damaged if its file is missing or has the wrong size."""
-        try:
-            indexed = IndexedShard(shard, Index.read(self._storage, shard.index))
-        except DamagedMetadataError as error:
-            lost = IndexedShard(shard.damaged(str(error)), Index(), has_index_file=False)
-            indexed = self.recovery.shard(shard.file, shard) if shard.file else lost
-        if damage := size_damage(self._storage, shard, self._sizes):
-            return replace(indexed, shard=shard.damaged(damage), unindexed=None)
-        return indexed
-
-    def footer_index(self, file: str) -> Index | None:
-        footer = read_footer(self._storage, file)
-        return footer.index if footer else None
-
-    def predecessors_of_damaged(self, committed: list[IndexedShard], spares: list[IndexedShard]) -> list[IndexedShard]:
-        """Find earlier files of the damaged shards, which may hold the only intact copy of some tensors."""
-        damaged = {indexed.shard.name for indexed in committed if indexed.shard.state == "damaged"}
-        known_files = {indexed.shard.file for indexed in (*committed, *spares)}
-        files = [file for file in self._sizes if paths.shard_of(file) in damaged and file not in known_files]
-        predecessors = []
-        for file in files:
-            if index := self.footer_index(file):
-                shard = Shard(name=paths.shard_of(file), file=file, size=self._sizes[file])
-                predecessors.append(IndexedShard(shard, index, has_index_file=False))
-        return predecessors
+def _read_receipt(storage: Storage, name: str) -> tuple[Shard, dict[str, Any]] | None:
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the data file's footer is then used
+        receipt = json.loads(storage.read(f"{paths.RECEIPTS}/{name}"))
+        return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
+    return None
 
 
 def write_receipt(storage: Storage, shard: Shard, input_metadata: dict[str, Any]) -> None:

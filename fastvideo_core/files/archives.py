@@ -38,10 +38,8 @@ _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 @dataclass
 class ArchiveMembers:
-    """The files in an archive, and those that were too large to unpack."""
-
     files: dict[str, File] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)  # name -> why it was not unpacked
+    refused: dict[str, str] = field(default_factory=dict)  # why each oversized member was not unpacked, by name
 
 
 def is_archive(name: str) -> bool:

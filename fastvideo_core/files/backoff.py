@@ -2,9 +2,10 @@
 
 import errno
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, cast
+from typing import Any
 
 import tenacity
 
@@ -52,14 +53,23 @@ def describe_error(error: BaseException) -> str:
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
 
 
-def redacted_copy(error: BaseException) -> OSError:
-    """Copy an error without the secrets of its URLs. The copy is retried exactly as the original would be."""
-    copy: Any = OSError(describe_error(error))
-    if isinstance(error, FileNotFoundError):
-        copy = FileNotFoundError(redact(str(error)))
-    copy.status = http_status(error)
-    copy.headers = {"Retry-After": str(round(max(0, _retry_after(error))))}
-    return cast(OSError, copy)
+@contextmanager
+def errors_redacted() -> Iterator[None]:
+    """Remove the secrets of signed URLs from any error raised in the block, since its traceback may reach a log."""
+    try:
+        yield
+    except Exception as error:
+        is_hub_error = type(error).__module__.startswith("huggingface_hub")  # callers need its original type
+        redacted = redact(str(error))
+        if is_hub_error or redacted == str(error):
+            raise
+        # The copy keeps what decides a retry, so it is retried exactly as the original would be.
+        copy: Any = OSError(describe_error(error))
+        if isinstance(error, FileNotFoundError):
+            copy = FileNotFoundError(redacted)
+        copy.status = http_status(error)
+        copy.headers = {"Retry-After": str(round(max(0, _retry_after(error))))}
+        raise copy from None
 
 
 def _retry_after(error: BaseException | None) -> float:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from fastvideo_core.files.archives import make_readable
-from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.backoff import errors_redacted, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import BULK_BLOCK, File, download, errors_redacted, open_stream
+from fastvideo_core.files.file import BULK_BLOCK, File, download, open_stream
 from fastvideo_core.files.locations import REQUESTS_IN_FLIGHT, is_local
 from fastvideo_core.keys import key_of, sha256_of
 from fastvideo_core.process.scratch import ScratchFolder

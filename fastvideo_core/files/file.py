@@ -4,24 +4,14 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from fastvideo_core.files.backoff import redacted_copy, with_backoff
+from fastvideo_core.files.backoff import errors_redacted, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.locations import (
-    filesystem,
-    is_http,
-    is_local,
-    is_s3,
-    name_of,
-    redact,
-    redact_url,
-    without_user_part,
-)
+from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact_url, without_user_part
 from fastvideo_core.keys import key_of
 
 HEADER_BLOCK = 1 << 16
@@ -116,18 +106,6 @@ def read_in_bulk(stream: BinaryIO) -> None:
         stream = stream.raw.stream
     if cache := getattr(stream, "cache", None):
         cache.blocksize = BULK_BLOCK
-
-
-@contextmanager
-def errors_redacted() -> Iterator[None]:
-    """Remove the secrets of signed URLs from any error raised in the block, since its traceback may reach a log."""
-    try:
-        yield
-    except Exception as error:
-        is_hub_error = type(error).__module__.startswith("huggingface_hub")  # callers need its original type
-        if is_hub_error or redact(str(error)) == str(error):
-            raise
-        raise redacted_copy(error) from None
 
 
 @with_backoff

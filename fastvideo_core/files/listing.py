@@ -21,9 +21,9 @@ from xml.etree import ElementTree
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.archives import ArchiveMembers
-from fastvideo_core.files.backoff import storage_errors, with_backoff
+from fastvideo_core.files.backoff import errors_redacted, storage_errors, with_backoff
 from fastvideo_core.files.fetch import map_small_requests
-from fastvideo_core.files.file import File, errors_redacted, local_file
+from fastvideo_core.files.file import File, local_file
 from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, join, redact_url
 
 ListingKind = Literal["tree", "children", "stat", "exists"]
@@ -60,17 +60,14 @@ class ListingRecord:
         if len(self.digests) >= _MAX_RECORDED_LISTINGS or self.digests.setdefault((kind, location), digest) != digest:
             self.is_complete = False
 
-    def includes(self, location: str, file: File) -> bool:
-        inside = f"{self.output}/"
-        return not file.url.startswith(inside) or f"{location}/".startswith(inside)
-
 
 def _record_listing(kind: ListingKind, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
     """Yield a listing's files, and record its digest once it has been read to the end. Order does not matter."""
     sums = dict.fromkeys(_active_records, 0)
     for name, file in files:
         for record in sums:
-            if record.includes(location, file):
+            output = f"{record.output}/"  # its files count only in a listing of that folder or of one within it
+            if not file.url.startswith(output) or f"{location}/".startswith(output):
                 line = f"{name}\0{file.size}\0{file.stamp}".encode(errors="surrogatepass")
                 sums[record] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
         yield name, file

@@ -162,10 +162,8 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
         return fsspec.filesystem("http", use_listings_cache=False, encoded=True, headers=headers), url
     options = {}
     if is_s3(location):
-        client = {
-            "max_pool_connections": REQUESTS_IN_FLIGHT,
-            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
-        }
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        client = {"max_pool_connections": REQUESTS_IN_FLIGHT, **configured}
         options = {"config_kwargs": client, "fixed_upload_size": True}  # Cloudflare R2 refuses parts of unequal size
     try:
         fs = fsspec.filesystem(scheme(location), use_listings_cache=False, **options)

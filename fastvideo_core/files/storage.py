@@ -29,7 +29,7 @@ from fastvideo_core.process.scratch import ScratchFolder
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 # A file that is still being written. Its name tells which machine and process is writing it.
-_PARTIAL_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{16}\.partial")
+PARTIAL_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{16}\.partial")
 _ABANDONED_AFTER_SECONDS = 24 * 3600  # for a writer on another machine, whose process cannot be checked
 
 _FICLONE = 0x40049409  # Linux's request for a reflink
@@ -226,14 +226,10 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def is_partial_name(name: str) -> bool:
-    return bool(_PARTIAL_NAME.fullmatch(name))
-
-
 def _remove_partials_in(folder: Path) -> None:
     """Remove the partial files whose writer has ended, or that are more than a day old."""
     with suppress(OSError):
-        for match in filter(None, map(_PARTIAL_NAME.fullmatch, os.listdir(folder))):
+        for match in filter(None, map(PARTIAL_NAME.fullmatch, os.listdir(folder))):
             path = folder / match[0]
             with suppress(OSError):  # the writer has just renamed the file, or it is another user's
                 writer_has_ended = match["machine"] == _this_machine() and not psutil.pid_exists(int(match["pid"]))

@@ -11,10 +11,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, RejectedError
@@ -49,16 +49,13 @@ class _CrashError(Exception):
     """A decoder process died of a signal such as SIGSEGV."""
 
 
-class Decoders:
+class Decoders(AbstractContextManager["Decoders"]):
     """A pool of decoder processes. Threads may share it: each call has a process to itself, which later calls reuse."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._timeout = timeout
         self._idle: list[subprocess.Popen[bytes]] = []
         self._started: set[subprocess.Popen[bytes]] = set()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -171,11 +168,10 @@ class Decoders:
             raise DecodeError(
                 f"decoding took more than {self._timeout + seconds:g} s; raise --decode-timeout or remove the clip"
             )
-        if -process.returncode in _CRASH_SIGNALS:
-            raise _CrashError(signal.Signals(-process.returncode).name)
-        raise DecodeError(
-            f"the decoder process ended with status {process.returncode}; the machine may be out of memory"
-        )
+        status = process.returncode
+        if -status in _CRASH_SIGNALS:
+            raise _CrashError(signal.Signals(-status).name)
+        raise DecodeError(f"the decoder process ended with status {status}; the machine may be out of memory")
 
 
 def _file_fields(file: File) -> dict[str, Any]:

@@ -63,13 +63,13 @@ def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
             assert isinstance(reader, VideoReader)
             return _find_correction(reader, request)
         if request["ask"] == "scan":
-            return _scan(reader, request["samples"], request["side"], output)
+            return _scan(reader, request, output)
         return _send_frames(reader, request, output)
 
 
-def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> int:
-    """Send the requested frames as cropped RGB, and return how many output frames they fill."""
-    sent = 0
+def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> None:
+    """Send the requested frames as cropped RGB."""
+    sent = 0  # the output frames filled so far
     for frame, repeats in _select_frames(reader.frames, request):
         pixels = reader.rgb(frame)
         if crop := request.get("crop"):
@@ -82,14 +82,14 @@ def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO)
     if sent < count:
         detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
         raise RejectedError(Reason.TRUNCATED, detail)
-    return sent
 
 
-def _scan(reader: FrameReader, samples_per_second: int, side: int, output: BinaryIO) -> None:
+def _scan(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> None:
     """Send a thumbnail of every frame. Before it, send the full frame if that is the first of a sampling interval."""
+    samples_per_second = request["samples"]
     next_sample = 0  # the index of the next interval; each lasts 1 / samples_per_second seconds
     for number, (time, length, frame) in enumerate(reader.frames(Fraction(0))):
-        thumbnail = np.ascontiguousarray(reader.thumbnail(frame, side))
+        thumbnail = np.ascontiguousarray(reader.thumbnail(frame, request["side"]))
         is_sampled = samples_per_second > 0 and time * samples_per_second >= next_sample
         if is_sampled:
             pixels = np.ascontiguousarray(reader.rgb(frame))

@@ -62,6 +62,10 @@ class DecodedFrame(NamedTuple):
     previous: Any = None
     following: Any = None
 
+    @property
+    def displayed_size(self) -> tuple[int, int]:
+        return round(self.frame.width * (self.pixel_aspect or 1)), self.frame.height
+
 
 class Display:
     """Converts the frames of one video stream to RGB. The first frame fixes the size and orientation of all."""
@@ -75,17 +79,15 @@ class Display:
         check_frame_size(*self._scaled_size)
         side_data = _side_data(stream)
         if "profile: 5," in side_data.get("dovi configuration record", ""):
-            detail = (
-                "It is Dolby Vision profile 5, whose colours only Dolby's decoders know. Export it as HDR10 or SDR."
-            )
-            raise RejectedError(Reason.HDR, detail)
+            cause = "It is Dolby Vision profile 5, whose colours only Dolby's decoders know."
+            raise RejectedError(Reason.HDR, f"{cause} Export it as HDR10 or SDR.")
         left, right, top, bottom = map(int, side_data.get("frame cropping", "0/0/0/0").split("/"))
         has_aperture = left + right + top + bottom > 0 and left + right < frame.width and top + bottom < frame.height
         self._aperture = slice(None), slice(None)  # the rows and columns that the container says to show
         if has_aperture:
             columns = slice(round(left * stretch), round((frame.width - right) * stretch))
             self._aperture = slice(top, frame.height - bottom), columns
-        self._reformatter = VideoReformatter()
+        self._reformatter: Any = VideoReformatter()
         self._thumbnail_reformatter = VideoReformatter()
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         has_chroma = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy"))
@@ -104,7 +106,7 @@ class Display:
     def size(self) -> tuple[int, int]:
         """The width and height of the displayed picture."""
         # Crop and rotate an array with no channels, which gives the size without any pixels.
-        height, width = self._as_displayed(np.empty((*self._scaled_size[::-1], 0), np.uint8)).shape[:2]
+        height, width = self._orient(np.empty((*self._scaled_size[::-1], 0), np.uint8)[self._aperture]).shape[:2]
         return width, height
 
     def thumbnail(self, decoded: DecodedFrame, side: int) -> Pixels:
@@ -119,17 +121,18 @@ class Display:
         frame = self._fix_matrix(frame)
         if frame.color_trc in (PQ, HLG):
             rgb_16_bit = self._reformatter.reformat(frame, *self._scaled_size, "gbrp16le")
-            return self._as_displayed(as_sdr(rgb_16_bit, frame.color_trc, frame.color_primaries))
-        has_alpha = any(component.is_alpha for component in frame.format.components)
-        pixel_format = "rgba" if has_alpha else "rgb24"
-        pixels: Any = self._reformatter.reformat(frame, *self._scaled_size, pixel_format).to_ndarray()
-        return self._as_displayed(over_black(pixels) if has_alpha else pixels)
+            pixels = as_sdr(rgb_16_bit, frame.color_trc, frame.color_primaries)
+        elif any(component.is_alpha for component in frame.format.components):
+            pixels = over_black(self._reformatter.reformat(frame, *self._scaled_size, "rgba").to_ndarray())
+        else:
+            pixels = self._reformatter.reformat(frame, *self._scaled_size, "rgb24").to_ndarray()
+        return self._orient(pixels[self._aperture])
 
     def _checked_frame(self, decoded: DecodedFrame) -> Any:
         frame = decoded.frame
         if frame.is_corrupt:
             raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
-        check_same_shape(_displayed_size(self._first), _displayed_size(decoded))
+        check_same_shape(self._first.displayed_size, decoded.displayed_size)
         return frame
 
     def _fix_matrix(self, frame: Any) -> Any:
@@ -139,9 +142,6 @@ class Display:
             frame.colorspace = _BT2020 if frame.color_trc in (PQ, HLG) else sdr_matrix
         _check_matrix(frame)
         return _from_ycgco(frame) if frame.colorspace == _YCGCO else frame
-
-    def _as_displayed(self, pixels: Pixels) -> Pixels:
-        return self._orient(pixels[self._aperture])
 
     def _orient(self, pixels: Pixels) -> Pixels:
         """Apply the quarter turns and mirroring of the display matrix."""
@@ -179,15 +179,10 @@ def _from_ycgco(frame: Any) -> Any:
     planes = frame.reformat(format="yuv444p", dst_color_range=2 if is_full else 1).to_ndarray().astype(np.float32)
     frame.colorspace = _YCGCO
     luma = planes[0]
-    green = planes[1] - 128
-    orange = planes[2] - 128
+    green, orange = planes[1:] - 128
     rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
     rgb = rgb if is_full else (rgb - 16) * (255 / 219)
     return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), format="rgb24")
-
-
-def _displayed_size(decoded: DecodedFrame) -> tuple[int, int]:
-    return round(decoded.frame.width * (decoded.pixel_aspect or 1)), decoded.frame.height
 
 
 def _side_data(stream: Any) -> dict[str, str]:

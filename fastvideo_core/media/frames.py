@@ -51,6 +51,7 @@ class FrameReader(Protocol):
 
     def frame_times(self) -> list[Fraction]:
         """List when each frame begins, and then when the last ends."""
+        return [Fraction(0), *(time + length for time, length, _ in self.frames(Fraction(0)))]
 
     def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         """Yield the frames in order, beginning with one that is on screen no later than `start`."""
@@ -60,24 +61,23 @@ class FrameReader(Protocol):
 
     def thumbnail(self, frame: Any, side: int) -> Pixels:
         """Squeeze a frame into a small square. It is upright, but its colours may be rough."""
+        from PIL import Image  # only on demand, to start quickly
+
+        return np.asarray(Image.fromarray(self.rgb(frame)).resize((side, side), Image.Resampling.BOX))
 
 
 def check_frame_size(width: int, height: int) -> None:
     if width * height > limits.MAX_FRAME_PIXELS:
-        raise RejectedError(
-            Reason.FRAME_TOO_LARGE,
-            f"Its frames are {width}x{height}, past the limit of {limits.MAX_FRAME_PIXELS:,} pixels. Scale it down.",
-        )
+        detail = f"Its frames are {width}x{height}, past the limit of {limits.MAX_FRAME_PIXELS:,} pixels."
+        raise RejectedError(Reason.FRAME_TOO_LARGE, f"{detail} Scale it down.")
 
 
 def check_same_shape(first: tuple[int, int], later: tuple[int, int]) -> None:
     """Refuse a frame, given as width and height, that would have to be stretched to the first one's size."""
     stretch = (first[0] * later[1]) / (first[1] * later[0])  # one aspect ratio over the other
     if not 1 / _MAX_STRETCH < stretch < _MAX_STRETCH:
-        raise RejectedError(
-            Reason.SHAPE_CHANGES,
-            "Its frames change from {}x{} to {}x{}. Cut it into one file for each shape.".format(*first, *later),
-        )
+        detail = "Its frames change from {}x{} to {}x{}. Cut it into one file for each shape.".format(*first, *later)
+        raise RejectedError(Reason.SHAPE_CHANGES, detail)
 
 
 def over_black(rgba: Pixels) -> Pixels:
@@ -131,9 +131,8 @@ def _check_mp4_boxes(stream: BinaryIO, size: int) -> None:
         seen.add(kind)
         offset += length
     if b"moov" not in seen:
-        raise RejectedError(
-            Reason.NO_INDEX, "The mp4 has no index (moov box), as when a recording is interrupted. Export it again."
-        )
+        detail = "The mp4 has no index (moov box), as when a recording is interrupted. Export it again."
+        raise RejectedError(Reason.NO_INDEX, detail)
 
 
 def _check_matroska_segment(head: bytes, offset: int, size: int) -> None:

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
@@ -18,8 +18,9 @@ from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.locations import name_of, redact_url
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.files.text import storable
+from fastvideo_core.media import frames
 from fastvideo_core.media.display import HLG, PQ, as_sdr
-from fastvideo_core.media.frames import Pixels, TimedFrame, check_frame_size, check_same_shape, is_picture, over_black
+from fastvideo_core.media.frames import FrameReader, Pixels, TimedFrame, check_frame_size, check_same_shape, over_black
 from fastvideo_core.media.probe import Correction, Probe
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA")
@@ -37,9 +38,13 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
     head = stream.read(4096)
     stream.seek(0)
     try:
-        with Image.open(stream, formats=_FORMATS) as image:
+        image: Any = Image.open(stream, formats=_FORMATS)
+        with image:
             check_frame_size(*image.size)
-            _refuse_raw_photo(image)
+            # Camera raw files (DNG, NEF, ARW) are TIFFs whose first image is marked as a preview.
+            if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
+                detail = "It begins with a preview, as a camera's raw image does. Convert it to PNG or JPEG."
+                raise RejectedError(Reason.UNSUPPORTED, detail)
             yield PictureReader(image, _hdr_tags(image, head))
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         if getattr(error, "errno", None) or isinstance(error, TimeoutError | ConnectionError):
@@ -49,15 +54,7 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
         raise RejectedError(reason, f"The image is damaged ({cause}). Replace the file.") from None
 
 
-def _refuse_raw_photo(image: Any) -> None:
-    """Refuse a TIFF whose first image is marked as a preview. Camera raw files (DNG, NEF, ARW) are such TIFFs."""
-    if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
-        raise RejectedError(
-            Reason.UNSUPPORTED, "It begins with a preview, as a camera's raw image does. Convert it to PNG or JPEG."
-        )
-
-
-class PictureReader:
+class PictureReader(FrameReader):
     """The frames of a still or animated image."""
 
     def __init__(self, image: Any, hdr: tuple[int, int] | None) -> None:
@@ -86,9 +83,6 @@ class PictureReader:
         is_steady = len(set(lengths)) == 1
         return Probe(width, height, len(lengths), float(duration), fps, is_steady=is_steady, corrections=corrections)
 
-    def frame_times(self) -> list[Fraction]:
-        return [Fraction(0), *(time + length for time, length, _ in self.frames(Fraction(0)))]
-
     def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         if not self._animated:
             yield Fraction(0), Fraction(1), self._image
@@ -102,9 +96,6 @@ class PictureReader:
             yield time, length, copy
             time += length
 
-    def thumbnail(self, frame: Any, side: int) -> Pixels:
-        return square_thumbnail(self.rgb(frame), side)
-
     def rgb(self, frame: Any) -> Pixels:
         image = ImageOps.exif_transpose(frame)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
@@ -117,10 +108,6 @@ class PictureReader:
         else:
             pixels = np.asarray(_to_srgb(image))
         return pixels if alpha is None else over_black(np.concatenate([pixels, alpha], axis=-1))
-
-
-def square_thumbnail(pixels: Pixels, side: int) -> Pixels:
-    return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BOX))
 
 
 def _hdr_tags(image: Any, head: bytes) -> tuple[int, int] | None:
@@ -137,15 +124,13 @@ def _hdr_tags(image: Any, head: bytes) -> tuple[int, int] | None:
 def _to_srgb(image: Image.Image) -> Image.Image:
     if profile := image.info.get("icc_profile"):
         source = image if image.mode in ("RGB", "CMYK", "L") else image.convert("RGB")
-        try:
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             srgb = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(source, io.BytesIO(profile), srgb, outputMode="RGB") or source
-        except ImageCms.PyCMSError:
-            pass  # viewers ignore a broken profile too
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
-class SequenceReader:
+class SequenceReader(FrameReader):
     """Reads a folder of pictures as a video at the requested frame rate. Only the pictures needed are opened."""
 
     def __init__(self, pictures: Sequence[File], fps: Fraction) -> None:
@@ -158,15 +143,9 @@ class SequenceReader:
         count = len(self._pictures)
         return replace(self._first_probe, frames=count, duration=float(count / self._fps), fps=float(self._fps))
 
-    def frame_times(self) -> list[Fraction]:
-        return [number / self._fps for number in range(len(self._pictures) + 1)]
-
     def frames(self, start: Fraction) -> Iterator[TimedFrame]:
         for number in range(int(start * self._fps), len(self._pictures)):
             yield number / self._fps, 1 / self._fps, self._pictures[number]
-
-    def thumbnail(self, frame: File, side: int) -> Pixels:
-        return square_thumbnail(self.rgb(frame), side)
 
     def rgb(self, frame: File) -> Pixels:
         with _open_frame_file(frame) as picture:
@@ -180,7 +159,7 @@ class SequenceReader:
 def _open_frame_file(file: File) -> Iterator[PictureReader]:
     try:
         with open_stream(file) as stream:
-            is_picture(stream, file.size)  # called only to reject an empty file or a Git LFS pointer as such
+            frames.is_picture(stream, file.size)  # called only to reject an empty file or a Git LFS pointer as such
             with open_picture(stream) as picture:
                 yield picture
     except RejectedError as error:

@@ -42,12 +42,9 @@ def crop_and_resize(frame: Tensor, height: int, width: int, *, from_top: bool) -
     """Crop a uint8 [3, H, W] frame to the target's aspect, about its centre or from its top, and resize it."""
     _, full_height, full_width = frame.shape
     aspect = height / width
-    if full_height / full_width > aspect:
-        kept_height = max(1, int(full_width * aspect))
-        kept_width = full_width
-    else:
-        kept_height = full_height
-        kept_width = max(1, int(full_height / aspect))
+    is_too_tall = full_height / full_width > aspect
+    kept_height = max(1, int(full_width * aspect)) if is_too_tall else full_height
+    kept_width = full_width if is_too_tall else max(1, int(full_height / aspect))
     top = 0 if from_top else round((full_height - kept_height) / 2)
     left = round((full_width - kept_width) / 2)
     frame = frame[:, top : top + kept_height, left : left + kept_width]

@@ -124,10 +124,8 @@ class VideoReader:
         origin = self._first_timestamp(first)
         read_in_bulk(self._source)
         if origin is None or self._packets.is_program_stream:  # an MPEG program stream lacks most timestamps
-            return [
-                number / self._clock.rate
-                for number in range(round(self._measure_duration(first) * self._clock.rate) + 1)
-            ]
+            count = round(self._measure_duration(first) * self._clock.rate)
+            return [number / self._clock.rate for number in range(count + 1)]
         stamps = sorted(pair for pair in self._packet_timestamps(self._rewind(origin)) if pair[0] >= origin)
         times = [(stamp - origin) * self._clock.tick for stamp, _ in stamps]
         _, last_duration = stamps[-1]
@@ -319,7 +317,7 @@ class Packets:
 
     def read_from_start(self, origin: int) -> Iterator[Any]:
         if self.is_joinable:
-            self._seek_byte(0)
+            self._container.seek(0, unsupported_byte_offset=True)  # by bytes, since timestamps may jump
         else:
             try:
                 self._container.seek(origin - int(1 / self._stream.time_base), stream=self._stream)
@@ -354,7 +352,7 @@ class Packets:
             return self.is_joinable
         stamps = list[int]()
         for sample in range(_CLOCK_SAMPLES):
-            self._seek_byte(size * sample // _CLOCK_SAMPLES)
+            self._container.seek(size * sample // _CLOCK_SAMPLES, unsupported_byte_offset=True)
             stamps += islice((packet.dts for packet in self._read_after_seek() if packet.dts is not None), 1)
         end = (stream.start_time or 0) + (stream.duration or 0)
         gaps = [after - before for before, after in pairwise([*stamps, end])] or [-1]
@@ -367,6 +365,3 @@ class Packets:
             packets_with_position += packet.pos is not None
             if packets_with_position > 2 or not self.is_program_stream or not packet.size:
                 yield packet
-
-    def _seek_byte(self, position: int) -> None:
-        self._container.seek(position, unsupported_byte_offset=True)

@@ -1,7 +1,7 @@
 """Telling from listings alone that a dataset is up to date, without reading the input or holding its samples."""
 
-from fastvideo_core.dataset import last_result, paths
-from fastvideo_core.dataset.integrity import mark_missing_or_resized
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.integrity import load_result, mark_missing_or_resized, save_result
 from fastvideo_core.dataset.manifest import Manifest
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.listing import ListingRecord, tree
@@ -28,7 +28,7 @@ def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | No
     """Return the summary of a run with nothing to do, or None if the request or any listing has changed."""
     if request is None:
         return None
-    result = last_result.load_result(Storage(output_dir), paths.LAST_RESULT, request)
+    result = load_result(Storage(output_dir), paths.LAST_RESULT, request)
     return BuildSummary.model_validate(result) if result else None
 
 
@@ -43,4 +43,4 @@ def save_unchanged_summary(
         return
     is_complete = mark_missing_or_resized(storage, manifest).is_complete
     if is_complete and manifest.metadata_files <= files[paths.METADATA].keys():
-        last_result.save_result(storage, paths.LAST_RESULT, request, listings, summary.model_dump(mode="json"))
+        save_result(storage, paths.LAST_RESULT, request, listings, summary.model_dump(mode="json"))
