@@ -81,11 +81,11 @@ class Arranger:
         return self.dropout.vit if element.modality == Modality.VIT else self.dropout.vae
 
     def _build_splits(self, drawn: Sequence[_DropoutDraw], generator: random.Random) -> tuple[AttentionSplit, ...]:
-        splits = []
+        splits: list[AttentionSplit] = []
         position = 0
         for members in _group_into_splits(drawn):
             mode = _mode_of([element for element, _ in members])
-            placed = []
+            placed: list[PlacedElement] = []
             for element, is_dropped in members:
                 if isinstance(element, TextElement):
                     if is_dropped:

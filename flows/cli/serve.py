@@ -92,7 +92,7 @@ def serve(settings: ServeSettings) -> ServeSummary:
     return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
 
 
-def _lock_state_folder(folder: Path) -> AcquireReturnProxy:
+def _lock_state_folder(folder: Path) -> AcquireReturnProxy[FileLock]:
     try:
         return FileLock(folder / "serve.lock").acquire(timeout=0)
     except Timeout:

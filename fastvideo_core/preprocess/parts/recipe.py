@@ -60,10 +60,15 @@ class PartModels(Protocol):
     """A worker's `device`, and the model's components on it. Each is loaded when a part first asks for it."""
 
     device: torch.device
-    text_encoder: TextEncoder
-    image_encoder: ImageEncoder
-    vae: Vae
-    teacher: Teacher
+
+    @property
+    def text_encoder(self) -> TextEncoder: ...
+    @property
+    def image_encoder(self) -> ImageEncoder: ...
+    @property
+    def vae(self) -> Vae: ...
+    @property
+    def teacher(self) -> Teacher: ...
 
 
 class Part(ABC):

@@ -44,7 +44,7 @@ class Ltx2(Family):
     """LTX-2's video branch. Exports keep the audio branch as it was."""
 
     name = "LTX-2"
-    supports = ("fp8",)
+    supports: tuple[Feature, ...] = ("fp8",)
     obstacles = _OBSTACLES
     classes = _CLASSES
     encoder_components = _ENCODERS
