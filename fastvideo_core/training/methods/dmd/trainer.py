@@ -130,7 +130,8 @@ class Distiller(Trainer):
 
     def losses(self, examples: Sequence[Any], step: int = 0) -> Tensor:
         """Return the critic's flow-matching loss on a new sample for each example."""
-        blocks, _ = self._sample_videos(examples, step, CRITIC)
+        blocks, cache = self._sample_videos(examples, step, CRITIC)
+        del cache  # gigabytes of keys and values, which the critic's pass has no room for
         noisy = list(map(partial(self._noisy_example, CRITIC), examples, _join_blocks(blocks)))
         return torch.stack(list(map(self.objective.loss, self.velocities(noisy, CRITIC), noisy)))
 
