@@ -10,13 +10,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import psutil
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError, WorkError
@@ -92,7 +92,7 @@ def serve(settings: ServeSettings) -> ServeSummary:
     return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
 
 
-def _lock_state_folder(folder: Path) -> AcquireReturnProxy[FileLock]:
+def _lock_state_folder(folder: Path) -> AbstractContextManager[object]:
     try:
         return FileLock(folder / "serve.lock").acquire(timeout=0)
     except Timeout:
