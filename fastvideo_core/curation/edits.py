@@ -1,5 +1,8 @@
 """Applies the edits that the user made in clips.csv to the clips that this run found. An edit belongs to a time range
 of a video's content, so it survives when the file is renamed or other cuts are found.
+
+*Found* clips come from this run's scan. *Written* rows are what an earlier run put in clips.csv, and *saved* rows are
+what the file holds now. A saved row is a `CuratedClip` too. Its `origin` is its range before the user edited it.
 """
 
 from collections import defaultdict
@@ -31,6 +34,7 @@ def apply_edits(found: ClipsByFile, table: SavedTable, measure: MeasureRange) ->
         rows = [replace(row, file_name=name) for row in by_file.get(name, ())]
         clips += _apply_to_video(found_in_file, rows, measure) if rows else found_in_file
     for row in without_video:
+        # The user edited a row, then removed its video. A deleted row of a never-read file (no digest) is forgotten.
         if (row.edits or row.other_cells) and (row.digest or not row.was_deleted):
             caption_by = "user" if "caption" in row.edits else row.caption_by
             clips.append(replace(row, reason=NOT_IN_INPUT, detail=_NOT_IN_INPUT_DETAIL, caption_by=caption_by))
@@ -41,7 +45,7 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
     """Apply one video's saved rows. An edited row keeps its range, and the other clips are trimmed around it."""
     rows = [shot for row in rows for shot in _expand_placeholder(row, found)]
     unedited_rows = _by_origin([row for row in rows if not row.edits])
-    unedited_clips = _by_origin(found)
+    unedited_clips = _by_origin(found)  # the loop below removes each clip that an edited row replaces
     edited = []
     orphaned_ranges = list[TimeRange]()  # the original ranges of edited rows that match no clip any more
     for row in filter(lambda row: row.edits, rows):
@@ -51,16 +55,16 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
         same_rows = [other for other in unedited_rows.get(row.origin, []) if other.digest]
         span = row.origin or row.range or WHOLE_VIDEO
         template = max(found, key=lambda clip: span.overlap(clip.range or WHOLE_VIDEO))
-        if len(same_clips) > len(same_rows):
+        if len(same_clips) > len(same_rows):  # a clip has no unedited row, so the user edited its row in place
             # An input may list the same seconds with several crops.
             other_crops = [other.crop for other in same_rows]
             template = max(same_clips, key=lambda clip: (clip.crop == row.crop, clip.crop not in other_crops))
-            same_clips.remove(template)
+            same_clips.remove(template)  # this list belongs to `unedited_clips`
         elif row.origin and (same_rows or row.origin == ADDED):
             # A row that the user copied is a separate clip. Other clips are trimmed around it only if it is dropped.
             origin = row.range if row.is_dropped_by_user else ADDED
             row = replace(row, origin=origin, edits={**row.edits, "range": row.range})
-        elif row.origin:
+        elif row.origin:  # no clip is left for the row, as when this run cuts the video elsewhere
             orphaned_ranges.append(row.origin)
         edited.append(_apply_row_edits(row, template, measure))
 
@@ -105,7 +109,7 @@ def _apply_row_edits(row: CuratedClip, template: CuratedClip, measure: MeasureRa
 
 def _trim(clip: CuratedClip, removed: Sequence[TimeRange], measure: MeasureRange) -> Iterator[CuratedClip]:
     """Yield what is left of a clip once the `removed` ranges are cut out."""
-    if not clip.range or clip.shot is None:
+    if not clip.range or clip.shot is None:  # a photo, a folder of frames, or a clip without any frame
         yield clip
         return
     for span in subtract_ranges(clip.range, removed):
@@ -147,7 +151,7 @@ def _match_rows(found: ClipsByFile, table: SavedTable) -> tuple[RowsByFile, Clip
         if name not in found and is_local(name) and not name.startswith("/"):
             name = join(table.folder, name)
         clip = replace(row.clip, file_name=name)
-        if row.revision is None:
+        if row.revision is None:  # the user typed a new row, or removed the `as_written` column
             clip = _infer_edits(clip, written_by_name.get(name, ()), found, by_digest)
         elif _names_another_video(row, written_names.get(clip.digest, set()), found.get(name, ())):
             cells = {"caption": clip.caption, "keep": clip.keep, "range": clip.range, "crop": clip.crop}
@@ -156,7 +160,7 @@ def _match_rows(found: ClipsByFile, table: SavedTable) -> tuple[RowsByFile, Clip
 
     by_file, without_video = _match_by_content([*rows, *_deleted_rows(table.written, rows)], found)
     for name, clips in found.items():
-        if clips[0].digest in table.with_unlisted_deletions:
+        if clips[0].digest in table.with_unlisted_deletions:  # rows were deleted from a format 2 table, unknown which
             file_rows = by_file.setdefault(name, [])
             file_rows.extend(list(_unlisted_ranges(clips, file_rows)))
     return by_file, without_video
@@ -172,7 +176,7 @@ def _names_another_video(row: SavedRow, written_names: set[str], named_clips: Cl
 def _infer_edits(
     row: CuratedClip, written: Sequence[WrittenRow], found: ClipsByFile, by_digest: Mapping[str, Clips]
 ) -> CuratedClip:
-    """Work out the video and the edits of a row without `as_written`, by comparing it with the clip at its range."""
+    """Infer a row's video and edits from the clip at its range, when no `as_written` cell records its old values."""
     clips = found.get(row.file_name, ())
     if same_row := next((other for other in written if _is_near(other.range, row.range)), None):
         row = replace(row, digest=same_row.digest, origin=same_row.origin)
@@ -190,7 +194,7 @@ def _infer_edits(
         "range": not same_row or same_row.origin == same_row.range,
         "crop": row.crop == clip.crop,
         "keep": row.keep == clip.keep,
-        "caption": checksum(row.caption) in map(checksum, our_captions),
+        "caption": checksum(row.caption) in map(checksum, our_captions),  # ignores spacing and Unicode normalisation
     }
     edits = {name: value for name, value in row.edits.items() if not is_unchanged[name]}
     return replace(row, origin=row.origin if same_row else clip.origin, edits=edits)

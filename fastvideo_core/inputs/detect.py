@@ -1,7 +1,7 @@
 """Reads each `--input` location into a list of entries, one for each clip or prompt.
 
 A layout is a way of listing clips, such as a metadata table. Every registered layout is tried, and an input that
-matches none is read according to the types of its files.
+matches none is read according to the types of its files. A `document` is an input that is one file, not a folder.
 """
 
 import math
@@ -78,7 +78,7 @@ def read_entries(settings: SourceSettings, cache: Cache, metadata: InputMetadata
     entries = [entry for found in by_input.values() for entry in without_held_out(found, settings.splits)]
     if reader.encoding_warnings:
         name, warning = min(reader.encoding_warnings.items())
-        if len(reader.encoding_warnings) > 1:
+        if len(reader.encoding_warnings) > 1:  # one notice covers all the files whose text encoding was guessed
             warning += f" So are {len(reader.encoding_warnings) - 1:,} more files."
         entries.append(Entry.notice(name, warning))
     return deduplicate_unused(entries, reader)
@@ -127,7 +127,7 @@ def _read_by_layout(source: LayoutInput) -> list[Entry]:
     document = source.document
     reader = source.reader
     if document and archives.is_archive(document.name):
-        if reader.archives >= limits.MAX_ARCHIVE_NESTING:
+        if reader.archives >= limits.MAX_ARCHIVE_NESTING:  # the number of archives around this one
             raise RequestError(
                 f"{document.name} lies within {reader.archives} other archives, which is the limit. Unpack them "
                 "yourself and give the folder."
@@ -136,7 +136,7 @@ def _read_by_layout(source: LayoutInput) -> list[Entry]:
         unpacked = _enter_single_folder(Folder("", archives.members(document.file, reader.cache)))
         return read_input(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
     folder = source.folder
-    if not source.files and not folder.refused:
+    if not source.files and not folder.refused:  # `refused` has the archive members that were too large to unpack
         where = "The archive" if folder.members else f"The input {redact_url(folder.location)}"
         remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
         raise RequestError(f"{where} is empty or does not exist. {remedy}")
@@ -172,7 +172,7 @@ def _try_layout(name: str, layout: Layout, source: LayoutInput) -> list[Entry] |
             f"The layout '{name}' failed on {source} ({describe_error(error)}). Fix the input, or else the layout."
         ) from error
     entries = [clip for clip in clips if isinstance(clip, Entry)]
-    if listed:
+    if listed:  # a layout gives paths, so missing files are not sought in other subfolders or archives
         entries += search_listed_files(source.reader.media_root(source.folder), listed, source.reader, deeply=False)
     return entries
 
@@ -186,7 +186,7 @@ def _read_file(document: InputFile, reader: InputReader) -> list[Entry]:
         files = {item.name: item.file for item in (document, caption) if item}
         return Sidecars(Folder("", archives.ArchiveMembers(files))).entries(reader)
     text = reader.text(document.name, document.file)
-    if is_merge_list(text):
+    if is_merge_list(text):  # FastVideo's merge.txt, with lines of `video_folder,annotation.json`
         return merge_list(document, reader)
     if _looks_like_a_table(text):
         return table_entries(document, reader)

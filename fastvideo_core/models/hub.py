@@ -61,10 +61,10 @@ class HubRepository:
         return f"{self.repo_id}@{self.commit}"
 
     def stamp(self) -> str:
-        return self.pinned
+        return self.pinned  # a cache key for the whole model: no file can change within a commit
 
     def content_key(self, names: Sequence[str]) -> str:
-        return self.pinned
+        return self.pinned  # a cache key for these files, which the commit identifies without a download
 
     def names(self) -> list[str]:
         return sorted(self.sha256)
@@ -112,7 +112,7 @@ def _cache_dirs(cache: Cache) -> list[Path]:
 
 
 def _snapshot_folders(repo_id: str, commit: str, cache: Cache) -> list[Path]:
-    """Return the commit's folder in each cache. `snapshot_download` names a folder only once it has files."""
+    """Build the path of the commit's folder in each cache. `hf.snapshot_download` gives none before it has files."""
     from huggingface_hub.file_download import repo_folder_name
 
     name = repo_folder_name(repo_id=repo_id, repo_type="model")

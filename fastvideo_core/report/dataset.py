@@ -1,4 +1,7 @@
-"""Gathers the values for the report's section on a dataset. It reads only the manifest, the verdicts and a few rows."""
+"""Gathers the values for the report's section on a dataset, without scanning its shards.
+
+It reads metadata, such as the verdicts (why samples were left out). Previews load a few rows, their clips and the VAE.
+"""
 
 import bisect
 import itertools
@@ -99,7 +102,7 @@ def _previews(
     model = open_model(settings.model_path, settings.cache)
     samples = _source_samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
     keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in row_addresses]
-    with closing(ClipReader(settings.cache, settings.decode_timeout, 0)) as clips:
+    with closing(ClipReader(settings.cache, settings.decode_timeout, ahead=0)) as clips:
         previewer = Previewer(model.family.vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
         return [
             previewer.preview(row, samples.get(row["id"]), key, max_frames) for row, key in zip(rows, keys, strict=True)

@@ -25,7 +25,8 @@ class WatchedRun:
 
     id: UUID
     shows_stages: bool  # whether its page repeats the logs and artifacts of its subflows
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)  # which has Prefect's settings
+    # Prefect keeps its settings in context variables. With this copy, any thread can log to the run's server.
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
     warnings: dict[str, None] = field(default_factory=dict)
     stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
 
@@ -104,7 +105,7 @@ class Artifact:
             return
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
-        self._ids = {}  # restored only on success, so that after one failure this artifact is no longer published
+        self._ids = {}  # stays empty if `_client` swallows an error below, so that later calls return early
         with _client() as client:
             content = {"data": data, "description": description}
             for run, id in ids.items():

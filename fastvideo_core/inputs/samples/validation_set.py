@@ -77,7 +77,7 @@ def validation_samples(
         options = replace(row.options, num_inference_steps=None).given()  # the steps have a column of their own
         if row.seed is not None:
             options["seed"] = row.seed
-        if options:  # a row without options omits the column, so that its stored content key stays valid
+        if options:  # an empty column would change the row's hash, and rows stored without it would be rebuilt
             columns["sampling_options"] = json.dumps(options)
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
@@ -94,6 +94,6 @@ def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info
         raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
     probe = usable_probe(row, entry, file_info)
     (digest,) = file_info.digests([entry.file], needed=[True], on_file=lambda _: None)
-    window = replace(window, corrections=framing.corrections(probe))
+    window = replace(window, corrections=framing.corrections(probe))  # of colours, as --untagged-hd asks
     ((clip, problem),) = file_info.windows([Clip(entry.file, probe, window, _value_or_raise(digest, row, entry))])
     return _value_or_raise(problem or clip, row, entry)

@@ -1,4 +1,8 @@
-"""The built-in parts (tensors of a row). The driver imports this module, so torch is imported only to compute."""
+"""The built-in parts (tensors of a row). The driver imports this module, so torch is imported only to compute.
+
+A part's `cost` is only a rank: the higher, the more expensive to compute. As the name of an encoder or a part, "clip"
+is the CLIP image encoder, while `sample.clip` is a video clip.
+"""
 
 from __future__ import annotations
 
@@ -27,10 +31,11 @@ class _Text(Part):
     columns = ("text_embedding",)
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
-        return [recipe.text_in_key(sample.caption)]
+        return [recipe.text_in_key(sample.caption)]  # the caption, marked if text clean-up changes it
 
     def elements(self, recipe: Recipe, sample: Sample) -> int:
         geometry = recipe.geometry
+        # An estimate that needs no tokenizer: three bytes to a token, and two tokens to spare.
         tokens = geometry.text_length if geometry.fills_text else len(sample.caption.encode()) // 3 + 2
         return min(geometry.text_length, tokens) * geometry.text_dim
 
@@ -190,7 +195,7 @@ class _Rollout(Part):
 
 
 def _guidance_scales(recipe: Recipe) -> dict[str, float]:
-    """Return the guidance scales. The second is left out if it equals the first, so that both spellings share a key."""
+    """Return the guidance scales. A second scale that equals the first is left out, to hash as if it were unset."""
     first = recipe.guidance.scale
     second = recipe.guidance.low_noise_scale
     return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})

@@ -23,7 +23,7 @@ from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 from fastvideo_core.sampling.results import Preview
 from fastvideo_core.sampling.ssim import mean_ssim
 
-_STRIP_STATES = 9
+_STRIP_STATES = 9  # a preview's `strip` is a row of stills along a trajectory, and its `film` is its video
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,17 @@ class Previewer:
     vae: Vae
     geometry: Geometry
     clips: ClipReader
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # the dataset's `Recipe.as_stored`, not the `Recipe` itself
 
     def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
-        """Decode the start of a row. `sample` is its current input, and `input_key` the key of its original input."""
+        """Decode the start of a row, beside the clip of `sample` if that still has the row's stored `input_key`."""
         length = self.geometry.latent_shape(max_frames, 0, 0)[1]  # latent frames; a causal VAE needs no later ones
         stills = self._trajectory_stills(row)
         fields = {"file_name": row.get("file_name", ""), "caption": row["caption"], "strip": stills}
         latent = row.get("vae_latent")
         if latent is None:
-            frames = self.vae.decode(row["trajectory_latents"][0, -1, :, :length])
+            final_state = row["trajectory_latents"][0, -1]  # [1, states, C, t, h, w] to [C, t, h, w]
+            frames = self.vae.decode(final_state[:, :length])
             return Preview(**fields, film=self._to_video(frames), labels=("end of the rollout",))
         if not self.recipe["latents_normalized"]:
             latent = normalize(latent.float(), self.geometry)

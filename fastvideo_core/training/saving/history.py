@@ -25,7 +25,7 @@ _LOCATIONS = {"model_path", "data_path", "resume_from_checkpoint"}
 
 
 class CheckpointMetadata(BaseModel):
-    """The contents of checkpoint.json and beginning.json: which run this is, and how far it has got."""
+    """A checkpoint's checkpoint.json, or the beginning.json that describes an attempt (one launch) at step 0."""
 
     format_version: int = FORMAT_VERSION
     step: int
@@ -34,10 +34,10 @@ class CheckpointMetadata(BaseModel):
     datasets: list[str]  # described for people
     dataset_versions: list[int | None] = []  # None for a dataset that has no versions
     held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. None in release 0.1
-    unscored: list[tuple[int, str]] = []  # left out of training too, but their footage has been trained on
-    # The next three are None in releases 0.1 and 0.2. `rows` and `trained_on` hold keys separated by spaces.
-    rows: list[str] | None = None  # for each dataset, the content keys of its rows
-    trained_on: str | None = None  # the footage seen by this attempt, earlier ones, and their starting models
+    unscored: list[tuple[int, str]] = []  # held-out rows that get no score, as the weights have seen their footage
+    # The next three are None in releases 0.1 and 0.2.
+    rows: list[str] | None = None  # one string for each dataset: its rows' content hashes, as "hash hash ..."
+    trained_on: str | None = None  # in that form, the videos and prompts seen by any attempt or its starting model
     averaged_updates: int | None = None  # the number of weight updates in the moving average
     defaulted: list[str] | None = None  # the settings that had no flag. Releases 0.1 and 0.2 recorded none
     cleans_text: bool = False  # whether the negative prompt gets the family's text clean-up. Not in 0.1 and 0.2
@@ -136,11 +136,12 @@ class History:
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the names of the settings that affect the result and differ from the last attempt's."""
         current = settings.model_dump(mode="json", include=settings.result_fields | _LOCATIONS)
-        previous = self.settings and settings.values_for_unrecorded_settings() | self.settings
+        # A setting that is newer than the last attempt's release counts as having had its old behaviour.
+        previous = (settings.values_for_unrecorded_settings() | self.settings) if self.settings else {}
         return [name for name, value in current.items() if previous.get(name) != value]
 
     def resumed_attempt(self, settings: TrainSettings) -> CheckpointMetadata | None:
-        """Return the checkpoint that the run would resume from, or else the attempt that left the folder's exports."""
+        """Return the metadata of what the run continues: a checkpoint, or the last attempt if only exports remain."""
         if self.checkpoints:
             return self.checkpoints[0]
         if self.exports and self.initial_metadata:
@@ -148,30 +149,31 @@ class History:
         return read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
 
     def preferred_attempts(self, settings: TrainSettings, other_expert: "History | None") -> list[CheckpointMetadata]:
-        """Return the attempts whose dataset versions the run prefers to the newest, best first.
+        """Return the metadata of the attempts whose dataset versions the run prefers to the newest, best first.
 
         An interrupted run keeps its rows. A finished run, or one newly given `--on-change`, gets the newest rows.
         """
         is_repeat = self.settings.get("on_change") == settings.on_change and not self.changed_settings(settings)
         is_interrupted = not self.has_finished
         high_noise_attempt = None
-        if other_expert and settings.expert == "low":
+        if other_expert and settings.expert == "low":  # the second LoRA of a pair trains on the first one's rows
             high_noise_attempt = other_expert.initial_metadata
         elif self.summary and self.summary.steps == settings.max_train_steps:
             # This run has finished, but counts as interrupted if its command has a second run still to finish.
-            if other_expert:
+            if other_expert:  # the high-noise LoRA of a pair is done, and the low-noise one may not be
                 is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
             elif settings.objective == name_of(settings.output_dir) == "ode_init":
-                # The first of the two runs of `fvflow distill` leaves added prompts to the second.
+                # `fvflow distill` puts its first run in a folder of this name. If the user adds prompts, that run is
+                # not repeated without `--on-change restart`: only the second run, the student's, trains on them.
                 is_interrupted = settings.on_change != "restart"
 
-        if is_interrupted and is_repeat and self.initial_metadata:
+        if is_interrupted and is_repeat and self.initial_metadata:  # the user repeats the same command
             own_attempt: CheckpointMetadata | None = self.initial_metadata
-        elif is_interrupted and settings.on_change == "stop":
+        elif is_interrupted and settings.on_change == "stop":  # the user changed a flag, and asked for no new rows
             own_attempt = self.resumed_attempt(settings)
-        elif not self.settings:
+        elif not self.settings:  # a first launch: only the high-noise LoRA's versions can apply
             own_attempt = None
-        else:
+        else:  # the run had finished, or has a new --on-change: the newest rows, even for a low-noise LoRA
             return []
         return [attempt for attempt in (high_noise_attempt, own_attempt) if attempt]
 

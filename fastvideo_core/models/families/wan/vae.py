@@ -39,8 +39,8 @@ class WanVae:
         self._precision = precision
         self.module = load_module(model, "vae", precision, device)
         self._racer = racer
-        self._clips = clips
-        self._may_use_winograd = racer is not None
+        self._clips = clips  # about how many the job will encode, which decides whether a race (benchmark) pays
+        self._may_use_winograd = racer is not None  # without a racer, `encode` uses stock even on a CPU
         self._encoders: dict[str, FrameEncoder] = {}
         self._preferred = WINOGRAD if WINOGRAD in self._usable_variants() else STOCK
 
@@ -63,7 +63,7 @@ class WanVae:
         self._choose_variant(length, *first_frames.shape[1:])
         images = self._to_pixels(first_frames)
         variant = self._condition_variant
-        with self._cudnn_settings(self.variant):
+        with self._cudnn_settings(self.variant):  # as in `encode`, even where conditions use another variant
             if last_frames is not None and length > 1:
                 videos = F.pad(images[:, None], (0, 0) * 3 + (0, length - 1))
                 videos[:, -1] = self._to_pixels(last_frames)
@@ -112,8 +112,8 @@ class WanVae:
         if racer.device.type == "cpu" and WINOGRAD in usable:  # on a CPU, no other variant has come near Winograd's
             raced = [name for name in usable if name.startswith((STOCK, "winograd"))]
         make_candidates = partial(self._race_candidates, raced, shape)
-        factors = [config, self._precision]
-        self._preferred = racer.choose("vae", factors, shape, flops, make_candidates, self._preferred, usable)
+        speed_factors = [config, self._precision]  # part of the key under which the race's result is cached
+        self._preferred = racer.choose("vae", speed_factors, shape, flops, make_candidates, self._preferred, usable)
         racer.chosen["vae"] = self.variant
         self._encoders = {name: encoder for name, encoder in self._encoders.items() if name == self.variant}
 
@@ -121,7 +121,7 @@ class WanVae:
         random = torch.Generator().manual_seed(0)
         clip = torch.randint(256, (1, shape[0], 3, *shape[1:]), generator=random, dtype=torch.uint8)
         clip = clip.to(self.module.device)
-        rounding = 0.0
+        rounding = 0.0  # stock's own relative error at this precision, measured against fp32
 
         def trial(name: str, frames: Tensor = clip) -> list[Tensor]:
             with self._cudnn_settings(name):
@@ -148,7 +148,7 @@ class WanVae:
 
     def _moments(self, variant: str, frames: Tensor) -> Tensor:
         """Return the means and then the log variances, for uint8 [B, T, 3, H, W] on the device."""
-        if _is_streamed(variant):
+        if _uses_frame_encoder(variant):
             encoder = self._encoder(variant)
             return torch.stack([encoder.encode(map(self._to_pixels, clip), len(clip)) for clip in frames])
         return self._encode_stock(self._to_pixels(frames).transpose(1, 2), channels_last=variant != STOCK)
@@ -184,7 +184,7 @@ class WanVae:
     @cached_property
     def _condition_variant(self) -> str | None:
         """The streamed variant for conditions, if one is usable. It skips their zero frames, so it is the fastest."""
-        if _is_streamed(self.variant):
+        if _uses_frame_encoder(self.variant):
             return self.variant
         return _DEFAULT_STREAMED if is_supported(self.module) and self._matches_stock(_DEFAULT_STREAMED) else None
 
@@ -192,7 +192,7 @@ class WanVae:
     @without_tf32()
     def _matches_stock(self, variant: str) -> bool:
         """Tell whether a variant gives stock's latents with these weights, both for a clip and for a condition."""
-        if not _is_streamed(variant):
+        if not _uses_frame_encoder(variant):
             return True
         random = torch.Generator().manual_seed(0)
         clip = self._to_pixels(torch.randint(256, _CHECK_CLIP_SHAPE, generator=random, dtype=torch.uint8))
@@ -208,6 +208,6 @@ class WanVae:
         return False
 
 
-def _is_streamed(variant: str) -> bool:
-    """Tell whether a variant runs on `FrameEncoder`, as the streamed, compiled and Winograd variants do."""
+def _uses_frame_encoder(variant: str) -> bool:
+    """True for the streamed, compiled and Winograd variants. The other two run diffusers' encoder."""
     return variant not in (STOCK, "channels-last")
