@@ -74,10 +74,12 @@ def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict
         )
     text = decode_text(data, str(path))
     try:
-        if kind == "JSON":
-            values = _json_with_scalars(text) if settings else json.loads(text)
-        else:
+        if kind == "YAML":
             values = yaml.load(text, _ScalarLoader if settings else _BoundedLoader)
+        elif settings:
+            values = json.loads(text, parse_int=Scalar, parse_float=Scalar, object_pairs_hook=_refuse_repeated_keys)
+        else:
+            values = json.loads(text)
         limits.check_extent(values)
         if settings and isinstance(values, dict):
             values = _typed_values(settings, values)
@@ -94,14 +96,11 @@ def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict
     return values
 
 
-def _json_with_scalars(text: str) -> Any:
-    def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise ValueError(f"'{key}' is given twice")
-        return dict(pairs)
-
-    return json.loads(text, parse_int=Scalar, parse_float=Scalar, object_pairs_hook=refuse_repeated_keys)
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"'{key}' is given twice")
+    return dict(pairs)
 
 
 class _RepeatedKeyError(yaml.MarkedYAMLError):
@@ -113,6 +112,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
+        self._text = text
         self._value_count = 0
         self._depth = 0
         self._sizes: dict[Any, int] = {}  # the number of values in each finished node, with aliases expanded
@@ -146,10 +146,6 @@ class _BoundedLoader(yaml.SafeLoader):
 
 class _ScalarLoader(_BoundedLoader):
     """Leaves each value as a `Scalar`, and each key as text."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._text = text
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
@@ -246,8 +242,13 @@ def _windows_path_or_text(scalar: Scalar) -> str:
 
 def _convert_unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
     text = scalar.text
-    if str in types:
-        _check_comment(name, scalar)
+    # Refuse `the #1 cat` or `runs/take #2`, where YAML would drop what may be the rest of the value.
+    continuation = r"#[^\s#]" if name in _FREE_TEXT_SETTINGS else r"#\d"
+    if str in types and re.match(continuation, scalar.comment):
+        raise ValueError(
+            f"YAML takes '{shorten(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "
+            "quotes around the whole value. If it is a comment, put a space after the #"
+        )
     if text in _NO_VALUE:
         # A free-text setting that cannot be None takes `null` or `~` as its text.
         is_text = name in _FREE_TEXT_SETTINGS and text and type(None) not in types
@@ -260,13 +261,3 @@ def _convert_unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
         with suppress(ValueError):
             return float(text)
     return text
-
-
-def _check_comment(name: str, scalar: Scalar) -> None:
-    """Refuse `the #1 cat` or `runs/take #2`, where YAML would drop what may be the rest of the value."""
-    continuation = r"#[^\s#]" if name in _FREE_TEXT_SETTINGS else r"#\d"
-    if re.match(continuation, scalar.comment):
-        raise ValueError(
-            f"YAML takes '{shorten(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "
-            "quotes around the whole value. If it is a comment, put a space after the #"
-        )

@@ -7,15 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 from fastvideo_core.config.file import ConfigSection, read_config
 from fastvideo_core.downsample import shorten
@@ -77,7 +69,7 @@ def each_as_text(convert: Callable[[str], str]) -> BeforeValidator:
     return BeforeValidator(lambda value: [convert(as_text(item)) for item in _as_list(value)])
 
 
-Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
+Location = Annotated[str, BeforeValidator(lambda value: absolute(as_text(value)))]
 Name = Annotated[str, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
 Text = Annotated[Name, BeforeValidator(as_text)]
 OneOrMore = BeforeValidator(_as_list)

@@ -37,7 +37,6 @@ from fastvideo_core.inputs.entry import (
     explain_read_errors,
     is_media,
     suffix_of,
-    unused_among,
 )
 from fastvideo_core.inputs.file_lookup import ListedClip, search_listed_files
 from fastvideo_core.inputs.layouts.fastvideo import is_merge_list, merge_list
@@ -99,9 +98,8 @@ def _expand_location(location: str) -> list[tuple[str, File | None]]:
     if match := _BRACE_RANGE.search(location):  # WebDataset's shard-{000..123}.tar
         spans = [sorted(map(int, ends)) for ends in _BRACE_RANGE.findall(location)]
         if math.prod(last - first + 1 for first, last in spans) > limits.MAX_VALUES:
-            raise RequestError(
-                f"{redact_url(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
-            )
+            shown = redact_url(location)
+            raise RequestError(f"{shown} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range.")
         # Expand the first range here. The recursion expands any others.
         numbers = (str(number).zfill(len(match[1])) for number in range(spans[0][0], spans[0][1] + 1))
         return [expanded for number in numbers for expanded in _expand_location(location.replace(match[0], number, 1))]
@@ -119,7 +117,7 @@ def _expand_location(location: str) -> list[tuple[str, File | None]]:
 def read_input(source: LayoutInput) -> list[Entry]:
     """Read one file, folder or archive. Each file of a folder that is not used gets an `Unused` entry."""
     entries = _read_by_layout(source)
-    return entries if source.document else entries + unused_among(source.files, entries, source.reader)
+    return entries if source.document else entries + source.reader.unused_among(source.files, entries)
 
 
 def _read_by_layout(source: LayoutInput) -> list[Entry]:
@@ -219,12 +217,15 @@ def _read_folder(source: LayoutInput) -> list[Entry]:
     top_tables = [name for name in tables if "/" not in name]
     sharded_tables = [name for name in tables if _is_split_or_shard(name)]
     archive_names = [] if sidecars.clips else [name for name in names if archives.is_archive(name)]
-    if archive_names:
-        return _read_archives(source, archive_names, top_tables)
-    if sharded_tables and set(top_tables) <= set(sharded_tables):
+    are_all_shards = set(top_tables) <= set(sharded_tables)
+    if archive_names:  # the tables beside archives are read instead only if no archive has captions
+        entries = read_each(source, archive_names)
+        if not top_tables or any(entry.captions for entry in entries):
+            return entries
+    elif sharded_tables and are_all_shards:
         return read_each(source, sharded_tables)
-    if len(top_tables) > 1:
-        raise _several_tables_error(top_tables)
+    if len(top_tables) > 1 and not are_all_shards:
+        raise RequestError(f"The input holds several tables ({', '.join(top_tables[:5])}). Give one as --input.")
     if top_tables:
         return read_each(source, top_tables)
     if not sidecars.clips and not source.folder.refused:
@@ -232,24 +233,10 @@ def _read_folder(source: LayoutInput) -> list[Entry]:
     return sidecars.entries(source.reader)
 
 
-def _several_tables_error(tables: Sequence[str]) -> RequestError:
-    return RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
-
-
 def _is_split_or_shard(table: str) -> bool:
     """Recognise one of a dataset's several tables: train.csv and test.csv, or data/train-00000-of-00002.parquet."""
     is_numbered = suffix_of(table) in COLUMNAR_SUFFIXES and re.search(r"\d{4}", posixpath.basename(table))
     return bool(is_numbered or split_in(posixpath.basename(table)))
-
-
-def _read_archives(source: LayoutInput, archive_names: Sequence[str], tables: Sequence[str]) -> list[Entry]:
-    """Read each archive as an input. If none has captions, read the tables beside the archives instead, if any."""
-    entries = read_each(source, archive_names)
-    if tables and not any(entry.captions for entry in entries):
-        if len(tables) > 1 and not all(map(_is_split_or_shard, tables)):
-            raise _several_tables_error(tables)
-        return read_each(source, tables)
-    return entries
 
 
 def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:

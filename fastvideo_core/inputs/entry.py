@@ -67,7 +67,12 @@ def suffix_of(name: str) -> str:
 
 
 def is_media(name: str) -> bool:
-    return suffix_of(name) in VIDEO_SUFFIXES or suffix_of(name) in IMAGE_SUFFIXES
+    suffix = suffix_of(name)
+    return suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES
+
+
+def is_image(name: str) -> bool:
+    return suffix_of(name) in IMAGE_SUFFIXES
 
 
 class Span(NamedTuple):
@@ -92,8 +97,7 @@ class ClipDetails(NamedTuple):
     copy: int = 0  # numbers the copies made for another trainer's num_repeats, so that none is dropped as a duplicate
 
     def with_split(self, split: str) -> "ClipDetails":
-        has_details = any(self)
-        return self._replace(split=split) if has_details else _split_only_details(split)
+        return self._replace(split=split) if any(self) else _split_only_details(split)
 
 
 NO_DETAILS = ClipDetails()
@@ -177,6 +181,16 @@ class InputReader:
         if suffix_of(name) != ".json":  # a JSON row can take several lines
             check_table_size(name, rows=text.count("\n"))
         return text
+
+    def unused_among(self, files: Mapping[str, File], entries: Sequence[Entry]) -> list[Entry]:
+        """Make an `Unused` entry for each of `files` that has not been read and that no entry names."""
+        entry_names = {entry.file_name for entry in entries}
+        return [
+            Entry(storable(name), (), file, Unused(_kind_of(name)))
+            for name, file in files.items()
+            if name not in entry_names and file.place not in self.opened and not describes_the_dataset(name)
+            if storable(name) not in entry_names
+        ]
 
 
 def check_table_size(name: str, *, size: int = 0, rows: int = 0) -> None:
@@ -267,17 +281,6 @@ class Layout:
 def describes_the_dataset(name: str) -> bool:
     """Recognise a README, a licence or Hugging Face's metadata. Such files are never reported as unused."""
     return bool(_ABOUT_THE_DATASET.fullmatch(posixpath.basename(name)))
-
-
-def unused_among(files: Mapping[str, File], entries: Sequence[Entry], reader: InputReader) -> list[Entry]:
-    """Make an `Unused` entry for each of `files` that `reader` has not read and that no entry names."""
-    entry_names = {entry.file_name for entry in entries}
-    return [
-        Entry(storable(name), (), file, Unused(_kind_of(name)))
-        for name, file in files.items()
-        if name not in entry_names and file.place not in reader.opened and not describes_the_dataset(name)
-        if storable(name) not in entry_names
-    ]
 
 
 def _kind_of(name: str) -> Literal["unlisted", "caption", "unknown"]:

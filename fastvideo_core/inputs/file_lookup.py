@@ -11,34 +11,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urljoin
 
-from fastvideo_core.files import archives
+from fastvideo_core.files import archives, locations
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File, folder_of_frames
 from fastvideo_core.files.listing import Folder, case_folded, is_clutter, stat, tree_if_cheaper
-from fastvideo_core.files.locations import (
-    is_http,
-    is_local,
-    is_on_a_windows_drive,
-    join,
-    path_of_file_url,
-    redact_url,
-    scheme,
-)
+from fastvideo_core.files.locations import is_http, is_local, join, redact_url, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import (
-    IMAGE_SUFFIXES,
-    NO_DETAILS,
-    ClipDetails,
-    Entry,
-    InputReader,
-    Unused,
-    is_media,
-    suffix_of,
-    unused_among,
-)
+from fastvideo_core.inputs.entry import ClipDetails, Entry, InputReader, Unused, is_image, is_media, suffix_of
 from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES
 
 LookupResult = tuple[str, File | Rejection | Failure]  # a file's real name, and the file or why it is unavailable
@@ -52,7 +34,7 @@ class ListedClip(NamedTuple):
 
     path: str
     captions: tuple[str, ...]
-    details: ClipDetails = NO_DETAILS
+    details: ClipDetails = ClipDetails()
     problem: Rejection | Unused | None = None  # a problem with the row itself, not with its file
 
 
@@ -102,7 +84,7 @@ def search_listed_files(
     entries = _make_entries(listed, paths, found)
     seen_files = (*folder.seen(), *archived.items())
     media = {name: file for name, file in seen_files if is_media(name) and not is_clutter(name)}
-    return entries + unused_among(media, entries, reader) + notices
+    return entries + reader.unused_among(media, entries) + notices
 
 
 def prefix_paths(folder: str, listed: Sequence[ListedClip]) -> list[ListedClip]:
@@ -149,10 +131,8 @@ def _find_without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, Lo
                 by_stem[case_folded(posixpath.splitext(name)[0])][name] = file
     found = {path: _unique_match(path, by_stem[case_folded(path)]) for path in paths if case_folded(path) in by_stem}
     remaining = [path for path in paths if path not in found]
-    videos = zip(
-        remaining, map_small_requests(lambda path: video_from_frames(folder.children(path)), remaining), strict=True
-    )
-    return found | {path: (path, video) for path, video in videos if video}
+    videos = map_small_requests(lambda path: video_from_frames(folder.children(path)), remaining)
+    return found | {path: (path, video) for path, video in zip(remaining, videos, strict=True) if video}
 
 
 def _find_by_ending(paths: Collection[str], files: Mapping[str, File]) -> dict[str, LookupResult]:
@@ -178,11 +158,11 @@ def _has_files(found: Mapping[str, LookupResult]) -> bool:
     return any(isinstance(file, File) for _, file in found.values())
 
 
-def _find_absolute(locations: Collection[str]) -> Iterator[tuple[str, File | Failure | None]]:
+def _find_absolute(paths: Collection[str]) -> Iterator[tuple[str, File | Failure | None]]:
     """Look up absolute paths and URLs. A bucket is listed once if that is cheaper than a request for each file."""
     by_bucket = defaultdict[str, list[str]](list)
     single = list[str]()
-    for location in locations:
+    for location in paths:
         by_bucket["/".join(location.split("/", 3)[:3])].append(location)  # as in s3://bucket
     for bucket, wanted in by_bucket.items():
         folders = [posixpath.dirname(location[len(bucket) + 1 :].lstrip("/")) for location in wanted]
@@ -210,7 +190,7 @@ def _normalize_path(path: str, folder: Folder) -> str:
     if len(path) > 1 and path[0] == path[-1] == '"':  # as Explorer's "Copy as path" gives it
         path = path[1:-1]
     if scheme(path) == "file":
-        path = path_of_file_url(path)
+        path = locations.path_of_file_url(path)
     if scheme(path):
         has_fragment = "#" in path and not is_media(path)
         is_plain = "?" not in path and "%" not in path and not has_fragment
@@ -220,7 +200,7 @@ def _normalize_path(path: str, folder: Folder) -> str:
         return urljoin(folder.location + "/", path[: query.start()]) + query[0]
     path = posixpath.normpath(path.replace("\\", "/")) if path else ""
     is_on_disk = path.startswith("/") and folder.members is None and is_local(folder.location)
-    if is_on_disk and not is_on_a_windows_drive(path):
+    if is_on_disk and not locations.is_on_a_windows_drive(path):
         return posixpath.relpath(path, folder.location)
     return path
 
@@ -228,9 +208,8 @@ def _normalize_path(path: str, folder: Folder) -> str:
 def _missing_rejection(path: str) -> Rejection:
     if not path:
         return Rejection(Reason.MISSING, "The row names no file. Fill in its path or remove the row.")
-    remedy = "Check --media-root."
-    if is_on_a_windows_drive(path):
-        remedy = "Paths from a Windows drive must be made relative."
+    is_from_windows = locations.is_on_a_windows_drive(path)
+    remedy = "Paths from a Windows drive must be made relative." if is_from_windows else "Check --media-root."
     return Rejection(Reason.MISSING, f"The file is listed but is not there. {remedy}")
 
 
@@ -303,7 +282,7 @@ def video_from_frames(children: Mapping[str, File]) -> File | Rejection | None:
     series = defaultdict[str, list[str]](list)  # file names by their pattern, such as frame_#.png
     for name in children:
         stem = posixpath.splitext(name)[0]
-        if suffix_of(name) in IMAGE_SUFFIXES and _NUMBER.search(stem) and not is_clutter(name):
+        if is_image(name) and _NUMBER.search(stem) and not is_clutter(name):
             series[_NUMBER.sub("#", stem) + suffix_of(name)].append(name)
     found = [names for names in series.values() if len(names) > 1]
     if len(found) > 1:

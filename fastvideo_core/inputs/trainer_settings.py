@@ -132,10 +132,8 @@ class TrainerDataset:
             elif key not in known_keys and key not in _PURPOSES:
                 problems.append(f"fvflow does not know the key {shorten(key, 100)}.{suggest_name(key, known_keys)}")
         if problems:
-            message = " ".join(problems[:20])
-            raise RequestError(
-                f"In {self.config_name}, {message} Remove each such key from the file to go on without it."
-            )
+            remedy = "Remove each such key from the file to go on without it."
+            raise RequestError(f"In {self.config_name}, {' '.join(problems[:20])} {remedy}")
         try:
             return DatasetOptions.model_validate(self.keys)
         except ValidationError as error:
@@ -168,7 +166,16 @@ class TrainerSettings:
         datasets = {dataset: dataset.options() for config in configs for dataset in config.datasets}
         values = _preprocess_settings(datasets, settings, geometry)
         if not settings.is_given("num_repeats"):
-            values |= _repeat_settings(configs, has_other_inputs=len(settings.input) > len(configs))
+            counts = {config.common_repeats for config in configs}
+            if len(settings.input) > len(configs):
+                counts.add(1)  # an input without a dataset file is not repeated
+            if len(counts) > 1:
+                raise RequestError(
+                    "The inputs differ in num_repeats. List all their folders in one dataset file, "
+                    "or give --num-repeats."
+                )
+            if counts != {1}:
+                values["num_repeats"] = counts.pop()
         left_to_input = [name for name in _SETTINGS_FROM_FILES if not settings.is_given(name)]
         train = _common_values(datasets, "batch_size", lambda options: _if_set("train_batch_size", options.batch_size))
         train |= _common_values(
@@ -235,18 +242,6 @@ def _common_values(
             common = values
             first_name = dataset.name
     return common
-
-
-def _repeat_settings(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Values:
-    counts = {config.common_repeats for config in configs}
-    if has_other_inputs:
-        counts.add(1)  # an input without a dataset file is not repeated
-    if len(counts) > 1:
-        raise RequestError(
-            "The inputs differ in num_repeats. List all their folders in one dataset file, or give --num-repeats."
-        )
-    count = counts.pop()
-    return {"num_repeats": count} if count > 1 else {}
 
 
 def _preprocess_settings(

@@ -9,9 +9,7 @@ _SPREADSHEET_ERRORS = (
     "#¡VALOR! #¡DIV/0! #¡NUM! #N/D #NOME? #VALOR! #VALORE! #RIF! #NAAM? #WAARDE! #VERW! #N/B #NAZWA? #ADR! #ARG! "
     "#NAMN? #NAVN? #NIMI? #NÁZEV? #NÉV? #AD? #ИМЯ? #ССЫЛКА! #ЗНАЧ! #Н/Д #ДЕЛ/0!"
 ).split()
-_ERROR_VALUE = re.compile(
-    rf"(?:^|, ?)({'|'.join(map(re.escape, _SPREADSHEET_ERRORS))}|Err:[57]\d\d|#{{3,}}+)(?:,|$)",
-)
+_ERROR_VALUE = re.compile(rf"(?:^|, ?)({'|'.join(map(re.escape, _SPREADSHEET_ERRORS))}|Err:[57]\d\d|#{{3,}}+)(?:,|$)")
 
 # UTF-8 that was read as Windows-1252: each character became a lead byte and one to three continuation bytes.
 # One such sequence can be real text, as in the German „Fuß“. So a caption counts as garbled if it has two in a row

@@ -189,9 +189,13 @@ def caption_in(reply: Reply, instruction: str = "") -> str:
     caption = "".join(sentence for sentence in sentences if not _addresses_user(sentence)).strip()
     if not caption:
         raise _no_caption_error("The captioner described nothing", answer)
-    if _is_loop(caption):
+    if _repeats_itself(caption):
         raise _no_caption_error("The captioner repeated itself", caption)
-    return _without_unfinished_end(caption) if reply.is_cut else caption
+    if not reply.is_cut:
+        return caption
+    if whole := _WHOLE_SENTENCES.match(caption):
+        return whole[0]
+    raise _unfinished_error("The captioner reached its limit of tokens within its first sentence.")
 
 
 def caption_or_none(text: str, instruction: str = "") -> str | None:
@@ -307,17 +311,10 @@ def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
-def _is_loop(caption: str) -> bool:
-    """Recognise a caption that repeats words or characters over and over."""
+def _repeats_itself(caption: str) -> bool:
     unquoted = _QUOTATION.sub(lambda quotation: str(quotation.start()), caption)  # quotations may repeat, so mask them
     words = _words(unquoted)
     triples = list(zip(words, words[1:], words[2:], strict=False))
     if len(triples) >= 10 and len(set(triples)) < len(triples) / 2:
         return True
     return bool(_REPEATED_WORDS.search(" ".join(words) + " ") or _REPEATED_CHARACTERS.search(unquoted))
-
-
-def _without_unfinished_end(caption: str) -> str:
-    if whole := _WHOLE_SENTENCES.match(caption):
-        return whole[0]
-    raise _unfinished_error("The captioner reached its limit of tokens within its first sentence.")

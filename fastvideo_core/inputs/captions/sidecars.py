@@ -18,19 +18,11 @@ from fastvideo_core.files.listing import Folder, case_folded
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import parse_json, storable
-from fastvideo_core.inputs.entry import (
-    CAPTION_SUFFIXES,
-    IMAGE_SUFFIXES,
-    Entry,
-    InputReader,
-    Unused,
-    is_media,
-    suffix_of,
-)
+from fastvideo_core.inputs.entry import CAPTION_SUFFIXES, Entry, InputReader, Unused, is_image, is_media, suffix_of
 from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, video_from_frames
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import columns
-from fastvideo_core.inputs.tables.rows import RowReader, with_nested_rows, without_ignored_columns
+from fastvideo_core.inputs.tables.rows import RowReader, rows_to_read
 from fastvideo_core.keys import key_of
 
 _CACHE_VERSION = 2  # raise it when the same file would give other captions
@@ -39,12 +31,12 @@ _CAPTION_FOLDERS = "captions caption metas meta texts text txt prompts prompt la
 _CAPTION_FIELD = re.compile(r"[a-z_-]*(caption|cap|text|txt|prompt|meta|info)[a-z_-]*")
 # The folder and field names of the clips to train on, as opposed to their masks or depth maps.
 _MAIN_MEDIA_NAMES = ("videos", "video", "clips", "clip", "rgb", "images", "image", "img")
-# Files with these suffixes often lie beside clips, and are never tried as clips, even if they have a caption.
+# Files with these suffixes, or none, often lie beside clips, and are never tried as clips, even if they have a caption.
 _OTHER_SUFFIXES = frozenset(
     ".md .csv .tsv .jsonl .ndjson .parquet .arrow .toml .yaml .yml .xml .ini .cfg .log .html .pdf .docx .rtf .xlsx "
     ".npz .npy .pt .pth .pkl .pickle .bin .safetensors .h5 .py .sh .ipynb .bak .old .orig .tmp .part .srt .vtt .wav "
     ".mp3 .m4a .flac .aac .zip .tar .gz .tgz .bz2 .xz .cls .idx".split()
-)
+).union(CAPTION_SUFFIXES, [""])
 
 
 class Sidecars:
@@ -62,17 +54,14 @@ class Sidecars:
         return any(self.clips.values())
 
     def entries(self, reader: InputReader) -> list[Entry]:
-        """Read the caption files, and make the clips' entries."""
-        video_captions = {
-            names[0] for clip, names in self.clips.items() if names and suffix_of(clip) not in IMAGE_SUFFIXES
-        }
+        video_captions = {names[0] for clip, names in self.clips.items() if names and not is_image(clip)}
 
         def entries_of(name: str, cache: "_CaptionCache") -> list[Entry]:
             file = self._frame_videos.get(name) or self._files[name]
             captions = self.clips[name]
             if isinstance(file, Rejection):
                 return [Entry(storable(name), (), problem=file)]
-            if captions and captions[0] in video_captions and suffix_of(name) in IMAGE_SUFFIXES:
+            if captions and captions[0] in video_captions and is_image(name):
                 return [Entry(storable(name), (), file, Unused("thumbnail"))]
             return self._clip_entries(storable(name), file, captions, reader, cache)
 
@@ -81,7 +70,7 @@ class Sidecars:
             cache = _CaptionCache(reader, (self._files[caption] for name in names for caption in self.clips[name]))
             read = partial(entries_of, cache=cache)
             entries += chain.from_iterable(map(read, names) if cache.has_all else map_small_requests(read, names))
-            cache.save()
+            reader.metadata.learn(cache.new_captions, reader.cache)
         for name, why in self._folder.refused.items():
             if is_media(name):
                 entries.append(Entry(storable(name), (), problem=archive_limit(why)))
@@ -117,7 +106,7 @@ class Sidecars:
         pictures = defaultdict[str, dict[str, File]](dict)
         ruled_out = set[str]()  # folders that hold a video or a captioned image
         for name, captions in self.clips.items():
-            if captions or suffix_of(name) not in IMAGE_SUFFIXES:
+            if captions or not is_image(name):
                 ruled_out.add(posixpath.dirname(name))
             else:
                 pictures[posixpath.dirname(name)][posixpath.basename(name)] = self._files[name]
@@ -167,8 +156,7 @@ def _json_rows(value: Any, name: str, reader: InputReader) -> tuple[list[ListedC
     objects = value if isinstance(value, list) and value else [value]
     if not all(isinstance(item, Mapping) for item in objects):
         return [ListedClip("", columns.captions_in(value, name))], []
-    rows = with_nested_rows([columns.by_column_key(item) for item in objects], reader.settings)
-    rows = without_ignored_columns(rows, reader.settings)
+    rows = rows_to_read([columns.by_column_key(item) for item in objects], reader.settings)
     wanted = columns.candidates(reader.settings.caption_column, columns.CAPTION_COLUMNS)
     table = RowReader(rows, name, reader.settings, wanted)
     return [listed for row in rows for listed in table.list_clips("", row)], table.notices(())
@@ -184,7 +172,7 @@ class _CaptionCache:
         self._keys = {file: f"captions:{key_of(settings_key, file.fingerprint)}" for file in remote_files}
         self._reader = reader
         self._cached = reader.metadata.recall(self._keys.values(), reader.cache)
-        self._new_captions: dict[str, list[tuple[str, ...]]] = {}
+        self.new_captions: dict[str, list[tuple[str, ...]]] = {}
         self.has_all = len(self._cached) == len(self._keys)  # whether the batch needs no remote request
 
     def rows_of(self, file: File) -> list[ListedClip] | None:
@@ -195,10 +183,7 @@ class _CaptionCache:
 
     def add(self, file: File, rows: list[ListedClip]) -> None:
         if file in self._keys and not any(row.problem or any(row.details) for row in rows):
-            self._new_captions[self._keys[file]] = [row.captions for row in rows]
-
-    def save(self) -> None:
-        self._reader.metadata.learn(self._new_captions, self._reader.cache)
+            self.new_captions[self._keys[file]] = [row.captions for row in rows]
 
 
 def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFFIXES) -> dict[str, list[str]]:
@@ -215,8 +200,8 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
     clips = {name: _captions_beside(name, by_stem, suffixes) for name in names if is_media(name)}
     claimed = {caption for clip_captions in clips.values() for caption in clip_captions}
     if unclaimed := [name for name in captions if name not in claimed]:
-        for name in filter(_may_be_media, names):
-            if name in clips:
+        for name in names:
+            if name in clips or suffix_of(name) in _OTHER_SUFFIXES:
                 continue
             clip_captions = _captions_beside(name, by_stem, suffixes)
             if clip_captions and claimed.isdisjoint(clip_captions):
@@ -226,10 +211,6 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
         for clip, extra in (*_in_sibling_folders(uncaptioned, unclaimed), *_by_dotted_key(uncaptioned, unclaimed)):
             clips[clip] = clips[clip] + extra
     return clips
-
-
-def _may_be_media(name: str) -> bool:
-    return suffix_of(name) not in _OTHER_SUFFIXES and suffix_of(name) not in ("", *CAPTION_SUFFIXES)
 
 
 def _captions_beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]) -> list[str]:

@@ -22,16 +22,15 @@ from fastvideo_core.inputs.captions.sidecars import Sidecars
 from fastvideo_core.inputs.detect import prefix_names, read_input
 from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
-    IMAGE_SUFFIXES,
     Entry,
     InputFile,
     InputReader,
     Layout,
     LayoutInput,
     check_table_size,
+    is_image,
     is_media,
     suffix_of,
-    unused_among,
 )
 from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files
 from fastvideo_core.inputs.tables.table import InputTable
@@ -107,9 +106,8 @@ def is_dataset_file(document: InputFile, reader: InputReader) -> bool:
 def _only_config(source: LayoutInput) -> InputFile | None:
     """Find a folder's one dataset file. Return None if the folder has caption files or tables to read instead."""
     documents = [source.at(name) for name in source.top.values() if suffix_of(name) == ".toml"]
-    if not documents:
-        return None
-    if any(suffix_of(name) in (*CAPTION_SUFFIXES, ".csv", ".jsonl", ".parquet") for name in source.files):
+    preferred_suffixes = (*CAPTION_SUFFIXES, ".csv", ".jsonl", ".parquet")
+    if not documents or any(suffix_of(name) in preferred_suffixes for name in source.files):
         return None
     documents = [document for document in documents if is_dataset_file(document, source.reader)]
     if len(documents) > 1:
@@ -231,14 +229,13 @@ class _DatasetReader:
         suffixes = list(dict.fromkeys([suffix if "." in suffix else f".{suffix}", *CAPTION_SUFFIXES]))
         entries = Sidecars(Folder("", ArchiveMembers(files)), suffixes).entries(self._reader)
         media = {name: file for name, file in folder.files.items() if is_media(name) or name in files}
-        return prefix_names(relative, entries + unused_among(media, entries, self._reader))
+        return prefix_names(relative, entries + self._reader.unused_among(media, entries))
 
     def _reads(self, folder_key: str, name: str) -> bool:
         """Tell whether the trainer reads this file of the folder that `folder_key` names."""
         if not is_media(name) or (folder_key == "path" and self._section.get("frame_buckets") != [1]):
             return True  # diffusion-pipe leaves out videos only if its one bucket is a single frame
-        is_image = suffix_of(name) in IMAGE_SUFFIXES
-        return not is_image if folder_key == "video_directory" else is_image
+        return not is_image(name) if folder_key == "video_directory" else is_image(name)
 
     @property
     def _is_on_disk(self) -> bool:

@@ -68,7 +68,6 @@ class PromptOptions:
     sigmas: tuple[float, ...] | None = None  # never set by a file; `judge` uses it to override --sigmas
 
     def given(self) -> dict[str, Any]:
-        """Return the options that are set."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 

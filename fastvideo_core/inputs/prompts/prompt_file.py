@@ -23,15 +23,8 @@ from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
 from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, check_table_size, explain_read_errors, suffix_of
 from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files
-from fastvideo_core.inputs.prompts.options import (
-    FIELD_BY_NAME,
-    PromptOptions,
-    content_lines,
-    field_for,
-    has_options,
-    is_descriptive,
-    split_options,
-)
+from fastvideo_core.inputs.prompts import options
+from fastvideo_core.inputs.prompts.options import FIELD_BY_NAME, PromptOptions, content_lines, is_descriptive
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import formats
 from fastvideo_core.inputs.tables.columns import by_column_key, captions_in, column_key, is_blank, unwrap_single
@@ -91,10 +84,9 @@ def read_validation_file(location: str, cache: Cache, charset: str | None = None
         raise RequestError(f"{document.name} has no rows. Add at least one with a caption.")
     parsed = [(prompt.where, values) for prompt in prompts for values in _values_by_caption(prompt)]
     paths = list({values[name] for _, values in parsed for name in _PATH_FIELDS if name in values})
-    entries = dict(
-        zip(paths, find_listed_files(document.folder, [ListedClip(path, ()) for path in paths]), strict=True)
-    )
-    return [_make_row(where, values, entries) for where, values in parsed]
+    entries = find_listed_files(document.folder, [ListedClip(path, ()) for path in paths])
+    entry_by_path = dict(zip(paths, entries, strict=True))
+    return [_make_row(where, values, entry_by_path) for where, values in parsed]
 
 
 def _values_by_caption(prompt: _RawPrompt) -> list[dict[str, Any]]:
@@ -109,7 +101,8 @@ def _values_by_caption(prompt: _RawPrompt) -> list[dict[str, Any]]:
     found = []
     for caption in captions:
         # A table's cell is split only if it has a known option. Otherwise its two dashes are part of the prompt.
-        text, options = split_options(caption) if is_line or has_options(caption) else (caption, [])
+        is_split = is_line or options.has_options(caption)
+        text, line_options = options.split_options(caption) if is_split else (caption, [])
         if not text:
             raise RequestError(f"{where} has options but no prompt. Put the prompt before them.")
         if len(text) > limits.MAX_CAPTION_CHARACTERS:
@@ -118,7 +111,7 @@ def _values_by_caption(prompt: _RawPrompt) -> list[dict[str, Any]]:
             )
         if why := why_destroyed(text):
             raise RequestError(f"{where}: {why}")
-        found.append(shared | _parse_fields([*content.items(), *options], where) | {"caption": text})
+        found.append(shared | _parse_fields([*content.items(), *line_options], where) | {"caption": text})
     return found
 
 
@@ -130,7 +123,7 @@ def _parse_fields(cells: Iterable[tuple[str, Any]], where: str) -> dict[str, Any
         is_option = name.startswith("--")
         is_empty = not is_option and str(cell).strip().lower() in _NO_VALUE
         try:
-            field_name = field_for(name, cell, where)
+            field_name = options.field_for(name, cell, where)
         except RequestError:
             if is_empty:
                 continue
@@ -166,7 +159,11 @@ def _parse_value(field_name: str, cell: Any, where: str, name: str) -> Any:
     if cell is None:
         return None
     if field_name == "negative_prompt":
-        return _parse_negative_prompt(cell, label)
+        if cell != cell or cell is False or cell in ("null", "~", "false", "NaN"):  # only NaN != NaN
+            return None
+        if not isinstance(cell, str) or len(cell) > limits.MAX_CAPTION_CHARACTERS:
+            raise RequestError(f"{label} must be one text of at most {limits.MAX_CAPTION_CHARACTERS:,} characters.")
+        return storable(cell.strip())
     if field_name in _PATH_FIELDS:
         if not isinstance(cell, str | int) or cell == "":
             raise RequestError(f"{label} must be the path of one file.")
@@ -179,14 +176,6 @@ def _parse_value(field_name: str, cell: Any, where: str, name: str) -> Any:
     except ValueError as error:
         raise RequestError(f"{label} is {cell}; {error}. Change it.") from None
     return number
-
-
-def _parse_negative_prompt(cell: Any, label: str) -> str | None:
-    if cell != cell or cell is False or cell in ("null", "~", "false", "NaN"):  # only NaN != NaN
-        return None
-    if not isinstance(cell, str) or len(cell) > limits.MAX_CAPTION_CHARACTERS:
-        raise RequestError(f"{label} must be one text of at most {limits.MAX_CAPTION_CHARACTERS:,} characters.")
-    return storable(cell.strip())
 
 
 def _parse_count(cell: Any, label: str) -> int:
@@ -227,9 +216,8 @@ def _make_row(where: str, values: dict[str, Any], entries: dict[str, Entry]) -> 
             raise RequestError(f"{where}: {entry.file_name} does not exist. Paths are relative to the file.")
     if "image_path" in media and "video_path" in media:
         raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
-    options = {option.name: values.pop(option.name, None) for option in fields(PromptOptions)}
-    values |= media
-    return ValidationRow(where, **values, options=PromptOptions(**options))
+    sampling = {option.name: values.pop(option.name, None) for option in fields(PromptOptions)}
+    return ValidationRow(where, **(values | media), options=PromptOptions(**sampling))
 
 
 def _read_raw_prompts(document: InputFile, reader: InputReader) -> list[_RawPrompt]:

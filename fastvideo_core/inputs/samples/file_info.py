@@ -55,10 +55,6 @@ def _stored_rejection(stored: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(stored["reason"]), stored["detail"]) if "reason" in stored else None
 
 
-def _is_outdated(stored: dict[str, Any]) -> bool:
-    return stored.get("reason") == Reason.NOT_MEDIA and stored.get("formats_version") != _FORMATS_VERSION
-
-
 class FileInfoCache:
     """Gives a file's header, digest or window measures, and reads the file only if these are not cached."""
 
@@ -159,10 +155,7 @@ class FileInfoCache:
         return self._query_decoders(queries, itemgetter("correction"), on_file)
 
     def _query_decoders(
-        self,
-        queries: Iterable[tuple[str, File, _Query]],
-        convert: Callable[[dict[str, Any]], Result],
-        on_file: OnFile,
+        self, queries: Iterable[tuple[str, File, _Query]], convert: Callable[[dict[str, Any]], Result], on_file: OnFile
     ) -> list[Result | Rejection | Failure]:
         """Answer each (cache key, file, query) from the cache, or else by reading the file."""
         results: list[Any] = []
@@ -172,7 +165,8 @@ class FileInfoCache:
             cached = self._metadata.recall((key for key, _, _ in batch), self._cache)
             for key, file, query in batch:
                 stored = cached.get(key)
-                if stored is None or _is_outdated(stored):
+                was_not_media = stored and stored.get("reason") == Reason.NOT_MEDIA
+                if stored is None or (was_not_media and stored.get("formats_version") != _FORMATS_VERSION):
                     positions[key].append(len(results))
                     uncached[key] = file, query
                 results.append(stored and (_stored_rejection(stored) or convert(stored)))  # uncached: replaced below

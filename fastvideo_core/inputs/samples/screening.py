@@ -17,15 +17,9 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
 from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles, count_with_examples
+from fastvideo_core.inputs.samples import selection
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.sample import Clip, Sample, Verdict, entry_id, prompt_id, window_id
-from fastvideo_core.inputs.samples.selection import (
-    KeptColumns,
-    draw_trial_files,
-    draw_trial_samples,
-    with_trigger_word,
-    without_excluded,
-)
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
 from fastvideo_core.inputs.samples.windows import ClipRegion, Framing, clip_region, with_frame_folder_rate
 from fastvideo_core.keys import key_of
@@ -73,15 +67,15 @@ def screen(
     on_file: OnFile = lambda _: None,
 ) -> ScreeningResult:
     """Turn entries into samples, using their files' headers and the measures that `file_info` has cached."""
-    entries = without_excluded(entries, settings)
+    entries = selection.without_excluded(entries, settings)
     if unused := [entry for entry in entries if entry.problem and entry.is_unused]:
         entries = [entry for entry in entries if not entry.is_unused]
-    kept = KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
+    kept = selection.KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
     has_clips = uses_clips(entries, settings)
     limit = settings.max_samples
     file_count = _TRIAL_FILES_PER_SAMPLE * (limit or 0)
     while True:  # with --max-samples, screen more and more files until there are enough samples
-        subset = draw_trial_files(entries, file_count, settings.seed) if limit else entries
+        subset = selection.draw_trial_files(entries, file_count, settings.seed) if limit else entries
         screener = _Screener(settings, framing, file_info, kept, on_file)
         samples = screener.clips(subset) if has_clips else screener.prompts(subset)
         if not limit or len(samples) >= limit or len(subset) == len(entries):
@@ -90,7 +84,7 @@ def screen(
     unused_files = UnusedFiles.of(unused)
     warnings = [*unused_files.warnings, *screener.warnings]
     if limit and (len(samples) > limit or len(subset) < len(entries)):
-        samples = draw_trial_samples(samples, limit, settings.seed)
+        samples = selection.draw_trial_samples(samples, limit, settings.seed)
         remedy = "For all, leave out --max-samples; these rows are reused."
         warnings.append(f"This is a trial of {limit:,} samples. {remedy}")
     misread = screener.misread | _obsolete_v1_row_ids(unused, has_clips=has_clips)
@@ -109,7 +103,7 @@ class _Screener:
     _settings: ScreeningSettings
     _framing: Framing
     _file_info: FileInfoCache
-    _kept: KeptColumns
+    _kept: selection.KeptColumns
     _on_file: OnFile
 
     def __post_init__(self) -> None:
@@ -138,7 +132,7 @@ class _Screener:
 
     def _caption(self, entry: Entry, subject: str) -> str:
         caption = self._choose_caption(entry, subject) or self._settings.default_caption or ""
-        return with_trigger_word(caption, self._settings.trigger_word)
+        return selection.with_trigger_word(caption, self._settings.trigger_word)
 
     def _choose_caption(self, entry: Entry, subject: str) -> str:
         """Of several captions, choose the one with the smallest hash, so that adding one rarely changes the choice.
@@ -152,13 +146,11 @@ class _Screener:
 
     def _keep_or_report(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
         """Return True if there is no problem. Otherwise add the sample's verdict to `left_out`, and return False."""
-        if problem is None:
-            return True
         if isinstance(problem, Failure):
             self.left_out.append(Verdict.failed(sample, str(problem)))
         elif isinstance(problem, Rejection):
             self.left_out.append(Verdict.rejected(sample, problem))
-        return False
+        return problem is None
 
     def prompts(self, entries: Sequence[Entry]) -> list[Sample]:
         samples = []
@@ -166,7 +158,7 @@ class _Screener:
         for entry in entries:
             caption = self._choose_caption(entry, entry.file_name)
             id = prompt_id(caption, occurrences[caption])
-            text = with_trigger_word(caption, self._settings.trigger_word)
+            text = selection.with_trigger_word(caption, self._settings.trigger_word)
             sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry))
             occurrences[caption] += 1
             if self._keep_or_report(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
@@ -175,7 +167,16 @@ class _Screener:
 
     def clips(self, entries: Sequence[Entry]) -> list[Sample]:
         samples = list(self._without_duplicates(self._cut_into_windows(entries)))
-        return self._filter_by_content(samples)
+        kept = []
+        outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
+        for sample, (clip, problem) in zip(samples, outcomes, strict=True):
+            if isinstance(problem, Rejection) and problem.reason == Reason.SHAPE_CHANGES:
+                self.misread[sample.id] = problem.reason
+            if clip.measures:
+                problem = content_rejection(clip.measures, clip.window.frames, self._settings)
+            if self._keep_or_report(sample, problem):
+                kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
+        return kept
 
     def _cut_into_windows(self, entries: Sequence[Entry]) -> list[_EntrySamples]:
         listed = []
@@ -264,18 +265,6 @@ class _Screener:
                 if self._keep_or_report(sample, problem):
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))
 
-    def _filter_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
-        kept = []
-        outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
-        for sample, (clip, problem) in zip(samples, outcomes, strict=True):
-            if isinstance(problem, Rejection) and problem.reason == Reason.SHAPE_CHANGES:
-                self.misread[sample.id] = problem.reason
-            if clip.measures:
-                problem = content_rejection(clip.measures, clip.window.frames, self._settings)
-            if self._keep_or_report(sample, problem):
-                kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
-        return kept
-
 
 def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
     """Return the ids of rows that release 0.1.0 made from entries that are now left out, each with the cause."""
@@ -308,14 +297,12 @@ def _clip(sample: Sample) -> Clip:
 def uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
     """Tell whether the rows are made of clips, and refuse prompts where clips are needed."""
     task = settings.preprocess_task
-    prompts = sum(entry.is_prompt for entry in entries)
-    if task == "text_only" or (task == "ode_trajectory" and prompts == len(entries)):
+    if task == "text_only" or (task == "ode_trajectory" and all(entry.is_prompt for entry in entries)):
         return False
-    if prompts:
-        example = next(entry.file_name for entry in entries if entry.is_prompt)
+    if prompt := next((entry for entry in entries if entry.is_prompt), None):
         raise RequestError(
-            f"{example} lists prompts without videos or images, and {task} needs a clip for every sample. Name a "
-            "table's path column with --path-column. To train on prompts alone, use --preprocess-task ode_trajectory, "
-            "in a config `preprocess_task: ode_trajectory`; to store only their embeddings, text_only."
+            f"{prompt.file_name} lists prompts without videos or images, and {task} needs a clip for every sample. "
+            "Name a table's path column with --path-column. To train on prompts alone, use --preprocess-task "
+            "ode_trajectory, in a config `preprocess_task: ode_trajectory`; to store only their embeddings, text_only."
         )
     return True

@@ -23,11 +23,10 @@ BLANK_CONTRAST = 2.0
 STATIC_MOTION = 0.5
 
 
-def _text_means_text_only(task: Any) -> Any:
-    return "text_only" if task == "text" else task
-
-
-Task = Annotated[Literal["t2v", "i2v", "flf2v", "text_only", "ode_trajectory"], BeforeValidator(_text_means_text_only)]
+Task = Annotated[
+    Literal["t2v", "i2v", "flf2v", "text_only", "ode_trajectory"],
+    BeforeValidator(lambda task: "text_only" if task == "text" else task),
+]
 
 
 class WindowSettings(Settings):

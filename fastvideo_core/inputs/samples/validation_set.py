@@ -40,7 +40,6 @@ def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> 
 
 
 def _value_or_raise(outcome: Value | Rejection | Failure, row: ValidationRow, entry: Entry) -> Value:
-    """Return what was read of a row's file, or raise its error."""
     if isinstance(outcome, Rejection):
         raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {outcome.detail}")
     if isinstance(outcome, Failure):
@@ -80,11 +79,11 @@ def validation_samples(
         if options:  # an empty column would change the row's hash, and rows stored without it would be rebuilt
             columns["sampling_options"] = json.dumps(options)
         name = entry.file_name if entry else ""
-        sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
+        id = key_of("validation", name, row.caption, occurrences[name, row.caption])
         occurrences[name, row.caption] += 1
         window = Window(start=0, frames=1, height=height, width=width, fps=framing.fps)
         clip = _first_frame(row, window, framing, file_info) if i2v else None
-        samples.append(replace(sample, clip=clip, columns=columns))
+        samples.append(Sample(id, name, row.caption, clip, columns))
     return samples
 
 

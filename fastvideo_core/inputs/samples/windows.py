@@ -55,9 +55,8 @@ class Framing:
         scale = math.sqrt(self.height * self.width / (ratio_width * ratio_height))
         multiple = self._geometry.multiple
         min_side = max(multiple, self._geometry.least_side)
-        height, width = (
-            max(min_side, round(side * scale / multiple) * multiple) for side in (ratio_height, ratio_width)
-        )
+        height = max(min_side, round(ratio_height * scale / multiple) * multiple)
+        width = max(min_side, round(ratio_width * scale / multiple) * multiple)
         return [(height, width)]
 
     def needs_video(self, task: str) -> bool:
@@ -83,8 +82,7 @@ class Framing:
         if probe.is_image:
             height, width = self.size(probe)
             return [Window(start=0, frames=1, height=height, width=width, fps=self.fps, crop=crop)]
-        self._check_aspect(probe)
-        self._check_not_too_long(probe)
+        self._check_shape_and_length(probe)
         available = retimed_count(probe.duration, self.fps)
         frames = self._window_length(probe, available, clip_id)
         count = min(settings.clips_per_video, available // frames)
@@ -93,12 +91,10 @@ class Framing:
             stride = available // count
             draws = (uniform(self._seed, clip_id, f"window {number}") for number in range(count))
             starts = [number * stride + int(draw * (stride - frames + 1)) for number, draw in enumerate(draws)]
-        return [
-            Window(start, frames, *self.size(probe), self.fps, origin, crop, self.corrections(probe))
-            for start in starts
-        ]
+        size = self.size(probe)
+        return [Window(start, frames, *size, self.fps, origin, crop, self.corrections(probe)) for start in starts]
 
-    def _check_aspect(self, probe: Probe) -> None:
+    def _check_shape_and_length(self, probe: Probe) -> None:
         factor = _aspect_factor(probe, self.height, self.width)
         tolerance = self._settings.aspect_tolerance
         if not self.sizes and factor > tolerance + 1e-9:
@@ -108,11 +104,8 @@ class Framing:
                 f"{self.height}, and the limit is {tolerance:g}. "
                 "Use --aspect-buckets auto or raise --aspect-tolerance.",
             )
-
-    def _check_not_too_long(self, probe: Probe) -> None:
-        if (tolerance := self._settings.video_length_tolerance_range) is None:
-            return
-        limit = tolerance * self._settings.speed_factor * self.frames / self.fps
+        length_tolerance = self._settings.video_length_tolerance_range or math.inf
+        limit = length_tolerance * self._settings.speed_factor * self.frames / self.fps
         if probe.duration > limit + 1e-9:
             raise RejectedError(
                 Reason.TOO_LONG,
@@ -160,9 +153,7 @@ def with_frame_folder_rate(probe: Probe, file: File, fps: float) -> Probe:
 
 def clip_region(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]) -> ClipRegion:
     """Apply a row's range and crop to a clip. `times` has frames' start times, for a video of variable frame rate."""
-    region = ClipRegion(probe)
-    if details.span and not probe.is_image:
-        region = _time_region(probe, details.span, times)
+    region = _time_region(probe, details.span, times) if details.span and not probe.is_image else ClipRegion(probe)
     crop = details.crop
     if crop is None or (crop.width, crop.height) == (probe.width, probe.height):
         return region

@@ -114,9 +114,8 @@ def _nested_field(row: dict[str, Any], dotted: str) -> Any:
 def parse_cell(cell: Any) -> Any:
     """Return the list or object that Python, numpy or JSON printed into a cell; otherwise the cell."""
     text = cell.strip() if isinstance(cell, str) else ""
-    if not text.startswith(("[", "{", "array([")):
-        return cell
-    if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing needs a hundred times the text's size in memory
+    # Parsing needs a hundred times the text's size in memory, so long text is left as it is.
+    if not text.startswith(("[", "{", "array([")) or len(text) > limits.MAX_CAPTION_FILE_BYTES:
         return cell
     if printed := _NUMPY_TEXTS.fullmatch(text):  # add the commas, or Python would join the strings into one
         text = f"[{','.join(re.findall(_QUOTED, printed[1]))}]"
@@ -145,10 +144,8 @@ def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
         value = listed
     if isinstance(value, dict):  # a captioner's several lengths, or one caption with its model and score
         fields = by_column_key(value)
-        texts = [
-            item for key, item in fields.items() if isinstance(item, str | list) and not _CAPTION_METADATA.search(key)
-        ]
-        value = first_filled(fields, CAPTION_COLUMNS) or texts
+        plain = (item for key, item in fields.items() if not _CAPTION_METADATA.search(key))
+        value = first_filled(fields, CAPTION_COLUMNS) or [item for item in plain if isinstance(item, str | list)]
         value = value if isinstance(value, list) else [value]
     if isinstance(value, list):
         if depth >= limits.MAX_NESTING:

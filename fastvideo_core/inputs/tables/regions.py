@@ -144,9 +144,8 @@ class RangeColumns:
         if "length" in times and not starts:  # a length alone only describes the video
             return []
         count = max(len(starts), len(ends_or_lengths))
-        pairs = zip(
-            starts or [_Time(Fraction(0), in_frames=False)] * count, ends_or_lengths or [None] * count, strict=True
-        )
+        starts = starts or [_Time(Fraction(0), in_frames=False)] * count
+        pairs = zip(starts, ends_or_lengths or [None] * count, strict=True)
         return [_make_span(start, other, is_length="length" in times) for start, other in pairs]
 
 
@@ -158,10 +157,10 @@ class _Time(NamedTuple):
 def _make_span(start: _Time | None, other: _Time | None, *, is_length: bool = False) -> Span:
     if start is None:
         raise ValueError("the range has no start")
-    if other and start.in_frames != other.in_frames and start.value:  # a start of 0 suits either unit
-        raise ValueError("one end is a frame and the other a time")
     if other is None:
         return Span(start.value, None, start.in_frames)
+    if start.in_frames != other.in_frames and start.value:  # a start of 0 suits either unit
+        raise ValueError("one end is a frame and the other a time")
     return Span(start.value, start.value + other.value if is_length else other.value, other.in_frames)
 
 
@@ -191,7 +190,7 @@ def _parse_time(text: str, unit: str | None) -> _Time | None:
 def _as_text(cell: Any) -> str:
     """Write a cell as plain lower-case text, without the quotes and type names of a printed Python value."""
     if isinstance(cell, dict):
-        ends = {getattr(_classify_column(str(key).lower()), "role", None): value for key, value in cell.items()}
+        ends = {role_of(str(key).lower()): value for key, value in cell.items()}
         return _as_text([ends.get("start", "?"), ends.get("end", "?")])
     if isinstance(cell, list | tuple):
         return f"[{', '.join(map(_as_text, cell))}]"

@@ -52,29 +52,22 @@ def may_matter(column: str, settings: SourceSettings) -> bool:
     return is_kept_column or names_a_region or may_be_refused or splits.may_name_a_split(column)
 
 
-def without_ignored_columns(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
-    ignored = {column_key(name) for name in settings.ignore_columns} - {"all"}
-    if not ignored:
-        return rows
-    return [{name: cell for name, cell in row.items() if name not in ignored} for row in rows]
-
-
-def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
-    """Flatten nested rows, if no outer row has a caption column.
-
-    Each object in a list such as "segments": [{"start": 0, "caption": "..."}] becomes a row, with the outer fields.
-    """
+def rows_to_read(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
+    """Flatten nested rows, if no outer row has a caption column, and drop the columns of --ignore-columns."""
     wanted = {name.partition(".")[0] for name in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)}
-    if not rows or any(wanted.intersection(row) for row in rows[:100]):
-        return rows
-    flat = list[TableRow]()
-    for row in rows:
-        lists = (name for name, cell in row.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict))
-        name = next((name for name in lists if wanted.intersection(map(column_key, row[name][0]))), None)
-        outer = {key: cell for key, cell in row.items() if key != name}
-        inner = [item for item in row[name] if isinstance(item, dict)] if name else [{}]
-        flat += (outer | {column_key(key): cell for key, cell in item.items()} for item in inner)
-    return flat
+    if not any(wanted.intersection(row) for row in rows[:100]):
+        rows = [flat for row in rows for flat in _flatten(row, wanted)]
+    ignored = {column_key(name) for name in settings.ignore_columns} - {"all"}
+    return [{name: cell for name, cell in row.items() if name not in ignored} for row in rows] if ignored else rows
+
+
+def _flatten(row: TableRow, wanted: set[str]) -> list[TableRow]:
+    """Make a row, with the outer fields, of each object in a list such as "segments": [{"caption": "..."}]."""
+    lists = (name for name, cell in row.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict))
+    name = next((name for name in lists if wanted.intersection(map(column_key, row[name][0]))), None)
+    outer = {key: cell for key, cell in row.items() if key != name}
+    inner = [item for item in row[name] if isinstance(item, dict)] if name else [{}]
+    return [outer | columns.by_column_key(item) for item in inner]
 
 
 class RowReader:
@@ -110,7 +103,11 @@ class RowReader:
         self._has_keep = KEEP in names and any(parse_bool(row.get(KEEP)) is not None for row in rows)
         self._has_details = bool(self._ranges or self._crops or self._splits or self._kept_columns or self._has_keep)
         if "all" not in settings.ignore_columns:
-            self._refuse_unsupported_columns()
+            accepted = {*caption_columns, *map(column_key, settings.keep_columns)}  # a kept column is only stored
+            for name in names:
+                if name not in accepted and (why := self._why_unsupported(name)):
+                    remedy = f"To read the table without it, give --ignore-columns {name}."
+                    raise RequestError(storable(f"The column '{name}' of {table} {why}. {remedy}"))
 
     def list_clips(self, path: str, row: TableRow) -> list[ListedClip]:
         """Return the row's clip, or one clip for each of its ranges."""
@@ -124,20 +121,19 @@ class RowReader:
         if problem := _curated_caption_problem(row, cell):
             return [ListedClip(path, captions, problem=problem)]
         split = self._splits.split(row) if self._splits else None
-        kept = {name: row.get(name) for name in self._kept_columns}
         reason_on_error = Reason.BAD_CROP  # until the crop has been parsed
         try:
             crop = self._crops.crop(row) if self._crops else None
             reason_on_error = Reason.BAD_RANGE
             spans: Sequence[Span | None] = (self._ranges and self._ranges.spans(row)) or [None]
-            captions_per_range = self._captions_per_range(spans, cell, captions)
+            captions_per_range = self._captions_per_range(len(spans), cell, captions)
         except ValueError as error:
             problem = Rejection(reason_on_error, storable(f"In {self._table}, {error}. Fix the row."))
             return [ListedClip(path, captions, ClipDetails(split=split), problem)]
         clips = []
         for index, span in enumerate(spans):
-            details = ClipDetails(span, crop, split, _kept_for_range(kept, index, len(spans)) or None)
-            clips.append(ListedClip(path, captions_per_range[index], details))
+            kept = {name: _cell_for_range(row.get(name), index, len(spans)) for name in self._kept_columns}
+            clips.append(ListedClip(path, captions_per_range[index], ClipDetails(span, crop, split, kept or None)))
         return clips
 
     def notices(self, also_unused: Collection[tuple[str, str]]) -> list[Entry]:
@@ -163,15 +159,6 @@ class RowReader:
                 unused.append((name, "only a column `split` with train, validation or test holds rows out"))
         return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in unused]
 
-    def _refuse_unsupported_columns(self) -> None:
-        """Raise for the first unsupported column. A column named in --keep-columns is only stored, so it is allowed."""
-        accepted = {*self._caption_columns, *map(column_key, self._settings.keep_columns)}
-        for name in self._names:
-            why = None if name in accepted else self._why_unsupported(name)
-            if why:
-                remedy = f"To read the table without it, give --ignore-columns {name}."
-                raise RequestError(storable(f"The column '{name}' of {self._table} {why}. {remedy}"))
-
     def _why_unsupported(self, name: str) -> str | None:
         if name == NEGATIVE_PROMPT:
             makes_rollouts = self._settings.input_kind == "either"  # only --preprocess-task ode_trajectory
@@ -180,7 +167,12 @@ class RowReader:
         elif self._reads_ranges and not self._ranges and regions.may_name_a_range(name):
             return _why_range_is_unreadable(name, self._filled_cells(name), self._names)
         elif self._reads_crops and not self._crops and regions.may_name_a_crop(name):
-            return _why_crop_is_unreadable(name, self._filled_cells(name))
+            count = regions.crop_numbers_per_cell(name)
+            if any(len(re.findall(r"\d[\d.]*", str(cell))) == count for cell in self._filled_cells(name)):
+                return (
+                    "seems to name crops, in a form that is not known. Write them in pixels, as WIDTHxHEIGHT+X+Y in a "
+                    "column named 'crop'; or give the order of its four numbers with --crops"
+                )
         elif name in _REFUSED_NAMES or _CONTROL_COLUMN.search(name):
             return _why_refused(name, self._filled_cells(name), has_clips=self._has_clips)
         return None
@@ -188,26 +180,20 @@ class RowReader:
     def _filled_cells(self, name: str) -> list[Any]:
         return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
 
-    def _captions_per_range(
-        self, spans: Sequence[Span | None], cell: Any, captions: tuple[str, ...]
-    ) -> list[tuple[str, ...]]:
-        """Pair several ranges with as many captions, in order. A single caption serves every range."""
-        items = columns.parse_cell(cell) if len(spans) > 1 else None
+    def _captions_per_range(self, count: int, cell: Any, captions: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """Pair `count` ranges with as many captions, in order. A single caption serves every range."""
+        items = columns.parse_cell(cell) if count > 1 else None
         if not isinstance(items, list) or len(items) < 2:
-            return [captions] * len(spans)
-        if len(items) != len(spans):
-            raise ValueError(f"the row has {len(spans)} ranges and {len(items)} captions")
+            return [captions] * count
+        if len(items) != count:
+            raise ValueError(f"the row has {count} ranges and {len(items)} captions")
         return [columns.captions_in(item, self._table) for item in items]
 
 
-def _kept_for_range(kept: Mapping[str, Any], index: int, count: int) -> Mapping[str, Any]:
-    """Return the --keep-columns cells for range `index` of `count`. A list with one item per range is indexed."""
-    cells = dict(kept)
-    for name, cell in kept.items():
-        items = columns.parse_cell(cell) if count > 1 else None
-        if isinstance(items, list) and len(items) == count:
-            cells[name] = items[index]
-    return cells
+def _cell_for_range(cell: Any, index: int, count: int) -> Any:
+    """Return a --keep-columns cell for range `index` of `count`. A list with one item per range is indexed."""
+    items = columns.parse_cell(cell) if count > 1 else None
+    return items[index] if isinstance(items, list) and len(items) == count else cell
 
 
 def _why_refused(column: str, cells: Collection[Any], *, has_clips: bool) -> str | None:
@@ -245,29 +231,15 @@ def _why_range_is_unreadable(column: str, cells: Collection[Any], other_columns:
     return None
 
 
-def _why_crop_is_unreadable(column: str, cells: Collection[Any]) -> str | None:
-    """Explain a column that seems to hold crops, in a table where none could be parsed."""
-    if any(len(re.findall(r"\d[\d.]*", str(cell))) == regions.crop_numbers_per_cell(column) for cell in cells):
-        return (
-            "seems to name crops, in a form that is not known. Write them in pixels, as WIDTHxHEIGHT+X+Y in a column "
-            "named 'crop'; or give the order of its four numbers with --crops"
-        )
-    return None
-
-
 def _is_one(cell: Any) -> bool:
     return bool(re.fullmatch(r"1([.,]0*)?", str(columns.unwrap_single(cell)).strip()))
 
 
 def _names_media(cell: Any) -> bool:
     cell = columns.parse_cell(cell)
-    if isinstance(cell, Embedded):
-        return True
-    if isinstance(cell, dict):
-        return any(map(_names_media, cell.values()))
-    if isinstance(cell, list):
-        return any(map(_names_media, cell))
-    return isinstance(cell, str) and is_media(redact_url(cell.strip()))
+    if isinstance(cell, dict | list):
+        return any(map(_names_media, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, Embedded) or (isinstance(cell, str) and is_media(redact_url(cell.strip())))
 
 
 def _times_in(cell: Any) -> list[str]:
@@ -283,7 +255,6 @@ def checksum(caption: str) -> str:
 
 
 def _curated_caption_problem(row: Mapping[str, Any], caption: Any) -> Rejection | None:
-    """Return why a curated row's caption cannot be trained on, or None if it is usable."""
     if not isinstance(caption, str):
         return None
     # Fields 4 and 5 of the cell are the checksums of the caption as written, and after saving as Windows-1252.

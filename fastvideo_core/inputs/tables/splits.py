@@ -60,8 +60,7 @@ class SplitColumns:
         return [name for name in (self.name_column, *self.flag_columns) if name]
 
     def split(self, row: Mapping[str, Any]) -> str | None:
-        split = split_in(str(row.get(self.name_column))) if self.name_column else None
-        if split:
+        if self.name_column and (split := split_in(str(row.get(self.name_column)))):
             return split
         for name in self.flag_columns:
             holds_out, split = _FLAG_COLUMNS[name]

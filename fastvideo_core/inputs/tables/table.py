@@ -14,19 +14,12 @@ from fastvideo_core.files.listing import Folder
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, Unused, is_media, suffix_of
+from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Unused, is_image, is_media
 from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, find_listed_files, search_listed_files
 from fastvideo_core.inputs.tables import columns
 from fastvideo_core.inputs.tables.columns import KEEP, parse_bool
 from fastvideo_core.inputs.tables.formats import Embedded, read_table
-from fastvideo_core.inputs.tables.rows import (
-    AS_WRITTEN,
-    CURATE_AGAIN,
-    RowReader,
-    may_matter,
-    with_nested_rows,
-    without_ignored_columns,
-)
+from fastvideo_core.inputs.tables.rows import AS_WRITTEN, CURATE_AGAIN, RowReader, may_matter, rows_to_read
 
 CURATED_DIGEST = "curated:"  # the prefix of the cache key for a curated file's digest
 
@@ -74,8 +67,7 @@ class InputTable:
             return bool(is_likely and not holds_arrays) or may_matter(name, settings)
 
         rare_columns = [*_RARE_PATH_COLUMNS, "videoid", "video_id"]
-        rows = with_nested_rows(read_table(document, reader, known, is_wanted, rare_columns), settings)
-        self._rows = without_ignored_columns(rows, settings)
+        self._rows = rows_to_read(read_table(document, reader, known, is_wanted, rare_columns), settings)
         self._names = list(dict.fromkeys(name for row in self._rows for name in row))
         self._caption_columns = self._find_caption_columns()
         self._unwrap_lists_of_one_path()
@@ -107,7 +99,12 @@ class InputTable:
             cell = _clip_cell(row, path_columns)
             paths = columns.parse_cell(cell)
             if isinstance(paths, list) and len(paths) > 1:
-                listed += (_with_several_paths(clip, len(paths)) for clip in rows.list_clips(_path_text(paths[0]), row))
+                detail = (
+                    f"Its row lists {len(paths)} files, and a sample has one clip. Give each clip a row of its own. "
+                    "If they are the frames of one video, name their folder instead."
+                )
+                for clip in rows.list_clips(_path_text(paths[0]), row):
+                    listed.append(clip._replace(problem=clip.problem or Rejection(Reason.AMBIGUOUS, detail)))
             else:
                 listed += rows.list_clips(_path_text(cell), row)
         return listed, rows.notices(self._unread_media_columns(path_columns)) + self._guess_notices(path_columns)
@@ -206,10 +203,8 @@ class InputTable:
         return [Entry.notice(self._document.name, message) for message in messages]
 
     def _media_columns(self) -> list[str]:
-        def holds_media(name: str) -> bool:
-            return any(_is_media(row.get(name)) for row in self._rows[:_ROWS_INSPECTED])
-
-        return [name for name in self._names if name not in self._caption_columns and holds_media(name)]
+        names = (name for name in self._names if name not in self._caption_columns)
+        return [name for name in names if any(_is_media(row.get(name)) for row in self._rows[:_ROWS_INSPECTED])]
 
     def _unread_media_columns(self, path_columns: Sequence[str]) -> list[tuple[str, str]]:
         """List (column, reason) for each media column in which some row names a file that is not read as its clip."""
@@ -265,23 +260,14 @@ def _clip_cell(row: dict[str, Any], names: Sequence[str]) -> Any:
     return first
 
 
-def _with_several_paths(listed: ListedClip, count: int) -> ListedClip:
-    detail = (
-        f"Its row lists {count} files, and a sample has one clip. Give each clip a row of its own. If they are the "
-        "frames of one video, name their folder instead."
-    )
-    return listed._replace(problem=listed.problem or Rejection(Reason.AMBIGUOUS, detail))
-
-
 def _is_media(cell: Any) -> bool:
     return isinstance(cell, Embedded) or is_media(redact_url(_path_text(cell)))
 
 
 def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
     if isinstance(cell, Embedded):
-        is_in_image_column = any(row.get(name) is cell and "image" in name for name in names)
-        return is_in_image_column or suffix_of(cell.path) in IMAGE_SUFFIXES
-    return suffix_of(redact_url(_path_text(cell))) in IMAGE_SUFFIXES
+        return is_image(cell.path) or any(row.get(name) is cell and "image" in name for name in names)
+    return is_image(redact_url(_path_text(cell)))
 
 
 def _path_text(cell: Any) -> str:
