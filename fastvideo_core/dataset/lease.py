@@ -25,7 +25,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.keys import key_of
-from fastvideo_core.process.lifetime import ProcessIdentity, this_process
+from fastvideo_core.process.identity import ProcessIdentity, this_process
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, is_local, is_s3
 from fastvideo_core.keys import key_of
-from fastvideo_core.process.lifetime import this_process
+from fastvideo_core.process.identity import this_process
 from fastvideo_core.process.scratch import ScratchFolder
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)

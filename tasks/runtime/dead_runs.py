@@ -13,7 +13,7 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.states import Crashed
 from pydantic import ValidationError
 
-from fastvideo_core.process.lifetime import ProcessIdentity, this_process
+from fastvideo_core.process.identity import ProcessIdentity, this_process
 
 _LABEL = "fvflow.process"
 _UNFINISHED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}

@@ -19,7 +19,8 @@ from pydantic import ValidationError
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
-from fastvideo_core.process.lifetime import ProcessIdentity, imports_without_gc, this_process
+from fastvideo_core.process.identity import ProcessIdentity, this_process
+from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.process.scratch import ScratchFolder
 from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, python_child, wait_until_ready
 

@@ -4,9 +4,11 @@ import re
 import sys
 
 import pytest
+from rich.console import Console
 
 from flows.cli import main
 from flows.cli.execution import COMMANDS
+from flows.cli.registry import app
 from tests.support.processes import REPORT_IMPORTS, fvflow
 
 
@@ -19,7 +21,7 @@ def panels(output):
 @pytest.fixture
 def help_text(capsys, monkeypatch):
     """Return a function that runs fvflow in this process and returns what it printed."""
-    monkeypatch.setenv("COLUMNS", "1000")
+    monkeypatch.setattr(app, "console", Console(width=1000))  # so that no row is wrapped
 
     def run(*arguments):
         assert main(arguments) == 0
@@ -75,6 +77,6 @@ def test_help_of_a_command_with_few_flags_shows_every_flag(help_text):
 def test_help_shows_each_flags_description_choices_and_default(help_text, line):
     output = help_text(*line.split())
     assert "Usage: fvflow train --model-path VALUE --data-path VALUE --output-dir VALUE" in output
-    assert re.search(r"--max-train-steps INT +Optimiser steps\. \[default: 1000\]", output)
+    assert re.search(r"--max-train-steps INT +Number of optimiser steps to train for\. \[default: 1000\]", output)
     assert re.search(r"--loader CHOICE .* \[choices: map, streaming\] \[default: map\]", output)
     assert "Main options" in panels(output)

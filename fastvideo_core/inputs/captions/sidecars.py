@@ -94,7 +94,7 @@ class Sidecars:
             if suffix_of(caption_name) != ".json" or any(row.captions for row in rows):
                 break
         rows = rows or [ListedClip("", ())]
-        if file.size < 0 and not file.pictures:  # a listing gives a broken link a negative size
+        if _is_broken_link(file):
             dangling = Rejection(Reason.MISSING, "It is a link to a file that is not there. Restore the file.")
             return [Entry(name, rows[0].captions, problem=dangling)]
         return [Entry(name, row.captions, file, row.problem, row.details) for row in rows] + notices
@@ -128,6 +128,11 @@ class Sidecars:
                 self._frame_videos[folder] = video
 
 
+def _is_broken_link(file: File) -> bool:
+    """A listing gives a broken link a negative size. So does a web server that does not say a file's size."""
+    return file.size < 0 and not file.pictures and is_local(file.url)
+
+
 def _read_caption_file(
     name: str, file: File, reader: InputReader
 ) -> tuple[list[ListedClip], list[Entry]] | Rejection | Failure:
@@ -136,7 +141,7 @@ def _read_caption_file(
     if file.size > limits.MAX_CAPTION_FILE_BYTES:
         detail = f"{name} has {file.size:,} bytes, past the limit of {limits.MAX_CAPTION_FILE_BYTES:,}. Shorten it."
         return Rejection(Reason.CAPTION_TOO_LONG, storable(detail))
-    if file.size <= 0:
+    if file.size == 0 or _is_broken_link(file):
         return [], []
     try:
         text = reader.text(name, file)

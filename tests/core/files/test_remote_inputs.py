@@ -40,6 +40,16 @@ def test_http_input_gives_the_same_rows_as_local_files(site, tmp_path, name, ran
     assert_same_rows(tmp_path / "out", site / "expected")
 
 
+def test_a_clip_is_read_from_a_server_that_does_not_say_its_size(site, tmp_path):
+    def omit_content_length(request, path):
+        send_header = request.send_header
+        request.send_header = lambda name, value: name == "Content-Length" or send_header(name, value)
+
+    with serve(site, ranges=False, before=omit_content_length) as server:
+        summary = build(f"{server.url}/set/0.mp4", tmp_path / "out")
+    assert summary.rows == 1
+
+
 def test_s3_input_gives_the_same_rows_as_local_files(site, tmp_path, bucket):
     fs, path = filesystem(bucket)
     fs.put(f"{site}/set/", path, recursive=True)
