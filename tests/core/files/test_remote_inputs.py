@@ -47,7 +47,7 @@ def test_a_clip_is_read_from_a_server_that_does_not_say_its_size(site, tmp_path)
 
     with serve(site, ranges=False, before=omit_content_length) as server:
         summary = build(f"{server.url}/set/0.mp4", tmp_path / "out")
-    assert summary.rows == 1
+    assert summary["rows"] == 1
 
 
 def test_s3_input_gives_the_same_rows_as_local_files(site, tmp_path, bucket):
