@@ -4,6 +4,7 @@ Each test runs on a simulated CUDA device, and on a real GPU if there is one.
 """
 
 import json
+import tempfile
 from contextlib import contextmanager
 
 import pytest
@@ -194,7 +195,8 @@ def validated(folder, model, **options):
     row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
     (folder / "v.json").write_text(json.dumps([row]))
     options = {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1} | options
-    (result,) = generate_videos({"model_path": model, "output_dir": folder / "videos"} | options).videos
+    output = tempfile.mkdtemp(dir=folder)  # a new folder, so that no earlier call's video is reused
+    (result,) = generate_videos({"model_path": model, "output_dir": output} | options).videos
     return result.model_dump()
 
 

@@ -157,6 +157,7 @@ def simulated_cuda():
     """Make torch report one CUDA device of 64 GiB, and assert on exit that something ran on it."""
     answers = {"is_available": True, "is_bf16_supported": True, "device_count": 1, "_lazy_init": None}
     answers |= {"get_per_process_memory_fraction": 1.0, "memory_reserved": 0, "memory_allocated": 0}
+    answers["get_device_name"] = "simulated GPU"
     answers["mem_get_info"] = 2**36, 2**36
     with ExitStack() as stack:
         for name, answer in answers.items():
