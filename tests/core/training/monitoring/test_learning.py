@@ -17,7 +17,7 @@ from tests.support.training import assert_identical, trained
 
 
 def validation_summary(model, output, **options):
-    """Return the summary of `fvflow validate`, even if its gate fails. It samples with diffusers' pipeline."""
+    """Return the summary of `fvflow validate`, even if its gate fails."""
     try:
         return generate_videos({"model_path": model, "output_dir": output} | options).model_dump()
     except WorkError as error:  # the gate
