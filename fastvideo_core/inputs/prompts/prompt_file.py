@@ -217,7 +217,8 @@ def _make_row(where: str, values: dict[str, Any], entries: dict[str, Entry]) -> 
     if "image_path" in media and "video_path" in media:
         raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
     sampling = {option.name: values.pop(option.name, None) for option in fields(PromptOptions)}
-    return ValidationRow(where, **(values | media), options=PromptOptions(**sampling))
+    values.update(media)
+    return ValidationRow(where, **values, options=PromptOptions(**sampling))
 
 
 def _read_raw_prompts(document: InputFile, reader: InputReader) -> list[_RawPrompt]:
