@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fastvideo_core.files.archives import make_readable
 from fastvideo_core.files.backoff import errors_redacted, with_backoff
-from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.cache import Cache, in_batches
 from fastvideo_core.files.file import BULK_BLOCK, File, download, open_stream
 from fastvideo_core.files.locations import REQUESTS_IN_FLIGHT, is_local
 from fastvideo_core.keys import key_of, sha256_of
@@ -31,8 +31,7 @@ def concurrently(
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads)
     try:
-        batches = (items[start : start + 4096] for start in range(0, len(items), 4096))
-        return [result for batch in batches for result in pool.map(function, batch)]
+        return [result for batch in in_batches(items, 4096) for result in pool.map(function, batch)]
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -4,7 +4,7 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -47,11 +47,6 @@ class File:
 def local_file(path: str, status: os.stat_result) -> File:
     # The stamp includes the change time, since `cp -p` can replace a file and keep its size and modification time.
     return File(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
-
-
-def folder_of_frames(url: str, pictures: Sequence[File]) -> File:
-    stamp = key_of([picture.fingerprint for picture in pictures])
-    return File(url, sum(picture.size for picture in pictures), stamp, pictures=tuple(pictures))
 
 
 class _ByteRange(io.RawIOBase):

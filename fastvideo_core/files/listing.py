@@ -273,6 +273,10 @@ class Folder:
     members: ArchiveMembers | None = field(default=None, repr=False)
     _listed: dict[str, dict[str, File]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self.members is None and is_local(self.location)
+
     def below(self, relative: str) -> "Folder":
         return replace(self, location=join(self.location, relative)) if relative not in ("", ".") else self
 

@@ -258,7 +258,6 @@ def _enter_single_folder(folder: Folder) -> Folder:
 
 
 def prefix_names(subfolder: str, entries: list[Entry]) -> list[Entry]:
-    """Put `subfolder` in front of each entry's relative file name."""
     if subfolder in ("", "."):
         return entries
     prefix = storable(subfolder)

@@ -15,13 +15,14 @@ from fastvideo_core.files import archives, locations
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import map_small_requests
-from fastvideo_core.files.file import File, folder_of_frames
+from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import Folder, case_folded, is_clutter, stat, tree_if_cheaper
 from fastvideo_core.files.locations import is_http, is_local, join, redact_url, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import ClipDetails, Entry, InputReader, Unused, is_image, is_media, suffix_of
 from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES
+from fastvideo_core.keys import key_of
 
 LookupResult = tuple[str, File | Rejection | Failure]  # a file's real name, and the file or why it is unavailable
 
@@ -88,7 +89,6 @@ def search_listed_files(
 
 
 def prefix_paths(folder: str, listed: Sequence[ListedClip]) -> list[ListedClip]:
-    """Put `folder` in front of each relative path."""
     return [
         clip._replace(path=posixpath.join(folder, clip.path)) if clip.path and is_local(clip.path) else clip
         for clip in listed
@@ -199,8 +199,7 @@ def _normalize_path(path: str, folder: Folder) -> str:
     if query:
         return urljoin(folder.location + "/", path[: query.start()]) + query[0]
     path = posixpath.normpath(path.replace("\\", "/")) if path else ""
-    is_on_disk = path.startswith("/") and folder.members is None and is_local(folder.location)
-    if is_on_disk and not locations.is_on_a_windows_drive(path):
+    if path.startswith("/") and folder.is_on_disk and not locations.is_on_a_windows_drive(path):
         return posixpath.relpath(path, folder.location)
     return path
 
@@ -291,5 +290,6 @@ def video_from_frames(children: Mapping[str, File]) -> File | Rejection | None:
     if not found:
         return None
     names = sorted(found[0], key=lambda name: (list(map(int, _NUMBER.findall(name))), name))
-    pictures = [children[name] for name in names]
-    return folder_of_frames(posixpath.dirname(pictures[0].url), pictures)
+    pictures = tuple(children[name] for name in names)
+    stamp = key_of([picture.fingerprint for picture in pictures])
+    return File(posixpath.dirname(pictures[0].url), sum(picture.size for picture in pictures), stamp, pictures=pictures)

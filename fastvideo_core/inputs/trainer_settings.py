@@ -296,7 +296,6 @@ def _length_settings(options: DatasetOptions, geometry: Geometry) -> Values:
 
 
 def _pixel_buckets(options: DatasetOptions) -> list[tuple[int, int]]:
-    """Return the width and height of each bucket that is given in pixels."""
     sizes = [(width, height) for width, height, _ in options.size_buckets or []]
     sizes += [(width, height) for _, height, width in options.video_resolution_buckets or []]
     sizes += [(width, height) for height, width in options.image_resolution_buckets or []]

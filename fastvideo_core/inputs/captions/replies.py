@@ -276,7 +276,7 @@ def _without_opening(sentences: list[str], instruction: str) -> list[str]:
         first, *rest = sentences
         if _is_echo(first, instruction_words):
             sentences = rest
-        elif preamble := PREAMBLE.match(_with_plain_apostrophes(first)):
+        elif preamble := PREAMBLE.match(first.replace("’", "'")):
             text = _strip_quotes("".join(sentences)[preamble.end() :].strip())
             sentences = _split_sentences(text[:1].upper() + text[1:])
         else:
@@ -299,12 +299,8 @@ def _addresses_user(sentence: str) -> bool:
 
 def _begins_with(phrases: re.Pattern[str], sentence: str) -> bool:
     """Match the start of a sentence, ignoring quotations: the words on a sign are not the model's own."""
-    unquoted = _QUOTATION.sub("it", _with_plain_apostrophes(sentence)).strip()
+    unquoted = _QUOTATION.sub("it", sentence.replace("’", "'")).strip()
     return phrases.match(unquoted) is not None
-
-
-def _with_plain_apostrophes(text: str) -> str:
-    return text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
 
 
 def _words(text: str) -> list[str]:

@@ -5,7 +5,7 @@ import re
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import Folder, exists
-from fastvideo_core.files.locations import is_local, redact, redact_url
+from fastvideo_core.files.locations import redact, redact_url
 from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Layout, LayoutInput
 from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files, prefix_paths, search_listed_files
 from fastvideo_core.inputs.prompts.options import content_lines
@@ -52,8 +52,7 @@ def merge_list(document: InputFile, reader: InputReader) -> list[Entry]:
 def _from_working_directory(path: str, folder: Folder) -> str:
     """Make the path absolute if the list is on disk and the path exists as seen from the working directory."""
     path = path.strip().replace("\\", "/")
-    on_disk = folder.members is None and is_local(folder.location)
-    return os.path.abspath(path) if on_disk and exists(path) else path
+    return os.path.abspath(path) if folder.is_on_disk and exists(path) else path
 
 
 LAYOUT = Layout(_read, order=20)

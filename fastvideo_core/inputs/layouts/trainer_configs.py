@@ -200,7 +200,7 @@ class _DatasetReader:
             return table.prompts()
         roots = [self._resolve(str(self._section[key])) for key in FOLDER_KEYS if key in self._section]
         if not roots:
-            roots = [self._resolve("."), ".", table_folder] if self._is_on_disk else [".", table_folder]
+            roots = [self._resolve("."), ".", table_folder] if self._config.folder.is_on_disk else [".", table_folder]
         for number, root in enumerate(roots, 1):
             media_root = self._reader.media_root(self._folder(root))
             is_last_root = number == len(roots)
@@ -237,14 +237,10 @@ class _DatasetReader:
             return True  # diffusion-pipe leaves out videos only if its one bucket is a single frame
         return not is_image(name) if folder_key == "video_directory" else is_image(name)
 
-    @property
-    def _is_on_disk(self) -> bool:
-        return self._config.folder.members is None and is_local(self._config.folder.location)
-
     def _resolve(self, path: str) -> str:
         """Make a path relative to the config's folder. The working directory is tried first, as the trainers do."""
         path = path.replace("\\", "/")
-        if self._is_on_disk and is_local(path):
+        if self._config.folder.is_on_disk and is_local(path):
             path = os.path.expanduser(path)
             if exists(path):
                 return posixpath.relpath(os.path.abspath(path), self._config.folder.location)

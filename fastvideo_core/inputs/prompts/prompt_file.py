@@ -229,10 +229,10 @@ def _read_raw_prompts(document: InputFile, reader: InputReader) -> list[_RawProm
     text = reader.text(name, document.file)
     if suffix in (".toml", ".yaml", ".yml"):
         content = _parse_toml_or_yaml(text, name)
-        return _find_prompts(content, name) or _numbered_prompts([content] if content else [], {}, name)
+        return _find_prompts(content, name, {}) or _numbered_prompts([content] if content else [], {}, name)
     if suffix in (".json", ".jsonl", ".ndjson"):
         content = _parse_json_or_lines(text, name)
-        if prompts := _find_prompts(content, name):
+        if prompts := _find_prompts(content, name, {}):
             return prompts
         is_one_row = suffix != ".json" and isinstance(content, dict)
         return _numbered_prompts([content], {}, name) if is_one_row else _table_prompts(document, reader)
@@ -280,7 +280,6 @@ def _parse_toml_or_yaml(text: str, name: str) -> Any:
 
 
 def _parse_json_or_lines(text: str, name: str) -> Any:
-    """Parse one JSON value, or else one on each line."""
     lines = content_lines(text)
     try:
         values = [parse_json(line.rstrip(","), name) for _, line in lines[:1]]
@@ -290,10 +289,10 @@ def _parse_json_or_lines(text: str, name: str) -> Any:
     return values[0] if len(values) == 1 and not isinstance(values[0], str) else values
 
 
-def _find_prompts(content: Any, name: str, shared: dict[str, Any] | None = None) -> list[_RawPrompt]:
+def _find_prompts(content: Any, name: str, shared: dict[str, Any]) -> list[_RawPrompt]:
     """Find the list of prompts, at the top or under keys. The fields beside the list apply to all of its prompts."""
     if isinstance(content, list):
-        return _numbered_prompts(content, shared or {}, name)
+        return _numbered_prompts(content, shared, name)
     if not isinstance(content, dict) or "columns" in content:  # pandas' orient="split", which is read as a table
         return []
     fields = by_column_key(content)
@@ -302,7 +301,7 @@ def _find_prompts(content: Any, name: str, shared: dict[str, Any] | None = None)
     if not keys:
         return []
     inner = fields.pop(keys[0])
-    return _find_prompts(inner, name, (shared or {}) | fields)
+    return _find_prompts(inner, name, shared | fields)
 
 
 def _holds_prompts(key: str, value: Any) -> bool:

@@ -7,6 +7,7 @@ which table columns to store in the dataset (--keep-columns).
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -129,10 +130,10 @@ def draw_trial_files(entries: Sequence[Entry], count: int, seed: int) -> Sequenc
 
 def draw_trial_samples(samples: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     """Draw `count` samples: one from each file in the order of `draw_trial_files`, then a second, and so on."""
-    rounds: dict[str, int] = {}  # how many samples of each file have been ranked so far
+    rounds = Counter[str]()  # how many samples of each file have been ranked so far
     ranks = []
     for sample in sorted(samples, key=lambda sample: key_of(seed, sample.id, "trial")):
-        rounds[sample.file_name] = rounds.get(sample.file_name, 0) + 1
+        rounds[sample.file_name] += 1
         ranks.append((rounds[sample.file_name], key_of(seed, sample.file_name, "trial"), sample.id))
     selected = {id for _, _, id in sorted(ranks)[:count]}
     return [sample for sample in samples if sample.id in selected]

@@ -147,7 +147,6 @@ class ScreeningSettings(
 
 
 def content_rejection(measures: Measures, frames: int, settings: ContentSettings) -> Rejection | None:
-    """Apply --reject-blank and --reject-static to a decoded window."""
     if settings.reject_blank and measures.contrast < BLANK_CONTRAST:
         detail = f"Its contrast is {measures.contrast:.1f} levels, under {BLANK_CONTRAST:g}."
         return Rejection(Reason.BLANK, f"{detail} Leave out --reject-blank to keep it.")

@@ -38,7 +38,7 @@ def read_table(
     document: InputFile,
     reader: InputReader,
     known_columns: Collection[str],
-    is_wanted: Callable[[str, bool], bool] = lambda column, holds_arrays: False,
+    is_wanted: Callable[[str, bool], bool],
     rare_columns: Collection[str] = (),
 ) -> list[TableRow]:
     """Read a table of any format, with normalised column names.

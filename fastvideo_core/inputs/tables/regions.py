@@ -87,7 +87,6 @@ def role_of(column: str) -> str | None:
 
 
 def _filled_rows(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[Mapping[str, Any]]:
-    """Return the first 100 rows that have a value in any of these columns."""
     return list(islice((row for row in rows if any(not is_blank(row.get(name)) for name in names)), 100))
 
 
@@ -205,7 +204,6 @@ def _split_times(text: str) -> list[str]:
 
 
 def _times_in_cell(cell: Any) -> list[str]:
-    """List the times in a cell of starts or of ends."""
     if is_blank(cell):
         return []
     text = _as_text(cell)

@@ -70,7 +70,6 @@ class SplitColumns:
 
 
 def assign_split(entries: list[Entry], split: str | None) -> list[Entry]:
-    """Give the split to those entries that do not state their own."""
     if split is None:
         return entries
     return [

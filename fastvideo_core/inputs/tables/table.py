@@ -93,7 +93,9 @@ class InputTable:
 
     def list_clips(self, path_columns: Sequence[str]) -> tuple[list[ListedClip], list[Entry]]:
         """Return the rows' clips, and notices about the columns."""
-        rows = self._row_reader(path_columns)
+        name = self._document.name
+        has_clips = bool(path_columns)
+        rows = RowReader(self._rows, name, self._settings, self._caption_columns, path_columns, has_clips=has_clips)
         listed = list[ListedClip]()
         for row in self._rows:
             cell = _clip_cell(row, path_columns)
@@ -124,11 +126,9 @@ class InputTable:
 
     def prompts(self) -> list[Entry]:
         """Read the rows as prompts without clips."""
-        rows = self._row_reader(())
+        listed, notices = self.list_clips(path_columns=())
         name = storable(self._document.name)
-        listed = (prompt for row in self._rows for prompt in rows.list_clips("", row))
-        entries = [Entry(name, prompt.captions, None, prompt.problem, prompt.details) for prompt in listed]
-        return entries + rows.notices(self._unread_media_columns(())) + self._guess_notices(())
+        return [Entry(name, prompt.captions, None, prompt.problem, prompt.details) for prompt in listed] + notices
 
     def _check_curated_footage(
         self, path_columns: Sequence[str], listed: Sequence[ListedClip], entries: Sequence[Entry]
@@ -165,11 +165,6 @@ class InputTable:
             for row in self._rows:
                 if name in row:
                     row[name] = columns.unwrap_single(row[name])
-
-    def _row_reader(self, path_columns: Sequence[str]) -> RowReader:
-        name = self._document.name
-        captions = self._caption_columns
-        return RowReader(self._rows, name, self._settings, captions, path_columns, has_clips=bool(path_columns))
 
     def _find_caption_columns(self) -> list[str]:
         name = self._document.name
