@@ -36,7 +36,6 @@ from fastvideo_core.media.probe import Crop
 _SHARE_WITH_BARS = 0.9  # of a video's sampled frames. Below 1, so that a full-frame logo does not prevent the crop
 _WEIGHT_OF_BITRATE = 0.05  # in a clip's quality: it decides only between copies of nearly the same size and length
 _DROP_REASONS = {"brightness": "dark", "motion": "static", "sharpness": "blurry"}
-_BLANK = Rejection(Reason.BLANK, "It is black or fading throughout.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +132,7 @@ class ScannedVideo:
             rest = TimeRange(_milliseconds(scan.end), _milliseconds(max(scan.probe.duration, scan.end + 0.001)))
             yield _with_rejection(replace(template, range=rest, origin=rest), scan.damage)
         elif not ranges:
-            yield _with_rejection(template, _BLANK)
+            yield _with_rejection(template, Rejection(Reason.BLANK, "It is black or fading throughout."))
 
     def _listed_range(self, entry: Entry) -> tuple[int, int, Crop | None]:
         """Return the first frame, the stop frame and the crop that an input row asks for."""

@@ -44,11 +44,7 @@ class _Thumbnail:
         self.levels = cv2.resize(grey, (_SIDE, _SIDE)).astype(np.float32)
         self.detail = cv2.GaussianBlur(self.levels, (0, 0), 0.7) - cv2.GaussianBlur(self.levels, (0, 0), 2)
         self.strength = np.sqrt(_block_means(self.detail**2))  # how much detail each block has
-
-    @cached_property
-    def contrast(self) -> Any:
-        """Each block's detail as a share of its brightness."""
-        return self.strength / (_block_means(self.levels) + _BLACK)
+        self.contrast = self.strength / (_block_means(self.levels) + _BLACK)  # that detail, as a share of brightness
 
     @cached_property
     def pattern(self) -> Any:

@@ -222,7 +222,7 @@ class _ClipComparer:
         long = self._hashes[b]
         if (len(short) == 1) != (len(long) == 1):
             return False
-        probes = np.linspace(0, len(short) - 1, min(_HASHES_COMPARED, len(short))).round().astype(int)
+        probes = _probes(len(short), _HASHES_COMPARED)
         bits = np.bitwise_count(short[probes, None] ^ long)
         # The longer clip's frame rate, divided by the shorter clip's.
         rate = len(long) / self._seconds[b] * self._seconds[a] / len(short) if self._seconds[a] else 1
@@ -315,14 +315,9 @@ class ClipMiniatures(NamedTuple):
     miniatures: NDArray[Any]
     seconds: float
 
-    def probes(self) -> NDArray[Any]:
-        """Return the indexes of a few evenly spaced frames."""
-        count = len(self.miniatures)
-        return np.linspace(0, count - 1, min(_MOTION_PROBES, count)).round().astype(int)
-
     def mean_picture(self) -> NDArray[Any]:
         """Return the mean of the probed frames, as [side * side] grey levels."""
-        mean: NDArray[Any] = _normalize(self.miniatures[self.probes()]).mean(axis=0)
+        mean: NDArray[Any] = _normalize(self.miniatures[_probes(len(self.miniatures))]).mean(axis=0)
         return mean
 
 
@@ -347,6 +342,11 @@ def _are_same_recording(first: ClipMiniatures, second: ClipMiniatures) -> bool:
     return bool(unshared <= (_MAX_UNSHARED_CAMERA_MOTION if camera_moves else _MAX_UNSHARED_MOTION))
 
 
+def _probes(frames: int, count: int = _MOTION_PROBES) -> NDArray[Any]:
+    """Return the indexes of at most `count` evenly spaced frames."""
+    return np.linspace(0, frames - 1, min(count, frames)).round().astype(int)
+
+
 def _alignments(steps: NDArray[Any], frames: int) -> Any:
     """Slide a clip's probed frames along a longer clip, two thirds or more inside. Return [alignments, probes]."""
     return np.arange(-(steps[-1] // 3), max(1, frames - 2 * steps[-1] // 3))[:, None] + steps
@@ -354,7 +354,7 @@ def _alignments(steps: NDArray[Any], frames: int) -> Any:
 
 def _align(short: ClipMiniatures, long: ClipMiniatures) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return some frames of the shorter clip and those of the longer that fit them best, each as [frames, cells]."""
-    probes = short.probes()
+    probes = _probes(len(short.miniatures))
     pixels_a = _normalize(short.miniatures[probes])
     pixels_b = _normalize(long.miniatures)
     rate = len(pixels_b) / long.seconds * short.seconds / len(short.miniatures) if short.seconds else 1

@@ -10,7 +10,7 @@ from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import SAMPLES_PER_SECOND, SETTINGS, V1_SETTINGS, Scan
 from fastvideo_core.downsample import evenly_spaced
-from fastvideo_core.media.encoding import data_uri
+from fastvideo_core.media.encoding import image_uri
 
 _MAX_PICTURES = 12
 
@@ -49,9 +49,7 @@ class Previews:
             left, top, width, height = (round(max(0, length) * scale) for length in crop)
             pictures = [picture.crop((left, top, left + max(1, width), top + max(1, height))) for picture in pictures]
         options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
-        output = io.BytesIO()
-        pictures[0].save(output, "WEBP", save_all=True, append_images=pictures[1:], **options)
-        return data_uri("image/webp", output.getvalue())
+        return image_uri(pictures[0], "WEBP", save_all=True, append_images=pictures[1:], **options)
 
     def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
         """Return a video's scan, and the annotation with its JPEGs. Fall back on those that release 0.2.0 stored."""

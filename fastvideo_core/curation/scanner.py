@@ -329,7 +329,7 @@ def _slices(crop: Crop, across: float, down: float) -> tuple[slice, slice]:
 
 
 def _shrink(pixels: Any, scale: float) -> Any:
-    return _resize(pixels, [max(1, round(side * min(1, scale))) for side in pixels.shape[:2]])
+    return _resize(pixels, [max(1, round(side * scale)) for side in pixels.shape[:2]])
 
 
 def _resize(pixels: Any, shape: Any) -> Any:

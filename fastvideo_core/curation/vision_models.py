@@ -2,7 +2,6 @@
 process or behind an OpenAI-compatible endpoint.
 """
 
-import io
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.inputs.captions.replies import REASONING_END, REASONING_START, Reply
 from fastvideo_core.keys import key_of
-from fastvideo_core.media.encoding import data_uri
+from fastvideo_core.media.encoding import image_uri
 from fastvideo_core.models.hub import HubRepository
 from fastvideo_core.models.repositories import Repository, open_repository
 from fastvideo_core.process.hardware import has_cuda
@@ -124,7 +123,8 @@ class EndpointCaptioner:
         return names[0]
 
     def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
-        content = [{"type": "image_url", "image_url": {"url": _jpeg_uri(frame)}} for frame in frames]
+        uris = [image_uri(frame, "JPEG", quality=90) for frame in frames]
+        content = [{"type": "image_url", "image_url": {"url": uri}} for uri in uris]
         content.append({"type": "text", "text": instruction})
         with self._translate_errors():
             answer = self._complete({"model": model, "messages": [{"role": "user", "content": content}]}, tokens)
@@ -191,12 +191,6 @@ def _parse_choice(choice: dict[str, Any]) -> Reply:
     if text.strip() == str(message.get("reasoning_content") or message.get("reasoning")).strip():
         text = ""  # a server that finds no end of the reasoning may give it in both fields
     return Reply(text, is_cut=finish in _TRUNCATED_REASONS, is_filtered=finish in _FILTERED_REASONS, refusal=refusal)
-
-
-def _jpeg_uri(frame: Image) -> str:
-    output = io.BytesIO()
-    frame.save(output, "JPEG", quality=90)
-    return data_uri("image/jpeg", output.getvalue())
 
 
 def _redact(text: str) -> str:

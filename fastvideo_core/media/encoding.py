@@ -67,16 +67,18 @@ class PreviewVideo:
         """Encode the video as an animated WebP data URI, for Markdown, which cannot show videos."""
         images = [Image.fromarray(frame) for frame in self.frames[:_ANIMATION_FRAMES]]
         first, *rest = (_scale(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
-        output = io.BytesIO()
-        first.save(output, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)
-        return data_uri("image/webp", output.getvalue())
+        return image_uri(first, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)
 
 
 def still_data_uri(frame: Pixels) -> str:
     """Encode one frame as a small image."""
+    return image_uri(Image.fromarray(_shrink_to_fit(frame, _STILL_WIDTH)), "WEBP", quality=85)
+
+
+def image_uri(image: Image.Image, format: str, **options: Any) -> str:
     output = io.BytesIO()
-    Image.fromarray(_shrink_to_fit(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
-    return data_uri("image/webp", output.getvalue())
+    image.save(output, format, **options)
+    return data_uri(f"image/{format.lower()}", output.getvalue())
 
 
 def data_uri(media_type: str, data: bytes) -> str:

@@ -30,7 +30,6 @@ _IMAGE = re.compile(
     re.DOTALL,
 )
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")  # the box types that an mp4 or mov can start with
-_BOXES = (*_FIRST_BOXES, b"moof")
 _UNSUPPORTED_IMAGES = {
     "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
     "an OpenEXR": re.compile(rb"v/1\x01"),
@@ -124,7 +123,7 @@ def _check_mp4_boxes(stream: BinaryIO, size: int) -> None:
             length = int.from_bytes(header[8:])
         elif length == 0:  # the box runs to the end of the file
             length = size - offset
-        if offset + length > size and kind in _BOXES:
+        if offset + length > size and kind in (*_FIRST_BOXES, b"moof"):
             raise _truncation_error(size, offset + length)
         if length < 8:
             break
