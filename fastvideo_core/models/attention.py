@@ -42,7 +42,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def available_attention_kernels(device: torch.device) -> list[str]:
-    """Name the attention kernels that can be tried on the device."""
     has_flash3 = importlib.util.find_spec("flash_attn_interface") is not None
     return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_flash3)]
 

@@ -85,11 +85,9 @@ class ConditionSet:
         return tuple(condition for condition in self.declared if condition.role == "in_place")
 
     def requires(self, source: ConditionSource) -> bool:
-        """Tell whether the model cannot generate without this source."""
         return any(source in condition.sources for condition in self.required)
 
     def accepts(self, source: ConditionSource, *, is_student: bool = False) -> bool:
-        """Tell whether the model can be given this source."""
         usable = self.required if is_student else self.declared
         return any(source in condition.sources for condition in usable)
 

@@ -119,7 +119,6 @@ class ExportMetadata(BaseModel):
         return self.model_validate(self.model_dump(exclude_unset=True) | fields)
 
     def write(self, export: Path) -> None:
-        """Write `fvflow.json` into an export's folder."""
         stored = self.model_dump(mode="json", exclude_defaults=True)
         stored |= self.model_dump(mode="json", include=_ALWAYS_WRITTEN)
         (export / METADATA_FILE).write_text(json.dumps(stored, indent=2))

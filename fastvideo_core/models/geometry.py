@@ -18,8 +18,6 @@ FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
 
 @dataclass(frozen=True)
 class Geometry:
-    """The shapes of a model's inputs and outputs."""
-
     spatial: int  # the VAE's spatial compression: pixels per latent, along one side
     temporal: int  # the VAE's temporal compression: frames per latent frame, after the first
     patch: tuple[int, ...]  # the latent frames, rows and columns of one token

@@ -70,19 +70,16 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         _checked_tensors(model, component, folder)  # called only as a check
     if component != "vae" and device.type == "cuda":  # load straight onto the GPU, to spare each worker's host memory
         options["device_map"] = device
-    try:
-        with explain_out_of_memory(component, precision):
+    with explain_out_of_memory(component, precision):
+        try:
             module, report = module_class.from_pretrained(
                 folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
             )
-    except RequestError:
-        raise
-    except (OSError, SafetensorError, ValueError) as error:
-        raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
-    misshapen = [key for key, *_ in report["mismatched_keys"]]
-    unexpected = report["unexpected_keys"] if library == "transformers" else ()
-    _check_keys(component, folder, missing=report["missing_keys"], misshapen=misshapen, unexpected=unexpected)
-    with explain_out_of_memory(component, precision):
+        except (OSError, SafetensorError, ValueError) as error:
+            raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
+        misshapen = [key for key, *_ in report["mismatched_keys"]]
+        unexpected = report["unexpected_keys"] if library == "transformers" else ()
+        _check_keys(component, folder, missing=report["missing_keys"], misshapen=misshapen, unexpected=unexpected)
         module.to(device)
     return module.eval().requires_grad_(False)
 

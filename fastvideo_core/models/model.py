@@ -266,7 +266,6 @@ class Family(ABC):
     suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]] = {}
 
     def require(self, feature: Feature, remedy: str) -> None:
-        """Refuse a feature that the family lacks."""
         if feature not in self.supports:
             reason = self.obstacles.get(feature, "the family does not declare it")
             raise RequestError(f"{self.name} does not support {feature}: {reason}. {remedy}")

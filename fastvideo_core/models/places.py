@@ -45,7 +45,6 @@ def has_weights(model: Model, hashes: Mapping[str, str], cache: Cache) -> bool:
 
 
 def cache_locations(locations: Mapping[str, str], cache: Cache) -> None:
-    """Store in the cache the location of each content key."""
     names = {f"places:{key}": location for key, location in locations.items()}
     cached = cache.recall(names)
     cache.remember({name: _newest_first([location], cached.get(name, [])) for name, location in names.items()})

@@ -139,13 +139,12 @@ class Racer:
                 candidates.trials[name]()
                 self._synchronize()
                 seconds.append(time.perf_counter() - started)
+        speeds = {name: median(times[STOCK]) / median(seconds) for name, seconds in times.items()}
         chosen = STOCK
-        best = 1.0
-        for name, seconds in times.items():
-            results[name].speed = speed = median(times[STOCK]) / median(seconds)
-            if speed > _MIN_SPEEDUP * best:
+        for name, speed in speeds.items():
+            results[name].speed = speed
+            if speed > _MIN_SPEEDUP * speeds[chosen]:
                 chosen = name
-                best = speed
         return RaceResult(
             path=path,
             device=device_name(self.device),

@@ -44,7 +44,6 @@ class Repository(Protocol):
 
 
 def open_repository(model_path: str, cache: Cache) -> Repository:
-    """Open a Hub id, an archive or a folder."""
     if match := HUB_ID.fullmatch(model_path):
         return HubRepository.pin(f"{match['owner']}/{match['name']}", match["revision"] or "main", cache)
     archive = stat(model_path) if archives.is_archive(name_of(model_path)) else None

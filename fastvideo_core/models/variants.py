@@ -48,7 +48,6 @@ class RaceResult(BaseModel):
 
 
 def _checked_overrides(overrides: Sequence[str]) -> Sequence[str]:
-    """Refuse values of --variants that name no path or variant."""
     for override in overrides:
         path, is_pin, variant = override.partition("=")
         if not is_pin and override in (STOCK, RACE):

@@ -84,7 +84,6 @@ OFT = Factorisation(_oft, lambda _: None)
 
 
 def factorisation_of(role: str) -> Factorisation:
-    """Return the factorisation that has a factor of this role."""
     if role in ("down", "up"):
         return LORA
     if role in ("oft_blocks", "rescale"):

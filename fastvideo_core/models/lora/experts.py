@@ -30,8 +30,6 @@ _SUBJECT = re.compile(
 
 
 class ExpertMark(NamedTuple):
-    """The expert that a word in a path names, and whether that reading is certain."""
-
     expert: Expert
     is_certain: bool
 

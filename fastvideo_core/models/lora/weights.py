@@ -7,6 +7,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -295,7 +296,8 @@ def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None
 
     They stay layers of their own: merged into weights of 16 bits, much of a small change would be rounded away.
     """
-    undo_differences = _apply_differences(network, loras)
+    undo = ExitStack()
+    undo.callback(_apply_differences(network, loras))
     adapters = {f"lora_{number}": lora.pairs for number, lora in enumerate(loras) if lora.pairs}
     for adapter, pairs in adapters.items():
         tensors = {f"{layer}.lora_A.weight": pair.down for layer, pair in pairs.items()}
@@ -307,13 +309,8 @@ def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None
     if adapters:
         network.set_adapter(list(adapters))
         network.requires_grad_(False)
-
-    def undo() -> None:
-        if adapters:
-            network.unload_lora()
-        undo_differences()
-
-    return undo
+        undo.callback(network.unload_lora)
+    return undo.close
 
 
 def _apply_differences(network: nn.Module, loras: Sequence[LoraWeights]) -> Callable[[], None]:

@@ -53,8 +53,6 @@ PRETRAINING_TEXTURES = ("columns", "bands", "dots", "diamonds")
 
 @dataclass(frozen=True)
 class Scene:
-    """One clip, with the caption that describes it."""
-
     texture: str
     dark: str
     light: str

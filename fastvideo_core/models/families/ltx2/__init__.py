@@ -23,21 +23,9 @@ _CLASSES = {
     "text_encoder": "Gemma3ForConditionalGeneration",
     "connectors": "LTX2TextConnectors",
 }
-_ENCODERS = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",)}
-_OBSTACLES: dict[Feature, str] = {
-    "first frames": "only its text-to-video training is built",
-    "rollouts": "its noise levels follow the video's size, and a rollout's do not",
-    "students": "diffusers' forward pass has no key-value cache, and its exports would need other schedulers",
-    "packing": "diffusers' forward pass takes one video's positions at a time",
-    "sequence parallelism": "diffusers' forward pass is run whole on each rank",
-}
 _RESCALE_STRENGTH = 0.7  # how much of the contrast that guidance adds is taken back
 _SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0")
-_LORA_LAYERS = {  # the layers that Lightricks' own LoRAs change
-    "self_attention": tuple(f"attn1.{name}" for name in _PROJECTIONS),
-    "cross_attention": tuple(f"attn2.{name}" for name in _PROJECTIONS),
-}
 
 
 class Ltx2(Family):
@@ -45,14 +33,23 @@ class Ltx2(Family):
 
     name = "LTX-2"
     supports: tuple[Feature, ...] = ("fp8",)
-    obstacles = _OBSTACLES
+    obstacles: dict[Feature, str] = {
+        "first frames": "only its text-to-video training is built",
+        "rollouts": "its noise levels follow the video's size, and a rollout's do not",
+        "students": "diffusers' forward pass has no key-value cache, and its exports would need other schedulers",
+        "packing": "diffusers' forward pass takes one video's positions at a time",
+        "sequence parallelism": "diffusers' forward pass is run whole on each rank",
+    }
     classes = _CLASSES
-    encoder_components = _ENCODERS
+    encoder_components = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",)}
     weighted = (*_CLASSES, "audio_vae", "vocoder")
     advice = "Use LTX-2 or LTX-2.3 in diffusers format."
     negative_prompt = configs.NEGATIVE_PROMPT
     blocks_name = "transformer_blocks"
-    lora_layers = _LORA_LAYERS
+    lora_layers = {  # the layers that Lightricks' own LoRAs change
+        "self_attention": tuple(f"attn1.{name}" for name in _PROJECTIONS),
+        "cross_attention": tuple(f"attn2.{name}" for name in _PROJECTIONS),
+    }
     has_original_lora_form = True
     sampling_version = 2
     guided_passes = 3

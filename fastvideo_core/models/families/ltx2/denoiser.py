@@ -41,7 +41,6 @@ class PerturbedInput(DenoiserInput):
 
 
 def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> Tensor:
-    """Call the transformer's `forward` on one video."""
     latents = video.latents
     text = video.text[None]
     audio_text_width = text.shape[2] if config.use_prompt_embeddings else config.audio_cross_attention_dim

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
-_TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # fixed: exports link here
 
 
 class Wan(Family):
@@ -30,7 +29,7 @@ class Wan(Family):
     supports = get_args(Feature)
     classes = _CLASSES
     encoder_components = _ENCODERS
-    tiny_models = _TINY
+    tiny_models = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # fixed: exports link here
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
     negative_prompt = configs.NEGATIVE_PROMPT

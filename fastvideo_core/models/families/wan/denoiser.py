@@ -45,8 +45,6 @@ def condition(
 
 
 class WanDenoiser(Denoiser):
-    """A `Denoiser` made of the modules of a `WanTransformer3DModel`."""
-
     text_length = TEXT_LENGTH
 
     def __init__(self, original: Any, block_frames: int | None = None, group: dist.ProcessGroup | None = None) -> None:

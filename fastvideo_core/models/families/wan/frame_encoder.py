@@ -34,8 +34,6 @@ def is_supported(vae: Any) -> bool:
 
 
 class FrameEncoder:
-    """The encoder of a Wan2.1 VAE, run a few frames at a time."""
-
     def __init__(self, vae: Any, *, winograd: int = 0, chunk: int = TILE, compiles: bool = False) -> None:
         """`winograd` is how many tiles to transform at once. With 0, torch convolves `chunk` frames at a time."""
         self._chunk = TILE if winograd else chunk
@@ -124,8 +122,6 @@ class _Convolution(Protocol):
 
 
 class _DirectConvolution:
-    """A `_Convolution` that uses torch's kernel."""
-
     def __init__(self, weight: Tensor, bias: Tensor | None, norm: Any, activate: Callable[..., None]) -> None:
         self._weight = weight
         self.bias = bias
@@ -172,7 +168,7 @@ def _compile_for_rows(function: Callable[..., None]) -> Callable[..., None]:
 
 
 class _WinogradConvolution:
-    """A `_Convolution` that uses Winograd's algorithm."""
+    """Always has a norm: only the first convolution lacks one, and its 3 channels are too few for Winograd."""
 
     bias: Tensor | None = None
 
@@ -198,9 +194,6 @@ class _WinogradConvolution:
         return self._winograd(padded)[:count, :height, :width]
 
     def _activate(self, chunk: Tensor, target: Tensor) -> None:
-        if self._norm is None:
-            target.copy_(chunk)
-            return
         gain = self._norm.gamma.flatten() * self._norm.scale
         rows = max(1, _VALUES_AT_ONCE // chunk[:, 0].numel()) if chunk.is_cpu else chunk.shape[1]
         for source, strip in zip(chunk.split(rows, dim=1), target.split(rows, dim=1), strict=True):

@@ -3,7 +3,6 @@
 import re
 
 _PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_proj": "k_img", "add_v_proj": "v_img"}
-_ATTENTIONS = {"attn1": "self_attn", "attn2": "cross_attn"}
 
 LORA_LAYERS = {
     "self_attention": tuple(f"attn1.{name}" for name in list(_PROJECTIONS)[:4]),
@@ -12,8 +11,8 @@ LORA_LAYERS = {
 }
 # Parts of the names, diffusers' and Wan's own, of the layers that only a model with an image encoder has.
 IMAGE_LAYERS = ("add_k_proj", "add_v_proj", "norm_added_k", "image_embedder", "k_img", "v_img", "img_emb")
-_BLOCK_NAMES = _ATTENTIONS | _PROJECTIONS | {"net.0.proj": "0", "net.2": "2", "norm2": "norm3"}
-_BLOCK_NAMES |= {"norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
+_BLOCK_NAMES = _PROJECTIONS | {"attn1": "self_attn", "attn2": "cross_attn", "net.0.proj": "0", "net.2": "2"}
+_BLOCK_NAMES |= {"norm2": "norm3", "norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
 _OTHER_NAMES = {
     "condition_embedder.time_embedder.linear_1": "time_embedding.0",
     "condition_embedder.time_embedder.linear_2": "time_embedding.2",

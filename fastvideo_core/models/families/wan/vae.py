@@ -40,15 +40,13 @@ class WanVae:
         self.module = load_module(model, "vae", precision, device)
         self._racer = racer
         self._clips = clips  # about how many the job will encode, which decides whether a race (benchmark) pays
-        self._may_use_winograd = racer is not None  # without a racer, `encode` uses stock even on a CPU
+        self._usable = self._usable_variants()
         self._encoders: dict[str, FrameEncoder] = {}
-        self._preferred = WINOGRAD if WINOGRAD in self._usable_variants() else STOCK
+        self._preferred = WINOGRAD if WINOGRAD in self._usable else STOCK
 
     @cached_property
     def variant(self) -> str:
-        """The variant that is in use."""
-        is_usable = self._preferred in self._usable_variants()
-        return self._preferred if is_usable and self._matches_stock(self._preferred) else STOCK
+        return self._preferred if self._matches_stock(self._preferred) else STOCK
 
     @torch.inference_mode()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +90,8 @@ class WanVae:
         kinds = {STOCK, "channels"}  # a kind is a variant's name up to its first hyphen
         if is_supported(self.module):
             kinds |= {"streamed", "compiled"}
-            if self._may_use_winograd and self.module.device.type == "cpu" and self.module.dtype == torch.float32:
+            # Without a racer, `encode` uses stock even on a CPU.
+            if self._racer and self.module.device.type == "cpu" and self.module.dtype == torch.float32:
                 kinds.add("winograd")
         return [name for name in VARIANTS["vae"] if name.partition("-")[0] in kinds]
 
@@ -103,7 +102,7 @@ class WanVae:
             return
         self._racer = None  # so that later calls return above
         config = self._model.configs["vae"]
-        usable = self._usable_variants()
+        usable = self._usable
         pixels = frames * height * width / (config.get("patch_size") or 1) ** 2
         flops = self._clips * pixels * _FLOPS * config.get("base_dim", 96) ** 2
         length, rows, columns = _RACE_SIZE[racer.device.type]

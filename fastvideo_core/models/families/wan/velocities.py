@@ -6,7 +6,7 @@ A "paired" variant runs both branches of guidance in one batch, and a "compiled"
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class WanVelocityModel(VelocityModel):
         self._racer = racer
         self._calls = calls
         self._experts = _Experts(model, precision, racer.device, tokens)
-        self._forwards: dict[str, _Forward] = {}
+        self._forward_of = cache(_Forward)  # one for each expert
         self._attention = STOCK
         self._variant = ""  # empty until the first call
         self._raced_tokens = 0  # the size of the video for which the variant was chosen
@@ -44,7 +44,7 @@ class WanVelocityModel(VelocityModel):
         if self._experts.are_offloaded:
             return False
         self._experts.change_loras(read_loras(model))
-        self._forwards.clear()  # they refer to layers that peft has since wrapped or unwrapped
+        self._forward_of.cache_clear()  # they refer to layers that peft has since wrapped or unwrapped
         return True
 
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
@@ -54,11 +54,9 @@ class WanVelocityModel(VelocityModel):
         variant = self._variant
         if self._model.geometry.tokens(shape) > self._raced_tokens:  # drop "paired": two larger videos may not fit
             variant = "compiled" if "compiled" in variant else STOCK
-        transformer = self._experts.activate(component)
-        if component not in self._forwards:
-            self._forwards[component] = _Forward(transformer)
+        forward = self._forward_of(self._experts.activate(component))
         with use_attention_kernel(self._attention, self._racer.device):
-            return self._forwards[component](variant, videos)
+            return forward(variant, videos)
 
     def _choose_variant(self, sides: list[int], branches: int) -> None:
         """Choose the attention kernel and the variant, for latents of these frames, rows and columns."""
@@ -146,7 +144,7 @@ class _Experts:
     If not even one fits, its blocks stay in host memory, and each is fetched while the previous one runs.
     """
 
-    def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
+    def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int) -> None:
         """`tokens` is the size of the largest video to sample."""
         loras = read_loras(model)  # before the slow loading, since they may be refused
         first, *others = model.transformers
