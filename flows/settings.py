@@ -205,9 +205,6 @@ class DemoSettings(ClusterSettings):
     """Where the demo's clips, dataset, model and videos go."""
 
 
-TRIAL = "trial"
-
-
 class PipelineSettings(StagedSettings):
     """The settings of all stages. Each stage inherits the top level, and reads the output of the stage before it."""
 
@@ -278,7 +275,7 @@ class PipelineSettings(StagedSettings):
 
     def as_trial(self, samples: int) -> "PipelineSettings":
         """Return the settings of a trial on a few samples. The full run reuses only the trial's dataset rows."""
-        root = join(self.output_dir, TRIAL)
+        root = join(self.output_dir, "trial")
         run = join(root, "train")
         held_out = min(self.train.held_out_samples, samples // 4)
         changes: dict[str, dict[str, Any]] = {

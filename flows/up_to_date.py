@@ -71,8 +71,7 @@ def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
 
 def _unchanged_stages(settings: StagedSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
-    has_stored_result = bool(storage.size(_RESULT_FILE))
-    recorded = has_stored_result and load_result(storage, _RESULT_FILE, stages_key(settings))
+    recorded = load_result(storage, _RESULT_FILE, stages_key(settings)) if storage.size(_RESULT_FILE) else None
     if not recorded:
         return None
     stages = {}

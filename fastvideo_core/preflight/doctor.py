@@ -175,7 +175,7 @@ class ModelChecks:
             raise WorkError("AdamW's step left weights that are not finite. Install another release of torch.")
         agreement = self._check_agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
         speed = ""
-        if race := next((race for race in self._racer.races if race.path == "training"), None):
+        if race := next((race for race in self.races if race.path == "training"), None):
             speed = f" takes about {race.seconds * model.family.transformer_size(model).layers:.2g} s a step, and"
         return f"on {self._size_text}, {kind}{speed} fits; {agreement}"
 

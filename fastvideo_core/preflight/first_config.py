@@ -144,15 +144,12 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     ]
     if not target.create(file_name, "".join(f"{line}\n" for line in lines).encode()):
         raise exists_error
-    too_small = 0
-    if "min_resolution" in choice.framing:
-        small_clips, _ = find_small_clips(survey.probes, choice.size)
-        too_small = len(small_clips)
+    small_clips, _ = find_small_clips(survey.probes, choice.size)
     return InitSummary(
         config=settings.output_file,
         clips=len(survey.clips),
         without_captions=sum(not clip.captions for clip in survey.clips),
-        too_small=too_small,
+        too_small=len(small_clips) if "min_resolution" in choice.framing else 0,
         gpus=gpus,
         model_path=choice.model_path,
         size=f"{choice.size.width}x{choice.size.height}x{choice.size.frames}",
@@ -253,7 +250,7 @@ def _framing_keys(survey: Survey, size: ClipSize, geometry: Geometry, trainer: T
         small, min_resolution = find_small_clips(probes, size)
         if small:
             lines["min_resolution"] = (min_resolution, "smaller clips would be upscaled much; remove this to keep them")
-            probes = [probe for probe in probes if min(probe.height, probe.width) >= min_resolution]
+            probes = [probe for probe in probes if _short_side(probe) >= min_resolution]
 
     if not from_file.keys() & {"aspect_buckets", "aspect_tolerance"}:
         # If the dataset file gives the resolution, add buckets only for clips whose aspect ratio would be rejected.

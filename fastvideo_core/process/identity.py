@@ -10,8 +10,6 @@ from pydantic import BaseModel
 
 
 class ProcessIdentity(BaseModel):
-    """One process on one machine."""
-
     host: str = ""
     pid_space: str = ""  # the PID namespace, since containers can share a host name and not their process ids
     pid: int = 0

@@ -16,8 +16,6 @@ def format_rate(per_second: float) -> str:
 
 
 class MeterReading(NamedTuple):
-    """A meter at one moment."""
-
     done: int
     total: int | None
     seconds: float

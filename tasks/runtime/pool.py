@@ -151,7 +151,6 @@ class ActorPool(Workers[Worker]):
         return result, actor
 
     def _poll_progress(self, actor: Any, answer: Any) -> None:
-        """Poll an actor's progress until its call has returned."""
         import ray
 
         try:

@@ -173,7 +173,7 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
         for number in range(count):
             placed = PlacementGroupSchedulingStrategy(group, number)
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
-            nodes.append(actor.remote(os.environ.get("HOME") if cluster.is_embedded else None))
+            nodes.append(actor.remote(cluster.home))
         paths = [settings.model_path, settings.output_dir, *(location for location, _ in settings.datasets)]
         paths += settings.method.starting_paths(settings).values()
         shared = [path for path in paths if is_local(path) and os.path.isabs(path) and os.path.exists(path)]
@@ -201,9 +201,7 @@ def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | No
     """Start each node's torchrun. They open a TCP store only if they are on several machines."""
     import ray
 
-    if len(nodes) == 1:
-        ray.get(nodes[0].start.remote(settings, ranks))
-    elif shared_folder:
+    if shared_folder or len(nodes) == 1:
         ray.get([node.start.remote(settings, ranks, len(nodes), shared_folder) for node in nodes])
     else:
         addresses = ray.get([node.address.remote() for node in nodes])

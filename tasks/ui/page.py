@@ -61,7 +61,6 @@ def show_panel(panel: Panel) -> None:
 
 
 def show_warnings() -> None:
-    """List the current run's warnings on its page."""
     for run in watched_runs()[:1]:  # the current run, if it has a page
         if warnings := list(run.warnings):
             text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MAX_ROWS])
