@@ -31,8 +31,8 @@ class GenerationSettings(PromptSettings):
         return self
 
 
-class GridSettings(PromptSettings):
-    """Which of a run's snapshots to compare, and on what."""
+class ComparisonSettings(PromptSettings):
+    """The settings of `fvflow compare`, and its run."""
 
     heading = "Comparing"
 
@@ -44,11 +44,6 @@ class GridSettings(PromptSettings):
     """The training steps whose snapshots are shown, such as 500,1000. Default: up to 8, evenly spaced, and the best."""
     model_path: ModelPath | None = None  # type: ignore[assignment]
     """The base model, if it has moved. Other weights are refused. Default: the one that the run was trained from."""
-
-
-class ComparisonSettings(GridSettings):
-    """The settings of `fvflow compare`, and its run."""
-
     run: Location
     """The run to compare: the --output-dir of `fvflow train` or `fvflow run`. It may still be training."""
 

@@ -201,17 +201,14 @@ def _encoders_key(model: Model) -> str:
 
 def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
     """Adapt a case to a candidate. The user's steps and noise levels apply to the full teacher alone."""
-    options = case.options
-    steps = candidate.steps
     if name == TEACHER:
-        steps = options.num_inference_steps or steps
-    elif name == UNGUIDED:
+        return replace(case, steps=case.options.num_inference_steps or candidate.steps)
+    options = replace(case.options, sigmas=())
+    if name == UNGUIDED:
         options = replace(options, guidance_scale=None, guidance_scale_2=None)
     elif student := Student.of(candidate.model):
-        options = PromptOptions(flow_shift=None if options.flow_shift is None else student.flow_shift)
-    if name != TEACHER:
-        options = replace(options, sigmas=())
-    return replace(case, steps=steps, options=options)
+        options = PromptOptions(flow_shift=None if options.flow_shift is None else student.flow_shift, sigmas=())
+    return replace(case, steps=candidate.steps, options=options)
 
 
 def _open_teacher(model: Model, settings: JudgingSettings) -> Model:

@@ -74,18 +74,16 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
             if isinstance(error, RequestError):
                 raise
             raise RequestError(f"A file of the {kind} in {folder} is damaged ({error!r}). Restore it.") from None
-    now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _templates().get_template("page.html")
     pages_folder = f"{name_of(file).removesuffix('.html')}-clips"
     variables = {"name": name_of(location), "main_page": name_of(file), "pages_folder": pages_folder}
     has_grid = any(kind in ("comparison", "judgement") for kind, _ in folders)
     script = files(__package__).joinpath("templates/player.js").read_text() if has_grid else ""
     script_digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    variables |= {"script": script, "script_digest": script_digest}
+    variables |= {"script": script, "script_digest": script_digest, "now": f"{datetime.now(UTC):%Y-%m-%d %H:%M UTC}"}
 
     def write(name: str, page_sections: list[dict[str, Any]]) -> bytes:
-        text = page.render(location=location, sections=page_sections, now=now, version=__version__, **variables)
-        data = text.encode(errors="backslashreplace")
+        data = page.render(variables, sections=page_sections, version=__version__).encode(errors="backslashreplace")
         target.write(name, data)
         return data
 

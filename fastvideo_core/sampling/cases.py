@@ -267,7 +267,8 @@ class SourceDataset:
     root: str
     manifest: Manifest  # of the dataset's newest version
     settings: ScreeningSettings
-    metadata: ExportMetadata  # of the sampled model if it was trained on this dataset, and otherwise empty
+    trained_version: Manifest | None  # the version that the sampled model was trained on, if any
+    held_out: frozenset[str]  # the ids of this dataset's rows that its training held out
 
     @classmethod
     def find(cls, data_path: str | None, metadata: ExportMetadata, trigger_word: str | None) -> "SourceDataset | None":
@@ -292,7 +293,7 @@ class SourceDataset:
             trigger_word = version.request.settings.get("trigger_word")
         if was_trained_on or trigger_word:
             settings = settings.model_copy(update={"trigger_word": trigger_word})
-        return cls(root, manifest, settings, metadata if was_trained_on else ExportMetadata())
+        return cls(root, manifest, settings, version, frozenset(metadata.held_out if was_trained_on else ()))
 
     def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:
         shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
@@ -309,22 +310,19 @@ class SourceDataset:
         """Return the input's samples that the model was trained on, and a description of them for `Case.origin`."""
         rows = None
         origin = "a row of the dataset"
-        number = self.metadata.data_version
-        version = read_version(Storage(self.root), number) if number else None
-        if version:
+        if self.trained_version:
             with suppress(DamagedMetadataError):  # `gc` has removed that version's indexes
-                rows = self.rows(version)
+                rows = self.rows(self.trained_version)
                 origin = "a row that was trained on"
         with suppress(DamagedMetadataError):
             rows = rows or self.rows()
-        held_out = set(self.metadata.held_out)
         samples = self.samples(framing, cache)
         if rows is None:
-            return [sample for sample in samples if sample.id not in held_out], "a clip of the dataset's input"
+            return [sample for sample in samples if sample.id not in self.held_out], "a clip of the dataset's input"
         # Match by content first, since clips may have been renamed or renumbered.
-        trained = [row for row in rows if row.id not in held_out]
+        trained = [row for row in rows if row.id not in self.held_out]
         contents = {row.input_key for row in trained}
-        unseen = {(row.id, row.input_key) for row in rows if row.id in held_out}  # one clip's windows share a key
+        unseen = {(row.id, row.input_key) for row in rows if row.id in self.held_out}  # a clip's windows share a key
         matches = [sample for sample in samples if sample.input_key in contents]
         matches = [sample for sample in matches if (sample.id, sample.input_key) not in unseen]
         if matches:

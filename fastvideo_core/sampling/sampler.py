@@ -60,7 +60,7 @@ class Sampler:
     def has_weights_of(self, model: Model) -> bool:
         return (model.name, model.loras) == (self._model.name, self._model.loras)
 
-    def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
+    def change_to(self, model: Model, guidance_scale: float | None) -> None:
         """Switch to a model with the same encoders. If only the LoRAs differ, the transformer is not reloaded."""
         model.check_precision(self._precision)
         has_weights = self.has_weights_of(model)
@@ -78,7 +78,16 @@ class Sampler:
 
     def latents(self, case: Case) -> Tensor:
         noise = noise_for(case, self._model.geometry, self._settings.seed).to(self.device)
-        return self._sample_student(case, noise, self._student) if self._student else self._sample(case, noise)
+        settings = self._settings.with_options(case.options)
+        if self._student:
+            return self._sample_student(case, noise, settings.adjusted(self._student))
+        guidance = settings.guidance_for(self._model)
+        stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
+        text, negative = self._embeddings_for(case)
+        velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
+        with torch.inference_mode(), without_tf32():
+            conditions = self.encoder.conditions(case, text, negative if guidance.scale > 1 else None)
+            return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
 
     def renderer(self) -> "VideoRenderer":
         return VideoRenderer(self.encoder.vae, self._model.geometry, self._settings.cache, self._unload)
@@ -95,23 +104,11 @@ class Sampler:
         windows = (case.window for case in self._cases)
         return {self._model.geometry.latent_shape(window.frames, window.height, window.width) for window in windows}
 
-    def _sample(self, case: Case, noise: Tensor) -> Tensor:
-        settings = self._settings.with_options(case.options)
-        guidance = settings.guidance_for(self._model)
-        stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
-        text, negative = self._embeddings_for(case)
-        velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
-        with torch.inference_mode(), without_tf32():
-            conditions = self.encoder.conditions(case, text, negative if guidance.scale > 1 else None)
-            return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
-
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
-        settings = self._settings.with_options(case.options)
-        student = settings.adjusted(student)
         text, _ = self._embeddings_for(case)
         denoiser = self._student_denoiser  # loaded first, since its memory plan leaves room for the image encoder
         conditions = self.encoder.conditions(case, text, None)
-        random = student_random_for(case, self._model, settings.seed)
+        random = student_random_for(case, self._model, self._settings.seed)
         with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_student(self._model, denoiser, conditions, student, noise, random)
 

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import Defaults, PlainPrecision
-from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
 from fastvideo_core.models.model import Model
 
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)

@@ -9,10 +9,11 @@ from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
 from fastvideo_core.config.settings import CommaSeparated, Location, each_as_text
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
+from fastvideo_core.models.defaults import SamplingSolver
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import Stepping, Student
-from fastvideo_core.sampling.settings import Guidance, GuidanceSettings, SamplingSolver, Sigmas
+from fastvideo_core.sampling.settings import Guidance, GuidanceSettings, Sigmas
 
 MAX_VIDEOS_OF_A_PROMPT = 10_000
 MAX_VIDEO_PIXELS = 2**32  # of all frames together: 500 frames of 4K
