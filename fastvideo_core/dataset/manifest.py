@@ -123,7 +123,6 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def metadata_files(self) -> set[str]:
-        """The names of the verdicts file, the input's metadata files and the shards' indexes."""
         indexes = [shard.index for shard in self.shards]
         return set(filter(None, [self.verdicts, *self.input_metadata_files, *indexes]))
 

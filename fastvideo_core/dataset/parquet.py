@@ -79,7 +79,8 @@ class ParquetRows:
             schema_name = self.recipe.get("schema")
             schema = schema or (schema_named(schema_name) if schema_name else infer_schema(self.columns))
             self.schema = schema.extended(self.recipe.get("extra_columns", ()), self.recipe.get("kept_columns"))
-            if missing := self.schema.missing_from(self.columns):
+            required = [name for column in self.schema.columns if not column.optional for name in column.stored_as]
+            if missing := [column for column in required if column not in self.columns]:
                 raise RequestError(
                     f"{name} lacks the column {', '.join(missing)}, which {self.schema.name} rows need. "
                     "Preprocess with the matching --preprocess-task."

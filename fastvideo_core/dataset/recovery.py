@@ -120,11 +120,10 @@ def is_damage(error: Exception) -> bool:
 
 
 def _parse_object(text: bytes | None) -> dict[str, Any]:
-    try:
+    with suppress(ValueError):
         parsed = json.loads(text or "{}")
-    except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        return parsed if isinstance(parsed, dict) else {}
+    return {}
 
 
 class ShardReader:

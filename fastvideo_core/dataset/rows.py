@@ -119,7 +119,6 @@ def _require(condition: bool, field: str, rule: str) -> None:
 
 
 def _check_ref2va(row: Row) -> None:
-    """Check that a row with reference audio and video is consistent."""
     tags = row["text_token_tags"]
     _require(bool(((tags == 0) | (tags == 1)).all()), "text_token_tags", "may hold only 0 (vision) and 1 (text)")
     both_or_neither = (row["vae_latent"] is None) == (row["audio_latent"] is None)

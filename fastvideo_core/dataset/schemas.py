@@ -82,11 +82,6 @@ class Schema:
         extra = [column for column in columns if column.name not in self.names]
         return Schema(self.name, (*self.columns, *extra)) if extra else self
 
-    def missing_from(self, stored: Collection[str]) -> list[str]:
-        """List the required parquet columns that are not among `stored`."""
-        required = [name for column in self.columns if not column.optional for name in column.stored_as]
-        return [name for name in required if name not in stored]
-
 
 def _source_columns(media_type: str) -> tuple[ValueColumn, ...]:
     return ValueColumn("file_name", str, ""), _CAPTION, ValueColumn("media_type", str, media_type)

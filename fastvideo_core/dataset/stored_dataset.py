@@ -35,7 +35,7 @@ class StoredDataset:
     spares: list[IndexedShard]  # replaced shards whose tensors may still be reused
     unrecorded: list[str]  # live data files that no readable manifest lists
     input_metadata: InputMetadata
-    committed_metadata_keys: set[str]  # of the stored input metadata; filled only if a shard has lost its index
+    metadata_keys: set[str]  # of the stored input metadata; filled only if a shard has lost its index
     knows_its_inputs: bool  # False if lost input metadata cannot be restored from the data files' footers
     has_staged_parts: bool
     has_lost_records: bool  # whether a manifest, an index file or input metadata is missing or damaged
@@ -71,7 +71,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
 
     input_metadata, lacks_metadata = read_input_metadata(storage, manifest)
     needs_keys = not unrecorded and not lacks_metadata and any(indexed.unindexed for indexed in committed)
-    stored_keys = input_metadata.keys_in_files() if needs_keys else set()
+    metadata_keys = input_metadata.keys_in_files() if needs_keys else set()
     lacks_metadata = lacks_metadata or bool(unrecorded)
     files = found_files + without_receipt if lacks_metadata else without_receipt
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
@@ -88,7 +88,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
         spares=spares,
         unrecorded=unrecorded,
         input_metadata=input_metadata,
-        committed_metadata_keys=stored_keys,
+        metadata_keys=metadata_keys,
         knows_its_inputs=all(footer.index for footer in footers),
         has_staged_parts=bool(storage.children(paths.STAGED_PARTS)),
         has_lost_records=lacks_metadata or not records_are_intact,

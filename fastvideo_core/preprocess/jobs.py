@@ -16,6 +16,8 @@ from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.parts.recipe import Recipe
 
+_MIN_CLIPS_PER_WORKER = 8  # encoding fewer clips takes less time than loading a worker's models
+
 
 class ReusablePart(NamedTuple):
     """Where a part is already stored: a data file, the row's position in it, and the tensor's checksum."""
@@ -85,7 +87,6 @@ class ShardJob:
         return sum(map(self.recipe.row_bytes, self.samples))
 
     def with_samples(self, samples: Sequence[Sample]) -> "ShardJob":
-        """Return a job for only these samples, with empty stats."""
         return replace(self, samples=samples, stats=ShardStats())
 
 
@@ -106,9 +107,6 @@ class FreshRow:
     position: int
     sample: Sample
     input_key: str
-
-
-_MIN_CLIPS_PER_WORKER = 8  # encoding fewer clips takes less time than loading a worker's models
 
 
 @dataclass(frozen=True)

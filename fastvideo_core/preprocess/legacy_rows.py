@@ -122,7 +122,6 @@ def _part_checksums(row: StoredRow) -> dict[str, int]:
 
 
 def _has_same_settings(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> bool:
-    """Tell whether the stored recipe and the current one compute this part in the same way."""
     current = recipe.as_stored
     names: set[str] = set()
     if part.name == "latent":

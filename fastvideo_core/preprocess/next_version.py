@@ -8,9 +8,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Self
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity, Cost, Costs
@@ -57,7 +56,7 @@ def commit_unfinished_request(writer: DatasetWriter, plan: Plan, *, on_cuda: boo
     return plan
 
 
-class NextVersion:
+class NextVersion(AbstractContextManager["NextVersion"]):
     """The dataset version that a run is building. It collects the jobs' results, and commits at intervals.
 
     As a context manager, it commits the finished shards if a signal or an error ends the block.
@@ -77,9 +76,6 @@ class NextVersion:
         errors = {indexed.shard.name: indexed.shard.error for indexed in plan.stored.committed}
         for job in plan.skipped:
             self.fail(job, errors[job.name])
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error:
@@ -239,7 +235,7 @@ class NextVersion:
     def _summary(self, stats: ShardStats, removed: int) -> BuildSummary:
         plan = self.plan
         manifest = self.writer.manifest
-        root = self.plan.settings.output_dir
+        root = plan.settings.output_dir
         warnings = [*plan_warnings(plan), *self._row_warnings()]
         merged = self._completed_merges()
         for name in sorted(self._merge_jobs.keys() & self._results.keys() - {job.name for job in merged}):

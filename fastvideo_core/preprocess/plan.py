@@ -123,8 +123,7 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
         recipe = recipe.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
     if any(shard.unindexed for shard in stored.committed):
         samples = {sample.id: sample for sample in (*input.screened.samples, *input.validation)}
-        metadata_keys = stored.committed_metadata_keys
-        committed = [rebuild_index(shard, recipe, samples, metadata_keys) for shard in stored.committed]
+        committed = [rebuild_index(shard, recipe, samples, stored.metadata_keys) for shard in stored.committed]
         stored = replace(stored, committed=committed)
     return _Planner(input, recipe, stored).plan()
 

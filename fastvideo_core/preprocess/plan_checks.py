@@ -7,6 +7,7 @@ import heapq
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -156,12 +157,10 @@ def verdicts_path(argument: Path) -> Path:
 
 
 def _holds_verdicts(path: Path) -> bool:
-    try:
-        with path.open("rb") as stream:
-            fields = json.loads(stream.readline(1 << 20))  # at most 1 MiB, since the file may hold anything
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(fields, dict) and {"verdict", "provisional"} <= fields.keys()
+    with suppress(ValueError, RecursionError), path.open("rb") as stream:
+        fields = json.loads(stream.readline(1 << 20))  # at most 1 MiB, since the file may hold anything
+        return isinstance(fields, dict) and {"verdict", "provisional"} <= fields.keys()
+    return False
 
 
 def write_verdicts(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:

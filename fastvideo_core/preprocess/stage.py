@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
 
 BUILDER = "fastvideo_core.preprocess.worker.builder:ShardBuilder"
-
 _TRAJECTORY_DECODER = "fastvideo_core.preprocess.worker.previews:TrajectoryDecoder"
 _MAX_FAILURE_STREAK = 3
 

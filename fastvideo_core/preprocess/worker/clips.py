@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.files.backoff import describe_error, storage_errors
-from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.cache import Cache, in_batches
 from fastvideo_core.files.fetch import content_digest, local_copy_of
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import stat
@@ -100,10 +100,9 @@ class ClipReader:
 
     def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
         """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls."""
-        reads = []
+        reads: list[list[Sample]] = []
         for _, same_file in groupby(samples, key=lambda sample: sample.clip and sample.clip.file):
-            windows = list(same_file)
-            reads += [windows[start : start + _WINDOWS_PER_READ] for start in range(0, len(windows), _WINDOWS_PER_READ)]
+            reads += in_batches(same_file, _WINDOWS_PER_READ)
         with (
             _reader_thread_initializer() as setup,
             closing(prefetch_map(self._read_file, reads, self._ahead, initializer=setup)) as results,
