@@ -42,8 +42,6 @@ class OpenedRequest:
 
 @dataclass(frozen=True)
 class ResolvedRun:
-    """A run with every default filled in."""
-
     settings: TrainSettings
     data: TrainingData
     initial_metadata: CheckpointMetadata  # describes the run before its first step
@@ -92,7 +90,7 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
     initial_metadata = CheckpointMetadata(
         step=0,
         origin=settings.resume_from_checkpoint,
-        identity=identity_of(settings_with_shift, request.model, data, base_key, request.initial_lora.identity, world),
+        identity=identity_of(settings_with_shift, request.model, data, base_key, request.initial_lora.choices, world),
         datasets=[source.label for source in data.sources],
         dataset_versions=[source.version for source in data.sources],
         held_out=data.held_out_ids,
@@ -111,7 +109,7 @@ def find_earlier_training(request: OpenedRequest, settings: TrainSettings, histo
     """Collect the earlier training that affects the run's rows: its own, the other expert's and its base model's."""
     lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
     seen = lineage.of_start(request.model, request.initial_lora.choices)
-    origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
+    origin = read_checkpoint(settings.resume_from_checkpoint)
     if origin:
         seen |= lineage.of_checkpoint(origin)
 
@@ -134,8 +132,7 @@ def find_earlier_training(request: OpenedRequest, settings: TrainSettings, histo
 def _began_without_shift(settings: TrainSettings, history: History | None) -> bool:
     """Whether the run resumes from an attempt that recorded no flow shift, and so used release 0.1's."""
     earlier = next(iter(history.checkpoints), history.initial_metadata) if history else None
-    if earlier is None and settings.resume_from_checkpoint:
-        earlier = read_checkpoint(settings.resume_from_checkpoint)
+    earlier = earlier or read_checkpoint(settings.resume_from_checkpoint)
     return earlier is not None and earlier.identity["flow_shift"] is None
 
 
@@ -160,9 +157,7 @@ def _with_kept_defaults(request: OpenedRequest, history: History | None) -> Trai
 
 def _earlier_attempt(settings: TrainSettings, history: History | None) -> _EarlierAttempt | None:
     """Find the attempt whose defaults the run inherits. A pair's low-noise run inherits the high-noise run's."""
-    checkpoint = history.resumed_attempt(settings) if history else None
-    if history is None and settings.resume_from_checkpoint:
-        checkpoint = read_checkpoint(settings.resume_from_checkpoint)
+    checkpoint = history.resumed_attempt(settings) if history else read_checkpoint(settings.resume_from_checkpoint)
     if checkpoint:
         return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
     if history and history.exports and history.settings:  # release 0.1 wrote no beginning.json

@@ -119,11 +119,9 @@ class RunFolder:
         except FileNotFoundError:
             return LOG
 
-    @contextmanager
-    def held(self) -> Iterator[Lease]:
+    def held(self) -> Lease:
         self.check_available()
-        with Lease(self.storage, _LEASE_SECONDS) as lease:
-            yield lease
+        return Lease(self.storage, _LEASE_SECONDS)
 
     def wait_for_release(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

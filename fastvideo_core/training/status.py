@@ -79,7 +79,6 @@ def _state(activity: Activity | None, is_finished: bool) -> Literal["running", "
 
 
 def training_status(location: str) -> TrainingStatus:
-    """Read the status of one run from its folder."""
     folder = RunFolder(location)
     _, holder = current_holder(folder.storage)
     metrics = folder.metrics()

@@ -43,8 +43,6 @@ _ENCODERS = {
 
 @dataclass(frozen=True)
 class RunDataset:
-    """One dataset of a run, with its repeat count and the positions of its training rows."""
-
     location: str
     dataset: Dataset
     repeats: int
@@ -155,7 +153,7 @@ class TrainingData:
             data_version=self.sources[0].version or None,
             held_out=[id for source, id in self.held_out_ids if source == 0],
             trained_on=self.trained_on if self.trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None,
-            trigger_word=self.trigger_word or None,
+            trigger_word=self.trigger_word,
         )
         return metadata.replace(**self.objective.export_fields)
 

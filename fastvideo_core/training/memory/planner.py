@@ -140,8 +140,6 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Planner:
-    """The memory plan of one run on given hardware."""
-
     settings: TrainSettings
     model: Model
     work: Workload

@@ -44,8 +44,6 @@ _TERAFLOPS = {
 
 
 class Tracker:
-    """Records each step's metrics, and the validation videos."""
-
     def __init__(self, settings: TrainSettings, folder: RunFolder, step: int) -> None:
         """Start logging after `step`. Stored lines of later steps are from work that was lost, and are dropped."""
         self._storage = folder.storage

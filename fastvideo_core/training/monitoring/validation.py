@@ -23,7 +23,6 @@ from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.results import VideoResult, gate_videos
 from fastvideo_core.sampling.sampler import VideoRenderer, check_finite, write_beside_reference, write_mp4
 from fastvideo_core.sampling.student import sample_student
-from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.memory.step import MemoryPlan
@@ -59,21 +58,19 @@ class TrainingValidator:
         if world.once(lambda: self._folder.storage.size(scores_file)):
             return
         with trainer.optimiser.averaged(), sharding.autocast(self._settings, world.device):
-            rank_results = self._sample_rank_share(self._experts(trainer))
+            rank_results = self._sample_rank_share(trainer)
         release_memory()
         results = {index: latents for share in world.gather(rank_results) for index, latents in share.items()}
         world.once(lambda: self._publish(step, scores_file, results, tracker))
         release_memory()
 
-    def _experts(self, trainer: Trainer) -> dict[str, Denoiser]:
-        """Return the denoisers by component. The expert that is not trained is loaded only for this validation."""
-        other = {component: load(self._world, trainer.plan) for component, load in self._other_expert.items()}
-        return {trained_component(self._settings, self._model): trainer.denoiser} | other
-
-    def _sample_rank_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
+    def _sample_rank_share(self, trainer: Trainer) -> dict[int, Tensor]:
         """Sample this rank's prompts. They are grouped so that sharded ranks make equally many passes in each round."""
-        groups = defaultdict(list)
         world = self._world
+        # The expert that is not trained is loaded only for this validation.
+        experts = {component: load(world, trainer.plan) for component, load in self._other_expert.items()}
+        experts[self._settings.transformer_of(self._model)] = trainer.denoiser
+        groups = defaultdict(list)
         results = {}
         for index, prompt in enumerate(self._prompts):
             case = prompt.case

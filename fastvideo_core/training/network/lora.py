@@ -19,7 +19,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.exports import ExportMetadata, LoraMetadata
 from fastvideo_core.models.lora.adding import distinct_loras
-from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraFile, lora_identity, open_loras
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraFile, open_loras
 from fastvideo_core.models.lora.weights import LoraMatrices, read_lora
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.training.checks import lora_layers
@@ -78,11 +78,6 @@ def use_adapter(denoiser: nn.Module, network: str | None) -> Iterator[None]:
 
 def is_lora(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
-
-
-def base_name(name: str) -> str:
-    """Return the name that a weight had before peft wrapped its layer."""
-    return name.replace(".base_layer.", ".")
 
 
 class TrainedLora:
@@ -183,10 +178,6 @@ class InitialLora:
         if settings.lora_rank < rank:
             raise RequestError(f"--init-lora has rank {rank}. Leave out --lora-rank, or raise it to {rank}.")
         return cls(settings, pairs, choices)
-
-    @property
-    def identity(self) -> list[list[object]]:
-        return list(map(lora_identity, self.choices))
 
     def value(self, name: str, shape: torch.Size) -> Tensor:
         """Return the initial value of a LoRA weight, which is the same on every rank and for any sharding."""

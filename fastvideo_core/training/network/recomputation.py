@@ -53,8 +53,6 @@ class InputsOnHost:
         self._last_stored: _Stored | None = None
 
     def around(self, runner: Runner) -> Runner:
-        """Wrap a runner so that the block's input is saved on the host for the backward pass."""
-
         def run(block: nn.Module, tokens: Tensor, *args: Any) -> Tensor:
             address = tokens.data_ptr(), tokens.shape  # not the tensor, which the hook would keep on the device
 

@@ -152,7 +152,7 @@ def named_weights(denoiser: Denoiser, network: str = EXPORTED) -> dict[str, nn.P
 
 
 def _diffusers_name(denoiser: Denoiser, name: str) -> str:
-    return denoiser.stored_name(lora.base_name(name))
+    return denoiser.stored_name(name.replace(".base_layer.", "."))  # its name before peft wrapped its layer
 
 
 def _is_offloaded(plan: MemoryPlan, world: World) -> bool:

@@ -84,7 +84,6 @@ def _race_candidates(
 
 
 def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:
-    """Load a denoiser that has only the model's first block."""
     component = trained_component(settings, model)
     one_block_model = model.with_one_block(component)
     denoiser = sharding.load(settings, one_block_model, component, World(rank=0, size=1, device=device), plan)

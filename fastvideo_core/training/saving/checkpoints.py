@@ -38,8 +38,6 @@ Result = TypeVar("Result")
 
 
 class Checkpoints:
-    """The checkpoints in a run's folder."""
-
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
@@ -136,8 +134,6 @@ def _cause(error: Any) -> BaseException:
 
 
 class _CheckpointWriter(FileSystemWriter):
-    """Writes a checkpoint's files, and passes each transfer through `retry`."""
-
     def __init__(self, location: str, retry: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(location, sync_files=is_local(location))
         self._retry = retry
@@ -153,8 +149,6 @@ class _CheckpointWriter(FileSystemWriter):
 
 
 class _CheckpointReader(FileSystemReader):
-    """Reads a checkpoint's files, with backoff."""
-
     def __init__(self, location: str) -> None:
         super().__init__(location)
         if not is_local(location):

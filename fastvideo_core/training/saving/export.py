@@ -7,7 +7,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -60,7 +59,7 @@ class Exporter:
         self._folder = RunFolder(settings.output_dir)
         self._stop = stop
         model.check_complete()  # now, since training itself may never read the parts that an export copies
-        self._provenance = world.once(lambda: Provenance.of(settings, model, component))
+        self._provenance = world.once(lambda: Provenance(settings, model, component))
 
     def export(
         self, name: str, weights: Mapping[str, nn.Parameter], metadata: ExportMetadata, *, is_snapshot: bool = False
@@ -251,29 +250,22 @@ def _fit_shift(sigmas: list[float]) -> tuple[float, float]:
     return float(_SHIFTS[errors.argmin(), 0]), float(errors.min())
 
 
-@dataclass(frozen=True)
 class Provenance:
     """Content keys of what a run starts from. Exports get shared, so they record these keys instead of local paths."""
 
-    base_weights: dict[str, str]  # by component
-    teacher_weights: dict[str, str]
-    init_loras: list[list[Any]]  # each one's digest and strength
-    places: dict[str, str]  # the location of each model and LoRA, by its content key
-
-    @classmethod
-    def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
-        base_weights = transformer_keys(model, [component], settings.cache)
-        teacher_weights = {}
-        places = {}
+    def __init__(self, settings: TrainSettings, model: Model, component: str) -> None:
+        self.base_weights = transformer_keys(model, [component], settings.cache)  # by component
+        self.teacher_weights: dict[str, str] = {}
+        self.places: dict[str, str] = {}  # the location of each model and LoRA, by its content key
         teacher_path = settings.method.starting_paths(settings).get("teacher")
         if teacher_path:
             teacher = open_model(teacher_path, settings.cache)
-            teacher_weights = transformer_keys(teacher, [component], settings.cache)
-            places[teacher_weights[component]] = teacher.name
+            self.teacher_weights = transformer_keys(teacher, [component], settings.cache)
+            self.places[self.teacher_weights[component]] = teacher.name
         loras = open_loras(settings.init_lora, settings.cache)
-        places |= {lora_identity(lora)[0]: lora.name for lora in loras}
-        places[base_weights[component]] = model.name
-        return cls(base_weights, teacher_weights, list(map(lora_identity, loras)), places)
+        self.init_loras = list(map(lora_identity, loras))  # each one's digest and strength
+        self.places |= {lora_identity(lora)[0]: lora.name for lora in loras}
+        self.places[self.base_weights[component]] = model.name
 
     def check_base(self, model: Model) -> None:
         """Refuse to export if the base weights have changed. An export reads them again, perhaps days after loading."""

@@ -63,8 +63,10 @@ class CheckpointMetadata(BaseModel):
         return [repeats for _, repeats in self.identity["data"]]
 
 
-def read_checkpoint(location: str) -> CheckpointMetadata | None:
-    """Return the metadata of the checkpoint in a folder, or None if the checkpoint is incomplete."""
+def read_checkpoint(location: str | None) -> CheckpointMetadata | None:
+    """Return the metadata of the checkpoint in a folder, or None if there is no folder or it is incomplete."""
+    if not location:
+        return None
     storage = Storage(location)
     try:
         stored = json.loads(storage.read(CHECKPOINT_METADATA))
@@ -96,8 +98,6 @@ def read_initial_metadata(folder: RunFolder) -> CheckpointMetadata | None:
 
 @dataclass(frozen=True)
 class History:
-    """The checkpoints, exports and records of a run's earlier attempts."""
-
     checkpoints: list[CheckpointMetadata]  # the complete ones, newest first
     damaged: list[str]  # locations, listed only if no checkpoint is complete
     exports: dict[str, ExportMetadata | None]  # by name. None for an incomplete export
@@ -146,7 +146,7 @@ class History:
             return self.checkpoints[0]
         if self.exports and self.initial_metadata:
             return self.initial_metadata
-        return read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
+        return read_checkpoint(settings.resume_from_checkpoint)
 
     def preferred_attempts(self, settings: TrainSettings, other_expert: "History | None") -> list[CheckpointMetadata]:
         """Return the metadata of the attempts whose dataset versions the run prefers to the newest, best first.

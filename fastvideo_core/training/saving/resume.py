@@ -7,6 +7,7 @@ from typing import Any
 
 from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.models.lora.files import LoraFile, lora_identity
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import ResultSettings
 from fastvideo_core.training.data.datasets import TrainingData, row_contents
@@ -46,7 +47,7 @@ class Start:
 
 
 def identity_of(
-    settings: TrainSettings, model: Model, data: TrainingData, base_weights: str, init_lora: Sequence[Any], world: World
+    settings: TrainSettings, model: Model, data: TrainingData, base_key: str, loras: Sequence[LoraFile], world: World
 ) -> dict[str, Any]:
     """Return all that decides a run's result, as its checkpoints record it."""
     identity = settings.model_dump(mode="json", include=settings.result_fields) | {
@@ -54,8 +55,8 @@ def identity_of(
         "lora_rank": settings.lora_rank if settings.lora_training else None,
         "lora_alpha": alpha_of(settings) if settings.lora_training else None,
         _DATA: [[source.key, source.repeats] for source in data.sources],
-        "init_lora": list(init_lora),
-        _BASE: base_weights,
+        "init_lora": list(map(lora_identity, loras)),
+        _BASE: base_key,
         _BATCH: settings.train_batch_size * settings.gradient_accumulation_steps * world.data_size,
     }
     if networks := settings.method.named("trained"):
