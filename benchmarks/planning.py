@@ -19,7 +19,7 @@ from fastvideo_core.models.tiny.demo import DEMO_SCENES
 _DECODE = """
 import sys
 from benchmarks.measure import peak_mb
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window

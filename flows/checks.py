@@ -5,7 +5,7 @@ The checks and the dry runs here need neither Prefect, Ray nor any weights.
 
 from collections.abc import Callable
 
-from fastvideo_core.curation.scan import require_opencv
+from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat

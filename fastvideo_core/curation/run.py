@@ -15,8 +15,13 @@ from fastvideo_core.curation.clip_finder import ClipFinder
 from fastvideo_core.curation.duplicates import is_compared, mark_duplicates
 from fastvideo_core.curation.edits import apply_edits
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.scan import require_opencv
-from fastvideo_core.curation.settings import BUILTIN_SCORES, PHOTO_INSTRUCTION, VIDEO_INSTRUCTION, CurationSettings
+from fastvideo_core.curation.settings import (
+    BUILTIN_SCORES,
+    PHOTO_INSTRUCTION,
+    VIDEO_INSTRUCTION,
+    CurationSettings,
+    require_opencv,
+)
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
 from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner, VisionModel
 from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult, read_annotation

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.config.extensions import Extensions, require_extra
+from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 
@@ -126,11 +126,6 @@ def deserialize(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
     with zipfile.ZipFile(io.BytesIO(data)) as file:
         arrays = {name: file.read(name) for name in file.namelist()}
     return json.loads(arrays.pop("about.json")), arrays
-
-
-def require_opencv() -> None:
-    """Refuse to go on without OpenCV. It is an optional dependency, which only a scanning worker imports."""
-    require_extra("cv2", "curation", "Curating footage")
 
 
 class Scorer(ABC):

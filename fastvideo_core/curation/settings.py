@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.config.settings import CommaSeparated, Location, Name, Settings, as_text
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http
@@ -145,3 +146,8 @@ class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
     @property
     def cache(self) -> Cache:
         return Cache(self.cache_dir)
+
+
+def require_opencv() -> None:
+    """Refuse to go on without OpenCV. It is an optional dependency, which only a scanning worker imports."""
+    require_extra("cv2", "curation", "Curating footage")

@@ -12,8 +12,8 @@ from PIL import Image
 
 from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
-from fastvideo_core.curation.scan import SCORERS, SETTINGS, require_opencv
-from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings
+from fastvideo_core.curation.scan import SCORERS, SETTINGS
+from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings, require_opencv
 from fastvideo_core.curation.vision_models import Embedder, EndpointCaptioner, LocalCaptioner, VisionModel
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError

@@ -310,7 +310,6 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
     records = [record for record in concurrently(store.record, requests) if record]
     values = [store.values(request, record) for request, record in zip(requests, records, strict=True)]
     measures = mean_metrics(video_metrics(video_values, _MEASURES) for video_values in values)
-    frames = requests[0].model.geometry.latent_shape(requests[0].case.window.frames, 0, 0)[1]
     return CandidateScores(
         label=plan.candidates[name].label,
         energy_distance=fmean(distances),
@@ -319,7 +318,7 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
         motion=measures["motion"],
         diversity=fmean(diversities),
         steps=round(fmean(request.case.steps for request in requests)),  # a prompt may have its own
-        passes=fmean(_passes(plan.candidates[name], request.case, frames) for request in requests),
+        passes=fmean(_passes(plan.candidates[name], request.case) for request in requests),
         seconds=median(record.seconds for record in records),  # not the mean: the first video includes loading
         device=records[-1].device,
         videos=[[store.mp4(request) for request in seeds] for seeds in plan.requests[name]],
@@ -327,9 +326,9 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
     )
 
 
-def _passes(candidate: Candidate, case: Case, latent_frames: int) -> float:
+def _passes(candidate: Candidate, case: Case) -> float:
     if student := Student.of(candidate.model):
-        return student.passes(latent_frames)
+        return student.passes(candidate.model.geometry.latent_shape(case.window.frames, 0, 0)[1])
     scale = candidate.guidance_scale if case.options.guidance_scale is None else case.options.guidance_scale
     return case.steps * (2 if scale > 1 else 1)
 

@@ -64,9 +64,9 @@ def errors_redacted() -> Iterator[None]:
         if is_hub_error or redacted == str(error):
             raise
         # The copy keeps what decides a retry, so it is retried exactly as the original would be.
-        copy: Any = OSError(describe_error(error))
-        if isinstance(error, FileNotFoundError):
-            copy = FileNotFoundError(redacted)
+        kind = next((kind for kind in _PERMANENT if isinstance(error, kind)), None)
+        copy: Any = kind(redacted) if kind else OSError(describe_error(error))
+        copy.errno = getattr(error, "errno", None)
         copy.status = http_status(error)
         copy.headers = {"Retry-After": str(round(max(0, _retry_after(error))))}
         raise copy from None

@@ -120,5 +120,5 @@ def encode_text(text: str, model: Model, device: torch.device, cache: Cache) -> 
         release_memory()
         path.write_bytes(save({"text": embedding}))
 
-    key = key_of(model.family.cleaned(text), model.identity(*model.family.encoder_components["text"]), device.type)
+    key = key_of(text, model.identity(*model.family.encoder_components["text"]), device.type)
     return load_file(cache.get_or_create(f"texts/{key}.safetensors", encode))["text"]

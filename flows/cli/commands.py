@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from fastvideo_core.config.settings import Settings
-from fastvideo_core.curation.scan import require_opencv
+from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.files.storage import Storage

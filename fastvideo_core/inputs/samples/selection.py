@@ -155,10 +155,11 @@ class KeptColumns:
             raise RequestError(f"The input has no column '{name}'.{hint} Take it off --keep-columns.")
         self._names: dict[str, str] = {}  # the name in the dataset, by the name in the table
         prefixes = tuple(extra_parts)
+        mark = "_" if "source_".startswith(prefixes) else "source_"  # the mark itself must not look like a part
         for name in sorted(cell_types):  # prefix a name that could collide with another column of the dataset
             stored = storable(name)
             while stored in _RESERVED_NAMES or stored.startswith(prefixes) or (stored != name and stored in cell_types):
-                stored = f"source_{stored}"
+                stored = mark + stored
             self._names[name] = stored
         self.types = {stored: _common_type(cell_types[name]) for name, stored in self._names.items()}
 

@@ -35,7 +35,7 @@ PEFT_FILE = "adapter_model.safetensors"
 _PEFT_CONFIG = "adapter_config.json"
 
 _ARGUMENT = re.compile(
-    r"(?P<place>.+?)(:(?P<strength>[-+]?(\d+\.?\d*|\.\d+)))?(:(?P<expert>high|low|both))?", re.DOTALL
+    r"(?P<place>.+?)(:(?P<strength>[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?))?(:(?P<expert>high|low|both))?", re.DOTALL
 )
 _HUB_FILE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<name>.+))?")
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*")
@@ -86,7 +86,7 @@ class LoraFile:
     def as_argument(self) -> str:
         """The value of --lora that gives this choice again, without any secret in its URL."""
         expert = self.expert or ("both" if self.is_declared_for_both else None)
-        return ":".join(filter(None, [redact_url(self.name), f"{self.strength:g}", expert]))
+        return ":".join(filter(None, [redact_url(self.name), f"{self.strength:.15g}", expert]))
 
     def path(self) -> Path:
         """Return the file on this machine."""
