@@ -51,11 +51,12 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
             continue
         states, _ = timer.compute(rollout, _with_solver(recipe, "multistep", settings.reference_steps), decoded)
         reference = states[0, -1]  # the rollout's last state, which is the clean sample
-        if not torch.isfinite(reference).all():
-            raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
         for key, trial_recipe in trial_recipes.items():
             states, elapsed = timer.compute(rollout, trial_recipe, decoded)
-            errors[key].append(float((states[0, -1] - reference).norm() / reference.norm()))
+            error = (states[0, -1] - reference).norm() / reference.norm()
+            if not error.isfinite():
+                raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
+            errors[key].append(float(error))
             seconds[key].append(elapsed)
             tick(len(samples) * len(trial_recipes))
 

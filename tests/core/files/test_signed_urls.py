@@ -1,6 +1,7 @@
 """Tests that URLs with passwords or signatures in a table are fetched, and their secrets never stored or shown."""
 
 import base64
+import errno
 import shutil
 import traceback
 from urllib.parse import parse_qs, urlsplit
@@ -8,6 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import errors_redacted, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.listing import stat
@@ -122,3 +124,18 @@ def test_missing_header_error_does_not_quote_a_secret(tmp_path):
     with pytest.raises(RequestError, match="no header") as refusal:
         read_entries(SourceSettings(input=tmp_path / "t.csv"), Cache())
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.ENOSPC])
+def test_permanent_error_that_quotes_a_signed_url_is_not_retried(number):
+    attempts = []
+
+    def transfer():
+        attempts.append(number)
+        with errors_redacted():
+            raise OSError(number, "refused https://a.example/a.mp4?signature=hunter2")
+
+    with pytest.raises(OSError, match="refused") as error:
+        with_backoff(transfer)()
+    assert "hunter2" not in str(error.value)
+    assert attempts == [number]

@@ -68,6 +68,12 @@ def test_both_suffix_survives_conversion_back_to_an_argument(write_lora_file):
     assert target_experts(choice.as_argument) == [BOTH]
 
 
+@pytest.mark.parametrize("strength", [0.00001, 0.123456789, -2.0])
+def test_strength_survives_conversion_back_to_an_argument(write_lora_file, strength):
+    (choice,) = open_loras([f"{write_lora_file('style')}:{strength:.9f}"], Cache())
+    assert open_loras([choice.as_argument], Cache())[0].strength == strength
+
+
 def test_ambiguous_name_is_accepted_for_a_single_transformer(write_lora_file):
     assert open_loras([write_lora_file("style_high")], Cache())[0].components(HIGH) == HIGH
 

@@ -8,6 +8,8 @@ import pytest
 from fastvideo_core import ValidationSettings, collate, open_dataset
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.entry import ClipDetails, Entry
+from fastvideo_core.inputs.samples.selection import KeptColumns
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import read_clip
@@ -123,3 +125,9 @@ def test_sidecar_json_fields_can_be_kept_as_columns(tmp_path):
 def test_keep_columns_flag_works_with_or_without_names(given, names):
     tokens = ["plan", "--model-path", "tiny", "--input", "a", "--output-dir", "b", "--keep-columns", *given]
     assert parsed_settings(tokens).keep_columns == names
+
+
+@pytest.mark.parametrize(("part", "stored"), [("depth", "source_fps"), ("source", "_fps"), ("s", "_fps")])
+def test_kept_column_with_a_reserved_name_gets_a_prefix_that_no_part_has(part, stored):
+    entry = Entry("a.mp4", ("a cat",), details=ClipDetails(kept={"fps": 30}))
+    assert KeptColumns([entry], ["fps"], [part]).values(entry) == {stored: 30}

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
+from fastvideo_core.training.objective import encode_text
 from fastvideo_core.training.run import train_model
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.datasets import build
@@ -112,6 +114,16 @@ def test_legacy_student_run_keeps_its_negative_prompt_uncleaned(data, tmp_path, 
     for steps in (2, 3):
         trained(data / "text", tmp_path, max_train_steps=steps, **options, **DEFAULT_RATE)
     assert encoded == ["red & blue", "red &amp; blue", "red &amp; blue"]
+
+
+def test_uncleaned_text_does_not_take_the_cached_embedding_of_the_cleaned_text(tmp_path):
+    def encode(text, cache):
+        return encode_text(text, open_model("tiny", Cache()), torch.device("cpu"), Cache(str(tmp_path / cache)))
+
+    cleaned = encode("red & blue", "shared")
+    uncleaned = encode("red &amp; blue", "shared")
+    assert torch.equal(uncleaned, encode("red &amp; blue", "empty"))
+    assert not torch.equal(uncleaned, cleaned)
 
 
 @pytest.mark.slow
