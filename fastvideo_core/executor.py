@@ -197,6 +197,10 @@ class Pool(Generic[Worker]):
                 meter.advance(size(jobs[number]))
         return [results[number] for number in range(len(jobs))]
 
+    def run(self, label: str, work: Callable[[Worker], Result]) -> Result:
+        """Run a single job, as `map` would."""
+        return self.map(lambda worker, _: work(worker), [label], label=label, name=str)[0]
+
 
 class LocalExecutor(Executor):
     """Runs one job at a time, on one worker in this process."""

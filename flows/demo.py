@@ -71,8 +71,5 @@ def _score_controls(untrained: ValidationSettings, videos: list[str], executor: 
     plan = executor.step("plan validation", lambda: plan_validation(untrained, model))
     with executor.pool(video_workers(plan.store, plan.requests, class_name=_WORKER)) as pool:
         ssim = finish_validation(untrained, *score_videos(plan, pool)).ssim_mean
-        label = "score controls"
-        (controls,) = pool.map(
-            lambda worker, job: worker.controls(plan.requests, job), [videos], label=label, name=lambda _: label
-        )
+        controls = pool.run("score controls", lambda worker: worker.controls(plan.requests, videos))
     return {**controls, "ssim_untrained": ssim}

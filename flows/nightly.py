@@ -52,8 +52,7 @@ from tasks.executor import ray_executor, task
 from tasks.runtime.prefect_server import is_embedded
 from tasks.settings import ClusterSettings
 
-_TASK_OF_CASE = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
-_CASE_NAMES = (*_TASK_OF_CASE, *DISTILLED)
+_CASE_NAMES = (*TRAINED, ROLLOUT, *DISTILLED)
 _RESERVED_KEYS = ("output_dir", "data_path", "video_store", "ray_address")
 _INSPECTOR = "fastvideo_core.evaluation.nightly.inspector:Inspector"
 
@@ -106,7 +105,7 @@ class NightlyConfig(Settings):
         if name == ROLLOUT:
             return NightlyCase(name, _flatten(preprocess=stages))
         if name in DISTILLED:
-            return NightlyCase(name, _flatten(**stages.datasets, **stages.runs, judge=stages.judge))
+            return NightlyCase(name, _flatten(**stages.stages_in_order))
         settings = _flatten(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
         return NightlyCase(name, settings, stages.validation.min_ssim, validation_seconds)
 
@@ -125,7 +124,7 @@ def _check_case(name: str, case: Any) -> None:
 def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, Any]:
     """Return what a case's name decides: its folder, and its task or its objective."""
     if name == ROLLOUT:
-        return {"output_dir": join(folder, "dataset"), "preprocess_task": _TASK_OF_CASE[name]}
+        return {"output_dir": join(folder, "dataset"), "preprocess_task": "ode_trajectory"}
     fixed: dict[str, Any] = {"output_dir": folder}
     train = case.get("train") or {}
     preprocess = case.get("preprocess")
@@ -133,7 +132,7 @@ def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, A
         fixed["train"] = train | {"objective": name}
     if name in TRAINED and isinstance(preprocess, dict):
         has_both_ends = name == "i2v" and preprocess.get("preprocess_task") == "flf2v"
-        fixed["preprocess"] = preprocess | {"preprocess_task": "flf2v" if has_both_ends else _TASK_OF_CASE[name]}
+        fixed["preprocess"] = preprocess | {"preprocess_task": "flf2v" if has_both_ends else name}
     return fixed
 
 
@@ -169,9 +168,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
             current_case = "nightly"
             arguments = settings.output_dir, config.tolerances, settings.gate_throughput
             with executor.pool(WorkerSpec[Any](_INSPECTOR, lambda _: arguments, [work])) as pool:
-                (result,) = pool.map(
-                    lambda worker, job: worker.judge(run, job), [cases], label="compare", name=lambda _: "compare"
-                )
+                result = pool.run("compare", lambda worker: worker.judge(run, cases))
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
         result = crashed_run_result(run, current_case, describe_error(error))
         cause = error

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from typing import Any
@@ -73,13 +73,12 @@ def ray_executor(settings: RaySettings) -> Iterator[RayExecutor]:
 
 
 def submit_in_window(
-    submit: Callable[[Job], PrefectFuture[Any]], jobs: Iterable[Job], window: int
+    submit: Callable[[Job], PrefectFuture[Any]], waiting: deque[Job], window: int
 ) -> Iterator[tuple[Job, Any]]:
     """Run at most `window` jobs at once, and yield each with its task's result or exception as it ends.
 
-    Thousands of pending tasks would stall Prefect. If `jobs` is a deque, the caller may add or remove jobs meanwhile.
+    Thousands of pending tasks would stall Prefect. The caller may add or remove `waiting` jobs meanwhile.
     """
-    waiting = jobs if isinstance(jobs, deque) else deque(jobs)
     running: dict[Any, tuple[Job, Any]] = {}
     while waiting or running:
         while waiting and len(running) < window:

@@ -152,7 +152,7 @@ class Settings(ConfigSection):
     @classmethod
     def extract_from(cls, extended: "Settings") -> Self:
         """Take just this model's fields from a model that extends it."""
-        values = {name: getattr(extended, name) for name in cls.model_fields}
+        values = {name: getattr(extended, name) for name in cls.extended_for(dict(extended)).model_fields}
         return cast(Self, cls.model_construct(extended.model_fields_set & values.keys(), **values))
 
     def is_given(self, name: str) -> bool:

@@ -3,12 +3,12 @@
 import logging
 import os
 import pkgutil
-import socket
 from collections import deque
 from typing import Any
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.process.hardware import has_cuda, machine_has_gpu
+from fastvideo_core.process.identity import this_process
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.version import package_version
 
@@ -27,8 +27,7 @@ class WorkerActor:
         """Describe this process and its node. "unseen" lists those of `paths` that do not exist here."""
         return {
             "version": package_version(),
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
+            **this_process(),
             "unseen": [path for path in paths if not os.path.exists(path)],
             "has_gpu": machine_has_gpu(),
         }

@@ -35,7 +35,7 @@ from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,9 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
     if student:
         student = settings.adjusted(student)
     settings.guidance_for(model)  # refuses guidance scales that do not suit the model
-    cases = [adapt_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases(student)]
+    planner = CasePlanner(settings, model, settings.data_path)
+    cases = planner.cases(settings.validation_dataset_file, settings.max_samples, student)
+    cases = [adapt_to_student(case, model.geometry, student) for case in cases]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
@@ -116,23 +118,23 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
 class CasePlanner:
     """Builds cases from validation rows. Sizes come from the flags, the dataset, the row or the model."""
 
-    def __init__(self, settings: ValidationSettings, model: Model) -> None:
+    def __init__(self, settings: SamplingSettings, model: Model, data_path: str | None = None) -> None:
         self._settings = settings
         self._model = model
-        self._dataset = SourceDataset.find(settings.data_path, model.metadata, row_checks.trigger_word_of(model))
+        self._dataset = SourceDataset.find(data_path, model.metadata, row_checks.trigger_word_of(model))
         if self._dataset:
             self._framing = Framing(self._dataset.settings, model.geometry, self._dataset.settings.seed)
         else:
             self._framing = Framing(WindowSettings(), model.geometry, settings.seed)
         self._file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
 
-    def cases(self, student: Student | None) -> list[Case]:
+    def cases(self, file: str | None, max_samples: int | None, student: Student | None) -> list[Case]:
         """Build one case for each row of the validation file, or else for the dataset's first clips."""
         settings = self._settings
         dataset = self._dataset
-        file = settings.validation_dataset_file or (dataset and dataset.settings.validation_dataset_file)
+        file = file or (dataset.settings.validation_dataset_file if dataset else None)
         if file:
-            return self._cases_of_file(file, student)
+            return self._cases_of_file(file, max_samples, student)
         if dataset is None:
             raise RequestError("There is nothing to generate. Give --validation-dataset-file or --data-path.")
         samples, origin = dataset.trained_samples(self._framing, settings.cache)
@@ -142,16 +144,16 @@ class CasePlanner:
         has_rollouts = dataset.settings.preprocess_task == "ode_trajectory" and not is_resized
         rollouts = {row.id: (dataset.root, index) for index, row in enumerate(dataset.rows())} if has_rollouts else {}
         cases = []
-        for number, sample in enumerate(samples[: settings.max_samples or _DEFAULT_CLIPS]):
+        for number, sample in enumerate(samples[: max_samples or _DEFAULT_CLIPS]):
             video = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
             case = self.case(number, ValidationRow(sample.file_name, sample.caption, video_path=video), sample.clip)
             cases.append(replace(case, origin=origin, rollout=rollouts.get(sample.id)))
         return cases
 
-    def _cases_of_file(self, file: str, student: Student | None) -> list[Case]:
+    def _cases_of_file(self, file: str, max_samples: int | None, student: Student | None) -> list[Case]:
         settings = self._settings
         charset = settings.charset or (self._dataset.settings.charset if self._dataset else None)
-        rows = read_validation_file(file, settings.cache, charset)[: settings.max_samples]
+        rows = read_validation_file(file, settings.cache, charset)[:max_samples]
         row_checks.check_video_count(len(rows))
         trained_clips = self._random_windows()
         cases = []

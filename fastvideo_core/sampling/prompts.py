@@ -16,7 +16,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, CasePlanner, adapt_to_student
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
+from fastvideo_core.sampling.video_settings import PromptSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
     row_checks.check_video_count(len(rows))
     flag_images = _images_from_flags(settings, model, is_student=bool(student))
-    shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
-    planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)  # required, but not used
+    planner = CasePlanner(settings, model)
 
     cases = []
     for number, row in enumerate(rows):

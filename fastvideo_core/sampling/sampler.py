@@ -60,15 +60,14 @@ class Sampler:
     def has_weights_of(self, model: Model) -> bool:
         return (model.name, model.loras) == (self._model.name, self._model.loras)
 
-    def change_to(self, model: Model, guidance_scale: float | None) -> None:
-        """Switch to a model with the same encoders. If only the LoRAs differ, the transformer is not reloaded."""
+    def change_to(self, settings: SamplingSettings, model: Model) -> None:
+        """Switch to a model with the same encoders and precision. If only the LoRAs differ, nothing is reloaded."""
         model.check_precision(self._precision)
         has_weights = self.has_weights_of(model)
         has_base = model.name == self._model.name
         self._model = model
         self._student = Student.of(model)
-        if guidance_scale is not None:
-            self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})
+        self._settings = settings
         if has_weights:
             return
         can_swap_loras = has_base and not self._student and "velocities" in vars(self)  # that is, already loaded

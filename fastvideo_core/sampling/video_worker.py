@@ -44,7 +44,7 @@ class VideoWorker:
             release_memory()
         if self._sampler is None:
             self._sampler = Sampler(settings, self._base or model, self._cases, self._workers)
-        self._sampler.change_to(model, settings.guidance_scale)
+        self._sampler.change_to(settings, model)
         return self._sampler
 
     def complete(self, request: VideoRequest) -> bool:

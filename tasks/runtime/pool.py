@@ -5,14 +5,10 @@ The pool never retries, since Prefect does. If an actor dies, its call fails and
 
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Self, cast
-
-import psutil
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.executor import (
@@ -27,6 +23,7 @@ from fastvideo_core.executor import (
 )
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.process.identity import ProcessIdentity
 from fastvideo_core.version import package_version
 from tasks.runtime.cluster import PROGRESS_GROUP, Cluster, actor_class
 from tasks.runtime.sizing import wait_seconds
@@ -55,7 +52,7 @@ class ActorPool(Workers[Worker]):
         self._cpus_were_chosen = settings.gpus_per_worker == 0
         self._first_actor = cluster.take_first_actor(spec.class_name, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
-        self._actors: dict[Any, psutil.Process | None] = {}  # each actor's process, if it is on this machine
+        self._actors: dict[Any, ProcessIdentity] = {}  # each actor's process, which is blank until it has started
         self._ready: set[Any] = set()
         self._lock = threading.Lock()
         self._error: FvflowError | None = None
@@ -87,7 +84,8 @@ class ActorPool(Workers[Worker]):
         for actor in actors:
             ray.kill(actor)
         deadline = time.monotonic() + 30
-        while any(map(_is_running, actors.values())) and time.monotonic() < deadline:
+        processes = [process for process in actors.values() if process.is_on_this_machine]
+        while not all(process.has_ended for process in processes) and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def has_cuda(self) -> bool:
@@ -195,7 +193,7 @@ class ActorPool(Workers[Worker]):
             if self._error is None:
                 actor = self._first_actor or actor_class().options(**options).remote(self._cluster.home)
                 self._first_actor = None
-                self._actors[actor] = None
+                self._actors[actor] = ProcessIdentity()
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 
     def _admit(self, actor: Any) -> None:
@@ -209,9 +207,7 @@ class ActorPool(Workers[Worker]):
         try:
             paths = [path for path in self._spec.paths if is_local(path) and os.path.isabs(path)]
             node = ray.get(actor.describe.remote(paths))
-            if node["host"] == socket.gethostname():
-                with suppress(psutil.NoSuchProcess):
-                    self._actors[actor] = psutil.Process(node["pid"])
+            self._actors[actor] = ProcessIdentity.model_validate(node)
             check_node(node)
             self._has_cuda = ray.get(actor.prepare.remote(self._spec.class_name, sizing.threads, sizing.gpus > 0))
             if not self._has_cuda and not self._cpus_were_chosen:
@@ -252,9 +248,3 @@ def check_node(node: dict[str, Any]) -> None:
             f"The node {node['host']} cannot see {node['unseen'][0]}. Use a disk that all nodes share, or a URL such "
             "as s3://."
         )
-
-
-def _is_running(process: psutil.Process | None) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -1,5 +1,6 @@
 """Tests that tasks are submitted through a bounded window."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +18,6 @@ def test_pending_tasks_never_exceed_the_window_size():
             future = threads.submit(lambda: -item)
             return SimpleNamespace(wrapped_future=future, result=lambda raise_on_failure: future.result())
 
-        for item, result in submit_in_window(submit, range(50), 3):
+        for item, result in submit_in_window(submit, deque(range(50)), 3):
             results[item] = result
     assert results == {item: -item for item in range(50)}
