@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from fastvideo_core.curation.clip import FAILED, CuratedClip, CurationSummary
 from fastvideo_core.curation.clip_finder import ClipFinder
@@ -30,6 +30,7 @@ from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerSpec
+from fastvideo_core.files.cache import fill_batches
 from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import RECORDS_FOLDER
@@ -49,7 +50,7 @@ _TABLE_STEP_LABEL = "choose"  # what progress and `fvflow status` show while the
 
 def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSummary:
     """Write or update a table of clips. A video is decoded only for the results that are not stored yet."""
-    with open_curation(CurationSettings.extract_from(settings)) as curation:
+    with Curation(CurationSettings.extract_from(settings)).under_lease() as curation:
         for step in STEPS:
             _run_step(curation, step, executor)
         return _run_table_step(curation, executor, is_final=True).checked()
@@ -57,7 +58,7 @@ def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSu
 
 def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
     """Update the table without workers, as after an edit or a changed threshold. Return None if workers are needed."""
-    with open_curation(CurationSettings.extract_from(settings)) as curation:
+    with Curation(CurationSettings.extract_from(settings)).under_lease() as curation:
         return None if any(map(curation.pending, STEPS)) else curation.write_table().checked()
 
 
@@ -107,30 +108,20 @@ def _run_table_step(curation: "Curation", executor: Executor, *, is_final: bool)
         return executor.step("write table", lambda: curation.write_table(is_final=is_final))
 
 
-@contextmanager
-def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
-    """List the input, and hold the output folder's lease. Refuse a folder that holds anything but a curation."""
-    require_opencv()
-    folder = CurationFolder(settings.output_dir)
-    storage = folder.storage
-    storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
-    curation = Curation(settings, folder)
-    with Lease(storage, DEFAULT_SECONDS) as curation.lease:
-        curation.reload_last_run()
-        yield curation
-
-
 class Curation:
     """The state of a run.
 
     For each batch from `pending(step)`, call `attempt_batch` and then `finish_batch`. At the end, call `write_table`.
     """
 
-    lease: Lease
-
-    def __init__(self, settings: CurationSettings, folder: CurationFolder) -> None:
+    def __init__(self, settings: CurationSettings) -> None:
+        """List the input. Refuse an output folder that holds anything but a curation."""
+        require_opencv()
         self.settings = settings
-        self._folder = folder
+        self._folder = folder = CurationFolder(settings.output_dir)
+        storage = folder.storage
+        storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
+        self.lease = Lease(storage, DEFAULT_SECONDS)
         self._table = StoredTable(folder, settings.score_names, settings.charset)
         if clashes := {column_key(name) for name in settings.scorer_bounds} & {*OWN_COLUMNS, *BUILTIN_SCORES}:
             raise RequestError(f"The table has a column '{min(clashes)}' already. Rename the scorer's entry point.")
@@ -151,11 +142,14 @@ class Curation:
         self._failed_in_a_row = 0
         self._cached_clips: tuple[bytes | None, list[CuratedClip]] | None = None  # the table's bytes, and its clips
 
-    def reload_last_run(self) -> None:
-        """Read curation.json again, now that the lease is held. In a new folder, create it to mark a curation."""
-        self._table.record = record = self._folder.record()
-        if not record.columns:
-            self._folder.write_record(record)
+    @contextmanager
+    def under_lease(self) -> Iterator[Self]:
+        """Take the lease, and then read curation.json again. In a new folder, create that file to mark a curation."""
+        with self.lease:
+            self._table.record = record = self._folder.record()
+            if not record.columns:
+                self._folder.write_record(record)
+            yield self
 
     def shared_paths(self) -> list[str]:
         """List the paths that every worker must see: the output folder, and the first input file as a spot check."""
@@ -302,13 +296,5 @@ class Curation:
 
 def _make_batches(items: Iterable[WorkItem]) -> list[list[WorkItem]]:
     """Group items into batches. Only scans count towards the byte limit, since only they read a whole file."""
-    batches: list[list[WorkItem]] = []
-    batch_bytes = 0
-    for item in items:
-        item_bytes = 0 if item.annotation else item.file.size
-        if not batches or len(batches[-1]) == _MAX_BATCH_ITEMS or batch_bytes + item_bytes > _MAX_BATCH_BYTES:
-            batches.append([])
-            batch_bytes = 0
-        batches[-1].append(item)
-        batch_bytes += item_bytes
-    return batches
+    with_bytes = (([item], 0 if item.annotation else item.file.size) for item in items)
+    return list(fill_batches(with_bytes, _MAX_BATCH_BYTES, _MAX_BATCH_ITEMS))

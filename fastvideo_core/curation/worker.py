@@ -18,7 +18,7 @@ from fastvideo_core.curation.vision_models import Embedder, EndpointCaptioner, L
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import make_readable
-from fastvideo_core.files.backoff import describe_error, is_storage_error
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.fetch import concurrently, content_digest, local_copy_of
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
@@ -82,9 +82,7 @@ class Annotator:
             raise
         except FvflowError as error:
             return Failure(str(error))
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             return Failure(describe_error(error))
         finally:
             self.samples_done += 1

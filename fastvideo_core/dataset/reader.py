@@ -63,13 +63,28 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     return Dataset(location, names, expected_schema)
 
 
-class _OpenFiles(LRUCache[str, ParquetRows]):
+class OpenFiles(LRUCache[str, ParquetRows]):
     """The most recently used open files. A file is closed when it is evicted."""
 
     def popitem(self) -> tuple[str, ParquetRows]:
         file, rows = super().popitem()
         rows.close()
         return file, rows
+
+    def read(self, file: str, open_file: Callable[[str], ParquetRows], read: Callable[[ParquetRows], Result]) -> Result:
+        """Read from a file, opening it if necessary. After an error it is closed, so that a retry opens it again."""
+        rows = self.pop(file, None) or open_file(file)
+        try:
+            result = read(rows)
+        except BaseException:
+            rows.close()
+            raise
+        self[file] = rows
+        return result
+
+    def close(self) -> None:
+        while self:
+            self.popitem()
 
 
 class Dataset(Sequence[Row]):
@@ -83,7 +98,7 @@ class Dataset(Sequence[Row]):
         self.root = root
         self._files = files
         self._expected_schema = schema
-        self._open_files = _OpenFiles(_MAX_OPEN_FILES)
+        self._open_files = OpenFiles(_MAX_OPEN_FILES)
         self._owner_pid = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
         self.recipe: dict[str, Any] = self._read(files[0], lambda rows: rows.recipe)
@@ -213,15 +228,14 @@ class Dataset(Sequence[Row]):
         return concurrently(read_key, self._files)
 
     def close(self) -> None:
-        while self._open_files:
-            self._open_files.popitem()
+        self._open_files.close()
 
     def __del__(self) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_indexes"}
-        return state | {"_open_files": _OpenFiles(_MAX_OPEN_FILES), "_identities": None}
+        return state | {"_open_files": OpenFiles(_MAX_OPEN_FILES), "_identities": None}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
         @paths.retry_if_moved
@@ -242,22 +256,12 @@ class Dataset(Sequence[Row]):
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._owner_pid != os.getpid():  # a forked worker must not share its parent's file positions
-            self._open_files = _OpenFiles(_MAX_OPEN_FILES)
+            self._open_files = OpenFiles(_MAX_OPEN_FILES)
             self._owner_pid = os.getpid()
         try:  # try once without retries first, since setting them up is slow
-            return self._read_once(file, read)
+            return self._open_files.read(file, self._open_file, read)
         except storage_errors():
-            return paths.retry_if_moved(with_backoff(lambda: self._read_once(file, read)))()
-
-    def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
-        rows = self._open_files.pop(file, None) or self._open_file(file)
-        try:
-            result = read(rows)
-        except BaseException:
-            rows.close()
-            raise
-        self._open_files[file] = rows
-        return result
+            return paths.retry_if_moved(with_backoff(lambda: self._open_files.read(file, self._open_file, read)))()
 
 
 def _number_duplicates(ids: Iterator[str]) -> list[str]:

@@ -6,6 +6,7 @@
 import functools
 import json
 import logging
+import math
 import os
 import shutil
 import sqlite3
@@ -149,6 +150,23 @@ def _remove(path: Path) -> None:
 def in_batches(items: Iterable[Item], size: int = _MAX_SQL_PARAMETERS) -> Iterator[list[Item]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def fill_batches(
+    groups: Iterable[tuple[list[Item], int]], max_size: float, max_items: float = math.inf
+) -> Iterator[list[Item]]:
+    """Join consecutive (items, size) groups into batches within both limits. A group is never split."""
+    batch: list[Item] = []
+    batch_size = 0
+    for items, size in groups:
+        if batch and (len(batch) + len(items) > max_items or batch_size + size > max_size):
+            yield batch
+            batch = []
+            batch_size = 0
+        batch += items
+        batch_size += size
+    if batch:
         yield batch
 
 

@@ -13,6 +13,7 @@ from fastvideo_core.dataset.manifest import Shard
 from fastvideo_core.dataset.metadata_files import Index
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
 from fastvideo_core.files.backoff import describe_error
+from fastvideo_core.files.cache import fill_batches
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.parts.recipe import Recipe
 
@@ -147,7 +148,8 @@ class JobQueue:
             remaining_cost -= cost
             if workers > 1 and cost > max_cost:
                 groups = [group for key, group in _indivisible_groups(job, rollouts).items() if key not in long_videos]
-                batches = _batch_by_cost(job, groups, max_cost, rollouts)
+                with_costs = ((group, sum(_cost(job, sample, rollouts) for sample in group)) for group in groups)
+                batches = list(fill_batches(with_costs, max_cost))
                 if len(batches) > 1:
                     for number, batch in enumerate(batches, 1):
                         self._add_partial_job(f"{job.name} {number}/{len(batches)}", [job.with_samples(batch)])
@@ -215,19 +217,6 @@ def _indivisible_groups(job: ShardJob, rollouts: bool) -> dict[Hashable, list[Sa
         if _cost(job, sample, rollouts):
             groups[sample.clip.file if sample.clip and not rollouts else sample.id].append(sample)
     return groups
-
-
-def _batch_by_cost(job: ShardJob, groups: list[list[Sample]], max_cost: float, rollouts: bool) -> list[list[Sample]]:
-    batches: list[list[Sample]] = []
-    batch_cost = 0
-    for group in groups:
-        cost = sum(_cost(job, sample, rollouts) for sample in group)
-        if not batches or batch_cost + cost > max_cost:
-            batches.append([])
-            batch_cost = 0
-        batches[-1] += group
-        batch_cost += cost
-    return batches
 
 
 def _cost(job: ShardJob, sample: Sample, rollouts: bool) -> int:

@@ -148,12 +148,10 @@ def _spare_files(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -
 
 def _finalize(storage: Storage, indexed: IndexedShard) -> IndexedShard:
     """Store the shard's index. A failed shard that has no pending samples any more is marked as done."""
-    if indexed.shard.state == "done":
-        return _with_index_file(storage, indexed)
-    update: dict[str, Any] = {"index": indexed.index.write(storage)}
-    if not indexed.index.pending:
-        update |= {"state": "done", "failed": 0, "error": ""}
-    return IndexedShard(indexed.shard.model_copy(update=update), indexed.index)
+    if indexed.shard.state != "done":
+        update: dict[str, Any] = {} if indexed.index.pending else {"state": "done", "failed": 0, "error": ""}
+        indexed = IndexedShard(indexed.shard.model_copy(update=update), indexed.index, has_index_file=False)
+    return _with_index_file(storage, indexed)
 
 
 def _with_index_file(storage: Storage, indexed: IndexedShard) -> IndexedShard:

@@ -16,6 +16,7 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import StoredDataset
+from fastvideo_core.files.cache import fill_batches
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
@@ -50,7 +51,6 @@ class Plan:
     unchanged: Sequence[IndexedShard]
     jobs: Sequence[ShardJob]
     to_encode: Mapping[str, int]  # samples, by encoder
-    bytes_to_write: int
     reused: int  # samples whose row is already stored
     intact_row_keys: Set[str]  # of the undamaged stored rows outside the `unchanged` shards
     losses: RowLosses
@@ -183,7 +183,6 @@ class _Planner:
             unchanged=self._unchanged,
             jobs=jobs,
             to_encode=self._to_encode,
-            bytes_to_write=sum(job.file_bytes for job in jobs),
             reused=self._reused,
             intact_row_keys=self._intact_row_keys,
             losses=self._count_losses(),
@@ -228,22 +227,17 @@ class _Planner:
     def _split(self, samples: Sequence[Sample], max_rows: int) -> Iterator[list[Sample]]:
         """Split samples into shards. The windows of one video stay together, if a shard can hold them all."""
         max_bytes = self._settings.max_shard_mb * 1e6
-        shard: list[Sample] = []
-        shard_bytes = 0
-        for _, same_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
-            windows = list(same_video)
-            sizes = [self._recipe.row_bytes(window) for window in windows]
-            group_length = len(windows) if len(windows) <= max_rows and sum(sizes) <= max_bytes else 1
-            for start in range(0, len(windows), group_length):
-                group_bytes = sum(sizes[start : start + group_length])
-                if shard and (len(shard) + group_length > max_rows or shard_bytes + group_bytes > max_bytes):
-                    yield shard
-                    shard = []
-                    shard_bytes = 0
-                shard += windows[start : start + group_length]
-                shard_bytes += group_bytes
-        if shard:
-            yield shard
+
+        def groups() -> Iterator[tuple[list[Sample], int]]:
+            for _, same_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
+                windows = list(same_video)
+                sizes = [self._recipe.row_bytes(window) for window in windows]
+                if len(windows) <= max_rows and sum(sizes) <= max_bytes:
+                    yield windows, sum(sizes)
+                else:
+                    yield from (([window], size) for window, size in zip(windows, sizes, strict=True))
+
+        return fill_batches(groups(), max_bytes, max_rows)
 
     def _keep_if_unchanged(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
         """Keep a stored copy of the shard if it holds exactly these samples' rows, and say whether one was kept."""

@@ -8,6 +8,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +85,8 @@ def _describe_changes(plan: Plan) -> str:
 
 def _disk_needed(plan: Plan) -> int:
     """Return the peak bytes. Tensors that are first staged count twice: rollouts, and videos that span shards."""
-    if plan.recipe.has("rollout"):
-        return 2 * plan.bytes_to_write
-    staged_bytes = sum(job.file_bytes for jobs in shared_videos(plan.jobs).values() for job in jobs)
-    return plan.bytes_to_write + staged_bytes
+    staged = plan.jobs if plan.recipe.has("rollout") else chain.from_iterable(shared_videos(plan.jobs).values())
+    return sum(job.file_bytes for job in chain(plan.jobs, staged))
 
 
 def scratch_needed(job: ShardJob, output_dir: str, clips_ahead: int) -> int:

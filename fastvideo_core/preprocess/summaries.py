@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
@@ -32,10 +32,8 @@ _MAX_FILES_PER_LINE = 20
 _ENCODERS = ("vae", "text", "clip", "rollout")
 
 
-class _SampleCounts(Summary):
+class _SampleCounts(Summary, serialize_by_alias=True):
     """The fields that all these summaries share: how many samples there are, and why some have no row."""
-
-    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
     inputs: int
     rejected: int

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
+from fastvideo_core.dataset.reader import OpenFiles
 from fastvideo_core.dataset.recovery import is_damage
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, with_backoff
@@ -112,8 +113,7 @@ class PartCache:
         self._stages_all = stages_all
         self._dtype = getattr(torch, job.recipe.settings.storage_dtype)
         self._tensors: dict[str, Tensor | None] = {}
-        self._open_name: str | None = None
-        self._open_rows: ParquetRows | None = None  # of the data file `_open_name`
+        self._files = OpenFiles(maxsize=1)
 
     def get(self, part: Part, key: str) -> Tensor | None:
         if key not in self._tensors:
@@ -141,21 +141,14 @@ class PartCache:
         return True
 
     def close(self) -> None:
-        if self._open_rows is not None:
-            self._open_rows.close()
-        self._open_rows = None
+        self._files.close()
+
+    def _open(self, file: str) -> ParquetRows:
+        return ParquetRows(paths.open_data(self._storage, file), file)
 
     @paths.retry_if_moved
     def _read_stored_row(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
-        try:
-            if self._open_rows is None or self._open_name != reusable.file:
-                self.close()
-                self._open_rows = ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file)
-                self._open_name = reusable.file
-            return self._open_rows.tensors(reusable.position, part.columns)
-        except BaseException:
-            self.close()
-            raise
+        return self._files.read(reusable.file, self._open, lambda rows: rows.tensors(reusable.position, part.columns))
 
     @with_backoff
     def _read_reusable(self, part: Part, reusable: ReusablePart) -> Tensor | None:
