@@ -50,11 +50,6 @@ class Geometry:
         return len(self.latents_mean)
 
     @property
-    def context_tokens(self) -> int:
-        """The number of tokens, of text and of image features, that a video attends to besides its own."""
-        return self.text_length + self.image_tokens
-
-    @property
     def multiple(self) -> int:
         """The number of pixels that heights and widths must be a multiple of."""
         return self.spatial * self.patch[-1]

@@ -9,11 +9,10 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
@@ -38,8 +37,7 @@ _TOLERANCE = 3
 _MIN_ROUNDING = 1e-5  # float32's rounding error, after many layers
 
 
-@dataclass(frozen=True)
-class RaceCandidates:
+class RaceCandidates(NamedTuple):
     trials: Mapping[str, Trial]  # with stock first
     rounding: float  # the relative error of stock's result, against a more exact one
 
@@ -82,9 +80,12 @@ class Racer:
             chosen = default
         is_worthwhile = RACE in self._overrides or flops / _NOMINAL_FLOPS[self.device.type] > _MIN_JOB_SECONDS
         if not chosen and len(usable) > 1 and is_worthwhile:
-            key = "race:" + key_of(path, [speed_factors, usable], list(shape), _machine(self.device))
-            with self._node_lock(key):
-                result = self._cached_race(path, list(shape), make_candidates, key)
+            key = key_of(path, [speed_factors, usable], list(shape), _machine(self.device))
+            # A node's other workers wait for the first one's result, so that they do not disturb its timing.
+            with ExitStack() as locked:
+                with suppress(OSError):  # a cache that cannot be written costs only time
+                    locked.enter_context(FileLock(self._cache.root / "races" / f"{key}.lock"))
+                result = self._cached_race(path, list(shape), make_candidates, f"race:{key}")
             if result:
                 self.races.append(result)
                 chosen = result.chosen
@@ -107,17 +108,6 @@ class Racer:
             log.warning("The race of %s could not be held (%s).", path, _first_line(error))
         release_memory()
         return result
-
-    @contextmanager
-    def _node_lock(self, key: str) -> Iterator[None]:
-        """Make a node's other workers wait for the first one's result, so that they do not disturb its timing."""
-        lock = FileLock(self._cache.root / "races" / f"{key.partition(':')[2]}.lock")
-        with suppress(OSError):  # a cache that cannot be written costs only time
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _race(self, path: str, shape: list[int], candidates: RaceCandidates, key: str) -> RaceResult:
         expected = candidates.trials[STOCK]()

@@ -368,7 +368,7 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
     """Takes a pool of packs, sorts it by attention cost (query-key pairs), cuts it into steps and shuffles those.
 
     A pool holds `pool_steps` steps of `per_step` packs. The shuffle depends only on the seed and the pool's number, so
-    ranks that plan independently still have their costly packs in the same steps.
+    ranks that plan independently still have their costly packs in the same steps. The last step may be short.
     """
 
     def __init__(self, packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int) -> None:
@@ -412,8 +412,3 @@ class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
             steps[:full_steps] = [steps[index] for index in order]
         self._pools += 1
         return steps
-
-
-def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> BalancedSteps:
-    """Group packs of similar attention cost into steps. If the packs run out, the last step may be short."""
-    return BalancedSteps(packs, per_step, seed, pool_steps if per_step > 1 else 1)

@@ -25,8 +25,6 @@ from fastvideo_core.models.devices import is_out_of_memory, release_memory
 from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import check_ineffective_settings
 from fastvideo_core.training.data.datasets import TrainingData
@@ -39,7 +37,7 @@ from fastvideo_core.training.method import EXPORTED, Role
 from fastvideo_core.training.monitoring.tracking import Throughput, Tracker
 from fastvideo_core.training.monitoring.validation import TrainingValidator
 from fastvideo_core.training.network import sharding
-from fastvideo_core.training.network.variants import choose_variants
+from fastvideo_core.training.network.variants import variants_for_run
 from fastvideo_core.training.parallel import World, join_world, launched_ranks
 from fastvideo_core.training.resolve import open_request, resolve_run
 from fastvideo_core.training.run_folder import EXPORT, RunFolder, full_disk_errors, retry_during_outage
@@ -231,7 +229,8 @@ class _Attempt:
         self._checkpoints.check_writable(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
-        variants, self._races = world.once(self._choose_variants)
+        earlier = self.start.checkpoints[0].variants if self.start.checkpoints else None
+        variants, self._races = world.once(lambda: variants_for_run(self.planner, data, world.device, earlier))
         choices = {"variants": variants, "cleans_text": data.objective.cleans_text}
         self._initial_metadata = self._initial_metadata.model_copy(update=choices)
         cleanup.enter_context(use_attention_kernel(variants["attention"], world.device))
@@ -259,15 +258,6 @@ class _Attempt:
         if self.start.discards or step < self._settings.max_train_steps:
             for name in self._folder.exports_after(0 if self.start.discards else step):
                 check_unchanged(self._folder, name)
-
-    def _choose_variants(self) -> tuple[dict[str, str], list[RaceResult]]:
-        settings = self._settings
-        racer = Racer(settings.variants, settings.cache, self._world.device)
-        earlier = self.start.checkpoints[0].variants if self.start.checkpoints else None
-        sizes_vary = any(source.tokens.min() < self.planner.work.longest for source in self._data.sources)
-        shape = self._data.largest_shape
-        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=sizes_vary)
-        return chosen, racer.races
 
     def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
         settings = self._settings

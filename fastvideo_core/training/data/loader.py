@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastvideo_core.dataset.epochs import Batches, Epochs
 from fastvideo_core.keys import seed_of
-from fastvideo_core.packing.packer import SampleRef, balanced_steps, plan_packs
+from fastvideo_core.packing.packer import BalancedSteps, SampleRef, plan_packs
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.objective import Example
@@ -76,7 +76,7 @@ class _PackOrder(Iterator[list[Pass]]):
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
         # Keep a pool within one epoch, or balancing would put the equally long copies of a sample into one step.
         pool_steps = min(_MAX_POOL_STEPS, max(1, data.tokens // settings.pack_tokens // passes))
-        self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
+        self._steps = BalancedSteps(self._packer, passes, settings.seed, pool_steps if passes > 1 else 1)
 
     def __next__(self) -> list[Pass]:
         return [sorted(map(self._with_row, pack.references), key=self.weight) for pack in next(self._steps)]

@@ -122,7 +122,7 @@ class StepCounter:
         """Return the bytes kept for the backward pass, one block's further working bytes, and the bytes on the host."""
         size = self.sizes[network]
         is_lora = self.settings.lora_training
-        context = self.work.videos * self.model.geometry.context_tokens
+        context = self.work.videos * (self.model.geometry.text_length + self.model.geometry.image_tokens)
         rank_tokens = math.ceil(tokens / self.settings.sp_size)
         block = size.block_activations(rank_tokens, context, self.work.value_bytes, is_lora=is_lora)
         full_block = block.whole

@@ -15,9 +15,11 @@ from fastvideo_core.models.devices import relative_error
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import RaceCandidates, Racer
-from fastvideo_core.models.variants import RACE, STOCK
+from fastvideo_core.models.variants import RACE, STOCK, RaceResult
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.memory.planner import Planner
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
@@ -27,19 +29,23 @@ _PATHS = ("attention", "training")  # the two choices: the attention kernel, and
 _SMALL_SIDE = 32  # the height and width of the latents on which eager mode's rounding error is measured
 
 
-def choose_variants(
-    settings: TrainSettings,
-    model: Model,
-    plan: MemoryPlan,
-    shape: Shape,
-    racer: Racer,
-    earlier: Mapping[str, str] | None = None,
-    *,
-    sizes_vary: bool = False,
-) -> dict[str, str]:
-    """Choose on one rank, before weights load. `shape` is the largest sample, and `earlier` a resumed run's choice."""
+def variants_for_run(
+    planner: Planner, data: TrainingData, device: torch.device, earlier: Mapping[str, str] | None
+) -> tuple[dict[str, str], list[RaceResult]]:
+    """Return a run's variants, and the races that chose them. `earlier` is a resumed run's choice."""
+    settings = planner.settings
+    racer = Racer(settings.variants, settings.cache, device)
     if earlier is not None and RACE not in settings.variants:
-        return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
+        return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}, []
+    sizes_vary = any(source.tokens.min() < planner.work.longest for source in data.sources)
+    chosen = choose_variants(settings, planner.model, planner.plan, data.largest_shape, racer, sizes_vary=sizes_vary)
+    return chosen, racer.races
+
+
+def choose_variants(
+    settings: TrainSettings, model: Model, plan: MemoryPlan, shape: Shape, racer: Racer, *, sizes_vary: bool = False
+) -> dict[str, str]:
+    """Choose on one rank, before weights load. `shape` is the largest sample."""
     device = racer.device
     component = trained_component(settings, model)
     size = model.family.transformer_size(model, component)

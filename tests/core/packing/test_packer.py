@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, WeightedSource, balanced_steps, plan_packs
+from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, WeightedSource, plan_packs
 from fastvideo_core.packing.settings import PackLimits, TokenCount
 
 SOURCE_LENGTHS = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
@@ -179,7 +179,7 @@ def test_invalid_plan_is_rejected_before_the_first_pack(lengths, weights, messag
 def test_balanced_steps_resume_from_json_state(lengths, per_step, stop, required):
     def start():
         packer = packer_of(lengths, required, max_tokens=40, look_ahead=5)
-        return packer, balanced_steps(packer, per_step, seed=0, pool_steps=4)
+        return packer, BalancedSteps(packer, per_step, seed=0, pool_steps=4)
 
     first = start()
     second = start()
@@ -199,7 +199,7 @@ def test_state_records_how_long_a_sample_has_been_waiting():
 def test_balanced_steps_reduce_idle_time_across_eight_ranks():
     packs = list(islice(plan_packs([length_mix(30_000)], 65_536, seed=0), 1024))
     assert idle_fraction(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
-    assert idle_fraction(balanced_steps(packs, 8, seed=0)) < 0.05
+    assert idle_fraction(BalancedSteps(packs, 8, seed=0, pool_steps=16)) < 0.05
 
 
 @pytest.mark.parametrize("cap", [36_864, 65_536])
@@ -217,7 +217,7 @@ def test_larger_pool_reduces_idle_time_for_ranks_that_plan_the_length_mix_indepe
 @given(count=st.integers(1, 60), per_step=st.integers(1, 4), pool_steps=st.integers(1, 5))
 def test_balanced_steps_use_every_pack_once_and_reorder_only_within_a_pool(count, per_step, pool_steps):
     packs = list(islice(plan_packs([range(1, 21)], 30, seed=0), count))
-    steps = list(balanced_steps(packs, per_step, seed=0, pool_steps=pool_steps))
+    steps = list(BalancedSteps(packs, per_step, seed=0, pool_steps=pool_steps))
     assert all(len(step) == per_step for step in steps[:-1])
     regrouped = [pack for step in steps for pack in step]
     pool = per_step * pool_steps
