@@ -200,11 +200,8 @@ class Curation:
     def write_table(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, keeping the user's latest edits. A missing caption is a failure only if `is_final`."""
         root = self.settings.output_dir
-        while True:
-            saved_table = self._folder.table()
-            clips = self._with_captions(self._deduplicated_clips(saved_table), is_final=is_final)
-            if self._folder.table() == saved_table:  # otherwise the user has saved the table meanwhile
-                break
+        saved_table = self._folder.table()
+        clips = self._with_captions(self._deduplicated_clips(saved_table), is_final=is_final)
         if not self.lease.is_held():
             raise WorkError(f"Another run has taken over {root}. Wait for it, and run again.")
         listed = [clip for clip in clips if clip.is_listed]
@@ -215,8 +212,8 @@ class Curation:
         summary = CurationSummary.of(listed, warnings, **counts, output_dir=root, table=self._table.location)
         settings = self.settings.model_dump(mode="json") | {"captioner_model": self._endpoint_model or None}
         recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._finder.digests}
-        self._table.write(clips, saved_table, **recorded, is_final=is_final)
-        return summary
+        was_written = self._table.write(clips, saved_table, **recorded, is_final=is_final)
+        return summary if was_written else self.write_table(is_final=is_final)
 
     def _find_endpoint_model(self) -> str:
         """Return the endpoint's model name. If the endpoint is down, use the last run's name to find its captions."""

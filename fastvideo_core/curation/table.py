@@ -248,8 +248,8 @@ class StoredTable:
         digests = set(self.record.digests.values()) if written_keys - saved_keys else set()
         return SavedTable(self._storage.root, rows, with_unlisted_deletions=digests)
 
-    def write(self, clips: Sequence[CuratedClip], previous: bytes | None, **record_fields: Any) -> None:
-        """Replace the table, keeping a copy of `previous` if the user edited it.
+    def write(self, clips: Sequence[CuratedClip], previous: bytes | None, **record_fields: Any) -> bool:
+        """Replace `previous`, keeping a copy if the user edited it. Return False if they have saved another meanwhile.
 
         The revision and curation.json are written first. After a crash in between, they still work with the old table.
         """
@@ -267,8 +267,11 @@ class StoredTable:
             captions={checksum(text): text for text in captions if text != in_windows_1252(text)},
         )
         self._folder.write_record(self.record)
+        if self._folder.table() != previous:
+            return False
         if table != previous:
             self._storage.write(TABLE, table)
+        return True
 
     def _revision_of(self, clips: Sequence[CuratedClip], previous: bytes | None) -> int:
         """Return the revision number for these clips. Their rows are stored as a new revision if they have changed."""
