@@ -105,8 +105,7 @@ class Scan:
         damage = metadata["damage"] and Rejection(Reason(metadata["damage"]["reason"]), metadata["damage"]["detail"])
         probe = metadata["probe"] and Probe.of(metadata["probe"])
         frames = np.frombuffer(arrays["frames"], _V1_FRAME if metadata["settings"] == V1_SETTINGS else FRAME)
-        samples = np.frombuffer(arrays["samples"], SAMPLE)
-        return cls(probe, frames, samples, metadata["end"], damage)
+        return cls(probe, frames, np.frombuffer(arrays["samples"], SAMPLE), metadata["end"], damage)
 
 
 def serialize(metadata: dict[str, Any], **arrays: NDArray[Any]) -> bytes:

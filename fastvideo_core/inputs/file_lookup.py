@@ -113,8 +113,7 @@ def _find_paths(folder: Folder, paths: Sequence[str]) -> dict[str, LookupResult]
     found: dict[str, LookupResult] = {path: (path, answer) for path, answer in answers if answer is not None}
     relative = [path for path in paths if path and not scheme(path) and not path.startswith("/")]
     found |= folder.find(relative)
-    refused = folder.refused
-    found |= {path: (path, archive_limit(refused[path])) for path in relative if path in refused}
+    found |= {path: (path, archive_limit(folder.refused[path])) for path in relative if path in folder.refused}
     missing = {path for path in relative if path not in found and not is_media(path)}
     if missing and not is_http(folder.location):  # a web server cannot be listed
         found |= _find_without_suffix(folder, missing)

@@ -128,12 +128,6 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
             return f" It is for --objective {owners}."
         return super().advice_for_unknown(unknown, names, spell)
 
-    @classmethod
-    def extract_from(cls, wider: Settings) -> Self:
-        names = cls.extended_for(dict(wider)).model_fields
-        values = {name: getattr(wider, name) for name in names}
-        return cast(Self, cls.model_construct(wider.model_fields_set & values.keys(), **values))
-
     @property
     def method(self) -> Method[Any]:
         return METHODS.load(self.objective)

@@ -125,6 +125,22 @@ def test_user_edit_saved_during_captioning_is_preserved(footage, tmp_path):
     assert captions_and_authors(tmp_path / "out")[0] == ("meanwhile", "user")
 
 
+def test_user_edit_saved_just_before_the_table_is_replaced_is_preserved(footage, tmp_path, monkeypatch):
+    curate(footage, tmp_path / "out", stages="bars")
+    write_record = CurationFolder.write_record
+
+    def save_an_edit_first(folder, record):
+        monkeypatch.setattr(CurationFolder, "write_record", write_record)
+        edit(tmp_path / "out", 0, caption="at the last moment")
+        write_record(folder, record)
+
+    monkeypatch.setattr(CurationFolder, "write_record", save_an_edit_first)
+    film(footage / "c.mp4", shot(4))
+    curate(footage, tmp_path / "out", stages="bars")
+    assert captions_and_authors(tmp_path / "out")[0] == ("at the last moment", "user")
+    assert len(rows_of(tmp_path / "out")) == 3
+
+
 @pytest.mark.parametrize(
     "answer",
     [

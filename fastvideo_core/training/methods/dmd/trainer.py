@@ -163,7 +163,6 @@ class Distiller(Trainer):
     ) -> tuple[list[Prediction], KVCache | None]:
         """Sample a video for each example without gradients. Return the blocks, and a causal student's cache."""
         student = self.objective.student
-        device = self.world.device
         randoms = [example.random(f"sample for the {purpose}") for example in examples]
         conditions = [Conditions(example.video.text) for example in examples]
         sampler = StudentSampler.of(self.objective.model, self.denoiser, student, conditions)
@@ -171,7 +170,7 @@ class Distiller(Trainer):
         block_count = frames // (student.block_frames or frames)
         steps = [self._draw_step_count(step, purpose, block) for block in range(block_count)]
         pairs = list(zip((example.target for example in examples), randoms, strict=True))
-        with self.acting_as(EXPORTED), autocast(self.settings, device):
+        with self.acting_as(EXPORTED), autocast(self.settings, self.world.device):
             if not self.settings.simulate_generator_forward:
                 sigma = student.sigmas[steps[0] - 1]
                 return [sampler.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)], None
