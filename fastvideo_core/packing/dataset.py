@@ -281,14 +281,13 @@ class PackedDataset(IterableDataset[Pack]):
         world_size: int | None = None,
     ) -> None:
         if isinstance(config, Mapping):
-            settings = PackingSettings.parse(config)
+            self.settings = PackingSettings.parse(config)
         else:
-            settings = PackingSettings.from_file(Path(config).expanduser())
-        self.settings = settings
+            self.settings = PackingSettings.from_file(Path(config).expanduser())
         self._rank, self._ranks = _rank_and_world_size(rank, world_size)
-        self.tokenizer = open_tokenizer(settings.tokenizer) if settings.tokenizer else None
-        self.markers = resolve_special_tokens(settings.tokens, self.tokenizer)
-        self._groups = open_groups(settings, sources or {}, self.tokenizer)
+        self.tokenizer = open_tokenizer(self.settings.tokenizer) if self.settings.tokenizer else None
+        self.markers = resolve_special_tokens(self.settings.tokens, self.tokenizer)
+        self._groups = open_groups(self.settings, sources or {}, self.tokenizer)
 
     def __iter__(self) -> PackReader:
         """Iterate from the start. The iterator has `state_dict` and `load_state_dict`."""

@@ -222,7 +222,7 @@ class _TokenTable:
 
     def append(self, element: Element, position: int, timestep: float) -> None:
         start = self._filled
-        stop = self._filled + element.tokens
+        stop = start + element.tokens
         self.modalities[start:stop] = element.modality
         if isinstance(element, TextElement):
             self._ids[start:stop] = element.opening + element.body + element.closing

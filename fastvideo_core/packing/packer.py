@@ -29,17 +29,10 @@ class SampleRef(NamedTuple):
     epoch: int
 
 
-@dataclass(frozen=True)
-class WeightedSource:
+class WeightedSource(NamedTuple):
     name: str
     size: int
     weight: float = 1.0  # in samples, relative to the other sources
-
-    def __post_init__(self) -> None:
-        if self.size < 1:
-            raise RequestError(f"{self.name} has no samples. Give it some, or leave it out.")
-        if not 0 < self.weight < math.inf:
-            raise RequestError(f"{self.name} has the weight {self.weight}. Give a positive one, or leave it out.")
 
 
 @dataclass(eq=False)
@@ -58,8 +51,6 @@ class Mixer:
     readers: int = 1
 
     def __post_init__(self) -> None:
-        if not self.sources:
-            raise RequestError("There is nothing to pack. Give at least one source.")
         # Random offsets to each source's progress, or every reader would draw from a rare source in the same step.
         self._phases = [uniform(self.seed, f"{self.reader} {source}", "mixing") for source in range(len(self.sources))]
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}  # by source: an epoch, and its shuffled positions
@@ -341,13 +332,11 @@ def plan_packs(
 ) -> Packer:
     """Plan packs from the token lengths of each source's samples, without end unless `epochs` is given.
 
-    Weights are in samples, and by default each source's size. A sample over `max_tokens` is refused at once.
+    Weights are in samples, and by default each source's size. The caller checks that no source is empty.
     """
     limits = PackLimits.parse({"max_tokens": max_tokens})
     sizes = [len(source_lengths) for source_lengths in lengths]
     weights = sizes if weights is None else weights
-    if len(weights) != len(lengths):
-        raise RequestError(f"There are {len(weights)} weights for {len(lengths)} sources. Give one for each.")
     sources = [WeightedSource(f"Source {index}", size, weights[index]) for index, size in enumerate(sizes)]
 
     def measure(reference: SampleRef) -> TokenCount:
@@ -356,11 +345,6 @@ def plan_packs(
     def refuse(reference: SampleRef, reason: str) -> None:
         raise RequestError(f"Sample {reference.position} of source {reference.source} {reason}.")
 
-    for source, source_lengths in enumerate(lengths):  # check each source's longest and shortest sample now
-        for extreme in (max, min):
-            reference = SampleRef(source, extreme(range(len(source_lengths)), key=source_lengths.__getitem__), 0)
-            if reason := limits.why_it_cannot_fit(measure(reference)):
-                refuse(reference, reason)
     return Packer(Mixer(sources, seed, epochs=epochs), limits, measure, refuse)
 
 

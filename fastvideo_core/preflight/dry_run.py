@@ -30,7 +30,7 @@ from fastvideo_core.summary import Block, Heading, Summary, format_hours
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.monitoring.tracking import peak_flops
-from fastvideo_core.training.run_folder import SETTINGS, RunFolder
+from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings, with_defaults
 from fastvideo_core.training.summaries import Forecast
 
@@ -151,8 +151,7 @@ class HourEstimator:
 def _measured_hours(run: str, trial: str, steps: int) -> float | None:
     """Return the hours of the remaining steps, if the run or its trial run has already timed some steps."""
     for folder in map(RunFolder, (run, trial)):
-        has_started = bool(folder.storage.size(SETTINGS))
-        if has_started and (step_times := folder.metrics().get("step_time")):
+        if folder.has_started() and (step_times := folder.metrics().get("step_time")):
             return median(step_times.values) * max(0, steps - RunFolder(run).saved_step()) / 3600
     return None
 

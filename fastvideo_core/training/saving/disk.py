@@ -123,7 +123,7 @@ def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards:
 
 def _count_saves_after(step: int, settings: TrainSettings) -> int:
     last = settings.max_train_steps
-    interval = settings.checkpointing_steps or settings.max_train_steps
+    interval = settings.checkpointing_steps or last
     return math.ceil(last / interval) - step // interval if step < last else 0
 
 

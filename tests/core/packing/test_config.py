@@ -56,6 +56,7 @@ def test_config_with_anchors_crlf_and_loose_types_is_parsed_in_any_encoding(tmp_
         (MINIMAL_CONFIG + "    wieght: 2", "groups.clips: there is no setting 'wieght'. Did you mean 'weight'?"),
         (MINIMAL_CONFIG + "    weight: 0", "groups.clips.weight: .* greater than 0"),
         (MINIMAL_CONFIG + "    weight:", "groups.clips.weight"),
+        (MINIMAL_CONFIG + "    weight: .nan", "groups.clips.weight"),
         (MINIMAL_CONFIG + "  clips:\n    datasets: [other]", "'clips' is given twice .* line 4"),
         (MINIMAL_CONFIG + "target_tokens: 40000", "target_tokens is over max_tokens"),
         (MINIMAL_CONFIG + "max_sample_tokens: 40000", "max_sample_tokens is over max_tokens"),

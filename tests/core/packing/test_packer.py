@@ -157,20 +157,15 @@ def test_source_with_mostly_oversized_samples_still_yields_those_that_fit():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "weights", "message"),
+    ("lengths", "message"),
     [
-        ([[5], [5, 101]], None, "Sample 1 of source 1 has 101 tokens, over the limit of 100"),
-        ([[5, 0]], None, "Sample 1 of source 0 has no tokens"),
-        ([[5], []], None, "Source 1 has no samples"),
-        ([], None, "nothing to pack"),
-        ([[5]], [0], "weight 0"),
-        ([[5]], [float("nan")], "weight nan"),
-        ([[5]], [1, 2], "2 weights for 1 sources"),
+        ([[5], [5, 101]], "Sample 1 of source 1 has 101 tokens, over the limit of 100"),
+        ([[5, 0]], "Sample 1 of source 0 has no tokens"),
     ],
 )
-def test_invalid_plan_is_rejected_before_the_first_pack(lengths, weights, message):
+def test_sample_that_fits_no_pack_is_rejected_when_it_is_drawn(lengths, message):
     with pytest.raises(RequestError, match=message):
-        plan_packs(lengths, 100, seed=0, weights=weights)
+        next(plan_packs(lengths, 100, seed=0))
 
 
 @given(
