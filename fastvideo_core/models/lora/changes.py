@@ -113,9 +113,8 @@ class WeightChange(nn.Module):
             factors = {role: getattr(self, role).to(base) for role in self._roles}
             change = self._scale * self._formula(factors, base).reshape(base.shape)
             if isinstance(self.magnitude, Tensor):
-                changed = base + change
                 axis = 1 if self.magnitude.shape[1] == 1 else 0
-                change = F.normalize(changed, dim=axis) * self.magnitude.to(base) - base
+                change = F.normalize(base + change, dim=axis) * self.magnitude.to(base) - base
             return (self._strength * change).reshape(weight.shape)
 
 

@@ -263,7 +263,6 @@ def _pick_lora_files(place: str, names: Sequence[str]) -> list[str]:
 
 
 def _fetch(source: LoraSource, cache: Cache) -> Path:
-    """Return the file on this machine, downloading it if necessary."""
     if not isinstance(source, File):
         hub, name = source
         return hub.fetch([name]) / name

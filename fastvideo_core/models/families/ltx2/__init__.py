@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.models.families.ltx2 import configs
-from fastvideo_core.models.model import Family, Feature, shifted_scheduler
+from fastvideo_core.models.model import Family, Feature, Model, shifted_scheduler
 
 if TYPE_CHECKING:
     import torch
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from fastvideo_core.models.defaults import Precision
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, Predict
     from fastvideo_core.models.encoders import TextEncoder, Vae
-    from fastvideo_core.models.model import Model
 
 _CLASSES = {
     "transformer": "LTX2VideoTransformer3DModel",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from fastvideo_core.models.families.wan import configs, names
-from fastvideo_core.models.model import Family, Feature
+from fastvideo_core.models.model import Family, Feature, Model
 
 if TYPE_CHECKING:
     import torch
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from fastvideo_core.models.defaults import Precision
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
-    from fastvideo_core.models.model import Model
     from fastvideo_core.models.racing import Racer
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
