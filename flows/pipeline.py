@@ -49,7 +49,7 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
 
     With `failure_at_top_level`, --json has the fields of a failed stage as that stage's own command would print them.
     """
-    summary = StagedSummary(output_dir=settings.output_dir, stages={}, top_level=("validate",))
+    summary = StagedSummary(output_dir=settings.output_dir, top_level=("validate",))
     key = stages_key(settings)
     listings = ListingRecord(settings.output_dir)
     for name, stage in settings.stages_in_order.items():

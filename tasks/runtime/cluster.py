@@ -1,6 +1,5 @@
 """Connects to the Ray cluster that the user named, or starts an embedded one, but only once there is work for it."""
 
-import contextlib
 import logging
 import os
 import secrets
@@ -12,7 +11,7 @@ import sysconfig
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -73,7 +72,7 @@ class Cluster:
         on_terminate = signal.getsignal(signal.SIGTERM)
         # Ray puts the driver's working directory first on its workers' import path, where it could shadow a package.
         # A temporary folder will not do: once it is gone, another user could put modules at its path.
-        with contextlib.chdir(sysconfig.get_path("stdlib")):
+        with chdir(sysconfig.get_path("stdlib")):
             try:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
@@ -91,9 +90,8 @@ class Cluster:
         """Check with a plain socket whether Ray's head is alive. Ray's own calls would hang if it has ended."""
         import ray
 
-        address = ray.get_runtime_context().gcs_address
         try:
-            _try_connecting(address)
+            _try_connecting(ray.get_runtime_context().gcs_address)
         except OSError:
             return False
         return True
