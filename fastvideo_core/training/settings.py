@@ -180,7 +180,6 @@ def _methods_with_setting(setting: str) -> str:
 
 @cache
 def _with_fields_of(base: type[Settings], method_settings: type[Settings]) -> type[Settings]:
-    """Return a subclass of `base` that also has the fields of a method's settings class."""
     if issubclass(base, method_settings):
         return base
     for name in method_settings.model_fields:

@@ -89,7 +89,8 @@ class StopRequest:
             timeout = max(0, first_signal_at + SAVING_SECONDS - time.monotonic()) if first_signal_at else None
             readable, _, _ = select.select([read_fd], [], [], timeout)
             if not readable:
-                break
+                print_message("stalled", f"Rank {self._world.rank} had not saved {SAVING_SECONDS} s after a signal.")
+                os._exit(1)
             number = os.read(read_fd, 1)
             if not number:
                 return
@@ -104,8 +105,6 @@ class StopRequest:
                 message = f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
                 print_message("stopped", message)
                 os._exit(StoppedError.exit_status)
-        print_message("stalled", f"Rank {self._world.rank} had not saved {SAVING_SECONDS} s after a signal.")
-        os._exit(1)
 
 
 @dataclass

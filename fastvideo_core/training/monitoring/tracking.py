@@ -192,8 +192,7 @@ class Throughput:
 
     def flops(self, shape: torch.Size) -> float:
         """Count a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
-        settings = self._settings
         products, attention = self._size.forward_flops(self._geometry.tokens(shape))
-        if settings.causal_frames:  # each block of frames sees only itself and those before it
-            attention *= (1 + settings.causal_frames / shape[1]) / 2
-        return (2 if settings.lora_training else 3) * products + 3 * attention
+        if self._settings.causal_frames:  # each block of frames sees only itself and those before it
+            attention *= (1 + self._settings.causal_frames / shape[1]) / 2
+        return (2 if self._settings.lora_training else 3) * products + 3 * attention

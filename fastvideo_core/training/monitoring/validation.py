@@ -86,13 +86,12 @@ class TrainingValidator:
 
     def _sample(self, prompt: EncodedCase, experts: dict[str, Denoiser]) -> Tensor:
         model = self._model
-        conditions = prompt.conditions
         noise = prompt.noise.to(self._world.device)
         settings = self._video_settings.with_options(prompt.case.options)
         if self._student:
             student = settings.adjusted(self._student)
             random = student_random_for(prompt.case, model, settings.seed)
-            return sample_student(model, experts[model.transformers[0]], conditions, student, noise, random)
+            return sample_student(model, experts[model.transformers[0]], prompt.conditions, student, noise, random)
 
         def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
             return [experts[expert]([video])[0] for video in videos]
@@ -100,7 +99,7 @@ class TrainingValidator:
         guidance = settings.guidance_for(model)
         window = prompt.case.window
         stepping = settings.stepping(model, prompt.case.steps, window.height, window.width)
-        return sample_with_scheduler(model, velocities, conditions, guidance, noise, stepping)
+        return sample_with_scheduler(model, velocities, prompt.conditions, guidance, noise, stepping)
 
     def _publish(self, step: int, scores_file: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
         """Decode, score and store the videos of a step. Only rank 0 calls this."""

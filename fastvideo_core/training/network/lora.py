@@ -103,7 +103,7 @@ class TrainedLora:
             diffusers = comfyui = self._peft_tensors("diffusion_model", family.original_name)
         else:
             diffusers = self._peft_tensors("transformer", lambda layer: layer)
-            comfyui = self._kohya_tensors("diffusion_model", family.original_name)
+            comfyui = self._kohya_tensors(family.original_name)
         repeated = export.model_dump(include=_ALSO_IN_HEADER)
         metadata = LoraMetadata(**repeated, step=export.steps, rank=self._rank, alpha=self._alpha)
         fields = metadata.model_dump(mode="json", exclude_defaults=True)
@@ -120,12 +120,12 @@ class TrainedLora:
             tensors[f"{prefix}.{name_of(layer)}.lora_B.weight"] = up * (self._alpha / self._rank)
         return tensors
 
-    def _kohya_tensors(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+    def _kohya_tensors(self, name_of: Callable[[str], str]) -> dict[str, Tensor]:
         tensors = {}
         for layer, (down, up) in self._pairs.items():
-            tensors[f"{prefix}.{name_of(layer)}.lora_down.weight"] = down
-            tensors[f"{prefix}.{name_of(layer)}.lora_up.weight"] = up
-            tensors[f"{prefix}.{name_of(layer)}.alpha"] = torch.tensor(float(self._alpha))
+            tensors[f"diffusion_model.{name_of(layer)}.lora_down.weight"] = down
+            tensors[f"diffusion_model.{name_of(layer)}.lora_up.weight"] = up
+            tensors[f"diffusion_model.{name_of(layer)}.alpha"] = torch.tensor(float(self._alpha))
         return tensors
 
 
