@@ -1,6 +1,4 @@
-"""Finds the black bars around a video's picture (letterboxing), so that they can be cropped. The bars may contain
-subtitles, logos and timecodes.
-"""
+"""Finds the black bars around a video's picture (letterboxing), which may contain subtitles, logos and timecodes."""
 
 from typing import Any, NamedTuple
 

@@ -1,6 +1,4 @@
-"""Lists the videos of the input, and turns each video's stored scan into clips with their crops, scores and drop
-reasons. Nothing here decodes a video.
-"""
+"""Lists the input's videos, and turns their scans into clips with crops, scores and drop reasons, without decoding."""
 
 import json
 import math

@@ -1,6 +1,4 @@
-"""The vision models that a curation uses: an embedder that finds reframed copies, and captioners that run in this
-process or behind an OpenAI-compatible endpoint.
-"""
+"""A curation's models: an embedder to find reframed copies, and captioners, local or at an OpenAI-style endpoint."""
 
 import json
 import os

@@ -133,9 +133,8 @@ class Decoders(AbstractContextManager["Decoders"]):
     def _stop(self, process: subprocess.Popen[bytes]) -> None:
         process.kill()
         process.wait()
-        for pipe in (process.stdin, process.stdout):
+        for pipe in filter(None, (process.stdin, process.stdout)):
             with suppress(OSError):
-                assert pipe is not None
                 pipe.close()
         self._started.discard(process)
 

@@ -68,7 +68,6 @@ def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
 
 
 def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> None:
-    """Send the requested frames as cropped RGB."""
     sent = 0  # the output frames filled so far
     for frame, repeats in _select_frames(reader.frames, request):
         pixels = reader.rgb(frame)

@@ -1,7 +1,6 @@
 """Reads videos with FFmpeg, through PyAV, behind the `FrameReader` interface.
 
-Most of the code makes seeking and frame times exact in containers whose timestamps are missing, rounded or
-discontinuous.
+Most of the code makes seeking and frame times exact where timestamps are missing, rounded or discontinuous.
 """
 
 import statistics
