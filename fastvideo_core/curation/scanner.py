@@ -59,9 +59,8 @@ def scan_video(
     damage = None
     try:
         probe = decoders.probe(file)
-        decoders.scan(
-            file, SAMPLES_PER_SECOND if pictures else 0, scanner.add_frame, _MAX_DECODE_RATIO * probe.duration
-        )
+        sample_rate = SAMPLES_PER_SECOND if pictures else 0
+        decoders.scan(file, sample_rate, scanner.add_frame, _MAX_DECODE_RATIO * probe.duration)
     except RejectedError as error:
         damage = error.rejection
     frames, samples = scanner.finish()
