@@ -273,10 +273,9 @@ def _without_opening(sentences: list[str], instruction: str) -> list[str]:
     """Remove what comes before the description: an echo of the instruction, and words such as "Sure! Here it is:"."""
     instruction_words = [_words(sentence) for sentence in _split_sentences(" ".join(instruction.split()))]
     while sentences:
-        first, *rest = sentences
-        if _is_echo(first, instruction_words):
-            sentences = rest
-        elif preamble := PREAMBLE.match(first.replace("’", "'")):
+        if _is_echo(sentences[0], instruction_words):
+            sentences = sentences[1:]
+        elif preamble := PREAMBLE.match(sentences[0].replace("’", "'")):
             text = _strip_quotes("".join(sentences)[preamble.end() :].strip())
             sentences = _split_sentences(text[:1].upper() + text[1:])
         else:
