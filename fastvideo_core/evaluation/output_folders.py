@@ -29,7 +29,7 @@ _PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos until ssim.js
 _VIDEO_NAME = re.compile(r"video_\d+(_beside_reference)?\.mp4")
 
 
-def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case] = ()) -> None:
+def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case]) -> None:
     """Remove an earlier validation's videos and scores, and refuse to overwrite anyone else's files."""
     inputs = {clip.file.url for case in cases for clip in case.clips}
     planned = {location: _video_names(cases), join(location, BASE_FOLDER): _video_names(base_cases)}

@@ -131,7 +131,7 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
 
 
 def finish_validation(
-    settings: ValidationSettings, videos: Sequence[VideoResult], base_videos: Sequence[VideoResult] = ()
+    settings: ValidationSettings, videos: Sequence[VideoResult], base_videos: Sequence[VideoResult]
 ) -> ValidationSummary:
     """Apply the gate and write ssim.json, whether or not the gate passes."""
     base = gate_videos(base_videos, min_ssim=None)

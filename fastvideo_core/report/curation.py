@@ -43,11 +43,10 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
             clips_by_card.append([clip, original] if original else [clip])
         return concurrently(lambda members: [(clip, previews.of(clip)) for clip in members], clips_by_card, 4)
 
-    is_long = len(clips) > _CLIPS_ON_A_PAGE
     sheets = list[dict[str, Any]]()  # one for each group: the kept clips first, then from the largest group down
     for number, name in enumerate(sorted(groups, key=lambda name: (name != "kept", -len(groups[name]), name)), 1):
         group = groups[name]
-        has_pages = is_long and len(group) > _CLIPS_ON_MAIN_PAGE
+        has_pages = len(clips) > _CLIPS_ON_A_PAGE and len(group) > _CLIPS_ON_MAIN_PAGE
         batches = list(in_batches(group, _CLIPS_ON_A_PAGE))[:_MAX_PAGES] if has_pages else []
         pages = {f"{number}-{page}.html": batch for page, batch in enumerate(batches, 1)}
         first = group[:_CLIPS_ON_MAIN_PAGE] if has_pages else group

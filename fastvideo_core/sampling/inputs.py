@@ -118,6 +118,5 @@ class ConditionEncoder:
                 if condition.role == "features" and features is not None:
                     tensors[condition] = features
                 else:
-                    batch = encode_images(condition, pictures[None], case.window.frames, self, geometry)
-                    tensors[condition] = batch[0]
+                    tensors[condition] = encode_images(condition, pictures[None], case.window.frames, self, geometry)[0]
         return Conditions(text, negative, tensors, case.window.fps)
