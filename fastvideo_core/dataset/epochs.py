@@ -85,7 +85,7 @@ class Batches(Iterator[list[Occurrence]]):
             for queue in self._waiting.values():
                 if len(queue) >= self._size:
                     batch = queue[: self._size]
-                    queue[:] = queue[self._size :]
+                    del queue[: self._size]
                     return batch
             if any(queue and queue[0].epoch < self._epochs.epoch for queue in self._waiting.values()):
                 leftover = self._all_waiting()

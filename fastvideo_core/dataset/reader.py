@@ -1,7 +1,6 @@
 """Opens a dataset as a sequence of rows.
 
-A dataset that fvflow wrote is read through its manifest. Any other, such as FastVideo's, is read from its parquet
-files.
+fvflow's datasets are read through their manifests. Others, such as FastVideo's, are read from their parquet files.
 """
 
 import bisect

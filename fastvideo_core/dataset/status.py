@@ -69,12 +69,12 @@ def dataset_status(location: str) -> DatasetStatus:
     storage = Storage(location)
     _, holder = current_holder(storage)
     is_running = holder.is_active
-    activity = holder.activity if holder.is_active else None
+    activity = holder.activity if is_running else None
     manifest = read_manifest(storage) if is_running else existing_manifest(storage)
     manifest = mark_missing_or_resized(storage, manifest)
     mismatch = FolderMismatch.of(storage, manifest)
-    damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
-    damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
+    damaged = [shard for shard in manifest.shards if shard.state == "damaged"]
+    damaged_rows = sum(shard.rows for shard in damaged if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.recipe
     absent = map(paths.live_path, mismatch.absent)

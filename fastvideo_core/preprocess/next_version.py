@@ -1,7 +1,4 @@
-"""The steps of preprocessing that hold the dataset's lease: planning, collecting the finished shards, and committing.
-
-`RunUsage` adds up the worker time that these steps cost.
-"""
+"""The steps of preprocessing that hold the dataset's lease: planning, collecting finished shards, and committing."""
 
 import logging
 import threading

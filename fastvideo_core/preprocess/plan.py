@@ -90,8 +90,7 @@ class Plan:
 
     def failure_result(self, job: ShardJob, error: str) -> ShardResult:
         """Return the result of a job that failed entirely. The shard keeps its stored file if no row in it is stale."""
-        recipe = job.recipe
-        row_keys = {recipe.row_key(sample, recipe.keys(sample)) for sample in job.samples if sample.is_hashed}
+        row_keys = {job.recipe.row_key(sample, job.recipe.keys(sample)) for sample in job.samples if sample.is_hashed}
         base = IndexedShard(Shard(name=job.name), Index())
         for stored in self.stored.committed:
             is_intact_version = stored.shard.name == job.name and stored.shard.state != "damaged"

@@ -126,7 +126,6 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     """Read the headers of the input's files, decide which samples to keep, and build the recipe of their rows."""
     request = listed.request
     entries = listed.entries
-    stored = listed.stored
     settings = request.settings
     model = request.model
     framing = request.framing
@@ -137,10 +136,10 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         framing = Framing(settings, model.geometry, settings.seed)
     file_info = FileInfoCache(
         settings.cache,
-        stored.input_metadata,
+        listed.stored.input_metadata,
         decode_timeout=settings.decode_timeout,
         retries=settings.retries,
-        lost=not stored.knows_its_inputs,
+        lost=not listed.stored.knows_its_inputs,
     )
     file = settings.validation_dataset_file
     with listed.listings.recording():
@@ -168,7 +167,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     # With another trainer's dataset file, the run gets no key and is never found up to date. A flag given at its
     # default value overrides that file, yet has the same key as no flag.
     key = None if trainer.datasets else request.key
-    return ScreenedInput(settings, recipe, screened, validation, stored, key, listed.listings, trainer)
+    return ScreenedInput(settings, recipe, screened, validation, listed.stored, key, listed.listings, trainer)
 
 
 def check_usable(input: ScreenedInput) -> None:

@@ -345,11 +345,10 @@ def check_task(task: str, model: Model) -> None:
 def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, screened: ScreeningResult) -> Recipe:
     """Return the recipe of --preprocess-task, without weight hashes. Refuse what does not suit the model."""
     task = settings.preprocess_task
-    has_clips = screened.has_clips
-    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not has_clips else task]
+    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not screened.has_clips else task]
     names = ["text"]
     if task == "ode_trajectory":
-        if has_clips:
+        if screened.has_clips:
             names += model.family.parts(model, model.geometry.task)
         elif model.geometry.conditions.required:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
@@ -358,7 +357,7 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
         names += model.family.parts(model, task)
     for name in dict.fromkeys(settings.extra_parts):
         if name not in names:
-            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=has_clips)
+            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=screened.has_clips)
             names.append(name)
     settings.guidance(model.defaults, len(model.transformers))  # raises if the guidance scales do not suit the model
     is_original = settings.encode_like != "fastvideo"

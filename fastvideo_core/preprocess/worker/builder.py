@@ -187,7 +187,6 @@ class ShardBuilder:
 
 
 def _rows_and_index(job: ShardJob, cache: PartCache, state: WorkerState) -> tuple[list[Row], Index]:
-    """Assemble a shard's rows from the cached parts, and the index that describes them."""
     recipe = job.recipe
     rows = []
     index_rows = []
