@@ -40,7 +40,8 @@ class PlainLoop:
         self.vae = AutoencoderKLWan.from_pretrained(model / "vae").to(DEVICE)
         self.tokenizer = AutoTokenizer.from_pretrained(model / "tokenizer")
         self.text_encoder = UMT5EncoderModel.from_pretrained(model / "text_encoder", dtype=DTYPE).to(DEVICE)
-        self.processor = CLIPImageProcessorPil.from_pretrained(model / "image_processor")
+        processor = CLIPImageProcessorPil.from_pretrained(model / "image_processor")
+        self.clip_statistics = (processor.image_mean, processor.image_std)
         self.clip = CLIPVisionModel.from_pretrained(model / "image_encoder").to(DEVICE)
 
     @torch.inference_mode()
@@ -63,8 +64,10 @@ class PlainLoop:
                 torch.tensor(self.vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std")
             )
             row["first_frame_latent"] = (condition - mean) / std
-            pixels = self.processor(images=frames[0], return_tensors="pt").to(DEVICE)
-            row["clip_feature"] = self.clip(**pixels, output_hidden_states=True).hidden_states[-2][0].cpu()
+            # As in Wan's own code, the frame is squeezed into CLIP's square without antialiasing.
+            square = F.interpolate(video[:, :, 0], self.clip.config.image_size, mode="bicubic") / 2 + 0.5
+            mean, std = (torch.tensor(each, device=DEVICE).view(3, 1, 1) for each in self.clip_statistics)
+            row["clip_feature"] = self.clip((square - mean) / std, output_hidden_states=True).hidden_states[-2][0].cpu()
         pq.write_table(pa.table({name: [each.numpy().tobytes()] for name, each in row.items()}), io.BytesIO())
         return row
 

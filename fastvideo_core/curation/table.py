@@ -52,7 +52,7 @@ class SavedRow(NamedTuple):
 def _format_table(clips: Sequence[CuratedClip], columns: Sequence[str], revision: int) -> bytes:
     output = io.StringIO()
     user_columns = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
-    writer = csv.DictWriter(output, [*columns[:-2], *user_columns, *columns[-2:]])
+    writer = csv.DictWriter(output, [*columns[:-2], *user_columns, *columns[-2:]], extrasaction="ignore")
     writer.writerow({name: escape_cell(name) for name in writer.fieldnames})
     for clip in clips:
         user_cells = {name: _escape_user_cell(cell) for name, cell in clip.other_cells.items()}

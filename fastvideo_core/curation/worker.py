@@ -1,5 +1,6 @@
 """The worker that scans videos and embeds or captions clips. Each result is stored as soon as it is made."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -159,7 +160,8 @@ class Annotator:
             file = replace(file, pictures=tuple(evenly_spaced(file.pictures, count)))
             window = replace(window, frames=len(file.pictures))
         elif span:
-            interval = Fraction(span.end - span.start, 1000 * count)
+            end = min(span.end, math.ceil(1000 * self._decoders.probe(file).duration))  # a user's may be blank or late
+            interval = Fraction(end - span.start, 1000 * count)
             origin = Fraction(span.start + 1, 1000) + interval / 2
             window = replace(window, frames=count, fps=float(1 / interval), origin=origin)
         self._decoders.decode(file, window, keep)

@@ -25,6 +25,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, map_small_requests
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -43,9 +44,9 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     """
     location = absolute(str(path))
     expected_schema = schema_named(schema) if schema else None
-    root = parent(location) if location.endswith(".parquet") else paths.root_of(location)
+    is_file = location.endswith(".parquet") and stat(location) is not None
+    root = parent(location) if is_file else paths.root_of(location)
     storage = Storage(root)
-    is_file = location.endswith(".parquet") and not os.path.isdir(location) and storage.size(name_of(location))
     if is_file and version is None:
         return Dataset(root, [name_of(location)], expected_schema)
     manifest = read_manifest(storage) if version is None else readable_version(storage, version)

@@ -33,6 +33,7 @@ class ComparisonWorker(VideoWorker):
     ) -> list[list[float]]:
         """Return flow matching's loss for each row and noise level. Every model gets the same noise."""
         sampler = self.sampler(settings, model)
+        velocities = sampler.velocities  # loads the weights, which must not happen in inference mode
         losses = list[list[float]]()
         for row in _read_rows(rows):
             clean = normalized_latents(row, model.geometry).to(sampler.device)
@@ -47,7 +48,7 @@ class ComparisonWorker(VideoWorker):
                 noisy, target = noisy_input_and_target(clean, noise, sigma)
                 video = model.family.condition(model, noisy, timestep, conditions)
                 with torch.inference_mode(), without_tf32():
-                    (velocity,) = sampler.velocities(model.expert_at(sigma), [video])
+                    (velocity,) = velocities(model.expert_at(sigma), [video])
                 losses[-1].insert(0, float(flow_loss(velocity, target, conditions.masked_frames)))
         return losses
 

@@ -68,4 +68,4 @@ def local_copy_of(file: File, cache: Cache) -> Iterator[File]:
             source: File(f"{folder}/{number}", source.size, source.stamp) for number, source in enumerate(sources)
         }
         concurrently(lambda source: download(source, Path(copies[source].url)), sources)
-        yield replace(file, pictures=tuple(copies.values())) if file.pictures else copies[file]
+        yield replace(file, pictures=tuple(copies[source] for source in sources)) if file.pictures else copies[file]

@@ -180,8 +180,9 @@ def _read_file(document: InputFile, reader: InputReader) -> list[Entry]:
     if suffix_of(document.name) in _TABLE_LIKE_SUFFIXES:
         return table_entries(document, reader)
     if is_media(document.name):
-        caption = document.sibling([posixpath.splitext(document.name)[0] + suffix for suffix in CAPTION_SUFFIXES])
-        files = {item.name: item.file for item in (document, caption) if item}
+        stem = posixpath.splitext(document.name)[0]
+        names = (base + suffix for base in (document.name, stem, f"{stem}.txt") for suffix in CAPTION_SUFFIXES)
+        files = dict(document.folder.find(names).values()) | {document.name: document.file}
         return Sidecars(Folder("", archives.ArchiveMembers(files))).entries(reader)
     text = reader.text(document.name, document.file)
     if is_merge_list(text):  # FastVideo's merge.txt, with lines of `video_folder,annotation.json`

@@ -224,8 +224,8 @@ def forecast_pipeline(
 
 def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: int) -> Forecast:
     """Forecast the training. `shapes` counts each row once, and an epoch uses each row `repeats` times."""
-    if train.max_train_epochs:
-        train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * repeats})
+    epochs = train.model_dump(include={"max_train_epochs", "snapshot_epochs"}, exclude_none=True)
+    train = train.model_copy(update={name: count * repeats for name, count in epochs.items()})
     run = forecast_for(train, model, shapes)
     return run.model_copy(update={"samples": run.samples * repeats})
 

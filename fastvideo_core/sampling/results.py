@@ -71,7 +71,7 @@ class ScoredVideo(BaseModel):
         card = Preview(self.caption, file_name=name_of(self.video), ssim=self.ssim_mean, base_ssim=self.base_ssim_mean)
         recorded = self.beside_reference or self.video
         parts = recorded.split("/")
-        for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
+        for location in (join(folder, parts[-1]), join(folder, *parts[-2:]), recorded):
             try:
                 film = PreviewVideo.from_mp4(Storage(parent(location)).read(name_of(location)))
             except (OSError, av.FFmpegError):

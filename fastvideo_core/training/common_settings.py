@@ -61,8 +61,10 @@ def parse_data_path(data_path: str) -> list[tuple[str, int]]:
 
 
 def _absolute_data_path(value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else as_text(value)
-    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in parse_data_path(text))
+    if isinstance(value, list | tuple) and value:
+        return ",".join(_absolute_data_path(str(item)) for item in value)
+    datasets = parse_data_path(as_text(value))
+    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets)
 
 
 DataPath = Annotated[str, BeforeValidator(_absolute_data_path)]

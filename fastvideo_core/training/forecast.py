@@ -33,7 +33,7 @@ _MAX_PLANNED_SAMPLES = 200_000  # packing statistics are estimated from about th
 
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
     """Check a run and estimate its needs, as `--dry-run` does. With `gpu_memory` set, no dataset has to exist yet."""
-    settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
+    settings = settings if isinstance(settings, TrainSettings) else TrainSettings.coerce(settings)
     return forecast_for(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
 
 

@@ -195,7 +195,7 @@ def ray_cluster(settings: RaySettings) -> Iterator[Cluster]:
         return
     turn_off_telemetry()
     with ExitStack() as cleanup:
-        _open_clusters.append(Cluster(settings.ray_address or os.environ.get("RAY_ADDRESS"), cleanup))
+        _open_clusters.append(Cluster(settings.ray_address or os.environ.get("RAY_ADDRESS") or None, cleanup))
         cleanup.callback(_open_clusters.clear)
         yield _open_clusters[0]
 

@@ -14,10 +14,11 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.evidence import Environment, Evidence, NightlyCheck, NightlyResult, Status
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.locations import filesystem, join
+from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ReportLink, RerunAdvice, Summary
+from fastvideo_core.training.run_folder import RunFolder
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -88,8 +89,7 @@ class NightlyFolder:
     def prune(self, keep: int) -> None:
         """Delete the datasets, models and videos of all but the newest runs. History and baselines stay."""
         for run in [name for name in self.storage.children("runs") if _RUN_NAME.fullmatch(name)][:-keep]:
-            fs, path = filesystem(join(self.storage.root, self.work(run)))
-            fs.rm(path, recursive=True)
+            RunFolder(self.storage.root).remove(self.work(run))
 
     def _read(self, name: str, kind: type[Stored]) -> Stored | None:
         try:

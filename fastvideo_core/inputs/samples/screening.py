@@ -280,6 +280,8 @@ def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[st
 
 
 def _caption_problem(caption: str, entry: Entry) -> Rejection | None:
+    if isinstance(entry.problem, Rejection) and entry.problem.reason in (Reason.NO_CAPTION, Reason.CAPTION_DESTROYED):
+        return entry.problem
     if len(caption) > limits.MAX_CAPTION_CHARACTERS:
         detail = f"Its caption has {len(caption):,} characters, past the limit of {limits.MAX_CAPTION_CHARACTERS:,}."
         return Rejection(Reason.CAPTION_TOO_LONG, f"{detail} Shorten it.")

@@ -280,8 +280,9 @@ class Recipe:
     def keys(self, sample: Sample) -> dict[str, str]:
         """Return each part's content key, by part name. Until a clip is hashed, only parts of its caption have keys."""
         keys: dict[str, str] = {}
+        is_ready = sample.id and sample.is_hashed  # a sample without an id stands in for the negative prompt
         for part in self.parts:
-            if part.needs == ("caption",) or (sample.is_hashed and (sample.clip or not part.needs_pixels)):
+            if part.needs == ("caption",) or (is_ready and (sample.clip or not part.needs_pixels)):
                 keys[part.name] = key_of(self._shared_keys[part.name], *part.sample_key(self, sample, keys))
         if self.settings.storage_dtype == "bfloat16":  # the suffix lets a stored float32 tensor be found and cast
             return {name: key + BFLOAT16_SUFFIX for name, key in keys.items()}

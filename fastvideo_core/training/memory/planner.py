@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError, TrainingMemoryError
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.geometry import FILE_BYTES, TransformerSize
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import mesh_shape
@@ -277,12 +278,14 @@ class Planner:
                 yield f"--train-batch-size 1 --gradient-accumulation-steps {passes}"
         if not settings.lora_training and fits(lora_training=True, lora_rank=32):
             yield "--lora-rank 32"
+        conditions = self.model.geometry.conditions
         if settings.pack_tokens:
             if work.longest < work.tokens and fits(replace(work, tokens=work.longest)):
                 yield f"--pack-tokens {work.longest}"
-        else:
-            for frames in range(work.latent_frames - 1, 0, -1):
-                if fits(replace(work, tokens=work.tokens * frames // work.latent_frames)):
+        elif not conditions.requires(LAST_FRAME):
+            block = settings.causal_frames or 1
+            for frames in range(work.latent_frames - 1, 1 if conditions.requires(FIRST_FRAME) else 0, -1):
+                if frames % block == 0 and fits(replace(work, tokens=work.tokens * frames // work.latent_frames)):
                     yield f"--num-latent-t {frames}"
                     break
         heads = self.model.family.transformer_size(self.model).heads
