@@ -115,12 +115,6 @@ class DistillSettings(StagedSettings):
         return {**self.datasets, **self.runs, "judge": self.judge}
 
     @property
-    def input_models(self) -> list[str]:
-        start = (self.ode_init or self.train).model_path
-        paths = [self.model_path, start, self.train.teacher_path, self.train.critic_path, self.judge.teacher_path]
-        return [path for path in paths if path]
-
-    @property
     def runs_for_preflight(self) -> dict[str, TrainFlowSettings]:
         """The training runs, with the initial model in place of the export that `ode_init` has not written yet."""
         start = self.ode_init.model_dump(include={"model_path", "init_lora"}) if self.ode_init else {}

@@ -1,11 +1,9 @@
 """The flow of `fvflow run` (curate, preprocess, train, validate, compare), and the loop that runs a flow's stages."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from fastvideo_core.curation.clip import CurationSummary
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.listing import ListingRecord
 from fastvideo_core.models.families import open_model
 from fastvideo_core.summary import StagedSummary
 from flows.checks import check_prompt_files, check_stages
@@ -16,7 +14,6 @@ from flows.judge import judge
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings, StagedSettings
 from flows.train import train
-from flows.up_to_date import record_stages, stages_key
 from flows.validate import validate
 from tasks.executor import ray_executor
 
@@ -30,7 +27,6 @@ _FLOW_OF_STAGE: dict[str, Any] = {
     "compare": compare,
     "judge": judge,
 }
-_SAMPLING_STAGES = ("validate", "compare", "judge")
 
 
 @flow(name="pipeline", shows_stages=True)
@@ -50,13 +46,9 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
     With `failure_at_top_level`, --json has the fields of a failed stage as that stage's own command would print them.
     """
     summary = StagedSummary(output_dir=settings.output_dir, top_level=("validate",))
-    key = stages_key(settings)
-    listings = ListingRecord(settings.output_dir)
     for name, stage in settings.stages_in_order.items():
         try:
-            # Note which files the sampling stages read, so that the next command can tell whether they changed.
-            with listings.recording() if name in _SAMPLING_STAGES else nullcontext():
-                result = _FLOW_OF_STAGE[name].with_options(flow_run_name=name)(stage).summary
+            result = _FLOW_OF_STAGE[name].with_options(flow_run_name=name)(stage).summary
             summary.stages[name] = result
             if isinstance(result, CurationSummary):
                 result.check_any_kept()
@@ -68,5 +60,4 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
                     summary.top_level += (name,)
             error.result = summary
             raise
-    record_stages(settings, key, listings, summary)
     return summary

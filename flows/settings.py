@@ -37,11 +37,6 @@ class StagedSettings(ClusterSettings, ModelSettings):
         """The settings of each stage that runs, by its name in the summary."""
         raise NotImplementedError
 
-    @property
-    def input_models(self) -> list[str]:
-        """The paths of the models that the stages use and do not make themselves."""
-        raise NotImplementedError
-
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         """Shape the form in Prefect's UI: ask once for what stages inherit, and add no default that overrides it."""
@@ -298,10 +293,6 @@ class PipelineSettings(StagedSettings):
             "compare": self.compare,
         }
         return {name: stage for name, stage in stages.items() if stage}
-
-    @property
-    def input_models(self) -> list[str]:
-        return [self.train.model_path]
 
     @property
     def effective_validation(self) -> ValidateSettings:

@@ -86,23 +86,23 @@ def last_verification(storage: Storage, manifest: Manifest) -> LastVerification:
     return LastVerification(verified_at=verified_at, unverified_shards=len(unverified))
 
 
-def save_result(storage: Storage, name: str, request: str, listings: ListingRecord, result: dict[str, Any]) -> None:
-    """Store a result in the file `name`. `request` is a key of everything that decides it, apart from the listings."""
+def save_result(storage: Storage, request: str, listings: ListingRecord, result: dict[str, Any]) -> None:
+    """Store a run's result. `request` is a key of everything that decides it, apart from the listings."""
     # Store nothing if a listing was not recorded, or if a listed URL may hold a credential.
     if not listings.is_complete or any(redact_url(location) != location for _, location in listings.digests):
         return
     digests = [[*key, digest] for key, digest in listings.digests.items()]
     record = json.loads(json.dumps({"request": request, "answers": digests, "result": result}))
     try:
-        storage.write(name, json.dumps(record | {"checksum": key_of(record)}).encode())
+        storage.write(paths.LAST_RESULT, json.dumps(record | {"checksum": key_of(record)}).encode())
     except storage_errors() as error:
-        log.debug("Could not write %s (%s).", name, describe_error(error))
+        log.debug("Could not write %s (%s).", paths.LAST_RESULT, describe_error(error))
 
 
-def load_result(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
+def load_result(storage: Storage, request: str) -> dict[str, Any] | None:
     """Return the stored result if it is for the same request and every listing is unchanged."""
     try:
-        record = dict(json.loads(storage.read(name)))
+        record = dict(json.loads(storage.read(paths.LAST_RESULT)))
         if record.pop("checksum", None) != key_of(record) or record["request"] != request:
             return None
         digests = {(kind, location): digest for kind, location, digest in record["answers"]}

@@ -3,11 +3,12 @@
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import load_result, mark_missing_or_resized, save_result
 from fastvideo_core.dataset.manifest import Manifest
-from fastvideo_core.dataset.writer import FolderMismatch
+from fastvideo_core.dataset.writer import FolderMismatch, check_writable
 from fastvideo_core.files.listing import ListingRecord, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import LAYOUTS
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import BuildSummary
@@ -28,8 +29,19 @@ def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | No
     """Return the summary of a run with nothing to do, or None if the request or any listing has changed."""
     if request is None:
         return None
-    result = load_result(Storage(output_dir), paths.LAST_RESULT, request)
+    result = load_result(Storage(output_dir), request)
     return BuildSummary.model_validate(result) if result else None
+
+
+def check_unchanged(settings: DatasetSettings) -> BuildSummary | None:
+    """Return the summary of a dataset that needs no work, or None. This imports neither torch, Prefect nor Ray."""
+    storage = Storage(settings.output_dir)
+    check_writable(storage)
+    if not storage.size(paths.LAST_RESULT):  # return before opening the model, which may send a request to the Hub
+        return None
+    request = request_key(settings, open_model(settings.model_path, settings.cache))
+    summary = unchanged_summary(settings.output_dir, request)
+    return summary.checked(settings.max_failed) if summary else None
 
 
 def save_unchanged_summary(
@@ -43,4 +55,4 @@ def save_unchanged_summary(
         return
     is_complete = mark_missing_or_resized(storage, manifest).is_complete
     if is_complete and manifest.metadata_files <= files[paths.METADATA].keys():
-        save_result(storage, paths.LAST_RESULT, request, listings, summary.model_dump(mode="json"))
+        save_result(storage, request, listings, summary.model_dump(mode="json"))

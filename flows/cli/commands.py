@@ -91,8 +91,6 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     if dry_run:
         with Bar("filter") as bar:
             return checks.dry_run(settings, bar.meter.tick)
-    if summary := _check_up_to_date(settings):
-        return summary
     checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
     return run_flow("pipeline", settings, None if settings.curate else _worker_to_start_early(settings.preprocess))
 
@@ -110,8 +108,6 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     settings = DistillSettings.from_file(config)
     if dry_run:
         return checks.forecast_distillation(settings)
-    if summary := _check_up_to_date(settings):
-        return summary
     checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
     return run_flow("distill", settings, _worker_to_start_early(settings.preprocess))
 
@@ -119,8 +115,12 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
 @command
 def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
+    from fastvideo_core.curation.run import refilter_from_cache
+
     require_opencv()
-    return _check_up_to_date(settings) or run_flow("curate", settings)
+    may_need_no_flow = not os.environ.get("PREFECT_API_URL") and Storage(settings.output_dir).children()
+    summary = refilter_from_cache(settings) if may_need_no_flow else None
+    return summary or run_flow("curate", settings)
 
 
 @command
@@ -331,14 +331,12 @@ def run_flow(name: str, settings: Settings, first_worker: tuple[ClusterSettings,
     return summary
 
 
-def _check_up_to_date(settings: Settings) -> Summary | None:
-    """Return the summary of a command that has nothing to do, or None. With a Prefect server, always run the flow."""
-    from flows.up_to_date import result_without_workers
+def _check_up_to_date(settings: PreprocessSettings) -> Summary | None:
+    """Return the summary of a dataset that needs no work, or None. With a Prefect server, always run the flow."""
+    from fastvideo_core.preprocess.up_to_date import check_unchanged
 
-    if os.environ.get("PREFECT_API_URL"):
-        return None
-    summary = result_without_workers(settings)
-    if summary and not isinstance(settings, CurateSettings):  # curation may just have rewritten its table
+    summary = None if os.environ.get("PREFECT_API_URL") else check_unchanged(settings)
+    if summary:
         console.print("Up to date: nothing has changed since the last run.")
     return summary
 

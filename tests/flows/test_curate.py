@@ -142,7 +142,9 @@ def test_raw_footage_guide_trains_and_compares_a_lora_and_picks_up_a_caption_edi
     assert summary["preprocess"]["rejected"] == 0
     assert [0 < video["ssim_mean"] != video["base_ssim_mean"] for video in summary["videos"]] == [True, True]
     assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 10, 20}
-    assert "Up to date" in fvflow("run", "footage.yaml", env=env, cwd=tmp_path).stderr
+    again, _ = run()
+    assert [again["curate"]["decoded"], again["generated"], again["compare"]["generated"]] == [0, 0, 0]
+    assert again["train"]["resumed_from"] == 20
     assert fvflow("report", out, "--previews", 0, "--json").json["sections"][0] == "curation"
 
     # Edit a caption and restart training: only that caption is encoded again.

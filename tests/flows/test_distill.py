@@ -144,6 +144,7 @@ def test_distillation_guide_commands_work_with_the_tiny_models(tmp_path, service
         49,
     ]
 
-    # Running a finished config again does nothing.
-    second_run = fvflow("distill", "deployments/configs/tiny-dmd.yaml", cwd=tmp_path, env=EMBEDDED)
-    assert "Up to date" in second_run.stderr
+    # Running a finished config again trains no step and generates no video.
+    again = fvflow("distill", "deployments/configs/tiny-dmd.yaml", "--json", cwd=tmp_path, env=EMBEDDED).json
+    assert again["train"]["resumed_from"] == again["train"]["steps"]
+    assert again["judge"]["generated"] == 0

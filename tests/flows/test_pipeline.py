@@ -1,17 +1,14 @@
 """`run` and `validate` on real Prefect, Ray and torchrun."""
 
 import json
-import sys
 
 import pytest
 import yaml
 
-from flows.settings import PipelineSettings
-from flows.up_to_date import result_without_workers
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import EMBEDDED, REPORT_IMPORTS, fvflow
+from tests.support.processes import fvflow
 
 
 @pytest.mark.slow
@@ -99,17 +96,17 @@ def test_invalid_setting_of_a_later_stage_is_refused_before_the_first_stage(tmp_
 
 
 @pytest.mark.slow
-def test_unchanged_pipeline_is_up_to_date_without_prefect_until_a_video_is_deleted(tmp_path, services):
+def test_unchanged_pipeline_redoes_no_work_and_restores_a_deleted_video(tmp_path, services):
     size = {"max_height": 32, "max_width": 32, "num_frames": 9}
     config = {"model_path": "tiny", "output_dir": str(tmp_path / "out"), "train": {"max_train_steps": 1}}
     config |= {"preprocess": size | {"input": str(sidecar_folder(tmp_path / "in", 1))}}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(config | {"validation": {"num_inference_steps": 2}}))
     first = fvflow("run", file, "--json", env=services).json
     assert first["base_ssim_mean"] == first["videos"][0]["base_ssim_mean"] != first["ssim_mean"]
-    again = fvflow("run", file, "--json", env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
-    assert "Up to date" in again.stderr
-    assert "imported:\n" in again.stderr
+    (tmp_path / "out/validation/video_0.mp4").unlink()
+    again = fvflow("run", file, "--json", env=services)
+    assert again.json["train"]["resumed_from"] == 1
+    assert again.json["generated"] == 0
     assert again.json["videos"] == first["videos"]
     assert again.json["preprocess"]["reused"] == 1
-    (tmp_path / "out/validation/video_0.mp4").unlink()
-    assert result_without_workers(PipelineSettings.from_file(file)) is None
+    assert (tmp_path / "out/validation/video_0.mp4").exists()

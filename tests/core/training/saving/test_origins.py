@@ -20,8 +20,6 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.loading import WeightFiles
 from fastvideo_core.sampling.origins import open_trained
-from flows.settings import PipelineSettings
-from flows.up_to_date import stages_key
 from tests.support import reference
 from tests.support.datasets import build_prompts
 from tests.support.training import crashed_in_step, interrupted_in_step, settings_for, slow, trained, weights
@@ -255,15 +253,6 @@ def test_interrupted_lora_run_opens_at_the_step_where_it_stopped(project):
     with interrupted_in_step(4):
         train_on(project, **LORA | {"max_train_steps": 9, "snapshot_steps": 100})
     assert open_run_model(project / "run").metadata.steps == 4
-
-
-def test_pipeline_key_changes_when_the_init_lora_changes(project):
-    start = shutil.copy(project / "run/export-1/comfyui_lora.safetensors", project / "start.safetensors")
-    stages = {"preprocess": {"input": "clips"}, "train": {"init_lora": str(start)}}
-    settings = PipelineSettings.parse({"model_path": "tiny", "output_dir": "pipeline"} | stages)
-    before = stages_key(settings)
-    shutil.copy(project / "run/export-2/comfyui_lora.safetensors", start)
-    assert stages_key(settings) != before
 
 
 @pytest.mark.slow
