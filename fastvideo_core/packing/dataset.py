@@ -195,7 +195,10 @@ class PackReader(Iterator[Pack]):
     def __next__(self) -> Pack:
         (plan,) = next(self._steps)
         # After a resume, the planned samples must be arranged again.
-        arrangements = [self._arrangements.pop(sample, None) or self._arrange(sample) for sample in plan.references]
+        arrangements = [
+            self._arrangements.pop(sample) if sample in self._arrangements else self._arrange(sample)
+            for sample in plan.references
+        ]
         for reference, arrangement, planned in zip(plan.references, arrangements, plan.lengths, strict=True):
             if arrangement.size.tokens != planned:
                 raise RequestError(
