@@ -233,3 +233,13 @@ def test_preprocess_skips_unusable_model_captions_in_a_table_from_an_earlier_rel
         edit(tmp_path / "out", number, caption=reply, caption_by="model:seer")
     samples = screened(tmp_path / "out/clips.csv", tmp_path / "data", max_width=48).screened.samples
     assert [each.caption for each in samples] == ["A good pan."]
+
+
+@pytest.mark.parametrize("end", ["", "500"])
+def test_clip_whose_end_is_blank_or_beyond_the_video_is_captioned(tmp_path, end):
+    film(tmp_path / "in/a.mp4", shot(1))
+    curate(tmp_path / "in", tmp_path / "out")
+    edit(tmp_path / "out", 0, end=end)
+    with endpoint(lambda frames: "A view.") as server:
+        assert curate(tmp_path / "in", tmp_path / "out", captioner=server.url).captioned == 1
+    assert rows_of(tmp_path / "out")[0]["caption"] == "A view."

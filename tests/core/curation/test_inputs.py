@@ -17,7 +17,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.status import folder_status
 from tests.support.datasets import build, screened
 from tests.support.extensions import example, installed
-from tests.support.footage import curate, film, ranges_of, rows_of, shot
+from tests.support.footage import curate, edit, film, ranges_of, rows_of, shot
 
 SIZE = {"max_height": 32, "max_width": 48}
 
@@ -167,3 +167,15 @@ def test_prompt_file_is_rejected_as_input_without_creating_the_output(footage, t
     with pytest.raises(RequestError, match="nothing to curate"):
         curate(footage / "day 1/a.txt", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_edited_row_outlives_its_video_and_its_scorer(footage, tmp_path):
+    film(footage / "gone.mp4", shot(3))
+    out = tmp_path / "out"
+    with installed(tmp_path / "site", *example("A scorer")):
+        curate(footage, out, scorers="colour")
+    (number,) = (number for number, row in enumerate(rows_of(out)) if "gone" in row["file_name"])
+    edit(out, number, caption="my own words")
+    (footage / "gone.mp4").unlink()
+    curate(footage, out)
+    assert "my own words" in [row["caption"] for row in rows_of(out)]

@@ -6,6 +6,8 @@ import psutil
 import torch
 
 from fastvideo_core import build_row, open_dataset, write_rows
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder
 
 
 def test_reader_keeps_only_the_64_most_recently_used_files_open(tmp_path):
@@ -27,3 +29,8 @@ def test_reader_keeps_only_the_64_most_recently_used_files_open(tmp_path):
     dataset.close()
     assert open_file_numbers() == set()
     assert copy[3]["id"] == "3"
+
+
+def test_dataset_in_a_folder_named_like_a_parquet_file_is_read_by_its_manifest(tmp_path):
+    version = build(sidecar_folder(tmp_path / "in", 1), tmp_path / "clips.parquet")["version"]
+    assert len(open_dataset(tmp_path / "clips.parquet", version=version)) == 1

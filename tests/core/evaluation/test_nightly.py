@@ -288,3 +288,15 @@ def test_summary_of_a_crashed_run_has_every_field():
         "report": None,
         "warnings": [],
     }
+
+
+@pytest.mark.slow
+def test_pruning_on_s3_takes_brackets_in_the_path_literally(bucket):
+    runs = ["20270101-000000-000aaa", "20270102-000000-000aaa"]
+    ours, neighbour = (Storage(f"{bucket}/{name}") for name in ("nightly[1]", "nightly1"))
+    for run in runs:
+        ours.write(f"runs/{run}/video", b"ours")
+        neighbour.write(f"runs/{run}/video", b"theirs")
+    NightlyFolder(ours.root).prune(1)
+    assert list(ours.children("runs")) == runs[1:]
+    assert sorted(neighbour.children("runs")) == runs

@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import local_copy_of
 from fastvideo_core.files.file import cached_copy
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, filesystem
@@ -168,3 +170,12 @@ def test_location_with_a_credential_is_rejected_without_echoing_the_secret(url):
     with pytest.raises(RequestError, match="credential") as refusal:
         absolute(url)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_repeated_frame_of_a_remote_image_sequence_is_kept(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"A")
+    (tmp_path / "b.png").write_bytes(b"B")
+    with serve(tmp_path) as server:
+        first, second = (stat(f"{server.url}/{name}") for name in ("a.png", "b.png"))
+        with local_copy_of(replace(first, pictures=(first, first, second)), Cache()) as copy:
+            assert [Path(picture.url).read_bytes() for picture in copy.pictures] == [b"A", b"A", b"B"]

@@ -138,3 +138,11 @@ def test_not_media_result_cached_by_an_older_probe_version_is_ignored(tmp_path):
     remembered = {"reason": "not_media", "detail": "It is not a video or image in a known format."}
     Cache(str(tmp_path / "cache")).remember({f"probe:2:{stat(str(folder / 'a.tif')).fingerprint}": remembered})
     assert verdicts_of(folder, tmp_path / "out", cache_dir=tmp_path / "cache")["a.tif"]["reason"] == "ok"
+
+
+def test_captioner_refusal_in_a_table_does_not_become_a_prompt(tmp_path):
+    table = "file_name,caption,caption_by,keep\na.mp4,A cat.,model:seer,true\n"
+    table += "b.mp4,I cannot describe these images.,model:seer,true\n"
+    write(tmp_path / "in", {"clips.csv": table, "a.mp4": b"A", "b.mp4": b"B"})
+    samples = screened(tmp_path / "in/clips.csv", tmp_path / "out", preprocess_task="text_only").screened.samples
+    assert [sample.caption for sample in samples] == ["A cat."]

@@ -165,3 +165,12 @@ def test_non_western_legacy_encoding_needs_an_explicit_charset(tmp_path, text, e
 def test_ambiguous_or_damaged_input_error_names_the_cause(tmp_path, files, entry_point, message):
     with pytest.raises(RequestError, match=message):
         read(write(tmp_path, files) / entry_point)
+
+
+@pytest.mark.parametrize(
+    "captions", [{"a.mp4.txt": "a cat"}, {"a.txt.txt": "a cat"}, {"a.json": '{"fps": 3}', "a.caption": "a cat"}]
+)
+@pytest.mark.parametrize("given", ["", "a.mp4", "*.mp4"])
+def test_clip_finds_the_same_caption_in_a_folder_alone_or_by_glob(tmp_path, captions, given):
+    write(tmp_path, {"a.mp4": b"A"} | captions)
+    assert read(tmp_path / given) == [("a.mp4", ("a cat",), b"A")]

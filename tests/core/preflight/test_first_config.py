@@ -200,3 +200,14 @@ def test_ignore_columns_is_carried_into_the_config(tmp_path):
     (clips / "a.txt").unlink()
     (clips / "metadata.csv").write_text("file_name,caption,num_repeats\na.mp4,a kite,3")
     assert list(training_sizes(clips, ignore_columns="num_repeats")) == ["a.mp4"]
+
+
+def test_dry_run_counts_a_snapshot_for_each_epoch_whatever_the_repeats(tmp_path):
+    preprocess = {"input": sidecar_folder(tmp_path / "clips", 2), "max_height": 32, "max_width": 48, "num_frames": 5}
+
+    def disk_bytes(repeats):
+        config = {"model_path": "tiny", "output_dir": tmp_path / "out", "preprocess": preprocess | repeats}
+        config["train"] = {"max_train_epochs": 3, "snapshot_epochs": 1, "lora_rank": 2}
+        return dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["disk_bytes"]
+
+    assert disk_bytes({"num_repeats": 10}) == disk_bytes({})

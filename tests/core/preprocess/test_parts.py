@@ -160,3 +160,10 @@ def test_part_name_cannot_clash_with_a_column_or_a_builtin_part(clips, tmp_path,
         pytest.raises(RequestError, match=message),
     ):
         build(clips, tmp_path / "out", extra_parts=name)
+
+
+def test_part_that_needs_latents_works_beside_a_guided_rollout(clips, tmp_path):
+    code = example_with(needs='("latent",)', **{"return": 'return [sample["latent"].mean(dim=0) for sample in batch]'})
+    options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4} | WITH_BRIGHTNESS
+    with installed(tmp_path / "site", code, ENTRY_POINTS):
+        assert build(clips, tmp_path / "out", judged=True, **options)["encoded"]["brightness"] == 2

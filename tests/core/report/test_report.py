@@ -21,6 +21,7 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.status import folder_status
+from fastvideo_core.sampling.results import ScoredVideo
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
@@ -211,3 +212,12 @@ def test_distillation_status_follows_the_latest_stage(tmp_path):
     status = folder_status(str(tmp_path / "out"))
     assert status.output_dir == str(tmp_path / "out/ode_init")
     assert status.state == "incomplete"
+
+
+def test_preview_in_a_folder_named_base_is_not_the_base_models_video(tmp_path):
+    folder = tmp_path / "base"
+    (folder / "base").mkdir(parents=True)
+    (folder / "video_0.mp4").write_bytes(encode_mp4(DEMO_SCENES[0].render(5), 16))
+    (folder / "base/video_0.mp4").write_bytes(encode_mp4(DEMO_SCENES[0].render(9), 16))
+    preview = ScoredVideo(caption="a cat", video=f"{folder}/video_0.mp4").preview(str(folder))
+    assert len(preview.film.frames) == 5

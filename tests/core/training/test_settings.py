@@ -112,3 +112,10 @@ def test_dry_run_reports_samples_and_pack_fill_without_writing(data, tmp_path, m
     assert summary["longest_tokens"] == 27
     assert forecast(settings_for(data / "t2v", tmp_path / "run", pack_tokens=30))["fill"] == pytest.approx(24 / 30)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("first", ["/runs/a", "s3://bucket/a"])
+def test_list_of_datasets_may_mix_absolute_and_relative_paths(tmp_path, monkeypatch, first):
+    monkeypatch.chdir(tmp_path)
+    settings = TrainSettings.parse({"model_path": "tiny", "data_path": [first, "b:2"], "output_dir": "run"})
+    assert list(settings.datasets) == [(first, 1), (f"{tmp_path}/b", 2)]

@@ -281,3 +281,9 @@ def test_hsdp_all_reduces_once_per_step_and_scatters_once_with_unsharded_gradien
             trainer.accumulate(number, fake_batch(model, (16, 1, 4, 4)))
     assert sent.counts["allreduce_"] == groups
     assert sent.counts["_reduce_scatter_base_"] == scatters * groups
+
+
+def test_no_shorter_length_is_suggested_for_a_model_that_is_given_its_last_frame(dry_run):
+    flags = "--gpu-memory 12 --lora-rank 32"
+    assert "--num-latent-t" in " ".join(dry_run("Wan2.1-I2V-14B-720P", flags)["would_fit"])
+    assert "--num-latent-t" not in " ".join(dry_run("Wan2.1-FLF2V-14B-720P", flags)["would_fit"])
