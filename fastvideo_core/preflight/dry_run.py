@@ -206,7 +206,7 @@ def forecast_pipeline(
     videos = _count_validation_videos(validation, dataset)
     hours["validation"] = estimator.sampling(validation, videos, devices["validation"])
     if compare:
-        videos = _count_comparison_videos(compare, dataset, snapshots=run.disk.snapshots // len(measured))
+        videos = _count_comparison_videos(compare, snapshots=run.disk.snapshots // len(measured))
         hours["compare"] = estimator.sampling(compare, videos, devices["compare"])
     is_timed = any(timed is not None for timed in measured)
     return PipelineForecast(
@@ -231,16 +231,17 @@ def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[S
 
 
 def _count_validation_videos(settings: ValidationSettings, dataset: DatasetSettings) -> int:
-    listed = _count_prompts(settings.validation_dataset_file or dataset.validation_dataset_file, settings, dataset)
+    file = settings.validation_dataset_file or dataset.validation_dataset_file
+    listed = _count_prompts(file, settings, settings.charset or dataset.charset)
     cases = min(listed, settings.max_samples or listed) or settings.max_samples or _DEFAULT_VIDEOS
     return 2 * cases if settings.compare_with_base else cases
 
 
-def _count_comparison_videos(settings: ComparisonSettings, dataset: DatasetSettings, snapshots: int) -> int:
-    prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, dataset) or _DEFAULT_VIDEOS
+def _count_comparison_videos(settings: ComparisonSettings, snapshots: int) -> int:
+    prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, settings.charset) or _DEFAULT_VIDEOS
     columns = 1 + len(settings.steps) if settings.steps else min(_MAX_COLUMNS, max(2, 1 + snapshots))
     return prompts * len(settings.strengths) * columns
 
 
-def _count_prompts(file: str | None, settings: SamplingSettings, dataset: DatasetSettings) -> int:
-    return len(read_validation_file(file, settings.cache, settings.charset or dataset.charset)) if file else 0
+def _count_prompts(file: str | None, settings: SamplingSettings, charset: str | None) -> int:
+    return len(read_validation_file(file, settings.cache, charset)) if file else 0
