@@ -107,11 +107,9 @@ def test_feature_combination_works_end_to_end(request, tmp_path, monkeypatch, fe
     assert_identical(f"{root}/train", tmp_path / "straight")
 
     # The export validates, and the report covers the dataset and the run.
-    validation_settings = {
-        "model_path": f"{root}/train/export",
-        "output_dir": f"{root}/videos",
-        "num_inference_steps": 1,
-    }
+    validation_settings = {"model_path": f"{root}/train/export", "output_dir": f"{root}/videos"}
+    if "ode" not in features[0]:  # a student takes its own number of steps
+        validation_settings["num_inference_steps"] = 1
     assert all(-1 <= video.ssim_mean < 1 for video in generate_videos(validation_settings).videos)
     assert {"dataset", "training"} <= set(write_report(str(root), ReportSettings()).sections)
 

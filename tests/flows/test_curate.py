@@ -17,6 +17,7 @@ from flows.settings import PipelineSettings
 from tests.support.datasets import NOTHING
 from tests.support.footage import edit, endpoint, film, rows_of, save, shot
 from tests.support.manual import code_below, run_shell, shell_blocks
+from tests.support.media import write_times
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
 
 SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -142,8 +143,10 @@ def test_raw_footage_guide_trains_and_compares_a_lora_and_picks_up_a_caption_edi
     assert summary["preprocess"]["rejected"] == 0
     assert [0 < video["ssim_mean"] != video["base_ssim_mean"] for video in summary["videos"]] == [True, True]
     assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 10, 20}
+    stored_videos = write_times(out / "comparison/cells")
     again, _ = run()
-    assert [again["curate"]["decoded"], again["generated"], again["compare"]["generated"]] == [0, 0, 0]
+    assert [again["curate"]["decoded"], again["compare"]["generated"]] == [0, 0]
+    assert write_times(out / "comparison/cells") == stored_videos
     assert again["train"]["resumed_from"] == 20
     assert fvflow("report", out, "--previews", 0, "--json").json["sections"][0] == "curation"
 

@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
-from tests.support.media import sidecar_folder, write_sample
+from tests.support.media import sidecar_folder, write_sample, write_times
 from tests.support.processes import fvflow
 
 
@@ -104,9 +104,10 @@ def test_unchanged_pipeline_redoes_no_work_and_restores_a_deleted_video(tmp_path
     first = fvflow("run", file, "--json", env=services).json
     assert first["base_ssim_mean"] == first["videos"][0]["base_ssim_mean"] != first["ssim_mean"]
     (tmp_path / "out/validation/video_0.mp4").unlink()
+    stored_videos = write_times(tmp_path / "out/validation/.fvflow-videos")
     again = fvflow("run", file, "--json", env=services)
     assert again.json["train"]["resumed_from"] == 1
-    assert again.json["generated"] == 0
+    assert write_times(tmp_path / "out/validation/.fvflow-videos") == stored_videos
     assert again.json["videos"] == first["videos"]
     assert again.json["preprocess"]["reused"] == 1
     assert (tmp_path / "out/validation/video_0.mp4").exists()

@@ -88,3 +88,10 @@ def window_of(decoders, path, frames=1, fps=16, start=0):
     file = stat(str(path))
     probe = decoders.probe(file)
     return read_window(decoders, file, Window(start, frames, probe.height, probe.width, fps), is_image=probe.is_image)
+
+
+def write_times(folder):
+    """Return when each video under `folder` was written. The folder must hold at least one video."""
+    times = {path: path.stat().st_mtime_ns for path in folder.rglob("*.mp4")}
+    assert times
+    return times

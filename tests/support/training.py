@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from fastvideo_core.errors import FvflowError
+from fastvideo_core.errors import StoppedError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
@@ -92,7 +92,7 @@ def in_step(number, action):
 
 @contextmanager
 def interrupted_in_step(number):
-    with in_step(number, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(FvflowError, match="Interrupted"):
+    with in_step(number, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(StoppedError, match="Interrupted"):
         yield
 
 
