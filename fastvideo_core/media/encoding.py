@@ -16,6 +16,10 @@ from fastvideo_core.media.probe import exact_rate
 
 _SMPTE170M = 6  # BT.601's colour matrix, as H.273 numbers it
 
+# x264's AVX-512 code reads uninitialised memory, so the same frames could give different files. Its AVX2 code does not.
+_CPU_FEATURES = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
+REPEATABLE_X264 = {"x264-params": "asm=avx2"} if {"X86_V4", "AVX512_SKX"}.intersection(_CPU_FEATURES) else {}
+
 # For previews in pages. Each width applies to the longer side, in pixels.
 _VIDEO_WIDTH = 768
 _ANIMATION_WIDTH = 512
@@ -27,7 +31,7 @@ def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
     """Encode RGB [T, H, W, 3], with even H and W, as H.264 that browsers play."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=exact_rate(fps), options={"crf": str(crf)})
+        stream = container.add_stream("libx264", rate=exact_rate(fps), options={"crf": str(crf), **REPEATABLE_X264})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size

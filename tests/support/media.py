@@ -6,6 +6,7 @@ import av
 import numpy as np
 
 from fastvideo_core.files.listing import stat
+from fastvideo_core.media.encoding import REPEATABLE_X264
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 
@@ -20,7 +21,7 @@ def write_video(
     """`frames` is RGB or RGBA [T, H, W, C]; `times` gives each frame's start, and then the end, in seconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer or {}) as container:
-        default = {"crf": "8", "preset": "veryfast"} if codec == "libx264" else {}
+        default = {"crf": "8", "preset": "veryfast", **REPEATABLE_X264} if codec == "libx264" else {}
         stream = container.add_stream(codec, rate=Fraction(fps), options=default | (options or {}))
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pix_fmt
