@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,17 @@ def run_block_directly(block: Any, *args: Any) -> Tensor:
     return output
 
 
+class CleanLatents(NamedTuple):
+    """A keyframe or a reference, whose tokens follow the video's own. They get no noise, and have no loss."""
+
+    latents: Tensor  # normalised [C, n, h, w]
+    frame: int = 0  # the index of the video's frame at which they begin. It counts frames, and not latent frames
+    scale: int = 1  # how many times smaller than the video's their height and width are
+
+    def to(self, device: torch.device) -> "CleanLatents":
+        return self._replace(latents=self.latents.to(device, torch.float32))
+
+
 @dataclass(frozen=True)
 class Conditions:
     """The tensors that a video is generated from, as the encoders give them."""
@@ -32,12 +43,14 @@ class Conditions:
     fps: float | None = None  # default: the model's own
     text_cache: TextCache | None = None  # `for_one_video` adds both caches, and `to` drops them
     negative_text_cache: TextCache | None = None
+    appended: tuple[CleanLatents, ...] = ()
 
     def to(self, device: torch.device) -> "Conditions":
         """Return the conditions on the device, in float32."""
         negative_text = None if self.negative_text is None else self.negative_text.to(device, torch.float32)
         tensors = {condition: tensor.to(device, torch.float32) for condition, tensor in self.tensors.items()}
-        return Conditions(self.text.to(device, torch.float32), negative_text, tensors, self.fps)
+        appended = tuple(clean.to(device) for clean in self.appended)
+        return Conditions(self.text.to(device, torch.float32), negative_text, tensors, self.fps, appended=appended)
 
     @property
     def branches(self) -> list["Conditions"]:
@@ -92,10 +105,11 @@ class DenoiserInput:
     image: Tensor | None = None  # [tokens, D]
     fps: float | None = None  # for a model that takes it
     text_cache: TextCache | None = None  # given while sampling, for `using_text_caches`
+    appended: tuple[CleanLatents, ...] = ()  # for a model that takes keyframes or references
 
     def cropped(self, frames: int, side: int) -> "DenoiserInput":
-        """Return the top left corner of the first frames, at the first timestep."""
-        return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
+        """Return the top left corner of the first frames, at the first timestep, with nothing appended."""
+        return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1], appended=())
 
 
 Predict = Callable[[Sequence[DenoiserInput]], list[Tensor]]  # runs a transformer, and gives each video's velocity

@@ -91,17 +91,23 @@ class Ltx2(Family):
         from fastvideo_core.models.denoiser import DenoiserInput
 
         *_, native_fps = model.geometry.native
-        return DenoiserInput(noisy, timesteps, conditions.text.float(), fps=conditions.fps or native_fps)
+        return DenoiserInput(
+            conditions.put_in_place(noisy),
+            conditions.frame_timesteps(timesteps, noisy.shape[1]),
+            conditions.text.float(),
+            fps=conditions.fps or native_fps,
+            appended=conditions.appended,
+        )
 
     def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
         from fastvideo_core.models.families.ltx2.denoiser import Ltx2Denoiser
 
-        return Ltx2Denoiser(transformer)
+        return Ltx2Denoiser(transformer, group)
 
     def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         from fastvideo_core.models.families.ltx2.denoiser import velocity
 
-        return [velocity(transformer, transformer.config, video) for video in videos]
+        return [velocity(transformer, transformer, video) for video in videos]
 
     def guided_velocity(self, model: Model, predict: Predict, videos: Sequence[DenoiserInput], scale: float) -> Tensor:
         """Steer away from the negative prompt and from a perturbed pass, and then rescale.
@@ -109,6 +115,7 @@ class Ltx2(Family):
         Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need.
         """
         from fastvideo_core.models.families.ltx2.denoiser import PerturbedInput
+        from fastvideo_core.models.families.ltx2.tokens import clean_prediction
 
         if len(videos) == 1:
             return predict(videos)[0]
@@ -118,11 +125,10 @@ class Ltx2(Family):
         guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
 
         # Guidance raises the contrast of the predicted clean video. Undo most of that.
-        sigma = video.timesteps / 1000
-        prompted_clean = video.latents - sigma * prompted
-        guided_clean = video.latents - sigma * guided
-        factor = 1 + _RESCALE_STRENGTH * (prompted_clean.std() / guided_clean.std() - 1)
-        velocity: Tensor = (video.latents - factor * guided_clean) / sigma
+        sigma = video.timesteps[-1] / 1000
+        contrast = clean_prediction(video, prompted).std() / clean_prediction(video, guided).std()
+        factor = 1 + _RESCALE_STRENGTH * (contrast - 1)
+        velocity: Tensor = (video.latents - factor * (video.latents - sigma * guided)) / sigma
         return velocity
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:

@@ -2,6 +2,9 @@
 
 diffusers' forward pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio
 layers can be left out. They are nearly a third of the weights.
+
+diffusers' own plan for sequence parallelism is not used. It splits neither per-token timesteps nor the positions of the
+attention between audio and video, and needs a number of tokens that the ranks divide.
 """
 
 import re
@@ -12,6 +15,7 @@ from statistics import NormalDist
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_ltx2 import (
     LTX2VideoTransformer3DModel,
@@ -21,13 +25,16 @@ from diffusers.models.transformers.transformer_ltx2 import (
 )
 from torch import Tensor, nn
 
-from fastvideo_core.models.attention import attend
+from fastvideo_core.models.attention import SequenceSlice, attend
 from fastvideo_core.models.denoiser import Denoiser, DenoiserBlock, DenoiserInput, KVCache
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, log_shift
+from fastvideo_core.models.families.ltx2.tokens import token_count, video_tokens
 from fastvideo_core.models.text_cache import using_text_caches
 
 _AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # the keyframe layers are unused too
 _AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
+
+_Slices = tuple[SequenceSlice, SequenceSlice]  # this rank's part of an attention's queries, and of its keys
 
 _NORMAL_BOUNDS = [NormalDist().inv_cdf(quantile) for quantile in (0.005, 0.999)]
 _UNIFORM_FRACTION = 0.1  # this fraction of the training noise levels is drawn uniformly
@@ -41,24 +48,31 @@ class PerturbedInput(DenoiserInput):
     perturbed_block: int = field(kw_only=True)
 
 
-def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> Tensor:
+def velocity(
+    forward: Callable[..., Any], transformer: Any, video: DenoiserInput, own: SequenceSlice | None = None
+) -> Tensor:
+    """Run diffusers' `forward` on this rank's `own` tokens, or on all, and return the whole video's velocity."""
+    config = transformer.config
     latents = video.latents
+    own = own or SequenceSlice(token_count(video), None)
+    tokens, timesteps, positions = video_tokens(video, transformer.rope)
+    sigma = video.timesteps[-1:]  # the last frame is never a clean one
     text = video.text[None]
     audio_text_width = text.shape[2] if config.use_prompt_embeddings else config.audio_cross_attention_dim
     output: Tensor = forward(
-        latents.flatten(1).T[None],
+        own.take(tokens)[None],
         latents.new_zeros(1, 1, config.audio_in_channels),
         text,
         text.new_zeros(1, 1, audio_text_width),
-        video.timesteps,
-        sigma=video.timesteps,
-        **dict(zip(("num_frames", "height", "width"), latents.shape[1:], strict=True)),
-        fps=video.fps,
+        sigma if timesteps is None else own.take(timesteps)[None],
+        audio_timestep=sigma,
+        sigma=sigma,
+        video_coords=own.take(positions).transpose(0, 1)[None],
         audio_num_frames=1,
         isolate_modalities=True,
         spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
     ).sample
-    return output[0].T.reshape(latents.shape).float()
+    return own.gather(output[0])[: latents[0].numel()].T.reshape(latents.shape).float()
 
 
 class Ltx2Denoiser(Denoiser):
@@ -67,9 +81,10 @@ class Ltx2Denoiser(Denoiser):
     text_length = TEXT_LENGTH
     block_frames = None
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
         _share_members(self, original)
+        self._group = group
         self.config = original.config
         self.prompt_modulation = original.prompt_modulation
         self.gradient_checkpointing = False  # each block's runner handles recomputation
@@ -89,9 +104,26 @@ class Ltx2Denoiser(Denoiser):
         cached_blocks = [block for block in self.blocks if not block.cross_attn_adaln]
         velocities = []
         for video in videos:
+            own = SequenceSlice(token_count(video), self._group)
+            if self._group:
+                self._split_attention(own, audio=SequenceSlice(1, None))
             with using_text_caches([video.text_cache], cached_blocks, _text_inputs):
-                velocities.append(velocity(partial(LTX2VideoTransformer3DModel.forward, self), self.config, video))
+                velocities.append(velocity(partial(LTX2VideoTransformer3DModel.forward, self), self, video, own))
         return velocities
+
+    def _split_attention(self, video: SequenceSlice, audio: SequenceSlice) -> None:
+        """Tell each attention how its queries and its keys are split. Every rank has the whole text.
+
+        diffusers' block hands a mask to each attention untouched, so the slices travel in the masks' place.
+        """
+        slices = {
+            "self_attention_mask": (video, video),
+            "audio_self_attention_mask": (audio, audio),
+            "a2v_cross_attention_mask": (video, audio),
+            "v2a_cross_attention_mask": (audio, video),
+        }
+        for block in self.blocks:
+            block.slices = slices  # type: ignore[assignment]
 
 
 def _text_inputs(_: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -110,6 +142,7 @@ class _Block(DenoiserBlock):
         vars(self).update({name: value for name, value in vars(original).items() if isinstance(value, bool)})
         for name in _AUDIO_LAYERS:
             setattr(self, name, _Silence())
+        self.slices: dict[str, _Slices] = {}  # of the current video, under sequence parallelism
         self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
         for attention in (original.attn1, original.attn2):
             attention.set_processor(_AttentionProcessor())
@@ -117,7 +150,7 @@ class _Block(DenoiserBlock):
             attention.norm_k = _NormWithoutAutocast(attention.norm_k)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return self.runner(self, hidden_states, kwargs), kwargs["audio_hidden_states"]
+        return self.runner(self, hidden_states, kwargs | self.slices), kwargs["audio_hidden_states"]
 
     def compute(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
         output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **kwargs)[0]
@@ -132,7 +165,7 @@ class _AttentionProcessor:
         attn: Any,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,
-        attention_mask: None = None,
+        attention_mask: _Slices | None = None,
         query_rotary_emb: Any = None,
         key_rotary_emb: None = None,
         perturbation_mask: Tensor | None = None,
@@ -147,11 +180,22 @@ class _AttentionProcessor:
                 rotate = apply_split_rotary_emb if attn.rope_type == "split" else apply_interleaved_rotary_emb
                 query = rotate(query, query_rotary_emb)
                 key = rotate(key, query_rotary_emb)
-            heads = attend(query.unflatten(2, (attn.heads, -1)), key.unflatten(2, (attn.heads, -1)), heads)
+            query = query.unflatten(2, (attn.heads, -1))
+            key = key.unflatten(2, (attn.heads, -1))
+            heads = _attend_across_ranks(query, key, heads, attention_mask)
         if attn.to_gate_logits is not None:
             heads = heads * (2 * attn.to_gate_logits(hidden_states).sigmoid())[..., None]
         output: Tensor = attn.to_out[0](heads.flatten(2))
         return output
+
+
+def _attend_across_ranks(query: Tensor, key: Tensor, value: Tensor, slices: _Slices | None) -> Tensor:
+    """Attend on [1, tokens, heads, width]. With `slices`, each rank computes some heads over all ranks' tokens."""
+    if slices is None:
+        return attend(query, key, value)
+    queries, keys = slices
+    heads = attend(queries.by_heads(query[0])[None], keys.by_heads(key[0])[None], keys.by_heads(value[0])[None])
+    return queries.by_tokens(heads[0])[None]
 
 
 class _NormWithoutAutocast(nn.RMSNorm):
