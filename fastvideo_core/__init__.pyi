@@ -27,6 +27,7 @@ from .evaluation.generation import GenerationSummary as GenerationSummary
 from .evaluation.judging import JudgingSummary as JudgingSummary
 from .inputs.entry import Layout as Layout
 from .inputs.entry import LayoutInput as LayoutInput
+from .media.control_parts import ControlPart as ControlPart
 from .models.model import Family as Family
 from .packing.dataset import PackedDataset as PackedDataset
 from .packing.segments import Lazy as Lazy

@@ -35,6 +35,7 @@ class Reason(StrEnum):
     BAD_RANGE = "bad_range"
     BAD_CROP = "bad_crop"
     BAD_MASK = "bad_mask"
+    BAD_CONTROL = "bad_control"
     TOO_SHORT = "too_short"
     TOO_LONG = "too_long"
     STILL = "still"

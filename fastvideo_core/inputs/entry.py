@@ -88,6 +88,14 @@ class Span(NamedTuple):
         return f"{'frames' if self.in_frames else 'seconds'} {float(self.start):.10g} to {end}"
 
 
+class ListedControl(NamedTuple):
+    """The control video or picture that a table row names."""
+
+    column: str
+    path: str
+    file: File | Rejection | Failure | None = None  # or why it is unavailable. None until it has been looked up
+
+
 class ClipDetails(NamedTuple):
     """What a table row says about its clip, apart from the path and the captions."""
 
@@ -96,6 +104,7 @@ class ClipDetails(NamedTuple):
     split: str | None = None
     kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
     table: str | None = None  # the location of the table that lists it, if another trainer's file names that table
+    control: ListedControl | None = None
 
     def with_split(self, split: str) -> "ClipDetails":
         return self._replace(split=split) if any(self) else _split_only_details(split)

@@ -61,5 +61,9 @@ class SourceSettings(Settings):
         return True
 
     @property
+    def reads_controls(self) -> bool:
+        return False
+
+    @property
     def keeps_all(self) -> bool:
         return "all" in self.keep_columns

@@ -48,9 +48,14 @@ def crop_and_resize(frame: Tensor, height: int, width: int, *, from_top: bool) -
     top = 0 if from_top else round((full_height - kept_height) / 2)
     left = round((full_width - kept_width) / 2)
     frame = frame[:, top : top + kept_height, left : left + kept_width]
-    if (kept_height, kept_width) == (height, width):
-        return frame
-    return F.interpolate(frame[None], (height, width), mode="bilinear", antialias=True, align_corners=True)[0]
+    return resize_frames(frame[None], height, width)[0]
+
+
+def resize_frames(frames: Tensor, height: int, width: int) -> Tensor:
+    """Stretch uint8 [T, 3, H, W] to another size, without cropping."""
+    if frames.shape[2:] == (height, width):
+        return frames
+    return F.interpolate(frames, (height, width), mode="bilinear", antialias=True, align_corners=True)
 
 
 def to_signed(frames: Tensor) -> Tensor:

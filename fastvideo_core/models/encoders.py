@@ -81,7 +81,12 @@ def encode_images(
     if condition.role == "channels":
         last_frames = images[:, 1] if len(condition.sources) > 1 else None
         return encoders.vae.encode_condition(images[:, 0], frames, last_frames)
-    means, _ = encoders.vae.encode(images)
+    return encode_clean(images, encoders.vae, geometry)
+
+
+def encode_clean(videos: Tensor, vae: Vae, geometry: Geometry) -> Tensor:
+    """Encode uint8 [B, T, 3, H, W] to the normalised latents that a transformer is given without noise."""
+    means, _ = vae.encode(videos)
     return normalize(means, geometry)
 
 

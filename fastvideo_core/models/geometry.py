@@ -6,7 +6,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.conditions import ConditionSet
@@ -34,6 +34,12 @@ class Geometry:
     # Whether every text embedding has `text_length` tokens. If so, an embedding of zeros cannot stand for "no caption".
     fills_text: bool = False
     is_normalized: bool = False  # whether the `Vae` normalises by itself, so that the mean is 0 and the deviation 1
+    takes_control: bool = False  # whether a LoRA can learn to follow a second video. See `models/control.py`
+    control_downscale: int = 1  # set by `with_control_downscale`
+
+    def with_control_downscale(self, factor: int) -> "Geometry":
+        """Allow only those sizes of which a control that is `factor` times smaller is a valid video too."""
+        return replace(self, control_downscale=factor, least_side=self.least_side // self.control_downscale * factor)
 
     @property
     def task(self) -> str:
@@ -52,7 +58,7 @@ class Geometry:
     @property
     def multiple(self) -> int:
         """The number of pixels that heights and widths must be a multiple of."""
-        return self.spatial * self.patch[-1]
+        return self.spatial * self.patch[-1] * self.control_downscale
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return self.channels, (frames - 1) // self.temporal + 1, height // self.spatial, width // self.spatial
@@ -76,14 +82,15 @@ class Geometry:
 
     def check_side(self, what: str, pixels: int) -> None:
         """Refuse a height or width that the model cannot take. `what` names it in the message."""
+        subject = "this model"
+        if self.control_downscale > 1:
+            subject += f", with a control at 1/{self.control_downscale} of the size,"
         if 0 < pixels < self.least_side:
-            raise RequestError(f"{what} is {pixels}, but this model needs at least {self.least_side}. Use that.")
+            raise RequestError(f"{what} is {pixels}, but {subject} needs at least {self.least_side}. Use that.")
         if pixels % self.multiple:
             below = pixels - pixels % self.multiple
             options = " or ".join(str(side) for side in (below, below + self.multiple) if side)
-            raise RequestError(
-                f"{what} is {pixels}, but this model needs a multiple of {self.multiple}. Use {options}."
-            )
+            raise RequestError(f"{what} is {pixels}, but {subject} needs a multiple of {self.multiple}. Use {options}.")
 
     def check_frames(self, what: str, frames: int) -> None:
         """Refuse a number of frames that the model cannot take. `what` names it in the message."""

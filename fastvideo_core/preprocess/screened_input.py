@@ -120,6 +120,8 @@ class ScreenedInput:
                 detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
             if sample.mask:
                 detail += " It has a mask."
+            if sample.control:
+                detail += " It has a control."
             if sample.repeats > 1:
                 detail += f" It is repeated {sample.repeats:,} times."
             if sample.is_reg:

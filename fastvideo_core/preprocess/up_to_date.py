@@ -8,6 +8,7 @@ from fastvideo_core.files.listing import ListingRecord, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import LAYOUTS
 from fastvideo_core.keys import key_of
+from fastvideo_core.media.control_parts import CONTROL_PARTS
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
@@ -19,7 +20,8 @@ _FOLDERS = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MAN
 
 def request_key(settings: DatasetSettings, model: Model) -> str | None:
     """Hash everything that decides a dataset except its input files. None if a user's part or layout may affect it."""
-    if settings.extra_parts or not LAYOUTS.are_all_builtin:
+    has_own_control = settings.compute_control and not CONTROL_PARTS.are_all_builtin
+    if settings.extra_parts or has_own_control or not LAYOUTS.are_all_builtin:
         return None
     values = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
     return key_of(package_version(), values, model.name, model.repository.stamp())

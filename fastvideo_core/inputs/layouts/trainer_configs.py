@@ -78,7 +78,7 @@ def _read(source: LayoutInput) -> list[Entry] | None:
 
 def _identity(entry: Entry) -> object:
     details = entry.details
-    return entry.file_name, entry.captions, entry.problem, details.span, details.crop, details.table
+    return entry.file_name, entry.captions, entry.problem, details.span, details.crop, details.table, details.control
 
 
 def _not_a_dataset_file_error(document: InputFile) -> RequestError:

@@ -23,7 +23,7 @@ from fastvideo_core.files.fetch import content_digest, map_small_requests
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
-from fastvideo_core.inputs.samples.sample import Clip, Mask
+from fastvideo_core.inputs.samples.sample import Clip, PairedClip
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
@@ -45,8 +45,8 @@ def window_metadata(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]
     return {f"window:{clip.pixels_key}": {"reader_version": READER_VERSION} | asdict(outcome)}
 
 
-def mask_metadata(mask: Mask, rejection: Rejection) -> dict[str, Any]:
-    return {f"mask:{mask.pixels_key}": asdict(rejection)}
+def paired_metadata(paired: PairedClip, rejection: Rejection) -> dict[str, Any]:
+    return {f"{paired.kind}:{paired.pixels_key}": asdict(rejection)}
 
 
 def content_metadata(clip: Clip) -> dict[str, Any]:
@@ -146,9 +146,9 @@ class FileInfoCache:
                 outcomes[index] = clip, None
         return outcomes
 
-    def mask_rejections(self, masks: Iterable[Mask]) -> list[Rejection | None]:
-        """Return what was wrong with each mask, if a worker has decoded and rejected it before."""
-        cached = self._lookup(f"mask:{mask.pixels_key}" for mask in masks)
+    def paired_rejections(self, clips: Iterable[PairedClip]) -> list[Rejection | None]:
+        """Return what was wrong with each mask or control, if a worker has decoded and rejected it before."""
+        cached = self._lookup(f"{paired.kind}:{paired.pixels_key}" for paired in clips)
         return [_stored_rejection(stored or {}) for _, stored in cached]
 
     def _check_v1_windows(self, clips: Sequence[Clip], on_file: OnFile) -> list[str | Rejection | Failure | None]:

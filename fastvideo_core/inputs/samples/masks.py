@@ -1,4 +1,4 @@
-"""Finds each clip's mask, keeps masks from being taken for clips, and gives a mask the window of its clip."""
+"""Finds each clip's mask, and keeps masks from being taken for clips."""
 
 import posixpath
 import re
@@ -9,14 +9,11 @@ from dataclasses import replace
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import Folder, case_folded
-from fastvideo_core.files.rejections import Reason, RejectedError, Rejection
+from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.inputs.entry import Entry, Unused, is_image, is_media
 from fastvideo_core.inputs.file_lookup import video_from_frames
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
-from fastvideo_core.media.probe import Crop, Probe, Window, exact_rate
 
-_MAX_STRETCH = 1.02  # between the aspect ratios of a mask and its clip. A smaller mask has rounded sides
-_MAX_MISSING_FRAMES = 1.5
 _USUAL_FOLDER = re.compile(r"(?:^|[/_ -])masks?/", re.IGNORECASE)
 
 
@@ -110,50 +107,3 @@ def _stems(entries: Iterable[Entry]) -> set[str]:
 
 def _without_suffix(name: str) -> str:
     return case_folded(posixpath.splitext(name)[0] if is_media(name) else name)
-
-
-def unreadable_mask(rejection: Rejection) -> Rejection:
-    return Rejection(Reason.BAD_MASK, f"Its mask cannot be read. {rejection.detail}")
-
-
-def mask_window(window: Window, clip: Probe, mask: Probe) -> Window:
-    """Return the part of a mask that matches a window of its clip, or raise `RejectedError`.
-
-    Both probes are of whole files. A video with as many frames as its clip is matched frame by frame, and else by time.
-    """
-    stretch = (mask.width * clip.height) / (mask.height * clip.width)
-    if not 1 / _MAX_STRETCH <= stretch <= _MAX_STRETCH:
-        detail = f"It is {clip.width}x{clip.height}, and its mask is {mask.width}x{mask.height}."
-        raise RejectedError(Reason.BAD_MASK, f"{detail} Make the mask again, in the same shape.")
-    window = replace(window, crop=window.crop and _scaled_crop(window.crop, clip, mask), corrections=())
-    if mask.is_image:
-        return replace(window, start=0, frames=1, origin=0)
-    if clip.is_image:
-        raise RejectedError(Reason.BAD_MASK, "It is a picture, and its mask is a video. Give it a picture as its mask.")
-    if abs(mask.duration - clip.duration) < 0.5 / clip.fps:
-        return window
-    if mask.frames == clip.frames and clip.is_steady is not False:
-        speed = exact_rate(mask.fps) / exact_rate(clip.fps)
-        return replace(window, fps=float(exact_rate(window.fps) * speed), origin=window.origin / speed)
-    if abs(mask.duration - clip.duration) <= _MAX_MISSING_FRAMES / min(clip.fps, mask.fps):
-        return window
-    raise RejectedError(
-        Reason.BAD_MASK,
-        f"It has {clip.frames} frames in {clip.duration:.2f} s, and its mask has {mask.frames} in {mask.duration:.2f} "
-        "s. Give the mask the same frames or the same duration, or use one picture for all frames.",
-    )
-
-
-def with_one_picture_per_frame(file: File, window: Window) -> tuple[File, Window]:
-    """Retime a mask that is a folder of frames. It was probed as one picture a second, and is read one to a frame."""
-    if not file.pictures:
-        return file, window
-    times = (window.origin + (window.start + number) / exact_rate(window.fps) for number in range(window.frames))
-    pictures = tuple(file.pictures[min(int(time), len(file.pictures) - 1)] for time in times)
-    return replace(file, pictures=pictures), replace(window, start=0, origin=0)
-
-
-def _scaled_crop(crop: Crop, clip: Probe, mask: Probe) -> Crop:
-    x = crop.x * mask.width // clip.width
-    y = crop.y * mask.height // clip.height
-    return Crop(x, y, max(1, crop.width * mask.width // clip.width), max(1, crop.height * mask.height // clip.height))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Rejection
+from fastvideo_core.inputs.samples.paired import PairedKind
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Measures, Probe, Window
 
@@ -60,16 +61,23 @@ class Clip:
 
 
 @dataclass(frozen=True, slots=True)
-class Mask:
-    """The part of a picture or a video that says how much each pixel of a clip's window counts in the loss."""
+class PairedClip:
+    """The part of a second picture or video that matches a clip's window."""
 
-    clip: Clip  # always with its digest
+    kind: PairedKind
+    clip: Clip  # with its digest, if it belongs to a sample
     from_top: bool  # whether it is cropped from the top, as a photo is
-    min_value: float  # the weight of black
 
     @property
     def pixels_key(self) -> str:
         return key_of(self.clip.pixels_key, self.from_top)
+
+
+@dataclass(frozen=True, slots=True)
+class Mask(PairedClip):
+    """Says how much each pixel of a clip's window counts in the loss."""
+
+    min_value: float  # the weight of black
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +93,11 @@ class Sample:
     mask: Mask | None = None
     repeats: int = 1  # how many times an epoch uses its row
     is_reg: bool = False  # whether its row is for regularisation
+    control: PairedClip | None = None  # the file that its table row names, if any
+
+    @property
+    def paired(self) -> list[PairedClip]:
+        return [paired for paired in (self.mask, self.control) if paired]
 
     @property
     def is_hashed(self) -> bool:

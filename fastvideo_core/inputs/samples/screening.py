@@ -5,7 +5,7 @@ filters (blank, static) use only cached measures here. A window that was never d
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
@@ -18,14 +18,17 @@ from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Reje
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
 from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles, count_with_examples
 from fastvideo_core.inputs.samples import selection
+from fastvideo_core.inputs.samples.controls import control_file_of, dataset_control_format
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
-from fastvideo_core.inputs.samples.masks import Masks, mask_window, unreadable_mask
-from fastvideo_core.inputs.samples.sample import Clip, Mask, Sample, Verdict, entry_id, prompt_id, window_id
+from fastvideo_core.inputs.samples.masks import Masks
+from fastvideo_core.inputs.samples.paired import PairedKind, paired_window
+from fastvideo_core.inputs.samples.sample import Clip, Mask, PairedClip, Sample, Verdict, entry_id, prompt_id, window_id
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
 from fastvideo_core.inputs.samples.windows import ClipRegion, Framing, clip_region, with_frame_folder_rate
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction, Probe, Window
+from fastvideo_core.models.control import ControlFormat
 
 _TRIAL_FILES_PER_SAMPLE = 4  # with --max-samples, the number of files that are probed at first for each sample
 _NO_CAPTION = Rejection(
@@ -55,6 +58,7 @@ class ScreeningResult:
     kept_columns: Mapping[str, str]  # each column's type, by its name
     misread: Mapping[str, str]  # the ids of rows that release 0.1.0 would have made wrongly, each with the cause
     warnings: Sequence[str]
+    control: ControlFormat | None = None  # if so, every sample has a control
 
     @property
     def inputs(self) -> int:
@@ -76,11 +80,12 @@ def screen(
         entries = [entry for entry in entries if not entry.is_unused]
     kept = selection.KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
     has_clips = uses_clips(entries, settings)
+    control = dataset_control_format(entries, settings, framing.geometry)
     limit = settings.max_samples
     file_count = _TRIAL_FILES_PER_SAMPLE * (limit or 0)
     while True:  # with --max-samples, screen more and more files until there are enough samples
         subset = _trial_entries(entries, treatments, file_count, settings.seed) if limit else entries
-        screener = _Screener(settings, treatments, masks, file_info, kept, on_file)
+        screener = _Screener(settings, treatments, masks, control, file_info, kept, on_file)
         samples = screener.clips(subset) if has_clips else screener.prompts(subset)
         if not limit or len(samples) >= limit or len(subset) == len(entries):
             break
@@ -92,7 +97,7 @@ def screen(
         remedy = "For all, leave out --max-samples; these rows are reused."
         warnings.append(f"This is a trial of {limit:,} samples. {remedy}")
     misread = screener.misread | _obsolete_v1_row_ids(unused, has_clips=has_clips)
-    return ScreeningResult(samples, screener.left_out, has_clips, unused_files, kept.types, misread, warnings)
+    return ScreeningResult(samples, screener.left_out, has_clips, unused_files, kept.types, misread, warnings, control)
 
 
 def _trial_entries(entries: Sequence[Entry], treatments: Treatments, count: int, seed: int) -> list[Entry]:
@@ -110,12 +115,16 @@ class _Listed(NamedTuple):
     file: File
     entry: Entry
     treatment: Treatment
-    mask: File | None
+    paired: Mapping[PairedKind, File]  # its mask and its control, where it has them
 
 
-class _MaskFile(NamedTuple):
+class _PairedFile(NamedTuple):
+    file: File
     probe: Probe
     digest: str
+
+
+_PairedFiles = Mapping[PairedKind, _PairedFile]
 
 
 class _EntrySamples(NamedTuple):
@@ -130,6 +139,7 @@ class _Screener:
     _settings: ScreeningSettings
     _treatments: Treatments
     _masks: Masks
+    _control: ControlFormat | None
     _file_info: FileInfoCache
     _kept: selection.KeptColumns
     _on_file: OnFile
@@ -201,7 +211,7 @@ class _Screener:
         return samples
 
     def clips(self, entries: Sequence[Entry]) -> list[Sample]:
-        samples = self._without_bad_masks(list(self._without_duplicates(self._cut_into_windows(entries))))
+        samples = self._without_bad_pairs(list(self._without_duplicates(self._cut_into_windows(entries))))
         kept = []
         outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
         for sample, (clip, problem) in zip(samples, outcomes, strict=True):
@@ -213,12 +223,15 @@ class _Screener:
                 kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
         return kept
 
-    def _without_bad_masks(self, samples: list[Sample]) -> list[Sample]:
-        rejections = iter(self._file_info.mask_rejections(sample.mask for sample in samples if sample.mask))
-        return [sample for sample in samples if not sample.mask or self._keep_or_report(sample, next(rejections))]
+    def _without_bad_pairs(self, samples: list[Sample]) -> list[Sample]:
+        """Leave out the samples whose mask or control a worker has rejected before."""
+        owners = [(sample.id, paired) for sample in samples for paired in sample.paired]
+        rejections = self._file_info.paired_rejections(paired for _, paired in owners)
+        by_id = {id: rejection for (id, _), rejection in zip(owners, rejections, strict=True) if rejection}
+        return [sample for sample in samples if self._keep_or_report(sample, by_id.get(sample.id))]
 
     def _list(self, entries: Sequence[Entry]) -> Iterator[_Listed]:
-        """Give each entry an id, a caption and any mask, under each of its treatments."""
+        """Give each entry an id, a caption and any mask and control, under each of its treatments."""
         occurrences = Counter[str]()
         for entry in sorted(entries, key=lambda entry: (entry.file_name, entry.captions)):
             name = entry.file_name
@@ -238,31 +251,34 @@ class _Screener:
                 mask = self._masks.of(entry, treatment)
                 if treatment.settings.mask_path and not mask:
                     self._unmasked[name] = None
-                if isinstance(mask, Rejection):
-                    self._keep_or_report(sample, mask)
-                else:
-                    yield _Listed(sample, entry.file, entry, treatment, mask)
+                control = control_file_of(entry, self._control)
+                found = {PairedKind.MASK: mask, PairedKind.CONTROL: control}
+                if self._keep_or_report(sample, _first_problem(found.values())):
+                    paired = {kind: file for kind, file in found.items() if isinstance(file, File)}
+                    yield _Listed(sample, entry.file, entry, treatment, paired)
 
-    def _read_masks(self, files: Sequence[File]) -> dict[File, _MaskFile | Rejection | Failure]:
-        """Probe and hash each mask."""
-        if not files:
+    def _read_paired(self, listed: Sequence[_Listed]) -> dict[tuple[PairedKind, File], Any]:
+        """Probe and hash each mask and control. Each result is a `_PairedFile`, a `Rejection` or a `Failure`."""
+        pairs = list(dict.fromkeys(pair for item in listed for pair in item.paired.items()))
+        if not pairs:
             return {}
+        files = [file for _, file in pairs]
         probes = self._file_info.probes(files, self._on_file)
         digests = self._file_info.digests(files, [isinstance(probe, Probe) for probe in probes], self._on_file)
-        masks: dict[File, _MaskFile | Rejection | Failure] = {}
-        for file, probe, digest in zip(files, probes, digests, strict=True):
+        results: dict[tuple[PairedKind, File], _PairedFile | Rejection | Failure] = {}
+        for (kind, file), probe, digest in zip(pairs, probes, digests, strict=True):
             if isinstance(probe, Rejection):
-                masks[file] = unreadable_mask(probe)
+                results[kind, file] = kind.unreadable(probe)
             elif isinstance(probe, Failure) or isinstance(digest, Failure):
-                masks[file] = Failure(f"its mask: {digest or probe}")
+                results[kind, file] = Failure(f"its {kind}: {digest or probe}")
             else:
-                masks[file] = _MaskFile(probe, str(digest))
-        return masks
+                results[kind, file] = _PairedFile(file, probe, str(digest))
+        return results
 
     def _cut_into_windows(self, entries: Sequence[Entry]) -> list[_EntrySamples]:
         listed = list(self._list(entries))
         probes = self._file_info.probes([item.file for item in listed], self._on_file)
-        masks = self._read_masks(list(dict.fromkeys(item.mask for item in listed if item.mask)))
+        paired_files = self._read_paired(listed)
         frame_numbers = defaultdict[File, set[int]](set)
         for (_, file, entry, _, _), probe in zip(listed, probes, strict=True):
             span = entry.details.span
@@ -273,19 +289,19 @@ class _Screener:
         groups = []
         for item, probe in zip(listed, probes, strict=True):
             times = times_by_file.get(item.file, {}) if times_by_file else {}
-            mask = masks[item.mask] if item.mask else None
+            paired = {kind: paired_files[kind, file] for kind, file in item.paired.items()}
             if not isinstance(probe, Probe):
                 self._keep_or_report(item.sample, probe)
             elif not isinstance(times, dict):
                 self._keep_or_report(item.sample, times)
-            elif isinstance(mask, Rejection | Failure):
-                self._keep_or_report(item.sample, mask)
-            elif group := self._entry_samples(item, probe, times, mask):
+            elif problem := _first_problem(paired.values()):
+                self._keep_or_report(item.sample, problem)
+            elif group := self._entry_samples(item, probe, times, paired):
                 groups.append(group)
         return groups
 
     def _entry_samples(
-        self, item: _Listed, probe: Probe, times: Mapping[int, Fraction], mask: _MaskFile | None
+        self, item: _Listed, probe: Probe, times: Mapping[int, Fraction], paired: _PairedFiles
     ) -> _EntrySamples | None:
         """Make a sample of each of the entry's windows. If the entry is rejected, record that and return None."""
         sample, file, entry, treatment, _ = item
@@ -297,7 +313,7 @@ class _Screener:
             windows = framing.windows(region.probe, sample.id, region.origin, region.crop)
             if windows[-1].frames == 1 and framing.needs_video(self._settings.preprocess_task):
                 windows = [window for window in windows if window.frames > 1]
-            masks = [mask and _mask_of(item, mask, probe, window) for window in windows]
+            paired_clips = [_paired_clips(treatment, paired, probe, window) for window in windows]
         except RejectedError as error:
             self._keep_or_report(sample, error.rejection)
             return None
@@ -310,11 +326,12 @@ class _Screener:
         is_excerpt = region.span is not None
         clips = (Clip(file, region.probe, self._intern_window(window), is_excerpt=is_excerpt) for window in windows)
         samples = [
-            replace(sample, id=window_id(sample.id, number), clip=clip, mask=masks[number])
+            replace(sample, id=window_id(sample.id, number), clip=clip, **paired_clips[number])
             for number, clip in enumerate(clips)
         ]
-        if region.span or region.crop or self._settings.folders or self._settings.resolutions:
-            return _EntrySamples(samples, (entry.captions, region.span, region.crop, treatment))
+        control = paired[PairedKind.CONTROL].digest if PairedKind.CONTROL in paired else None
+        if region.span or region.crop or control or self._settings.folders or self._settings.resolutions:
+            return _EntrySamples(samples, (entry.captions, region.span, region.crop, control, treatment))
         return _EntrySamples(samples, entry.captions)
 
     def _with_region_id(self, item: _Listed, region: ClipRegion) -> Sample:
@@ -354,10 +371,24 @@ class _Screener:
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))
 
 
-def _mask_of(item: _Listed, mask: _MaskFile, probe: Probe, window: Window) -> Mask:
-    assert item.mask
-    clip = Clip(item.mask, mask.probe, mask_window(window, probe, mask.probe), mask.digest)
-    return Mask(clip, from_top=probe.is_image, min_value=item.treatment.settings.mask_min_value or 0.0)
+def _first_problem(outcomes: Iterable[object]) -> Rejection | Failure | None:
+    return next((outcome for outcome in outcomes if isinstance(outcome, Rejection | Failure)), None)
+
+
+def _paired_clips(treatment: Treatment, paired: _PairedFiles, probe: Probe, window: Window) -> dict[str, Any]:
+    """Cut a clip's mask and control to one of its windows. Return them under the names of `Sample`'s fields."""
+    settings = treatment.settings
+    fields = dict[str, PairedClip]()
+    for kind, second in paired.items():
+        matching = paired_window(kind, window, probe, second.probe)
+        if kind == PairedKind.MASK:
+            clip = Clip(second.file, second.probe, matching, second.digest)
+            fields["mask"] = Mask(kind, clip, from_top=probe.is_image, min_value=settings.mask_min_value or 0.0)
+        else:
+            matching = replace(matching, corrections=treatment.framing.corrections(second.probe))
+            clip = Clip(second.file, second.probe, settings.control_format.window_to_read(matching), second.digest)
+            fields["control"] = PairedClip(kind, clip, from_top=probe.is_image)
+    return fields
 
 
 def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:

@@ -27,6 +27,7 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, is_list_file
 from fastvideo_core.inputs.tables.columns import column_key, is_blank
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.control import CONTROL_LATENT
 
 # [trigger], and what people write for it: [Trigger Word], {trigger}, {{trigger_word}}, <trigger>.
 _PLACEHOLDER = re.compile(
@@ -38,6 +39,7 @@ _RESERVED_NAMES = {
     name for schema in SCHEMAS.values() for column in schema.columns for name in (column.name, *column.stored_as)
 }
 _RESERVED_NAMES |= {"latents_normalized", "text_attention_mask", LOSS_MASK, *TensorColumn(LOSS_MASK, None).stored_as}
+_RESERVED_NAMES |= {CONTROL_LATENT, *TensorColumn(CONTROL_LATENT, None).stored_as}
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")  # 007 stays text
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})?(\.\d+)?([eE][-+]?\d\d?)?")
 _BOOLEANS = {"true": True, "false": False}

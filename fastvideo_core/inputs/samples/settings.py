@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from fastvideo_core.config.settings import Location, Settings, Text, each_as_text
+from fastvideo_core.config.settings import Location, Name, Settings, Text, each_as_text
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.locations import absolute, is_local, redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
@@ -23,6 +23,7 @@ from fastvideo_core.inputs.samples.folder_settings import (
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Measures
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.families.settings import ModelSettings
 
 # The thresholds of --reject-blank and --reject-static, in 8-bit levels. Compression noise stays below them.
@@ -75,6 +76,8 @@ class WindowSettings(Settings):
     """Fraction of the too short videos to reject, from 0 to 1. The others keep as many frames as they have."""
     min_resolution: PositiveInt | None = None
     """Reject a clip whose shorter side has fewer pixels than this."""
+    control_downscale: int = Field(1, ge=1, le=16)
+    """Store each control at a height and width this many times smaller than its clip's. 2 trains and samples faster."""
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -147,6 +150,8 @@ class TaskSettings(Settings):
     """The kind of training that the rows are for, which decides what each row holds."""
     validation_dataset_file: Location | None = None
     """A prompt file whose prompts and images are also encoded, into validation_parquet_dataset/."""
+    compute_control: Name | None = None
+    """Compute a control for an in-context LoRA from each clip: edges, or a part of your own, such as depth."""
 
 
 class ScreeningSettings(
@@ -160,6 +165,23 @@ class ScreeningSettings(
         if has_masks and self.input_kind != "clips":
             raise ValueError(f"masks weight the loss on clips, and {self.preprocess_task} has none. Remove mask_path")
         return self
+
+    @model_validator(mode="after")
+    def _check_controls_have_clips(self) -> Self:
+        if self.compute_control and not self.reads_controls:
+            raise ValueError(
+                f"a control belongs to a clip, and {self.preprocess_task} has none. Remove compute_control"
+            )
+        return self
+
+    @property
+    def reads_controls(self) -> bool:
+        return self.input_kind == "clips"
+
+    @property
+    def control_format(self) -> ControlFormat:
+        """How controls are prepared, if the samples have any."""
+        return ControlFormat(downscale=self.control_downscale, computed=self.compute_control)
 
     @property
     def input_kind(self) -> Literal["clips", "either", "prompts"]:

@@ -35,6 +35,7 @@ class Framing:
 
     def __init__(self, settings: WindowSettings, geometry: Geometry, seed: int) -> None:
         self._settings = WindowSettings.extract_from(settings)
+        geometry = geometry.with_control_downscale(settings.control_downscale)
         self.geometry = geometry
         self._seed = seed
         height, width, frames, fps = geometry.native

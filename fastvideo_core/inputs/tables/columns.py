@@ -12,6 +12,11 @@ from fastvideo_core.files import limits
 from fastvideo_core.files.text import storable
 
 PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")
+# ltx-trainer's names for a clip's control, and those of other trainers.
+CONTROL_COLUMNS = (
+    *("reference_video", "ref_media_path", "reference_path", "reference_image", "reference"),
+    *("control", "control_path", "control_video", "control_video_path", "control_image", "control_image_path"),
+)
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
 
 _PARSE_LOCK = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError

@@ -35,7 +35,7 @@ _UNCLEAR_SPLITS = ("train", "test", "val", "valid", "is_valid", "validation", "e
 _REFUSED_NAMES = frozenset(
     (*_REPEATS, *_WEIGHTS, *_CAPTION_ADDITIONS, *_AUGMENTATIONS, *_INCLUDING, *_EXCLUDING, *_UNCLEAR_SPLITS)
 )
-_CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|mask|masks|vace|reference)(_|$)")
+_CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|masks?|vace|reference|ref_media)(_|$)")
 
 _TIME = re.compile(r"\d[\d:;.,hmsf]*+")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # eight digits match 20240131 and a Unix time
@@ -50,6 +50,20 @@ def may_matter(column: str, settings: SourceSettings) -> bool:
     names_a_region = regions.may_name_a_range(column) or regions.may_name_a_crop(column)
     may_be_refused = column in _REFUSED_NAMES or column == NEGATIVE_PROMPT or bool(_CONTROL_COLUMN.search(column))
     return is_kept_column or names_a_region or may_be_refused or splits.may_name_a_split(column)
+
+
+def find_control_columns(rows: Sequence[TableRow], settings: SourceSettings) -> list[str]:
+    """List the columns that name each clip's control. A column of --keep-columns is only stored."""
+    if not settings.reads_controls:
+        return []
+    otherwise_used = {column_key(name) for name in (*settings.keep_columns, settings.path_column or "")}
+    present = {name for row in rows for name in row}.intersection(columns.CONTROL_COLUMNS) - otherwise_used
+    return [name for name in sorted(present) if any(_names_control(name, row.get(name)) for row in rows)]
+
+
+def _names_control(column: str, cell: Any) -> bool:
+    """A column such as `reference` may hold anything. One such as `reference_video` may name a folder of frames."""
+    return _names_media(cell) or ("video" in column and isinstance(cell, str) and "/" in cell and "://" not in cell)
 
 
 def rows_to_read(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
@@ -82,12 +96,14 @@ class RowReader:
         path_columns: Collection[str] = (),
         *,
         has_clips: bool = True,
+        control_columns: Collection[str] = (),
     ) -> None:
         self._rows = rows
         self._table = table
         self._settings = settings
         self._caption_columns = caption_columns
-        self._names = names = list(dict.fromkeys(name for row in rows for name in row if name not in path_columns))
+        file_columns = {*path_columns, *control_columns}  # the caller reads these
+        self._names = names = list(dict.fromkeys(name for row in rows for name in row if name not in file_columns))
         self._has_clips = has_clips and settings.input_kind != "prompts"
         self._reads_ranges = self._has_clips and settings.ranges != "ignore"
         self._reads_crops = self._has_clips and settings.crops != "ignore"
@@ -212,7 +228,10 @@ def _why_refused(column: str, cells: Collection[Any], *, has_clips: bool) -> str
     if column in _UNCLEAR_SPLITS and booleans == {True, False}:
         return "may hold rows out. For that, write train, validation or test in a column named 'split'"
     if has_clips and _CONTROL_COLUMN.search(column) and any(map(_names_media, cells)):
-        return "names control videos, masks or references, and a row is trained on its one clip alone"
+        return (
+            "names a second file of each clip, which is not read from here. Masks go in the folder of --mask-path, "
+            "and a control in the column 'reference_video' of a plain table, for `fvflow preprocess`"
+        )
     return None
 
 

@@ -10,16 +10,24 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.fetch import concurrently, content_digest
+from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import Folder
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Unused, is_image, is_media
+from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, ListedControl, Unused, is_image, is_media
 from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, find_listed_files, search_listed_files
 from fastvideo_core.inputs.tables import columns
 from fastvideo_core.inputs.tables.columns import KEEP, parse_bool
 from fastvideo_core.inputs.tables.formats import Embedded, read_table
-from fastvideo_core.inputs.tables.rows import AS_WRITTEN, CURATE_AGAIN, RowReader, may_matter, rows_to_read
+from fastvideo_core.inputs.tables.rows import (
+    AS_WRITTEN,
+    CURATE_AGAIN,
+    RowReader,
+    find_control_columns,
+    may_matter,
+    rows_to_read,
+)
 
 CURATED_DIGEST = "curated:"  # the prefix of the cache key for a curated file's digest
 
@@ -70,6 +78,7 @@ class InputTable:
         self._rows = rows_to_read(read_table(document, reader, known, is_wanted, rare_columns), settings)
         self._names = list(dict.fromkeys(name for row in self._rows for name in row))
         self._caption_columns = self._find_caption_columns()
+        self._control_columns = find_control_columns(self._rows, settings)
         self._unwrap_lists_of_one_path()
 
     def path_column_choices(self) -> Iterator[list[str]]:
@@ -91,11 +100,19 @@ class InputTable:
             if len(media_columns) == 1:
                 yield media_columns
 
-    def list_clips(self, path_columns: Sequence[str]) -> tuple[list[ListedClip], list[Entry]]:
-        """Return the rows' clips, and notices about the columns."""
-        name = self._document.name
-        has_clips = bool(path_columns)
-        rows = RowReader(self._rows, name, self._settings, self._caption_columns, path_columns, has_clips=has_clips)
+    def list_clips(
+        self, path_columns: Sequence[str], control_columns: Sequence[str] = ()
+    ) -> tuple[list[ListedClip], list[Entry]]:
+        """Return the rows' clips, and notices about the columns. A control in any other column is refused."""
+        rows = RowReader(
+            self._rows,
+            self._document.name,
+            self._settings,
+            self._caption_columns,
+            path_columns,
+            has_clips=bool(path_columns),
+            control_columns=control_columns,
+        )
         listed = list[ListedClip]()
         for row in self._rows:
             cell = _clip_cell(row, path_columns)
@@ -107,14 +124,19 @@ class InputTable:
                 )
                 for clip in rows.list_clips(_path_text(paths[0]), row):
                     listed.append(clip._replace(problem=clip.problem or Rejection(Reason.AMBIGUOUS, detail)))
+            elif control := self._control_of(row, control_columns):
+                clips = rows.list_clips(_path_text(cell), row)
+                listed += (clip._replace(details=clip.details._replace(control=control)) for clip in clips)
             else:
                 listed += rows.list_clips(_path_text(cell), row)
         return listed, rows.notices(self._unread_media_columns(path_columns)) + self._guess_notices(path_columns)
 
     def entries(self, path_columns: Sequence[str], root: Folder, *, search: bool = True) -> list[Entry]:
         """Make an entry for each listed clip. `search` allows a search of archives and subfolders for its file."""
-        embedded = self._unpack_embedded(path_columns)
-        listed, notices = self.list_clips(path_columns)
+        embedded = self._unpack_embedded([*path_columns, *self._control_columns])
+        listed, notices = self.list_clips(path_columns, self._control_columns)
+        if self._control_columns:
+            listed = self._with_control_files(listed, root, embedded)
         embedded_clips = [clip for clip in listed if clip.path in embedded]
         external_clips = [clip for clip in listed if clip.path not in embedded]
         entries = search_listed_files(root, external_clips, self._reader, deeply=search) if external_clips else []
@@ -129,6 +151,36 @@ class InputTable:
         listed, notices = self.list_clips(path_columns=())
         name = storable(self._document.name)
         return [Entry(name, prompt.captions, None, prompt.problem, prompt.details) for prompt in listed] + notices
+
+    def _control_of(self, row: dict[str, Any], control_columns: Sequence[str]) -> ListedControl | None:
+        paths = {column: _path_text(row.get(column)) for column in control_columns}
+        controls = [ListedControl(column, path) for column, path in paths.items() if path]
+        if len({control.path for control in controls}) > 1:
+            first, second = (control.column for control in controls[:2])
+            raise RequestError(
+                f"A row of {self._document.name} has a control in both '{first}' and '{second}', and a sample has one. "
+                f"To use the first, give --ignore-columns {second}."
+            )
+        return controls[0] if controls else None
+
+    def _with_control_files(
+        self, listed: Sequence[ListedClip], root: Folder, embedded: dict[str, Any]
+    ) -> list[ListedClip]:
+        """Look up the file of each row's control, and keep it from being reported as unused."""
+        paths = list({clip.details.control.path for clip in listed if clip.details.control} - embedded.keys())
+        found = search_listed_files(root, [ListedClip(path, ()) for path in paths], self._reader, deeply=False)
+        files = {path: entry.file or entry.problem for path, entry in zip(paths, found, strict=False)}
+        files |= {path: file or refusal for path, (_, file, refusal) in embedded.items()}
+        clips = []
+        for clip in listed:
+            if control := clip.details.control:
+                file = files[control.path]
+                assert not isinstance(file, Unused)
+                if isinstance(file, File):
+                    self._reader.opened.update(member.place for member in file.pictures or [file])
+                clip = clip._replace(details=clip.details._replace(control=control._replace(file=file)))
+            clips.append(clip)
+        return clips
 
     def _check_curated_footage(
         self, path_columns: Sequence[str], listed: Sequence[ListedClip], entries: Sequence[Entry]
@@ -198,7 +250,7 @@ class InputTable:
         return [Entry.notice(self._document.name, message) for message in messages]
 
     def _media_columns(self) -> list[str]:
-        names = (name for name in self._names if name not in self._caption_columns)
+        names = (name for name in self._names if name not in (*self._caption_columns, *self._control_columns))
         return [name for name in names if any(_is_media(row.get(name)) for row in self._rows[:_ROWS_INSPECTED])]
 
     def _unread_media_columns(self, path_columns: Sequence[str]) -> list[tuple[str, str]]:

@@ -15,7 +15,16 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models import conditions
-from fastvideo_core.preprocess.parts.recipe import MASK_FRAMES, NEGATIVE_TEXT, Part, PartInput, PartModels, Recipe
+from fastvideo_core.models.control import CONTROL_LATENT as CONTROL_COLUMN
+from fastvideo_core.preprocess.parts.recipe import (
+    CONTROL_FRAMES,
+    MASK_FRAMES,
+    NEGATIVE_TEXT,
+    Part,
+    PartInput,
+    PartModels,
+    Recipe,
+)
 from fastvideo_core.sampling.schedule import Schedule, Student
 
 if TYPE_CHECKING:
@@ -176,6 +185,39 @@ class _LossMask(Part):
             yield min_value + (1 - min_value) * mask_weights(item[MASK_FRAMES], geometry.spatial, geometry.temporal)
 
 
+class _ControlLatent(Part):
+    """The normalised latents of a sample's control, from the file that its row names, or else from its own frames."""
+
+    name = CONTROL_COLUMN
+    needs = ("frames", CONTROL_FRAMES)
+    encoder = "vae"
+    cost = 4
+
+    def shared_key(self, recipe: Recipe) -> list[Any]:
+        assert recipe.control
+        return recipe.control.key
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        return [sample.control.pixels_key if sample.control else sample.key_of("frames")]
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        assert recipe.control
+        return math.prod(recipe.latent_shape(sample)) // recipe.control.downscale**2
+
+    def recorded(self, recipe: Recipe) -> dict[str, Any]:
+        assert recipe.control
+        return {"control": recipe.control.model_dump()}
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        from fastvideo_core.models.encoders import encode_clean
+
+        for item in batch:  # one by one, since pictures and videos may be among the controls
+            recipe = item.recipe
+            assert recipe.control
+            frames = item[CONTROL_FRAMES if item.sample.control else "frames"]
+            yield encode_clean(recipe.control.pixels(frames)[None], models.vae, recipe.geometry)[0]
+
+
 class _Rollout(Part):
     """The kept states of the teacher's ODE from seeded noise to a clean sample, [1, S, C, t, h, w]."""
 
@@ -264,6 +306,7 @@ TEXT = _Text()
 LATENT = _Latent()
 IMAGE = _Image()
 LOSS_MASK = _LossMask()
+CONTROL_LATENT = _ControlLatent()
 ROLLOUT = _Rollout()
 CONDITION = _ConditionPart(conditions.FIRST_FRAME_LATENTS)
 CLIP = _ConditionPart(conditions.FIRST_FRAME_FEATURES)

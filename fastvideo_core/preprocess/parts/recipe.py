@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.dataset.schemas import LOSS_MASK, SCHEMAS, Schema
 from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.samples.paired import PairedKind
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.control import CONTROL_LATENT, ControlFormat
 from fastvideo_core.models.defaults import CHECKED_FP16, FORMAT_1, Defaults, Precision, resolve_precision
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Geometry
@@ -41,6 +43,8 @@ PIXEL_NEEDS = frozenset({"frames", "first_frame"})
 SAMPLE_NEEDS = PIXEL_NEEDS | {"caption"}
 NEGATIVE_TEXT = "negative_text"  # in a part's `needs`: the embedding of the negative prompt
 MASK_FRAMES = "mask_frames"  # in a part's `needs`: the sample's mask, uint8 [T or 1, 3, H, W]
+CONTROL_FRAMES = "control_frames"  # likewise the file that the sample's row names as its control, or None
+PAIRED_NEEDS = {MASK_FRAMES: PairedKind.MASK, CONTROL_FRAMES: PairedKind.CONTROL}
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
 _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
@@ -147,6 +151,7 @@ class Recipe:
     auto_vae_on_cuda: Precision = CHECKED_FP16  # tf32 for a dataset that release 0.2.0 or an earlier one began
     uses_original_preprocessing: bool = True  # clean captions and resize CLIP's images as the model's authors do
     solver_choice: SolverChoice | None = None  # until there is one, an automatic solver takes FastVideo's steps
+    control: ControlFormat | None = None  # if the rows have controls
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the parts out of a pickle. A user's part may hold a model, so each worker imports its own."""
@@ -418,6 +423,8 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
         names += model.family.parts(model, task)
     if any(sample.mask for sample in screened.samples):
         names.append(LOSS_MASK)
+    if screened.control:
+        names.append(CONTROL_LATENT)
     for name in dict.fromkeys(settings.extra_parts):
         if name not in names:
             _check_extra_part(PARTS.load(name), name, names, schema, has_clips=screened.has_clips)
@@ -428,7 +435,7 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
     recipe = Recipe(
         recipe_settings, model, framing, schema, {}, model.defaults, weights={}, uses_original_preprocessing=is_original
     )
-    recipe = recipe.with_negative_prompt(settings.negative_prompt_for(model))
+    recipe = replace(recipe, control=screened.control).with_negative_prompt(settings.negative_prompt_for(model))
     return recipe.with_parts(schema.extended(kept=screened.kept_columns), list(map(PARTS.load, names)))
 
 

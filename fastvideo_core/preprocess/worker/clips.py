@@ -18,9 +18,9 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Reason, RejectedError, Rejection
-from fastvideo_core.inputs.samples.file_info import digest_metadata, mask_metadata, window_metadata
-from fastvideo_core.inputs.samples.masks import unreadable_mask, with_one_picture_per_frame
-from fastvideo_core.inputs.samples.sample import Mask, Sample
+from fastvideo_core.inputs.samples.file_info import digest_metadata, paired_metadata, window_metadata
+from fastvideo_core.inputs.samples.paired import PairedKind, with_one_picture_per_frame
+from fastvideo_core.inputs.samples.sample import PairedClip, Sample
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_window
 from fastvideo_core.process.prefetch import prefetch_map
@@ -86,7 +86,7 @@ class DecodedSample:
     rejection: Rejection | None = None
     error: str | None = None
     input_metadata: dict[str, Any] = field(default_factory=dict)
-    mask: Tensor | None = None  # beside `frames`, uint8 [T or 1, 3, H, W]
+    paired: dict[PairedKind, Tensor] = field(default_factory=dict)  # beside `frames`, each uint8 [T or 1, 3, H, W]
 
 
 class ClipReader:
@@ -94,14 +94,14 @@ class ClipReader:
 
     def __init__(self, cache: Cache, decode_timeout: float, ahead: int) -> None:
         self._copies = LocalCopies(cache)
-        self._mask_copies = LocalCopies(cache)
+        self._paired_copies = {kind: LocalCopies(cache) for kind in PairedKind}
         self._ahead = ahead
         self._decoders = Decoders(decode_timeout)
 
     def close(self) -> None:
         self._decoders.close()
-        self._copies.close()
-        self._mask_copies.close()
+        for copies in (self._copies, *self._paired_copies.values()):
+            copies.close()
 
     def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
         """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls."""
@@ -140,24 +140,26 @@ class ClipReader:
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
         input_metadata |= window_metadata(clip, measures)
-        if sample.mask is None:
-            return DecodedSample(sample, frames, input_metadata=input_metadata)
-        mask = self._read_mask(sample.mask)
-        if isinstance(mask, Rejection):
-            input_metadata |= mask_metadata(sample.mask, mask)
-            return DecodedSample(sample, rejection=mask, input_metadata=input_metadata)
-        return DecodedSample(sample, frames, input_metadata=input_metadata, mask=mask)
+        paired_frames = {}
+        for paired in sample.paired:
+            outcome = self._read_paired(paired)
+            if isinstance(outcome, Rejection):
+                input_metadata |= paired_metadata(paired, outcome)
+                return DecodedSample(sample, rejection=outcome, input_metadata=input_metadata)
+            paired_frames[paired.kind] = outcome
+        return DecodedSample(sample, frames, input_metadata=input_metadata, paired=paired_frames)
 
-    def _read_mask(self, mask: Mask) -> Tensor | Rejection:
-        with self._mask_copies.open(mask.clip.file, keep=True) as (local, digest):
-            if digest != mask.clip.digest or _has_changed(mask.clip.file):
-                raise OSError("its mask changed after it was listed; run again")
-            local, window = with_one_picture_per_frame(local, mask.clip.window)
+    def _read_paired(self, paired: PairedClip) -> Tensor | Rejection:
+        clip = paired.clip
+        with self._paired_copies[paired.kind].open(clip.file, keep=True) as (local, digest):
+            if digest != clip.digest or _has_changed(clip.file):
+                raise OSError(f"its {paired.kind} changed after it was listed; run again")
+            local, window = with_one_picture_per_frame(local, clip.window)
             try:
-                frames = read_window(self._decoders, local, window, is_image=mask.from_top)
+                frames = read_window(self._decoders, local, window, is_image=paired.from_top)
             except RejectedError as error:
-                return unreadable_mask(error.rejection)
-        if frames.max() > _BLACK:
+                return paired.kind.unreadable(error.rejection)
+        if paired.kind != PairedKind.MASK or frames.max() > _BLACK:
             return frames
         detail = "Its mask is black in all of the frames and the crop that are used. Paint what is to be learned white."
         return Rejection(Reason.BAD_MASK, detail)

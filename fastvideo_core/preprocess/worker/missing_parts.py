@@ -36,7 +36,7 @@ from fastvideo_core.models.precision_check import Fp16Findings
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.builtin import TEXT
-from fastvideo_core.preprocess.parts.recipe import MASK_FRAMES, NEGATIVE_TEXT, Part, PartInput, Recipe
+from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PAIRED_NEEDS, Part, PartInput, Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
 from fastvideo_core.process.meter import timed
@@ -374,8 +374,8 @@ class _ShardEncoder:
         parts = {other.name: other for other in recipe.parts}
 
         def get_part(name: str) -> Tensor | None:
-            if name == MASK_FRAMES:
-                return decoded.mask
+            if name in PAIRED_NEEDS:
+                return decoded.paired.get(PAIRED_NEEDS[name])
             if name == NEGATIVE_TEXT:
                 return None if recipe.negative_prompt is None else self._cache[recipe.text_key(recipe.negative_prompt)]
             return self._cache.get(parts[name], keys[name]) if name in keys else None

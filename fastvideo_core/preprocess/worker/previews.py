@@ -59,7 +59,7 @@ class Previewer:
     def _read_source(self, sample: Sample | None, input_key: str) -> Tensor | None:
         if sample is None or sample.clip is None:
             return None
-        (decoded,) = self.clips.read([replace(sample, mask=None)])
+        (decoded,) = self.clips.read([replace(sample, mask=None, control=None)])
         return decoded.frames if decoded.sample.input_key == input_key else None
 
     def _trajectory_stills(self, row: Row) -> list[tuple[float, str]]:

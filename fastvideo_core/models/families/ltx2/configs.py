@@ -96,6 +96,7 @@ def geometry(model: Model) -> Geometry:
         takes_fps=True,
         fills_text=True,
         is_normalized=True,
+        takes_control=True,
     )
 
 
