@@ -23,7 +23,7 @@ from fastvideo_core.curation.settings import (
     require_opencv,
 )
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
-from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner, VisionModel
+from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner
 from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult, read_annotation
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
@@ -36,6 +36,7 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
+from fastvideo_core.models.vision import VisionModel
 
 Annotate = Callable[[Step, Sequence[WorkItem]], Sequence[WorkResult | Failure]]
 

@@ -1,11 +1,10 @@
-"""A curation's models: an embedder to find reframed copies, and captioners, local or at an OpenAI-style endpoint."""
+"""A curation's captioners, local or at an OpenAI-style endpoint."""
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from PIL.Image import Image
 
@@ -13,19 +12,13 @@ from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.inputs.captions.replies import REASONING_END, REASONING_START, Reply
-from fastvideo_core.keys import key_of
 from fastvideo_core.media.encoding import image_uri
-from fastvideo_core.models.hub import HubRepository
-from fastvideo_core.models.repositories import Repository, open_repository
-from fastvideo_core.process.hardware import has_cuda
+from fastvideo_core.models.vision import VisionModel
 
 EMBEDDED_FRAMES = 3
 API_KEY = "OPENAI_API_KEY"
 
-_MODEL_FILE_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
 _PLACEHOLDER_API_KEY = "EMPTY"  # the client needs a key, and a server without authentication takes any
 _TIMEOUT_SECONDS = 300
 _RETRIES = 5
@@ -33,66 +26,6 @@ _RETRIES = 5
 _FILTERED_REASONS = ("content_filter", "safety", "prohibited_content", "recitation", "sensitive", "refusal")
 _TRUNCATED_REASONS = ("length", "max_tokens", "model_length")
 _ABORTED_REASONS = ("abort", "error")
-
-
-@dataclass(frozen=True)
-class VisionModel:
-    """The files of a model in transformers' format. `key` is a hash of their content, for use in cache keys."""
-
-    name: str  # as the table shows it
-    key: str
-    repository: Repository
-    files: tuple[str, ...]
-
-    @classmethod
-    def pinned(cls, path: str, cache: Cache) -> Self:
-        """Find the model at a Hub id or folder, and pin its current version."""
-        repository = open_repository(path, cache)
-        files = tuple(name for name in repository.names() if "/" not in name and name.endswith(_MODEL_FILE_SUFFIXES))
-        if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
-            raise RequestError(f"{path} has no config.json with safetensors weights. Give a transformers model.")
-        name = name_of(path) if is_local(path) else path
-        if isinstance(repository, HubRepository):
-            name = repository.repo_id
-        return cls(name, key_of(files, repository.digests(files)), repository, files)
-
-    def load(self, processor: Callable[[str], Any], network: Any) -> tuple[Any, Any]:
-        """Return (processor, network), loaded by the given function and the given transformers class."""
-        import torch
-
-        folder = str(self.repository.fetch(self.files))
-        on_cuda = has_cuda()
-        precision = torch.float32
-        if on_cuda:
-            precision = torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
-        try:
-            return processor(folder), network.from_pretrained(folder, dtype=precision).to("cuda" if on_cuda else "cpu")
-        except (ImportError, ValueError, KeyError, TypeError, OSError) as error:
-            raise RequestError(
-                f"transformers cannot load {self.name} for this ({describe_error(error)}). Install what it names, "
-                "or choose another model."
-            ) from None
-
-
-class Embedder:
-    """An image model with a pooled output, such as DINOv2, or the image half of CLIP or SigLIP."""
-
-    def __init__(self, model: VisionModel) -> None:
-        from transformers import AutoImageProcessor, AutoModel
-
-        self._processor, network = model.load(AutoImageProcessor.from_pretrained, AutoModel)
-        self._network = getattr(network, "vision_model", network)
-
-    def embed(self, frames: Sequence[Image]) -> Any:
-        """Return the mean direction of the frames' embeddings, as a float16 unit vector."""
-        import torch
-        import torch.nn.functional as F
-
-        pixels = self._processor(images=list(frames), return_tensors="pt")["pixel_values"]
-        pixels = pixels.to(self._network.device, self._network.dtype)
-        with torch.inference_mode():
-            pooled = self._network(pixel_values=pixels).pooler_output.flatten(1).float()
-        return F.normalize(F.normalize(pooled).mean(dim=0), dim=0).half().cpu().numpy()
 
 
 class EndpointCaptioner:

@@ -15,7 +15,7 @@ from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
 from fastvideo_core.curation.scan import SCORERS, SETTINGS
 from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings, require_opencv
-from fastvideo_core.curation.vision_models import Embedder, EndpointCaptioner, LocalCaptioner, VisionModel
+from fastvideo_core.curation.vision_models import EndpointCaptioner, LocalCaptioner
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import make_readable
@@ -26,6 +26,7 @@ from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.inputs.captions.replies import ask_for_caption, caption_or_none, ends_within_a_sentence
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
+from fastvideo_core.models.vision import PictureEncoder, VisionModel, mean_direction
 from fastvideo_core.process.scratch import ScratchFolder
 
 Step = Literal["scan", "embed", "caption"]
@@ -130,7 +131,7 @@ class Annotator:
         frames = self._decode_frames(item.file, request["range"], request["crop"], request["frames"])
         if annotation.kind == "caption":
             return WorkResult(self._caption(annotation, frames), was_decoded=True)
-        embedding = self._embedder.embed(frames)
+        embedding = mean_direction(self._embedder.embed(frames)).astype(np.float16)
         self._folder.write(annotation, embedding)
         return WorkResult(embedding, was_decoded=True)
 
@@ -173,8 +174,8 @@ class Annotator:
         return EndpointCaptioner(settings) if settings.has_endpoint else LocalCaptioner(self._models["caption"])
 
     @cached_property
-    def _embedder(self) -> Embedder:
-        return Embedder(self._models["embed"])
+    def _embedder(self) -> PictureEncoder:
+        return PictureEncoder(self._models["embed"])
 
 
 def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:

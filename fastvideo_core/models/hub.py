@@ -26,6 +26,10 @@ _RATE_LIMITED = 429
 _RATE_LIMIT_SECONDS = 900  # the longest total wait: three of the Hub's rate-limit windows
 
 
+class HubUnreachableError(RequestError):
+    """The Hub cannot be reached, or must not be, and the cache lacks the model."""
+
+
 @dataclass(frozen=True)
 class HubRepository:
     """One commit of a model on the Hub."""
@@ -164,7 +168,7 @@ def _http_status(error: BaseException | None) -> int | None:
 def _error_for_user(error: BaseException, repo_id: str, revision: str) -> FvflowError:
     failure = f"Cannot get the model {repo_id} from the Hugging Face Hub"
     if hf.is_offline_mode():
-        return RequestError(
+        return HubUnreachableError(
             f"{failure}: HF_HUB_OFFLINE is set, and the cache lacks files of it. Where there is a network, and with "
             f"the same HF_HOME, run `hf download {repo_id} --revision {revision}`."
         )
@@ -177,7 +181,7 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
     if status == _RATE_LIMITED:
         return WorkError(f"{failure}, which limits this address's requests. Set HF_TOKEN, or run again later.")
     cause = describe_error(error)
-    return RequestError(f"{failure} ({cause}). Check the network and run again, or give a local folder.")
+    return HubUnreachableError(f"{failure} ({cause}). Check the network and run again, or give a local folder.")
 
 
 def _rate_limit_wait_seconds(attempt: tenacity.RetryCallState) -> float:

@@ -1,7 +1,7 @@
 """The metrics of generated videos: the built-in ones, and the interface that other packages implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import describe_error
+from fastvideo_core.measures import movement
 from fastvideo_core.media.frames import Pixels
 
 Latents = NDArray[np.float32]  # normalised, [C, t, h, w]
@@ -81,18 +82,23 @@ def detail(frames: Pixels) -> float:
     return float(np.mean(energies))
 
 
-def motion(frames: Pixels) -> float:
+def frame_change(frames: Pixels) -> float:
     """Return the mean change from frame to frame, in 8-bit levels. It is 0 for a single frame."""
     changes = [np.abs(after.astype(np.int16) - before).mean() for before, after in pairwise(frames)]
     return float(np.mean(changes or [0]))
 
 
-@dataclass(frozen=True)
-class _FramesMetric(Metric):
-    function: Callable[[Pixels], float]
+class _Detail(Metric):
+    def measure(self, video: MeasuredVideo) -> float:
+        return detail(video.frames)
+
+
+class _Motion(Metric):
+    version = movement.VERSION
 
     def measure(self, video: MeasuredVideo) -> float:
-        return self.function(video.frames)
+        measured = movement.movement_of(video.frames, video.fps)
+        return measured.motion if measured else 0
 
 
 @dataclass
@@ -122,8 +128,8 @@ class _LatentError(Metric):
         return float(np.linalg.norm(video.latents - teacher) / np.linalg.norm(teacher))
 
 
-DETAIL = _FramesMetric(detail)
-MOTION = _FramesMetric(motion)
+DETAIL = _Detail()
+MOTION = _Motion()
 SSIM = _Ssim(multiscale=False)
 MS_SSIM = _Ssim(multiscale=True)
 LATENT_ERROR = _LatentError()

@@ -14,7 +14,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.sampling.metrics import motion
+from fastvideo_core.sampling.metrics import frame_change
 from fastvideo_core.sampling.ssim import mean_ssim, read_video_file
 
 _TIMESTEP_TOLERANCE = 0.01  # timesteps come from arithmetic alone
@@ -94,8 +94,8 @@ class BaselineComparison:
                 finding += f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})"
                 yield self._check(f"video {number}", passed, finding)
                 if len(ours) > 1:  # also compare motion, since a frozen video has a high SSIM against a calm one
-                    moved = motion(as_pixels(ours))
-                    expected = motion(as_pixels(theirs))
+                    moved = frame_change(as_pixels(ours))
+                    expected = frame_change(as_pixels(theirs))
                     measure = f"moves {moved:.2f} levels a frame against {expected:.2f}; relative change"
                     change = abs(moved - expected) / max(expected, _MIN_MOTION)
                     yield self._at_most(f"video {number} motion", measure, change, tolerances.motion)

@@ -11,7 +11,7 @@ from benchmarks.distillation import distilled
 from fastvideo_core import judge_student
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.judging import energy_distance, mean_distance
-from fastvideo_core.sampling.metrics import detail, motion
+from fastvideo_core.sampling.metrics import detail, frame_change
 from fastvideo_core.training.methods.dmd import CRITIC
 from fastvideo_core.training.methods.dmd.trainer import Distiller
 from tests.support.datasets import build
@@ -37,8 +37,8 @@ def test_detail_and_motion_metrics_of_a_blinking_chequerboard():
     time, row, column = np.mgrid[:3, :8, :8]
     frames = np.repeat(((time + row + column) % 2 * 10).astype(np.uint8)[..., None], 3, axis=3)
     assert detail(frames) == 40**2
-    assert motion(frames) == 10
-    assert motion(frames[:1]) == 0
+    assert frame_change(frames) == 10
+    assert frame_change(frames[:1]) == 0
     assert detail(frames * 0 + 200) == 0
 
 

@@ -1,0 +1,62 @@
+"""Tests of the measures that follow from vectors, against their definitions computed over all pairs."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist, pdist
+
+from fastvideo_core.measures import scores
+from fastvideo_core.measures.features import VideoFeatures
+from fastvideo_core.models.vision import unit_length
+
+
+def stills(count, seed, centre=0):
+    return unit_length(np.random.default_rng(seed).normal(size=(count, 16)) + centre)
+
+
+def as_videos(vectors):
+    return [VideoFeatures(pictures=vector[None]) for vector in vectors]
+
+
+def test_subject_consistency_is_the_mean_similarity_of_frames():
+    frames = stills(8, 0)
+    expected = 1 - pdist(frames, "cosine").mean()
+    assert scores.subject_consistency(VideoFeatures(pictures=frames)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_likeness_is_the_mean_similarity_to_the_references():
+    likeness = scores.References(as_videos(stills(5, 0))).likeness(VideoFeatures(pictures=stills(8, 1)))
+    assert likeness == pytest.approx(1 - cdist(stills(5, 0), stills(8, 1), "cosine").mean(), abs=1e-6)
+
+
+def test_part_of_a_reference_played_backwards_is_a_copy_of_it():
+    references = [VideoFeatures(pictures=stills(8, seed)) for seed in range(50)]
+    nearest = scores.References(references).nearest(VideoFeatures(pictures=references[41].pictures[4::-1]))
+    assert nearest.index == 41
+    assert nearest.copying == pytest.approx(1, abs=1e-4)
+
+
+def test_new_video_of_a_subject_whose_references_resemble_each_other_is_no_copy():
+    *references, new = as_videos(stills(20, 0, centre=3))
+    nearest = scores.References(references).nearest(new)
+    assert nearest.similarity > 0.9
+    assert not nearest.is_copy
+
+
+def test_diversity_is_the_mean_distance_of_all_pairs():
+    estimate = scores.diversity(as_videos(stills(6, 0)), "aabbcc")
+    assert estimate.value == pytest.approx(pdist(stills(6, 0), "cosine").mean(), abs=1e-6)
+    assert estimate.value + estimate.changes["a"] == pytest.approx(pdist(stills(6, 0)[2:], "cosine").mean(), abs=1e-6)
+
+
+def test_model_that_ignores_the_seed_has_no_diversity_within_prompts():
+    videos_by_prompt = [[video, video] for video in as_videos(stills(3, 0))]
+    assert scores.diversity_within_prompts(videos_by_prompt, "abc").value == pytest.approx(0, abs=1e-6)
+
+
+def test_distribution_distance_is_the_unbiased_mmd_with_a_gaussian_kernel():
+    ours = stills(20, 0, centre=1)
+    theirs = stills(30, 1, centre=-0.5)
+    within = sum(np.exp(-pdist(vectors, "sqeuclidean")).mean() for vectors in (ours, theirs))
+    expected = within - 2 * np.exp(-cdist(ours, theirs, "sqeuclidean")).mean()
+    estimate = scores.distribution_distance(as_videos(ours), range(20), as_videos(theirs), range(20, 50))
+    assert estimate.value == pytest.approx(expected, rel=0.05)
