@@ -152,6 +152,9 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
         *_yaml_lines({key: (value, "") for key, value in sampling.items()}),
         *few_step_hint(sampling),
         "",
+        "validation:  # one clip's caption, with and without the LoRA",
+        *_yaml_lines(_validation_section(sampling)),
+        "",
         "compare: true  # a page of the snapshots, sampled as in train, which names the best",
     ]
     if not target.create(file_name, "".join(f"{line}\n" for line in lines).encode()):
@@ -210,6 +213,14 @@ def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings)
     lines |= {key: (value, "so that it suits the machine's memory") for key, value in choice.savings.items()}
     limits = settings.model_dump(include={"gpu_memory", "host_memory"}, exclude_none=True)
     lines |= {key: (gib, "GiB") for key, gib in limits.items()}
+    return lines
+
+
+def _validation_section(sampling: Mapping[str, Any]) -> Section:
+    """Keep the validation short. Its default of eight videos at the published steps takes hours on a home machine."""
+    lines: Section = {"max_samples": (1, "")}
+    if steps := sampling.get("validation_sampling_steps"):
+        lines["num_inference_steps"] = (steps, "")
     return lines
 
 

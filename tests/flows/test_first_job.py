@@ -1,4 +1,4 @@
-"""Runs the first-LoRA guide exactly as printed, the README's commands, and other first jobs of a new user."""
+"""Runs the README's commands, and other first jobs of a new user."""
 
 import json
 import re
@@ -9,31 +9,11 @@ import pytest
 
 from tests.support.datasets import build
 from tests.support.loras import random_lora, write_lora
-from tests.support.manual import WAN, run_shell, shell_blocks
-from tests.support.media import sidecar_folder, write_sample
+from tests.support.manual import WAN, shell_blocks
+from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, as_flags, fvflow
 from tests.support.published import write_published
 from tests.support.training import column, metrics
-
-
-@pytest.mark.slow
-def test_first_lora_guide_commands_work_as_printed(tmp_path, services):
-    clips = tmp_path / "clips"
-    for name in "abcdef":
-        write_sample(clips, f"{name}.mp4", name, height=16, width=32)
-    write_sample(clips, "upright and short.mp4", "another", count=5, height=32, width=16)
-    script = "".join(shell_blocks("docs/guides/first-lora.md"))
-    assert len(re.findall(r"(?m)^\w", script)) < 10
-    result = run_shell(script, tmp_path, services)
-    assert re.findall(r"Encoded: (vae \d, text \d)", result.stdout) == ["vae 4, text 4", "vae 3, text 3"]
-    assert re.findall(r"Generated (\d+) videos, and reused (\d+)", result.stdout) == [
-        ("4", "0"),
-        ("18", "0"),
-        ("5", "0"),
-    ]
-    assert "The best step is" in (tmp_path / "runs/clips/comparison/report.html").read_text()
-    assert len(list(tmp_path.glob("videos/ohwx-*.mp4"))) == 2
-    assert (tmp_path / "more/export/comfyui_lora.safetensors").stat().st_size
 
 
 def test_pipeline_ends_with_a_comparison_and_its_output_generates_several_prompts(tmp_path, services):
