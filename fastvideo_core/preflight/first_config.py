@@ -4,12 +4,14 @@ It reads the clips' headers, derives a size, a length and buckets from them, and
 """
 
 import json
+import logging
 import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -30,7 +32,7 @@ from fastvideo_core.inputs.trainer_settings import TrainerConfig, TrainerSetting
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe, retimed_count
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.location import ModelLocation
 from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.first_folders import as_items, find_mask_path, largest_shape, photo_folder, split_clips
@@ -39,6 +41,8 @@ from fastvideo_core.preflight.sample_prompts import SamplePrompts, few_step_hint
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.summary import Block, ShellCommand, Summary, format_count
 from fastvideo_core.training.common_settings import LORA_LEARNING_RATE
+
+log = logging.getLogger(__name__)
 
 _RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most of them have cuts
 _LORA_RANK = 32
@@ -115,6 +119,8 @@ class _ModelChoice:
     trainer: TrainerSettings
     savings: dict[str, str]  # the settings of train that make it fit
     model: Model
+    planned: dict[str, Any]  # the settings of train that were planned for, before the savings
+    shape: Shape  # of the largest latents
 
 
 def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
@@ -132,14 +138,12 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     machine = Machine.of(settings)
     choice = _choose_model(settings, cache, survey, machine)
 
-    name = name_of(parent(folder) if suffix_of(folder) == ".toml" else folder)
-    if survey.configs and suffix_of(name) in (*DATASET_FILE_SUFFIXES, ".json"):  # a job, which is named for its LoRA
-        name = name.rpartition(".")[0]
+    name = _name_of_run(folder, survey)
     trigger_word = settings.trigger_word
     if not all(clip.captions for clip in survey.clips) and not trigger_word:
         trigger_word = re.sub(r"\W+", "", name) or "subject"
     samples = SamplePrompts.find(survey.reading.input[0], survey.subject_clips, cache)
-    sampling = samples.train_keys(choice.model, choice.trainer.preprocess.get("trigger_word", trigger_word))
+    sampling = _sampling_keys(samples, choice, machine, choice.trainer.preprocess.get("trigger_word", trigger_word))
     places = ModelLocation.parse(choice.model_path).as_settings() | {"output_dir": join(target.root, "runs", name)}
     lines = [
         f"# A LoRA from {len(survey.clips):,} clips, fitted to {machine.description}.",
@@ -169,6 +173,26 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
         model_path=choice.model_path,
         size=f"{choice.size.width}x{choice.size.height}x{choice.size.frames}",
     )
+
+
+def _name_of_run(folder: str, survey: Survey) -> str:
+    """Name the run after its input. Shared files take this name, so it is never that of the user's home folder."""
+    name = name_of(parent(folder) if suffix_of(folder) == ".toml" else folder)
+    if survey.configs and suffix_of(name) in (*DATASET_FILE_SUFFIXES, ".json"):  # a job, which is named for its LoRA
+        name = name.rpartition(".")[0]
+    return "subject" if name == Path.home().name else name
+
+
+def _sampling_keys(
+    samples: SamplePrompts, choice: _ModelChoice, machine: Machine, trigger_word: str | None
+) -> dict[str, Any]:
+    """Return the keys that say what to sample. Another trainer's prompts keep their sizes only if those fit."""
+    keys = samples.train_keys(choice.model, trigger_word)
+    train = choice.planned | choice.savings | keys
+    if not samples.rows or machine.forecast(train, choice.model, choice.shape).fits:
+        return keys
+    log.warning("The sample prompts are too large for %s, so they get the dataset's size.", machine.description)
+    return samples.without_sizes().train_keys(choice.model, trigger_word)
 
 
 def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | None) -> list[str]:
@@ -240,9 +264,10 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
             framing = _framing_keys(survey, size, model.geometry, trainer)
             values = {key: value for key, (value, _) in framing.items()}
             shape = largest_shape(values, survey.reading, survey.clips, model.geometry)
-            savings = machine.savings_for(trainer.train | lora | {"model_path": name}, model, shape)
+            train = trainer.train | lora | {"model_path": name}
+            savings = machine.savings_for(train, model, shape)
             if savings is not None:
-                return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model)
+                return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model, train, shape)
     problem = f"No LoRA of {name} fits {machine.description}."
     if survey.configs:
         problem += f" Lower the resolution, the frames or the batch_size in {survey.configs[0].file_name}."

@@ -10,6 +10,7 @@ from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.summaries import Forecast
 
 _ASSUMED_GPU_GIB = 24
 _ASSUMED_HOST_GIB = 32
@@ -39,20 +40,23 @@ class Machine:
             description += ", since this machine has no GPU"
         return cls(gpus, gpu_gib, host_gib, description)
 
+    def forecast(self, train: Mapping[str, Any], model: Model, shape: Shape) -> Forecast:
+        """Forecast a run with these settings on this machine, for latents of this shape."""
+        with imports_without_gc():
+            from fastvideo_core.training.forecast import forecast_for
+
+        settings = TrainSettings.parse({**train, "gpu_memory": self.gpu_gib, "host_memory": self.host_gib})
+        return forecast_for(settings, model, {shape: 1}, finds_remedies=False)
+
     def savings_for(self, train: Mapping[str, Any], model: Model, shape: Shape) -> dict[str, str] | None:
         """Return the settings to add to `train`, for latents of this shape, or None if training cannot fit.
 
         A saving is added only if the run needs it to fit, to keep its optimiser on the GPU, or to read less from disk.
         """
-        with imports_without_gc():
-            from fastvideo_core.training.forecast import forecast_for
-
-        limits = {"gpu_memory": self.gpu_gib, "host_memory": self.host_gib}
         best = None
         lowest_cost = None
         for savings in _SAVINGS:
-            settings = TrainSettings.parse({**train, **limits, **savings})
-            forecast = forecast_for(settings, model, {shape: 1}, finds_remedies=False)
+            forecast = self.forecast({**train, **savings}, model, shape)
             cost = forecast.plan.cpu_offload, forecast.reread_bytes
             if forecast.fits and not any(cost):
                 return savings

@@ -56,6 +56,9 @@ class SamplePrompts:
             log.warning("The other trainer's sample prompts are not carried over. %s", error)
         return cls(rows, evenly_spaced(clips, _CANDIDATES))
 
+    def without_sizes(self) -> Self:
+        return replace(self, rows=[replace(row, width=None, height=None, num_frames=None) for row in self.rows])
+
     def train_keys(self, model: Model, trigger_word: str | None) -> dict[str, Any]:
         """Return the keys of the `train` section that say what to sample. Without prompts, a few clips serve."""
         geometry = model.geometry

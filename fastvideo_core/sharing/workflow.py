@@ -93,7 +93,10 @@ def _model_files(selection: Selection) -> dict[str, ComfyFile]:
     base_name = name_of(shared_name(selection.metadata.base_model or "model")).partition("@")[0]
     for component in model.transformers:  # ComfyUI has no file of a model that was never published
         files.setdefault(component, ComfyFile(f"{base_name}.safetensors", "diffusion_models"))
+    formats = model.family.single_files
     for component, paths in selection.base_files.items():
+        if component == "text_encoder" and formats and not formats.tokenizer_files(paths[0]):
+            continue  # ComfyUI's own loader reads only a text encoder that holds its vocabulary
         if component in files and files[component].name != paths[0].name:
             files[component] = ComfyFile(paths[0].name, files[component].folder)
     if not selection.is_lora:

@@ -20,7 +20,7 @@ from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import make_sample_order
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.memory.planner import GIB, Hardware, Planner
-from fastvideo_core.training.memory.step import Workload
+from fastvideo_core.training.memory.step import OTHER_EXPERT, Workload
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.monitoring.sample_sizes import largest_sample_tokens
 from fastvideo_core.training.network.sharding import uses_bf16
@@ -158,6 +158,9 @@ def _largest_workload(
         )
     starts = settings.method.starting_models(settings, model) | {EXPORTED: as_trained(settings, model)}
     component = settings.transformer_of(model)
+    stored_bytes = {name: stored_bytes_per_weight(start, component) for name, start in starts.items()}
+    for other in set(model.transformers) - {component}:
+        stored_bytes[OTHER_EXPERT] = stored_bytes_per_weight(model, other)
     return Workload(
         tokens=settings.pack_tokens or longest * videos,
         longest=longest,
@@ -169,7 +172,7 @@ def _largest_workload(
         extra_lora_bytes=extra_lora_bytes,
         encodes_text=encodes_text or settings.method.needs_text_encoder(settings, model),
         starts=starts,
-        stored_bytes={name: stored_bytes_per_weight(start, component) for name, start in starts.items()},
+        stored_bytes=stored_bytes,
     )
 
 

@@ -13,7 +13,8 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.velocities import DenoiserVelocities
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.velocities import load_velocity_model
 from tests.support import comfyui
 from tests.support.diffsynth_wan import diffsynth
 from tests.support.manual import run_shell, shell_blocks
@@ -72,7 +73,7 @@ def test_guide_goes_from_comfyuis_folder_to_loras_that_diffsynth_loads_to_the_sa
     comparison = json.loads((tmp_path / "runs/rex/comparison/comparison.json").read_text())
     model = open_model(str(comfy.high), Cache())
     model = replace(model, loras=tuple(open_loras(comparison["best_snapshots"], Cache())))
-    ours = DenoiserVelocities(model, "fp32", torch.device("cpu"))
+    ours = load_velocity_model(model, "fp32", Racer(["stock"], Cache(), torch.device("cpu")))
     for expert, component, base in (("high", "transformer", comfy.high), ("low", "transformer_2", comfy.low)):
         step = comparison["experts"][expert]["best_step"]
         theirs = their_velocity(comfy.values[base], shared / f"rex_step{step}_{expert}_noise.safetensors")

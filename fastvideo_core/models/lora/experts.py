@@ -69,7 +69,7 @@ def _find_marks(path: str, start: int, end: int, exists: Callable[[str], bool]) 
             continue
         elif len(word) == 1 and not (match[0].isupper() and previous_word and not next_word):
             continue  # a single letter counts only as a capital at the end
-        elif exists(_opposite_path(path, match)):  # the other expert's file is there too
+        elif exists(opposite_path(path, match)):  # the other expert's file is there too
             marks.append(ExpertMark(expert, is_certain=True))
         elif not next_word or _TECHNICAL.fullmatch(next_word):
             marks.append(ExpertMark(expert, is_certain=False))  # it describes no later word, as in style_high_v2
@@ -78,7 +78,7 @@ def _find_marks(path: str, start: int, end: int, exists: Callable[[str], bool]) 
     return marks
 
 
-def _opposite_path(path: str, word: re.Match[str]) -> str:
+def opposite_path(path: str, word: re.Match[str]) -> str:
     """Return the path with the other expert's word, in the same case."""
     opposite = _OPPOSITES[word[0].lower()]
     if word[0].isupper():

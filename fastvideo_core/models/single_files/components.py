@@ -14,7 +14,7 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.location import REPLACEABLE
 from fastvideo_core.models.single_files import layout
-from fastvideo_core.models.single_files.formats import Config, SingleFileFormats, Tensors
+from fastvideo_core.models.single_files.formats import Config, NumberFormatError, SingleFileFormats, Tensors
 from fastvideo_core.models.single_files.repository import Component, DerivedFiles
 
 log = logging.getLogger(__name__)
@@ -64,12 +64,31 @@ def find_near(
 
     Best is a usual name, and then the most precise. The choice is kept, so that a later download changes no dataset.
     """
+    candidates = _candidates(formats, component, transformer, fits, cache)
+    if not candidates:
+        return None
+    if variant := formats.format_of(component).variant:
+        is_variant = variant in transformer.name.lower()
+        agreeing = [name for name in candidates if (variant in Path(name).name.lower()) == is_variant]
+        candidates = {name: candidates[name] for name in agreeing or candidates}
+
+    key = f"found:{key_of(str(layout.models_folder(transformer) or transformer.parent), component)}"
+    earlier = cache.get(key) or []  # for all the models in this folder
+    chosen = next((name for name in earlier if name in candidates), None)
+    if not chosen:
+        chosen = max(candidates, key=lambda name: Path(name).stat().st_size)
+        cache.remember({key: [*earlier, chosen]})
+    announce(f"The {component} is {chosen}.")
+    return candidates[chosen]
+
+
+def _candidates(
+    formats: SingleFileFormats, component: str, transformer: Path, fits: Callable[[Config], bool], cache: Cache
+) -> dict[str, Component]:
+    """Open the fitting files with a usual name, by their paths, or else the only fitting file with another name."""
     stored_as = formats.format_of(component)
-    remedy = f"Give the one to use as {flag(f'{component}_path')}."
-    if component not in REPLACEABLE:
-        remedy = "Leave only the one to use in that folder."
-    usual: list[Component] = []
-    others: list[Component] = []
+    usual: dict[str, Component] = {}
+    others: dict[str, Component] = {}
     problems = []
     for path in layout.files_near(transformer, component):
         if stored_as.lookalike and re.search(stored_as.lookalike, path.name, re.IGNORECASE):
@@ -82,28 +101,20 @@ def find_near(
                 problems.append(error)
             continue
         if found and fits(found.config or {}):
-            (usual if has_usual_name else others).append(found)
-    if problems and not usual:
-        raise RequestError(f"{problems[0]} {remedy}")
-    if len(others) > 1 and not usual:
-        names = " and ".join(str(found.single_files[-1]) for found in others)
-        raise RequestError(f"{names} could each be the {component} of {transformer}. {remedy}")
-    candidates = {str(found.single_files[-1]): found for found in usual or others}
-    if stored_as.variant:
-        is_variant = stored_as.variant in transformer.name.lower()
-        agreeing = [name for name in candidates if (stored_as.variant in Path(name).name.lower()) == is_variant]
-        candidates = {name: candidates[name] for name in agreeing or candidates}
-    if not candidates:
-        return None
+            (usual if has_usual_name else others)[str(found.single_files[-1])] = found
+    if usual:
+        return usual
 
-    key = f"found:{key_of(str(layout.models_folder(transformer) or transformer.parent), component)}"
-    earlier = cache.get(key) or []  # for all the models in this folder
-    chosen = next((name for name in earlier if name in candidates), None)
-    if not chosen:
-        chosen = max(candidates, key=lambda name: Path(name).stat().st_size)
-        cache.remember({key: [*earlier, chosen]})
-    announce(f"The {component} is {chosen}.")
-    return candidates[chosen]
+    remedy = f"Give the one to use as {flag(f'{component}_path')}."
+    if component not in REPLACEABLE:
+        remedy = "Leave only the one to use in that folder."
+    for problem in problems:
+        if not isinstance(problem, NumberFormatError):
+            raise RequestError(f"{problem} {remedy}")
+        announce(str(problem), logging.WARNING)  # it counts as missing
+    if len(others) > 1:
+        raise RequestError(f"{' and '.join(others)} could each be the {component} of {transformer}. {remedy}")
+    return others
 
 
 def contents_of(path: Path, all_formats: Sequence[SingleFileFormats]) -> str:

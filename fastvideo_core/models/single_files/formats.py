@@ -22,6 +22,10 @@ _WEIGHT_SCALE = re.compile(r"(.+)\.(scale_weight|weight_scale)")  # ComfyUI's ol
 _QUANTISATION_NOTES = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|scale_input|input_scale)$")
 
 
+class NumberFormatError(RequestError):
+    """A file is whole, but stores its numbers in a way that fvflow cannot read."""
+
+
 class Tensors(dict[str, StoredTensor]):
     """Tensors of single files, by name. Asking for one that is absent refuses the files."""
 
@@ -78,15 +82,15 @@ class Tensors(dict[str, StoredTensor]):
 
     def check_readable(self) -> None:
         """Refuse files that are cut short, or whose numbers are stored in a way that fvflow cannot read."""
-        remedy = "Use a file in 16 bits, fp8 or GGUF."
+        remedy = "Use a file in 16 bits or fp8."
         for header in self.headers:
             header.check_whole()
         for name, tensor in self.items():
             if tensor.dtype not in (*NUMBER_FORMATS, *_GGUF_TYPES):
-                raise self.refusal(f"its {name} is stored as {tensor.dtype}", remedy)
+                raise NumberFormatError(f"Cannot use {tensor.path}: its {name} is stored as {tensor.dtype}. {remedy}")
             scale = tensor.scale
             if scale and not (scale.dtype in NUMBER_FORMATS and _scales_rows(scale.shape, tensor.shape)):
-                raise self.refusal(f"its {name} has scales for blocks of values", remedy)
+                raise NumberFormatError(f"Cannot use {tensor.path}: its {name} has scales for blocks. {remedy}")
 
 
 def _scales_rows(scale: tuple[int, ...], weight: tuple[int, ...]) -> bool:

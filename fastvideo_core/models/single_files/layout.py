@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fastvideo_core.models.location import is_weight_file
-from fastvideo_core.models.lora.experts import Expert, expert_mark
+from fastvideo_core.models.lora.experts import Expert, expert_mark, opposite_path
 
 _TRANSFORMER_FOLDERS = ("diffusionmodels", "unet", "checkpoints", "stablediffusion")
 # By component, the folders in ComfyUI's models/. Launchers vary their case and underscores, so both are ignored.
@@ -17,6 +17,7 @@ _FOLDERS = {
 }
 _DEPTHS = ("*", "*/*", "*/*/*")
 
+_HIGH_OR_LOW = re.compile(r"(?<![a-z])(high|low)(?![a-z])", re.IGNORECASE)
 _EXPERT_WORD = re.compile(r"(high|low)([\W_]?noise)?|(?<![a-z])[hl]n?(?![a-z])")
 _PRECISION_WORD = re.compile(r"(fp|bf|f)(8|16|32)|e4m3(fn)?|e5m2|scaled|i?q\d(_(k|0|1|nl|xs))?(_[sml])?(?![a-z])")
 
@@ -46,6 +47,10 @@ def expert_named_by(path: Path) -> Expert | None:
     in_name = expert_mark(path.stem, exists=lambda _: False)
     if in_name:
         return in_name.expert
+    # In a LoRA's name, high_lighting may be its subject. A transformer beside low_lighting is an expert.
+    word = _HIGH_OR_LOW.search(path.name)
+    if word and path.with_name(opposite_path(path.name, word)).exists():
+        return "high" if word[0].lower() == "high" else "low"
     in_folder = expert_mark(path.parent.name, exists=lambda _: False)
     return in_folder.expert if in_folder and in_folder.is_certain else None
 

@@ -16,7 +16,7 @@ from fastvideo_core.models.geometry import FILE_BYTES, TransformerSize
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import HELD_BLOCKS, BasePrecision, MatrixSize, text_encoder_fits
 from fastvideo_core.training.common_settings import mesh_shape
-from fastvideo_core.training.memory.step import MemoryPlan, StepCounter, Workload
+from fastvideo_core.training.memory.step import OTHER_EXPERT, MemoryPlan, StepCounter, Workload
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.settings import TrainSettings
 
@@ -150,7 +150,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         other_expert = 0.0
         if settings.expert:  # it may have a LoRA like the one that is trained
             streamed = plan.for_other_expert(size.layers).streamed_blocks
-            other = _frozen_bytes(size, work.matrix_size(settings, EXPORTED), streamed, value_bytes)
+            other = _frozen_bytes(size, work.matrix_size(settings, OTHER_EXPERT), streamed, value_bytes)
             other_expert = share * (other.sharded + 4 * size.layers * adapters[EXPORTED]) + other.whole
         sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, value_bytes)
         validating = max(sampling, model.family.decoding_bytes(model, work.validation_tokens))
@@ -416,6 +416,8 @@ class Planner:
                 if precision != settings.base_precision and fits(base_precision=precision):
                     yield f"--base-precision {precision}"
                     break
+        if work.validation_tokens > work.longest and fits(replace(work, validation_tokens=work.longest)):
+            yield "samples that are no larger than the dataset's videos"
         conditions = self.model.geometry.conditions
         if settings.pack_tokens:
             if work.longest < work.tokens and fits(replace(work, tokens=work.longest)):

@@ -67,6 +67,9 @@ class MemoryPlan:
         return "; ".join(parts)
 
 
+OTHER_EXPERT = "other expert"  # in `Workload.stored_bytes`: the expert that is loaded only for samples
+
+
 @dataclass(frozen=True)
 class Workload:
     """The largest forward pass of a run, and the ranks that there are for it."""

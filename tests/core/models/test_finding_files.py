@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
@@ -74,6 +75,12 @@ def test_a_lone_expert_is_used_only_on_request(comfy, name):
     assert opened(path, transformer_2_path="none").transformers == ["transformer"]
 
 
+def test_experts_whose_names_go_on_with_a_word_of_a_subject_are_paired(comfy):
+    high, low = (comfy.transformer(f"Wan2.2_Remix_t2v_{word}_lighting_v2.0.safetensors") for word in ("high", "low"))
+    files = opened(low).single_files
+    assert (files["transformer"], files["transformer_2"]) == ((high,), (low,))
+
+
 def test_an_i2v_expert_is_known_under_any_name(comfy):
     weights = comfyui.random_weights(comfyui.SHAPES["t2v"] | {"patch_embedding.weight": (128, 36, 1, 2, 2)})
     first, second = (comfy.write(f"unet/{name}.safetensors", weights) for name in ("first", "second"))
@@ -123,6 +130,13 @@ def test_a_file_that_is_cut_short_is_named(comfy, damaged):
     path = getattr(comfy.with_two_experts(), damaged)
     cut_short(path)
     assert f"{path} (it is cut short" in refusal(comfy.high)
+
+
+def test_a_text_encoder_in_4_bits_counts_as_missing(comfy, caplog):
+    packed = comfyui.umt5_weights() | {"encoder.block.0.layer.0.SelfAttention.q.weight": torch.ones(32, 16).byte()}
+    save_file(packed, comfy.text_encoder)
+    assert "Found no text_encoder" in refusal(comfy.transformer("wan.safetensors"))
+    assert "is stored as U8" in caplog.text
 
 
 def test_another_models_damaged_file_is_passed_over(comfy):

@@ -1,5 +1,7 @@
 """Tests of the starter config that `fvflow init` writes, and of its dry run."""
 
+import shutil
+
 import pytest
 import yaml
 from PIL import Image
@@ -67,6 +69,20 @@ def test_generated_config_fits_the_machine(large_clips, tmp_path, gpu, host, mod
 def test_a_machine_that_nothing_fits_is_refused(large_clips):
     with pytest.raises(RequestError, match=r"4 GiB of host memory.*--host-memory"):
         init(large_clips, gpu_memory=8, host_memory=4)
+
+
+def test_another_trainers_sample_prompt_loses_a_size_that_does_not_fit(large_clips, tmp_path):
+    shutil.copytree(large_clips, tmp_path / "clips")
+    (tmp_path / "clips/sample_prompts.txt").write_text("a dog --w 1280 --h 720 --f 81 --d 7")
+    config = init(tmp_path / "clips", gpu_memory=12, host_memory=32)
+    assert config["train"]["validation_prompts"] == [{"prompt": "a dog", "seed": 7}]
+    assert dry_run_without_weights(config, tmp_path)["fits"]
+
+
+def test_the_run_is_never_named_after_the_user(tmp_path, monkeypatch):
+    home = sidecar_folder(tmp_path / "alice", 1)
+    monkeypatch.setenv("HOME", str(home))
+    assert init(home, model_path="tiny")["output_dir"].endswith("runs/subject")
 
 
 def dry_run_without_weights(config, folder):

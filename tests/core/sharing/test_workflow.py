@@ -7,7 +7,7 @@ import pytest
 from fastvideo_core import compare_snapshots, train_model
 from fastvideo_core.sampling.record import ExtraLora
 from fastvideo_core.sharing.workflow import extra_lora_file
-from tests.support.comfyui import ComfyUi
+from tests.support.comfyui import ComfyUi, umt5_weights
 from tests.support.datasets import build
 from tests.support.loras import random_lora, write_lora
 from tests.support.ltx2 import write_ltx2
@@ -139,6 +139,16 @@ def test_workflow_loads_the_single_files_that_the_run_was_trained_from(from_sing
     assert from_single_files.widgets("UNETLoader") == [["mine_high_noise.safetensors", "default"]]
     assert from_single_files.widgets("UnetLoaderGGUF") == [["mine_low_noise.gguf"]]
     assert from_single_files.widgets("VAELoader") == [["my_wan_vae.safetensors"]]
+
+
+def test_workflow_does_not_name_a_text_encoder_that_comfyui_cannot_load(tmp_path):
+    without_vocabulary = ComfyUi(tmp_path).write("umt5-xxl-enc-bf16.safetensors", umt5_weights())
+    model = {"text_encoder_path": without_vocabulary}
+    write_sample(tmp_path / "clips", "clip.mp4", "a red disc")
+    build(tmp_path / "clips", tmp_path / "data", **model)
+    train_model(settings_for(tmp_path / "data", tmp_path / "run", **model, lora_rank=2, max_train_steps=1))
+    (loader,) = Exported(tmp_path / "run").widgets("CLIPLoader")
+    assert loader[0] == "umt5_xxl_fp8_e4m3fn_scaled.safetensors"
 
 
 def test_single_files_are_named_without_their_folders(from_single_files):

@@ -63,6 +63,15 @@ def planner(folder, gpu, host=None, ranks=1, **options):
     return Planner(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), Hardware(gpu * GIB, host and host * GIB))
 
 
+def test_the_idle_expert_is_sized_by_its_own_file(dry_run, monkeypatch):
+    def sampling_bytes(**stored):
+        monkeypatch.setattr("fastvideo_core.training.forecast.stored_bytes_per_weight", lambda _, name: stored[name])
+        flags = "--lora-rank 32 --log-validation --gpu-memory 80 --enable-gradient-checkpointing-type full"
+        return dry_run("Wan2.2-T2V-A14B", flags)["memory"]["validation"]
+
+    assert sampling_bytes(transformer=1, transformer_2=2) > sampling_bytes(transformer=1, transformer_2=1) + 8 * GIB
+
+
 def test_larger_gpu_never_gets_a_slower_plan(dry_run):
     summaries = [dry_run(SMALL, f"--gpu-memory {size}") for size in (16, 24, 32, 48, 80, 141, 192)]
     assert all(each["fits"] and each["memory_bytes"] <= each["gpu_bytes"] for each in summaries)
