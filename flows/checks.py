@@ -167,6 +167,6 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
             fill_trigger_placeholder(
                 row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
             )
-    for image in (compare.image, compare.last_image) if compare else ():
-        if image and not stat(image):
+    for image in compare.images if compare else ():
+        if not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -162,6 +162,12 @@ def schema_named(name: str) -> Schema:
     return SCHEMAS[name]
 
 
+def task_of(recipe: Mapping[str, Any]) -> str | None:
+    """Return the --preprocess-task of a stored recipe. It is recorded only if the rows' schema has another name."""
+    task: str | None = recipe.get("task", recipe.get("schema"))
+    return task
+
+
 def infer_schema(stored: Collection[str]) -> Schema:
     """Infer a file's schema from the names of its parquet columns."""
     for name, tensors in _IDENTIFYING_TENSORS.items():

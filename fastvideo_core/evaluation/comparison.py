@@ -273,8 +273,11 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
         return [replace(case, origin="a prompt of the run") for case in cases]
     if not run.trained:
         raise RequestError("The run's dataset is gone, so it has no captions to offer. Give --prompt or --prompt-file.")
-    if settings.image or settings.last_image:
-        raise RequestError("--image is the first frame of your own prompts. Give --prompt too, or leave it out.")
+    if settings.images:
+        raise RequestError(
+            "--image is the first frame of your own prompts, and --last-image and --keyframe "
+            " are later ones. Give --prompt too, or leave them out."
+        )
     settings.guidance_for(run.base)  # refuses guidance scales that do not suit the model
     if student := Student.of(run.base):
         check_student_settings(settings, run.base, student)
@@ -297,8 +300,11 @@ def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, m
     geometry.check_side("--width", width)
     *_, native_fps = geometry.native
     window = Window(0, frames, height, width, settings.fps or fps or native_fps)
-    first_row = row if model.starts_from_image and (frames > 1 or geometry.conditions.required) else None
-    return Case(0, caption, settings.steps_for(model), window, first_row=first_row, origin=origin)
+    row_frames = model.frames_of_clips if frames > 1 or geometry.conditions.required else ()
+    first_row = row if row_frames else None
+    return Case(
+        0, caption, settings.steps_for(model), window, first_row=first_row, row_frames=row_frames, origin=origin
+    )
 
 
 def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:

@@ -13,6 +13,7 @@ from fastvideo_core.keys import seed_of
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import normalized_latents
+from fastvideo_core.models.keyframes import row_keyframes
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
@@ -37,7 +38,8 @@ class ComparisonWorker(VideoWorker):
         losses = list[list[float]]()
         for row in _read_rows(rows):
             clean = normalized_latents(row, model.geometry).to(sampler.device)
-            conditions = row_conditions(row, model.geometry).to(sampler.device)
+            keyframes = row_keyframes(row, clean.shape[1], model.geometry)
+            conditions = row_conditions(row, model.geometry).with_appended(*keyframes).to(sampler.device)
             if keeps_first_frame:
                 conditions = conditions.with_clean_frames(clean, model.geometry)
             random = torch.Generator().manual_seed(seed_of(settings.seed, row["id"], "comparison"))

@@ -88,7 +88,8 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
         dataset = None
     settings = settings.model_copy(update={"model_path": base.name, "data_path": dataset, "min_ssim": None})
     trained = model.metadata  # lend the base model these fields, so that the same cases are planned for it
-    metadata = base.metadata.replace(first_frame_rate=trained.first_frame_rate, trigger_word=trigger_word_of(model))
+    given_frames = trained.model_dump(include={"first_frame_rate", "has_keyframes"})
+    metadata = base.metadata.replace(**given_frames, trigger_word=trigger_word_of(model))
     if dataset and trained.data_path:
         metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
     base_cases = plan_cases(settings, replace(base, metadata=metadata))

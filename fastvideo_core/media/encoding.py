@@ -43,6 +43,24 @@ def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
     return output.getvalue()
 
 
+def as_video_frame(picture: Pixels, crf: int) -> Pixels:
+    """Give RGB [H, W, 3] the artefacts of H.264, as LTX-2's authors do. An odd side loses its last pixel."""
+    height, width = (side - side % 2 for side in picture.shape[:2])
+    if not (height and width):
+        return picture
+    output = io.BytesIO()
+    with av.open(output, "w", format="mp4") as container:
+        stream = container.add_stream(
+            "libx264", rate=1, options={"crf": str(crf), "preset": "veryfast", **REPEATABLE_X264}
+        )
+        stream.height = height
+        stream.width = width
+        frame = av.VideoFrame.from_ndarray(picture[:height, :width], format="rgb24")
+        container.mux([*stream.encode(frame.reformat(format="yuv420p")), *stream.encode()])
+    with av.open(io.BytesIO(output.getvalue()), "r", format="mp4") as written:
+        return np.asarray(next(written.decode(video=0)).to_ndarray(format="rgb24"), np.uint8)
+
+
 @dataclass(frozen=True)
 class PreviewVideo:
     """A short video in memory, to be shown in a page."""

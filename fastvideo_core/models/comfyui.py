@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -96,6 +96,9 @@ class Graph:
         self._nodes.append(node)
         return [Output(number, slot, type) for slot, type in enumerate(outputs)]
 
+    def load_image(self, title: str) -> Output:
+        return self.add_with_outputs("LoadImage", ["IMAGE", "MASK"], "example.png", "image", title=title)[0]
+
     def load_transformer(self, file: ComfyFile) -> Output:
         if file.name.endswith(".gguf"):  # a node of the extension ComfyUI-GGUF
             return self.add("UnetLoaderGGUF", "MODEL", file)
@@ -125,10 +128,13 @@ class FamilyNodes(ABC):
     loads_fine_tunes = True  # whether ComfyUI can load a transformer from its weights alone, under the authors' names
     remark: str | None = None  # how the workflow's sampling differs from fvflow's, for the model card
 
-    def __init__(self, graph: Graph, geometry: Geometry, files: Mapping[str, ComfyFile]) -> None:
+    def __init__(
+        self, graph: Graph, geometry: Geometry, files: Mapping[str, ComfyFile], keyframes: Sequence[int] = ()
+    ) -> None:
         self.graph = graph
         self.geometry = geometry
         self.files = files  # by component
+        self.keyframes = keyframes  # the frames after the first that get a picture, if the model takes keyframes
 
     @abstractmethod
     def transformer(self, component: str) -> Output: ...

@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Role = Literal["channels", "features", "in_place"]
+Role = Literal["channels", "features", "in_place", "appended"]
 """How a transformer takes a condition.
 
 channels: normalised latents [C, t, h, w] of the video's size, which follow the channels of the noisy latents.
 features: the image encoder's output [tokens, D], to which the transformer attends.
 in_place: clean latent frames [C, n, h, w] that replace the first noisy ones. They have no loss.
+appended: keyframes [C, n, h, w], each encoded by itself, whose tokens follow the video's. See `keyframes.py`.
 """
+
+MAX_TRAINED_KEYFRAMES = 3  # for one sample, its last frame included
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class ConditionSource:
 FIRST_FRAME = ConditionSource("first frame", 0, "image", "I2V", "generates from text alone")
 LAST_FRAME = ConditionSource("last frame", -1, "last_image", "FLF2V", "takes no last frame")
 SOURCES = (FIRST_FRAME, LAST_FRAME)
+
+
+def keyframe_source(frame: int) -> ConditionSource:
+    """Describe the picture of any frame after the first."""
+    return ConditionSource(f"keyframe {frame}", frame, f"keyframe_{frame}", "LTX-2", "takes no keyframes")
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ END_FRAMES_LATENTS = Condition(
 )
 END_FRAMES_FEATURES = Condition((FIRST_FRAME, LAST_FRAME), "features", "flf2v", "ends_clip", ("clip_feature",))
 CLEAN_FIRST_FRAME = Condition((FIRST_FRAME,), "in_place", "i2v")
+KEYFRAMES = Condition((LAST_FRAME,), "appended", "flf2v", "keyframes", ("keyframe_latents",))
 
 
 @dataclass(frozen=True)
@@ -77,12 +86,12 @@ class ConditionSet:
 
     @property
     def required(self) -> tuple[Condition, ...]:
-        return tuple(condition for condition in self.declared if condition.role != "in_place")
+        return tuple(condition for condition in self.declared if condition not in self.optional)
 
     @property
     def optional(self) -> tuple[Condition, ...]:
         """Those that the model can do without. Fine-tuning gives them to some samples, and distillation to none."""
-        return tuple(condition for condition in self.declared if condition.role == "in_place")
+        return tuple(condition for condition in self.declared if condition.role in ("in_place", "appended"))
 
     def requires(self, source: ConditionSource) -> bool:
         return any(source in condition.sources for condition in self.required)
@@ -92,6 +101,5 @@ class ConditionSet:
         return any(source in condition.sources for condition in usable)
 
     @property
-    def generated_frames(self) -> slice:
-        """The frames that the model generates, leaving out any that it is given as images."""
-        return slice(1 if self.accepts(FIRST_FRAME) else 0, -1 if self.accepts(LAST_FRAME) else None)
+    def takes_keyframes(self) -> bool:
+        return KEYFRAMES in self.declared

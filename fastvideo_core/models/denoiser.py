@@ -68,13 +68,16 @@ class Conditions:
         return {condition: tensor for condition, tensor in self.tensors.items() if condition.role == role}
 
     def with_clean_frames(self, clean: Tensor, geometry: Geometry) -> "Conditions":
-        """Add the model's optional conditions, cut from a clip's latents [C, t, h, w]. A still image gets none."""
+        """Add the model's clean first frame, cut from a clip's latents [C, t, h, w]. A still image gets none."""
         added = {
             condition: clean[:, : condition.masked_frames]
             for condition in geometry.conditions.optional
-            if clean.shape[1] > condition.masked_frames
+            if 0 < condition.masked_frames < clean.shape[1]
         }
         return replace(self, tensors={**self.tensors, **added})
+
+    def with_appended(self, *clean: CleanLatents) -> "Conditions":
+        return replace(self, appended=(*self.appended, *clean))
 
     def put_in_place(self, latents: Tensor) -> Tensor:
         """Return latents [C, t, h, w] whose first frames are replaced by any clean ones."""

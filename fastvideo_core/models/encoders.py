@@ -72,7 +72,7 @@ def encode_images(
 ) -> Tensor:
     """Encode a condition, in the form that rows store, for a batch of videos that have `frames` frames.
 
-    `images` is uint8 [B, N, 3, H, W], with one image for each of the condition's N sources.
+    `images` is uint8 [B, N, 3, H, W], with one image for each of the condition's N sources, or for each keyframe.
     """
     if condition.role == "features":
         features = encoders.image_encoder.encode(images.flatten(0, 1))
@@ -81,6 +81,10 @@ def encode_images(
     if condition.role == "channels":
         last_frames = images[:, 1] if len(condition.sources) > 1 else None
         return encoders.vae.encode_condition(images[:, 0], frames, last_frames)
+    if condition.role == "appended":
+        each_alone = encode_clean(images.flatten(0, 1)[:, None], encoders.vae, geometry)
+        keyframes: Tensor = each_alone[:, :, 0].unflatten(0, images.shape[:2])
+        return keyframes.transpose(1, 2).contiguous()
     return encode_clean(images, encoders.vae, geometry)
 
 

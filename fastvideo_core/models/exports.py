@@ -85,6 +85,7 @@ class ExportMetadata(BaseModel):
     trained_on: str | None = None  # content keys of all footage that training has seen, separated by spaces
     trigger_word: str | None = None
     first_frame_rate: float | None = None
+    has_keyframes: bool = False  # whether training gave its samples their last frame, and other keyframes
     size: VideoSize | None = None  # the size that a student was distilled at
 
     # The weights.

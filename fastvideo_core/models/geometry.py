@@ -34,6 +34,8 @@ class Geometry:
     # Whether every text embedding has `text_length` tokens. If so, an embedding of zeros cannot stand for "no caption".
     fills_text: bool = False
     is_normalized: bool = False  # whether the `Vae` normalises by itself, so that the mean is 0 and the deviation 1
+    # The H.264 CRF at which the authors compress a given picture, so that it looks like a video's frame. 0 for none.
+    picture_crf: int = 0
     takes_control: bool = False  # whether a LoRA can learn to follow a second video. See `models/control.py`
     control_downscale: int = 1  # set by `with_control_downscale`
 
@@ -137,6 +139,10 @@ class TransformerSize(ABC):
     def self_attention_flops(self, tokens: int) -> int:
         """Count the operations of dense self-attention in all blocks, in one video's forward pass."""
         return 4 * self.layers * self.width * tokens**2
+
+    def token_modulation_bytes(self, tokens: int, computing: int) -> tuple[int, int]:
+        """Estimate what a pass takes besides if some of its tokens are clean: in each block, and once."""
+        return 0, 0
 
     @abstractmethod
     def lora_block(self, rank: int) -> int:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.comfyui import FamilyNodes, PublishedModel
-from fastvideo_core.models.conditions import FIRST_FRAME
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource
 from fastvideo_core.models.defaults import Defaults, Precision, apply_shift
 from fastvideo_core.models.exports import INDEX, ExportMetadata
 from fastvideo_core.models.geometry import FILE_BYTES, Geometry, TransformerSize
@@ -90,6 +90,13 @@ class Model:
     def starts_from_image(self) -> bool:
         """Whether validation gives the model a first frame: it requires one, or was trained with first frames."""
         return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.metadata.first_frame_rate)
+
+    @property
+    def frames_of_clips(self) -> tuple[ConditionSource, ...]:
+        """The frames of a clip that validation gives the model: those that it requires, or was trained with."""
+        first = (FIRST_FRAME,) if self.starts_from_image else ()
+        takes_last = self.geometry.conditions.requires(LAST_FRAME) or self.metadata.has_keyframes
+        return (*first, LAST_FRAME) if takes_last else first
 
     @property
     def sparsity(self) -> float | None:

@@ -201,7 +201,7 @@ def forecast_pipeline(
         warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
         shapes = Counter({full_shape: 1 + train.held_out_samples})
         uses = {full_shape: shapes.total() * (dataset.num_repeats or 1)}
-    run = _forecast_with_repeats(train, model, shapes, sum(uses.values()) / shapes.total())
+    run = _forecast_with_repeats(train, model, shapes, sum(uses.values()) / shapes.total(), dataset.preprocess_task)
     disk_bytes = run.disk_bytes + (plan.disk_bytes if plan else 0)
     if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
         warnings.append("The disk has less room than the job needs.")
@@ -251,11 +251,13 @@ def _uses_in_an_epoch(input: ScreenedInput) -> dict[Shape, float]:
     return uses
 
 
-def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: float) -> Forecast:
+def _forecast_with_repeats(
+    train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: float, task: str
+) -> Forecast:
     """Forecast the training. `shapes` counts each row once, and an epoch uses a row `repeats` times on average."""
     epochs = train.model_dump(include={"max_train_epochs", "snapshot_epochs"}, exclude_none=True)
     train = train.model_copy(update={name: count * repeats for name, count in epochs.items()})
-    run = forecast_for(train, model, shapes)
+    run = forecast_for(train, model, shapes, planned_task=task)
     return run.model_copy(update={"samples": round(run.samples * repeats)})
 
 

@@ -129,6 +129,8 @@ def _as_listed(row: ValidationRow, geometry: Geometry) -> ListedPrompt:
         image = getattr(row, source.row_field)
         if image and geometry.conditions.accepts(source):
             fields[source.row_field] = image.file.url
+    if geometry.conditions.takes_keyframes:
+        fields |= {f"keyframe_{frame}": image.file.url for frame, image in row.keyframes.items() if image.file}
     fields = {name: value for name, value in fields.items() if value is not None}
     return row.caption if len(fields) == 1 and not split_options(row.caption)[1] else fields
 

@@ -29,7 +29,7 @@ from fastvideo_core.inputs.samples.validation_set import checked_size, usable_pr
 from fastvideo_core.inputs.samples.windows import Framing, with_frame_folder_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window, retimed_count
-from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource, keyframe_source
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
@@ -58,10 +58,11 @@ class Case:
     steps: int
     window: Window  # the size, length and rate of the video
     reference: Clip | None = None  # the real clip that the video is scored against
-    # The first or last frame that the model is given. In both cases, the image is the final frame of its `Clip`.
+    # The frames that the model is given, in their order. Each image is the final frame of its `Clip`.
     sources: Mapping[ConditionSource, Clip] = field(default_factory=dict, hash=False)
     rollout: tuple[str, int] | None = None  # a teacher's trajectory (dataset, row), for the noise and the reference
-    first_row: DatasetRow | None = None  # a dataset row that supplies the first (and last) frame, instead of `sources`
+    first_row: DatasetRow | None = None  # a dataset row that supplies the given frames, instead of `sources`
+    row_frames: tuple[ConditionSource, ...] = ()  # which those are. Default: the first
     seed: int | None = None  # seeds torch's generator directly, as in diffusers. Default: derived from the caption
     origin: str = "a row of the validation file"  # for the summary: where the prompt came from
     size_origin: str = "the validation parquet's"  # for the summary: where the size came from
@@ -75,6 +76,10 @@ class Case:
     def clips(self) -> list[Clip]:
         """The clips that are read to generate or to score the video."""
         return [clip for clip in (self.reference, *self.sources.values()) if clip]
+
+    @property
+    def given_frames(self) -> tuple[ConditionSource, ...]:
+        return tuple(self.sources) or self.row_frames or ((FIRST_FRAME,) if self.first_row else ())
 
     @property
     def has_pictures(self) -> bool:
@@ -101,7 +106,7 @@ def adapt_to_student(case: Case, geometry: Geometry, student: Student | None) ->
         return replace(case, rollout=None)
     check_blocks(case.window, geometry, student)
     if not geometry.conditions.required:  # the student has learned from text alone
-        case = replace(case, sources={}, first_row=None)
+        case = replace(case, sources={}, first_row=None, row_frames=())
     return replace(case, steps=len(student.timesteps))
 
 
@@ -113,6 +118,19 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
         raise RequestError(
             f"{window.frames} frames are no whole number of the student's blocks. Give --num-frames {valid_frames}."
         )
+
+
+def _check_keyframe(row: ValidationRow, frame: int, window: Window) -> None:
+    last = window.frames - 1
+    if frame == 0:
+        raise RequestError(f"{row.where} has a keyframe at frame 0. Give it as --image, or as a row's image_path.")
+    if frame > last:
+        raise RequestError(
+            f"{row.where} has a keyframe at frame {frame}, but the video's last frame is {last}. Give an earlier "
+            "frame, or raise --num-frames."
+        )
+    if frame == last and row.last_image_path:
+        raise RequestError(f"{row.where} has both a last image and a keyframe at the last frame, {last}. Keep one.")
 
 
 def _at_one_size(samples: list[Sample]) -> list[Sample]:
@@ -229,7 +247,7 @@ class CasePlanner:
         return replace(case, size_origin=self._size_origin(row))
 
     def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[ConditionSource, Clip]:
-        """Pick the first and last frames that the model is given. `clip` is the row's own video or image."""
+        """Pick the frames that the model is given. `clip` is the row's own video or image."""
         conditions = self._model.geometry.conditions
         is_required = conditions.requires(FIRST_FRAME)
         if row.image_path and window.frames == 1 and not is_required:
@@ -240,23 +258,35 @@ class CasePlanner:
         sources = {}
         if clip and (is_required or (is_requested and conditions.accepts(FIRST_FRAME))):
             sources[FIRST_FRAME] = replace(clip, window=replace(window, frames=1))
-        if clip and conditions.requires(LAST_FRAME):
-            is_from_reference = row.video_path and not row.last_image_path
-            sources[LAST_FRAME] = clip if is_from_reference else self._last_frame(row, window)
-        return sources
-
-    def _last_frame(self, row: ValidationRow, window: Window) -> Clip:
-        source = row.last_image_path
-        if not source or not source.file:
+        for frame, image in sorted(row.keyframes.items()):
+            _check_keyframe(row, frame, window)
+            sources[keyframe_source(frame)] = self._later_frame(row, image, frame, window)
+        is_last_required = conditions.requires(LAST_FRAME)
+        is_last_free = window.frames > 1 and window.frames - 1 not in row.keyframes
+        if row.last_image_path:
+            if window.frames == 1:
+                raise RequestError(f"{row.where}: a last frame needs a video of more than one. Raise --num-frames.")
+            sources[LAST_FRAME] = self._later_frame(row, row.last_image_path, window.frames - 1, window)
+        elif row.video_path and clip and (is_last_required or (is_last_free and self._model.metadata.has_keyframes)):
+            sources[LAST_FRAME] = clip
+        elif is_last_required:
             raise RequestError(
                 f"{row.where} has no last frame, which FLF2V needs. Give --last-image, or a row's last_image_path."
             )
-        if window.frames == 1:
-            raise RequestError(f"{row.where}: a first and a last frame need more than one. Raise --num-frames.")
+        return sources
+
+    def _later_frame(self, row: ValidationRow, source: Entry, frame: int, window: Window) -> Clip:
+        """Return a clip that ends with the picture for a frame. Of a video, that is its frame of the same number."""
+        assert source.file
         probe = usable_probe(row, source, self._file_info)
-        frames = 1 if probe.is_image else window.frames
-        last_window = Window(0, frames, window.height, window.width, window.fps)
-        return Clip(source.file, probe, replace(last_window, corrections=self._framing.corrections(probe)))
+        frames = 1 if probe.is_image else frame + 1
+        if not probe.is_image and retimed_count(probe.duration, window.fps) < frames:
+            raise RequestError(
+                f"{row.where}: {source.file_name} ends before frame {frame} at {window.fps:g} fps. Give an image, or a "
+                "longer video."
+            )
+        own_window = Window(0, frames, window.height, window.width, window.fps)
+        return Clip(source.file, probe, replace(own_window, corrections=self._framing.corrections(probe)))
 
     def _size_origin(self, row: ValidationRow) -> str:
         """Say where the case's size came from, to complete the sentence "The size is ..."."""

@@ -1,6 +1,7 @@
 """Loads what a video is generated from and compared with: its encoded prompt and images, its noise, its reference."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -15,11 +16,12 @@ from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import crop_and_resize, read_window
+from fastvideo_core.media.encoding import as_video_frame
+from fastvideo_core.media.pixels import as_pixels, crop_and_resize, read_window
 from fastvideo_core.models.checked_vae import load_vae
-from fastvideo_core.models.conditions import LAST_FRAME
+from fastvideo_core.models.conditions import FIRST_FRAME, Condition, ConditionSource
 from fastvideo_core.models.defaults import Precision, resolve_precision
-from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.denoiser import CleanLatents, Conditions
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_images, normalized_latents
 from fastvideo_core.models.geometry import Geometry
@@ -96,16 +98,27 @@ class ConditionEncoder:
         return embeddings
 
     def pictures(self, case: Case) -> Tensor:
-        """Return the case's first frame and any last frame, as uint8 [N, 3, H, W]. Dataset rows are VAE-decoded."""
+        """Return the case's `given_frames`, as uint8 [N, 3, H, W]. Dataset rows are VAE-decoded."""
         if case.sources:
-            return torch.cat([read_clip(clip, self._cache)[-1:] for clip in case.sources.values()])
+            return torch.cat([self._picture(clip) for clip in case.sources.values()])
         assert case.first_row
         row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
         latents = normalized_latents(row, self._model.geometry)
-        has_last = self._model.geometry.conditions.accepts(LAST_FRAME)
-        frames = self.vae.decode(latents)[[0, -1]] if has_last else self.vae.decode(latents[:, :1])
+        indices = [source.frame for source in case.given_frames]
+        frames = self.vae.decode(latents if any(indices) else latents[:, :1])[indices]
         window = case.window
         return torch.stack([crop_and_resize(frame, window.height, window.width, from_top=False) for frame in frames])
+
+    def _picture(self, clip: Clip) -> Tensor:
+        """Read a clip's last frame, as uint8 [1, 3, H, W]. An image is first compressed, if the model expects that."""
+        crf = self._model.geometry.picture_crf
+        if not (crf and clip.probe.is_image):
+            return read_clip(clip, self._cache)[-1:]
+        window = clip.window
+        whole = replace(window, height=clip.probe.height, width=clip.probe.width)
+        (pixels,) = as_pixels(read_clip(replace(clip, window=whole), self._cache))
+        compressed = torch.from_numpy(as_video_frame(pixels, crf)).permute(2, 0, 1)
+        return crop_and_resize(compressed, window.height, window.width, from_top=True)[None]
 
     def conditions(
         self,
@@ -115,18 +128,28 @@ class ConditionEncoder:
         pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Combine the text embeddings with the encodings of any first and last frame.
+        """Combine the text embeddings with the encodings of any given frames.
 
         `pictures` (those frames) and `features` (their image-encoder output) are computed from the case unless given.
         """
         geometry = self._model.geometry
         if pictures is None and case.has_pictures:
             pictures = self.pictures(case)
+        given = {} if pictures is None else dict(zip(case.given_frames or [FIRST_FRAME], pictures, strict=True))
+        frames = case.window.frames
+
+        def encode(condition: Condition, sources: Sequence[ConditionSource]) -> Tensor:
+            images = torch.stack([given[source] for source in sources])
+            return encode_images(condition, images[None], frames, self, geometry)[0]
+
         tensors = {}
-        if pictures is not None:
-            for condition in geometry.conditions.declared:
-                if condition.role == "features" and features is not None:
-                    tensors[condition] = features
-                else:
-                    tensors[condition] = encode_images(condition, pictures[None], case.window.frames, self, geometry)[0]
-        return Conditions(text, negative, tensors, case.window.fps)
+        keyframes = list[CleanLatents]()
+        for condition in geometry.conditions.declared:
+            if condition.role == "appended":
+                later = [source for source in given if source.frame]
+                keyframes += [CleanLatents(encode(condition, [source]), source.frame % frames) for source in later]
+            elif condition.role == "features" and features is not None:
+                tensors[condition] = features
+            elif given.keys() >= set(condition.sources):
+                tensors[condition] = encode(condition, condition.sources)
+        return Conditions(text, negative, tensors, case.window.fps).with_appended(*keyframes)

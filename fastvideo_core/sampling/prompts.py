@@ -47,6 +47,7 @@ def prompt_cases(
     rows += listed
     row_checks.check_video_count(len(rows))
     flag_images = _images_from_flags(settings, model, is_student=bool(student))
+    flag_keyframes = _keyframes_from_flags(settings, model)
     planner = CasePlanner(settings, model)
 
     cases = []
@@ -61,16 +62,17 @@ def prompt_cases(
                     f"{steps}. Remove its num_inference_steps, or give --num-inference-steps {steps}."
                 )
         # Each given frame comes from the row's image, else from the row's video, else from the flag.
+        of_video = dict.fromkeys([FIRST_FRAME, *model.frames_of_clips], row.video_path)
         paths: dict[str, Any] = {
-            source.row_field: getattr(row, source.row_field) or row.video_path or flag_image
+            source.row_field: getattr(row, source.row_field) or of_video.get(source) or flag_image
             for source, flag_image in flag_images.items()
         }
-        row = replace(row, **paths, video_path=None)
+        row = replace(row, **paths, video_path=None, keyframes={**flag_keyframes, **row.keyframes})
         if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
         row = row_checks.fill_trigger_word(row, model, settings.negative_prompt)
         case = planner.case(number, row)
-        if case.first_frame and not (settings.height or settings.width or row.height or row.width):
+        if case.sources and not (settings.height or settings.width or row.height or row.width):
             case = planner.case(number, _match_aspect_ratio(row, case, model))
         if with_teacher and case.options.flow_shift is None:
             case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
@@ -90,12 +92,10 @@ def with_seeds(cases: Sequence[Case], seed: int) -> list[Case]:
 
 
 def _match_aspect_ratio(row: ValidationRow, case: Case, model: Model) -> ValidationRow:
-    """Size the row to the case's area, in the aspect ratio of its first frame."""
-    assert case.first_frame
-    probe = case.first_frame.probe
-    multiple = model.geometry.multiple
+    """Size the row to the case's area, in the aspect ratio of its earliest picture."""
+    probe = next(iter(case.sources.values())).probe
     scale = math.sqrt(case.window.height * case.window.width / (probe.height * probe.width))
-    height, width = (max(1, round(side * scale / multiple)) * multiple for side in (probe.height, probe.width))
+    height, width = (model.geometry.scaled_side(side, scale) for side in (probe.height, probe.width))
     return replace(row, height=height, width=width)
 
 
@@ -112,8 +112,23 @@ def _images_from_flags(
     images: dict[ConditionSource, Entry | None] = dict.fromkeys(accepted)
     for source in accepted:
         if location := getattr(settings, source.setting):
-            file = stat(location)
-            if not file:
-                raise RequestError(f"The image {location} does not exist. Check {source.flag}.")
-            images[source] = Entry(name_of(location), (), file)
+            images[source] = _image_at(location, source.flag)
     return images
+
+
+def _keyframes_from_flags(settings: PromptSettings, model: Model) -> dict[int, Entry]:
+    if settings.keyframe and not model.geometry.conditions.takes_keyframes:
+        raise RequestError(f"{model.name} takes no keyframes. Leave out --keyframe, or use LTX-2.")
+    images = dict[int, Entry]()
+    for frame, location in settings.keyframe_images:
+        if frame in images:
+            raise RequestError(f"--keyframe gives two images for frame {frame}. Keep one.")
+        images[frame] = _image_at(location, "--keyframe")
+    return images
+
+
+def _image_at(location: str, flag: str) -> Entry:
+    file = stat(location)
+    if not file:
+        raise RequestError(f"The image {location} does not exist. Check {flag}.")
+    return Entry(name_of(location), (), file)

@@ -38,6 +38,8 @@ class SamplingRecord(BaseModel, frozen=True):
     prompt: str
     prompt_source: Source
     image_source: Source | None  # of the first frame that the model was given, if any
+    keyframes: tuple[int, ...] = ()  # the later frames that the model was given pictures of. -1 is the last
+    has_only_keyframes: bool = False  # whether it was given no first frame besides
     negative_prompt: str
     seed: int | None  # None if the noise was derived from the prompt
     width: int
@@ -81,10 +83,13 @@ class SamplingRecord(BaseModel, frozen=True):
             are_pictures = case.sources and all(clip.probe.is_image for clip in case.sources.values())
             image_source = "user" if are_pictures and not is_from_clip else "dataset"
 
+        keyframes = tuple(source.frame for source in case.given_frames if source.frame)
         record = cls(
             prompt=case.caption,
             prompt_source="user" if case.origin in _ORIGINS_OF_OWN_PROMPTS and not is_from_clip else "dataset",
             image_source=image_source,
+            keyframes=keyframes,
+            has_only_keyframes=len(keyframes) == len(case.given_frames) > 0,
             negative_prompt=settings.negative_prompt_for(model),
             seed=case.seed,
             width=window.width,

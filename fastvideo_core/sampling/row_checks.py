@@ -8,6 +8,7 @@ from dataclasses import replace
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder, has_placeholder
+from fastvideo_core.inputs.samples.validation_set import check_keyframes_are_taken
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.conditions import SOURCES
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
@@ -21,7 +22,7 @@ _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
 
 
 def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
-    """Refuse a row that has a first frame, a last frame or a guidance_scale_2 that the model cannot use."""
+    """Refuse a row that has a picture or a guidance_scale_2 that the model cannot use."""
     for source in SOURCES:
         if getattr(row, source.row_field) and not model.geometry.conditions.accepts(source, is_student=is_student):
             article = "an" if source.row_field[0] in "aeiou" else "a"
@@ -29,6 +30,7 @@ def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
                 f"{row.where} has {article} {source.row_field}, but {model.name} {source.refusal}. Remove the image, "
                 f"or use an {source.kind_of_model} model."
             )
+    check_keyframes_are_taken(row, model.geometry)
     if row.options.guidance_scale_2 is not None and len(model.transformers) < 2:
         raise RequestError(f"{row.where} has a guidance_scale_2, but {model.name} has one transformer. Remove it.")
 

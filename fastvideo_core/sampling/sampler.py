@@ -214,10 +214,13 @@ def check_finite(case: Case, latents: Tensor) -> None:
 
 
 def generated_frames(case: Case, geometry: Geometry) -> slice:
-    """Select the frames that the model was not given."""
-    if case.window.frames > 1 and (case.has_pictures or geometry.conditions.required):
-        return geometry.conditions.generated_frames
-    return slice(None)
+    """Leave out a first and a last frame that the model was given."""
+    last = case.window.frames - 1
+    required = (source for condition in geometry.conditions.required for source in condition.sources)
+    given = {source.frame for source in (*case.given_frames, *required)}
+    if not last or not given:
+        return slice(None)
+    return slice(1 if 0 in given else 0, -1 if given & {-1, last} else None)
 
 
 def write_beside_reference(location: str, video: MeasuredVideo) -> None:

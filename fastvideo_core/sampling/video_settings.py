@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
 from fastvideo_core.config.settings import CommaSeparated, Location, each_as_text
+from fastvideo_core.files.locations import absolute
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.defaults import SamplingSolver
@@ -24,6 +25,18 @@ def _not_blank(prompt: str) -> str:
     if not prompt.strip():
         raise ValueError("it is empty. If it comes from a shell variable, check that the variable is set")
     return prompt.strip()
+
+
+def _split_keyframe(keyframe: str) -> tuple[int, str]:
+    location, _, frame = keyframe.rpartition(":")
+    if not location or not frame.isdecimal():
+        raise ValueError(f"'{keyframe}' is not FILE:FRAME. Add the number of its frame, as in middle.png:40")
+    return int(frame), location
+
+
+def _absolute_keyframe(keyframe: str) -> str:
+    frame, location = _split_keyframe(keyframe)
+    return f"{absolute(location)}:{frame}"
 
 
 # One value for each flag, so that the words of an unquoted prompt do not become a prompt each.
@@ -132,7 +145,19 @@ class PromptSettings(SamplingSettings):
     image: Location | None = None
     """An image for the first frame, if the model takes one. Without --height and --width, it sets the aspect ratio."""
     last_image: Location | None = None
-    """An image for the last frame, for a first-and-last-frame (FLF2V) model."""
+    """An image for the last frame, for LTX-2 or a first-and-last-frame (FLF2V) model."""
+    keyframe: Annotated[tuple[str, ...], each_as_text(_absolute_keyframe)] = ()
+    """For LTX-2, an image for any later frame, as FILE:FRAME. Frames count from 0. May be repeated."""
+
+    @property
+    def keyframe_images(self) -> list[tuple[int, str]]:
+        """The frame and the location of each --keyframe."""
+        return list(map(_split_keyframe, self.keyframe))
+
+    @property
+    def images(self) -> list[str]:
+        """The locations of all the images that the flags give."""
+        return [*filter(None, [self.image, self.last_image]), *(location for _, location in self.keyframe_images)]
 
 
 class DraftSettings(PromptSettings):

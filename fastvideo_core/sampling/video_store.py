@@ -17,7 +17,7 @@ from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.locations import join, parent, redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.conditions import LAST_FRAME
+from fastvideo_core.models.conditions import LAST_FRAME, SOURCES
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.draft import DRAFT_VERSION
@@ -171,7 +171,11 @@ def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) 
     loras = [lora.as_argument for lora in model.loras]
     description: dict[str, Any] = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
     description["image"] = None
-    description |= {source.setting: redact_url(clip.file.url) for source, clip in case.sources.items()}
+    for source, clip in case.sources.items():
+        if source in SOURCES:
+            description[source.setting] = redact_url(clip.file.url)
+        else:
+            description.setdefault("keyframe", []).append(f"{redact_url(clip.file.url)}:{source.frame}")
     description |= _sampling_fields(settings, model, case)
     if Student.of(model):
         description["guidance_scale"] = 1.0
@@ -189,6 +193,8 @@ def key_of_video(settings: SamplingSettings, model: Model, weights_hash: str, ca
     content: dict[str, Any] = {"model_path": weights_hash, "lora": None, "prompt": case.caption}
     content["image"] = case.first_row.key if case.first_row else None
     content |= {source.setting: content_digest(clip.file, settings.cache) for source, clip in case.sources.items()}
+    if LAST_FRAME in case.row_frames and model.geometry.conditions.takes_keyframes:
+        content["row_frames"] = [source.frame for source in case.row_frames]
     if content["image"] and model.family.has_own_image_resizing(model):
         content["image_resizing"] = "makers"  # the model authors' resizing. Changing this text would change the keys
     content |= _sampling_fields(settings, model, case)
@@ -216,14 +222,14 @@ def _validation_key_fields(settings: SamplingSettings, case: Case) -> dict[str, 
     if case.rollout:
         content["rollout"] = key_of_reference(settings, case)
     window = case.window
-    if case.first_frame and (window.start_seconds or window.crop):
+    if case.sources and (window.start_seconds or window.crop):
         content["image_window"] = [window.start_seconds, window.crop]
     is_validation = isinstance(settings, ValidationSettings)
     if case.sources and window.corrections and (is_validation or case.seed is None):
         content["image_corrections"] = window.corrections
-    last_frame = case.sources.get(LAST_FRAME)
-    if is_validation and last_frame and last_frame.window.corrections:
-        content["last_image_corrections"] = last_frame.window.corrections
+    for source, clip in case.sources.items():
+        if is_validation and source.frame and clip.window.corrections:
+            content[f"{source.setting}_corrections"] = clip.window.corrections
     if is_validation and settings.variants:  # a user who names a kernel wants that kernel's score
         content["variants"] = settings.variants
     return content

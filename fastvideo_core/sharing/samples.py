@@ -4,7 +4,7 @@ import io
 import logging
 import re
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import av
@@ -21,7 +21,6 @@ from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.probe import Window
-from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.exports import read_json_object
 from fastvideo_core.models.places import relocate_with_run
 from fastvideo_core.sampling.cases import Case, SourceDataset
@@ -74,9 +73,9 @@ def _default_record(selection: Selection) -> SamplingRecord:
     framing = Framing(dataset.settings if dataset else WindowSettings(), model.geometry, seed=0)
     size = metadata.size or framing
     case = Case(0, "", model.defaults.steps, Window(0, size.frames, size.height, size.width, framing.fps))
-    has_image = model.geometry.conditions.requires(FIRST_FRAME)
+    case = replace(case, row_frames=replace(model, metadata=metadata).frames_of_clips)
     settings = SamplingSettings(model_path=model.name)
-    return SamplingRecord.of(settings, model, case, selection.student, has_image=has_image)
+    return SamplingRecord.of(settings, model, case, selection.student, has_image=bool(case.given_frames))
 
 
 def _videos_of_comparison(selection: Selection) -> list[_StoredVideo]:

@@ -56,7 +56,7 @@ def build_workflow(selection: Selection, record: SamplingRecord) -> Graph | None
     if nodes_class is None or not (selection.is_lora or nodes_class.loads_fine_tunes):
         return None
     graph = Graph()
-    nodes = nodes_class(graph, model.geometry, _model_files(selection))
+    nodes = nodes_class(graph, model.geometry, _model_files(selection), record.keyframes)
     stages = sampling_stages(model, record)
     transformers = [_transformer(selection, record, nodes, stage.component) for stage in stages]
 
@@ -143,7 +143,7 @@ def _sampler(selection: Selection, record: SamplingRecord, graph: Graph, stage: 
 
 
 def _count_images(model: Model, record: SamplingRecord) -> int:
-    if not record.image_source:
+    if not record.image_source or record.has_only_keyframes:
         return 0
     return 2 if model.geometry.conditions.requires(LAST_FRAME) else 1
 

@@ -93,7 +93,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     check_sparse_training(settings, model)
     geometry = model.geometry
     if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
-        raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
+        raise RequestError("--first-frame-rate is for fine-tuning a TI2V model or LTX-2. Leave it out.")
     if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
         culprit = "--num-latent-t, which would cut it off" if settings.num_latent_t else objective_flag
         raise RequestError(f"{model.name} is given its last frame, so leave out {culprit}.")

@@ -368,7 +368,7 @@ class _ObjectiveSettings(Settings):
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
     """Probability of dropping a sample's caption. Default: the model's own, 0.1 for Wan; 0 for a student."""
     first_frame_rate: float | None = Field(None, ge=0, le=1)
-    """For TI2V, the fraction of samples given their first frame. Default: 0 on t2v rows, and 1 on i2v rows."""
+    """For TI2V and LTX-2, the fraction of samples given their first frame. Default: 0 on t2v rows, and else 1."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None
@@ -377,6 +377,12 @@ class _ObjectiveSettings(Settings):
     """A student's timesteps before the shift. Default: as in its rollouts or starting model, or 1000,750,500,250."""
     block_frames: PositiveInt = 3
     """Latent frames in a block of a causal student. self_forcing keeps the block size of its starting export."""
+
+    def first_frame_rate_for(self, model: Model, task: str | None) -> float:
+        """Return the share of samples that get a clean first frame, on rows of this --preprocess-task."""
+        if self.first_frame_rate is not None:
+            return self.first_frame_rate
+        return float(any(condition.task == task for condition in model.geometry.conditions.optional))
 
     def caption_dropout(self, model: Model) -> float:
         return model.defaults.caption_dropout if self.training_cfg_rate is None else self.training_cfg_rate

@@ -9,6 +9,7 @@ import torch
 
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.conditions import KEYFRAMES, MAX_TRAINED_KEYFRAMES
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.lora.files import open_loras
@@ -47,12 +48,13 @@ def forecast_for(
     model: Model,
     planned: Mapping[Shape, int] | None = None,
     *,
+    planned_task: str = "t2v",
     warns: bool = True,
     finds_remedies: bool = True,
 ) -> Forecast:
     """Forecast a request. For a pair of expert runs, the forecast gives the steps of one run.
 
-    If the dataset has yet to be built, `planned` counts the expected latents by shape.
+    If the dataset has yet to be built, `planned` counts the expected latents by shape, and `planned_task` is its task.
     """
     runs = split_into_runs(settings, model)
     request = open_request(runs[0], model, warns=warns)
@@ -81,7 +83,7 @@ def forecast_for(
     else:
         shape = max(planned, key=math.prod) if planned else model.geometry.latent_shape(frames, height, width)
         shape = settings.method.generated_shape(settings, model.geometry, shape) or shape
-    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), shape)
+    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), shape, planned_task)
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step_fields: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
@@ -131,8 +133,27 @@ def _exists(location: str) -> bool:
     return bool(Storage(location).children() or Storage(parent(location)).size(name_of(location)))
 
 
+def _given_frames(
+    settings: TrainSettings, model: Model, data: TrainingData | None, planned_task: str
+) -> tuple[bool, int]:
+    """Say whether a sample may get a clean first frame, and how many keyframes it gets at most."""
+    if data:
+        origin = data.origin
+        return bool(origin.first_frame_rate), MAX_TRAINED_KEYFRAMES if origin.has_keyframes else 0
+    conditions = model.geometry.conditions
+    has_keyframes = conditions.takes_keyframes and planned_task == KEYFRAMES.task
+    first_frame_rate = settings.first_frame_rate_for(model, planned_task)
+    return bool(first_frame_rate), MAX_TRAINED_KEYFRAMES if has_keyframes else 0
+
+
 def _largest_workload(
-    settings: TrainSettings, model: Model, data: TrainingData | None, ranks: int, device: torch.device, shape: Shape
+    settings: TrainSettings,
+    model: Model,
+    data: TrainingData | None,
+    ranks: int,
+    device: torch.device,
+    shape: Shape,
+    planned_task: str = "t2v",
 ) -> Workload:
     """Describe the largest forward pass. `shape` is that of the largest sample's latents."""
     geometry = model.geometry
@@ -140,6 +161,8 @@ def _largest_workload(
     longest = geometry.tokens(shape) * latent_frames // shape[1]
     if data:
         longest = max(int(source.tokens.max()) for source in data.sources)
+    keeps_first_frame, keyframes = _given_frames(settings, model, data, planned_task)
+    longest += min(keyframes, latent_frames - 1) * longest // latent_frames
     videos = settings.train_batch_size
     if settings.pack_tokens:
         videos = _packing_statistics(data, settings)[1] if data else max(1, settings.pack_tokens // longest)
@@ -166,6 +189,7 @@ def _largest_workload(
         longest=longest,
         latent_frames=latent_frames,
         videos=videos,
+        has_clean_tokens=keeps_first_frame or bool(keyframes),
         ranks=ranks,
         bf16=uses_bf16(settings, device),
         validation_tokens=validation_tokens,

@@ -16,7 +16,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME, FIRST_FRAME_LATENTS
 from fastvideo_core.models.defaults import resolve_precision
-from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
+from fastvideo_core.models.denoiser import CleanLatents, DenoiserInput, row_conditions
 from fastvideo_core.models.devices import release_memory, without_tf32
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
@@ -97,12 +97,13 @@ class Objective(ABC):
         *,
         captioned: bool,
         clean: Tensor | None = None,
+        keyframes: Sequence[CleanLatents] = (),
     ) -> Example:
         """Build an example from noisy [C, t, h, w] latents and the row's conditions. Drop the text unless `captioned`.
 
-        With the `clean` latents, the example also gets the model's optional conditions, such as a clean first frame.
+        With the `clean` latents, the example also gets a clean first frame, if the model takes one.
         """
-        conditions = row_conditions(row, self.model.geometry)
+        conditions = row_conditions(row, self.model.geometry).with_appended(*keyframes)
         if clean is not None:
             conditions = conditions.with_clean_frames(clean, self.model.geometry)
         if not captioned:

@@ -57,7 +57,7 @@ def linear_vae(clips: Tensor) -> Any:
 
 
 def _average_patches(convolution: Any) -> None:
-    """Give each colour's mean over a patch of 4 x 4 pixels to a quarter of the channels, and the constant to the rest."""
+    """Give each colour's mean over 4 x 4 pixels to a quarter of the channels, and the constant to the rest."""
     quarter = CHANNELS // 4
     means = torch.eye(3).repeat_interleave(16, dim=1) / 16
     convolution.weight[_CAUSAL_CENTRE][: 3 * quarter] = means.repeat_interleave(quarter, dim=0)

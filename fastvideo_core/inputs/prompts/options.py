@@ -28,7 +28,8 @@ _ALIASES = {
     "video_path": "video ref_video",
 }
 FIELD_BY_NAME = {name: field for field, aliases in _ALIASES.items() for name in (field, *aliases.split())}
-PATH_FIELDS = ("image_path", "video_path", "last_image_path")
+_PATH_FIELDS = ("image_path", "video_path", "last_image_path")
+_KEYFRAME_FIELD = re.compile(r"keyframe_?(\d{1,9})(_path)?")
 
 _NO_CONTROL = "no supported model takes a control video or image. Remove it"
 _ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
@@ -42,6 +43,7 @@ _WHY_UNSUPPORTED = {
     **dict.fromkeys(["sampler_name", "sampler_index", "sampler_type", "solver_name", "solver_type"], _ONE_SOLVER),
     **dict.fromkeys(["scheduler", "scheduler_name", "scheduler_type"], _ONE_SOLVER),
     **dict.fromkeys(["lora", "lora_name", "lora_path"], _SAME_LORAS),
+    **dict.fromkeys(["keyframe", "keyframes"], "a keyframe's name must end in its frame, as in keyframe_40. Rename it"),
     "sigmas": "all prompts have one list of noise levels. Remove it, and give --sigmas",
 }
 # Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
@@ -88,11 +90,18 @@ def split_options(line: str) -> tuple[str, list[tuple[str, str]]]:
 def has_options(line: str) -> bool:
     """Tell whether a line has an option of a known trainer."""
     names = {_normalize_name(name) for name, _ in split_options(line)[1]}
-    return not names.isdisjoint([*FIELD_BY_NAME, *_WHY_UNSUPPORTED, *_NEUTRAL_VALUES])
+    is_known = not names.isdisjoint([*FIELD_BY_NAME, *_WHY_UNSUPPORTED, *_NEUTRAL_VALUES])
+    return is_known or any(map(is_path_option, names))
 
 
 def is_path_option(name: str) -> bool:
-    return FIELD_BY_NAME.get(_normalize_name(name)) in PATH_FIELDS
+    return FIELD_BY_NAME.get(_normalize_name(name)) in _PATH_FIELDS or keyframe_of(name) is not None
+
+
+def keyframe_of(name: str) -> int | None:
+    """Return the frame that a field or an option such as `keyframe_40` gives a picture of. None for any other."""
+    match = _KEYFRAME_FIELD.fullmatch(_normalize_name(name))
+    return int(match[1]) if match else None
 
 
 def is_descriptive(name: str) -> bool:
@@ -104,6 +113,8 @@ def field_for(name: str, value: Any, where: str) -> str | None:
     normalized = _normalize_name(name)
     if normalized in FIELD_BY_NAME:
         return FIELD_BY_NAME[normalized]
+    if keyframe_of(name) is not None:
+        return f"keyframe_{keyframe_of(name)}"
     is_option = name.startswith("--")
     if _is_neutral(normalized, value) or (is_descriptive(name) and not is_option):
         return None
@@ -117,7 +128,7 @@ def field_for(name: str, value: Any, where: str) -> str | None:
     known = ", ".join(field for field in _ALIASES if field != "cfg_scale")
     raise RequestError(
         f"{where} has the unknown field '{name}'. Remove it, or rename it to 'note_{name}' if it only describes the "
-        f"row. The fields are {known}."
+        f"row. The fields are {known}, keyframe_N."
     )
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -27,10 +27,11 @@ from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files
 from fastvideo_core.inputs.prompts import options
 from fastvideo_core.inputs.prompts.options import (
     FIELD_BY_NAME,
-    PATH_FIELDS,
     PromptOptions,
     content_lines,
     is_descriptive,
+    is_path_option,
+    keyframe_of,
 )
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import formats
@@ -70,10 +71,12 @@ class ValidationRow:
     fps: float | None = None
     seed: int | None = None
     options: PromptOptions = field(default_factory=PromptOptions)
+    keyframes: Mapping[int, Entry] = field(default_factory=dict, hash=False)  # pictures, by their frames
 
     @property
     def media(self) -> list[Entry]:
-        return [entry for entry in (self.image_path, self.video_path, self.last_image_path) if entry]
+        entries = (self.image_path, self.video_path, self.last_image_path, *self.keyframes.values())
+        return [entry for entry in entries if entry]
 
 
 @explain_read_errors("The validation file")
@@ -101,7 +104,7 @@ def read_listed_prompts(
 def _parse_prompts(prompts: Sequence[_RawPrompt], folder: Folder, start: str) -> list[ValidationRow]:
     """Paths start at `folder`, which messages call `start`."""
     parsed = [(prompt.where, values) for prompt in prompts for values in _values_by_caption(prompt)]
-    paths = list({values[name] for _, values in parsed for name in PATH_FIELDS if name in values})
+    paths = list({values[name] for _, values in parsed for name in filter(is_path_option, values)})
     entries = find_listed_files(folder, [ListedClip(path, ()) for path in paths])
     entry_by_path = dict(zip(paths, entries, strict=True))
     return [_make_row(where, values, entry_by_path, start) for where, values in parsed]
@@ -182,7 +185,7 @@ def _parse_value(field_name: str, cell: Any, where: str, name: str) -> Any:
         if not isinstance(cell, str) or len(cell) > limits.MAX_CAPTION_CHARACTERS:
             raise RequestError(f"{label} must be one text of at most {limits.MAX_CAPTION_CHARACTERS:,} characters.")
         return storable(cell.strip())
-    if field_name in PATH_FIELDS:
+    if is_path_option(field_name):
         if not isinstance(cell, str | int) or cell == "":
             raise RequestError(f"{label} must be the path of one file.")
         return str(cell)
@@ -226,7 +229,7 @@ def _parse_decimal(cell: Any, label: str) -> float:
 
 
 def _make_row(where: str, values: dict[str, Any], entries: dict[str, Entry], start: str) -> ValidationRow:
-    media = {name: entries[values[name]] for name in PATH_FIELDS if name in values}
+    media = {name: entries[values[name]] for name in filter(is_path_option, values)}
     for entry in media.values():
         if isinstance(entry.problem, Failure):
             raise WorkError(f"{where}: could not read {entry.file_name} ({entry.problem}). Check your access to it.")
@@ -236,7 +239,8 @@ def _make_row(where: str, values: dict[str, Any], entries: dict[str, Entry], sta
         raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
     sampling = {option.name: values.pop(option.name, None) for option in fields(PromptOptions)}
     values.update(media)
-    return ValidationRow(where, **values, options=PromptOptions(**sampling))
+    keyframes = {frame: values.pop(name) for name in media if (frame := keyframe_of(name)) is not None}
+    return ValidationRow(where, **values, keyframes=keyframes, options=PromptOptions(**sampling))
 
 
 def _read_raw_prompts(document: InputFile, reader: InputReader) -> list[_RawPrompt]:
@@ -272,7 +276,7 @@ def _is_header(line: str) -> bool:
     """Recognise a header: it names a caption column, and has tabs or else consists mostly of known field names."""
     names = [column_key(cell) for cell in re.split("[,;|\t]", line)]
     has_caption = any(FIELD_BY_NAME.get(name) == "caption" for name in names)
-    known = sum(name in FIELD_BY_NAME or is_descriptive(name) for name in names)
+    known = sum(name in FIELD_BY_NAME or is_descriptive(name) or is_path_option(name) for name in names)
     return has_caption and ("\t" in line or 2 * known > len(names))
 
 

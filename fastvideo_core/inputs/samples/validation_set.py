@@ -32,6 +32,11 @@ def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int
     return frames, height, width
 
 
+def check_keyframes_are_taken(row: ValidationRow, geometry: Geometry) -> None:
+    if row.keyframes and not geometry.conditions.takes_keyframes:
+        raise RequestError(f"{row.where} has a keyframe, but this model takes none. Remove it, or use LTX-2.")
+
+
 def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
     """Probe one of a row's files, and raise an error that names the row if the file is unusable."""
     assert entry.file is not None
@@ -59,11 +64,12 @@ def validation_samples(
     samples = [Sample(id="negative_prompt", file_name="", caption=negative_prompt, columns={})]
     occurrences = Counter[tuple[str, str]]()
     for row in rows:
+        check_keyframes_are_taken(row, geometry)
         frames, height, width = checked_size(row, geometry, (framing.frames, framing.height, framing.width))
         entry = row.image_path or row.video_path
-        media_type = "image" if row.image_path else "video"
+        media_type = "video" if row.media == [row.video_path] else "image"  # training reads images from their files
         columns = {
-            "media_type": media_type if entry else "text",
+            "media_type": media_type if row.media else "text",
             "num_frames": frames,
             "height": height,
             "width": width,

@@ -139,6 +139,31 @@ class _ConditionPart(Part):
         return encode_images(self._condition, pictures, frames, models, recipe.geometry)
 
 
+class _Keyframes(Part):
+    """The last frame of each latent frame but the first, encoded as a picture and normalised: [C, t - 1, h, w]."""
+
+    name = "keyframes"
+    needs = ("frames",)
+    encoder = "vae"
+    cost = 4
+    columns = conditions.KEYFRAMES.columns
+
+    def applies_to(self, sample: Sample) -> bool:
+        return sample.clip is not None and sample.clip.window.frames > 1
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        channels, frames, rows, columns = recipe.latent_shape(sample)
+        return channels * (frames - 1) * rows * columns
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        from fastvideo_core.models.encoders import encode_images
+
+        for item in batch:
+            geometry = item.recipe.geometry
+            pictures = item["frames"][geometry.temporal :: geometry.temporal]
+            yield encode_images(conditions.KEYFRAMES, pictures[None], len(item["frames"]), models, geometry)[0]
+
+
 class _Image(Part):
     """The first frame's pixels, [1, 3, H, W] from -1 to 1. Validation rows of I2V hold them."""
 
@@ -304,6 +329,7 @@ def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
 
 TEXT = _Text()
 LATENT = _Latent()
+KEYFRAMES = _Keyframes()
 IMAGE = _Image()
 LOSS_MASK = _LossMask()
 CONTROL_LATENT = _ControlLatent()

@@ -21,6 +21,7 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.conditions import FIRST_FRAME_LATENTS
 from fastvideo_core.models.control import CONTROL_LATENT, ControlFormat
 from fastvideo_core.models.defaults import CHECKED_FP16, FORMAT_1, Defaults, Precision, resolve_precision
 from fastvideo_core.models.families import DEFAULT_FAMILY
@@ -149,6 +150,7 @@ class Recipe:
     weights: Mapping[str, str]  # a hash of each encoder's weights; empty before `with_weight_hashes`
     on_cuda: bool = False  # decides the precisions that are `auto`
     auto_vae_on_cuda: Precision = CHECKED_FP16  # tf32 for a dataset that release 0.2.0 or an earlier one began
+    requested_task: str = "t2v"
     uses_original_preprocessing: bool = True  # clean captions and resize CLIP's images as the model's authors do
     solver_choice: SolverChoice | None = None  # until there is one, an automatic solver takes FastVideo's steps
     control: ControlFormat | None = None  # if the rows have controls
@@ -296,6 +298,11 @@ class Recipe:
     def has_own_image_resizing(self) -> bool:
         return self.uses_original_preprocessing and self.model.family.has_own_image_resizing(self.model)
 
+    @property
+    def task(self) -> str:
+        """The name of the rows' schema, unless they are t2v rows that are meant to be trained with given frames."""
+        return self.requested_task if self.schema.name == "t2v" else self.schema.name
+
     @cached_property
     def as_stored(self) -> dict[str, Any]:
         """The recipe as JSON values, which the manifest and each parquet file record."""
@@ -322,6 +329,8 @@ class Recipe:
             recorded["part_versions"] = part_versions
         if self.model.family.name != DEFAULT_FAMILY.name:
             recorded["family"] = self.model.family.name
+        if self.task != self.schema.name:
+            recorded["task"] = self.task
         if self.schema.extra_columns:
             recorded["extra_columns"] = self.schema.extra_columns
         if self.schema.kept_columns:
@@ -390,7 +399,7 @@ class Recipe:
 
     def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
         use = (sample.repeats, sample.is_reg) if sample.repeats > 1 or sample.is_reg else None
-        return key_of(self.schema.name, self.values(sample), keys, *filter(None, [self.schema.kept_columns, use]))
+        return key_of(self.task, self.values(sample), keys, *filter(None, [self.schema.kept_columns, use]))
 
     def row_bytes(self, sample: Sample) -> int:
         """Estimate the row's size. It is exact but for the text, whose tokens are guessed from its length."""
@@ -402,7 +411,8 @@ def check_task(task: str, model: Model) -> None:
     """Refuse a task for which the model's family makes no rows."""
     if task == "ode_trajectory":
         model.family.require("rollouts", "Use --preprocess-task t2v.")
-    if (task == "flf2v") != (model.geometry.task == "flf2v") and task not in ("t2v", "text_only"):
+    involves_flf2v = "flf2v" in (task, model.geometry.task)
+    if involves_flf2v and task not in (*model.geometry.tasks, "t2v", "text_only"):
         raise RequestError(f"{model.name} makes no {task} rows. Use --preprocess-task {model.geometry.task}.")
     if task == "i2v":
         model.family.require("first frames", "Use --preprocess-task t2v.")
@@ -421,6 +431,9 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
         names.append("rollout")
     elif task != "text_only":
         names += model.family.parts(model, task)
+        stored = {column for name in names for column in PARTS.load(name).columns}
+        if stored.isdisjoint(FIRST_FRAME_LATENTS.columns):  # training cuts any first frame from the row's latents
+            schema = SCHEMAS["t2v"]
     if any(sample.mask for sample in screened.samples):
         names.append(LOSS_MASK)
     if screened.control:
@@ -435,7 +448,8 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
     recipe = Recipe(
         recipe_settings, model, framing, schema, {}, model.defaults, weights={}, uses_original_preprocessing=is_original
     )
-    recipe = replace(recipe, control=screened.control).with_negative_prompt(settings.negative_prompt_for(model))
+    recipe = replace(recipe, control=screened.control, requested_task=task)
+    recipe = recipe.with_negative_prompt(settings.negative_prompt_for(model))
     return recipe.with_parts(schema.extended(kept=screened.kept_columns), list(map(PARTS.load, names)))
 
 

@@ -16,7 +16,7 @@ from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.metadata_files import footage_of, join_keys
 from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.dataset.reader import Dataset, open_dataset
-from fastvideo_core.dataset.schemas import LOSS_MASK
+from fastvideo_core.dataset.schemas import LOSS_MASK, task_of
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME
@@ -262,11 +262,13 @@ def _open_for_run(
         recorded = held_out.recorded_dataset(attempt, number, [location])
         if recorded is None or not recorded.manifest:
             continue
-        if read_manifest(Storage(recorded.root)).files.keys() == recorded.manifest.files.keys():
+        newest = read_manifest(Storage(recorded.root))
+        if newest.files.keys() == recorded.manifest.files.keys():
             return recorded
         recorded_rows = row_contents(recorded, settings, model)
         newest_rows = row_contents(open_dataset(location), settings, model)
-        if recorded_rows < newest_rows:
+        tasks = {task_of(each.request.recipe) for each in (recorded.manifest, newest) if each.request}
+        if recorded_rows < newest_rows or (recorded_rows == newest_rows and len(tasks) > 1):
             remedy = " Give --on-change continue to go on with the newest rows." if settings.on_change == "stop" else ""
             version = recorded.manifest.version
             log.warning("%s has new rows, and the run stays on its version %d.%s", location, version, remedy)

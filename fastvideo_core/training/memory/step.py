@@ -78,6 +78,7 @@ class Workload:
     longest: int  # the tokens of one sample
     latent_frames: int  # of that sample
     videos: int = 1
+    has_clean_tokens: bool = False  # such as a first frame's. `tokens` and `longest` count any that are appended
     ranks: int = 1
     bf16: bool = True
     validation_tokens: int = 0  # of the largest video that is generated during training
@@ -154,7 +155,10 @@ class StepCounter:
         context = self.work.videos * (self.model.geometry.text_length + self.model.geometry.image_tokens)
         rank_tokens = math.ceil(tokens / self.settings.sp_size)
         block = size.block_activations(rank_tokens, context, self.work.value_bytes, is_lora=is_lora)
-        full_block = block.whole
+        in_each_block = once = 0
+        if self.work.has_clean_tokens:
+            in_each_block, once = size.token_modulation_bytes(rank_tokens, self.work.value_bytes)
+        full_block = block.whole + in_each_block
         is_widened = is_lora and self.work.matrix_size(self.settings, network).is_quantised
         if is_widened or (self.work.bf16 and not self.is_sharded and not is_lora):
             full_block += self.work.value_bytes * size.block  # copies of the weights
@@ -164,7 +168,7 @@ class StepCounter:
         # Two inputs stay on the GPU: one is in use, and one is being copied.
         on_host = max(0, recomputed - 2) * block.hidden if self.plan.inputs_on_host else 0
         kept = recomputed * kept_per_block - on_host + (size.layers - recomputed) * full_block
-        working = block.working
+        working = block.working + once
         if recomputed == size.layers:  # otherwise recomputation reuses the memory that a kept block has freed
             working += full_block + block.hidden - kept_per_block
         if on_host:  # the last piece of each input is rounded up, and the newest inputs have their copies too

@@ -81,7 +81,7 @@ def prepare_prompts(
     """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
     validation = validation_settings(settings, data)
     student = data.objective.student
-    inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None)
+    inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None, has_keyframes=False)
     model = replace(model, metadata=inherited.replace(**data.origin.model_dump(exclude_defaults=True)))
     with_extras = replace(model, loras=tuple(extra_loras))
     changed = {component for component, loras in read_loras(with_extras).items() if loras}  # refuses an unfit LoRA

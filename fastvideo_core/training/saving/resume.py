@@ -32,6 +32,7 @@ _BATCH = "global_batch"
 _NETWORKS = "networks"
 _ADDED = "added_rows"  # the datasets have all the rows that they had, and more
 _GATES = "gates"  # VSA is switched on or off, for a base model that is dense
+_GIVEN = "given_frames"  # the datasets' tasks decide them, although the rows' content may be the same
 _SIZE = "size"  # of the videos that a student samples
 # These decide which tensors a checkpoint has, so a run cannot continue after one of them changes.
 _TENSOR_LAYOUT_KEYS = ("expert", "lora_training", "lora_rank", "lora_layers", "optimizer", _NETWORKS, _GATES)
@@ -65,6 +66,9 @@ def identity_of(
         identity[_NETWORKS] = networks
     if settings.method.generated_shape(settings, model.geometry, data.largest_shape):
         identity[_SIZE] = list(data.largest_shape)
+    if model.geometry.conditions.takes_keyframes:
+        given = data.origin.model_dump(include={"first_frame_rate", "has_keyframes"}, exclude_defaults=True)
+        identity[_GIVEN] = given or None
     return identity
 
 
@@ -255,6 +259,7 @@ class ResumeRequest:
         owners = f"{', '.join(others)} or the base model's" if others else "the base model's"
         phrases = {
             _BASE: f"{owners} weights have changed",
+            _GIVEN: "the samples are given other frames",
             _SIZE: "the student samples videos of another size",
             "init_lora": "--init-lora is another file, or has another strength",
             _NETWORKS: "the method trains other networks",

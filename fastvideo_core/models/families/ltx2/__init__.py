@@ -32,13 +32,11 @@ class Ltx2(Family):
     """LTX-2's video branch. Exports keep the audio branch as it was."""
 
     name = "LTX-2"
-    supports: tuple[Feature, ...] = ("fp8",)
+    supports: tuple[Feature, ...] = ("first frames", "sequence parallelism", "fp8")
     obstacles: dict[Feature, str] = {
-        "first frames": "only its text-to-video training is built",
         "rollouts": "its noise levels follow the video's size, and a rollout's do not",
         "students": "diffusers' forward pass has no key-value cache, and its exports would need other schedulers",
         "packing": "diffusers' forward pass takes one video's positions at a time",
-        "sequence parallelism": "diffusers' forward pass is run whole on each rank",
         "VSA": "diffusers' forward pass has neither its tiles nor its gates",
     }
     classes = _CLASSES

@@ -13,6 +13,8 @@ _CHECKPOINTS = "checkpoints"  # ComfyUI's folder for a file that holds the trans
 _GEMMA = ComfyFile.on_hub(
     "Comfy-Org/ltx-2", "split_files/text_encoders/gemma_3_12B_it_fp4_mixed.safetensors", "text_encoders"
 )
+_SAMPLER_INPUTS = ["CONDITIONING", "CONDITIONING", "LATENT"]
+_FULL_STRENGTH = 1.0  # of a picture, which then gets no noise
 _TILES = (512, 64, 4096, 8)  # the side of a tile and its overlap, in pixels and then in frames
 
 
@@ -37,6 +39,7 @@ class Ltx2Nodes(FamilyNodes):
 
     loads_fine_tunes = False  # it also needs Lightricks' config in the header, and the connectors
     remark = "The workflow also makes sound, and has plain guidance, so its videos differ from fvflow's."
+    _with_keyframes: SamplerInputs | None = None  # the outputs of the last keyframe's node
 
     def transformer(self, component: str) -> Output:
         if self.files[component].name == self._checkpoint_file.name:
@@ -61,7 +64,7 @@ class Ltx2Nodes(FamilyNodes):
         positive, negative = graph.add_with_outputs(
             "LTXVConditioning", ["CONDITIONING", "CONDITIONING"], size.fps, positive=positive, negative=negative
         )
-        video = graph.add("EmptyLTXVLatentVideo", "LATENT", size.width, size.height, size.frames, 1, title="Size")
+        positive, negative, video = self._video_inputs(positive, negative, size, has_first_frame=bool(images))
         audio = graph.add("LTXVEmptyLatentAudio", "LATENT", size.frames, round(size.fps), 1, audio_vae=self._audio_vae)
         latent = graph.add("LTXVConcatAVLatent", "LATENT", video_latent=video, audio_latent=audio)
         return SamplerInputs(positive, negative, latent)
@@ -70,9 +73,40 @@ class Ltx2Nodes(FamilyNodes):
         graph = self.graph
         _, _, vae = self._checkpoint
         video, audio = graph.add_with_outputs("LTXVSeparateAVLatent", ["LATENT", "LATENT"], av_latent=latent)
+        if self._with_keyframes:  # their latents follow the video's own
+            positive, negative, _ = self._with_keyframes
+            _, _, video = graph.add_with_outputs(
+                "LTXVCropGuides", _SAMPLER_INPUTS, positive=positive, negative=negative, latent=video
+            )
         images = graph.add("VAEDecodeTiled", "IMAGE", *_TILES, samples=video, vae=vae)
         sound = graph.add("LTXVAudioVAEDecode", "AUDIO", samples=audio, audio_vae=self._audio_vae)
         return graph.add("CreateVideo", "VIDEO", fps, images=images, audio=sound)
+
+    def _video_inputs(
+        self, positive: Output, negative: Output, size: Window, *, has_first_frame: bool
+    ) -> SamplerInputs:
+        """Add the video's latents, with any first frame and keyframes."""
+        graph = self.graph
+        _, _, vae = self._checkpoint
+        widgets = (size.width, size.height, size.frames, 1)  # the last is the batch size
+        if has_first_frame:
+            inputs = {"positive": positive, "negative": negative, "vae": vae, "image": self._picture("First frame")}
+            positive, negative, video = graph.add_with_outputs(
+                "LTXVImgToVideo", _SAMPLER_INPUTS, *widgets, _FULL_STRENGTH, title="Size", **inputs
+            )
+        else:
+            video = graph.add("EmptyLTXVLatentVideo", "LATENT", *widgets, title="Size")
+        for frame in self.keyframes:
+            image = self._picture("Last frame" if frame == -1 else f"Frame {frame}")
+            inputs = {"positive": positive, "negative": negative, "vae": vae, "latent": video, "image": image}
+            positive, negative, video = graph.add_with_outputs(
+                "LTXVAddGuide", _SAMPLER_INPUTS, frame, _FULL_STRENGTH, title="Keyframe", **inputs
+            )
+            self._with_keyframes = SamplerInputs(positive, negative, video)
+        return SamplerInputs(positive, negative, video)
+
+    def _picture(self, title: str) -> Output:
+        return self.graph.add("LTXVPreprocess", "IMAGE", self.geometry.picture_crf, image=self.graph.load_image(title))
 
     @property
     def _checkpoint_file(self) -> ComfyFile:

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME, KEYFRAMES, ConditionSet
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.geometry import BlockActivations, Geometry, TransformerSize
 from fastvideo_core.models.model import Model, pipeline_class
@@ -92,10 +93,12 @@ def geometry(model: Model) -> Geometry:
         text_length=TEXT_LENGTH,
         text_dim=transformer["caption_channels" if projects_text else "cross_attention_dim"],
         native=(512, 768, 121, 24.0),  # height, width, frames and fps
+        conditions=ConditionSet((CLEAN_FIRST_FRAME, KEYFRAMES)),
         least_side=2 * spatial,  # the decoder pads by reflection
         takes_fps=True,
         fills_text=True,
         is_normalized=True,
+        picture_crf=33,
         takes_control=True,
     )
 
@@ -162,6 +165,12 @@ class Ltx2Size(TransformerSize):
 
     def sampling_bytes(self, tokens: float, computing: int) -> int:
         return int(tokens * self.width * (20 * computing + 16))
+
+    def token_modulation_bytes(self, tokens: int, computing: int) -> tuple[int, int]:
+        """diffusers' blocks then hold their scales, shifts and gates for each token. The factors come from a trace."""
+        hidden = tokens * self.width * computing
+        vectors = 9 if self.modulates_text else 6
+        return (vectors + vectors // 3) * hidden, (vectors + 4) * hidden
 
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
         """The factors come from a trace of diffusers' block. They count tensors of the video's and the text's size."""

@@ -86,9 +86,7 @@ class WanNodes(FamilyNodes):
         widgets = (size.width, size.height, size.frames, 1)  # the last is the batch size
         frames = {}
         for name, title in [("start_image", "First frame"), ("end_image", "Last frame")][:images]:
-            frames[name], _ = graph.add_with_outputs(
-                "LoadImage", ["IMAGE", "MASK"], "example.png", "image", title=title
-            )
+            frames[name] = graph.load_image(title)
 
         if self.geometry.conditions.optional:  # TI2V
             latent = graph.add("Wan22ImageToVideoLatent", "LATENT", *widgets, title="Size", vae=self._vae, **frames)

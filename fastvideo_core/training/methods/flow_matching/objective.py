@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.dataset.schemas import Row
+from fastvideo_core.dataset.schemas import Row, task_of
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.conditions import KEYFRAMES
 from fastvideo_core.models.defaults import FORMAT_1, apply_shift
 from fastvideo_core.models.encoders import normalized_latents
+from fastvideo_core.models.keyframes import row_keyframes
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
 from fastvideo_core.training.objective import Example, Objective
@@ -29,10 +31,9 @@ class FlowMatching(Objective):
         has_default_sampling = not settings.flow_shift and settings.timestep_sampling == "uniform"
         self._uses_family_sigmas = has_default_sampling and model.defaults.training_shift is None
         self._caption_dropout = settings.caption_dropout(model)
-        schema = (recipe or {}).get("schema")
-        has_images = any(condition.task == schema for condition in model.geometry.conditions.optional)
-        self._first_frame_rate = float(has_images) if settings.first_frame_rate is None else settings.first_frame_rate
+        self._first_frame_rate = settings.first_frame_rate_for(model, task_of(recipe or {}))
         self._has_videos = False
+        self._has_keyframes = False
         self._quantiles = 0.0, 1.0  # the part of the noise-level distribution to draw from
         boundary = model.family.boundary(model) if settings.expert else None
         if boundary:  # an expert is trained only on its side of the boundary
@@ -43,11 +44,14 @@ class FlowMatching(Objective):
 
     @property
     def export_fields(self) -> dict[str, Any]:
-        return {"first_frame_rate": self._first_frame_rate} if self._first_frame_rate else {}
+        fields = {"first_frame_rate": self._first_frame_rate, "has_keyframes": self._has_keyframes}
+        return {name: value for name, value in fields.items() if value}
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         super().check(row, shapes)
-        self._has_videos |= any(shape[1] > 1 for shape in shapes)
+        has_videos = any(shape[1] > 1 for shape in shapes)
+        self._has_videos |= has_videos
+        self._has_keyframes |= has_videos and KEYFRAMES.column_in(row) in row
 
     def check_all(self) -> None:
         """Turn first-frame conditioning off if every sample is a still, or refuse a flag that asks for it."""
@@ -67,7 +71,11 @@ class FlowMatching(Objective):
         noisy, target = noisy_input_and_target(clean, noise, sigma)
         keeps_first_frame = clean.shape[1] > 1 and torch.rand((), generator=random) < self._first_frame_rate
         clean_frames = clean if keeps_first_frame else None
-        return self.conditioned(row, noisy, 1000 * sigma[None], target, captioned=captioned, clean=clean_frames)
+        keyframes = row_keyframes(row, clean.shape[1], self.model.geometry, random)
+        timesteps = 1000 * sigma[None]
+        return self.conditioned(
+            row, noisy, timesteps, target, captioned=captioned, clean=clean_frames, keyframes=keyframes
+        )
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         return flow_loss(velocity, example.target, example.given_frames, example.loss_mask)

@@ -173,7 +173,7 @@ def test_transformer_parameter_count_matches_diffusers(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("options", "feature"),
-    [({"pack_tokens": 99}, "packing"), ({"sp_size": 2}, "sequence parallelism"), ({"objective": "dmd"}, "students")],
+    [({"pack_tokens": 99}, "packing"), ({"objective": "dmd"}, "students")],
 )
 def test_unsupported_training_options_are_refused_without_loading_weights(tmp_path, options, feature):
     model = write_configs("LTX-2", tmp_path / "model")
@@ -181,10 +181,10 @@ def test_unsupported_training_options_are_refused_without_loading_weights(tmp_pa
         forecast(settings_for("unused", tmp_path / "run", model_path=model, dry_run=True, **options))
 
 
-@pytest.mark.parametrize(("task", "feature"), [("i2v", "first frames"), ("ode_trajectory", "rollouts")])
-def test_unsupported_preprocess_tasks_are_refused_without_loading_weights(tmp_path, task, feature):
-    with pytest.raises(RequestError, match=f"LTX-2 does not support {feature}: "):
-        build("unused", tmp_path / "out", model_path=write_configs("LTX-2", tmp_path / "model"), preprocess_task=task)
+def test_rollouts_are_refused_without_loading_weights(tmp_path):
+    model = write_configs("LTX-2", tmp_path / "model")
+    with pytest.raises(RequestError, match="LTX-2 does not support rollouts: "):
+        build("unused", tmp_path / "out", model_path=model, preprocess_task="ode_trajectory")
 
 
 def test_wan_and_ltx2_refuse_each_others_datasets(root, tmp_path):
