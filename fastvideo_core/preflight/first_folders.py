@@ -1,7 +1,6 @@
 """The part of `fvflow init` that gives folders their own settings: large photos, masks, and another trainer's."""
 
 import math
-import posixpath
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from fastvideo_core.inputs.entry import Entry, is_image
 from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.inputs.samples.folders import Treatments
-from fastvideo_core.inputs.samples.masks import Masks, stray_masks
+from fastvideo_core.inputs.samples.masks import Masks, folder_of_stray_mask, stray_masks
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.trainer_settings import TrainerSettings
 from fastvideo_core.media.probe import Probe
@@ -23,7 +22,7 @@ _MIN_GAIN = 1.5  # photos get a size of their own only if it has this many times
 def find_mask_path(entries: Sequence[Entry]) -> str | None:
     """Return the input's one folder of masks, if it has such a folder."""
     files = (entry.file for entry in stray_masks(entries))
-    folders = {posixpath.dirname(file.url) for file in files if file and file.offset is None and not file.archive}
+    folders = {folder_of_stray_mask(file.url) for file in files if file and file.offset is None and not file.archive}
     outermost = min(folders, key=len, default=None)
     return outermost if all(f"{folder}/".startswith(f"{outermost}/") for folder in folders) else None
 

@@ -68,13 +68,20 @@ class Masks:
         return [replace(entry, problem=Unused("mask")) if id(entry) in strays else entry for entry in entries]
 
     def check(self, entries: Sequence[Entry]) -> None:
-        """Refuse a `mask_path` that is missing, or has a mask for none of its clips."""
+        """Refuse a `mask_path` that is missing, has a mask for none of its clips, or has one that two clips take."""
         found = Counter[str]()
+        owners = dict[File, str]()
         example = {}
         for entry in self.without_masks(entries) if self._folders else ():
             for treatment in () if entry.is_unused else self._treatments.of(entry):
                 if location := treatment.settings.mask_path:
-                    found[location] += bool(self.of(entry, treatment))
+                    mask = self.of(entry, treatment)
+                    found[location] += bool(mask)
+                    if isinstance(mask, File) and owners.setdefault(mask, entry.file_name) != entry.file_name:
+                        raise RequestError(
+                            f"{mask.url} could be the mask of {owners[mask]} or of {entry.file_name}. Rename one of "
+                            "the two, or repeat the clips' folders within the masks' folder, as in masks/photos/1.png."
+                        )
                     example[location] = posixpath.splitext(posixpath.basename(entry.file_name))[0]
         for location, folder in self._folders.items():
             if folder.is_empty:
@@ -99,6 +106,12 @@ def stray_masks(entries: Sequence[Entry]) -> Iterator[Entry]:
     if suspects:
         stems = _stems(entry for entry in entries if not entry.is_unused and not _USUAL_FOLDER.search(entry.file_name))
         yield from (entry for entry in suspects if not entry.is_unused and _stems([entry]) <= stems)
+
+
+def folder_of_stray_mask(url: str) -> str:
+    """Return the folder such as masks/ that holds a file, perhaps in a subfolder."""
+    *_, innermost = _USUAL_FOLDER.finditer(url)
+    return url[: innermost.end() - 1]
 
 
 def _stems(entries: Iterable[Entry]) -> set[str]:

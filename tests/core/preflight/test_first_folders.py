@@ -1,9 +1,12 @@
 """Tests that `fvflow init` gives folders their own settings, and carries over those of other trainers."""
 
+import os
+
 import pytest
 from prefect.utilities.schema_tools import validate
 
 from fastvideo_core.config.file import read_config
+from fastvideo_core.errors import RequestError
 from fastvideo_core.preflight.first_config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from flows.checks import dry_run
@@ -64,6 +67,19 @@ def test_musubi_photos_and_clips_of_one_folder_keep_their_own_sizes(tmp_path):
     assert samples_under(init(tmp_path / "data", tmp_path)) == [
         ("a clip", "48x48x5", 1, False, None),
         ("a photo", "128x128x1", 3, False, None),
+    ]
+
+
+def test_a_clip_does_not_take_the_mask_of_a_photo_with_its_name(tmp_path):
+    write_sample(tmp_path / "data/clips", "1.mp4", "a clip", count=17, height=64, width=64)
+    write_photo(tmp_path / "data/photos", "1.png", "a photo", 128, 128)
+    write_picture(tmp_path / "data/masks/1.png", left_half(128, 128))
+    with pytest.raises(RequestError, match=r"mask of clips/1.mp4 or of photos/1.png.*masks/photos/1.png"):
+        init(tmp_path / "data", tmp_path)
+    os.renames(tmp_path / "data/masks/1.png", tmp_path / "data/masks/photos/1.png")
+    assert [(caption, mask) for caption, *_, mask in samples_under(init(tmp_path / "data", tmp_path))] == [
+        ("a clip", None),
+        ("a photo", 0),
     ]
 
 
