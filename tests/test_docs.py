@@ -65,7 +65,7 @@ def test_every_flag_named_in_the_manual_exists():
     known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
     present = MANUAL.replace(PAGES["CHANGELOG.md"], "")  # the changelog also names flags that have gone
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", present)}
-    of_other_tools = {"shutdown_timeout", "w", "m", "cn"}  # torchrun's, and options in a trainer's prompt file
+    of_other_tools = {"shutdown_timeout", "w", "m"}  # torchrun's, and options in a trainer's prompt file
     assert named - known == {"help", "help_all", "json", "verbose", *of_other_tools}
 
 

@@ -14,6 +14,8 @@ from itertools import product
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fastvideo_core.config.settings import flag
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import evenly_spaced
@@ -44,7 +46,8 @@ from fastvideo_core.models.exports import read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS, Expert
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.cases import Case, DatasetRow
+from fastvideo_core.sampling.cases import Case, DatasetRow, with_control_of_row
+from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.draft_requests import Drafts
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 from fastvideo_core.sampling.prompts import prompt_cases, with_seeds
@@ -84,7 +87,8 @@ class _PagePreview(VideoFeature):
     """A small copy of a video for the report. It is stored, since a grid has dozens, and each is slow to encode."""
 
     def compute(self, video: MeasuredVideo) -> str:
-        return PreviewVideo.from_frames(video.frames, video.fps).video()
+        panes = [video.frames] if video.control is None else [video.frames, video.control]
+        return PreviewVideo.from_frames(np.concatenate(panes, axis=2), video.fps).video()
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     _check_steps(settings.steps, run)
     if not run.settings.lora_training and settings.strengths != (1,):
         raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
+    run = replace(run, base=with_control_of(run.base, run.model(run.untrained)))  # an extra LoRA may take one
     cases = with_seeds(_cases(settings, run), settings.seed)
     sigmas = [_noise_levels(settings, run, series.expert, cases[0]) for series in run.series]
     outline = Outline(run.base.starts_from_image)
@@ -278,6 +283,8 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
             "--image is the first frame of your own prompts, and --last-image and --keyframe "
             " are later ones. Give --prompt too, or leave them out."
         )
+    if settings.control or settings.compute_control:
+        raise RequestError("--control and --compute-control are for your own prompts. Give --prompt too, or neither.")
     settings.guidance_for(run.base)  # refuses guidance scales that do not suit the model
     if student := Student.of(run.base):
         check_student_settings(settings, run.base, student)
@@ -302,9 +309,10 @@ def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, m
     window = Window(0, frames, height, width, settings.fps or fps or native_fps)
     row_frames = model.frames_of_clips if frames > 1 or geometry.conditions.required else ()
     first_row = row if row_frames else None
-    return Case(
+    case = Case(
         0, caption, settings.steps_for(model), window, first_row=first_row, row_frames=row_frames, origin=origin
     )
+    return with_control_of_row(case, row, model)
 
 
 def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
@@ -348,6 +356,7 @@ def _cells(plan: ComparisonPlan, series: int, requests: GridRequests) -> list[Gr
         nearest = clips.nearest(features[outline], of_base[outline]) if clips else {}
         metrics = video_metrics(features, store.user_metrics)
         video: dict[str, Any] = {"video": store.mp4(request), "draft": bool(request.draft_steps), "metrics": metrics}
+        video["beside_control"] = store.mp4_beside_control(request)
         video["sampling"] = _sampling_record(plan, request, column)
         cells.append(GridCell(prompt=prompt, step=column[series], expert=expert, strength=strength, **video, **nearest))
     return cells

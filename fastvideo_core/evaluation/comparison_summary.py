@@ -19,6 +19,7 @@ class GridCell(BaseModel, frozen=True):
     expert: Expert | None = None  # for a pair, the expert whose step that is
     strength: float  # of the LoRA
     video: str  # the location of the mp4
+    beside_control: str | None = None  # the location of an mp4 that shows the video beside its control
     draft: bool = False
     nearest_clip: str | None = None  # the most similar training clip
     likeness: float | None = None  # the correlation with that clip, from -1 to 1
@@ -89,7 +90,8 @@ class ComparisonSummary(Summary, StepChoice):
         yield f"Generated {format_count(self.generated, 'video')}, and reused {self.reused:,}."
         yield from map(str, self.drafts)
         yield ReportLink(self.report)
-        yield ShellCommand("To use it", f"{self.command} --output-dir videos --prompt ...")
+        control = " --control ..." if any(cell.beside_control for cell in self.cells) else ""
+        yield ShellCommand("To use it", f"{self.command} --output-dir videos --prompt ...{control}")
         if self.export_command:
             yield ShellCommand("To share it", self.export_command)
 

@@ -41,6 +41,7 @@ class GeneratedVideo(BaseModel, frozen=True):
     prompt: str
     seed: int
     reused: bool  # whether it was there already
+    beside_control: str | None = None  # the location of an mp4 that shows the video beside its control
     draft: bool = False
     metrics: dict[str, float] = {}  # those of --metrics
 
@@ -56,11 +57,14 @@ class GenerationSummary(Summary):
     def describe(self) -> Iterator[Block]:
         for video in self.videos:
             yield f"{video.video} (was there already)" if video.reused else video.video
+            if video.beside_control:
+                yield video.beside_control
         yield from map(str, self.drafts)
         yield from describe_metrics(self.metrics)
 
     def panels(self) -> Iterator[Panel]:
-        videos = [ScoredVideo(caption=video.prompt, video=video.video, draft=video.draft) for video in self.videos]
+        shown = {"video", "beside_control", "draft"}
+        videos = [ScoredVideo(caption=video.prompt, **video.model_dump(include=shown)) for video in self.videos]
         yield videos_panel(videos, self.output_dir)
 
 
@@ -112,6 +116,7 @@ def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVi
         prompt=request.case.caption,
         seed=request.case.seed,
         reused=plan.was_there(request),
+        beside_control=store.mp4_beside_control(request),
         draft=bool(request.draft_steps),
         metrics=video_metrics(values, store.user_metrics),
     )

@@ -26,7 +26,7 @@ HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos ha
 _SUMMARY_FIELDS = {"generated", "reused", "report"}
 BASE_FOLDER = "base"  # the subfolder for the videos of the base model
 _PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos until ssim.json does
-_VIDEO_NAME = re.compile(r"video_\d+(_beside_reference)?\.mp4")
+_VIDEO_NAME = re.compile(r"video_\d+(_beside_reference|_beside_control)?\.mp4")
 
 
 def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case]) -> None:
@@ -78,6 +78,7 @@ def refusing_unwritable(location: str) -> Iterator[None]:
 
 def _video_names(cases: Sequence[Case]) -> list[str]:
     names = [f"video_{case.number}.mp4" for case in cases]
+    names += [f"video_{case.number}_beside_control.mp4" for case in cases if case.has_control]
     return names + [f"video_{case.number}_beside_reference.mp4" for case in cases if case.reference or case.rollout]
 
 
@@ -110,7 +111,8 @@ def _files_of_earlier_validation(storage: Storage) -> set[str]:
 
 
 def _unchanged_files(storage: Storage, video: dict[str, Any], present: set[str]) -> list[str]:
-    names = present.intersection(name_of(video[key]) for key in ("video", "beside_reference") if video.get(key))
+    keys = ("video", "beside_reference", "beside_control")
+    names = present.intersection(name_of(video[key]) for key in keys if video.get(key))
     digests = video.get("sha256")  # which earlier releases did not record
     return [name for name in names if not digests or digests.get(name) == video_digest(storage, name)]
 

@@ -14,6 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
 from fastvideo_core.sampling.cases import Case, plan_cases
+from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.origins import Origins, open_trained
 from fastvideo_core.sampling.results import ValidationSummary, VideoResult, gate_videos, mean_metrics, video_metrics
@@ -92,7 +93,7 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
     metadata = base.metadata.replace(**given_frames, trigger_word=trigger_word_of(model))
     if dataset and trained.data_path:
         metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
-    base_cases = plan_cases(settings, replace(base, metadata=metadata))
+    base_cases = plan_cases(settings, with_control_of(replace(base, metadata=metadata), model))
     return _requests(settings, base, [case for case in base_cases if case.number in referenced], "base video")
 
 
@@ -120,6 +121,8 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
     copies = {"video": (store.mp4(request), f"{stem}.mp4")}
     if beside_reference := store.mp4_beside_reference(request):
         copies["beside_reference"] = (beside_reference, f"{stem}_beside_reference.mp4")
+    if beside_control := store.mp4_beside_control(request):
+        copies["beside_control"] = (beside_control, f"{stem}_beside_control.mp4")
     storage = Storage(folder)
     fields: dict[str, Any] = {"sha256": {}}
     for field, (source, name) in copies.items():

@@ -5,7 +5,7 @@ A dataset and the weights that were trained on it record one `ControlFormat`. Th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -78,3 +78,10 @@ class ControlFormat(BaseModel, frozen=True):
             return frames
         height, width = frames.shape[2:]
         return resize_frames(compute_control(self.computed, frames), height // self.downscale, width // self.downscale)
+
+
+def common_format(formats: Sequence[ControlFormat]) -> ControlFormat | None:
+    """Join formats of one size. If they are computed in different ways, none of those ways is the default."""
+    if len(set(formats)) > 1:
+        return ControlFormat(downscale=formats[0].downscale)
+    return next(iter(formats), None)

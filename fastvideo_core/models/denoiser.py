@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastvideo_core.models.conditions import Condition, Role
+from fastvideo_core.models.control import CONTROL_LATENT
 from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.text_cache import TextCache
@@ -92,10 +93,18 @@ class Conditions:
         return F.pad(timesteps.expand(frames - self.masked_frames), (self.masked_frames, 0))
 
 
-def row_conditions(row: Mapping[str, Any], geometry: Geometry) -> Conditions:
-    """Read a dataset row's text embedding, and the conditions that the model requires."""
+def row_control(row: Mapping[str, Any], frames: int | None = None) -> tuple[CleanLatents, ...]:
+    """Return a dataset row's control, if it has one. It is cut to this many latent frames."""
+    control = row.get(CONTROL_LATENT)
+    if control is None:
+        return ()
+    return (CleanLatents(control[:, :frames].float(), scale=row["vae_latent"].shape[2] // control.shape[2]),)
+
+
+def row_conditions(row: Mapping[str, Any], geometry: Geometry, frames: int | None = None) -> Conditions:
+    """Read a dataset row's text embedding, the conditions that the model requires, and `frames` of any control."""
     tensors = {condition: row[condition.column_in(row)] for condition in geometry.conditions.required}
-    return Conditions(row["text_embedding"], None, tensors, row.get("fps"))
+    return Conditions(row["text_embedding"], None, tensors, row.get("fps"), appended=row_control(row, frames))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.lora.experts import EXPERTS, Expert
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class ExportMetadata(BaseModel):
     trigger_word: str | None = None
     first_frame_rate: float | None = None
     has_keyframes: bool = False  # whether training gave its samples their last frame, and other keyframes
+    control: ControlFormat | None = None  # of an in-context LoRA
     size: VideoSize | None = None  # the size that a student was distilled at
 
     # The weights.

@@ -17,6 +17,7 @@ from rich.filesize import decimal
 
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
@@ -197,21 +198,24 @@ def forecast_pipeline(
         shapes = Counter[Shape](map(screened_input.recipe.latent_shape, screened_input.screened.samples))
         train = with_defaults(train, screened_input.trainer.train)
         uses = _uses_in_an_epoch(screened_input)
+        control = screened_input.recipe.control
     else:
         warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
         shapes = Counter({full_shape: 1 + train.held_out_samples})
         uses = {full_shape: shapes.total() * (dataset.num_repeats or 1)}
-    run = _forecast_with_repeats(train, model, shapes, sum(uses.values()) / shapes.total(), dataset.preprocess_task)
+        control = dataset.control_format if dataset.compute_control else None
+    repeats = sum(uses.values()) / shapes.total()
+    run = _forecast_with_repeats(train, model, shapes, repeats, dataset.preprocess_task, control)
     disk_bytes = run.disk_bytes + (plan.disk_bytes if plan else 0)
     if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
         warnings.append("The disk has less room than the job needs.")
 
     speed, basis = _device_speed(plans_for_a_gpu=bool(train.gpu_memory))
-    estimator = HourEstimator(model, uses, speed)
+    estimator = HourEstimator(model, _with_controls(uses, control), speed)
     devices = {stage: count or max(1, torch.cuda.device_count()) for stage, count in workers.items()}
     hours = {}
     if plan:
-        hours["preprocess"] = HourEstimator(model, shapes, speed).preprocessing(
+        hours["preprocess"] = HourEstimator(model, _with_controls(shapes, control), speed).preprocessing(
             plan.to_encode, rollout_calls, devices["preprocess"]
         )
     runs = zip(split_into_runs(train, model), split_into_runs(trial, model), strict=True)  # one for each expert
@@ -240,6 +244,13 @@ def forecast_pipeline(
     )
 
 
+def _with_controls(counts: Mapping[Shape, float], control: ControlFormat | None) -> Mapping[Shape, float]:
+    """Count each sample's control as further frames, which take the encoder and the transformer as long."""
+    if control is None:
+        return counts
+    return {(channels, t + control.tokens(t), h, w): count for (channels, t, h, w), count in counts.items()}
+
+
 def _uses_in_an_epoch(input: ScreenedInput) -> dict[Shape, float]:
     """Count an epoch's samples by shape. Those for regularisation are as many as the others."""
     totals = Counter[bool]()
@@ -252,12 +263,12 @@ def _uses_in_an_epoch(input: ScreenedInput) -> dict[Shape, float]:
 
 
 def _forecast_with_repeats(
-    train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: float, task: str
+    train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: float, task: str, control: ControlFormat | None
 ) -> Forecast:
     """Forecast the training. `shapes` counts each row once, and an epoch uses a row `repeats` times on average."""
     epochs = train.model_dump(include={"max_train_epochs", "snapshot_epochs"}, exclude_none=True)
     train = train.model_copy(update={name: count * repeats for name, count in epochs.items()})
-    run = forecast_for(train, model, shapes, planned_task=task)
+    run = forecast_for(train, model, shapes, planned_task=task, planned_control=control)
     return run.model_copy(update={"samples": round(run.samples * repeats)})
 
 

@@ -25,12 +25,14 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, suffix_of
 from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES, is_dataset_file
+from fastvideo_core.inputs.samples.controls import dataset_control_format
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.trainer_settings import TrainerConfig, TrainerSettings, ratio_text
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe, retimed_count
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.location import ModelLocation
@@ -97,7 +99,11 @@ class Survey:
 
     @property
     def is_raw_footage(self) -> bool:
-        is_prepared = self.configs or self.reading.mask_path or any(clip.details.span for clip in self.clips)
+        is_prepared = (
+            self.configs
+            or self.reading.mask_path
+            or any(clip.details.span or clip.details.control for clip in self.clips)
+        )
         return self.median_seconds > _RAW_FOOTAGE_SECONDS and not is_prepared
 
 
@@ -121,6 +127,7 @@ class _ModelChoice:
     model: Model
     planned: dict[str, Any]  # the settings of train that were planned for, before the savings
     shape: Shape  # of the largest latents
+    control: ControlFormat | None  # if the LoRA is an in-context one
 
 
 def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
@@ -143,6 +150,7 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     if not all(clip.captions for clip in survey.clips) and not trigger_word:
         trigger_word = re.sub(r"\W+", "", name) or "subject"
     samples = SamplePrompts.find(survey.reading.input[0], survey.subject_clips, cache)
+    samples = samples.for_training(has_controls=bool(choice.control))
     sampling = _sampling_keys(samples, choice, machine, choice.trainer.preprocess.get("trigger_word", trigger_word))
     places = ModelLocation.parse(choice.model_path).as_settings() | {"output_dir": join(target.root, "runs", name)}
     lines = [
@@ -189,7 +197,7 @@ def _sampling_keys(
     """Return the keys that say what to sample. Another trainer's prompts keep their sizes only if those fit."""
     keys = samples.train_keys(choice.model, trigger_word)
     train = choice.planned | choice.savings | keys
-    if not samples.rows or machine.forecast(train, choice.model, choice.shape).fits:
+    if not samples.rows or machine.forecast(train, choice.model, choice.shape, choice.control).fits:
         return keys
     log.warning("The sample prompts are too large for %s, so they get the dataset's size.", machine.description)
     return samples.without_sizes().train_keys(choice.model, trigger_word)
@@ -216,6 +224,8 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
         preprocess["default_caption"] = ("[trigger]", f"for the {without_captions:,} without a caption")
     if survey.reading.mask_path:
         preprocess["mask_path"] = (survey.reading.mask_path, "the loss counts where these are white")
+    if survey.reading.compute_control:
+        preprocess["compute_control"] = (survey.reading.compute_control, "the LoRA learns to follow this control")
     if choice.geometry.conditions.required:
         preprocess["preprocess_task"] = (choice.geometry.task, "")
     return [*lines, "", "preprocess:", *_yaml_lines(preprocess | choice.framing)]
@@ -255,6 +265,7 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
     lora |= {"export_adapter_only": True, "log_validation": True}
     for number, (name, model) in enumerate(models.items(), 1):
         is_last = number == len(models)
+        control = dataset_control_format(survey.clips, survey.reading, model.geometry)
         trainer = TrainerSettings.of(survey.configs, survey.reading, model.geometry)
         given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
         sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
@@ -265,9 +276,9 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
             values = {key: value for key, (value, _) in framing.items()}
             shape = largest_shape(values, survey.reading, survey.clips, model.geometry)
             train = trainer.train | lora | {"model_path": name}
-            savings = machine.savings_for(train, model, shape)
+            savings = machine.savings_for(train, model, shape, control)
             if savings is not None:
-                return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model, train, shape)
+                return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model, train, shape, control)
     problem = f"No LoRA of {name} fits {machine.description}."
     if survey.configs:
         problem += f" Lower the resolution, the frames or the batch_size in {survey.configs[0].file_name}."
@@ -352,7 +363,7 @@ def _as_json(value: Any) -> str:
 
 def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
     """List the clips at `location` and probe some. If another trainer's dataset file is there, follow that file."""
-    given = settings.model_dump(include={"ignore_columns", "trigger_word"})
+    given = settings.model_dump(include={"ignore_columns", "trigger_word", "compute_control"})
     reading = ScreeningSettings.parse({"model_path": "tiny", "input": location, "default_caption": "any"} | given)
     entries = read_entries(reading, cache)
     configs = [entry for entry in entries if isinstance(entry.problem, TrainerConfig)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.settings import InitSettings
@@ -40,15 +41,19 @@ class Machine:
             description += ", since this machine has no GPU"
         return cls(gpus, gpu_gib, host_gib, description)
 
-    def forecast(self, train: Mapping[str, Any], model: Model, shape: Shape) -> Forecast:
+    def forecast(
+        self, train: Mapping[str, Any], model: Model, shape: Shape, control: ControlFormat | None = None
+    ) -> Forecast:
         """Forecast a run with these settings on this machine, for latents of this shape."""
         with imports_without_gc():
             from fastvideo_core.training.forecast import forecast_for
 
         settings = TrainSettings.parse({**train, "gpu_memory": self.gpu_gib, "host_memory": self.host_gib})
-        return forecast_for(settings, model, {shape: 1}, finds_remedies=False)
+        return forecast_for(settings, model, {shape: 1}, planned_control=control, finds_remedies=False)
 
-    def savings_for(self, train: Mapping[str, Any], model: Model, shape: Shape) -> dict[str, str] | None:
+    def savings_for(
+        self, train: Mapping[str, Any], model: Model, shape: Shape, control: ControlFormat | None = None
+    ) -> dict[str, str] | None:
         """Return the settings to add to `train`, for latents of this shape, or None if training cannot fit.
 
         A saving is added only if the run needs it to fit, to keep its optimiser on the GPU, or to read less from disk.
@@ -56,7 +61,7 @@ class Machine:
         best = None
         lowest_cost = None
         for savings in _SAVINGS:
-            forecast = self.forecast({**train, **savings}, model, shape)
+            forecast = self.forecast({**train, **savings}, model, shape, control)
             cost = forecast.plan.cpu_offload, forecast.reread_bytes
             if forecast.fits and not any(cost):
                 return savings

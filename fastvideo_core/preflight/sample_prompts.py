@@ -56,6 +56,14 @@ class SamplePrompts:
             log.warning("The other trainer's sample prompts are not carried over. %s", error)
         return cls(rows, evenly_spaced(clips, _CANDIDATES))
 
+    def for_training(self, *, has_controls: bool) -> Self:
+        """Keep the prompts that the LoRA can sample. Without any, an in-context LoRA samples the dataset's clips."""
+        rows = [row for row in self.rows if bool(row.control_path) == has_controls]
+        if len(rows) < len(self.rows):
+            kind = "without" if has_controls else "with"
+            log.warning("The other trainer's sample prompts %s a control are not carried over.", kind)
+        return replace(self, rows=rows, clips=() if has_controls else self.clips)
+
     def without_sizes(self) -> Self:
         return replace(self, rows=[replace(row, width=None, height=None, num_frames=None) for row in self.rows])
 
@@ -123,6 +131,7 @@ def _as_listed(row: ValidationRow, geometry: Geometry) -> ListedPrompt:
         "height": side(row.height),
         "num_frames": row.num_frames and geometry.max_valid_frames(row.num_frames),
         "seed": row.seed,
+        "control_path": row.control_path and row.control_path.file and row.control_path.file.url,
         **{name: value for name, value in row.options.given().items() if value != ""},
     }
     for source in SOURCES:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fastvideo_core.config.settings import CommaSeparated, Location, Text
+from fastvideo_core.config.settings import CommaSeparated, Location, Name, Text
 from fastvideo_core.inputs.samples.settings import Task
 from fastvideo_core.models.families.settings import ModelChoice, ModelPath, ModelSettings
 from fastvideo_core.models.variants import RACE, VariantOverrides
@@ -51,6 +51,7 @@ class InitSettings(ModelChoice):
     """Where `fvflow init` writes its config, and the choices that the user makes instead of leaving them to it."""
 
     main_flags = ("output_file", "trigger_word", "model_path", "gpu_memory", "host_memory", "ignore_columns")
+    main_flags += ("compute_control",)
 
     output_file: Location = Field("fvflow.yaml", validate_default=True)
     """Where the config is written. A file that is there is never replaced."""
@@ -64,3 +65,5 @@ class InitSettings(ModelChoice):
     """The host memory to plan for, in GiB. Default: this machine's, or 32 if it has no GPU."""
     ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Read a table as if it lacked these columns, such as num_repeats,mask. The config then does so too."""
+    compute_control: Name | None = None
+    """Plan an in-context LoRA whose controls are computed from the clips: edges, or a part of your own."""

@@ -17,6 +17,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
+from fastvideo_core.inputs.samples.controls import check_validation_controls
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.folders import Treatments
 from fastvideo_core.inputs.samples.masks import Masks
@@ -170,6 +171,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     if not settings.trigger_word:
         for sample in screened.samples:
             fill_trigger_placeholder(sample.caption, None)  # raises if the caption has a placeholder
+    check_validation_controls(rows, screened.control)
     recipe = make_recipe(settings, model, framing, screened)
     _check_whole_blocks(recipe, screened)
     validation = []

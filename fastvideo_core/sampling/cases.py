@@ -5,7 +5,7 @@ Cases come from a validation file, or from the clips that a model was trained on
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -30,10 +30,12 @@ from fastvideo_core.inputs.samples.windows import Framing, with_frame_folder_rat
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window, retimed_count
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource, keyframe_source
+from fastvideo_core.models.control import CONTROL_LATENT, ControlFormat
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
+from fastvideo_core.sampling.controls import ControlClip, ControlPlanner, recorded_control
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
@@ -67,6 +69,8 @@ class Case:
     origin: str = "a row of the validation file"  # for the summary: where the prompt came from
     size_origin: str = "the validation parquet's"  # for the summary: where the size came from
     options: PromptOptions = field(default_factory=PromptOptions)  # the prompt's own, which outrank the settings
+    control: ControlClip | None = None  # what an in-context LoRA follows
+    control_row: DatasetRow | None = None  # a dataset row that supplies the control's latents instead
 
     @property
     def first_frame(self) -> Clip | None:
@@ -75,7 +79,18 @@ class Case:
     @property
     def clips(self) -> list[Clip]:
         """The clips that are read to generate or to score the video."""
-        return [clip for clip in (self.reference, *self.sources.values()) if clip]
+        control = self.control.clip if self.control else None
+        return [clip for clip in (self.reference, control, *self.sources.values()) if clip]
+
+    @property
+    def has_control(self) -> bool:
+        return bool(self.control or self.control_row)
+
+    def tokens(self, geometry: Geometry) -> int:
+        """Count the tokens of the video, and at most those of its control."""
+        own = geometry.tokens(geometry.latent_shape(self.window.frames, self.window.height, self.window.width))
+        control_format = self.control.format if self.control else ControlFormat()
+        return own + (control_format.tokens(own) if self.has_control else 0)
 
     @property
     def given_frames(self) -> tuple[ConditionSource, ...]:
@@ -133,6 +148,26 @@ def _check_keyframe(row: ValidationRow, frame: int, window: Window) -> None:
         raise RequestError(f"{row.where} has both a last image and a keyframe at the last frame, {last}. Keep one.")
 
 
+def with_control_of_row(case: Case, row: DatasetRow, model: Model) -> Case:
+    """Give the case of a dataset's row that row's stored control, if the model follows one."""
+    if not recorded_control(model):
+        return case
+    from fastvideo_core.dataset.reader import open_dataset  # which imports torch
+
+    remedy = "Give --prompt and --control"
+    with closing(open_dataset(row.dataset, version=row.version)) as dataset:
+        if CONTROL_LATENT not in dataset.schema.names:
+            raise RequestError(f"An in-context LoRA needs a control, and the run's rows have none. {remedy}.")
+        shape, fps = (dataset.cell(row.position, name) for name in ("vae_latent_shape", "fps"))
+    window = case.window
+    if (tuple(shape), fps) != (model.geometry.latent_shape(window.frames, window.height, window.width), window.fps):
+        raise RequestError(
+            f"A row's control has that row's size and rate. {remedy}, or leave out --height, --width, --num-frames and "
+            "--fps."
+        )
+    return replace(case, control_row=row)
+
+
 def _at_one_size(samples: list[Sample]) -> list[Sample]:
     """Of the samples that show a clip from the same moment with the same caption, keep the first."""
     first: dict[object, Sample] = {}
@@ -155,6 +190,8 @@ class CasePlanner:
         else:
             self._framing = Framing(WindowSettings(), model.geometry, settings.seed)
         self._file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._controls = ControlPlanner(model, settings.compute_control, self._framing, self._file_info)
+        self.geometry = model.geometry.with_control_downscale(self._controls.downscale)
 
     def cases(self, file: str | None, max_samples: int | None, student: Student | None) -> list[Case]:
         """Build one case for each row of the validation file, or else for the dataset's first clips."""
@@ -174,7 +211,9 @@ class CasePlanner:
         cases = []
         for number, sample in enumerate(_at_one_size(samples)[: max_samples or _DEFAULT_CLIPS]):
             video = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
-            case = self.case(number, ValidationRow(sample.file_name, sample.caption, video_path=video), sample.clip)
+            control = self._controls.entry_of(sample)
+            row = ValidationRow(sample.file_name, sample.caption, video_path=video, control_path=control)
+            case = self.case(number, row, sample.clip)
             cases.append(replace(case, origin=origin, rollout=rollouts.get(sample.id)))
         return cases
 
@@ -205,7 +244,7 @@ class CasePlanner:
         """Build the case of one row. `trained` is the part of the row's reference video that the dataset holds."""
         settings = self._settings
         framing = self._framing
-        geometry = self._model.geometry
+        geometry = self.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
         if distilled_size := self._model.metadata.size:  # a student's size may differ from its dataset's
             default = replace(default, **distilled_size.model_dump())
@@ -222,8 +261,9 @@ class CasePlanner:
             default = trained.window if trained else Window(0, longest, *framing.size(probe), framing.fps)
             row = replace(row, num_frames=None, height=None, width=None)
         flag_sizes = settings.model_dump(include={"num_frames", "height", "width"}, exclude_none=True)
-        size = checked_size(replace(row, **flag_sizes), geometry, (default.frames, default.height, default.width))
         fps = settings.fps or row.fps or default.fps
+        default_frames = self._controls.default_length(row, default.frames, fps)
+        size = checked_size(replace(row, **flag_sizes), geometry, (default_frames, default.height, default.width))
         start = round(default.start * fps / default.fps)
         window = Window(start, *size, fps, origin=default.origin, crop=default.crop)
         if probe:
@@ -244,7 +284,9 @@ class CasePlanner:
                     f"{window.frames} are to be generated. Use a longer reference, or a smaller --num-frames."
                 )
         case = Case(number, row.caption, steps, window, reference, sources, seed=row.seed, options=options)
-        return replace(case, size_origin=self._size_origin(row))
+        dataset_format = self._dataset.settings.control_format if self._dataset and trained else None
+        control = self._controls.plan(row, window, dataset_format)
+        return replace(case, size_origin=self._size_origin(row), control=control)
 
     def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[ConditionSource, Clip]:
         """Pick the frames that the model is given. `clip` is the row's own video or image."""

@@ -8,26 +8,30 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.dataset.reader import open_dataset
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import local_copy_of
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
+from fastvideo_core.inputs.samples.paired import with_one_picture_per_frame
 from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.encoding import as_video_frame
-from fastvideo_core.media.pixels import as_pixels, crop_and_resize, read_window
+from fastvideo_core.media.pixels import as_pixels, crop_and_resize, read_window, resize_frames
 from fastvideo_core.models.checked_vae import load_vae
 from fastvideo_core.models.conditions import FIRST_FRAME, Condition, ConditionSource
+from fastvideo_core.models.control import CONTROL_LATENT
 from fastvideo_core.models.defaults import Precision, resolve_precision
-from fastvideo_core.models.denoiser import CleanLatents, Conditions
+from fastvideo_core.models.denoiser import CleanLatents, Conditions, row_control
 from fastvideo_core.models.devices import release_memory
-from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_images, normalized_latents
+from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_clean, encode_images, normalized_latents
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.cases import Case, DatasetRow
+from fastvideo_core.sampling.controls import ControlClip
 
 
 def student_random_for(case: Case, model: Model, seed: int) -> torch.Generator:
@@ -59,6 +63,35 @@ def read_clip(clip: Clip, cache: Cache) -> Tensor:
             return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
     except RejectedError as error:
         raise RequestError(f"Cannot use the reference {redact_url(clip.file.url)}. {error.rejection.detail}") from None
+
+
+def read_control(control: ControlClip, cache: Cache) -> Tensor:
+    """Decode a control, and compute it if its file is footage, to uint8 [T or 1, 3, H, W] of the control's size."""
+    try:
+        with Decoders() as decoders, local_copy_of(control.clip.file, cache) as local:
+            file, window = with_one_picture_per_frame(local, control.clip.window)
+            frames = read_window(decoders, file, window, is_image=control.from_top)
+    except RejectedError as error:
+        location = redact_url(control.clip.file.url)
+        raise RequestError(f"Cannot use the control {location}. {error.rejection.detail}") from None
+    return control.format.pixels(frames)
+
+
+def control_to_show(case: Case, vae: Vae, cache: Cache, *, tiled: bool) -> Tensor | None:
+    """Return any control as the model is given it, stretched to the frames [T, 3, H, W] of its video."""
+    if case.control:
+        frames = read_control(case.control, cache)
+    elif case.control_row:
+        frames = vae.decode(_read_row(case.control_row)[CONTROL_LATENT].float(), tiled=tiled)
+    else:
+        return None
+    window = case.window
+    return resize_frames(frames, window.height, window.width).expand(window.frames, -1, -1, -1)
+
+
+def _read_row(row: DatasetRow) -> Row:
+    stored: Row = open_dataset(row.dataset, version=row.version)[row.position]
+    return stored
 
 
 class ConditionEncoder:
@@ -102,8 +135,7 @@ class ConditionEncoder:
         if case.sources:
             return torch.cat([self._picture(clip) for clip in case.sources.values()])
         assert case.first_row
-        row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
-        latents = normalized_latents(row, self._model.geometry)
+        latents = normalized_latents(_read_row(case.first_row), self._model.geometry)
         indices = [source.frame for source in case.given_frames]
         frames = self.vae.decode(latents if any(indices) else latents[:, :1])[indices]
         window = case.window
@@ -128,7 +160,7 @@ class ConditionEncoder:
         pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Combine the text embeddings with the encodings of any given frames.
+        """Combine the text embeddings with the encodings of any given frames and any control.
 
         `pictures` (those frames) and `features` (their image-encoder output) are computed from the case unless given.
         """
@@ -152,4 +184,10 @@ class ConditionEncoder:
                 tensors[condition] = features
             elif given.keys() >= set(condition.sources):
                 tensors[condition] = encode(condition, condition.sources)
-        return Conditions(text, negative, tensors, case.window.fps).with_appended(*keyframes)
+        return Conditions(text, negative, tensors, case.window.fps).with_appended(*keyframes, *self._control(case))
+
+    def _control(self, case: Case) -> tuple[CleanLatents, ...]:
+        if not case.control:
+            return row_control(_read_row(case.control_row)) if case.control_row else ()
+        (latents,) = encode_clean(read_control(case.control, self._cache)[None], self.vae, self._model.geometry)
+        return (CleanLatents(latents, scale=case.control.format.downscale),)

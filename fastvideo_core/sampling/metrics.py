@@ -29,6 +29,7 @@ class MeasuredVideo:
     reference: Pixels | None = None  # of the same shape as the frames
     latents: Latents | None = None
     reference_latents: Latents | None = None  # for a student: its teacher's final latents, from the same noise
+    control: Pixels | None = None  # what an in-context LoRA was given to follow, in the shape of the frames
 
 
 class VideoFeature(ABC):

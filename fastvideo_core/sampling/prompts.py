@@ -13,9 +13,11 @@ from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
 from fastvideo_core.inputs.samples.selection import has_word
 from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, ConditionSource
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, CasePlanner, adapt_to_student
+from fastvideo_core.sampling.controls import control_entry
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import PromptSettings
 
@@ -48,6 +50,7 @@ def prompt_cases(
     row_checks.check_video_count(len(rows))
     flag_images = _images_from_flags(settings, model, is_student=bool(student))
     flag_keyframes = _keyframes_from_flags(settings, model)
+    flag_control = control_entry(settings.control) if settings.control else None
     planner = CasePlanner(settings, model)
 
     cases = []
@@ -68,12 +71,13 @@ def prompt_cases(
             for source, flag_image in flag_images.items()
         }
         row = replace(row, **paths, video_path=None, keyframes={**flag_keyframes, **row.keyframes})
+        row = replace(row, control_path=row.control_path or flag_control)
         if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
         row = row_checks.fill_trigger_word(row, model, settings.negative_prompt)
         case = planner.case(number, row)
-        if case.sources and not (settings.height or settings.width or row.height or row.width):
-            case = planner.case(number, _match_aspect_ratio(row, case, model))
+        if case.clips and not (settings.height or settings.width or row.height or row.width):
+            case = planner.case(number, _match_aspect_ratio(row, case, planner.geometry))
         if with_teacher and case.options.flow_shift is None:
             case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
         cases.append(adapt_to_student(case, model.geometry, student))
@@ -91,11 +95,11 @@ def with_seeds(cases: Sequence[Case], seed: int) -> list[Case]:
     ]
 
 
-def _match_aspect_ratio(row: ValidationRow, case: Case, model: Model) -> ValidationRow:
-    """Size the row to the case's area, in the aspect ratio of its earliest picture."""
-    probe = next(iter(case.sources.values())).probe
+def _match_aspect_ratio(row: ValidationRow, case: Case, geometry: Geometry) -> ValidationRow:
+    """Size the row to the case's area, in the aspect ratio of its control, or else of its earliest picture."""
+    probe = case.clips[0].probe
     scale = math.sqrt(case.window.height * case.window.width / (probe.height * probe.width))
-    height, width = (model.geometry.scaled_side(side, scale) for side in (probe.height, probe.width))
+    height, width = (geometry.scaled_side(side, scale) for side in (probe.height, probe.width))
     return replace(row, height=height, width=width)
 
 

@@ -40,6 +40,7 @@ class SamplingRecord(BaseModel, frozen=True):
     image_source: Source | None  # of the first frame that the model was given, if any
     keyframes: tuple[int, ...] = ()  # the later frames that the model was given pictures of. -1 is the last
     has_only_keyframes: bool = False  # whether it was given no first frame besides
+    control_source: Source | None = None  # of an in-context LoRA's control
     negative_prompt: str
     seed: int | None  # None if the noise was derived from the prompt
     width: int
@@ -54,6 +55,11 @@ class SamplingRecord(BaseModel, frozen=True):
     low_noise_guidance: float
     extra_loras: tuple[ExtraLora, ...] = ()
     snapshots: tuple[str, ...] = ()  # as `snapshot_keys` gives them. Training leaves out the expert that it trains
+
+    @property
+    def shows_dataset(self) -> bool:
+        """Whether the video was made to resemble footage of the dataset."""
+        return "dataset" in (self.image_source, self.control_source)
 
     @property
     def window(self) -> Window:
@@ -77,16 +83,18 @@ class SamplingRecord(BaseModel, frozen=True):
         stepping = settings.stepping(model, case.steps, window.height, window.width)
         shift = stepping.flow_shift or model.family.flow_shift(model, window.height, window.width)
 
-        is_from_clip = bool(case.reference or case.rollout or case.first_row)
+        is_from_clip = bool(case.reference or case.rollout or case.first_row or case.control_row)
         image_source: Source | None = None
         if has_image:  # a frame of a video may be training footage, and so may an image that only a parquet holds
             are_pictures = case.sources and all(clip.probe.is_image for clip in case.sources.values())
             image_source = "user" if are_pictures and not is_from_clip else "dataset"
 
-        keyframes = tuple(source.frame for source in case.given_frames if source.frame)
+        keyframes = tuple(given.frame for given in case.given_frames if given.frame)
+        source: Source = "user" if case.origin in _ORIGINS_OF_OWN_PROMPTS and not is_from_clip else "dataset"
         record = cls(
             prompt=case.caption,
-            prompt_source="user" if case.origin in _ORIGINS_OF_OWN_PROMPTS and not is_from_clip else "dataset",
+            prompt_source=source,
+            control_source=source if case.has_control else None,
             image_source=image_source,
             keyframes=keyframes,
             has_only_keyframes=len(keyframes) == len(case.given_frames) > 0,

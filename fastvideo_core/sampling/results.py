@@ -23,8 +23,8 @@ _VIDEOS_SHOWN = 4
 _MAX_GROUPS_LISTED = 20
 # The order of a video's first fields in ssim.json, where inherited fields would otherwise come first.
 _FIELD_ORDER = (
-    "caption video tiled origin size size_origin latent_error beside_reference ssim_mean ssim_min "
-    "ssim_max ms_ssim_mean ms_ssim_min ms_ssim_max ssim_by_frame base_ssim_mean "
+    "caption video tiled origin size size_origin latent_error beside_reference beside_control ssim_mean "
+    "ssim_min ssim_max ms_ssim_mean ms_ssim_min ms_ssim_max ssim_by_frame base_ssim_mean "
 ).split()
 _TABLE_SCORES = {"ssim_mean", "base_ssim_mean", "ssim_min", "ms_ssim_mean"}
 
@@ -68,6 +68,7 @@ class ScoredVideo(BaseModel):
     caption: str
     video: str
     beside_reference: str | None = None
+    beside_control: str | None = None  # with any reference as a third pane
     ssim_mean: float | None = None
     ssim_by_frame: list[float] | None = None
     base_ssim_mean: float | None = None  # of the model that this one was trained from
@@ -76,15 +77,15 @@ class ScoredVideo(BaseModel):
     def preview(self, folder: str) -> Preview:
         """Load the video's preview. Look in `folder` before the stored path, since the results may have moved."""
         card = Preview(self.caption, file_name=name_of(self.video), ssim=self.ssim_mean, base_ssim=self.base_ssim_mean)
-        recorded = self.beside_reference or self.video
+        recorded = self.beside_control or self.beside_reference or self.video
         parts = recorded.split("/")
         for location in (join(folder, parts[-1]), join(folder, *parts[-2:]), recorded):
             try:
                 film = PreviewVideo.from_mp4(Storage(parent(location)).read(name_of(location)))
             except (OSError, av.FFmpegError):
                 continue
-            label = "draft" if self.draft else "generated"
-            labels = (label, "reference") if self.beside_reference else (label,)
+            others = {"control": self.beside_control, "reference": self.beside_reference}
+            labels = ("draft" if self.draft else "generated", *(label for label, file in others.items() if file))
             return replace(card, film=film, labels=labels, ssim_by_frame=self.ssim_by_frame or ())
         return replace(card, note="The video is gone, or cannot be read.")
 

@@ -28,7 +28,14 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.velocities import SmallVelocities, load_velocity_model, small_layout
 from fastvideo_core.sampling.cases import Case
-from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, read_clip, read_trajectory, student_random_for
+from fastvideo_core.sampling.inputs import (
+    ConditionEncoder,
+    control_to_show,
+    noise_for,
+    read_clip,
+    read_trajectory,
+    student_random_for,
+)
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import MeasuredVideo
 from fastvideo_core.sampling.schedule import Student
@@ -101,7 +108,7 @@ class Sampler:
         """The transformers. Prompts are encoded before they load, since the text encoder may not fit beside them."""
         if self._cases and not self._embeddings:
             self._embeddings_for(self._cases[0])
-        tokens = max(map(self._model.geometry.tokens, self._latent_shapes()), default=0)
+        tokens = max((case.tokens(self._model.geometry) for case in self._cases), default=0)
         base_precision = self._settings.base_precision
         return load_velocity_model(self._model, self._precision, self.racer, self._calls, tokens, base_precision)
 
@@ -179,12 +186,14 @@ class VideoRenderer:
             reference = self.vae.decode(reference_latents, tiled=tiled)
         elif case.reference:
             reference = read_clip(case.reference, self.cache)
+        control = control_to_show(case, self.vae, self.cache, tiled=tiled)
         video = MeasuredVideo(
             frames=as_pixels(frames),
             caption=case.caption,
             fps=case.window.fps,
             generated=generated_frames(case, self.geometry),
             reference=None if reference is None else as_pixels(reference),
+            control=None if control is None else as_pixels(control),
             latents=latents.float().numpy(),
             reference_latents=None if reference_latents is None else reference_latents.numpy(),
         )
@@ -227,6 +236,13 @@ def write_beside_reference(location: str, video: MeasuredVideo) -> None:
     """Write an mp4 with the video on the left and its reference on the right."""
     assert video.reference is not None
     write_mp4(location, np.concatenate([video.frames, video.reference], axis=2), video.fps)
+
+
+def write_beside_control(location: str, video: MeasuredVideo) -> None:
+    """Write an mp4 with, from the left, the video, its control and any reference."""
+    assert video.control is not None
+    panes = [pane for pane in (video.frames, video.control, video.reference) if pane is not None]
+    write_mp4(location, np.concatenate(panes, axis=2), video.fps)
 
 
 def write_mp4(location: str, frames: Pixels, fps: float) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
-from fastvideo_core.config.settings import CommaSeparated, Location, each_as_text
+from fastvideo_core.config.settings import CommaSeparated, Location, Name, each_as_text
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
@@ -70,6 +70,8 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     """For a model that was trained with VSA, the share of the video that attention skips. Default: the model's own."""
     base_precision: BasePrecision | None = None
     """Round the transformer's blocks to 8 bits (fp8) or 4 bits (nf4), so that more of them stay on a small GPU."""
+    compute_control: Name | None = None
+    """Turn each control's footage into edges, or use a part of your own, or none. Default: as the LoRA was trained."""
     vae_tiling: bool = False
     """Decode videos in tiles, to save memory. Default: only after decoding has run out of memory."""
     charset: Charset = None
@@ -144,6 +146,8 @@ class PromptSettings(SamplingSettings):
     """A file of prompts: lines, a table, JSON, YAML or TOML. Each may have its own size, seed, guidance and images."""
     image: Location | None = None
     """An image for the first frame, if the model takes one. Without --height and --width, it sets the aspect ratio."""
+    control: Location | None = None
+    """A video or picture for an in-context LoRA to follow. It sets the default aspect ratio and length."""
     last_image: Location | None = None
     """An image for the last frame, for LTX-2 or a first-and-last-frame (FLF2V) model."""
     keyframe: Annotated[tuple[str, ...], each_as_text(_absolute_keyframe)] = ()

@@ -20,6 +20,7 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import LAST_FRAME, SOURCES
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.controls import NOT_COMPUTED
 from fastvideo_core.sampling.draft import DRAFT_VERSION
 from fastvideo_core.sampling.metrics import METRICS, Latents, VideoFeature
 from fastvideo_core.sampling.origins import rows_key
@@ -109,6 +110,13 @@ class VideoStore:
     def mp4_beside_reference(self, request: VideoRequest) -> str | None:
         return request.reference_key and join(self.root, f"{request.key}-beside-{request.reference_key}.mp4")
 
+    def mp4_beside_control(self, request: VideoRequest) -> str | None:
+        """Return the location of the mp4 that shows a video beside its control, and beside any reference too."""
+        if not request.case.has_control:
+            return None
+        stem = (self.mp4_beside_reference(request) or self.mp4(request)).removesuffix(".mp4")
+        return f"{stem}-beside-control.mp4"
+
     def record(self, request: VideoRequest) -> VideoRecord | None:
         return read_video_record(self.storage, request.key)
 
@@ -145,7 +153,7 @@ class VideoStore:
         files = {join(folder, name) for folder in folders for name in Storage(folder).children()}
 
         def is_complete(request: VideoRequest) -> bool:
-            needed = [self.mp4(request), self.mp4_beside_reference(request)]
+            needed = [self.mp4(request), self.mp4_beside_reference(request), self.mp4_beside_control(request)]
             if self.needs_latents:
                 needed.append(join(self.root, f"{request.key}.safetensors"))
             if not files.issuperset(filter(None, needed)):
@@ -176,6 +184,9 @@ def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) 
             description[source.setting] = redact_url(clip.file.url)
         else:
             description.setdefault("keyframe", []).append(f"{redact_url(clip.file.url)}:{source.frame}")
+    if case.control:
+        description["control"] = redact_url(case.control.clip.file.url)
+        description["compute_control"] = case.control.format.computed or NOT_COMPUTED
     description |= _sampling_fields(settings, model, case)
     if Student.of(model):
         description["guidance_scale"] = 1.0
@@ -197,6 +208,10 @@ def key_of_video(settings: SamplingSettings, model: Model, weights_hash: str, ca
         content["row_frames"] = [source.frame for source in case.row_frames]
     if content["image"] and model.family.has_own_image_resizing(model):
         content["image_resizing"] = "makers"  # the model authors' resizing. Changing this text would change the keys
+    if case.control:
+        content["control"] = case.control.key(settings.cache)
+    if case.control_row:
+        content["control"] = case.control_row.key
     content |= _sampling_fields(settings, model, case)
     content |= _validation_key_fields(settings, case)
     for name in ("prompt", "negative_prompt"):

@@ -18,7 +18,14 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.draft import MIN_PSNR, DraftMeasurement, measure_drafts, psnr_of
 from fastvideo_core.sampling.metrics import MeasuredVideo, compute_feature
-from fastvideo_core.sampling.sampler import Sampler, check_finite, generated_frames, write_beside_reference, write_mp4
+from fastvideo_core.sampling.sampler import (
+    Sampler,
+    check_finite,
+    generated_frames,
+    write_beside_control,
+    write_beside_reference,
+    write_mp4,
+)
 from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore
@@ -118,6 +125,9 @@ class VideoWorker:
         beside_reference = self._store.mp4_beside_reference(request)
         if beside_reference and not _file_exists(beside_reference):
             write_beside_reference(beside_reference, video)
+        beside_control = self._store.mp4_beside_control(request)
+        if beside_control and not _file_exists(beside_control):
+            write_beside_control(beside_control, video)
         return video
 
     def _measure(self, request: VideoRequest, record: VideoRecord, video: MeasuredVideo) -> None:
@@ -130,7 +140,7 @@ class VideoWorker:
 
     def _can_measure_on_mp4(self, request: VideoRequest, record: VideoRecord) -> bool:
         """Tell whether only --metrics are missing. A command's own scores are never measured on the lossy mp4."""
-        if self._store.needs_latents or request.reference_key:
+        if self._store.needs_latents or request.reference_key or request.case.has_control:
             return False
         missing = self._store.missing_values(request, record)
         return missing.keys().isdisjoint(self._store.required) and _file_exists(self._store.mp4(request))

@@ -30,6 +30,8 @@ def summary_line(selection: Selection) -> str:
     kind = "LoRA" if selection.is_lora else "fine-tune"
     if selection.metadata.student:
         kind = f"few-step {kind}"
+    if selection.metadata.control:
+        kind = f"control-following {kind}"
     return f"A {kind} of {model.family.published_model(model).title}, trained with fvflow."
 
 
@@ -71,6 +73,8 @@ def model_card(selection: Selection, record: SamplingRecord, samples: list[Share
 def _front_matter(selection: Selection, samples: list[SharedSample]) -> dict[str, Any]:
     model = selection.model
     task = "image-to-video" if model.geometry.conditions.requires(FIRST_FRAME) else "text-to-video"
+    if selection.metadata.control:
+        task = "video-to-video"
     fields: dict[str, Any] = {"pipeline_tag": task, "tags": [task, "fvflow"]}
     if selection.is_lora:
         fields["tags"] += ["lora", "template:diffusion-lora"]
@@ -96,6 +100,9 @@ def _introduction(selection: Selection, record: SamplingRecord) -> Iterator[str]
     facts = []
     if metadata.trigger_word:
         facts.append(f"Trigger word: {inline_code(metadata.trigger_word)}")
+    if control := metadata.control:
+        source = f"{inline_code(control.computed)} of a video" if control.computed else "a video or a picture"
+        facts.append(f"In-context control: {source}, with a reference downscale factor of {control.downscale}")
     for snapshot in selection.snapshots:
         label = f"The {snapshot.expert}-noise expert" if snapshot.expert else "The weights"
         facts.append(f"{label}, at step {snapshot.step}: {_link(selection.file_name(snapshot))}")
@@ -145,8 +152,9 @@ def _comfyui_section(selection: Selection, graph: Graph | None) -> Iterator[str]
 def _fvflow_section(selection: Selection) -> Iterator[str]:
     if selection.is_lora:
         loras = " ".join(f"--lora {selection.file_name(snapshot)}" for snapshot in selection.snapshots)
+        control = " --control FILE" if selection.metadata.control else ""
         yield "## In fvflow"
-        yield f'```text\nfvflow generate --model-path BASE {loras} --prompt "..." --output-dir videos\n```'
+        yield f'```text\nfvflow generate --model-path BASE {loras}{control} --prompt "..." --output-dir videos\n```'
 
 
 def _one_line(text: str) -> str:

@@ -116,7 +116,11 @@ def _warnings(selection: Selection, samples: list[SharedSample], graph: Graph | 
         yield "The card withholds prompts that may be captions of your dataset. To show some, compare with --prompt."
     if any(sample.record.image_source for sample in samples):
         yield "The samples begin with the images that you gave. Check that these may be shared."
-    if not graph:
+    if any(sample.record.control_source for sample in samples):
+        yield "The samples follow the controls that you gave. Check that these may be shared."
+    if selection.metadata.control:
+        yield "There is no workflow for in-context weights. In ComfyUI, use Lightricks' IC-LoRA workflow."
+    elif not graph:
         yield f"There is no workflow, since ComfyUI cannot load these weights of {selection.model.family.name}."
     published = selection.model.family.published_model(selection.model)
     base_name = name_of(shared_name(selection.metadata.base_model or ""))
@@ -135,7 +139,8 @@ def _how_to_get_samples(selection: Selection) -> str:
     if high != low:
         return "For some, export a pair of steps that `fvflow compare` has shown with your own prompts."
     image = " --image ..." if selection.model.geometry.conditions.requires(FIRST_FRAME) else ""
-    command = f"fvflow compare {shlex.quote(selection.run)} --steps {high} --prompt ...{image}"
+    control = " --control ..." if selection.metadata.control else ""
+    command = f"fvflow compare {shlex.quote(selection.run)} --steps {high} --prompt ...{image}{control}"
     return f"For some, run `{command}`, and export again with --step {high}."
 
 

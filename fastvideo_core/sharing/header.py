@@ -18,7 +18,7 @@ from fastvideo_core.sharing.selection import Selection, Snapshot
 
 _THUMBNAIL_SIZE = (256, 256)
 # With these, `--lora` recognises the file. The keys of the training footage are left out.
-_FIELDS_OF_FVFLOW = {"trigger_word", "expert", "student", "base_weights", "weights_checksum"}
+_FIELDS_OF_FVFLOW = {"trigger_word", "expert", "student", "base_weights", "weights_checksum", "control"}
 
 
 def file_header(
@@ -49,6 +49,8 @@ def file_header(
     if metadata.trigger_word:
         header["modelspec.trigger_phrase"] = metadata.trigger_word
         header["ss_tag_frequency"] = json.dumps({selection.name: {metadata.trigger_word: 1}})
+    if metadata.control:
+        header |= metadata.control.header
     boundary = model.family.boundary(model)
     if snapshot.expert and boundary:
         switch = round(1000 * boundary)

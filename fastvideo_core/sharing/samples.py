@@ -108,8 +108,8 @@ def _videos_of_training(selection: Selection) -> list[_StoredVideo]:
 
 
 def _shareable(selection: Selection, videos: list[_StoredVideo]) -> list[SharedSample]:
-    """Leave out the videos that begin with a frame of the dataset, and the prompts that are its captions."""
-    videos = [video for video in videos if video.may_be_shared and video.record.image_source != "dataset"]
+    """Leave out the videos that follow a frame or a control of the dataset, and the prompts that are its captions."""
+    videos = [video for video in videos if video.may_be_shared and not video.record.shows_dataset]
     if not videos:
         return []
     trigger_word = selection.metadata.trigger_word

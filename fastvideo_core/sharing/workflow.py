@@ -55,6 +55,8 @@ def build_workflow(selection: Selection, record: SamplingRecord) -> Graph | None
     nodes_class = model.family.comfyui_nodes
     if nodes_class is None or not (selection.is_lora or nodes_class.loads_fine_tunes):
         return None
+    if selection.metadata.control:  # without its control, a workflow would sample the weights wrongly
+        return None
     graph = Graph()
     nodes = nodes_class(graph, model.geometry, _model_files(selection), record.keyframes)
     stages = sampling_stages(model, record)

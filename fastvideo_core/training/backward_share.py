@@ -54,7 +54,7 @@ class SampledBackward:
         """Call `passes`, which adds a step's gradients to the weights. Return its result, and metrics."""
         if self._settings.exact_backward:
             return passes(), {}
-        own_tokens = [self._geometry.tokens(example.target.shape) for batch in batches for example in batch.examples]
+        own_tokens = [self._geometry.tokens(example.sequence_shape) for batch in batches for example in batch.examples]
         tokens = [count for rank_tokens in self._world.gather(own_tokens) for count in rank_tokens]
         if max(tokens) < self.min_tokens or not self._kernel:
             return passes(), {}

@@ -10,6 +10,7 @@ import torch
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import KEYFRAMES, MAX_TRAINED_KEYFRAMES
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.lora.files import open_loras
@@ -49,12 +50,14 @@ def forecast_for(
     planned: Mapping[Shape, int] | None = None,
     *,
     planned_task: str = "t2v",
+    planned_control: ControlFormat | None = None,
     warns: bool = True,
     finds_remedies: bool = True,
 ) -> Forecast:
     """Forecast a request. For a pair of expert runs, the forecast gives the steps of one run.
 
-    If the dataset has yet to be built, `planned` counts the expected latents by shape, and `planned_task` is its task.
+    If the dataset has yet to be built, `planned` counts the expected latents by shape. Its task and the format of
+    its controls are `planned_task` and `planned_control`.
     """
     runs = split_into_runs(settings, model)
     request = open_request(runs[0], model, warns=warns)
@@ -83,7 +86,7 @@ def forecast_for(
     else:
         shape = max(planned, key=math.prod) if planned else model.geometry.latent_shape(frames, height, width)
         shape = settings.method.generated_shape(settings, model.geometry, shape) or shape
-    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), shape, planned_task)
+    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), shape, planned_task, planned_control)
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step_fields: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
@@ -154,6 +157,7 @@ def _largest_workload(
     device: torch.device,
     shape: Shape,
     planned_task: str = "t2v",
+    planned_control: ControlFormat | None = None,
 ) -> Workload:
     """Describe the largest forward pass. `shape` is that of the largest sample's latents."""
     geometry = model.geometry
@@ -162,7 +166,11 @@ def _largest_workload(
     if data:
         longest = max(int(source.tokens.max()) for source in data.sources)
     keeps_first_frame, keyframes = _given_frames(settings, model, data, planned_task)
-    longest += min(keyframes, latent_frames - 1) * longest // latent_frames
+    control = data.control if data else planned_control
+    control_tokens = 0
+    if control:
+        control_tokens = data.control_tokens if data else control.tokens(longest)
+    longest += control_tokens + min(keyframes, latent_frames - 1) * longest // latent_frames
     videos = settings.train_batch_size
     if settings.pack_tokens:
         videos = _packing_statistics(data, settings)[1] if data else max(1, settings.pack_tokens // longest)
@@ -172,6 +180,7 @@ def _largest_workload(
     encodes_text = False
     if settings.log_validation:
         validation_tokens = largest_sample_tokens(settings, geometry, shape)
+        validation_tokens += control.tokens(validation_tokens) if control else 0
         manifest = data and data.sources[0].dataset.manifest
         has_encoded_prompts = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_encoded_prompts)
@@ -189,7 +198,7 @@ def _largest_workload(
         longest=longest,
         latent_frames=latent_frames,
         videos=videos,
-        has_clean_tokens=keeps_first_frame or bool(keyframes),
+        has_clean_tokens=keeps_first_frame or bool(keyframes or control),
         ranks=ranks,
         bf16=uses_bf16(settings, device),
         validation_tokens=validation_tokens,

@@ -34,6 +34,12 @@ class Example:
     given_frames: int = field(default=0, kw_only=True)  # leading frames that are given clean, and have no loss
     loss_mask: Tensor | None = field(default=None, kw_only=True)  # the row's weights for the loss, [t or 1, h, w]
 
+    @property
+    def sequence_shape(self) -> Shape:
+        """The shape of latents that have as many tokens as the transformer is given, for counting its work."""
+        appended = sum(clean.latents[0].numel() for clean in self.video.appended)
+        return (len(self.target), 1, 1, self.target[0].numel() + appended) if appended else tuple(self.target.shape)
+
 
 class Objective(ABC):
     """The part of a method that needs no weights. Rank 0 creates the objective, and pickles it for the other ranks."""
@@ -103,7 +109,7 @@ class Objective(ABC):
 
         With the `clean` latents, the example also gets a clean first frame, if the model takes one.
         """
-        conditions = row_conditions(row, self.model.geometry).with_appended(*keyframes)
+        conditions = row_conditions(row, self.model.geometry, noisy.shape[1]).with_appended(*keyframes)
         if clean is not None:
             conditions = conditions.with_clean_frames(clean, self.model.geometry)
         if not captioned:

@@ -43,7 +43,8 @@ _FALLBACK_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, INITIAL_METADATA, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
 _ALWAYS_STORED_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
 _VALIDATION_FILE = re.compile(
-    r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_draft)?(?:_beside_reference)?\.mp4"
+    r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_draft)?"
+    r"(?:_beside_reference|_beside_control)?\.mp4"
 )
 # What an export holds if its metadata lists no files, as in releases 0.1 and 0.2.
 _USUAL_EXPORT_FILE = re.compile(

@@ -26,18 +26,17 @@ _ALIASES = {
     "image_path": "i image ctrl_img first_frame",
     "last_image_path": "ei end_image_path end_image last_image last_frame",
     "video_path": "video ref_video",
+    "control_path": "cn ci control control_video control_video_path control_image control_image_path reference_video",
 }
 FIELD_BY_NAME = {name: field for field, aliases in _ALIASES.items() for name in (field, *aliases.split())}
-_PATH_FIELDS = ("image_path", "video_path", "last_image_path")
+_PATH_FIELDS = ("image_path", "video_path", "last_image_path", "control_path")
 _KEYFRAME_FIELD = re.compile(r"keyframe_?(\d{1,9})(_path)?")
 
-_NO_CONTROL = "no supported model takes a control video or image. Remove it"
 _ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
 _ONE_SOLVER = "all prompts have one solver. Remove it, and give --solver"
 _SAME_LORAS = "all prompts have the same LoRAs. Remove it, and give --lora"
 _WHY_UNSUPPORTED = {
-    **dict.fromkeys(["cn", "control_video_path", "control_path", "controlnet_image"], _NO_CONTROL),
-    **dict.fromkeys(["ci", "cim", "control_image_path", "control_image_mask_path"], _NO_CONTROL),
+    **dict.fromkeys(["cim", "control_image_mask_path"], "a control has no mask here. Remove it"),
     **dict.fromkeys(["m", "am", "network_multiplier"], _ONE_STRENGTH),
     **dict.fromkeys(["ss", "sampler", "sample_sampler", "solver", "sample_solver"], _ONE_SOLVER),
     **dict.fromkeys(["sampler_name", "sampler_index", "sampler_type", "solver_name", "solver_type"], _ONE_SOLVER),

@@ -65,6 +65,7 @@ class ValidationRow:
     image_path: Entry | None = None
     video_path: Entry | None = None
     last_image_path: Entry | None = None
+    control_path: Entry | None = None
     height: int | None = None
     width: int | None = None
     num_frames: int | None = None
@@ -75,7 +76,7 @@ class ValidationRow:
 
     @property
     def media(self) -> list[Entry]:
-        entries = (self.image_path, self.video_path, self.last_image_path, *self.keyframes.values())
+        entries = (self.image_path, self.video_path, self.last_image_path, self.control_path, *self.keyframes.values())
         return [entry for entry in entries if entry]
 
 

@@ -6,12 +6,13 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.media.control_parts import CONTROL_PARTS
 from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.geometry import Geometry
 
-_ONLY_SOME_MODELS = "this model cannot follow a control. Use LTX-2"
+_ONLY_SOME_MODELS = "this model cannot follow a control. Give LTX-2 as --model-path"
 _NO_CONTROL = Rejection(
     Reason.BAD_CONTROL, "It has no control, and the other rows have. Name one in its row, or remove the row."
 )
@@ -40,6 +41,15 @@ def dataset_control_format(
             "'reference_video', give --compute-control edges, or leave it out."
         )
     return None
+
+
+def check_validation_controls(rows: Sequence[ValidationRow], control_format: ControlFormat | None) -> None:
+    """Refuse a prompt of a dataset's validation file that training on that dataset could not sample."""
+    for row in rows:
+        if row.control_path and not control_format:
+            raise RequestError(f"{row.where} has a control, and the dataset's clips have none. Remove it.")
+        if control_format and not (row.control_path or (control_format.computed and row.video_path)):
+            raise RequestError(f"{row.where} has no control, and the dataset's clips have. Give it a control_path.")
 
 
 def control_file_of(entry: Entry, control_format: ControlFormat | None) -> File | Rejection | Failure | None:

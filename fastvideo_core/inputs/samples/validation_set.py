@@ -77,7 +77,7 @@ def validation_samples(
             "duration_sec": frames / (row.fps or framing.fps),
             "num_inference_steps": row.options.num_inference_steps or 0,
             "control_image_path": "",
-            "control_video_path": "",
+            "control_video_path": row.control_path.file_name if row.control_path else "",
         }
         options = replace(row.options, num_inference_steps=None).given()  # the steps have a column of their own
         if row.seed is not None:

@@ -20,6 +20,7 @@ from fastvideo_core.files.file import File, download
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trim_location
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.exports import LoraMetadata, newest_exports
 from fastvideo_core.models.hub import HubRepository, local_digest
 from fastvideo_core.models.lora.experts import EXPERTS, Expert, ExpertMark, expert_mark
@@ -85,7 +86,7 @@ class LoraFile:
     cache: Cache
     strength: float = 1.0
     expert: Expert | None = None  # None if it is for both
-    metadata: LoraMetadata = field(default_factory=LoraMetadata)  # what fvflow wrote into the header
+    metadata: LoraMetadata = field(default_factory=LoraMetadata)  # what fvflow reads from the header
     config: dict[str, Any] = field(default_factory=dict)  # the LoRA's settings, in PEFT's names
     doubtful_expert: Expert | None = None  # an expert that the file's name may or may not mean
     is_declared_for_both: bool = False  # by the user's :both
@@ -184,6 +185,8 @@ def _open_lora(file: _UnopenedLora, cache: Cache, strength: float, exists: Calla
             "and .bin files are never loaded."
         ) from None
     metadata = LoraMetadata.from_stored(header_json(file.name, header, "fvflow"))
+    if not metadata.control and (control := ControlFormat.in_header(file.name, header)):
+        metadata = metadata.replace(control=control)
     config_source = file.peft_config or _config_of_renamed(file.name, keys)
     peft_config = read_config(_fetch(config_source, cache)) if config_source else {}
     config = read_lora_config(file.name, header, peft_config)

@@ -26,6 +26,7 @@ from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data import held_out
+from fastvideo_core.training.data.controls import longest_control, run_control_format
 from fastvideo_core.training.data.held_out import RowPosition, RowsByPosition, excluded_rows, identify_rows
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.objective import Objective
@@ -93,6 +94,9 @@ class TrainingData:
         self.objective: Objective = settings.method.objective_class(settings, model, recipe)
         trigger_words = (request.settings.get("trigger_word") for request in requests if request)
         self.trigger_word = ", ".join(dict.fromkeys(filter(None, trigger_words))) or None
+
+        self.control = run_control_format(datasets, settings)
+        self.control_tokens = longest_control(datasets, settings) if self.control else 0
 
         usable = _usable_rows(datasets, settings, model)
         self.leaves_out_stills = len(usable) < sum(map(len, datasets))
@@ -186,6 +190,7 @@ class TrainingData:
             held_out=[id for source, id in self.held_out_ids if source == 0],
             trained_on=self.trained_on if self.trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None,
             trigger_word=self.trigger_word,
+            control=self.control,
         )
         return metadata.replace(**self.objective.export_fields)
 

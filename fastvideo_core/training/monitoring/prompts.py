@@ -28,6 +28,7 @@ from fastvideo_core.models.lora.weights import read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
+from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
 from fastvideo_core.sampling.prompts import prompt_cases, with_seeds
 from fastvideo_core.sampling.schedule import Student
@@ -81,10 +82,13 @@ def prepare_prompts(
     """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
     validation = validation_settings(settings, data)
     student = data.objective.student
-    inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None, has_keyframes=False)
+    inherited = model.metadata.replace(
+        data_version=None, held_out=[], first_frame_rate=None, has_keyframes=False, control=None
+    )
     model = replace(model, metadata=inherited.replace(**data.origin.model_dump(exclude_defaults=True)))
     with_extras = replace(model, loras=tuple(extra_loras))
     changed = {component for component, loras in read_loras(with_extras).items() if loras}  # refuses an unfit LoRA
+    model = with_control_of(model, with_extras)
     encoder = ConditionEncoder(with_extras, device, settings.cache)
     negative_prompt = validation.negative_prompt_for(model)
     texts = dict[int, Tensor]()  # by the case's number. Someone else's parquet may not record its captions
@@ -168,6 +172,7 @@ def _cases_from_parquet(
     cases = [_case_from_row(number, row, validation, model, student) for number, row in enumerate(rows)]
     has_images = any(row["media_type"] == "image" for row in rows)
     needs_file = model.geometry.conditions.requires(LAST_FRAME) or (has_images and rows[0].get("pil_image") is None)
+    needs_file |= bool(model.metadata.control)
     has_references = any(row["media_type"] == "video" for row in rows)
     if not (needs_file or has_references):
         return cases
@@ -183,7 +188,7 @@ def _cases_from_parquet(
                 return planned
             problem = "The validation file no longer matches its parquet."
     if needs_file:
-        raise RequestError(f"The validation prompts' images cannot be read. {problem} Give --validation-dataset-file.")
+        raise RequestError(f"The validation prompts' files cannot be read. {problem} Give --validation-dataset-file.")
     log.warning("The validation videos are not scored. %s", problem)
     return cases
 
@@ -194,6 +199,8 @@ def _case_from_row(
     """Build a case from a row of the validation parquet alone, so without a reference video."""
     where = f"Row {number + 1} of the validation parquet"
     unusable = [name for name in ("control_image_path", "control_video_path") if stored[name]]
+    if model.metadata.control:  # the caller reads the controls from the validation file
+        unusable = []
     takes_image = model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student))
     if stored["media_type"] == "image" and not takes_image:
         unusable.append("image_path")

@@ -17,6 +17,7 @@ import torch
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import forward_flops
 from fastvideo_core.training.data.loader import Batch
@@ -182,7 +183,7 @@ class Throughput:
     def of(self, batches: Iterable[Batch], seconds: float, sparsity: float | None = None) -> dict[str, float]:
         """Return a step's speed over all ranks, and this rank's peak memory. Each rank passes its own batches."""
         world = self._world
-        shapes = [example.target.shape for batch in batches for example in batch.examples]
+        shapes = [example.sequence_shape for batch in batches for example in batch.examples]
         rank_tokens = sum(map(self._geometry.tokens, shapes))
         rank_flops = sum(self.flops(shape, sparsity) for shape in shapes)
         rank_counts = torch.tensor([rank_tokens, rank_flops], dtype=torch.float64)
@@ -194,7 +195,7 @@ class Throughput:
         vsa = {} if sparsity is None else {"vsa_sparsity": sparsity}
         return {"tokens_per_second": tokens, **utilisation, "peak_memory_bytes": peak, **vsa}
 
-    def flops(self, shape: torch.Size, sparsity: float | None = None) -> float:
+    def flops(self, shape: Shape, sparsity: float | None = None) -> float:
         """Count a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
         products, attention = forward_flops(self._size, self._geometry, shape, sparsity)
         if self._settings.causal_frames:  # each block of frames sees only itself and those before it

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastvideo_core.files.locations import join
+from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.models.checked_vae import load_vae
@@ -32,7 +32,13 @@ from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.record import SamplingRecord
 from fastvideo_core.sampling.results import VideoResult, gate_videos
-from fastvideo_core.sampling.sampler import VideoRenderer, check_finite, write_beside_reference, write_mp4
+from fastvideo_core.sampling.sampler import (
+    VideoRenderer,
+    check_finite,
+    write_beside_control,
+    write_beside_reference,
+    write_mp4,
+)
 from fastvideo_core.sampling.side_loras import add_side_loras
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.data.datasets import TrainingData
@@ -208,8 +214,9 @@ class TrainingValidator:
                     caption = f"(draft) {caption}"
                     labels["draft"] = True
                 videos.append(self._score(renderer, name, case, latents).model_copy(update=labels))
+                shown = videos[-1].beside_control or videos[-1].video
                 copy = scratch / f"{name}.mp4"
-                copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
+                copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{name_of(shown)}"))
                 copies[case.steps].append((copy, caption))
             solver = None if self._student else self._video_settings.solver_for(model)
             summary = {"step": step, "solver": solver, **gate_videos(videos, None).model_dump()}
@@ -238,6 +245,9 @@ class TrainingValidator:
         video, tiled = renderer.render(case, latents, tiled=self._video_settings.vae_tiling)
         files = {"video": join(self._video_settings.output_dir, f"{name}.mp4")}
         write_mp4(files["video"], video.frames, video.fps)
+        if video.control is not None:
+            files["beside_control"] = join(self._video_settings.output_dir, f"{name}_beside_control.mp4")
+            write_beside_control(files["beside_control"], video)
         values = {}
         if video.reference is not None:
             files["beside_reference"] = join(self._video_settings.output_dir, f"{name}_beside_reference.mp4")

@@ -33,7 +33,7 @@ UP = f".lora_B.{FIRST}.weight"
 
 # The fields of an export's metadata that each LoRA file carries too.
 _ALSO_IN_HEADER = {"base_model", "trigger_word", "expert", "student", "base_weights", "weights_checksum", "trained_on"}
-_ALSO_IN_HEADER |= {"vsa_sparsity"}
+_ALSO_IN_HEADER |= {"vsa_sparsity", "control"}
 _PLAIN_IN_HEADER = ("base_model", "trigger_word", "step", "expert")  # for other programs to show
 
 
@@ -112,6 +112,8 @@ class TrainedLora:
         fields = metadata.model_dump(mode="json", exclude_defaults=True)
         header = {name: str(fields[name]) for name in _PLAIN_IN_HEADER if name in fields}
         header |= {"format": "pt", "fvflow": json.dumps(fields)}
+        if export.control:
+            header |= export.control.header
         save_file(diffusers, folder / DIFFUSERS_FILE, header)
         save_file(comfyui, folder / COMFYUI_FILE, header)
 

@@ -73,9 +73,9 @@ def test_musubi_tuners_prompts_are_carried_over(clips, tmp_path, name):
 
 
 def test_faulty_prompts_of_another_trainer_give_way_to_captions(clips, tmp_path, caplog):
-    (tmp_path / "sample_prompts.txt").write_text("a dog --cn control.mp4")
+    (tmp_path / "sample_prompts.txt").write_text("a dog --ar 16:9")
     assert "ohwx runs" in init(musubi_file(tmp_path)).validation_prompts
-    assert "sample_prompts.txt, line 1 has --cn" in caplog.text
+    assert "sample_prompts.txt, line 1 has the unknown option --ar" in caplog.text
 
 
 def test_ai_toolkits_prompts_are_carried_over(clips, tmp_path):
