@@ -88,7 +88,7 @@ class _PagePreview(VideoFeature):
 
     def compute(self, video: MeasuredVideo) -> str:
         panes = [video.frames] if video.control is None else [video.frames, video.control]
-        return PreviewVideo.from_frames(np.concatenate(panes, axis=2), video.fps).video()
+        return PreviewVideo.from_frames(np.concatenate(panes, axis=2), video.fps, video.sound).video()
 
 
 @dataclass(frozen=True)
@@ -194,6 +194,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         remedy = "The run sampled with it. Give its new place as --lora, or give --inherit-sampling false."
         raise RequestError(f"{error} {remedy}") from None
     run = run.sampled_with(extra_loras, settings.VSA_sparsity, settings.cache)
+    run = replace(run, base=run.base.with_audio(settings.with_audio))
     output_dir = settings.output_dir or join(settings.run, "comparison")
     check_result_folder(output_dir, "`fvflow compare`", COMPARISON_STORE, COMPARISON_FILE)
     _check_steps(settings.steps, run)

@@ -10,6 +10,7 @@ from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.dataset.schemas import LOSS_MASK, Row
 from fastvideo_core.evaluation.copies import Outline
 from fastvideo_core.keys import seed_of
+from fastvideo_core.models.audio import with_row_audio
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import normalized_latents
@@ -49,9 +50,11 @@ class ComparisonWorker(VideoWorker):
                 timestep = clean.new_full([1], 1000 * sigma)
                 noisy, target = noisy_input_and_target(clean, noise, sigma)
                 video = model.family.condition(model, noisy, timestep, conditions)
+                video, audio_target = with_row_audio(video, row, model, random)
                 with torch.inference_mode(), without_tf32():
                     (velocity,) = velocities(model.expert_at(sigma), [video])
-                losses[-1].insert(0, float(flow_loss(velocity, target, conditions.masked_frames, row.get(LOSS_MASK))))
+                loss = flow_loss(velocity, target, conditions.masked_frames, row.get(LOSS_MASK), audio_target)
+                losses[-1].insert(0, float(loss))
         return losses
 
     def outlines(self, model: Model, rows: Sequence[DatasetRow], outline: Outline) -> list[list[str]]:

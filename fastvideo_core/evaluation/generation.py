@@ -126,7 +126,7 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     settings = GenerationSettings.extract_from(settings)
     model = open_trained(settings.model_path, settings.cache)
     model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
-    model = at_sparsity(model, settings.VSA_sparsity)
+    model = at_sparsity(model, settings.VSA_sparsity).with_audio(settings.with_audio)
     for lora in model.loras:
         log.info("%s changes %s.", lora.name, " and ".join(lora.components(model.transformers)))
     prompts = prompt_cases(settings, model)

@@ -147,6 +147,7 @@ def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary
 
 def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model = at_sparsity(open_trained(settings.model_path, settings.cache), settings.VSA_sparsity)
+    model = model.with_audio(settings.with_audio)
     student = Student.of(model)
     if not student:
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")

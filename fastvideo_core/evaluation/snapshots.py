@@ -95,7 +95,7 @@ class TrainedRun:
             return replace(self.base, loras=self.extra_loras)
         trained = [replace(lora, strength=strength) for snapshot in snapshots for lora in snapshot.loras]
         model = at_sparsity(snapshots[0], self.sparsity)
-        return replace(model, loras=(*trained, *self.extra_loras))
+        return replace(model, loras=(*trained, *self.extra_loras), uses_audio=self.base.uses_audio)
 
 
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:

@@ -49,7 +49,7 @@ def validate_model(settings: ValidationSettings, executor: Executor) -> Validati
 
 def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPlan:
     """Plan the videos of the model and, if asked, of its base model. Clear earlier results from their folders."""
-    model = at_sparsity(model, settings.VSA_sparsity)
+    model = at_sparsity(model, settings.VSA_sparsity).with_audio(settings.with_audio)
     student = Student.of(model)
     if student and not settings.compare_with_base:
         check_student_settings(settings, model, student)
@@ -83,7 +83,7 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
     if not referenced:
         return []
     remedy = "repeat its `fvflow train` command with that --model-path. Or leave out --compare-with-base"
-    base = Origins.of(model, settings.cache).base(remedy)
+    base = Origins.of(model, settings.cache).base(remedy).with_audio(model.uses_audio)
     dataset = settings.data_path or model.metadata.data_path
     if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None

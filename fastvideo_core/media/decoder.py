@@ -83,6 +83,17 @@ class Decoders(AbstractContextManager["Decoders"]):
 
         self._request(file, {"ask": "frames"} | (_window_fields(window) if window else {}), receive)
 
+    def has_sound(self, file: File) -> bool:
+        return bool(self._request(file, {"ask": "has_sound"}))
+
+    def decode_sound(self, file: File, window: Window, rate: int) -> bytearray:
+        """Return the window's sound as float32 [2, N], at `rate` samples a second. The file must have a sound track."""
+        received: list[bytearray] = []
+        self._request(
+            file, {"ask": "sound", "rate": rate} | _window_fields(window), lambda _, data: received.append(data)
+        )
+        return received[-1]
+
     def scan(self, file: File, samples_per_second: int, sink: Callable[[ScannedFrame], None], seconds: float) -> None:
         """Pass `sink` a thumbnail of every frame, and sampled frames at full size. `seconds` extends the timeout."""
         last_sample: list[Any] = [None, None]  # the shape and pixels, which arrive just before the frame's thumbnail

@@ -1,7 +1,7 @@
 """The child process that decodes clips for `decoder.Decoders`, so that a crash or a hang costs only one clip.
 
 It reads one JSON request per line. It answers with JSON lines, the last of which has `done`, `rejected` or `failed`;
-a line with `shape` is followed by that many bytes of RGB.
+a line with `shape` is followed by that many bytes of RGB, or of float32 sound.
 """
 
 import json
@@ -62,6 +62,11 @@ def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
         if request["ask"] == "compare":
             assert isinstance(reader, VideoReader)
             return _find_correction(reader, request)
+        if request["ask"] == "has_sound":
+            return isinstance(reader, VideoReader) and reader.has_sound
+        if request["ask"] == "sound":
+            assert isinstance(reader, VideoReader)
+            return _send_sound(reader, request, output)
         if request["ask"] == "scan":
             return _scan(reader, request, output)
         return _send_frames(reader, request, output)
@@ -81,6 +86,14 @@ def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO)
     if sent < count:
         detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
         raise RejectedError(Reason.TRUNCATED, detail)
+
+
+def _send_sound(reader: VideoReader, request: dict[str, Any], output: BinaryIO) -> None:
+    """Send the sound from the start of the window's first frame to the end of its last. Retiming keeps the speed."""
+    fps = exact_rate(request["fps"])
+    start = Fraction(request["origin"]) + request["start"] / fps
+    samples = reader.sound_reader().read(start, request["frames"] / fps, request["rate"])
+    _send(output, {"shape": [samples.nbytes]}, samples.tobytes())
 
 
 def _scan(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> None:

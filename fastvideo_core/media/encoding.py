@@ -11,7 +11,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
-from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.frames import Pixels, Sound
 from fastvideo_core.media.probe import exact_rate
 
 _SMPTE170M = 6  # BT.601's colour matrix, as H.273 numbers it
@@ -27,14 +27,16 @@ _ANIMATION_FRAMES = 33
 _STILL_WIDTH = 256
 
 
-def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
-    """Encode RGB [T, H, W, 3], with even H and W, as H.264 that browsers play."""
+def encode_mp4(frames: Pixels, fps: float, crf: int = 12, sound: Sound | None = None) -> bytes:
+    """Encode RGB [T, H, W, 3], with even H and W, and any sound, as H.264 and AAC that browsers play."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=exact_rate(fps), options={"crf": str(crf), **REPEATABLE_X264})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size
+        if sound:
+            _add_sound(container, sound, len(frames) / fps)
         for pixels in frames:
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             yuv = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG)
@@ -61,16 +63,38 @@ def as_video_frame(picture: Pixels, crf: int) -> Pixels:
         return np.asarray(next(written.decode(video=0)).to_ndarray(format="rgb24"), np.uint8)
 
 
+def _add_sound(container: Any, sound: Sound, seconds: float) -> None:
+    """Add a track that lasts as long as the picture: the sound is cut, or followed by silence."""
+    samples = np.zeros((2, round(seconds * sound.rate)), np.float32)
+    heard = sound.samples[:, : samples.shape[1]]
+    samples[:, : heard.shape[1]] = heard
+    track = container.add_stream("aac", rate=sound.rate, layout="stereo")
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+    frame.sample_rate = sound.rate
+    frame.pts = 0
+    container.mux([*track.encode(frame), *track.encode()])
+
+
+def _sound_of(mp4: bytes) -> Sound | None:
+    with av.open(io.BytesIO(mp4), "r", format="mp4") as container:
+        if not container.streams.audio:
+            return None
+        track = container.streams.audio[0]
+        samples = np.concatenate([frame.to_ndarray() for frame in container.decode(track)], axis=1, dtype=np.float32)
+        return Sound(samples, track.rate)
+
+
 @dataclass(frozen=True)
 class PreviewVideo:
     """A short video in memory, to be shown in a page."""
 
     frames: Pixels  # RGB [T, H, W, 3]
     fps: float
+    sound: Sound | None = None
 
     @classmethod
-    def from_frames(cls, frames: Iterable[Any], fps: float) -> "PreviewVideo":
-        return cls(np.stack([_shrink_to_fit(frame, _VIDEO_WIDTH) for frame in frames]), fps)
+    def from_frames(cls, frames: Iterable[Any], fps: float, sound: Sound | None = None) -> "PreviewVideo":
+        return cls(np.stack([_shrink_to_fit(frame, _VIDEO_WIDTH) for frame in frames]), fps, sound)
 
     @classmethod
     def from_mp4(cls, data: bytes) -> "PreviewVideo":
@@ -78,12 +102,13 @@ class PreviewVideo:
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]
             frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
-            return cls.from_frames(frames, float(stream.average_rate or 16))
+            return cls.from_frames(frames, float(stream.average_rate or 16), _sound_of(data))
 
     def video(self) -> str:
-        """Encode the video as an mp4 data URI."""
+        """Encode the video as an mp4 data URI. Its media type tells a page whether there is sound to offer."""
         is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # the page enlarges it, which shows every artefact
-        return data_uri("video/mp4", encode_mp4(self.frames, self.fps, crf=14 if is_enlarged else 26))
+        mp4 = encode_mp4(self.frames, self.fps, 14 if is_enlarged else 26, self.sound)
+        return data_uri("video/mp4;sound=yes" if self.sound else "video/mp4", mp4)
 
     def animation(self) -> str:
         """Encode the video as an animated WebP data URI, for Markdown, which cannot show videos."""

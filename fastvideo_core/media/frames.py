@@ -6,7 +6,7 @@
 import re
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.probe import Probe
 
 Pixels = NDArray[np.uint8]
+Samples = NDArray[np.float32]  # stereo sound [2, N], from -1 to 1
 TimedFrame = tuple[Fraction, Fraction, Any]  # start time and duration in seconds, and the reader's own frame object
 
 _MAX_STRETCH = 1.03  # between frames' aspect ratios. A video call may lower its resolution and round each side
@@ -41,6 +42,13 @@ _UNSUPPORTED_IMAGES = {
 }
 _MATROSKA = b"\x1a\x45\xdf\xa3"  # the signature of mkv and webm
 _SEGMENT = b"\x18\x53\x80\x67"  # the id of the Matroska element that holds all streams
+
+
+class Sound(NamedTuple):
+    """The sound of a video. It begins with the first frame."""
+
+    samples: Samples
+    rate: int  # samples per second
 
 
 class FrameReader(Protocol):

@@ -23,6 +23,11 @@ def read_window(decoders: Decoders, file: File, window: Window, *, is_image: boo
     return frames
 
 
+def read_sound(decoders: Decoders, file: File, window: Window, rate: int) -> Tensor:
+    """Decode a window's sound to float32 [2, N], at `rate` samples a second."""
+    return torch.frombuffer(decoders.decode_sound(file, window, rate), dtype=torch.float32).view(2, -1)
+
+
 def read_all(decoders: Decoders, file: File) -> Tensor:
     """Decode every frame at its own size, to uint8 [T, 3, H, W]."""
     frames: dict[int, Tensor] = {}  # by position, since decoding starts again after a crash

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from itertools import chain, dropwhile, islice, pairwise
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.display import DecodedFrame, Display
 from fastvideo_core.media.frames import Pixels, TimedFrame, check_frame_size
 from fastvideo_core.media.probe import Clock, Correction, Probe
+from fastvideo_core.media.sound_reader import SoundReader, main_track
 
 # Only containers that hold their own data, so that a file can never make FFmpeg open another.
 _FORMATS = (
@@ -139,6 +141,21 @@ class VideoReader:
         if start > _SEEK_BEYOND_SECONDS and origin is not None:
             decoded = self._seek(origin, start)
         return self._with_times(_with_neighbours(decoded), origin)
+
+    @property
+    def has_sound(self) -> bool:
+        return main_track(self._container) is not None
+
+    def sound_reader(self) -> SoundReader:
+        origin = self._first_timestamp(self._read_first_frame(self._decode(self._packets.read()))) or 0
+        shifts = []
+        if self._has_clock_jumps():
+            read_in_bulk(self._source)
+            for _ in self._packets.read_from_start(0):
+                pass
+            shifts = [shift * self._clock.tick for shift in self._packets.shifts]
+        rewind = partial(self._packets.read_from_start, origin)
+        return SoundReader(self._stream, origin * self._clock.tick, shifts, rewind)
 
     def rgb(self, frame: DecodedFrame) -> Pixels:
         return self._display.rgb(frame)
@@ -293,11 +310,13 @@ class Packets:
         self.is_joinable = self._container.format.name in _JOINABLE
         self.is_program_stream = self._container.format.name == "mpeg"
         self.has_jumped = False
+        self.shifts: list[int] = []  # the ticks that the latest read added to timestamps, after each jump
 
     def read(self) -> Iterator[Any]:
         """Yield packets from the current position. `shift` is the sum of the clock jumps undone so far."""
         stream = self._stream
         shift = 0
+        self.shifts = []
         expected_dts = None
         frame_ticks = round(1 / ((stream.guessed_rate or 25) * stream.time_base))
         max_gap = _MAX_GAP_SECONDS / stream.time_base
@@ -307,6 +326,7 @@ class Packets:
                 if not -2 * frame_ticks <= gap <= max_gap:
                     shift = shift - gap
                     self.has_jumped = True
+                    self.shifts.append(shift)
                 # Just before a jump, FFmpeg may have guessed the presentation time from the other side of the jump.
                 has_valid_pts = packet.pts is not None and 0 <= packet.pts - packet.dts <= max_gap
                 packet.dts = packet.dts + shift

@@ -45,13 +45,16 @@ class Conditions:
     text_cache: TextCache | None = None  # `for_one_video` adds both caches, and `to` drops them
     negative_text_cache: TextCache | None = None
     appended: tuple[CleanLatents, ...] = ()
+    audio: Tensor | None = None  # for a video that is sampled with sound: its noisy latents [tokens, C]
 
     def to(self, device: torch.device) -> "Conditions":
         """Return the conditions on the device, in float32."""
         negative_text = None if self.negative_text is None else self.negative_text.to(device, torch.float32)
         tensors = {condition: tensor.to(device, torch.float32) for condition, tensor in self.tensors.items()}
         appended = tuple(clean.to(device) for clean in self.appended)
-        return Conditions(self.text.to(device, torch.float32), negative_text, tensors, self.fps, appended=appended)
+        audio = None if self.audio is None else self.audio.to(device, torch.float32)
+        text = self.text.to(device, torch.float32)
+        return Conditions(text, negative_text, tensors, self.fps, appended=appended, audio=audio)
 
     @property
     def branches(self) -> list["Conditions"]:
@@ -118,6 +121,7 @@ class DenoiserInput:
     fps: float | None = None  # for a model that takes it
     text_cache: TextCache | None = None  # given while sampling, for `using_text_caches`
     appended: tuple[CleanLatents, ...] = ()  # for a model that takes keyframes or references
+    audio: Tensor | None = None  # noisy latents [tokens, C]. With them, the velocity is that of `join_audio`
 
     def cropped(self, frames: int, side: int) -> "DenoiserInput":
         """Return the top left corner of the first frames, at the first timestep, with nothing appended."""

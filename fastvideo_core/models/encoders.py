@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastvideo_core.media.frames import Sound
 from fastvideo_core.models.conditions import Condition
 from fastvideo_core.models.geometry import Geometry
 
@@ -14,7 +15,7 @@ class TextEncoder(Protocol):
     """Turns captions into embeddings. Its weights are loaded by the first `encode`."""
 
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
-        """Return one float32 [L, D] for each caption, as it is stored."""
+        """Return one float32 [L, D] for each caption, as it is stored. With audio, its features follow in D."""
 
     def is_truncated(self, caption: str) -> bool:
         """Tell whether `encode` cuts the caption off. This loads only the tokenizer."""
@@ -55,6 +56,16 @@ class CheckableVae(Vae, Protocol):
 
     def decode_to_floats(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         """Return what `decode` rounds to bytes: [T, 3, H, W] from -1 to 1, on the device."""
+
+
+class AudioCodec(Protocol):
+    """Turns sound into latents, and back. Its weights are loaded when they are first used."""
+
+    def encode(self, samples: Tensor) -> Tensor:
+        """Return normalised [tokens, C] for float32 [2, N] at the geometry's rate. It may have a token too many."""
+
+    def decode(self, latents: Tensor) -> Sound:
+        """Decode normalised [tokens, C], which may be flattened."""
 
 
 class ConditionEncoders(Protocol):

@@ -16,6 +16,23 @@ Shape = tuple[int, ...]  # of a video's latents: channels, frames, rows, columns
 FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
 
 
+# The columns of a row with sound.
+AUDIO_LATENT = "audio_latent"  # normalised [tokens, C]. Zeros stand for a track that is silent throughout the window
+AUDIO_TEXT = "audio_text_embedding"  # [L, D]
+
+
+@dataclass(frozen=True)
+class AudioGeometry:
+    sample_rate: int  # of the sound that is encoded
+    tokens_per_second: float
+    channels: int  # of a token
+    text_dim: int
+
+    def tokens(self, frames: int, fps: float) -> int:
+        """Count the audio tokens of a video."""
+        return max(1, round(frames / fps * self.tokens_per_second))
+
+
 @dataclass(frozen=True)
 class Geometry:
     spatial: int  # the VAE's spatial compression: pixels per latent, along one side
@@ -36,6 +53,7 @@ class Geometry:
     is_normalized: bool = False  # whether the `Vae` normalises by itself, so that the mean is 0 and the deviation 1
     # The H.264 CRF at which the authors compress a given picture, so that it looks like a video's frame. 0 for none.
     picture_crf: int = 0
+    audio: AudioGeometry | None = None  # for a model that can make sound
     takes_control: bool = False  # whether a LoRA can learn to follow a second video. See `models/control.py`
     control_downscale: int = 1  # set by `with_control_downscale`
 

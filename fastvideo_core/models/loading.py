@@ -3,6 +3,7 @@
 diffusers and transformers only log a missing or left-over tensor, and then compute something else than was intended.
 """
 
+import importlib
 import inspect
 import logging
 import re
@@ -65,6 +66,7 @@ def empty_transformer(model: Model, component: str, device: torch.device | str =
         network = getattr(diffusers, model.index[component][-1]).from_config(model.configs[component])
     if component in model.transformers and model.sparsity is not None:
         add_gates(network, model, model.sparsity)
+    network.uses_audio = model.uses_audio  # for `Family.denoiser`, as in `load_module`
     return network
 
 
@@ -80,11 +82,27 @@ def add_gates(transformer: Any, model: Model, sparsity: float) -> dict[str, Tens
 
 def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
     """Load a component, frozen and in evaluation mode. `name` overrides the class that model_index.json gives."""
-    library, indexed_class = model.index[component]
-    module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed_class)
+    module_class = _class_of(model, component, name)
     if component in model.single_files:
         with explain_out_of_memory(component, precision):
-            return _load_single_files(model, component, module_class, DTYPES[precision], device)
+            module = _load_single_files(model, component, module_class, DTYPES[precision], device)
+    else:
+        module = _load_folder(model, component, module_class, precision, device)
+    module.uses_audio = model.uses_audio  # tells `Family.denoiser` whether to keep a transformer's audio layers
+    return module
+
+
+def _class_of(model: Model, component: str, name: str = "") -> Any:
+    library, indexed_class = model.index[component]
+    name = name or indexed_class
+    if library == "transformers":
+        return getattr(transformers, name)
+    # For a class that diffusers does not export, model_index.json names the folder of its pipeline.
+    return getattr(diffusers, name, None) or getattr(importlib.import_module(f"diffusers.pipelines.{library}"), name)
+
+
+def _load_folder(model: Model, component: str, module_class: Any, precision: Precision, device: torch.device) -> Any:
+    library = model.index[component][0]
     options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
     folder = model.fetch([component]) / component
     if library == "transformers":
@@ -214,7 +232,7 @@ class WeightFiles:
 def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, StoredTensor]:
     """List the stored tensors of a diffusers component, after checking them against its config.json."""
     stored = model.stored_tensors(component)
-    module_class = getattr(diffusers, model.index[component][-1])
+    module_class = _class_of(model, component)
     # Not `model.configs`: after `Model.with_one_block`, that describes one block, while the files hold all blocks.
     config = read_config(folder / "config.json")
     _check_fields(folder, config, module_class, model.geometry.text_length)

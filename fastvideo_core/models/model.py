@@ -5,6 +5,7 @@ Each refers to the other, and neither imports torch.
 
 from __future__ import annotations
 
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -33,9 +34,11 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, Predict, VelocityModel
-    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.models.encoders import AudioCodec, ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.racing import Racer
     from fastvideo_core.models.single_files.formats import SingleFileFormats
+
+log = logging.getLogger(__name__)
 
 Feature = Literal["first frames", "rollouts", "students", "packing", "sequence parallelism", "fp8", "VSA"]
 
@@ -62,6 +65,7 @@ class Model:
     requested_sparsity: float | None = None  # replaces the sparsity of a model that has one
     # The components that are single files under their authors' names. `files` has a link to each, and a config.
     single_files: Mapping[str, tuple[Path, ...]] = field(default_factory=dict)
+    uses_audio: bool = False  # whether it is trained or sampled with sound. `with_audio` sets it
 
     @property
     def name(self) -> str:
@@ -107,6 +111,21 @@ class Model:
                 recorded = lora.metadata.vsa_sparsity
                 trained = self.family.published_sparsity(self) if recorded is None else recorded
         return trained if trained is None or self.requested_sparsity is None else self.requested_sparsity
+
+    def with_audio(self, wanted: bool | None) -> Model:
+        """Return the model as --with-audio has it used. If that flag is unset, it has sound if it can."""
+        components = self.family.audio_components
+        if wanted and not components:
+            raise RequestError(f"{self.family.name} makes no sound. Leave out --with-audio.")
+        if wanted is not False and components and not self.geometry.audio:
+            problem = (
+                f"{self.name} lacks its {' or '.join(components)}, so it has no sound. Use a whole checkpoint or "
+                "repository, or put its audio VAE's file beside the transformer, or give --with-audio false."
+            )
+            if wanted:
+                raise RequestError(problem)
+            log.warning("%s", problem)
+        return replace(self, uses_audio=wanted is not False and self.geometry.audio is not None)
 
     def expert_at(self, sigma: float) -> str:
         """Name the transformer that works at a noise level."""
@@ -173,7 +192,8 @@ class Model:
         names = [INDEX, *chain.from_iterable(self.files.values())]
         loras = [[lora.digest(), lora.config, lora.strength, lora.expert] for lora in self.loras if lora.strength]
         vsa = [] if self.sparsity is None else [self.sparsity]  # so that a dense model's key stays as released
-        return key_of(self.repository.content_key(names), self.metadata.student, loras, *vsa)
+        audio = ["with audio"] if self.uses_audio else []
+        return key_of(self.repository.content_key(names), self.metadata.student, loras, *vsa, *audio)
 
     def stored_tensors(self, component: str) -> dict[str, StoredTensor]:
         """List the tensors that the component's library would load. Only single files may be quantised."""
@@ -288,7 +308,7 @@ class Family(ABC):
     obstacles: Mapping[Feature, str] = {}  # why each other feature is unsupported
     classes: Mapping[str, str]  # by component, the classes in model_index.json that identify the family's models
     weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
-    encoder_components: Mapping[str, Sequence[str]]  # for "text", "vae" and "clip". The last listed has the weights
+    encoder_components: Mapping[str, Sequence[str]]  # for text, vae, clip and audio. The last listed has the weights
     advice: str  # a sentence for a user whose model is refused
     negative_prompt: str  # the authors' default. Callers use `negative_prompt_of`
     has_checkable_vae: bool = False  # whether `vae` returns a `CheckableVae`. If not, CUDA's default for it is tf32
@@ -299,6 +319,8 @@ class Family(ABC):
     # Whether the authors' loader reads `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignores alpha. If so, an
     # export's diffusers file and its ComfyUI file are both written in that form, so those programs must read it too.
     has_original_lora_form: bool = False
+    audio_components: Sequence[str] = ()  # those that sound needs, if the family makes any
+    audio_lora_layers: Mapping[str, Sequence[str]] = {}  # the further `lora_layers` of a model that uses audio
     image_layers: Sequence[str] = ()  # substrings that mark the layers which only a model with an image encoder has
     single_files: SingleFileFormats | None = None  # how to read the files that ComfyUI uses, if the family can
     comfyui_nodes: type[FamilyNodes] | None = None  # without them, `fvflow export` writes no workflow
@@ -403,6 +425,10 @@ class Family(ABC):
         self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> Vae:
         """Load the VAE. On first use, a `racer` picks its fastest implementation for a job of about `clips` clips."""
+
+    def audio_codec(self, model: Model, device: torch.device) -> AudioCodec:
+        """Return the encoder and decoder of sound, for a model whose geometry has `audio`."""
+        raise NotImplementedError
 
     @abstractmethod
     def decoder_class(self) -> type[nn.Module]:

@@ -92,6 +92,9 @@ class Case:
         control_format = self.control.format if self.control else ControlFormat()
         return own + (control_format.tokens(own) if self.has_control else 0)
 
+    def latent_shape(self, geometry: Geometry) -> tuple[int, int, int, int]:
+        return geometry.latent_shape(self.window.frames, self.window.height, self.window.width)
+
     @property
     def given_frames(self) -> tuple[ConditionSource, ...]:
         return tuple(self.sources) or self.row_frames or ((FIRST_FRAME,) if self.first_row else ())

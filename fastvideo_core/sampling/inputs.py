@@ -45,9 +45,20 @@ def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
     """Return the case's starting noise [C, t, h, w], taken from the teacher's rollout if the case has one."""
     if case.rollout:
         return read_trajectory(*case.rollout)[0]
-    shape = geometry.latent_shape(case.window.frames, case.window.height, case.window.width)
+    shape = case.latent_shape(geometry)
     noise_seed = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
     return torch.randn(shape, generator=torch.Generator().manual_seed(noise_seed % 2**64))
+
+
+def with_audio_noise(conditions: Conditions, case: Case, model: Model, seed: int) -> Conditions:
+    """Add the starting noise of the case's audio, if the model uses audio. A still has no sound."""
+    audio = model.geometry.audio
+    window = case.window
+    if not (model.uses_audio and audio) or window.frames == 1:
+        return conditions
+    noise_seed = seed_of(seed, case.caption, "audio noise") if case.seed is None else seed_of(case.seed, "", "audio")
+    shape = audio.tokens(window.frames, window.fps), audio.channels
+    return replace(conditions, audio=torch.randn(shape, generator=torch.Generator().manual_seed(noise_seed)))
 
 
 def read_trajectory(location: str, row: int) -> Tensor:

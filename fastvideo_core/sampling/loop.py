@@ -15,6 +15,7 @@ from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.audio import join_audio, split_audio
 from fastvideo_core.models.denoiser import Conditions, Velocities
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.velocities import for_one_video
@@ -33,7 +34,9 @@ def guided_velocity(
     expert = model.expert_at(timestep / 1000)
     timesteps = state.new_full([1], timestep)
     videos = [
-        replace(model.family.condition(model, state, timesteps, branch), text_cache=branch.text_cache)
+        replace(
+            model.family.condition(model, state, timesteps, branch), text_cache=branch.text_cache, audio=branch.audio
+        )
         for branch in conditions.branches
     ]
     scale = guidance.scale if expert == model.transformers[0] else guidance.low_noise_scale
@@ -61,17 +64,27 @@ def sample_with_scheduler(
 ) -> Tensor:
     """Denoise `noise` [C, t, h, w] on its own device, and return the video's normalised latents.
 
+    If the conditions have the noise of its audio, both are denoised, and the result is that of `join_audio`.
     With `draft_steps`, the video is a draft that runs the transformer at about that many of the steps.
     """
     scheduler = scheduler_for(model, stepping, noise)
     conditions = for_one_video(model, conditions, noise)
-    velocity = partial(guided_velocity, model, velocities, conditions, guidance)
+    start = join_audio(noise, conditions.audio)
+
+    def velocity(state: Tensor, timestep: float) -> Tensor:
+        video, audio = split_audio(state, noise.shape)
+        current = conditions
+        if audio is not None and conditions.audio is not None:
+            current = replace(conditions, audio=audio.view_as(conditions.audio))
+        return guided_velocity(model, velocities, current, guidance, video, timestep)
+
     if draft_steps:
         experts = [model.expert_at(timestep / 1000) for timestep in scheduler.timesteps.tolist()]
-        clean = denoise_with_skips(velocity, noise, scheduler, draft_steps, experts)
+        clean = denoise_with_skips(velocity, start, scheduler, draft_steps, experts)
     else:
-        (clean,) = deque(denoising_states(velocity, noise, scheduler), maxlen=1)  # keeps only the last state
-    return conditions.put_in_place(clean)
+        (clean,) = deque(denoising_states(velocity, start, scheduler), maxlen=1)  # keeps only the last state
+    video, audio = split_audio(clean, noise.shape)
+    return join_audio(conditions.put_in_place(video), audio)
 
 
 def noisy_input_and_target(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -79,11 +92,17 @@ def noisy_input_and_target(clean: Tensor, noise: Tensor, sigma: Tensor | float) 
     return torch.lerp(clean, noise, sigma), noise - clean
 
 
-def flow_loss(velocity: Tensor, target: Tensor, given_frames: int, mask: Tensor | None = None) -> Tensor:
+def flow_loss(
+    velocity: Tensor, target: Tensor, given_frames: int, mask: Tensor | None = None, audio_target: Tensor | None = None
+) -> Tensor:
     """Return the mean squared error of a velocity [C, t, h, w], without the first frames that the model was given.
 
     With a `mask` [t or 1, h, w], the mean is weighted by it. So a small subject counts as much as a whole picture.
+    With an `audio_target`, the velocity is that of `join_audio`, and the audio's mean squared error is added.
     """
+    velocity, audio = split_audio(velocity, target.shape)
+    if audio is not None and audio_target is not None:
+        return flow_loss(velocity, target, given_frames, mask) + (audio - audio_target.flatten()).square().mean()
     errors = (velocity - target)[:, given_frames:].square()
     if mask is None:
         return errors.mean()

@@ -13,7 +13,7 @@ from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.measures import movement
-from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.frames import Pixels, Sound
 
 Latents = NDArray[np.float32]  # normalised, [C, t, h, w]
 
@@ -30,6 +30,7 @@ class MeasuredVideo:
     latents: Latents | None = None
     reference_latents: Latents | None = None  # for a student: its teacher's final latents, from the same noise
     control: Pixels | None = None  # what an in-context LoRA was given to follow, in the shape of the frames
+    sound: Sound | None = None  # of a model that makes any
 
 
 class VideoFeature(ABC):

@@ -15,12 +15,13 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
-from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.frames import Pixels, Sound
 from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.models.audio import split_audio
 from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import Denoiser, VelocityModel
 from fastvideo_core.models.devices import default_device, is_out_of_memory, release_memory, without_tf32
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.encoders import AudioCodec, Vae
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.loading import DTYPES, load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
@@ -35,6 +36,7 @@ from fastvideo_core.sampling.inputs import (
     read_clip,
     read_trajectory,
     student_random_for,
+    with_audio_noise,
 )
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import MeasuredVideo
@@ -66,13 +68,16 @@ class Sampler:
         read_loras(model)  # only a check: refuses a LoRA that does not fit the model, before any weights load
 
     def has_weights_of(self, model: Model) -> bool:
-        return (model.name, model.loras, model.sparsity) == (self._model.name, self._model.loras, self._model.sparsity)
+        return self._has_base_of(model) and (model.loras, model.sparsity) == (self._model.loras, self._model.sparsity)
+
+    def _has_base_of(self, model: Model) -> bool:
+        return (model.name, model.uses_audio) == (self._model.name, self._model.uses_audio)
 
     def change_to(self, settings: SamplingSettings, model: Model) -> None:
         """Switch to a model with the same encoders and precision. If only the LoRAs differ, nothing is reloaded."""
         model.check_precision(self._precision)
         has_weights = self.has_weights_of(model)
-        has_base = model.name == self._model.name
+        has_base = self._has_base_of(model)
         self._model = model
         self._student = Student.of(model)
         self._settings = settings
@@ -84,6 +89,7 @@ class Sampler:
             release_memory()
 
     def latents(self, case: Case, draft_steps: int | None = None) -> Tensor:
+        """Return the video's latents, joined with those of its audio if the model uses audio."""
         noise = noise_for(case, self._model.geometry, self._settings.seed).to(self.device)
         settings = self._settings.with_options(case.options)
         if self._student:
@@ -94,10 +100,15 @@ class Sampler:
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
             conditions = self.encoder.conditions(case, text, negative if guidance.scale > 1 else None)
+            conditions = with_audio_noise(conditions, case, self._model, self._settings.seed)
             return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping, draft_steps)
 
     def renderer(self) -> "VideoRenderer":
-        return VideoRenderer(self._decoder, self._model.geometry, self._settings.cache, self._unload)
+        return VideoRenderer(self._decoder, self._model.geometry, self._settings.cache, self._unload, self._audio_codec)
+
+    @cached_property
+    def _audio_codec(self) -> AudioCodec | None:
+        return self._model.family.audio_codec(self._model, self.device) if self._model.uses_audio else None
 
     @cached_property
     def _decoder(self) -> Vae:
@@ -113,8 +124,7 @@ class Sampler:
         return load_velocity_model(self._model, self._precision, self.racer, self._calls, tokens, base_precision)
 
     def _latent_shapes(self) -> set[tuple[int, int, int, int]]:
-        windows = (case.window for case in self._cases)
-        return {self._model.geometry.latent_shape(window.frames, window.height, window.width) for window in windows}
+        return {case.latent_shape(self._model.geometry) for case in self._cases}
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         text, _ = self._embeddings_for(case)
@@ -175,9 +185,11 @@ class VideoRenderer:
     geometry: Geometry
     cache: Cache
     make_room: Callable[[], None] | None = None  # frees the device's other networks if decoding runs out of memory
+    audio_codec: AudioCodec | None = None
 
     def render(self, case: Case, latents: Tensor, *, tiled: bool) -> tuple[MeasuredVideo, bool]:
         """Return the video with any reference, and whether it was decoded in tiles."""
+        latents, audio = split_audio(latents, case.latent_shape(self.geometry))
         frames, tiled = self._decode(latents, tiled=tiled)
         reference = None
         reference_latents = None
@@ -196,6 +208,7 @@ class VideoRenderer:
             control=None if control is None else as_pixels(control),
             latents=latents.float().numpy(),
             reference_latents=None if reference_latents is None else reference_latents.numpy(),
+            sound=self.audio_codec.decode(audio) if self.audio_codec and audio is not None else None,
         )
         return video, tiled
 
@@ -235,15 +248,15 @@ def generated_frames(case: Case, geometry: Geometry) -> slice:
 def write_beside_reference(location: str, video: MeasuredVideo) -> None:
     """Write an mp4 with the video on the left and its reference on the right."""
     assert video.reference is not None
-    write_mp4(location, np.concatenate([video.frames, video.reference], axis=2), video.fps)
+    write_mp4(location, np.concatenate([video.frames, video.reference], axis=2), video.fps, video.sound)
 
 
 def write_beside_control(location: str, video: MeasuredVideo) -> None:
     """Write an mp4 with, from the left, the video, its control and any reference."""
     assert video.control is not None
     panes = [pane for pane in (video.frames, video.control, video.reference) if pane is not None]
-    write_mp4(location, np.concatenate(panes, axis=2), video.fps)
+    write_mp4(location, np.concatenate(panes, axis=2), video.fps, video.sound)
 
 
-def write_mp4(location: str, frames: Pixels, fps: float) -> None:
-    Storage(parent(location)).write(name_of(location), encode_mp4(frames, fps))
+def write_mp4(location: str, frames: Pixels, fps: float, sound: Sound | None = None) -> None:
+    Storage(parent(location)).write(name_of(location), encode_mp4(frames, fps, sound=sound))

@@ -134,8 +134,12 @@ class VideoStore:
         stored = load(self.storage.read(f"{request.key}.safetensors"))["latents"]
         return stored.astype("float32")  # release 0.2.0 stored float16
 
-    def write_latents(self, request: VideoRequest, latents: Latents) -> None:
-        self.storage.write(f"{request.key}.safetensors", save({"latents": latents}))
+    def write_latents(self, request: VideoRequest, latents: Latents, audio: Latents | None = None) -> None:
+        tensors = {"latents": latents} if audio is None else {"latents": latents, "audio": audio}
+        self.storage.write(f"{request.key}.safetensors", save(tensors))
+
+    def audio_latents(self, request: VideoRequest) -> Latents | None:
+        return load(self.storage.read(f"{request.key}.safetensors")).get("audio") if request.model.uses_audio else None
 
     def values(self, request: VideoRequest, record: VideoRecord | None) -> dict[str, Any]:
         """Return the stored values of the required features and the user's metrics, by name."""
@@ -194,6 +198,8 @@ def reproduction_settings(settings: SamplingSettings, model: Model, case: Case) 
         description["solver"] = settings.solver
     if model.requested_sparsity is not None:
         description["VSA_sparsity"] = model.requested_sparsity
+    if model.family.audio_components:
+        description["with_audio"] = model.uses_audio
     if "sigmas" in description:
         description["num_inference_steps"] = None  # the two are refused together
     return description

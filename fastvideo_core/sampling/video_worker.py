@@ -13,6 +13,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.models.audio import join_audio, split_audio
 from fastvideo_core.models.devices import device_name, is_out_of_memory, release_memory
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
@@ -107,12 +108,15 @@ class VideoWorker:
         record.variants = dict(sampler.racer.chosen)
         record.values = {}  # discard earlier values, which came from other latents or from the lossy mp4
         check_finite(request.case, latents)
-        self._store.write_latents(request, latents.contiguous().numpy())
+        video, audio = split_audio(latents, request.case.latent_shape(request.model.geometry))
+        self._store.write_latents(request, video.contiguous().numpy(), None if audio is None else audio.numpy())
         self._store.write_record(request, record)
 
     def _decode(self, request: VideoRequest, record: VideoRecord) -> MeasuredVideo:
         renderer = self.sampler(request.settings, request.model).renderer()
+        audio = self._store.audio_latents(request)
         latents = torch.from_numpy(self._store.latents(request))
+        latents = join_audio(latents, None if audio is None else torch.from_numpy(audio))
         video, record.tiled = renderer.render(request.case, latents, tiled=record.tiled or request.settings.vae_tiling)
         return video
 
@@ -121,7 +125,7 @@ class VideoWorker:
         video = self._decode(request, record)
         mp4 = self._store.mp4(request)
         if not _file_exists(mp4):
-            write_mp4(mp4, video.frames, video.fps)
+            write_mp4(mp4, video.frames, video.fps, video.sound)
         beside_reference = self._store.mp4_beside_reference(request)
         if beside_reference and not _file_exists(beside_reference):
             write_beside_reference(beside_reference, video)

@@ -1,5 +1,6 @@
 """Checks of a training request that need only the model's config files, so they run before any weights are loaded."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fastvideo_core.dataset.manifest import read_manifest
@@ -12,6 +13,7 @@ from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa import GATE
+from fastvideo_core.training.audio import check_audio
 from fastvideo_core.training.common_settings import SparsitySettings, mesh_shape
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.monitoring.extra_loras import open_extra_loras
@@ -91,6 +93,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if settings.base_precision:
         model.family.require("fp8", "Leave out --base-precision.")
     check_sparse_training(settings, model)
+    check_audio(settings, model)
     geometry = model.geometry
     if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
         raise RequestError("--first-frame-rate is for fine-tuning a TI2V model or LTX-2. Leave it out.")
@@ -118,7 +121,8 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
         raise RequestError("--export-adapter-only is for a LoRA. Give --lora-rank, or leave it out.")
     if (settings.snapshot_steps or settings.snapshot_epochs) and not settings.lora_training:
         raise RequestError("Snapshots are of a LoRA. Give --lora-rank, or use --weight-only-checkpointing-steps.")
-    lora_layers(settings, model)  # raises if a --lora-layers pattern matches nothing
+    # This raises if a --lora-layers pattern matches nothing. The datasets may yet turn out to have sound.
+    lora_layers(settings, replace(model, uses_audio=settings.with_audio is not False))
 
     component = settings.transformer_of(model)
     model.family.check_trainable(model, component)
@@ -134,7 +138,7 @@ def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -
 
     VSA's gates are always among them, since they start at zero.
     """
-    kinds = model.family.lora_layers
+    kinds = {**model.family.lora_layers, **(model.family.audio_lora_layers if model.uses_audio else {})}
     layers: dict[str, str] = {}  # the kind of each layer, by its name
     blocks = [f"{model.family.blocks_name}.{number}" for number in range(model.family.transformer_size(model).layers)]
     for block in blocks:

@@ -146,6 +146,8 @@ class NetworkSettings(Settings):
     """Adapt only these: self_attention, cross_attention, feed_forward, or parts of names such as to_q, blocks.2?."""
     init_lora: LoraNames = ()
     """Start from this LoRA of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
+    with_audio: bool | None = None
+    """Train sound together with the picture. Default: if a dataset has sound, or as the run began."""
     mixed_precision: Literal["auto", "bf16", "no"] = "auto"
     """The precision of computation and of frozen weights. auto is bf16 on CUDA."""
     base_precision: BasePrecision | None = None

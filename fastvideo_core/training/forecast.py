@@ -62,6 +62,7 @@ def forecast_for(
     runs = split_into_runs(settings, model)
     request = open_request(runs[0], model, warns=warns)
     settings = request.settings
+    model = request.model
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)  # raises if the ranks do not divide
     data = None
@@ -184,7 +185,7 @@ def _largest_workload(
         manifest = data and data.sources[0].dataset.manifest
         has_encoded_prompts = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_encoded_prompts)
-        encodes_text |= bool(settings.validation_prompts)
+        encodes_text |= bool(settings.validation_prompts) or model.uses_audio
         extra_lora_bytes = sum(
             lora.path().stat().st_size for lora in open_loras(settings.validation_lora, settings.cache)
         )

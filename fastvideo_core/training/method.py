@@ -54,6 +54,8 @@ class Method(Generic[RunSettings]):
     """The learning rate, weight decay and so on that a run gets if it has no flag for them."""
     settings: type[Settings] = Settings
     """The method's own settings. Each is a flag, a config key and an attribute of the run's settings."""
+    trains_audio: bool = False
+    """Whether the objective's examples and loss include a row's sound, under `--with-audio`."""
 
     locations: ClassVar[tuple[str, ...]] = ()
     """The method's settings that locate a model. Models are compared by weights, so these may change on resuming."""

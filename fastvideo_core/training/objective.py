@@ -33,6 +33,7 @@ class Example:
     target: Tensor  # [C, t, h, w]
     given_frames: int = field(default=0, kw_only=True)  # leading frames that are given clean, and have no loss
     loss_mask: Tensor | None = field(default=None, kw_only=True)  # the row's weights for the loss, [t or 1, h, w]
+    audio_target: Tensor | None = field(default=None, kw_only=True)  # [tokens, C], if the input has audio
 
     @property
     def sequence_shape(self) -> Shape:
@@ -130,5 +131,6 @@ def encode_text(text: str, model: Model, device: torch.device, cache: Cache) -> 
         release_memory()
         path.write_bytes(save({"text": embedding}))
 
-    key = key_of(text, model.identity(*model.family.encoder_components["text"]), device.type)
+    audio = ["with audio"] if model.uses_audio else []
+    key = key_of(text, model.identity(*model.family.encoder_components["text"]), device.type, *audio)
     return load_file(cache.get_or_create(f"texts/{key}.safetensors", encode))["text"]

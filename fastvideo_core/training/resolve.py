@@ -13,7 +13,8 @@ from fastvideo_core.config.settings import flag
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.audio import with_audio_default
+from fastvideo_core.training.checks import lora_layers, trained_component
 from fastvideo_core.training.common_settings import LEGACY_DEFAULTS
 from fastvideo_core.training.data.datasets import EarlierTraining, TrainingData
 from fastvideo_core.training.data.held_out import Lineage
@@ -55,7 +56,10 @@ class _EarlierAttempt(NamedTuple):
 
 def open_request(requested: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
     """Check the request of one run, and open the LoRAs and the models that it starts from."""
+    requested = with_audio_default(requested, model)
     component = trained_component(requested, model)
+    model = model.with_audio(bool(requested.with_audio))
+    lora_layers(requested, model)  # raises if --lora-layers names audio layers, and the run has no sound
     initial_lora = InitialLora.of(requested, model, component)
     settings = initial_lora.settings.with_model_defaults(model, warns=warns)
     names = (*requested.method.defaults(requested), *requested.method.kept_defaults)

@@ -169,6 +169,7 @@ class _Attempt:
         pinned_name = world.once(lambda: open_model(settings.model_path, settings.cache).name)
         self._model = open_model(pinned_name, settings.cache)
         self._request = world.once(lambda: open_request(settings, self._model))
+        self._model = self._model.with_audio(self._request.model.uses_audio)
         self._exporter = Exporter(self._request.settings, self._model, self._request.component, world, self.stop)
 
         # An empty folder is locked only after the request has been resolved, so that a refusal leaves nothing behind.

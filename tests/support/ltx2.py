@@ -61,10 +61,21 @@ def write_ltx2(folder, version="2", layers=2):
             ),
             vocoder=LTX2Vocoder(in_channels=16, hidden_channels=32),
         ).save_pretrained(folder)
+        audio_vae().save_pretrained(folder / "audio_vae")  # last, so that the released fixtures keep their encoders
     index = json.loads((folder / "model_index.json").read_text())
     published = {"connectors": ["ltx2", "LTX2TextConnectors"], "vocoder": ["ltx2", "LTX2Vocoder"]}
     (folder / "model_index.json").write_text(json.dumps(index | published))
     return folder
+
+
+def audio_vae(mel_bins=8):
+    """Like the published one, it has a token for 4 frames, and as many base channels as a token has channels."""
+    vae = diffusers.AutoencoderKLLTX2Audio(
+        base_channels=mel_bins // 2, ch_mult=(1, 2, 2), num_res_blocks=1, latent_channels=2, mel_bins=mel_bins
+    )
+    vae.latents_mean.normal_(0, 0.2)
+    vae.latents_std.uniform_(0.2, 0.5)
+    return vae
 
 
 def _vae(changes):

@@ -22,7 +22,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import DEFAULT_FAMILY
-from fastvideo_core.models.geometry import Shape
+from fastvideo_core.models.geometry import AUDIO_LATENT, Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data import held_out
@@ -40,6 +40,7 @@ _ENCODERS = {
     "vae": ("latents", "VAE"),
     "text": ("text embeddings", "text encoder"),
     "clip": ("image features", "image encoder"),
+    "audio": ("audio latents", "audio VAE"),
 }
 
 
@@ -88,6 +89,13 @@ class TrainingData:
         for number, (location, _) in enumerate(settings.datasets):
             datasets.append(_open_for_run(location, number, earlier, settings, model))
             _check_dataset(location, datasets[-1], settings, model)
+        has_sound = any(AUDIO_LATENT in dataset.schema.names for dataset in datasets)
+        if model.uses_audio and not has_sound:
+            raise RequestError(
+                "No dataset has sound. Preprocess clips that have some with --with-audio, which keeps their video "
+                "latents, or train with --with-audio false."
+            )
+        self._leaves_out_sound = has_sound and not model.uses_audio
         # Prefer the manifest's preprocessing settings: a file that an update did not rewrite has outdated ones.
         requests = [dataset.manifest.request if dataset.manifest else None for dataset in datasets]
         recipe = (requests[0] or datasets[0]).recipe
@@ -156,6 +164,9 @@ class TrainingData:
             )
         if self._has_masks and not self.objective.uses_masks:
             notices.append(f"The dataset's masks have no effect on --objective {settings.objective}.")
+        if self._leaves_out_sound and settings.with_audio is None:
+            remedy = "To train it, give --with-audio and a new --output-dir." if settings.method.trains_audio else ""
+            notices.append(f"This run leaves out the dataset's sound. {remedy}".strip())
         return notices
 
     @property

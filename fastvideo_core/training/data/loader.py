@@ -187,8 +187,8 @@ class Batch:
             tensors = {name: transform(value) for name, value in vars(example.video).items() if torch.is_tensor(value)}
             appended = tuple(clean._replace(latents=transform(clean.latents)) for clean in example.video.appended)
             video = replace(example.video, **tensors, appended=appended)
-            mask = None if example.loss_mask is None else transform(example.loss_mask)
-            examples.append(replace(example, video=video, target=transform(example.target), loss_mask=mask))
+            own = {name: transform(value) for name, value in vars(example).items() if torch.is_tensor(value)}
+            examples.append(replace(example, video=video, **own))
         return Batch(examples, transform(self.shares))
 
 

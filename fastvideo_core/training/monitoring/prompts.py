@@ -29,7 +29,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
 from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
 from fastvideo_core.sampling.controls import with_control_of
-from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
+from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, with_audio_noise
 from fastvideo_core.sampling.prompts import prompt_cases, with_seeds
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import PromptSettings, SamplingSettings, ValidationSettings
@@ -109,7 +109,8 @@ def prepare_prompts(
         cases = plan_cases(validation, model, student)
     cases += _listed_cases(settings, validation, model, student, first_number=len(cases))
     first_frames += [(None, None)] * (len(cases) - len(first_frames))
-    if changed - set(model.transformers):  # an extra LoRA changes how text is encoded, so stored embeddings are unfit
+    # Stored embeddings lack the audio's features, and the effect of an extra LoRA that changes how text is encoded.
+    if model.uses_audio or changed - set(model.transformers):
         texts.clear()
         embeddings.clear()
     negatives = [case.options.given().get("negative_prompt", negative_prompt) for case in cases]
@@ -124,6 +125,7 @@ def prepare_prompts(
         guided = not student and validation.with_options(case.options).guidance_for(model).scale > 1
         negative_embedding = embeddings[negative_text] if guided else None
         conditions = encoder.conditions(case, texts[case.number], negative_embedding, picture, features)
+        conditions = with_audio_noise(conditions, case, model, settings.seed)
         default_steps = earlier_steps.get(case.caption, case.steps)
         counts = (case.steps,) if student else settings.validation_sampling_steps or (default_steps,)
         for steps in counts:

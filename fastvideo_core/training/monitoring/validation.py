@@ -187,7 +187,8 @@ class TrainingValidator:
     def _renderer(self) -> VideoRenderer:
         model = self._model
         vae = load_vae(model, "auto", self._world.device, self._video_settings.cache)
-        return VideoRenderer(vae, model.geometry, self._video_settings.cache)
+        audio_codec = model.family.audio_codec(model, self._world.device) if model.uses_audio else None
+        return VideoRenderer(vae, model.geometry, self._video_settings.cache, audio_codec=audio_codec)
 
     def _publish(
         self,
@@ -244,7 +245,7 @@ class TrainingValidator:
         check_finite(case, latents)
         video, tiled = renderer.render(case, latents, tiled=self._video_settings.vae_tiling)
         files = {"video": join(self._video_settings.output_dir, f"{name}.mp4")}
-        write_mp4(files["video"], video.frames, video.fps)
+        write_mp4(files["video"], video.frames, video.fps, video.sound)
         if video.control is not None:
             files["beside_control"] = join(self._video_settings.output_dir, f"{name}_beside_control.mp4")
             write_beside_control(files["beside_control"], video)

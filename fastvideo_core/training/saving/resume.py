@@ -35,7 +35,16 @@ _GATES = "gates"  # VSA is switched on or off, for a base model that is dense
 _GIVEN = "given_frames"  # the datasets' tasks decide them, although the rows' content may be the same
 _SIZE = "size"  # of the videos that a student samples
 # These decide which tensors a checkpoint has, so a run cannot continue after one of them changes.
-_TENSOR_LAYOUT_KEYS = ("expert", "lora_training", "lora_rank", "lora_layers", "optimizer", _NETWORKS, _GATES)
+_TENSOR_LAYOUT_KEYS = (
+    "expert",
+    "lora_training",
+    "lora_rank",
+    "lora_layers",
+    "optimizer",
+    "with_audio",
+    _NETWORKS,
+    _GATES,
+)
 _SAMPLE_ORDER_KEYS = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART_ADVICE = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
 _CONFIG_ADVICE = "In a config, set such a flag in this run's section, as in `on_change: restart` under `train`."
@@ -57,6 +66,7 @@ def identity_of(
         "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",
         "lora_rank": settings.lora_rank if settings.lora_training else None,
         "lora_alpha": alpha_of(settings) if settings.lora_training else None,
+        "with_audio": settings.with_audio or None,
         _DATA: [[source.key, source.repeats] for source in data.sources],
         "init_lora": list(map(lora_identity, loras)),
         _BASE: base_key,

@@ -1,11 +1,12 @@
-"""The family of LTX-2 and LTX-2.3, for video without audio. Modules that need torch are imported on first use."""
+"""The family of LTX-2 and LTX-2.3. Modules that need torch are imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.models.families.ltx2 import comfyui, configs
+from fastvideo_core.models.families.ltx2 import audio_configs, comfyui, configs
 from fastvideo_core.models.families.ltx2.single_files import Ltx2Files
 from fastvideo_core.models.model import Family, Feature, Model, shifted_scheduler
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
     from fastvideo_core.models.defaults import Precision
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, Predict
-    from fastvideo_core.models.encoders import TextEncoder, Vae
+    from fastvideo_core.models.encoders import AudioCodec, TextEncoder, Vae
+    from fastvideo_core.models.geometry import Geometry, TransformerSize
 
 _CLASSES = {
     "transformer": "LTX2VideoTransformer3DModel",
@@ -23,13 +25,12 @@ _CLASSES = {
     "text_encoder": "Gemma3ForConditionalGeneration",
     "connectors": "LTX2TextConnectors",
 }
-_RESCALE_STRENGTH = 0.7  # how much of the contrast that guidance adds is taken back
 _SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 class Ltx2(Family):
-    """LTX-2's video branch. Exports keep the audio branch as it was."""
+    """LTX-2, with or without sound. Without it, exports keep the audio branch as it was."""
 
     name = "LTX-2"
     supports: tuple[Feature, ...] = ("first frames", "sequence parallelism", "fp8")
@@ -40,9 +41,10 @@ class Ltx2(Family):
         "VSA": "diffusers' forward pass has neither its tiles nor its gates",
     }
     classes = _CLASSES
-    encoder_components = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",)}
+    encoder_components = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",), "audio": ("audio_vae",)}
     has_checkable_vae = True
-    weighted = (*_CLASSES, "audio_vae", "vocoder")
+    weighted = (*_CLASSES, *audio_configs.COMPONENTS)
+    audio_components = audio_configs.COMPONENTS
     advice = "Use LTX-2 or LTX-2.3."
     negative_prompt = configs.NEGATIVE_PROMPT
     blocks_name = "transformer_blocks"
@@ -50,13 +52,17 @@ class Ltx2(Family):
         "self_attention": tuple(f"attn1.{name}" for name in _PROJECTIONS),
         "cross_attention": tuple(f"attn2.{name}" for name in _PROJECTIONS),
     }
+    audio_lora_layers = {
+        "audio": tuple(f"audio_attn{number}.{name}" for number in (1, 2) for name in _PROJECTIONS),
+        "audio_to_video": tuple(f"audio_to_video_attn.{name}" for name in _PROJECTIONS),
+        "video_to_audio": tuple(f"video_to_audio_attn.{name}" for name in _PROJECTIONS),
+    }
     has_original_lora_form = True
     single_files = Ltx2Files()
     sampling_version = 2
     guided_passes = 3
     comfyui_nodes = comfyui.Ltx2Nodes
 
-    geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(configs.text_encoder_weights)
@@ -64,9 +70,17 @@ class Ltx2(Family):
     published_model = staticmethod(comfyui.published_model)
     published_student = staticmethod(configs.check_pipeline)  # always None: no pipeline class marks a student
     vae_flops = staticmethod(configs.vae_flops)
-    decoding_bytes = staticmethod(configs.decoding_bytes)
-    transformer_size = staticmethod(configs.transformer_size)
     noise_levels = staticmethod(configs.noise_levels)
+
+    def geometry(self, model: Model) -> Geometry:
+        return replace(configs.geometry(model), audio=audio_configs.audio_geometry(model))
+
+    def transformer_size(self, model: Model, component: str = "transformer") -> TransformerSize:
+        size = configs.transformer_size(model, component)
+        return audio_configs.Ltx2AudioSize.of(size, model.configs[component]) if model.uses_audio else size
+
+    def decoding_bytes(self, model: Model, tokens: int) -> int:
+        return configs.decoding_bytes(model, tokens) + (audio_configs.DECODING_BYTES if model.uses_audio else 0)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.models.families.ltx2.encoders import GemmaEncoder
@@ -77,6 +91,11 @@ class Ltx2(Family):
         from fastvideo_core.models.families.ltx2.encoders import Ltx2Vae
 
         return Ltx2Vae(model, precision, device)
+
+    def audio_codec(self, model: Model, device: torch.device) -> AudioCodec:
+        from fastvideo_core.models.families.ltx2.audio_codec import Ltx2AudioCodec
+
+        return Ltx2AudioCodec(model, device)
 
     def decoder_class(self) -> type[nn.Module]:
         from diffusers.models.autoencoders.autoencoder_kl_ltx2 import LTX2VideoResnetBlock3d
@@ -108,26 +127,12 @@ class Ltx2(Family):
         return [velocity(transformer, transformer, video) for video in videos]
 
     def guided_velocity(self, model: Model, predict: Predict, videos: Sequence[DenoiserInput], scale: float) -> Tensor:
-        """Steer away from the negative prompt and from a perturbed pass, and then rescale.
-
-        Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need.
-        """
-        from fastvideo_core.models.families.ltx2.denoiser import PerturbedInput
-        from fastvideo_core.models.families.ltx2.tokens import clean_prediction
+        """Without a negative prompt's branch there is no guidance of any kind, which is what distilled models need."""
+        from fastvideo_core.models.families.ltx2.guidance import guided_velocity
 
         if len(videos) == 1:
             return predict(videos)[0]
-        video = videos[0]
-        perturbed_video = PerturbedInput(**vars(video), perturbed_block=28 if configs.is_2_3(model) else 29)
-        prompted, negative, perturbed = predict([*videos, perturbed_video])
-        guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
-
-        # Guidance raises the contrast of the predicted clean video. Undo most of that.
-        sigma = video.timesteps[-1] / 1000
-        contrast = clean_prediction(video, prompted).std() / clean_prediction(video, guided).std()
-        factor = 1 + _RESCALE_STRENGTH * (contrast - 1)
-        velocity: Tensor = (video.latents - factor * (video.latents - sigma * guided)) / sigma
-        return velocity
+        return guided_velocity(predict, videos, scale, perturbed_block=28 if configs.is_2_3(model) else 29)
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         from fastvideo_core.models.families.ltx2.denoiser import training_sigma

@@ -38,7 +38,7 @@ class Ltx2Nodes(FamilyNodes):
     """The video is sampled together with its sound, as in ComfyUI's templates."""
 
     loads_fine_tunes = False  # it also needs Lightricks' config in the header, and the connectors
-    remark = "The workflow also makes sound, and has plain guidance, so its videos differ from fvflow's."
+    remark = "The workflow has plain guidance, so its videos differ from fvflow's."
     _with_keyframes: SamplerInputs | None = None  # the outputs of the last keyframe's node
 
     def transformer(self, component: str) -> Output:

@@ -1,14 +1,14 @@
-"""LTX-2's transformer without its audio branch, and the noise levels that Lightricks trains it on.
+"""LTX-2's transformer, with or without its audio branch, and the noise levels that Lightricks trains it on.
 
-diffusers' forward pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio
-layers can be left out. They are nearly a third of the weights.
+diffusers' forward pass needs audio. A video without sound gets one token of zeros, from which it is isolated. A model
+that uses no audio can therefore leave out the blocks' audio layers, which are nearly a third of the weights.
 
 diffusers' own plan for sequence parallelism is not used. It splits neither per-token timesteps nor the positions of the
 attention between audio and video, and needs a number of tokens that the ranks divide.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import NormalDist
@@ -26,13 +26,14 @@ from diffusers.models.transformers.transformer_ltx2 import (
 from torch import Tensor, nn
 
 from fastvideo_core.models.attention import SequenceSlice, attend
+from fastvideo_core.models.audio import join_audio
 from fastvideo_core.models.denoiser import Denoiser, DenoiserBlock, DenoiserInput, KVCache
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, log_shift
 from fastvideo_core.models.families.ltx2.tokens import token_count, video_tokens
 from fastvideo_core.models.text_cache import using_text_caches
 
-_AUDIO_PARAMETER = re.compile("audio|a2v|av_cross|keyframes")  # the keyframe layers are unused too
-_AUDIO_LAYERS = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
+_AUDIO_PARAMETER = re.compile("audio|a2v|av_cross")
+_AUDIO_ATTENTIONS = ("audio_attn1", "audio_attn2", "audio_to_video_attn", "video_to_audio_attn")
 
 _Slices = tuple[SequenceSlice, SequenceSlice]  # this rank's part of an attention's queries, and of its keys
 
@@ -48,31 +49,61 @@ class PerturbedInput(DenoiserInput):
     perturbed_block: int = field(kw_only=True)
 
 
+@dataclass(frozen=True)
+class IsolatedInput(DenoiserInput):
+    """A video for the pass of modality guidance, in which the video and its audio do not attend to each other."""
+
+
 def velocity(
-    forward: Callable[..., Any], transformer: Any, video: DenoiserInput, own: SequenceSlice | None = None
+    forward: Callable[..., Any], transformer: Any, video: DenoiserInput, slices: _Slices | None = None
 ) -> Tensor:
-    """Run diffusers' `forward` on this rank's `own` tokens, or on all, and return the whole video's velocity."""
+    """Run diffusers' `forward`, and return the whole velocity. `slices` are this rank's video and audio tokens."""
     config = transformer.config
     latents = video.latents
-    own = own or SequenceSlice(token_count(video), None)
+    own, own_audio = slices or _slices_of(video, None)
     tokens, timesteps, positions = video_tokens(video, transformer.rope)
     sigma = video.timesteps[-1:]  # the last frame is never a clean one
-    text = video.text[None]
-    audio_text_width = text.shape[2] if config.use_prompt_embeddings else config.audio_cross_attention_dim
-    output: Tensor = forward(
+    text_width = config.caption_channels if config.use_prompt_embeddings else config.cross_attention_dim
+    audio = video.audio
+    audio_text = video.text[:, text_width:]
+    if audio is None:
+        audio = latents.new_zeros(1, config.audio_in_channels)
+        audio_text_width = text_width if config.use_prompt_embeddings else config.audio_cross_attention_dim
+        audio_text = video.text.new_zeros(1, audio_text_width)
+    audio_positions = transformer.audio_rope.prepare_audio_coords(1, len(audio), audio.device)[0, 0]
+    output, audio_output = forward(
         own.take(tokens)[None],
-        latents.new_zeros(1, 1, config.audio_in_channels),
-        text,
-        text.new_zeros(1, 1, audio_text_width),
+        own_audio.take(audio)[None],
+        video.text[None, :, :text_width],
+        audio_text[None],
         sigma if timesteps is None else own.take(timesteps)[None],
         audio_timestep=sigma,
         sigma=sigma,
         video_coords=own.take(positions).transpose(0, 1)[None],
-        audio_num_frames=1,
-        isolate_modalities=True,
+        audio_coords=own_audio.take(audio_positions)[None, None],
+        isolate_modalities=video.audio is None or isinstance(video, IsolatedInput),
         spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
-    ).sample
-    return own.gather(output[0])[: latents[0].numel()].T.reshape(latents.shape).float()
+        use_cross_timestep=True,  # the attention between the two is modulated by sigma, and not by clean tokens' zero
+        return_dict=False,
+    )
+    video_velocity = own.gather(output[0])[: latents[0].numel()].T.reshape(latents.shape)
+    return join_audio(video_velocity, None if video.audio is None else own_audio.gather(audio_output[0])).float()
+
+
+def _slices_of(video: DenoiserInput, group: dist.ProcessGroup | None) -> _Slices:
+    audio = SequenceSlice(1, None) if video.audio is None else SequenceSlice(len(video.audio), group)
+    return SequenceSlice(token_count(video), group), audio
+
+
+def _with_zero_audio_gradients(output: Tensor, parameters: Iterable[tuple[str, Tensor]]) -> Tensor:
+    """Give the trained audio weights a gradient of zero, for a video without sound.
+
+    Sharded ranks must exchange the same gradients, and a checkpoint has one count of updates for all weights.
+    """
+    trained = [weight for name, weight in parameters if weight.requires_grad and _AUDIO_PARAMETER.search(name)]
+    if not trained or not torch.is_grad_enabled():
+        return output
+    return output + 0 * torch.stack([weight.flatten()[0].to(output) for weight in trained]).sum()
 
 
 class Ltx2Denoiser(Denoiser):
@@ -88,14 +119,17 @@ class Ltx2Denoiser(Denoiser):
         self.config = original.config
         self.prompt_modulation = original.prompt_modulation
         self.gradient_checkpointing = False  # each block's runner handles recomputation
-        self.transformer_blocks = nn.ModuleList(map(_Block, original.transformer_blocks))
+        self._uses_audio: bool = getattr(original, "uses_audio", False)
+        self.transformer_blocks = nn.ModuleList(
+            _Block(block, self._uses_audio) for block in original.transformer_blocks
+        )
 
     @property
     def blocks(self) -> nn.ModuleList:  # type: ignore[override]
         return self.transformer_blocks
 
     def is_trainable(self, name: str) -> bool:
-        return not _AUDIO_PARAMETER.search(name)
+        return "keyframes" not in name and (self._uses_audio or not _AUDIO_PARAMETER.search(name))
 
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
@@ -104,11 +138,16 @@ class Ltx2Denoiser(Denoiser):
         cached_blocks = [block for block in self.blocks if not block.cross_attn_adaln]
         velocities = []
         for video in videos:
-            own = SequenceSlice(token_count(video), self._group)
+            assert self._uses_audio or video.audio is None
+            slices = _slices_of(video, self._group)
             if self._group:
-                self._split_attention(own, audio=SequenceSlice(1, None))
+                self._split_attention(*slices)
             with using_text_caches([video.text_cache], cached_blocks, _text_inputs):
-                velocities.append(velocity(partial(LTX2VideoTransformer3DModel.forward, self), self, video, own))
+                predicted = velocity(partial(LTX2VideoTransformer3DModel.forward, self), self, video, slices)
+            if self._uses_audio and video.audio is None:  # each block does this for its own weights
+                outside = (pair for pair in self.named_parameters() if not pair[0].startswith("transformer_blocks."))
+                predicted = _with_zero_audio_gradients(predicted, outside)
+            velocities.append(predicted)
         return velocities
 
     def _split_attention(self, video: SequenceSlice, audio: SequenceSlice) -> None:
@@ -131,30 +170,38 @@ def _text_inputs(_: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tenso
 
 
 class _Block(DenoiserBlock):
-    """An `LTX2VideoTransformerBlock` without its audio layers."""
+    """An `LTX2VideoTransformerBlock`, without its audio layers unless it `uses_audio`."""
 
     get_mod_params = staticmethod(LTX2VideoTransformerBlock.get_mod_params)
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, uses_audio: bool) -> None:
         super().__init__()
         _share_members(self, original)
+        self._uses_audio = uses_audio
         # Copy the block's boolean options, which diffusers' `forward` reads from `self`.
         vars(self).update({name: value for name, value in vars(original).items() if isinstance(value, bool)})
-        for name in _AUDIO_LAYERS:
-            setattr(self, name, _Silence())
+        attentions = ["attn1", "attn2"]
+        if uses_audio:
+            attentions += _AUDIO_ATTENTIONS
+        else:
+            for name in (*_AUDIO_ATTENTIONS, "audio_ff"):
+                setattr(self, name, _Silence())
         self.slices: dict[str, _Slices] = {}  # of the current video, under sequence parallelism
         self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
-        for attention in (original.attn1, original.attn2):
+        for attention in map(original.get_submodule, attentions):
             attention.set_processor(_AttentionProcessor())
             attention.norm_q = _NormWithoutAutocast(attention.norm_q)
             attention.norm_k = _NormWithoutAutocast(attention.norm_k)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return self.runner(self, hidden_states, kwargs | self.slices), kwargs["audio_hidden_states"]
+        video, audio = self.runner(self, hidden_states, kwargs | self.slices)
+        if self._uses_audio and not kwargs["use_a2v_cross_attention"]:
+            video = _with_zero_audio_gradients(video, self.named_parameters())
+        return video, audio if self._uses_audio else kwargs["audio_hidden_states"]
 
-    def compute(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **kwargs)[0]
-        return output
+    def compute(self, hidden_states: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        outputs: tuple[Tensor, Tensor] = LTX2VideoTransformerBlock.forward(self, hidden_states, **kwargs)
+        return outputs
 
 
 class _AttentionProcessor:
@@ -167,7 +214,7 @@ class _AttentionProcessor:
         encoder_hidden_states: Tensor | None = None,
         attention_mask: _Slices | None = None,
         query_rotary_emb: Any = None,
-        key_rotary_emb: None = None,
+        key_rotary_emb: Any = None,
         perturbation_mask: Tensor | None = None,
         all_perturbed: Any = None,
     ) -> Tensor:
@@ -179,7 +226,7 @@ class _AttentionProcessor:
             if query_rotary_emb is not None:
                 rotate = apply_split_rotary_emb if attn.rope_type == "split" else apply_interleaved_rotary_emb
                 query = rotate(query, query_rotary_emb)
-                key = rotate(key, query_rotary_emb)
+                key = rotate(key, key_rotary_emb or query_rotary_emb)
             query = query.unflatten(2, (attn.heads, -1))
             key = key.unflatten(2, (attn.heads, -1))
             heads = _attend_across_ranks(query, key, heads, attention_mask)

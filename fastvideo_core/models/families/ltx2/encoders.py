@@ -23,7 +23,7 @@ from fastvideo_core.models.offloading.text_encoder import load_text_encoder
 
 
 class GemmaEncoder:
-    """A `TextEncoder` that returns the video connector's output, in which learned registers pad the caption."""
+    """A `TextEncoder` that returns the connectors' output, in which learned registers pad the caption."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
         self._model = model
@@ -63,8 +63,9 @@ class GemmaEncoder:
         padding = TEXT_LENGTH - tokens.shape[1]
         states = gemma.model(tokens, position_ids=positions[:, padding:], output_hidden_states=True, use_cache=False)
         hidden = F.pad(torch.stack(states.hidden_states, dim=-1).flatten(2), (0, 0, padding, 0))
-        embedding: Tensor = connectors(hidden, (positions >= padding).long())[0][0]
-        return embedding.float().cpu()
+        video, audio, _ = connectors(hidden, (positions >= padding).long())
+        embedding: Tensor = torch.cat([video, audio], dim=2) if self._model.uses_audio else video
+        return embedding[0].float().cpu()
 
 
 class Ltx2Vae:

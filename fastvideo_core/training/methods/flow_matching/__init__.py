@@ -3,4 +3,4 @@
 from fastvideo_core.training.common_settings import CommonSettings
 from fastvideo_core.training.method import Method
 
-METHOD = Method[CommonSettings](f"{__name__}.objective:FlowMatching")
+METHOD = Method[CommonSettings](f"{__name__}.objective:FlowMatching", trains_audio=True)

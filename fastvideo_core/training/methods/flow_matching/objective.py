@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import NormalDist
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row, task_of
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.audio import with_row_audio
 from fastvideo_core.models.conditions import KEYFRAMES
 from fastvideo_core.models.defaults import FORMAT_1, apply_shift
 from fastvideo_core.models.encoders import normalized_latents
@@ -73,12 +75,14 @@ class FlowMatching(Objective):
         clean_frames = clean if keeps_first_frame else None
         keyframes = row_keyframes(row, clean.shape[1], self.model.geometry, random)
         timesteps = 1000 * sigma[None]
-        return self.conditioned(
+        example = self.conditioned(
             row, noisy, timesteps, target, captioned=captioned, clean=clean_frames, keyframes=keyframes
         )
+        video, audio_target = with_row_audio(example.video, row, self.model, random)
+        return replace(example, video=video, audio_target=audio_target)
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        return flow_loss(velocity, example.target, example.given_frames, example.loss_mask)
+        return flow_loss(velocity, example.target, example.given_frames, example.loss_mask, example.audio_target)
 
     def _draw_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         if self._uses_family_sigmas:

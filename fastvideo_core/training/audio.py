@@ -1,0 +1,36 @@
+"""Decides whether a run trains sound together with the picture."""
+
+from fastvideo_core.dataset.manifest import surviving_manifest
+from fastvideo_core.dataset.paths import root_of
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.geometry import AUDIO_LATENT
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.saving.history import read_checkpoint
+from fastvideo_core.training.settings import TrainSettings
+
+
+def with_audio_default(settings: TrainSettings, model: Model) -> TrainSettings:
+    """Turn --with-audio on if it is unset, and the run began with sound or is new and has a dataset with sound."""
+    if settings.with_audio is not None or not model.family.audio_components or not settings.method.trains_audio:
+        return settings
+    earlier = RunFolder(settings.output_dir).settings() if settings.on_change != "restart" else {}
+    origin = read_checkpoint(settings.resume_from_checkpoint)
+    if origin:
+        earlier = origin.identity
+    is_on = earlier.get("with_audio") if earlier else any(_has_sound(location) for location, _ in settings.datasets)
+    return settings.model_copy(update={"with_audio": True}) if is_on else settings
+
+
+def check_audio(settings: TrainSettings, model: Model) -> None:
+    """Refuse --with-audio for a model or a method that has no sound."""
+    if settings.with_audio:
+        model.with_audio(True)  # raises if the model has none
+        if not settings.method.trains_audio:
+            raise RequestError(f"--objective {settings.objective} trains no sound. Leave out --with-audio.")
+
+
+def _has_sound(location: str) -> bool:
+    manifest = surviving_manifest(Storage(root_of(location)))
+    return bool(manifest and manifest.request and AUDIO_LATENT in manifest.request.recipe.get("extra_columns", ()))
