@@ -101,11 +101,13 @@ def _write_ltx2(folder: Path, transformer: dict[str, Any], *, is_2_3: bool) -> P
     gemma = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48, "vocab_size": 262208}
     gemma |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
     index = {"text_encoder": ["transformers", "Gemma3ForConditionalGeneration"]}
-    configs = {"text_encoder": {"text_config": gemma}}
+    index["vocoder"] = ["ltx2", "LTX2Vocoder"]
+    configs = {"text_encoder": {"text_config": gemma}, "vocoder": {}}
     kinds = {
         "transformer": "LTX2VideoTransformer3DModel",
         "vae": "AutoencoderKLLTX2Video",
         "connectors": "LTX2TextConnectors",
+        "audio_vae": "AutoencoderKLLTX2Audio",
     }
     for component, kind in kinds.items():
         defaults = {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -97,7 +98,13 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
         image,
         geometry.native[3],
     )
-    return Batch([SeededExample("", video, torch.empty(shape), 0)], torch.ones(1))
+    audio = None
+    if model.uses_audio and geometry.audio:
+        tokens = geometry.audio.tokens((shape[1] - 1) * geometry.temporal + 1, geometry.native[3])
+        audio = torch.empty(tokens, geometry.audio.channels)
+        text = torch.empty(geometry.text_length, geometry.text_dim + geometry.audio.text_dim)
+        video = replace(video, text=text, audio=torch.empty_like(audio))
+    return Batch([SeededExample("", video, torch.empty(shape), 0, audio_target=audio)], torch.ones(1))
 
 
 def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:

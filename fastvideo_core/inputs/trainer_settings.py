@@ -47,6 +47,8 @@ _HARMLESS_KEYS = {
     *"random_triggers_max replay_transforms audio_normalize audio_preserve_pitch".split(),
     # --preprocess-task decides whether a model is given the first frame.
     "do_i2v",
+    # --with-audio decides whether sound is stored, which it is by default.
+    "do_audio",
     # Each clip is retimed by its own timestamps, and resized and cropped to the multiples that the model needs.
     *"source_fps bucket_reso_steps reshape_mode".split(),
     *"fps bucket_tolerance trim_auto_frame_count_tail".split(),
@@ -60,7 +62,6 @@ _UNSUPPORTED = {
         "inpaint_path unconditional_path clip_image_path"
     ),
     "trains towards the base model's own prediction": "prior_reg diff_output_preservation",
-    "trains on sound": "do_audio",
     "changes captions at random": (
         "shuffle_caption shuffle_tags cache_shuffle_num enable_wildcard secondary_separator token_warmup_step "
         "caption_tag_dropout_rate caption_dropout_every_n_epochs shuffle_tokens token_dropout_rate "

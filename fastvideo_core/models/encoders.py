@@ -21,6 +21,13 @@ class TextEncoder(Protocol):
         """Tell whether `encode` cuts the caption off. This loads only the tokenizer."""
 
 
+class AudioTextEncoder(TextEncoder, Protocol):
+    """The text encoder of a model that can make sound."""
+
+    def encode_for_audio(self, captions: Sequence[str]) -> list[Tensor]:
+        """Return only the audio's features of each caption, as they are stored."""
+
+
 class ImageEncoder(Protocol):
     """Turns first frames into the features that a transformer attends to."""
 

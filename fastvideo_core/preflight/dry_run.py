@@ -35,6 +35,7 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.summary import Block, Heading, Summary, format_hours
+from fastvideo_core.training.audio import with_audio_default
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.monitoring.tracking import peak_flops
@@ -134,7 +135,9 @@ class HourEstimator:
 
     def sampling(self, settings: SamplingSettings, videos: int, devices: int) -> float:
         is_guided = settings.guidance_for(self.model).scale > 1
-        calls = settings.steps_for(self.model) * (self.model.family.guided_passes if is_guided else 1)
+        has_sound = self.model.geometry.audio is not None and settings.with_audio is not False
+        passes = self.model.family.guided_passes + has_sound if is_guided else 1  # sound has a pass of its own
+        calls = settings.steps_for(self.model) * passes
         _, decoding = self._vae_flops()
         video_flops = calls * sum(self._forward_flops()) + decoding
         return self._hours(videos * video_flops / max(1, min(videos, devices)))
@@ -197,11 +200,14 @@ def forecast_pipeline(
         warnings = list(plan.warnings)
         shapes = Counter[Shape](map(screened_input.recipe.latent_shape, screened_input.screened.samples))
         train = with_defaults(train, screened_input.trainer.train)
+        has_sound = any(sample.has_sound for sample in screened_input.screened.samples)
+        train = with_audio_default(train, model, has_sound=has_sound)
         uses = _uses_in_an_epoch(screened_input)
         control = screened_input.recipe.control
     else:
         warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
         shapes = Counter({full_shape: 1 + train.held_out_samples})
+        train = with_audio_default(train, model, has_sound=dataset.with_audio is not False)  # most footage has some
         uses = {full_shape: shapes.total() * (dataset.num_repeats or 1)}
         control = dataset.control_format if dataset.compute_control else None
     repeats = sum(uses.values()) / shapes.total()

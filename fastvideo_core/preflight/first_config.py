@@ -92,6 +92,7 @@ class Survey:
     subject_clips: Sequence[Entry]  # the clips that are not for regularisation
     probes: Sequence[Probe]  # each has the range and the crop of its row
     is_complete: bool  # whether every clip was probed
+    has_sound: bool  # whether any of the probed clips has a sound track
 
     @property
     def median_seconds(self) -> float:
@@ -228,7 +229,10 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
         preprocess["compute_control"] = (survey.reading.compute_control, "the LoRA learns to follow this control")
     if choice.geometry.conditions.required:
         preprocess["preprocess_task"] = (choice.geometry.task, "")
-    return [*lines, "", "preprocess:", *_yaml_lines(preprocess | choice.framing)]
+    lines += ["", "preprocess:", *_yaml_lines(preprocess | choice.framing)]
+    if survey.has_sound and choice.geometry.audio:
+        lines.append("  # The clips' sound is trained too. with_audio: false leaves it out, and takes less memory.")
+    return lines
 
 
 def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings) -> Section:
@@ -268,6 +272,7 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
         control = dataset_control_format(survey.clips, survey.reading, model.geometry)
         trainer = TrainerSettings.of(survey.configs, survey.reading, model.geometry)
         given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
+        own = {"model_path": name, "with_audio": survey.has_sound and model.geometry.audio is not None}
         sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
         for size in dict.fromkeys(sizes):
             if not is_last and size != sizes[0] and size.frames < _MIN_FRAMES_OF_LARGER_MODEL:
@@ -275,7 +280,7 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
             framing = _framing_keys(survey, size, model.geometry, trainer)
             values = {key: value for key, (value, _) in framing.items()}
             shape = largest_shape(values, survey.reading, survey.clips, model.geometry)
-            train = trainer.train | lora | {"model_path": name}
+            train = trainer.train | lora | own
             savings = machine.savings_for(train, model, shape, control)
             if savings is not None:
                 return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model, train, shape, control)
@@ -388,7 +393,9 @@ def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
                 probed.append(clip_region(probe, entry.details, {}).probe)
     if not probed:
         raise RequestError(f"{location} holds no video or picture that can be read. `fvflow plan` says why.")
-    return Survey(reading, configs, clips, subject_clips, probed, is_complete=len(to_probe) == len(clips))
+    tracks = file_info.sound_tracks((file for _, file in to_probe), lambda _: None)
+    is_complete = len(to_probe) == len(clips)
+    return Survey(reading, configs, clips, subject_clips, probed, is_complete, has_sound=True in tracks.values())
 
 
 def _find_dataset_file(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:

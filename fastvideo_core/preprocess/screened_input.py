@@ -31,6 +31,7 @@ from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_conf
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.sound import sound_choice, with_sound
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
 from fastvideo_core.process.meter import timed
@@ -50,6 +51,7 @@ class BuildRequest:
 def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse settings that are wrong whatever the input holds, before the input is listed."""
     check_task(settings.preprocess_task, model)
+    model.with_audio(bool(settings.with_audio))  # raises if the model has no sound
     if settings.preprocess_task == "ode_trajectory":
         Schedule.from_settings(settings)  # raises if the rollout's settings are invalid
     framing = Framing(settings, model.geometry, settings.seed)
@@ -119,6 +121,8 @@ class ScreenedInput:
             if window:
                 length = f"{window.frames} frames" if window.frames > 1 else "One frame"
                 detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
+            if sample.has_sound:
+                detail += " It has sound."
             if sample.mask:
                 detail += " It has a mask."
             if sample.control:
@@ -172,7 +176,11 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         for sample in screened.samples:
             fill_trigger_placeholder(sample.caption, None)  # raises if the caption has a placeholder
     check_validation_controls(rows, screened.control)
+    stored_request = listed.stored.request
+    with_audio = sound_choice(settings.with_audio, stored_request.recipe if stored_request else None, model)
+    screened = with_sound(screened, model, settings.with_audio, file_info, on_file, is_stored=with_audio)
     recipe = make_recipe(settings, model, framing, screened)
+    recipe = replace(recipe, with_audio=with_audio)
     _check_whole_blocks(recipe, screened)
     validation = []
     if rows:

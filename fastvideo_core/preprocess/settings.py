@@ -20,6 +20,8 @@ class EncodingSettings(Settings):
 
     encode_like: Literal["makers", "fastvideo"] | None = None
     """Clean captions and resize CLIP's images as the model's makers or FastVideo do. Default: as stored, or makers."""
+    with_audio: bool | None = None
+    """Store the clips' sound too. No picture is encoded again for it. Default: as stored, or if the model has sound."""
     normalize_latents: bool = False
     """Store normalised latents. FastVideo expects raw latents for Wan; those of LTX-2 are always normalised."""
     latent_sampling: Literal["mean", "sample"] = "mean"
@@ -87,7 +89,7 @@ class DatasetSettings(BatchSettings, OutputSettings, RecipeSettings, ScreeningSe
     }
     ignored_keys = frozenset(
         "model_type dataset text_max_length text_encoder_name group_frame group_resolution use_image_num "
-        "num_latent_t training_cfg_rate mode dataset_type video_loader_type with_audio".split()
+        "num_latent_t training_cfg_rate mode dataset_type video_loader_type".split()
     )
     refused: ClassVar[Mapping[str, str]] = {"dry_run": "`fvflow plan` takes the same flags, and changes nothing."}
 

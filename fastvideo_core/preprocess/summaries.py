@@ -248,5 +248,8 @@ def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
 
 
 def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[str, int]:
-    """Return a count for each of the model's encoders and each of the user's parts, even if it is 0."""
-    return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts)}
+    """Return a count for each of the model's encoders and each of the user's parts, even if it is 0.
+
+    Audio, which most models lack, is listed only if some was counted.
+    """
+    return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts, *counts)}

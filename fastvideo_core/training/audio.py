@@ -11,15 +11,23 @@ from fastvideo_core.training.saving.history import read_checkpoint
 from fastvideo_core.training.settings import TrainSettings
 
 
-def with_audio_default(settings: TrainSettings, model: Model) -> TrainSettings:
-    """Turn --with-audio on if it is unset, and the run began with sound or is new and has a dataset with sound."""
+def with_audio_default(settings: TrainSettings, model: Model, *, has_sound: bool | None = None) -> TrainSettings:
+    """Turn --with-audio on if it is unset, and the run began with sound, or is new and has a dataset with sound.
+
+    `has_sound` answers for a dataset that is yet to be built.
+    """
     if settings.with_audio is not None or not model.family.audio_components or not settings.method.trains_audio:
         return settings
     earlier = RunFolder(settings.output_dir).settings() if settings.on_change != "restart" else {}
     origin = read_checkpoint(settings.resume_from_checkpoint)
     if origin:
         earlier = origin.identity
-    is_on = earlier.get("with_audio") if earlier else any(_has_sound(location) for location, _ in settings.datasets)
+    if earlier:
+        is_on = bool(earlier.get("with_audio"))
+    elif has_sound is None:
+        is_on = any(_has_sound(location) for location, _ in settings.datasets)
+    else:
+        is_on = has_sound and model.geometry.audio is not None
     return settings.model_copy(update={"with_audio": True}) if is_on else settings
 
 

@@ -84,6 +84,16 @@ class FileInfoCache:
         queries = ((f"probe:{READER_VERSION}:{file.fingerprint}", file, read) for file in files)
         return self._query_decoders(queries, Probe.of, on_file)
 
+    def sound_tracks(self, videos: Iterable[File], on_file: OnFile) -> dict[File, bool | Rejection | Failure]:
+        """Tell from its header whether each file has a sound track."""
+
+        def read(decoders: Decoders, file: File) -> dict[str, Any]:
+            return {"has_sound": decoders.has_sound(file)}
+
+        files = [file for file in dict.fromkeys(videos) if not file.pictures]
+        queries = ((f"sound:{file.fingerprint}", file, read) for file in files)
+        return dict(zip(files, self._query_decoders(queries, itemgetter("has_sound"), on_file), strict=True))
+
     def frame_times(
         self, numbers: Mapping[File, Collection[int]], on_file: OnFile
     ) -> dict[File, dict[int, Fraction] | Rejection | Failure]:

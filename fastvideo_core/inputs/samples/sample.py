@@ -42,6 +42,7 @@ class Clip:
     digest: str | None = None  # of the file's bytes; None until the file has been hashed
     measures: Measures | None = None  # None until the window has been decoded
     is_excerpt: bool = False  # whether `probe` describes only a range of a longer file
+    sample_rate: int = 0  # at which its sound is read. 0 if none is
 
     @property
     def corrections(self) -> tuple[str, ...]:
@@ -103,6 +104,10 @@ class Sample:
     def is_hashed(self) -> bool:
         """Whether its content keys can be computed: its file has been hashed, or it is a prompt without a file."""
         return self.clip is None or self.clip.digest is not None
+
+    @property
+    def has_sound(self) -> bool:
+        return self.clip is not None and self.clip.sample_rate > 0
 
     def key_of(self, need: str) -> str:
         """Return the content key of what a part of a row is made from: "caption", "frames" or "first_frame"."""

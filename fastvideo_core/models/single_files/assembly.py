@@ -65,6 +65,7 @@ class Assembly:
         for component in self._formats.companions(self._configs["transformer"]):
             if component not in self._components:
                 self._components[component] = self._find(component, path)
+        self._add_audio_components(path)
         self._components["tokenizer"] = self._tokenizer or self._stored_tokenizer() or self._download("tokenizer", path)
         self._check_fit()
         for component, (class_name, config) in self._formats.small_components(self._configs, path.name).items():
@@ -209,17 +210,26 @@ class Assembly:
             self._tokenizer = _component_of(model, "tokenizer")
         return _component_of(model, component)
 
+    def _add_audio_components(self, transformer: Path) -> None:
+        """Add those that are on this machine. Without them the model still makes pictures, so none is downloaded."""
+        for component in self._family.audio_components:
+            try:
+                if found := self._find_locally(component, transformer):
+                    self._components[component] = found
+            except RequestError as error:
+                announce(f"The model has no {component}. {error}", logging.WARNING)
+
     def _find(self, component: str, transformer: Path) -> Component:
-        """Take a component from the transformer's own file, or else from a file near it, or else from the Hub."""
+        return self._find_locally(component, transformer) or self._download(component, transformer)
+
+    def _find_locally(self, component: str, transformer: Path) -> Component | None:
+        """Take a component from the transformer's own file, or else from a file near it."""
 
         def fits(config: Config) -> bool:
             return not self._misfit(component, self._configs | {component: config})
 
-        return (
-            open_files(self._formats, component, [transformer], self._cache)
-            or find_near(self._formats, component, transformer, fits, self._cache)
-            or self._download(component, transformer)
-        )
+        own = open_files(self._formats, component, [transformer], self._cache)
+        return own or find_near(self._formats, component, transformer, fits, self._cache)
 
     def _stored_tokenizer(self) -> Component | None:
         sources = self._components["text_encoder"].single_files

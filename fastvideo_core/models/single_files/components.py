@@ -44,7 +44,8 @@ def open_files(formats: SingleFileFormats, component: str, paths: Sequence[Path]
     config = _config(formats, component, tensors)
     used = tuple(path for path in paths if any(tensor.path == path for tensor in tensors.values()))
     files = DerivedFiles(cache, {"config.json": config}, used)
-    return Component(stored_as.entry, files, "", files.names(), config, used)
+    library, usual_class = stored_as.entry
+    return Component((library, config.get("_class_name", usual_class)), files, "", files.names(), config, used)
 
 
 def _config(formats: SingleFileFormats, component: str, tensors: Tensors) -> Config:

@@ -13,6 +13,8 @@ _FOLDERS = {
     "vae": ("vae",),
     "text_encoder": ("textencoders", "clip"),
     "connectors": ("textencoders", "clip", "checkpoints"),
+    "audio_vae": ("vae", "checkpoints"),
+    "vocoder": ("vae", "checkpoints"),
     "image_encoder": ("clipvision",),
 }
 _DEPTHS = ("*", "*/*", "*/*/*")

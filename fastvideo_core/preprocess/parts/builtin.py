@@ -16,6 +16,7 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models import conditions
 from fastvideo_core.models.control import CONTROL_LATENT as CONTROL_COLUMN
+from fastvideo_core.preprocess.parts.audio import AudioLatent, AudioText
 from fastvideo_core.preprocess.parts.recipe import (
     CONTROL_FRAMES,
     MASK_FRAMES,
@@ -330,6 +331,8 @@ def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
 TEXT = _Text()
 LATENT = _Latent()
 KEYFRAMES = _Keyframes()
+AUDIO_TEXT_EMBEDDING = AudioText()
+AUDIO_LATENT = AudioLatent()
 IMAGE = _Image()
 LOSS_MASK = _LossMask()
 CONTROL_LATENT = _ControlLatent()

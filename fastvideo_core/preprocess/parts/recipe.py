@@ -25,7 +25,7 @@ from fastvideo_core.models.conditions import FIRST_FRAME_LATENTS
 from fastvideo_core.models.control import CONTROL_LATENT, ControlFormat
 from fastvideo_core.models.defaults import CHECKED_FP16, FORMAT_1, Defaults, Precision, resolve_precision
 from fastvideo_core.models.families import DEFAULT_FAMILY
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.geometry import AUDIO_LATENT, AUDIO_TEXT, Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings, RecipeSettings
 from fastvideo_core.sampling.schedule import Schedule
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fastvideo_core.inputs.samples.screening import ScreeningResult
-    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.models.encoders import AudioCodec, ImageEncoder, TextEncoder, Vae
     from fastvideo_core.sampling.teacher import Teacher
 
 PIXEL_NEEDS = frozenset({"frames", "first_frame"})
@@ -46,6 +46,7 @@ NEGATIVE_TEXT = "negative_text"  # in a part's `needs`: the embedding of the neg
 MASK_FRAMES = "mask_frames"  # in a part's `needs`: the sample's mask, uint8 [T or 1, 3, H, W]
 CONTROL_FRAMES = "control_frames"  # likewise the file that the sample's row names as its control, or None
 PAIRED_NEEDS = {MASK_FRAMES: PairedKind.MASK, CONTROL_FRAMES: PairedKind.CONTROL}
+SOUND = "sound"  # in a part's `needs`: the sound of the sample's window, float32 [2, N]
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
 _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
@@ -75,6 +76,8 @@ class PartModels(Protocol):
     @property
     def vae(self) -> Vae: ...
     @property
+    def audio_codec(self) -> AudioCodec: ...
+    @property
     def teacher(self) -> Teacher: ...
 
 
@@ -88,7 +91,7 @@ class Part(ABC):
     name: str
     needs: tuple[str, ...]
     version: int = 1  # raise it when the same inputs give another tensor
-    encoder: str | None = None  # which of the model's components computes it: text, vae, clip or rollout
+    encoder: str | None = None  # which of the model's components computes it: text, vae, clip, audio or rollout
     cost: int = 0  # ranks the parts; a stored row counts as lost when its costliest part is discarded
 
     @abstractmethod
@@ -102,7 +105,7 @@ class Part(ABC):
 
     @property
     def needs_pixels(self) -> bool:
-        return not PIXEL_NEEDS.isdisjoint(self.needs) or MASK_FRAMES in self.needs
+        return not PIXEL_NEEDS.isdisjoint(self.needs) or MASK_FRAMES in self.needs or SOUND in self.needs
 
     def applies_to(self, sample: Sample) -> bool:
         """Say whether the sample's row has this part."""
@@ -148,6 +151,7 @@ class Recipe:
     versions: Mapping[str, int]  # each part's version, by its name; a part comes after the parts that it needs
     defaults: Defaults  # for the shift and guidance that the settings leave open
     weights: Mapping[str, str]  # a hash of each encoder's weights; empty before `with_weight_hashes`
+    with_audio: bool = False  # whether sound is stored, also if no clip has any so far
     on_cuda: bool = False  # decides the precisions that are `auto`
     auto_vae_on_cuda: Precision = CHECKED_FP16  # tf32 for a dataset that release 0.2.0 or an earlier one began
     requested_task: str = "t2v"
@@ -239,6 +243,8 @@ class Recipe:
         return self.settings.normalize_latents or self.geometry.is_normalized
 
     def precision(self, encoder: str) -> Precision:
+        if encoder == "audio":
+            return "fp32"
         requested = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
         if encoder == "vae" and requested == "auto" and self.on_cuda:
             return self.auto_vae_on_cuda
@@ -325,6 +331,8 @@ class Recipe:
             recorded["auto_vae_on_cuda"] = self.auto_vae_on_cuda
         if self.uses_original_preprocessing:
             recorded["encode_like"] = "makers"
+        if self.with_audio:
+            recorded["with_audio"] = True
         if part_versions := {name: version for name, version in self.versions.items() if version != 1}:
             recorded["part_versions"] = part_versions
         if self.model.family.name != DEFAULT_FAMILY.name:
@@ -355,7 +363,7 @@ class Recipe:
         keys: dict[str, str] = {}
         is_ready = sample.id and sample.is_hashed  # a sample without an id stands in for the negative prompt
         for part in self.parts:
-            if part.needs == ("caption",) or (is_ready and part.applies_to(sample)):
+            if (part.needs == ("caption",) or is_ready) and part.applies_to(sample):
                 keys[part.name] = key_of(self._shared_keys[part.name], *part.sample_key(self, sample, keys))
         if self.settings.storage_dtype == "bfloat16":  # the suffix lets a stored float32 tensor be found and cast
             return {name: key + BFLOAT16_SUFFIX for name, key in keys.items()}
@@ -434,6 +442,8 @@ def make_recipe(settings: DatasetSettings, model: Model, framing: Framing, scree
         stored = {column for name in names for column in PARTS.load(name).columns}
         if stored.isdisjoint(FIRST_FRAME_LATENTS.columns):  # training cuts any first frame from the row's latents
             schema = SCHEMAS["t2v"]
+    if any(sample.has_sound for sample in screened.samples):
+        names += [AUDIO_TEXT, AUDIO_LATENT]
     if any(sample.mask for sample in screened.samples):
         names.append(LOSS_MASK)
     if screened.control:

@@ -22,7 +22,7 @@ from fastvideo_core.inputs.samples.file_info import digest_metadata, paired_meta
 from fastvideo_core.inputs.samples.paired import PairedKind, with_one_picture_per_frame
 from fastvideo_core.inputs.samples.sample import PairedClip, Sample
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import measure, read_window
+from fastvideo_core.media.pixels import measure, read_sound, read_window
 from fastvideo_core.process.prefetch import prefetch_map
 
 _WINDOWS_PER_READ = 8
@@ -85,6 +85,7 @@ class DecodedSample:
     frames: Tensor | None = None  # uint8 [T, 3, H, W]
     rejection: Rejection | None = None
     error: str | None = None
+    sound: Tensor | None = field(default=None, kw_only=True)  # beside `frames`, float32 [2, N]
     input_metadata: dict[str, Any] = field(default_factory=dict)
     paired: dict[PairedKind, Tensor] = field(default_factory=dict)  # beside `frames`, each uint8 [T or 1, 3, H, W]
 
@@ -121,12 +122,22 @@ class ClipReader:
         has_more_windows = clip.is_excerpt or clip.window.start > 0 or len(samples) > 1
         try:
             with self._copies.open(clip.file, keep=has_more_windows) as (local, digest):
-                decoded = [self._decode(sample, local, digest) for sample in samples]
+                decoded = [self._with_sound(self._decode(sample, local, digest), local) for sample in samples]
             if clip.digest not in (None, digest) or _has_changed(clip.file):
                 raise OSError("the file changed after it was listed; run again")
         except storage_errors() as error:
             return [DecodedSample(sample, error=describe_error(error)) for sample in samples]
         return decoded
+
+    def _with_sound(self, decoded: DecodedSample, local: File) -> DecodedSample:
+        """Add the sound, if the clip's is read. Its rejection is not cached, since the picture alone stays usable."""
+        clip = decoded.sample.clip
+        if decoded.frames is None or not (clip and clip.sample_rate):
+            return decoded
+        try:
+            return replace(decoded, sound=read_sound(self._decoders, local, clip.window, clip.sample_rate))
+        except RejectedError as error:
+            return replace(decoded, frames=None, rejection=error.rejection)
 
     def _decode(self, sample: Sample, local: File, digest: str) -> DecodedSample:
         assert sample.clip is not None

@@ -31,12 +31,12 @@ from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.inputs.samples.settings import content_rejection
 from fastvideo_core.models.checked_vae import load_vae
 from fastvideo_core.models.devices import default_device, is_out_of_memory
-from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+from fastvideo_core.models.encoders import AudioCodec, ImageEncoder, TextEncoder, Vae
 from fastvideo_core.models.precision_check import Fp16Findings
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.builtin import TEXT
-from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PAIRED_NEEDS, Part, PartInput, Recipe
+from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PAIRED_NEEDS, SOUND, Part, PartInput, Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
 from fastvideo_core.process.meter import timed
@@ -84,6 +84,10 @@ class LoadedModels:
         if self.device.type != "cuda":
             return self.vae
         return load_vae(self._model, self._recipe.precision("vae"), self.device, self._recipe.settings.cache)
+
+    @cached_property
+    def audio_codec(self) -> AudioCodec:
+        return self._model.family.audio_codec(self._model, self.device)
 
     @cached_property
     def teacher(self) -> Teacher:
@@ -376,6 +380,8 @@ class _ShardEncoder:
         def get_part(name: str) -> Tensor | None:
             if name in PAIRED_NEEDS:
                 return decoded.paired.get(PAIRED_NEEDS[name])
+            if name == SOUND:
+                return decoded.sound
             if name == NEGATIVE_TEXT:
                 return None if recipe.negative_prompt is None else self._cache[recipe.text_key(recipe.negative_prompt)]
             return self._cache.get(parts[name], keys[name]) if name in keys else None

@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,7 +90,7 @@ class TrainingData:
         for number, (location, _) in enumerate(settings.datasets):
             datasets.append(_open_for_run(location, number, earlier, settings, model))
             _check_dataset(location, datasets[-1], settings, model)
-        has_sound = any(AUDIO_LATENT in dataset.schema.names for dataset in datasets)
+        has_sound = any(map(_has_sound, datasets))
         if model.uses_audio and not has_sound:
             raise RequestError(
                 "No dataset has sound. Preprocess clips that have some with --with-audio, which keeps their video "
@@ -223,12 +224,24 @@ class TrainingData:
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Refuse a dataset that was not encoded by this model's encoders. This may have to hash the model's weights."""
     stored = dataset.recipe.get("weights", {})
+    if model.uses_audio and _has_sound(dataset):
+        stored = stored | {"audio": _newest_recipe(dataset)["weights"]["audio"]}
     for encoder, components in model.family.encoder_components.items():
         if encoder not in stored or components[-1] not in model.files:
             continue
         if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
             contents, part = _ENCODERS[encoder]
             raise RequestError(f"The {contents} in {location} are from another {part}. Preprocess with this model.")
+
+
+def _newest_recipe(dataset: Dataset) -> Mapping[str, Any]:
+    """A dataset's first file may be older than its first clip with sound, so prefer the manifest's recipe."""
+    request = dataset.manifest and dataset.manifest.request
+    return request.recipe if request else dataset.recipe
+
+
+def _has_sound(dataset: Dataset) -> bool:
+    return AUDIO_LATENT in _newest_recipe(dataset).get("extra_columns", ())
 
 
 def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:

@@ -23,7 +23,7 @@ from fastvideo_core.models.offloading.text_encoder import load_text_encoder
 
 
 class GemmaEncoder:
-    """A `TextEncoder` that returns the connectors' output, in which learned registers pad the caption."""
+    """An `AudioTextEncoder` that returns the connectors' output, in which learned registers pad the caption."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
         self._model = model
@@ -47,7 +47,11 @@ class GemmaEncoder:
         return len(self._tokens(caption)) > TEXT_LENGTH
 
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
-        return list(map(self._encode_caption, captions))
+        pairs = map(self._encode_caption, captions)
+        return [torch.cat([video, audio], dim=1) if self._model.uses_audio else video for video, audio in pairs]
+
+    def encode_for_audio(self, captions: Sequence[str]) -> list[Tensor]:
+        return [audio for _, audio in map(self._encode_caption, captions)]
 
     def _tokens(self, caption: str) -> list[int]:
         """Tokenise without truncating, since threads share that setting. Gemma adds no end token, so callers slice."""
@@ -55,7 +59,7 @@ class GemmaEncoder:
         return tokens
 
     @torch.inference_mode()
-    def _encode_caption(self, caption: str) -> Tensor:
+    def _encode_caption(self, caption: str) -> tuple[Tensor, Tensor]:
         """Encode one caption. The pipeline pads on the left and masks that, but only the connectors need padding."""
         gemma, connectors = self._modules
         positions = torch.arange(TEXT_LENGTH, device=self._device)[None]
@@ -64,8 +68,7 @@ class GemmaEncoder:
         states = gemma.model(tokens, position_ids=positions[:, padding:], output_hidden_states=True, use_cache=False)
         hidden = F.pad(torch.stack(states.hidden_states, dim=-1).flatten(2), (0, 0, padding, 0))
         video, audio, _ = connectors(hidden, (positions >= padding).long())
-        embedding: Tensor = torch.cat([video, audio], dim=2) if self._model.uses_audio else video
-        return embedding[0].float().cpu()
+        return video[0].float().cpu(), audio[0].float().cpu()
 
 
 class Ltx2Vae:

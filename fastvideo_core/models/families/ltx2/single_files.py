@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from fastvideo_core.models.families.ltx2 import audio_files
 from fastvideo_core.models.families.ltx2.configs import CONNECTOR_NAMES, TRANSFORMER_NAMES
 from fastvideo_core.models.headers import read_header
 from fastvideo_core.models.single_files.formats import Config, Format, SingleFileFormats, Tensors, renamer
@@ -234,6 +235,7 @@ class Ltx2Files(SingleFileFormats):
             _gemma_config,
             usual_name=r"^gemma[-_]3[-_]12b[-_]it([-_](qat|[bf]\w+))?\.",
         ),
+        **audio_files.FORMATS,
     }
 
     def companions(self, transformer: Config) -> Sequence[str]:
@@ -251,6 +253,10 @@ class Ltx2Files(SingleFileFormats):
             }
         if component == "connectors":
             return {"version": ("LTX-2.3" if own.get("per_modality_projections") else "LTX-2", version)}
+        if component == "audio_vae":
+            return {"number of latent channels": (own["base_channels"], transformer["audio_in_channels"])}
+        if component == "vocoder":
+            return {"version": ("LTX-2.3" if "bwe_in_channels" in own else "LTX-2", version)}
         if "connectors" not in configs:
             return {}
         return {"width": (own["text_config"]["hidden_size"], configs["connectors"]["caption_channels"])}

@@ -292,6 +292,9 @@ def cudas_autocast(monkeypatch):
         slow("LTX-2", 12, 8, {}, MemoryPlan(), 0.1),
         slow("LTX-2", 12, 8, {}, MemoryPlan("full"), 0.1),
         slow("LTX-2", 4, 1, LORA, MemoryPlan("ops"), 0.05),
+        slow("LTX-2.3", 4, 1, LORA | {"with_audio": True}, MemoryPlan("attention", 2), 0.05),
+        slow("LTX-2", 4, 1, LORA | {"with_audio": True}, MemoryPlan("ops"), 0.05),
+        slow("LTX-2", 12, 8, {"with_audio": True}, MemoryPlan(), 0.1),
     ],
 )
 def test_ltx2_memory_estimate_matches_the_torch_tracker(
@@ -299,7 +302,7 @@ def test_ltx2_memory_estimate_matches_the_torch_tracker(
 ):
     folder = published_configs(name, num_layers=layers)
     settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
-    model = open_model(str(folder), Cache())
+    model = open_model(str(folder), Cache()).with_audio(bool(settings.with_audio))
     estimate = estimate_memory(settings, model, Workload(6144, 6144, 16, ranks=ranks), plan)
     traced = traced_memory(settings, model, plan, ranks, (128, 16, 16, 24))
     assert estimate.allocated == pytest.approx(traced, rel=tolerance)
