@@ -69,6 +69,7 @@ _TRANSFORMER = {  # their configurator demands most of these
     "share_ff": False,
     "av_cross_ada_norm": True,
     "use_middle_indices_grid": True,
+    "av_ca_timestep_scale_multiplier": 1000,
     "rope_type": "split",
     "frequencies_precision": "float64",
 }

@@ -78,7 +78,9 @@ def test_the_spectrogram_is_torchaudios():
     sweep = torch.sin(2 * torch.pi * 40_000 * times**2).float().expand(2, -1)
     mel = log_mel_spectrogram(sweep, rate=16_000, hop=160, bins=64)
     assert mel.shape == (2, 11, 64)
-    assert mel[0, [0, 0, 5, 5, 10], [0, 30, 30, 50, 63]].tolist() == pytest.approx(GOLD, abs=1e-3)
+    assert mel[0, [0, 0, 5, 5, 10], [0, 30, 30, 50, 63]].tolist() == pytest.approx(
+        [0.8228, -0.2765, -4.1079, 0.5885, 0.7492], abs=1e-3
+    )
 
 
 def test_a_clip_without_a_track_stores_nothing_for_sound(root):
