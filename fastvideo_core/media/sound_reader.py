@@ -130,7 +130,7 @@ def _to_stereo(frames: Iterable[Any], rate: int) -> Samples:
     run = list(frames)
     is_mono = run[0].layout.nb_channels == 1
     resampler = av.AudioResampler("s32p", "mono" if is_mono else "stereo", rate)
-    pieces = [np.zeros((1 if is_mono else 2, 0), np.int32)]
+    pieces: list[Any] = [np.zeros((1 if is_mono else 2, 0), np.int32)]
     for frame in run:
         frame.pts = None  # the run is continuous, whatever its rounded timestamps say
         pieces += [piece.to_ndarray() for piece in resampler.resample(frame)]
