@@ -95,9 +95,9 @@ def generated_frames(output_dir, **options):
     """Run `generate`, and return each video's frames as they were before mp4 encoding."""
     written = []
 
-    def encode(frames, fps):
+    def encode(frames, fps, sound):
         written.append(np.array(frames))
-        return encode_mp4(frames, fps)
+        return encode_mp4(frames, fps, sound=sound)
 
     with mock.patch("fastvideo_core.sampling.sampler.encode_mp4", encode):
         generate_from_prompts({"model_path": "tiny", "prompt": "a red disc", "output_dir": output_dir} | SIZE | options)

@@ -71,9 +71,9 @@ def sampled_frames(data, run, **options):
     """Train, and return the frames of each sample before mp4 encoding."""
     written = []
 
-    def encode(frames, fps):
+    def encode(frames, fps, sound):
         written.append(np.array(frames))
-        return encode_mp4(frames, fps)
+        return encode_mp4(frames, fps, sound=sound)
 
     with mock.patch("fastvideo_core.sampling.sampler.encode_mp4", encode):
         train_model(settings_for(data, run, **options))
