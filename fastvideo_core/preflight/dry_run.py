@@ -217,7 +217,7 @@ def forecast_pipeline(
         warnings.append("The disk has less room than the job needs.")
 
     speed, basis = _device_speed(plans_for_a_gpu=bool(train.gpu_memory))
-    estimator = HourEstimator(model, _with_controls(uses, control), speed)
+    estimator = HourEstimator(model.with_audio(bool(train.with_audio)), _with_controls(uses, control), speed)
     devices = {stage: count or max(1, torch.cuda.device_count()) for stage, count in workers.items()}
     hours = {}
     if plan:

@@ -56,15 +56,15 @@ class Ltx2AudioSize(Ltx2Size):
         products, attention = super().forward_flops(tokens)
         return products + self.layers * 8 * tokens * self.width * self.audio_width, attention
 
-    def block_activations(self, tokens: int, context: int, computing: int, **options: Any) -> BlockActivations:
+    def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
         """The factors come from a trace, as the video's do."""
-        video = super().block_activations(tokens, context, computing, **options)
+        video = super().block_activations(tokens, context, computing, is_lora=is_lora)
         videos = max(1, context // TEXT_LENGTH)
         audio = videos * _MAX_TOKENS * self.audio_width * computing
         text = context * self.audio_width * computing
         crossing = tokens * self.audio_width * computing  # the video's queries, keys or values for the audio
         in_float32 = tokens * self.width * 4
-        modulated = 3 * video.hidden + in_float32 if options["is_lora"] else 10 * video.hidden + 2 * in_float32
+        modulated = 3 * video.hidden + in_float32 if is_lora else 10 * video.hidden + 2 * in_float32
         return BlockActivations(
             hidden=video.hidden + audio,
             whole=video.whole + modulated + 10 * crossing + 60 * audio + 8 * text,
