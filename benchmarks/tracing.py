@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 from benchmarks.streams import immediate_streams
 from fastvideo_core.media.pixels import to_bytes
-from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
 from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.matrices import matrix_layers, quantise
@@ -26,7 +26,7 @@ from fastvideo_core.models.stored_weights import StoredWeight
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.step import MemoryPlan
-from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.method import EXPORTED, HIGH_STUDENT, Role
 from fastvideo_core.training.methods.dmd import CRITIC
 from fastvideo_core.training.methods.dmd.trainer import Distiller, SeededExample
 from fastvideo_core.training.network import recomputation, sharding
@@ -59,6 +59,12 @@ def fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks:
                 settings, base, component, world, plan, role=role, further=further
             ),
         )
+        if settings.follows_high_student:
+            other_plan = plan.for_other_expert(model.family.transformer_size(model).layers)
+            role: Role = "exported" if settings.lora_training else "frozen"  # as `find_other_expert` loads it
+            networks[HIGH_STUDENT] = sharding.build(
+                settings, model, model.transformers[0], world, other_plan, role=role
+            )
         objective = settings.method.objective_class(settings, model)
         with FakeTensorMode(allow_non_fake_inputs=True):
             for denoiser in set(networks.values()):
@@ -104,24 +110,31 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
         audio = torch.empty(tokens, geometry.audio.channels)
         text = torch.empty(geometry.text_length, geometry.text_dim + geometry.audio.text_dim)
         video = replace(video, text=text, audio=torch.empty_like(audio))
-    return Batch([SeededExample("", video, torch.empty(shape), 0, audio_target=audio)], torch.ones(1))
+    shapes = {"channels": shape, "features": (geometry.image_tokens, geometry.image_dim)}
+    given = {condition: torch.empty(shapes[condition.role]) for condition in geometry.conditions.required}
+    given |= Conditions(video.text).with_clean_frames(torch.empty(shape), geometry).tensors
+    given_frames = sum(condition.masked_frames for condition in given)
+    example = SeededExample("", video, torch.empty(shape), 0, given, given_frames=given_frames, audio_target=audio)
+    return Batch([example], torch.ones(1))
 
 
 def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:
     """Return the peak bytes of one training step's passes on latents of this shape, by torch's memory tracker."""
-    with fake_trainer(settings, model, plan, ranks) as trainer:
+    with immediate_streams(_CPU), fake_trainer(settings, model, plan, ranks) as trainer:
         tracker = _TotalTracker()
-        weights = (weight for network in trainer.networks.values() for weight in _weights_on_device(network, plan))
-        tracker.track_external(*trainer.tensors().values(), *weights)
+        tracker.track_external(*trainer.tensors().values())
+        for name, network in trainer.networks.items():
+            network_plan = plan.for_other_expert(len(network.blocks)) if name == HIGH_STUDENT else plan
+            tracker.track_external(*_weights_on_device(network, network_plan))
         losses_by_network: dict[str, Any] = {EXPORTED: trainer.losses}
         if isinstance(trainer, Distiller):
             trainer.objective.negative_text = torch.empty(1, model.geometry.text_dim)
             losses_by_network = {EXPORTED: partial(trainer.students_losses, 1), CRITIC: partial(trainer.losses, step=1)}
         with tracker:
-            for network, losses in losses_by_network.items():
+            for name, losses in losses_by_network.items():
                 for number in range(1, settings.gradient_accumulation_steps + 1):
-                    trainer.accumulate(number, fake_batch(model, shape), losses, network)
-                trainer.networks[network].zero_grad()
+                    trainer.accumulate(number, fake_batch(model, shape), losses, name)
+                trainer.networks[name].zero_grad()
         peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
         return peak
 

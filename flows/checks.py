@@ -49,10 +49,8 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     full_latent_shape(dataset, model)  # raises if the size does not suit the model
     Treatments(dataset, model.geometry)  # likewise for each folder
     check_task(dataset.preprocess_task, model)
-    if not settings.curate:  # check the input only if it is a few small lists. Listing a large one would take long
-        files = [stat(location) for location in dataset.input]
-        if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
-            uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
+    if not settings.curate:
+        _check_input_suits_task(dataset)
     trains_on_dataset = dataset.output_dir in dict(settings.train.datasets)
     check_request(settings.train, model, dataset.preprocess_task if trains_on_dataset else None)
     _check_sampling(settings.validation, model)
@@ -63,18 +61,32 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
             raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
 
 
-def check_distillation(settings: DistillSettings, model: Model) -> None:
+def _check_input_suits_task(dataset: DatasetSettings) -> None:
+    """Check the input only if it is a few small lists. Listing a large one would take long."""
+    files = [stat(location) for location in dataset.input]
+    if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
+        uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
+
+
+def check_distillation(settings: DistillSettings, model: Model) -> DistillSettings:
+    """Check each stage's settings, and return them with the dataset's task settled for the model."""
+    settings = settings.for_model(model)
     shapes = _dataset_shapes(settings, model)
     if settings.rollouts:
         Schedule.from_settings(settings.rollouts)  # raises if the rollouts' steps do not suit the student
         open_model(settings.rollouts.model_path, settings.rollouts.cache).check_complete()
     for name, run in reversed(settings.runs_for_preflight.items()):  # report train's errors before ode_init's
-        check_request(run, open_model(run.model_path, run.cache))
+        trains_on_dataset = settings.preprocess.output_dir in dict(run.datasets)
+        task = settings.preprocess.preprocess_task if trains_on_dataset else None
+        check_request(run, open_model(run.model_path, run.cache), task)
         _, frames, _, _ = video_shape(run, model.geometry, shapes[name])
         check_blocks(run, {min(frames, run.num_latent_t or frames)})
+    if settings.preprocess.preprocess_task != "text_only":
+        _check_input_suits_task(settings.preprocess)
     _check_sampling(settings.judge, model)
     if settings.judge.prompt_file:
         read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)  # raises if invalid
+    return settings
 
 
 def _dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
@@ -115,7 +127,7 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> Summa
 def forecast_distillation(settings: DistillSettings) -> Summary:
     """Check `fvflow distill`'s config, and plan each of its runs for the size of its videos."""
     model = open_model(settings.model_path, settings.cache)
-    check_distillation(settings, model)
+    settings = check_distillation(settings, model)
     with imports_without_gc():
         from fastvideo_core.preflight.dry_run import DistillationForecast
         from fastvideo_core.training.forecast import forecast_for
@@ -157,9 +169,10 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
             rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
 
     is_student = train.method.makes_student
+    learns_first_frames = train.first_frame_rate or dataset.preprocess_task == "i2v"
     trains_only_on_dataset = dict(train.datasets).keys() == {dataset.output_dir}
     for row in rows:
-        check_row(row, model, is_student=is_student)
+        check_row(row, model, is_student=is_student and not learns_first_frames)
         if is_student:
             check_unguided(row)
         if trains_only_on_dataset:

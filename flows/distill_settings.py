@@ -5,9 +5,15 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from fastvideo_core.config.settings import Location, Settings
+from fastvideo_core.dataset.manifest import read_manifest
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.samples.settings import Task
 from fastvideo_core.models.families.settings import ModelSettings
+from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.common_settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, Sections, StagedSettings, TrainFlowSettings
@@ -24,11 +30,18 @@ _ODE_INIT_KEYS = {
 }
 
 
+class StudentDatasetSettings(PreprocessSettings):
+    """The settings of the dataset that a student is distilled on."""
+
+    preprocess_task: Task = "text_only"
+    """What each row holds. Default: i2v if the model takes a first frame and the input has clips, or else text_only."""
+
+
 class DistillSettings(StagedSettings):
     """The stages from prompts to a judged student. The student's settings in `train` also reach earlier stages."""
 
     stages = {
-        "preprocess": PreprocessSettings,
+        "preprocess": StudentDatasetSettings,
         "rollouts": PreprocessSettings,
         "ode_init": TrainFlowSettings,
         "train": TrainFlowSettings,
@@ -40,8 +53,8 @@ class DistillSettings(StagedSettings):
     """The folder for dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""
     prompts: Prompts = ()
     """A few prompts, in place of the input of preprocess."""
-    preprocess: PreprocessSettings
-    """The settings of `fvflow preprocess`: a file of prompts as its input, and the videos' size."""
+    preprocess: StudentDatasetSettings
+    """The settings of `fvflow preprocess`: the videos' size, and an input of prompts, or of clips for first frames."""
     rollouts: PreprocessSettings | None = None
     """For self_forcing, the settings in which the teacher's rollouts differ from preprocess, such as solver."""
     ode_init: TrainFlowSettings | None = None
@@ -72,7 +85,7 @@ class DistillSettings(StagedSettings):
         size = {key: getattr(student, name) for name, key in _SIZE_KEYS.items() if getattr(student, name)}
         source = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
         rollouts = source | sections.explicit("preprocess") | size
-        dataset = source | size | {"preprocess_task": "text_only", "output_dir": train["data_path"]}
+        dataset = source | size | {"output_dir": train["data_path"]}
         train["data_path"] = sections.fill("preprocess", **dataset)  # `fill` returns the section's output folder
 
         teacher = ModelSettings.parse({"model_path": top["model_path"]})
@@ -97,6 +110,27 @@ class DistillSettings(StagedSettings):
         if any(stage.dry_run for stage in self.runs.values()):
             raise ValueError("dry_run would leave nothing to judge. Remove it, or use `fvflow distill --dry-run`")
         return self
+
+    def for_model(self, model: Model) -> Self:
+        """Have the dataset hold first frames if the student is to learn from them, unless the config names its task."""
+        conditions = model.geometry.conditions
+        needs_clips = conditions.required or self.train.first_frame_rate
+        if needs_clips and self.prompts:
+            raise RequestError("This student learns from first frames. Replace prompts by clips as preprocess's input.")
+        if self.preprocess.is_given("preprocess_task") or not (needs_clips or self._offers_first_frames(model)):
+            return self
+        dataset = self.preprocess.model_copy(update={"preprocess_task": model.geometry.tasks[-1]})
+        return self.model_copy(update={"preprocess": dataset})
+
+    def _offers_first_frames(self, model: Model) -> bool:
+        """Whether the model may take a first frame, and the input has clips. An existing dataset keeps its task."""
+        dataset = self.preprocess
+        is_unwanted = self.train.method.causal or self.train.first_frame_rate == 0
+        if self.prompts or is_unwanted or not model.geometry.conditions.optional:
+            return False
+        if stored := read_manifest(Storage(dataset.output_dir)).request:
+            return bool(stored.settings["preprocess_task"] != "text_only")
+        return not any(entry.is_prompt for entry in read_entries(dataset, dataset.cache))
 
     @property
     def prompts_file(self) -> str:

@@ -8,7 +8,6 @@ import json
 import logging
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean
@@ -17,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastvideo_core.config.settings import flag
-from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.best_step import (
@@ -31,6 +29,7 @@ from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, choice_of_pair
 from fastvideo_core.evaluation.copies import Outline, TrainingClips
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, check_result_folder
+from fastvideo_core.evaluation.row_cases import case_from_row
 from fastvideo_core.evaluation.snapshots import Column, TrainedRun, open_run, with_step
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.backoff import storage_errors
@@ -40,13 +39,11 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.prompts.prompt_file import read_listed_prompts
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.encoding import PreviewVideo
-from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.exports import read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS, Expert
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.cases import Case, DatasetRow, with_control_of_row
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.draft_requests import Drafts
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
@@ -291,29 +288,8 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
         check_student_settings(settings, run.base, student)
     held_out = evenly_spaced(run.held_out, _ROWS_OF_EACH_KIND)
     trained = evenly_spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
-    cases = [_case_from_row(row, "a held-out caption", settings, run.base) for row in held_out]
-    return cases + [_case_from_row(row, "a training caption", settings, run.base) for row in trained]
-
-
-def _case_from_row(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
-    with closing(open_dataset(row.dataset, version=row.version)) as dataset:
-        caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
-        fps = dataset.recipe.get("fps", fps)  # the row's column has the source video's rate, before retiming
-    geometry = model.geometry
-    frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
-    height = settings.height or shape[-2] * geometry.spatial
-    width = settings.width or shape[-1] * geometry.spatial
-    geometry.check_frames("--num-frames", frames)
-    geometry.check_side("--height", height)
-    geometry.check_side("--width", width)
-    *_, native_fps = geometry.native
-    window = Window(0, frames, height, width, settings.fps or fps or native_fps)
-    row_frames = model.frames_of_clips if frames > 1 or geometry.conditions.required else ()
-    first_row = row if row_frames else None
-    case = Case(
-        0, caption, settings.steps_for(model), window, first_row=first_row, row_frames=row_frames, origin=origin
-    )
-    return with_control_of_row(case, row, model)
+    cases = [case_from_row(row, "a held-out caption", settings, run.base) for row in held_out]
+    return cases + [case_from_row(row, "a training caption", settings, run.base) for row in trained]
 
 
 def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:

@@ -7,7 +7,6 @@ must also keep enough of the teacher's detail, motion and diversity.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean, median, stdev
@@ -17,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.command_settings import JudgingSettings
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, JUDGEMENT_STORE, check_result_folder
+from fastvideo_core.evaluation.row_cases import judged_cases
 from fastvideo_core.executor import Executor
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
@@ -33,8 +32,8 @@ from fastvideo_core.models.vsa.sparsity import at_sparsity
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import DETAIL, MOTION
 from fastvideo_core.sampling.origins import Origins, open_trained
-from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.results import mean_metrics, video_metrics
+from fastvideo_core.sampling.row_checks import whole_student_of
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
@@ -148,13 +147,15 @@ def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary
 def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model = at_sparsity(open_trained(settings.model_path, settings.cache), settings.VSA_sparsity)
     model = model.with_audio(settings.with_audio)
-    student = Student.of(model)
+    student = whole_student_of(model)
     if not student:
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
     check_result_folder(settings.output_dir, "`fvflow judge`", JUDGEMENT_STORE, JUDGEMENT_FILE)
     store = replace(VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES), needs_latents=True)
     if model.metadata.teacher:  # unless the flags say otherwise, the teacher is guided as it was in training
         unset = {name for name in ("guidance_scale", "negative_prompt") if getattr(settings, name) is None}
+        if "guidance_scale" in unset and settings.guidance_scale_2 is None:
+            unset.add("guidance_scale_2")
         settings = settings.model_copy(update=model.metadata.teacher.model_dump(include=unset, exclude_none=True))
     teacher = _open_teacher(model, settings)
     few_steps = len(student.timesteps)
@@ -166,10 +167,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
         **_start_candidate(model, settings),
         STUDENT: Candidate("student", model, few_steps, 1),
     }
-    with_prompts = settings
-    if not settings.prompt and not settings.prompt_file:
-        with_prompts = settings.model_copy(update={"prompt": _dataset_prompts(model, settings)})
-    cases = prompt_cases(with_prompts, model, with_teacher=True)
+    cases = judged_cases(settings, model)
     requests = {name: _requests(name, candidate, teacher, cases, settings) for name, candidate in candidates.items()}
     return JudgingPlan(settings, store, candidates, requests)
 
@@ -185,6 +183,8 @@ def _requests(
     if is_shared and _encoders_key(candidate.model) != _encoders_key(teacher):
         weights_hash = key_of(weights_hash, _encoders_key(teacher))
     settings = settings.model_copy(update={"guidance_scale": candidate.guidance_scale})
+    if candidate.guidance_scale <= 1:
+        settings = settings.model_copy(update={"guidance_scale_2": None})
     requests: list[list[VideoRequest]] = [[] for _ in cases]
     for prompt, case in enumerate(cases):
         first_seed = settings.seed + prompt * settings.num_videos if case.seed is None else case.seed
@@ -234,24 +234,6 @@ def _start_candidate(model: Model, settings: JudgingSettings) -> dict[str, Candi
         return {}
     student = Student.of(start)
     return {START: Candidate("its start", start, len(student.timesteps), 1)} if student else {}
-
-
-def _dataset_prompts(model: Model, settings: JudgingSettings) -> tuple[str, ...]:
-    """Choose prompts among the captions of the student's dataset, the held-out ones if there are any."""
-    from fastvideo_core.dataset.reader import open_dataset  # which imports torch
-
-    if not model.metadata.data_path:
-        raise RequestError("The dataset that the student was trained on is not known. Give --prompt or --prompt-file.")
-    try:
-        with closing(open_dataset(model.metadata.data_path)) as dataset:
-            rows = zip(dataset.identities(settings.cache), dataset.column("caption"), strict=True)
-            captions = {row.id: text for row, text in rows if text and not row.is_reg}
-    except RequestError as error:
-        raise RequestError(f"The student's prompts cannot be read. Give --prompt or --prompt-file. {error}") from None
-    chosen = [captions[id] for id in model.metadata.held_out if id in captions] or captions.values()
-    if not chosen:
-        raise RequestError("The student's dataset has no captions. Give --prompt or --prompt-file.")
-    return tuple(evenly_spaced(sorted(set(chosen)), settings.max_prompts))
 
 
 def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:

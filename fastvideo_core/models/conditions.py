@@ -90,7 +90,7 @@ class ConditionSet:
 
     @property
     def optional(self) -> tuple[Condition, ...]:
-        """Those that the model can do without. Fine-tuning gives them to some samples, and distillation to none."""
+        """Those that the model can do without. Training gives them to some samples."""
         return tuple(condition for condition in self.declared if condition.role in ("in_place", "appended"))
 
     def requires(self, source: ConditionSource) -> bool:

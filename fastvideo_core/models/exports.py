@@ -42,6 +42,7 @@ class TeacherMetadata(BaseModel):
     model_path: str | None = None
     weights: dict[str, str] = {}  # by transformer, the hash of its weights (`Model.identity`)
     guidance_scale: float | None = None
+    guidance_scale_2: float | None = None  # of a low-noise expert
     negative_prompt: str | None = None
 
 
@@ -58,6 +59,7 @@ class DiffusersSampling(BaseModel):
     sigmas: list[float]
     num_inference_steps: int
     guidance_scale: int | float
+    scheduler: dict[str, Any] | None = None  # the config of diffusers' scheduler. A causal student has none
 
 
 class ExportMetadata(BaseModel):

@@ -95,6 +95,12 @@ class Model:
         """Whether validation gives the model a first frame: it requires one, or was trained with first frames."""
         return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.metadata.first_frame_rate)
 
+    def accepts(self, source: ConditionSource, *, is_student: bool) -> bool:
+        """Whether the model can be given an image. A student takes an optional one only if it was trained with some."""
+        sources = (self.metadata, *(lora.metadata for lora in self.loras if lora.strength))
+        is_from_text = is_student and not any(metadata.first_frame_rate for metadata in sources)
+        return self.geometry.conditions.accepts(source, is_student=is_from_text)
+
     @property
     def frames_of_clips(self) -> tuple[ConditionSource, ...]:
         """The frames of a clip that validation gives the model: those that it requires, or was trained with."""

@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 _RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most of them have cuts
 _LORA_RANK = 32
 _SNAPSHOTS = 8
+_STUDENT_STEPS = 4000  # as FastVideo distils Wan
 _MAX_CROP = 1.1  # the largest factor between the aspect ratios of a clip and of its bucket
 _FROM_FILE = "from the dataset file"
 _SIZE_KEYS = {"frames": "num_frames", "height": "max_height", "width": "max_width"}  # a dataset file may fix these
@@ -72,6 +73,7 @@ class InitSummary(Summary):
     gpus: int
     model_path: str
     size: str  # width x height x frames
+    command: str = "run"  # the one that takes the config
 
     def describe(self) -> Iterator[Block]:
         uncaptioned = f", {self.without_captions:,} without a caption" if self.without_captions else ""
@@ -79,7 +81,7 @@ class InitSummary(Summary):
         if self.too_small:
             yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'clip')}."
         yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
-        yield ShellCommand("Next", f"fvflow run {shlex.quote(self.config)} --dry-run")
+        yield ShellCommand("Next", f"fvflow {self.command} {shlex.quote(self.config)} --dry-run")
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,9 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
 
     cache = Cache()
     survey = survey_clips(folder, cache, settings)
+    is_student = settings.objective == "dmd"
+    if is_student and survey.is_raw_footage:
+        raise RequestError(f"{folder} holds uncut footage. Run `fvflow curate` first, and give init its clips.csv.")
     if settings.model_path:
         open_model(settings.model_path, cache)  # refuses a wrong path before the slow imports
     machine = Machine.of(settings)
@@ -154,21 +159,27 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     samples = samples.for_training(has_controls=bool(choice.control))
     sampling = _sampling_keys(samples, choice, machine, choice.trainer.preprocess.get("trigger_word", trigger_word))
     places = ModelLocation.parse(choice.model_path).as_settings() | {"output_dir": join(target.root, "runs", name)}
+    if is_student:
+        usage = "# It samples in 4 steps. `fvflow distill` takes this file: first with --dry-run to check it."
+        ending = []
+    else:
+        usage = "# `fvflow run` takes it: first with --dry-run to check it, and with --max-samples 4 for a trial."
+        compare = "compare: true  # a page of the snapshots, sampled as in train, which names the best"
+        validation = [
+            "validation:  # one clip's caption, with and without the LoRA",
+            *_yaml_lines(_validation_section(sampling)),
+        ]
+        ending = [*few_step_hint(sampling), "", *validation, "", compare]
     lines = [
         f"# A LoRA from {len(survey.clips):,} clips, fitted to {machine.description}.",
-        "# `fvflow run` takes it: first with --dry-run to check it, and with --max-samples 4 for a trial.",
+        usage,
         *_yaml_lines({key: (path, "") for key, path in places.items()}, ""),
         *_data_sections(survey, choice, trigger_word),
         "",
         "train:",
         *_yaml_lines(_train_section(survey, choice, settings)),
         *_yaml_lines({key: (value, "") for key, value in sampling.items()}),
-        *few_step_hint(sampling),
-        "",
-        "validation:  # one clip's caption, with and without the LoRA",
-        *_yaml_lines(_validation_section(sampling)),
-        "",
-        "compare: true  # a page of the snapshots, sampled as in train, which names the best",
+        *ending,
     ]
     if not target.create(file_name, "".join(f"{line}\n" for line in lines).encode()):
         raise exists_error
@@ -181,6 +192,7 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
         gpus=machine.gpus,
         model_path=choice.model_path,
         size=f"{choice.size.width}x{choice.size.height}x{choice.size.frames}",
+        command="distill" if is_student else "run",
     )
 
 
@@ -196,6 +208,8 @@ def _sampling_keys(
     samples: SamplePrompts, choice: _ModelChoice, machine: Machine, trigger_word: str | None
 ) -> dict[str, Any]:
     """Return the keys that say what to sample. Another trainer's prompts keep their sizes only if those fit."""
+    if choice.planned["objective"] == "dmd":
+        return samples.students_train_keys(choice.model, trigger_word)
     keys = samples.train_keys(choice.model, trigger_word)
     train = choice.planned | choice.savings | keys
     if not samples.rows or machine.forecast(train, choice.model, choice.shape, choice.control).fits:
@@ -238,12 +252,18 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
 def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings) -> Section:
     clips = len(survey.subject_clips)
     steps = min(4000, max(1000, _SNAPSHOTS * 5 * clips // 200 * 200))  # 5 a clip for each snapshot, rounded down
-    lines: Section = {
+    lines: Section = {}
+    held_out_use = "their loss tells the best step"
+    if settings.objective == "dmd":
+        lines["objective"] = (settings.objective, "")
+        steps = _STUDENT_STEPS
+        held_out_use = "the student is judged on them"
+    lines |= {
         "lora_rank": (_LORA_RANK, ""),
         "learning_rate": (LORA_LEARNING_RATE, ""),
         "max_train_steps": (steps, "or max_train_epochs"),
         "checkpointing_steps": (steps // _SNAPSHOTS, "each also leaves a snapshot of the LoRA"),
-        "held_out_samples": (min(8, (clips + 6) // 10), "their loss tells the best step"),
+        "held_out_samples": (min(8, (clips + 6) // 10), held_out_use),
         "export_adapter_only": (True, "false also writes the merged model"),
         "validation_steps": (2 * steps // _SNAPSHOTS, "steps between samples; log_validation: false turns them off"),
     }
@@ -266,11 +286,13 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
     """Choose the first model that fits, with shorter videos if need be. For the last model, also try smaller ones."""
     models = _candidate_models(settings, cache)
     lora = {"data_path": "data", "output_dir": f"{settings.output_file}.run", "lora_rank": _LORA_RANK}
-    lora |= {"export_adapter_only": True, "log_validation": True}
+    lora |= {"export_adapter_only": True, "log_validation": True, "objective": settings.objective}
     for number, (name, model) in enumerate(models.items(), 1):
         is_last = number == len(models)
         control = dataset_control_format(survey.clips, survey.reading, model.geometry)
         trainer = TrainerSettings.of(survey.configs, survey.reading, model.geometry)
+        if settings.objective == "dmd":  # a student always has its caption
+            trainer.train.pop("training_cfg_rate", None)
         given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
         own = {"model_path": name, "with_audio": survey.has_sound and model.geometry.audio is not None}
         sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
@@ -278,6 +300,8 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
             if not is_last and size != sizes[0] and size.frames < _MIN_FRAMES_OF_LARGER_MODEL:
                 break
             framing = _framing_keys(survey, size, model.geometry, trainer)
+            if settings.objective == "dmd" and not model.geometry.conditions.declared:  # only captions are read
+                framing = {key: framing[key] for key in _SIZE_KEYS.values()}
             values = {key: value for key, (value, _) in framing.items()}
             shape = largest_shape(values, survey.reading, survey.clips, model.geometry)
             train = trainer.train | lora | own

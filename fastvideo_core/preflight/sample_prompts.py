@@ -67,6 +67,11 @@ class SamplePrompts:
     def without_sizes(self) -> Self:
         return replace(self, rows=[replace(row, width=None, height=None, num_frames=None) for row in self.rows])
 
+    def students_train_keys(self, model: Model, trigger_word: str | None) -> dict[str, Any]:
+        """Sample only captions: a student cannot take the steps and the guidance of another trainer's prompts."""
+        prompts = _caption_prompts(self.clips, model.geometry, trigger_word)
+        return {"validation_prompts": prompts} if prompts else {}
+
     def train_keys(self, model: Model, trigger_word: str | None) -> dict[str, Any]:
         """Return the keys of the `train` section that say what to sample. Without prompts, a few clips serve."""
         geometry = model.geometry

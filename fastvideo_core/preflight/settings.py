@@ -1,6 +1,6 @@
 """The settings of `fvflow doctor`, `fvflow calibrate` and `fvflow init`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -55,6 +55,8 @@ class InitSettings(ModelChoice):
 
     output_file: Location = Field("fvflow.yaml", validate_default=True)
     """Where the config is written. A file that is there is never replaced."""
+    objective: Literal["flow_matching", "dmd"] = "flow_matching"
+    """flow_matching writes a config for `fvflow run`. dmd writes one for `fvflow distill`, of a LoRA for 4 steps."""
     trigger_word: Text | None = None
     """The word that is put before each caption, and later calls up what the LoRA has learned."""
     model_path: ModelPath | None = None  # type: ignore[assignment]

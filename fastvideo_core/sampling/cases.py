@@ -106,24 +106,24 @@ class Case:
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """List the videos to generate. Pass `student` during distillation, when the model has no such metadata yet."""
-    student = student or Student.of(model)
+    student = student or row_checks.whole_student_of(model)
     if student:
         student = settings.adjusted(student)
     settings.guidance_for(model)  # refuses guidance scales that do not suit the model
     planner = CasePlanner(settings, model, settings.data_path)
     cases = planner.cases(settings.validation_dataset_file, settings.max_samples, student)
-    cases = [adapt_to_student(case, model.geometry, student) for case in cases]
+    cases = [adapt_to_student(case, model, student) for case in cases]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
 
 
-def adapt_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
+def adapt_to_student(case: Case, model: Model, student: Student | None) -> Case:
     """Set the case's steps to the student's. Without a student, drop the rollout, which only a student is scored on."""
     if not student:
         return replace(case, rollout=None)
-    check_blocks(case.window, geometry, student)
-    if not geometry.conditions.required:  # the student has learned from text alone
+    check_blocks(case.window, model.geometry, student)
+    if not model.accepts(FIRST_FRAME, is_student=True):  # the student has learned from text alone
         case = replace(case, sources={}, first_row=None, row_frames=())
     return replace(case, steps=len(student.timesteps))
 

@@ -39,7 +39,7 @@ def prompt_cases(
     Pass `student` during distillation, when the model has no such metadata yet.
     """
     settings.guidance_for(model)  # refuses guidance scales that do not suit the model
-    student = student or Student.of(model)
+    student = student or row_checks.whole_student_of(model)
     if student and not with_teacher:
         row_checks.check_student_settings(settings, model, student)
         student = settings.adjusted(student)
@@ -80,7 +80,7 @@ def prompt_cases(
             case = planner.case(number, _match_aspect_ratio(row, case, planner.geometry))
         if with_teacher and case.options.flow_shift is None:
             case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
-        cases.append(adapt_to_student(case, model.geometry, student))
+        cases.append(adapt_to_student(case, model, student))
     for word in row_checks.trigger_words(model):
         if count := sum(not has_word(case.caption, word) for case in cases):
             log.warning("%d of the prompts lack the trigger word '%s'.", count, word)
@@ -107,7 +107,7 @@ def _images_from_flags(
     settings: PromptSettings, model: Model, *, is_student: bool
 ) -> dict[ConditionSource, Entry | None]:
     """Return the image, if any, that the flags give for each frame which the model can be conditioned on."""
-    accepted = [source for source in SOURCES if model.geometry.conditions.accepts(source, is_student=is_student)]
+    accepted = [source for source in SOURCES if model.accepts(source, is_student=is_student)]
     for source in SOURCES:
         if getattr(settings, source.setting) and source not in accepted:
             raise RequestError(

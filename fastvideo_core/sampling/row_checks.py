@@ -24,7 +24,7 @@ _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
 def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
     """Refuse a row that has a picture or a guidance_scale_2 that the model cannot use."""
     for source in SOURCES:
-        if getattr(row, source.row_field) and not model.geometry.conditions.accepts(source, is_student=is_student):
+        if getattr(row, source.row_field) and not model.accepts(source, is_student=is_student):
             article = "an" if source.row_field[0] in "aeiou" else "a"
             raise RequestError(
                 f"{row.where} has {article} {source.row_field}, but {model.name} {source.refusal}. Remove the image, "
@@ -48,6 +48,18 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
             f"{row.where} has a flow_shift, but the noise levels are given, and are used as they are. Remove it, or "
             "leave out the sigmas."
         )
+
+
+def whole_student_of(model: Model) -> Student | None:
+    """Return `Student.of(model)`. Refuse a student of two experts that has only one of them."""
+    sources = (model.metadata, *(lora.metadata for lora in model.loras if lora.strength))
+    experts = {metadata.expert for metadata in sources if metadata.student}
+    if len(model.transformers) > 1 and experts in ({"high"}, {"low"}):
+        raise RequestError(
+            f"Only the {experts.pop()}-noise expert is a student here, and the other cannot take so few steps. "
+            "Give the finished run that holds high/ and low/, or the LoRAs of both experts."
+        )
+    return Student.of(model)
 
 
 def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -41,7 +42,7 @@ from fastvideo_core.sampling.inputs import (
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import MeasuredVideo
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.student import sample_student
+from fastvideo_core.sampling.student import Denoisers, sample_student
 from fastvideo_core.sampling.video_settings import SamplingSettings
 
 log = logging.getLogger(__name__)
@@ -128,11 +129,19 @@ class Sampler:
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         text, _ = self._embeddings_for(case)
-        denoiser = self._student_denoiser  # loaded first, since its memory plan leaves room for the image encoder
-        conditions = self.encoder.conditions(case, text, None)
-        random = student_random_for(case, self._model, self._settings.seed)
-        with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
-            return sample_student(self._model, denoiser, conditions, student, noise, random)
+        model = self._model
+        # The transformers are loaded first, since their memory plan leaves room for the image encoder.
+        if len(model.transformers) > 1:  # the experts take turns on the device, as the teacher's do
+            denoisers: Denoisers = {expert: partial(self.velocities, expert) for expert in model.transformers}
+            computing: AbstractContextManager[object] = torch.inference_mode()
+        else:
+            denoisers = {"transformer": self._student_denoiser}
+            computing = torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32")
+        with without_tf32():
+            conditions = self.encoder.conditions(case, text, None)
+        random = student_random_for(case, model, self._settings.seed)
+        with computing:
+            return sample_student(model, denoisers, conditions, student, noise, random)
 
     def _unload(self) -> None:
         """Drop the transformers. The next case reloads them, since parking them on the CPU would take host memory."""

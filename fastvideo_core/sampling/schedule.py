@@ -145,8 +145,10 @@ class Student:
         published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
         sources = (*(lora.metadata for lora in model.loras if lora.strength), model.metadata)
         stored = next((metadata.student for metadata in sources if metadata.student), published)
-        if not stored:
-            return None
+        return cls.from_stored(stored) if stored else None
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Student":
         fields: dict[str, Any] = stored | {"timesteps": tuple(stored["timesteps"])}
         return cls(**fields)
 

@@ -1,9 +1,10 @@
 """The sampler of a few-step student, in training and afterwards.
 
 Each step predicts the clean video and adds fresh noise to it. A causal student does so one block of frames at a time.
+With two experts, each step goes to the one that works at its noise level.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Self
@@ -11,10 +12,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, KVCache
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.velocities import for_one_video
 from fastvideo_core.sampling.schedule import Student
+
+Denoisers = Mapping[str, Callable[..., list[Tensor]]]  # by component. A causal student's also takes its cache
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,17 @@ class StudentSampler:
     """Samples one video for each of the `conditions`, as one batch. Use it once: its cache fills as it samples."""
 
     model: Model
-    denoiser: Denoiser
+    denoisers: Denoisers
     student: Student
     conditions: Sequence[Conditions]
     past: KVCache | None  # a causal student's keys and values of the finished blocks
 
     @classmethod
-    def of(cls, model: Model, denoiser: Denoiser, student: Student, conditions: Sequence[Conditions]) -> Self:
+    def of(cls, model: Model, denoisers: Denoisers, student: Student, conditions: Sequence[Conditions]) -> Self:
         past = None
         if student.block_frames:
             past = KVCache(student.window_frames - student.block_frames if student.window_frames else None)
-        return cls(model, denoiser, student, conditions, past)
+        return cls(model, denoisers, student, conditions, past)
 
     def blocks(
         self, noises: Sequence[Tensor], randoms: Sequence[torch.Generator], steps: Sequence[int] | None = None
@@ -72,16 +75,18 @@ class StudentSampler:
         for state, conditions in zip(states, self.conditions, strict=True):
             video = self.model.family.condition(self.model, state, state.new_full([1], 1000 * sigma), conditions, first)
             inputs.append(replace(video, text_cache=conditions.text_cache))
-        velocities = self.denoiser(inputs, self.past, remember=remember)
-        clean = [state - sigma * velocity for state, velocity in zip(states, velocities, strict=True)]
+        denoiser = self.denoisers[self.model.expert_at(sigma)]
+        velocities = denoiser(inputs, self.past, remember=remember) if self.past else denoiser(inputs)
+        videos = zip(states, velocities, self.conditions, strict=True)
+        clean = [conditions.put_in_place(state - sigma * velocity) for state, velocity, conditions in videos]
         return Prediction(first, sigma, inputs, clean)
 
 
 def sample_student(
-    model: Model, denoiser: Denoiser, conditions: Conditions, student: Student, noise: Tensor, random: torch.Generator
+    model: Model, denoisers: Denoisers, conditions: Conditions, student: Student, noise: Tensor, random: torch.Generator
 ) -> Tensor:
     """Return the normalised latents of one video, from noise [C, t, h, w]."""
     frames = noise.shape[1]
     cached_tokens = model.geometry.tokens(noise.shape) * student.cached_frames(frames) // frames
-    sampler = StudentSampler.of(model, denoiser, student, [for_one_video(model, conditions, noise, cached_tokens)])
+    sampler = StudentSampler.of(model, denoisers, student, [for_one_video(model, conditions, noise, cached_tokens)])
     return torch.cat([block.clean[0] for block in sampler.blocks([noise], [random])], dim=1)

@@ -19,6 +19,7 @@ from fastvideo_core.sharing.selection import Selection, Snapshot
 _THUMBNAIL_SIZE = (256, 256)
 # With these, `--lora` recognises the file. The keys of the training footage are left out.
 _FIELDS_OF_FVFLOW = {"trigger_word", "expert", "student", "base_weights", "weights_checksum", "control"}
+_FIELDS_OF_FVFLOW |= {"first_frame_rate"}
 
 
 def file_header(

@@ -18,6 +18,7 @@ from fastvideo_core.models.lora.experts import EXPERTS, Expert
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraFile
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import Origins, loras_of
+from fastvideo_core.sampling.row_checks import whole_student_of
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.training.chosen_step import Steps, exports_by_step, read_chosen_step, run_folders, training_location
@@ -111,9 +112,10 @@ def select_step(settings: ExportSettings) -> Selection:
             f"{settings.run} was trained with sparse attention (VSA), which ComfyUI and diffusers cannot run. Share "
             f"{snapshots[0].location} as it is, which names no path of this machine."
         )
-    return Selection(
-        location, name, steps, why, snapshots, model, metadata, Student.of(trained), base_files, settings.cache
-    )
+    if len(snapshots) > 1:
+        trained = replace(trained, metadata=trained.metadata.replace(expert=None))
+    student = whole_student_of(trained)
+    return Selection(location, name, steps, why, snapshots, model, metadata, student, base_files, settings.cache)
 
 
 def _choose_steps(settings: ExportSettings, location: str, folders: list[RunFolder]) -> tuple[Steps, str]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.lora.weights import read_lora
 from fastvideo_core.sharing.selection import Selection, Snapshot
@@ -34,7 +35,9 @@ def write_weights(selection: Selection, snapshot: Snapshot, header: Mapping[str,
         rank = str(max(len(pair.down) for pair in pairs.values()))
         header = {**header, "ss_network_dim": rank, "ss_network_alpha": rank}
     else:
-        files = WeightFiles(model, snapshot.component)
+        # Each export of a pair has only its own expert trained.
+        source = model if snapshot.lora else open_model(snapshot.location, selection.cache)
+        files = WeightFiles(source, snapshot.component)
 
         def read_merged(name: str) -> Tensor:
             weight = files.read(name).float()

@@ -95,8 +95,10 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     check_sparse_training(settings, model)
     check_audio(settings, model)
     geometry = model.geometry
-    if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
-        raise RequestError("--first-frame-rate is for fine-tuning a TI2V model or LTX-2. Leave it out.")
+    if settings.first_frame_rate is not None and (settings.method.causal or not geometry.conditions.optional):
+        raise RequestError(
+            "--first-frame-rate is for fine-tuning a TI2V model or LTX-2, or for dmd of TI2V. Leave it out."
+        )
     if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
         culprit = "--num-latent-t, which would cut it off" if settings.num_latent_t else objective_flag
         raise RequestError(f"{model.name} is given its last frame, so leave out {culprit}.")
@@ -105,8 +107,8 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
         )
     has_experts = len(model.transformers) > 1
-    if has_experts and is_student:
-        raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")
+    if has_experts and settings.method.causal:
+        raise RequestError(f"{model.name} has two experts, and a causal student has one. Use --objective dmd.")
     if has_experts and not settings.expert:
         raise RequestError(
             f"{model.name} has two experts. Train one at a time, with --expert high or --expert low; or give "
@@ -162,10 +164,12 @@ def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -
 
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:
     """Refuse a `--preprocess-task` that would produce rows which the training method cannot use."""
+    if task == "text_only" and settings.first_frame_rate:
+        raise RequestError("text_only rows have no first frames for --first-frame-rate. Set preprocess_task: i2v.")
     if task not in (schema.removesuffix("_text_only") for schema in settings.method.schemas(model.geometry)):
         wanted = task_for(settings, model.geometry)
         remedy = f"Set preprocess_task: {wanted}, or change the model or the objective."
-        if task == "text_only":
+        if task == "text_only" and not settings.method.few_step:
             remedy += " To train on prompts alone, set preprocess_task: ode_trajectory, or use `fvflow distill`."
         raise RequestError(
             f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. {remedy}"

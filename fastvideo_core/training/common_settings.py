@@ -135,7 +135,7 @@ class NetworkSettings(Settings):
     heading = "LoRA and precision"
 
     expert: Literal["high", "low"] | None = None
-    """Train only this expert of a two-expert model, on the noise levels that it handles. Default: a LoRA for each."""
+    """Train only this expert of a two-expert model, on its own noise levels. Default for a LoRA or dmd: both."""
     lora_training: bool = Field(False, **BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
     lora_rank: NonNegativeInt = Field(32, **BLANK_IN_FORMS)
@@ -370,7 +370,7 @@ class _ObjectiveSettings(Settings):
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
     """Probability of dropping a sample's caption. Default: the model's own, 0.1 for Wan; 0 for a student."""
     first_frame_rate: float | None = Field(None, ge=0, le=1)
-    """For TI2V and LTX-2, the fraction of samples given their first frame. Default: 0 on t2v rows, and else 1."""
+    """For TI2V and LTX-2, the share of samples given their first frame. Default: 0 on t2v rows, else 1; dmd 0.5."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None

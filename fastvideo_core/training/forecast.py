@@ -60,7 +60,8 @@ def forecast_for(
     its controls are `planned_task` and `planned_control`.
     """
     runs = split_into_runs(settings, model)
-    request = open_request(runs[0], model, warns=warns)
+    # A low-noise student's run needs the most memory, since it also holds the high-noise student.
+    request = open_request(runs[-1] if runs[-1].follows_high_student else runs[0], model, warns=warns)
     settings = request.settings
     model = request.model
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)

@@ -15,6 +15,7 @@ from fastvideo_core.training.common_settings import CommonSettings, Hyperparamet
 from fastvideo_core.training.memory.step import StepCounter, StepMemory
 
 EXPORTED = ""  # the name of the network that is validated and exported
+HIGH_STUDENT = "high-noise student"  # the finished network whose steps come before those of a low-noise student
 
 Role = Literal["exported", "trained", "frozen"]  # a network's role. The exported network is trained too
 RunSettings = TypeVar("RunSettings", bound=CommonSettings)  # the common settings, plus the method's own

@@ -35,9 +35,9 @@ from fastvideo_core.training.experts import combine_runs, split_into_runs
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.planner import DescribedPlan, Planner
 from fastvideo_core.training.messages import print_message
-from fastvideo_core.training.method import EXPORTED, Role
+from fastvideo_core.training.method import EXPORTED, HIGH_STUDENT, Role
 from fastvideo_core.training.monitoring.tracking import Throughput, Tracker
-from fastvideo_core.training.monitoring.validation import TrainingValidator
+from fastvideo_core.training.monitoring.validation import TrainingValidator, find_other_expert
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.sparsity import log_sparsity_notices
 from fastvideo_core.training.network.variants import variants_for_run
@@ -248,6 +248,9 @@ class _Attempt:
         starts = settings.method.starting_models(settings, self._model)  # each rank opens its machine's own copies
         others = sharding.networks_on(settings, starts, self._load_network)
         denoiser = others.pop(EXPORTED)
+        if settings.follows_high_student:
+            (load_high_student,) = world.once(lambda: find_other_expert(settings, self._model)).values()
+            others[HIGH_STUDENT] = load_high_student(world, plan.for_other_expert(len(denoiser.blocks)))
         self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
         self._order = make_sample_order(data, settings, world.data_size)
         self._last_checkpoint = self._initial_metadata

@@ -149,6 +149,11 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         return self.block_frames if self.method.causal else None
 
     @property
+    def follows_high_student(self) -> bool:
+        """Whether the run distils a low-noise expert, and so samples after the finished high-noise student."""
+        return self.method.makes_student and self.expert == "low"
+
+    @property
     def result_fields(self) -> set[str]:
         """The settings that affect the result. Checkpoints record them, and resuming compares them."""
         method_settings = self.method.settings.model_fields.keys() - set(self.method.locations)

@@ -49,7 +49,7 @@ class TrainSummary(_Summary):
                 f"Attention's backward pass visited 1 row in {1 / self.backward_share:.0f}, which added "
                 f"{self.added_variance:.0%} to the gradient's variance."
             )
-        yield f"A LoRA for each expert: {self.export}" if self.experts else f"Model: {self.export}"
+        yield f"Both experts: {self.export}" if self.experts else f"Model: {self.export}"
 
 
 class Forecast(_Summary):

@@ -65,7 +65,7 @@ def doctor(*, settings: DoctorSettings) -> Summary:
 
 @command
 def init(folder: str, /, *, settings: InitSettings) -> Summary:
-    """Look at a folder of clips and at the GPUs, and write a short config for a LoRA that fits them.
+    """Look at a folder of clips and at the GPUs, and write a short config for a LoRA or a student that fits them.
 
     Args:
         folder: The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is
@@ -109,7 +109,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     settings = DistillSettings.from_file(config)
     if dry_run:
         return checks.forecast_distillation(settings)
-    checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
+    settings = checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
     return run_flow("distill", settings)
 
 

@@ -18,7 +18,7 @@ from tasks.executor import ray_executor
 def distill(settings: DistillSettings) -> StagedSummary:
     with ray_executor(settings) as executor:
         model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
-        executor.step("check distillation", lambda: check_distillation(settings, model))
+        settings = executor.step("check distillation", lambda: check_distillation(settings, model))
         if settings.prompts:
             executor.step("write prompts", lambda: _write_prompts(settings))
         return run_stages(settings)

@@ -16,6 +16,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 from fastvideo_core import GenerationSettings, compare_snapshots, train_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families.wan.names import original_name
+from fastvideo_core.sampling import student
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
@@ -82,8 +83,23 @@ def run_in_comfyui(jobs):
     return [json.loads(Path(job["result"]).read_text()) for job in jobs]
 
 
-def our_latents(model_path, tmp_path):
-    settings = GenerationSettings.parse(VIDEO | {"model_path": model_path, "output_dir": tmp_path})
+def sampled_in_comfyui(exported, base, tmp_path, prompts):
+    """Give ComfyUI the base model's transformers and the prompts' embeddings, and run the exported workflow."""
+    job = install(exported, tmp_path / "models") | {"texts": str(tmp_path / "texts.safetensors")}
+    for (name, _), component in zip(exported.widgets("UNETLoader"), ("transformer", "transformer_2"), strict=False):
+        if name not in exported.summary.weights:
+            weights = load_file(base / component / "diffusion_pytorch_model.safetensors")
+            renamed = {original_name(key): weight for key, weight in weights.items()}
+            save_file(renamed, tmp_path / "models/diffusion_models" / name)
+    texts = {text: reference.text(text, base) for text in prompts}
+    padded = {text: torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each))) for text, each in texts.items()}
+    save_file(padded, job["texts"])
+    (result,) = run_in_comfyui([job])
+    return result
+
+
+def our_latents(model_path, tmp_path, video=VIDEO):
+    settings = GenerationSettings.parse(video | {"model_path": model_path, "output_dir": tmp_path})
     model = open_trained(str(model_path), Cache())
     (case,) = prompt_cases(settings.model_copy(update={"height": 32, "width": 32, "num_frames": 9}), model)
     case = type(case)(**vars(case) | {"seed": VIDEO["seed"]})
@@ -98,22 +114,34 @@ def test_comfyui_samples_the_same_latents_as_we_do(tmp_path, experts, options):
     compare_snapshots(VIDEO | {"run": tmp_path / "run"})
     exported = Exported(tmp_path / "run")
 
-    job = install(exported, tmp_path / "models") | {"texts": str(tmp_path / "texts.safetensors")}
-    for (name, _), component in zip(exported.widgets("UNETLoader"), ("transformer", "transformer_2"), strict=False):
-        if name not in exported.summary.weights:
-            weights = load_file(base / component / "diffusion_pytorch_model.safetensors")
-            renamed = {original_name(key): weight for key, weight in weights.items()}
-            save_file(renamed, tmp_path / "models/diffusion_models" / name)
-    texts = {text: reference.text(text, base) for text in (VIDEO["prompt"], VIDEO["negative_prompt"])}
-    padded = {text: torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each))) for text, each in texts.items()}
-    save_file(padded, job["texts"])
-
-    (result,) = run_in_comfyui([job])
+    result = sampled_in_comfyui(exported, base, tmp_path, [VIDEO["prompt"], VIDEO["negative_prompt"]])
     ours = our_latents(tmp_path / "run", tmp_path)
     error = (torch.tensor(result["latents"]) - ours).norm()
     effect = (our_latents(base, tmp_path) - ours).norm()
     assert result["errors"] is None
     assert error < 0.01 * effect
+
+
+def test_comfyui_samples_a_students_pair_of_loras_as_we_do(tmp_path, monkeypatch):
+    base = write_wide_model(tmp_path / "base", 2)
+    build(sidecar_folder(tmp_path / "clips", 1), tmp_path / "data", model_path=base, preprocess_task="text_only")
+    options = TRAINING | LORA | {"objective": "dmd", "student_every": 1, "model_path": str(base)}
+    options |= {"validation_prompts": f"{VIDEO['prompt']} --d {VIDEO['seed']}"}
+    train_model(settings_for(tmp_path / "data", tmp_path / "run", **options))
+    result = sampled_in_comfyui(Exported(tmp_path / "run"), base, tmp_path, [VIDEO["prompt"], ""])
+
+    def latents_of(model_path):
+        # ComfyUI's first sampler draws twice with the video's seed, and its second sampler once with the seed 0.
+        first = torch.Generator().manual_seed(VIDEO["seed"])
+        generators = iter([first, first, torch.Generator().manual_seed(0)])
+        monkeypatch.setattr(student, "add_noise", lambda clean, sigma, _: add_noise(clean, sigma, next(generators)))
+        return our_latents(model_path, tmp_path, {"prompt": VIDEO["prompt"]})
+
+    add_noise = student.add_noise
+    train_model(settings_for(tmp_path / "data", tmp_path / "idle", **options | {"learning_rate": 0}))
+    ours = latents_of(tmp_path / "run")
+    assert result["errors"] is None
+    assert (torch.tensor(result["latents"]) - ours).norm() < 0.01 * (latents_of(tmp_path / "idle") - ours).norm()
 
 
 def test_comfyui_accepts_the_workflow_of_each_model_that_takes_images(tmp_path):

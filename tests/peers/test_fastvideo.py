@@ -38,6 +38,7 @@ TRAINERS = {
     "i2v": "wan_i2v_training_pipeline:WanI2VTrainingPipeline",
     "ode_trajectory": "ode_causal_pipeline:ODEInitTrainingPipeline",
     "text_only": "wan_distillation_pipeline:WanDistillationPipeline",
+    "i2v_student": "wan_i2v_distillation_pipeline:WanI2VDistillationPipeline",
 }
 FINE_TUNED = ("t2v", "i2v")
 COMMON_FLAGS = {"inference_mode": False, "dit_precision": "fp32", "seed": 3}
@@ -87,10 +88,13 @@ def training_jobs(root):
         | {"flow_shift": 8, "dmd_denoising_steps": "1000,757,522", "real_score_guidance_scale": 3.5},  # FastWan's
     }
     switches = {"ode_trajectory": ["--warp_denoising_step"], "text_only": ["--simulate_generator_forward"]}
+    task_flags["i2v_student"] = task_flags["text_only"] | {"real_score_model_path": i2v, "fake_score_model_path": i2v}
+    switches["i2v_student"] = switches["text_only"]
     jobs = {}
     for task, trainer in TRAINERS.items():
-        flags = dict.fromkeys(["model_path", "pretrained_model_name_or_path"], i2v if task == "i2v" else t2v)
-        flags |= common | task_flags.get(task, {}) | {"data_path": root / task / "combined_parquet_dataset"}
+        rows = task.removesuffix("_student")
+        flags = dict.fromkeys(["model_path", "pretrained_model_name_or_path"], i2v if rows == "i2v" else t2v)
+        flags |= common | task_flags.get(task, {}) | {"data_path": root / rows / "combined_parquet_dataset"}
         jobs[task] = {"trainer": trainer, "flags": as_arguments(flags) + switches.get(task, [])}
     return jobs
 
@@ -202,19 +206,22 @@ def test_ode_initialisation_step_matches_fastvideo(root, theirs, monkeypatch):
     assert metrics["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.03)
 
 
-def distiller_at(root, timestep, noise, monkeypatch):
+def distiller_at(root, job, timestep, noise, monkeypatch):
     """Return our DMD trainer, patched to use FastVideo's timestep and noise, and its example for the row."""
-    trainer = trainer_of(objective="dmd", flow_shift=1, num_height=HEIGHT, num_width=WIDTH, num_frames=FRAMES)
+    rows, model = ("i2v", root / "i2v-model") if job == "i2v_student" else (job, "tiny")
+    size = {"num_height": HEIGHT, "num_width": WIDTH, "num_frames": FRAMES}
+    trainer = trainer_of(objective="dmd", model_path=model, flow_shift=1, **size)
     trainer.objective.negative_text = torch.zeros(512, 32)
     monkeypatch.setattr(distillation, "uniform", lambda *_: float(timestep) / 1000)
     monkeypatch.setattr(distillation, "add_noise", lambda *_: channels_first(noise))
-    return trainer, trainer.objective.example(first_row(root, "text_only"), torch.Generator())
+    return trainer, trainer.objective.example(first_row(root, rows), torch.Generator())
 
 
-def test_dmd_student_gradient_matches_fastvideo_at_the_published_guidance(root, theirs, monkeypatch):
-    step = theirs["text_only"]["student"]
-    noise = theirs["text_only"]["noise"][4]  # after one that is not used, and the three of the student's sample
-    trainer, example = distiller_at(root, step["dmd_timestep"], noise, monkeypatch)
+@pytest.mark.parametrize("job", ["text_only", "i2v_student"])
+def test_dmd_student_gradient_matches_fastvideo_at_the_published_guidance(root, theirs, job, monkeypatch):
+    step = theirs[job]["student"]
+    noise = theirs[job]["noise"][4]  # after one that is not used, and the three of the student's sample
+    trainer, example = distiller_at(root, job, step["dmd_timestep"], noise, monkeypatch)
     (gradient,) = trainer.gradients([example], [channels_first(step["generator_pred_video"])])
     assert float(gradient.square().mean() / 2) == pytest.approx(step["loss"], rel=0.03)
     critic_minus_teacher = channels_first(step["faker_score_pred_video"]) - channels_first(
@@ -223,9 +230,10 @@ def test_dmd_student_gradient_matches_fastvideo_at_the_published_guidance(root, 
     assert relative_error(gradient / gradient.norm(), critic_minus_teacher / critic_minus_teacher.norm()) < 0.05
 
 
-def test_dmd_critic_loss_matches_fastvideo(root, theirs, monkeypatch):
-    step = theirs["text_only"]["critic"]
-    trainer, example = distiller_at(root, step["fake_score_timestep"], theirs["text_only"]["noise"][-1], monkeypatch)
+@pytest.mark.parametrize("job", ["text_only", "i2v_student"])
+def test_dmd_critic_loss_matches_fastvideo(root, theirs, job, monkeypatch):
+    step = theirs[job]["critic"]
+    trainer, example = distiller_at(root, job, step["fake_score_timestep"], theirs[job]["noise"][-1], monkeypatch)
     sample = student.Prediction(0, 1.0, [], [channels_first(step["generator_pred_video"])])
     monkeypatch.setattr(trainer, "_sample_videos", lambda *_: ([sample], None))
     assert trainer.losses([example]).item() == pytest.approx(step["loss"], rel=0.02)

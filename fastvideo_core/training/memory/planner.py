@@ -116,6 +116,11 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         for name in base_owners
         if settings.lora_training or name not in trained_bytes
     ]
+    streamed = plan.for_other_expert(size.layers).streamed_blocks
+    other = _frozen_bytes(size, work.matrix_size(settings, OTHER_EXPERT), streamed, value_bytes)  # of two experts
+    other = other._replace(sharded=other.sharded + 4 * size.layers * adapters[EXPORTED])  # it may have a LoRA too
+    if settings.follows_high_student:
+        frozen.append(other)
     weights = sum(trained_bytes.values()) + sum(base.sharded for base in frozen)
     whole_weights = sum(base.whole for base in frozen)
     optimiser = trained_bytes[EXPORTED] if settings.ema_decay else 0
@@ -148,10 +153,8 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
     validating = 0.0
     if work.validation_tokens:
         other_expert = 0.0
-        if settings.expert:  # it may have a LoRA like the one that is trained
-            streamed = plan.for_other_expert(size.layers).streamed_blocks
-            other = _frozen_bytes(size, work.matrix_size(settings, OTHER_EXPERT), streamed, value_bytes)
-            other_expert = share * (other.sharded + 4 * size.layers * adapters[EXPORTED]) + other.whole
+        if settings.expert and not settings.follows_high_student:  # it is loaded only to validate
+            other_expert = share * other.sharded + other.whole
         sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, value_bytes)
         validating = max(sampling, model.family.decoding_bytes(model, work.validation_tokens))
     if work.encodes_text:  # before the weights are loaded
@@ -249,6 +252,8 @@ class Planner:
 
     def check(self) -> str | None:
         """Refuse a run that cannot fit. Otherwise, return a notice about the plan, if there is anything to say."""
+        if self.settings.method.makes_student and self.settings.expert == "high":  # the run after it needs more
+            replace(self, settings=self.settings.model_copy(update={"expert": "low"})).check()
         gpu = self.hardware.gpu
         if not gpu and self.fits is not False and not self.plan.streamed_blocks:
             return None
@@ -308,8 +313,11 @@ class Planner:
         return plan
 
     def _with_other_expert(self, plan: MemoryPlan) -> MemoryPlan:
-        """Stream the expert that only validation needs, if there is one and the plan does not fit otherwise."""
-        if self.settings.expert and self.work.validation_tokens and self._is_limited and not self._fits(plan):
+        """Stream the expert that is not trained, if the run needs it and the plan does not fit otherwise."""
+        may_stream = bool(self.settings.expert and self.work.validation_tokens)
+        if self.settings.follows_high_student:  # it runs in every step, so recomputing blocks is tried first
+            may_stream = plan.checkpointing == "full" or plan.cpu_offload or self.settings.has_manual_memory_plan
+        if may_stream and self._is_limited and not self._fits(plan):
             return replace(plan, streams_other_expert=True)
         return plan
 

@@ -26,7 +26,7 @@ class MemoryPlan:
     streamed_blocks: int = (
         0  # the frozen matrices of this many blocks stay in mapped files, and are fetched for each use
     )
-    streams_other_expert: bool = False  # while validating, all blocks of the expert that is not trained are streamed
+    streams_other_expert: bool = False  # all blocks of the expert that is not trained are streamed
 
     @classmethod
     def from_flags(cls, settings: LayoutSettings) -> "MemoryPlan":
@@ -59,7 +59,7 @@ class MemoryPlan:
         if self.streamed_blocks:
             parts.append(f"{format_count(self.streamed_blocks, 'frozen block')} streamed from mapped files")
         if self.streams_other_expert:
-            parts.append("the other expert streamed while validating")
+            parts.append("the other expert streamed")
         if self.inputs_on_host:
             parts.append("the blocks' inputs in host memory")
         if self.whole_gradients:

@@ -203,7 +203,7 @@ def _case_from_row(
     unusable = [name for name in ("control_image_path", "control_video_path") if stored[name]]
     if model.metadata.control:  # the caller reads the controls from the validation file
         unusable = []
-    takes_image = model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student))
+    takes_image = model.accepts(FIRST_FRAME, is_student=bool(student))
     if stored["media_type"] == "image" and not takes_image:
         unusable.append("image_path")
     if unusable:
@@ -236,7 +236,7 @@ def _case_from_row(
 
 def _first_frame(row: Row, case: Case, model: Model, student: Student | None) -> tuple[Tensor | None, Tensor | None]:
     """Return the row's first frame and its CLIP features. Each is None if it is unused, or must be made afresh."""
-    if row.get("pil_image") is None or not model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student)):
+    if row.get("pil_image") is None or not model.accepts(FIRST_FRAME, is_student=bool(student)):
         if model.geometry.conditions.requires(FIRST_FRAME) and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None

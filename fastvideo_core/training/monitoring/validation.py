@@ -17,7 +17,6 @@ from fastvideo_core.media.frames import Pixels
 from fastvideo_core.models.checked_vae import load_vae
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.devices import release_memory
-from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, lora_identity, open_loras
@@ -42,8 +41,9 @@ from fastvideo_core.sampling.sampler import (
 from fastvideo_core.sampling.side_loras import add_side_loras
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.experts import other_expert_folder
+from fastvideo_core.training.experts import partner_run
 from fastvideo_core.training.memory.step import MemoryPlan
+from fastvideo_core.training.method import HIGH_STUDENT
 from fastvideo_core.training.monitoring.drafts import RunMeasurement, latest_measurements, measurements_at
 from fastvideo_core.training.monitoring.extra_loras import open_extra_loras
 from fastvideo_core.training.monitoring.prompts import EncodedCase, prepare_prompts, validation_settings
@@ -137,9 +137,11 @@ class TrainingValidator:
     def _sample_rank_share(self, trainer: Trainer, videos: Sequence[_Video]) -> _Sampled:
         """Sample this rank's videos. They are grouped so that sharded ranks make equally many passes in each round."""
         world = self._world
-        # The expert that is not trained is loaded only for this validation.
-        plan = trainer.plan.for_other_expert(len(trainer.denoiser.blocks))
-        experts = {component: load(world, plan) for component, load in self._other_expert.items()}
+        if HIGH_STUDENT in trainer.networks:
+            experts = {self._model.transformers[0]: trainer.networks[HIGH_STUDENT]}
+        else:  # the expert that is not trained is loaded only for this validation
+            plan = trainer.plan.for_other_expert(len(trainer.denoiser.blocks))
+            experts = {component: load(world, plan) for component, load in self._other_expert.items()}
         experts[self._settings.transformer_of(self._model)] = trainer.denoiser
         groups = defaultdict(list)
         results = {}
@@ -174,7 +176,7 @@ class TrainingValidator:
         if self._student:
             student = settings.adjusted(self._student)
             random = student_random_for(prompt.case, model, settings.seed)
-            return sample_student(model, experts[model.transformers[0]], prompt.conditions, student, noise, random)
+            return sample_student(model, experts, prompt.conditions, student, noise, random)
 
         def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
             return [experts[expert]([video])[0] for video in videos]
@@ -229,7 +231,7 @@ class TrainingValidator:
         self._folder.write_json(scores_file, summary)
 
     def _sampling_record(self, prompt: EncodedCase) -> SamplingRecord:
-        partner = _partner_run(self._settings, "low" if self._settings.expert == "high" else "high")
+        partner = partner_run(self._settings)
         other_expert = partner.export_metadata(EXPORT) if partner else None
         return SamplingRecord.of(
             self._video_settings,
@@ -264,7 +266,7 @@ def find_other_expert(settings: TrainSettings, model: Model) -> dict[str, Expert
     index = 1 if settings.expert == EXPERTS[0] else 0
     component = model.transformers[index]
     loras = settings.init_lora
-    folder = _partner_run(settings, EXPERTS[index])
+    folder = partner_run(settings)
     if folder and folder.export_metadata(EXPORT):
         if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):  # no LoRA file, so all its weights were trained
             trained = open_model(folder.location(EXPORT), settings.cache)
@@ -277,13 +279,3 @@ def find_other_expert(settings: TrainSettings, model: Model) -> dict[str, Expert
     lora = InitialLora.of(with_loras, model, component)
     # It is not loaded as frozen, since only a network that could be trained is built with LoRA layers.
     return {component: partial(sharding.load, lora.settings, model, component, start=lora)}
-
-
-def _partner_run(settings: TrainSettings, expert: str) -> RunFolder | None:
-    """Find the other run of a pair, such as OUT/high for OUT/low, if it trained that expert of the same model."""
-    folder = other_expert_folder(settings)
-    if folder is None or folder.storage.size(AWAITS_RESTART) is not None:
-        return None
-    stored = folder.settings()
-    is_of_the_pair = stored.get("expert") == expert and stored.get("model_path") == settings.model_path
-    return folder if is_of_the_pair else None

@@ -33,7 +33,7 @@ UP = f".lora_B.{FIRST}.weight"
 
 # The fields of an export's metadata that each LoRA file carries too.
 _ALSO_IN_HEADER = {"base_model", "trigger_word", "expert", "student", "base_weights", "weights_checksum", "trained_on"}
-_ALSO_IN_HEADER |= {"vsa_sparsity", "control"}
+_ALSO_IN_HEADER |= {"vsa_sparsity", "control", "first_frame_rate"}
 _PLAIN_IN_HEADER = ("base_model", "trigger_word", "step", "expert")  # for other programs to show
 
 

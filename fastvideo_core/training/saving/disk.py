@@ -65,6 +65,8 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: i
         free = shutil.disk_usage(existing).free
     disk = estimate_disk(settings, model, component, copied=_frozen_bytes(model, component))
     counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
+    if runs > 1 and not settings.lora_training:
+        counts["exports"] += 1  # the model with both trained experts
     disk = replace(disk, **counts)
     return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}
 

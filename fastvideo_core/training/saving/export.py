@@ -227,6 +227,7 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], template: Mapping[str, 
 def diffusers_sampling(student: Student) -> DiffusersSampling:
     """Describe how to sample a student, for people and for other programs."""
     how = "Start from noise. At each sigma, predict the clean video as x - sigma v, and noise it afresh to the next."
+    scheduler = None
     if student.block_frames:
         how += (
             f" Do so for {student.block_frames} latent frames at a time, attending to the earlier ones through keys "
@@ -235,15 +236,22 @@ def diffusers_sampling(student: Student) -> DiffusersSampling:
     else:
         _, error = _fit_shift(student.sigmas)
         how += f" In diffusers, the merged export's scheduler does that, within {error:.1f} of each timestep."
-    return DiffusersSampling(how=how, sigmas=student.sigmas, num_inference_steps=len(student.sigmas), guidance_scale=1)
+        scheduler = _scheduler_config(student.sigmas)
+    steps = len(student.sigmas)
+    return DiffusersSampling(
+        how=how, sigmas=student.sigmas, num_inference_steps=steps, guidance_scale=1, scheduler=scheduler
+    )
+
+
+def _scheduler_config(sigmas: list[float]) -> dict[str, Any]:
+    """Configure a scheduler that adds fresh noise at each step. Pipelines take no sigmas, so a shift is fitted."""
+    shift, _ = _fit_shift(sigmas)
+    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": shift}
+    return config | {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
 
 
 def write_scheduler(export: Path, sigmas: list[float]) -> None:
-    """Write a scheduler config that adds fresh noise at each step. Pipelines take no sigmas, so a shift is fitted."""
-    shift, _ = _fit_shift(sigmas)
-    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": shift}
-    config |= {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
-    (export / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
+    (export / "scheduler/scheduler_config.json").write_text(json.dumps(_scheduler_config(sigmas), indent=2))
     index = json.loads((export / INDEX).read_bytes()) | {"scheduler": ["diffusers", _SCHEDULER]}
     (export / INDEX).write_text(json.dumps(index, indent=2))
 

@@ -13,6 +13,7 @@ from fastvideo_core.models.vsa.sparsity import with_stored_gates
 from fastvideo_core.training.common_settings import ResultSettings
 from fastvideo_core.training.data.datasets import TrainingData, row_contents
 from fastvideo_core.training.data.held_out import recorded_dataset
+from fastvideo_core.training.experts import high_student_key
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network.lora import alpha_of
 from fastvideo_core.training.network.sharding import uses_bf16
@@ -34,6 +35,7 @@ _ADDED = "added_rows"  # the datasets have all the rows that they had, and more
 _GATES = "gates"  # VSA is switched on or off, for a base model that is dense
 _GIVEN = "given_frames"  # the datasets' tasks decide them, although the rows' content may be the same
 _SIZE = "size"  # of the videos that a student samples
+_HIGH_STUDENT = "high_student"  # the weights whose steps come before those of a low-noise student
 # These decide which tensors a checkpoint has, so a run cannot continue after one of them changes.
 _TENSOR_LAYOUT_KEYS = (
     "expert",
@@ -79,6 +81,8 @@ def identity_of(
     if model.geometry.conditions.takes_keyframes:
         given = data.origin.model_dump(include={"first_frame_rate", "has_keyframes"}, exclude_defaults=True)
         identity[_GIVEN] = given or None
+    if settings.follows_high_student:
+        identity[_HIGH_STUDENT] = high_student_key(settings, model, data.objective.student)
     return identity
 
 
@@ -224,7 +228,7 @@ class ResumeRequest:
             # The checkpoint replaces all of the base's weights, so a new base model would have no effect.
             unchangeable.add(_BASE)
         can_continue = differences.keys().isdisjoint(unchangeable)
-        needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
+        needs_permission = not differences.keys() <= {_ADDED, _HIGH_STUDENT, "max_train_steps"}
         # Require an update, or old weights would be exported with the new settings. Turning the average off is exempt.
         drops_average = differences.keys() == {"ema_decay"} and not settings.ema_decay
         needs_update = not drops_average and differences.keys() != {"max_train_steps"}
@@ -271,6 +275,7 @@ class ResumeRequest:
             _BASE: f"{owners} weights have changed",
             _GIVEN: "the samples are given other frames",
             _SIZE: "the student samples videos of another size",
+            _HIGH_STUDENT: "the high-noise student has changed",
             "init_lora": "--init-lora is another file, or has another strength",
             _NETWORKS: "the method trains other networks",
             _BATCH: f"the global batch was {previous.identity[_BATCH]} and is {current.identity[_BATCH]}",

@@ -19,7 +19,7 @@ from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
+from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, GuidanceSettings
 from fastvideo_core.training.common_settings import Betas, CommonSettings, Decay, Hyperparameters, video_shape
 from fastvideo_core.training.memory.step import StepCounter, StepMemory
 from fastvideo_core.training.method import EXPORTED, Method
@@ -38,7 +38,9 @@ class DistillationSettings(Settings):
     heading = "Distillation"
 
     guidance_scale: NonNegativeFloat | None = None
-    """The teacher's guidance, which the student learns to do without. Default: 4.5 for dmd, 4 for self_forcing."""
+    """The teacher's guidance, which the student absorbs. Default: 4.5, or 4 for self_forcing, or two experts' own."""
+    guidance_scale_2: NonNegativeFloat | None = None
+    """The guidance of a teacher's low-noise expert. Default: --guidance-scale if given, or the model's own."""
     negative_prompt: str | None = None
     """The prompt that the teacher's guidance steers away from. Default: the one published with the model."""
     student_every: PositiveInt = 5
@@ -79,7 +81,7 @@ class DistillationMethod(Method[DistillationRun]):
     critic_slowdown: float = 1  # the student's learning rate divided by the critic's
 
     locations = ("teacher_path", "critic_path")
-    kept_defaults = ("guidance_scale", "negative_prompt", "flow_shift")
+    kept_defaults = ("guidance_scale", "guidance_scale_2", "negative_prompt", "flow_shift")
     follow_learning_rate = ("critic_learning_rate",)
     drops_captions = False
     shares_base = True
@@ -94,6 +96,8 @@ class DistillationMethod(Method[DistillationRun]):
             raise ValueError("a student always has its caption, so leave out --training-cfg-rate")
         if settings.timestep_sampling != "uniform":
             raise ValueError("distillation draws its levels evenly, so leave out --timestep-sampling")
+        if self.causal and settings.first_frame_rate is not None:
+            raise ValueError("a causal student learns from text alone, so leave out --first-frame-rate")
         if self.causal and settings.pack_tokens:
             raise ValueError("ranks must sample equally many videos, so leave out --pack-tokens")
         if self.causal and not settings.simulate_generator_forward:
@@ -109,6 +113,8 @@ class DistillationMethod(Method[DistillationRun]):
 
     def model_defaults(self, settings: DistillationRun, model: Model, *, warns: bool) -> dict[str, Any]:
         """Resolve the teacher and the critic. A student inherits the timesteps and block size of its starting model."""
+        if self.causal and model.geometry.conditions.required:
+            raise RequestError(f"{model.name} needs a first frame, which a causal student cannot take. Use dmd.")
         base = _find_undistilled_base(model, settings)
         teacher = open_model(settings.teacher_path, settings.cache) if settings.teacher_path else base
         critic = open_model(settings.critic_path, settings.cache) if settings.critic_path else base
@@ -116,12 +122,14 @@ class DistillationMethod(Method[DistillationRun]):
         start = Student.of(replace(model, loras=tuple(open_loras(settings.init_lora, settings.cache))))
         negative = settings.negative_prompt
         timesteps = set(settings.student_timesteps or STUDENT_TIMESTEPS)
+        # Wan2.2's own shift of 12 would leave the low-noise expert only one of four steps.
+        default_shift = ROLLOUT_SHIFT if len(model.transformers) > 1 else teacher.defaults.sampling_shift
         defaults: dict[str, Any] = {
             "teacher_path": teacher.name,
             "critic_path": critic.name,
-            "guidance_scale": self.guidance_scale if settings.guidance_scale is None else settings.guidance_scale,
+            **self._guidance(settings, teacher),
             "negative_prompt": teacher.family.negative_prompt_of(teacher) if negative is None else negative,
-            "flow_shift": settings.flow_shift or teacher.defaults.sampling_shift,
+            "flow_shift": settings.flow_shift or default_shift,
             "student_timesteps": tuple(sorted(map(float, timesteps), reverse=True)),
             "warp_denoising_step": settings.warp_denoising_step is not False,
         }
@@ -138,7 +146,17 @@ class DistillationMethod(Method[DistillationRun]):
         if warns and settings.max_train_steps < settings.student_every and not settings.max_train_epochs:
             first_step = settings.student_every
             log.warning("The student is first trained in step %d, which this run does not reach.", first_step)
+        if len(model.transformers) > 1:
+            _check_both_experts_learn(settings.model_copy(update=defaults), model)
         return defaults
+
+    def _guidance(self, settings: DistillationRun, teacher: Model) -> dict[str, float]:
+        """Resolve the teacher's guidance. Two experts keep the scales that are published for each."""
+        given = GuidanceSettings(guidance_scale=settings.guidance_scale, guidance_scale_2=settings.guidance_scale_2)
+        guidance = given.guidance(teacher.defaults, len(teacher.transformers))  # refuses scales that do not suit it
+        if len(teacher.transformers) > 1:
+            return {"guidance_scale": guidance.scale, "guidance_scale_2": guidance.low_noise_scale}
+        return {"guidance_scale": self.guidance_scale if settings.guidance_scale is None else guidance.scale}
 
     def starting_paths(self, settings: DistillationRun) -> dict[str, str]:
         paths = {TEACHER: settings.teacher_path, CRITIC: settings.critic_path}
@@ -169,12 +187,18 @@ class DistillationMethod(Method[DistillationRun]):
         return (1 + student_updates) * (training + sampling * forward) + 3 * student_updates * forward
 
 
+def _schemas(geometry: Geometry) -> tuple[str, ...]:
+    if geometry.conditions.required:
+        return geometry.task, "ode_trajectory"
+    return "text_only", *geometry.tasks, "ode_trajectory_text_only", "ode_trajectory"
+
+
 METHOD = DistillationMethod(
     f"{__name__}.trainer:Distillation",
     f"{__name__}.trainer:Distiller",
     {CRITIC: "trained", TEACHER: "frozen"},
     settings=DistillationSettings,
-    schemas=lambda _: ("text_only", "t2v", "ode_trajectory_text_only", "ode_trajectory"),
+    schemas=_schemas,
     few_step=True,
     takes_model_shift=False,
     # FastVideo's values for FastWan. Its guidance of 3.5 is our 4.5: its scale starts at 0 for none, and ours at 1.
@@ -196,18 +220,41 @@ def _find_undistilled_base(model: Model, settings: DistillationRun) -> Model:
 
 
 def _check_models(settings: DistillationRun, student: Model, others: Mapping[str, Model]) -> None:
-    if required := student.geometry.conditions.required:
-        source = required[0].sources[0]
-        raise RequestError(f"{student.name} needs a {source.name}, and distillation is from text. Use a T2V model.")
+    has_experts = len(student.transformers) > 1
     for name, model in others.items():
         heads = model.family.transformer_size(model).heads
+        boundary = model.family.boundary(model)
         obstacles = {
             "has another VAE, text encoder or task than the student": model.geometry != student.geometry,
             "is a few-step student itself": Student.of(model),
-            "has two experts": len(model.transformers) > 1,
+            "has another number of experts than the student": model.transformers != student.transformers,
+            "changes experts at another noise level": has_experts and boundary != student.family.boundary(student),
             f"has {heads} attention heads, which --sp-size must divide": heads % settings.sp_size,
         }
         for obstacle, applies in obstacles.items():
             if applies:
                 raise RequestError(f"The {name} {model.name} {obstacle}. Give another --{name}-path.")
-        model.family.check_trainable(model, "transformer")
+        model.family.check_trainable(model, settings.transformer_of(model))
+
+
+def _check_both_experts_learn(settings: DistillationRun, model: Model) -> None:
+    """Refuse noise levels that leave one of two experts without a step, or without levels to be scored at."""
+    boundary = model.family.boundary(model) or 0
+    lowest = student_of(settings).sigmas[-1]
+    if model.expert_at(lowest) == model.transformers[0]:
+        raise RequestError(
+            f"The student's last step is at noise level {lowest:.3g}, so the low-noise expert, which works below "
+            f"{boundary:g}, would take none. Add a lower one to --student-timesteps, or lower --flow-shift."
+        )
+    if not settings.min_timestep_ratio < boundary < settings.max_timestep_ratio:
+        raise RequestError(
+            f"The experts change over at noise level {boundary:g}. Give a --min-timestep-ratio below that, and a "
+            "--max-timestep-ratio above."
+        )
+
+
+def student_of(settings: DistillationRun) -> Student:
+    """Return how a run's student is sampled. The settings must have their `model_defaults`."""
+    assert settings.flow_shift
+    shift = settings.flow_shift if settings.warp_denoising_step else 1.0
+    return Student(settings.student_timesteps, shift)

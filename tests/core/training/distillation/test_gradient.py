@@ -135,7 +135,8 @@ def test_student_sampler_variance_matches_renoising_at_each_step():
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(16, 4, 32, 32, generator=generator)
     conditions = Conditions(torch.zeros(1, 32))
-    sample = sample_student(MODEL, Toy(gaussian_prediction, 0.0, DEVIATION), conditions, student, noise, generator)
+    denoisers = {"transformer": Toy(gaussian_prediction, 0.0, DEVIATION)}
+    sample = sample_student(MODEL, denoisers, conditions, student, noise, generator)
     assert sample.std() == pytest.approx(variance**0.5, rel=0.01)
 
 

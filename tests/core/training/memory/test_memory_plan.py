@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -267,6 +268,41 @@ def test_lora_distillation_fits_one_node_according_to_the_torch_tracker(publishe
     assert 1.08 * traced + 1.5 * GIB < 79.6 * GIB  # with fragmentation and CUDA's own, on an H100
     estimate = estimate_memory(chosen.settings, chosen.model, chosen.work, chosen.plan)
     assert estimate.allocated == pytest.approx(traced, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape", "ranks", "options", "plan"),
+    [
+        ("Wan2.1-I2V-14B-480P", AT_480P, 8, LORA, MemoryPlan("full")),
+        ("Wan2.2-TI2V-5B", (48, 31, 44, 80), 1, {}, MemoryPlan("full")),
+        ("Wan2.2-T2V-A14B", AT_480P, 1, LORA | {"expert": "low"}, MemoryPlan("full")),
+        ("Wan2.2-I2V-A14B", AT_480P, 1, LORA | {"expert": "low"}, MemoryPlan("full", streams_other_expert=True)),
+    ],
+)
+def test_memory_estimate_of_a_student_is_within_ten_percent_of_the_torch_tracker(
+    published_configs, name, shape, ranks, options, plan
+):
+    folder = published_configs(name, num_layers=6)
+    student = {"objective": "dmd", "student_timesteps": "1000,500", "mixed_precision": "bf16"}
+    settings = settings_for("a", "b", model_path=folder, **student, **options)
+    model = open_model(str(folder), Cache())
+    tokens = model.geometry.tokens(shape)
+    estimate = estimate_memory(settings, model, Workload(tokens, tokens, shape[1], ranks=ranks), plan)
+    assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, shape), rel=0.1)
+
+
+def test_dry_run_of_a_two_expert_student_counts_the_weights_of_both_experts(dry_run):
+    memory = dry_run("Wan2.2-T2V-A14B", "--objective dmd --lora-rank 32 --gpu-memory 400")["memory"]
+    assert memory["weights"] == pytest.approx(2 * 28.6e9, rel=0.05)
+
+
+def test_high_noise_student_is_refused_if_the_low_noise_one_would_not_fit(published_configs):
+    options = {"objective": "dmd", "expert": "high", "gradient_checkpointing": True, "host_memory": 1000} | LORA
+    high = planner(published_configs("Wan2.2-T2V-A14B"), 80, **options)
+    tight = replace(high, hardware=Hardware(int(high.summary()["memory_bytes"] / 1.24)))  # a quarter more is tried
+    with pytest.raises(RequestError, match=r"does not fit.*the other expert streamed"):
+        tight.check()
 
 
 @pytest.fixture

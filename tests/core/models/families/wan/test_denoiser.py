@@ -99,7 +99,9 @@ def test_sampling_with_the_kv_cache_matches_sampling_without_it(transformer):
     conditions = Conditions(given.text, None, tensors)
     generator = torch.Generator().manual_seed(1)
     student = WanDenoiser(transformer, block_frames=2)
-    cached = sample_student(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, generator)
+    cached = sample_student(
+        model, {"transformer": student}, conditions, Student((1000, 750, 500, 250), 5, 2), noise, generator
+    )
 
     # Sample again without a cache, passing all finished blocks through the model at every step.
     mask = torch.zeros(4, 6, 4, 4).index_fill(1, torch.tensor(0), 1)
