@@ -53,6 +53,7 @@ _STUDENT = {"objective": "dmd", "student_timesteps": [1000, 500], **_STEPS}
 _VIDEO = {"model_path": "tiny", "height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2}
 _VALIDATION = {"model_path": "done/train/export", "num_inference_steps": 2}
 _COMPARISON = {"num_inference_steps": 2, "prompt": "a red disc"}
+_NO_ENCODERS = {"picture_model": "none", "text_model": "none"}
 _JUDGING = {"num_inference_steps": 4, "num_videos": 4, "prompt": "a red disc"}
 _JUDGEMENT = {"model_path": "student/export", **_JUDGING}
 _CURATION = {"input": "footage"}
@@ -136,6 +137,7 @@ WORK = [
     command("generate, 2 prompts", f"generate --prompt red --prompt blue {_flags(_VIDEO, 'two')}"),
     command("validate", f"validate {_flags(_VALIDATION, 'validate')}", is_repeated=True),
     command("judge", f"judge {_flags(_JUDGEMENT, 'judge')}", statuses=_GATED),
+    command("evaluate", f"evaluate clips {_flags(_NO_ENCODERS, 'evaluate')}", is_repeated=True),
     command("ssim", "ssim clips/0.mp4 clips/1.mp4"),
     command("report", "report done", is_repeated=True),
     command("export", "export done --output-dir out/export", is_repeated=True),
@@ -176,6 +178,7 @@ _WRONG_LINES = {
     "validate": f"validate {_flags(_NO_MODEL, 'refused')}",
     "validate, dataset": f"validate {_flags({'model_path': 'tiny', 'data_path': 'clips'}, 'refused')}",
     "judge": f"judge {_flags(_NO_MODEL, 'refused')}",
+    "evaluate": f"evaluate {_ABSENT} --output-dir out/refused",
     "ssim": f"ssim clips/0.mp4 {_ABSENT}",
     "nightly": "nightly --output-dir clips",
     "serve": "serve --state-dir clips",
@@ -190,6 +193,7 @@ _WRONG_ARGUMENTS = {
     "generate_from_prompts": {"prompt": "disc"} | _NO_MODEL | _OUTPUT,
     "generate_videos": _NO_MODEL | _OUTPUT,
     "compare_snapshots": {"run": _ABSENT},
+    "evaluate_videos": {"videos": _ABSENT} | _OUTPUT,
     "export_run": {"run": _ABSENT},
     "judge_student": _NO_MODEL | _OUTPUT,
 }

@@ -71,6 +71,11 @@ deployments:
     description: Compare a student's videos with its teacher's as distributions, and gate on that.
     work_pool: *work_pool
 
+  - name: evaluate
+    entrypoint: flows.evaluate.evaluate
+    description: Measure videos or models, with intervals, and say which differ beyond chance.
+    work_pool: *work_pool
+
   - name: nightly
     entrypoint: flows.nightly.nightly
     description: Run every stage from scratch, and compare with the baseline. Run it once with `accept` to store one.

@@ -17,6 +17,7 @@ from flows.cli.registry import app, default_text
 from flows.compare import compare
 from flows.curate import curate
 from flows.distill import distill
+from flows.evaluate import evaluate
 from flows.generate import generate
 from flows.judge import judge
 from flows.nightly import nightly
@@ -141,6 +142,7 @@ def _flows() -> Iterator[str]:
         pipeline,
         distill,
         judge,
+        evaluate,
         nightly,
     ):
         kind = each.fn.__annotations__["settings"]

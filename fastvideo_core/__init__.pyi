@@ -3,6 +3,7 @@
 from .api import build_dataset as build_dataset
 from .api import compare_snapshots as compare_snapshots
 from .api import curate_clips as curate_clips
+from .api import evaluate_videos as evaluate_videos
 from .api import export_run as export_run
 from .api import forecast_training as forecast_training
 from .api import generate_from_prompts as generate_from_prompts
@@ -25,6 +26,8 @@ from .evaluation.command_settings import JudgingSettings as JudgingSettings
 from .evaluation.comparison_summary import ComparisonSummary as ComparisonSummary
 from .evaluation.generation import GenerationSummary as GenerationSummary
 from .evaluation.judging import JudgingSummary as JudgingSummary
+from .evaluation.scoring.settings import EvaluationSettings as EvaluationSettings
+from .evaluation.scoring.summary import EvaluationSummary as EvaluationSummary
 from .inputs.entry import Layout as Layout
 from .inputs.entry import LayoutInput as LayoutInput
 from .media.control_parts import ControlPart as ControlPart

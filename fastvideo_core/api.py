@@ -11,6 +11,9 @@ from fastvideo_core.evaluation.comparison import compare_run
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary
 from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
 from fastvideo_core.evaluation.judging import JudgingSummary, judge_model
+from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
+from fastvideo_core.evaluation.scoring.stage import evaluate_sets
+from fastvideo_core.evaluation.scoring.summary import EvaluationSummary
 from fastvideo_core.evaluation.validation import validate_model
 from fastvideo_core.executor import Executor, LocalExecutor, OnProgress
 from fastvideo_core.files.locations import parent
@@ -113,6 +116,17 @@ def judge_student(
     return judge_with_page(JudgingSettings.coerce(settings), LocalExecutor(on_progress))
 
 
+def evaluate_videos(
+    settings: EvaluationSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
+) -> EvaluationSummary:
+    """Measure sets of videos, or models, in this process, and write the page and the tables.
+
+    `settings` has the keys of `fvflow evaluate`, and `videos`. `on_progress` is given "generate", "evaluate" or
+    "captions", the items that are done and the total that was not stored.
+    """
+    return evaluate_with_page(EvaluationSettings.coerce(settings), LocalExecutor(on_progress))
+
+
 def export_run(settings: ExportSettings | Mapping[str, Any]) -> ExportSummary:
     """Write one step of a run as files to share: 16-bit weights, samples, a model card and a ComfyUI workflow.
 
@@ -133,6 +147,13 @@ def judge_with_page(settings: JudgingSettings, executor: Executor) -> JudgingSum
     summary = judge_model(settings, executor)
     _write_page(summary.output_dir)
     return summary.checked()
+
+
+def evaluate_with_page(settings: EvaluationSettings, executor: Executor) -> EvaluationSummary:
+    """Evaluate videos or models, and write the report's page."""
+    summary = evaluate_sets(settings, executor)
+    _write_page(summary.output_dir)
+    return summary
 
 
 def _write_page(folder: str) -> None:

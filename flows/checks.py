@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.scoring.metrics import user_metrics_of
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
@@ -59,6 +60,9 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
         open_loras(settings.compare.lora, settings.cache)  # raises if a LoRA cannot be opened
         if settings.train.method.makes_student:
             raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
+    if settings.evaluate:
+        _check_sampling(settings.evaluate, model)
+        user_metrics_of(settings.evaluate)  # raises if a metric cannot be used
 
 
 def _check_input_suits_task(dataset: DatasetSettings) -> None:
@@ -163,10 +167,11 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
     for stage in (dataset, train, settings.validation):
         if stage.validation_dataset_file:
             rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
-    if compare:
-        rows += [ValidationRow("compare's prompt", prompt) for prompt in compare.prompt]
-        if compare.prompt_file:
-            rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
+    prompted = {name: stage for name, stage in (("compare", compare), ("evaluate", settings.evaluate)) if stage}
+    for name, section in prompted.items():
+        rows += [ValidationRow(f"{name}'s prompt", prompt) for prompt in section.prompt]
+        if section.prompt_file:
+            rows += read_validation_file(section.prompt_file, section.cache, section.charset)
 
     is_student = train.method.makes_student
     learns_first_frames = train.first_frame_rate or dataset.preprocess_task == "i2v"

@@ -16,8 +16,10 @@ from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset.recovery import stored_request
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
 from fastvideo_core.evaluation.output_folders import COMPARISON_STORE
+from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.settings import ReadingSettings
 from fastvideo_core.models.families.settings import ModelSettings, with_components_in_model_path
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.video_settings import ValidationSettings
@@ -56,7 +58,7 @@ class StagedSettings(ClusterSettings, ModelSettings):
             form = allow_single_values(fold_form(stage, main, hidden))
             if "anyOf" in field:
                 choices = [{"type": "null", "title": "No"}, form | {"title": "Yes"}]
-                if name == "compare":
+                if name in ("compare", "evaluate"):
                     choices.append({"type": "boolean", "title": "With defaults"})
                 schema["properties"][name] = attributes | {"anyOf": choices}
             else:
@@ -68,7 +70,8 @@ class StagedSettings(ClusterSettings, ModelSettings):
     @classmethod
     def chained_keys(cls, section: str) -> set[str]:
         """Name the keys that a section may get from another section, and that the form therefore must not require."""
-        return {"objective", "block_frames", "input"} if section == "preprocess" else {"objective", "block_frames"}
+        inputs = {"preprocess": {"input"}, "evaluate": {"videos", "reference"}}
+        return {"objective", "block_frames", *inputs.get(section, ())}
 
     @classmethod
     def shown_keys(cls, section: str) -> tuple[str, ...]:
@@ -160,6 +163,12 @@ class JudgeSettings(ClusterSettings, JudgingSettings):
     main_flags = ("prompt", "prompt_file", "num_videos")
 
 
+class EvaluateSettings(ClusterSettings, EvaluationSettings):
+    """What to evaluate, and the cluster that samples and measures it."""
+
+    main_flags = ("reference", "prompt", "prompt_file", "num_videos", "vbench")
+
+
 class RerunSettings(ClusterSettings):
     """Which dataset to preprocess again, and what differs from its stored settings."""
 
@@ -212,12 +221,13 @@ class PipelineSettings(StagedSettings):
         "train": TrainFlowSettings,
         "validation": ValidateSettings,
         "compare": CompareSettings,
+        "evaluate": EvaluateSettings,
     }
     main_flags = tuple(stages)
     aliases: ClassVar[Mapping[str, str]] = {"validate": "validation"}
 
     output_dir: Location
-    """The folder for any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
+    """The folder in which each stage writes a folder, such as dataset/ or train/, unless it names its own."""
     curate: CurateSettings | None = None
     """The settings of `fvflow curate`, for raw footage. Only its input is required."""
     preprocess: PreprocessSettings
@@ -228,6 +238,8 @@ class PipelineSettings(StagedSettings):
     """The settings of `fvflow validate`."""
     compare: CompareSettings | None = None
     """The settings of `fvflow compare`, or true, to end with a page of the snapshots that names the best."""
+    evaluate: EvaluateSettings | None = None
+    """The settings of `fvflow evaluate`, or true, to measure the trained model against its base model and its clips."""
 
     @model_validator(mode="before")
     @classmethod
@@ -261,7 +273,25 @@ class PipelineSettings(StagedSettings):
             top["compare"] = None
         folder = sections.folder("validation")
         sections.fill("validation", output_dir=folder, data_path=dataset, model_path=export, **shared_store)
+        cls._chain_evaluation(sections, export)
         return top
+
+    @staticmethod
+    def _chain_evaluation(sections: Sections, export: str) -> None:
+        """Evaluate the export against the base model, which the section inherits, and against the dataset's clips."""
+        top = sections.top
+        section = top.get("evaluate")
+        if not section and section != {}:
+            top["evaluate"] = None
+            return
+        top["evaluate"] = {} if section is True else section
+        dataset = top["preprocess"]
+        chained = {}
+        has_clips = dataset.get("preprocess_task") not in ("text_only", "ode_trajectory")
+        if has_clips and "reference" not in sections.explicit("evaluate"):
+            chained = {key: value for key, value in dataset.items() if key in ReadingSettings.model_fields}
+            chained["reference"] = dataset.get("input")
+        sections.fill("evaluate", output_dir=sections.folder("evaluation"), videos=export, **chained)
 
     @model_validator(mode="after")
     def _check_stages_connect(self) -> Self:
@@ -284,7 +314,7 @@ class PipelineSettings(StagedSettings):
         }
         changes["validation"] |= {"max_samples": 1, "min_ssim": None, "video_store": None}
         stages = {name: stage.model_copy(update=changes[name]) for name, stage in self if name in changes and stage}
-        return self.model_copy(update=stages | {"output_dir": root})
+        return self.model_copy(update=stages | {"output_dir": root, "evaluate": None})
 
     @property
     def stages_in_order(self) -> dict[str, Settings]:
@@ -294,6 +324,7 @@ class PipelineSettings(StagedSettings):
             "train": self.train,
             "validate": self.effective_validation,
             "compare": self.compare,
+            "evaluate": self.evaluate,
         }
         return {name: stage for name, stage in stages.items() if stage}
 

@@ -1,4 +1,4 @@
-"""Guards the output folders of `validate`, `compare` and `judge`: only files that fvflow wrote are ever replaced."""
+"""Guards the output folders of the commands that score videos: only files that fvflow wrote are ever replaced."""
 
 import hashlib
 import json
@@ -17,10 +17,12 @@ from fastvideo_core.sampling.cases import Case
 SCORES_FILE = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT_FILE = "judgement.json"  # a student's scores
 COMPARISON_FILE = "comparison.json"
+EVALUATION_FILE = "evaluation.json"
 
 # Where each command has its store of videos, unless --video-store names another.
 COMPARISON_STORE = "cells"
 JUDGEMENT_STORE = "samples"
+EVALUATION_STORE = "store"
 HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos have names of their own
 
 _SUMMARY_FIELDS = {"generated", "reused", "report"}

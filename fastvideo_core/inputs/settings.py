@@ -24,14 +24,11 @@ def _canonical_encoding(name: str | None) -> str | None:
 Charset = Annotated[Name | None, AfterValidator(_canonical_encoding)]
 
 
-class SourceSettings(Settings):
-    """Where the samples are, and how their tables and text are read."""
+class ReadingSettings(Settings):
+    """How an input's tables and text are read."""
 
     heading = "Reading the input"
-    bare_flag_values: ClassVar = {"keep_columns": "all"}
 
-    input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
-    """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
     path_column: Name | None = None
     """The table column that names each video or image, if it has an unusual name."""
     caption_column: Name | None = None
@@ -44,12 +41,22 @@ class SourceSettings(Settings):
     """The order of the four numbers in a table's crop column; or ignore. Default: xxyy in Open-Sora-Plan's tables."""
     splits: Annotated[tuple[Literal["train", "validation", "test", "all"], ...], CommaSeparated] = ()
     """The splits to read, such as train,validation. Default: all but validation and test."""
-    keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
-    """Table columns to store in the dataset's rows, such as score,source. Without a value, or as all: every column."""
     ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
     """Table columns to ignore, such as num_repeats,mask. With all, every unsupported column is ignored."""
     charset: Charset = None
     """The encoding of text files that are not Unicode, such as shift_jis or cp1250. Default: Windows-1252."""
+
+
+class SourceSettings(ReadingSettings):
+    """Where the samples are, and how their tables and text are read."""
+
+    heading = "Reading the input"
+    bare_flag_values: ClassVar = {"keep_columns": "all"}
+
+    input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
+    """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
+    keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
+    """Table columns to store in the dataset's rows, such as score,source. Without a value, or as all: every column."""
 
     @property
     def input_kind(self) -> Literal["clips", "either", "prompts"]:

@@ -31,6 +31,7 @@ class MovementTracker:
     def __init__(self, fps: float) -> None:
         import cv2  # only on demand, to start quickly
 
+        cv2.setNumThreads(1)  # on such small pictures its other threads only spin
         self._cv2: Any = cv2
         self._fps = fps
         self._optical_flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
@@ -38,7 +39,7 @@ class MovementTracker:
         self._optical_flow.setVariationalRefinementIterations(0)  # the refinement would mistake flicker for motion
         self._size: tuple[int, int] | None = None
         self._grid: Any = None  # [h, w, 2], each pixel's own position
-        self._previous_colour: Any = None
+        self.scaled_frame: Any = None  # the last frame, as it was compared
         self._previous_grey: Any = None
         self._previous_flow: Any = None
         self._speeds = list[float]()  # for each pair of frames, in pixels
@@ -51,7 +52,7 @@ class MovementTracker:
         grey = self._cv2.cvtColor(colour, self._cv2.COLOR_RGB2GRAY)
         if self._previous_grey is not None:
             self._compare_with_previous(colour, grey)
-        self._previous_colour = colour
+        self.scaled_frame = colour
         self._previous_grey = grey
 
     def result(self) -> Movement | None:
@@ -70,7 +71,7 @@ class MovementTracker:
         cv2 = self._cv2
         if self._size is None:
             shorter_side = min(frame.shape[:2])
-            height, width = (round(_SIDE * min(side / shorter_side, _MAX_ASPECT)) for side in frame.shape[:2])
+            height, width = (2 * round(_SIDE / 2 * min(side / shorter_side, _MAX_ASPECT)) for side in frame.shape[:2])
             self._size = (width, height)
             self._grid = np.dstack(np.meshgrid(np.arange(width), np.arange(height))).astype(np.float32)
         while min(frame.shape[:2]) >= 1.5 * _SIDE:  # OpenCV halves a picture much faster than it scales by any factor
@@ -88,7 +89,7 @@ class MovementTracker:
             self._velocity_changes.append(self._mean_length(flow - self._previous_flow, weights))
         self._previous_flow = flow
         moved_back = cv2.remap(colour, self._grid + flow, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        self._unexplained_changes.append(cv2.norm(moved_back, self._previous_colour, cv2.NORM_L1) / colour.size)
+        self._unexplained_changes.append(cv2.norm(moved_back, self.scaled_frame, cv2.NORM_L1) / colour.size)
 
     def _with_levels_of(self, model: Any, grey: Any) -> Any:
         """Give a frame the brightness and contrast of another, so that a change of exposure is not seen as flow."""

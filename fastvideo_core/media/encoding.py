@@ -27,11 +27,12 @@ _ANIMATION_FRAMES = 33
 _STILL_WIDTH = 256
 
 
-def encode_mp4(frames: Pixels, fps: float, crf: int = 12, sound: Sound | None = None) -> bytes:
+def encode_mp4(frames: Pixels, fps: float, crf: int = 12, sound: Sound | None = None, preset: str = "medium") -> bytes:
     """Encode RGB [T, H, W, 3], with even H and W, and any sound, as H.264 and AAC that browsers play."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=exact_rate(fps), options={"crf": str(crf), **REPEATABLE_X264})
+        options = {"crf": str(crf), "preset": preset, **REPEATABLE_X264}
+        stream = container.add_stream("libx264", rate=exact_rate(fps), options=options)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size

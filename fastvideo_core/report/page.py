@@ -17,7 +17,7 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARKER_FILE
-from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, JUDGEMENT_FILE, SCORES_FILE
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, EVALUATION_FILE, JUDGEMENT_FILE, SCORES_FILE
 from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -27,6 +27,7 @@ from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.evaluation import comparison_section, judgement_section, validation_section
 from fastvideo_core.report.nightly import nightly_section
+from fastvideo_core.report.scoring import evaluation_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.sampling.results import Preview
@@ -47,6 +48,7 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
     "validation": (SCORES_FILE, validation_section),
     "comparison": (COMPARISON_FILE, comparison_section),
     "judgement": (JUDGEMENT_FILE, judgement_section),
+    "evaluation": (EVALUATION_FILE, evaluation_section),
 }
 
 
@@ -108,7 +110,7 @@ def _find_sections(location: str) -> list[tuple[str, str]]:
     if not found:
         raise RequestError(
             f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
-            "compare, judge, run, distill or nightly."
+            "compare, judge, evaluate, run, distill or nightly."
         )
     return found[:_MAX_SECTIONS]
 

@@ -26,6 +26,7 @@ from flows.settings import (
     CompareSettings,
     CurateSettings,
     DemoSettings,
+    EvaluateSettings,
     GenerateSettings,
     JudgeSettings,
     NightlySettings,
@@ -247,6 +248,16 @@ def compare(run: str, /, *, settings: CompareSettings) -> Summary:
         run: The --output-dir of train or run. It may still be training.
     """
     return run_flow("compare", settings)
+
+
+@command
+def evaluate(videos: list[str], /, *, settings: EvaluateSettings) -> Summary:
+    """Measure videos or models, with intervals, and say which differ beyond chance.
+
+    Args:
+        videos: One or more inputs as for --input, or models, exports and runs, which are sampled on the same prompts.
+    """
+    return run_flow("evaluate", settings)
 
 
 @command

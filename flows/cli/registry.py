@@ -26,7 +26,16 @@ _TOPICS = {
     Group.create_ordered("Get started"): ("demo", "doctor", "init", "run", "distill"),
     Group.create_ordered("Build a dataset"): ("curate", "plan", "calibrate", "preprocess"),
     Group.create_ordered("Maintain a dataset"): ("status", "rerun", "verify", "gc"),
-    Group.create_ordered("Train and evaluate"): ("train", "compare", "generate", "validate", "judge", "ssim", "report"),
+    Group.create_ordered("Train and evaluate"): (
+        "train",
+        "compare",
+        "evaluate",
+        "generate",
+        "validate",
+        "judge",
+        "ssim",
+        "report",
+    ),
     Group.create_ordered("Share"): ("export",),
     Group.create_ordered("Run unattended"): ("nightly", "serve"),
 }

@@ -1,4 +1,4 @@
-"""The work of `fvflow run` (curate, preprocess, train, validate, compare), and the loop that runs a flow's stages."""
+"""The work of `fvflow run` (from curate to evaluate), and the loop that runs a flow's stages."""
 
 from fastvideo_core.curation.clip import CurationSummary
 from fastvideo_core.errors import FvflowError

@@ -7,6 +7,7 @@ from fastvideo_core.summary import Summary
 from flows.settings import (
     CompareSettings,
     CurateSettings,
+    EvaluateSettings,
     GenerateSettings,
     JudgeSettings,
     PreprocessSettings,
@@ -75,6 +76,13 @@ def compare(settings: CompareSettings) -> Summary:
 
     with ray_executor(settings) as executor:
         return compare_with_page(settings, executor)
+
+
+def evaluate(settings: EvaluateSettings) -> Summary:
+    from fastvideo_core.api import evaluate_with_page
+
+    with ray_executor(settings) as executor:
+        return evaluate_with_page(settings, executor)
 
 
 def judge(settings: JudgeSettings) -> Summary:

@@ -26,6 +26,7 @@ DEPLOYMENTS = {
     "pipeline",
     "distill",
     "judge",
+    "evaluate",
     "nightly",
 }
 PREFECT = (sys.executable, "-P", "-m", "prefect")

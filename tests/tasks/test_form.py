@@ -26,7 +26,7 @@ def test_pipeline_form_shows_few_fields_and_no_shared_setting_twice():
     schema = PipelineSettings.model_json_schema()
     visible, all_fields = (list(field_names(schema, unfolded=each)) for each in (False, True))
     assert visible[:4] == ["model_path", "output_dir", "curate", "preprocess"]
-    assert len(visible) <= 25
+    assert len(visible) <= 26
     assert [all_fields.count(name) for name in ("model_path", "output_dir", "seed", "ray_address", "workers")] == [
         1
     ] * 5

@@ -22,8 +22,8 @@ RELEASED = Path(__file__).parents[2] / "released/format-2-jobs"
 
 
 @pytest.fixture
-def flicker_plugin(tmp_path):
-    """Install the guide's `flicker` metric as a plugin."""
+def flashing_plugin(tmp_path):
+    """Install the guide's `flashing` metric as a plugin."""
     with installed(tmp_path / "package", CODE, ENTRY_POINTS):
         yield
 
@@ -53,13 +53,13 @@ def validate(folder, rows, **options):
 
 
 def test_metric_added_later_reads_cached_uncompressed_frames_without_sampling(
-    tmp_path, flicker_plugin, sampled_captions
+    tmp_path, flashing_plugin, sampled_captions
 ):
     (frames,) = generated_frames(tmp_path / "out")
-    summary = generate(tmp_path / "out", metrics="flicker")
+    summary = generate(tmp_path / "out", metrics="flashing")
     assert sampled_captions == ["a red disc"]
     expected = np.abs(np.diff(frames.mean(axis=(1, 2, 3)))).mean()
-    assert summary.videos[0].metrics == summary.metrics == {"flicker": pytest.approx(expected, rel=1e-9)}
+    assert summary.videos[0].metrics == summary.metrics == {"flashing": pytest.approx(expected, rel=1e-9)}
 
 
 def test_metric_is_recomputed_only_when_its_version_changes(tmp_path):
@@ -67,17 +67,17 @@ def test_metric_is_recomputed_only_when_its_version_changes(tmp_path):
     values = []
     for number, code in enumerate([CODE, constant, constant.replace("version = 1", "version = 2")]):
         with installed(tmp_path / f"package-{number}", code, ENTRY_POINTS):
-            values.append(generate(tmp_path / "out", metrics="flicker").metrics["flicker"])
+            values.append(generate(tmp_path / "out", metrics="flashing").metrics["flashing"])
     assert values[0] == values[1] != 7
     assert values[2] == 7
 
 
-def test_validation_metrics_appear_in_the_summary_json_and_report(tmp_path, flicker_plugin):
-    summary = validate(tmp_path, ["a"], metrics="flicker,motion")
-    assert f"flicker: mean {summary.metrics['flicker']:.4g}" in summary.describe()
+def test_validation_metrics_appear_in_the_summary_json_and_report(tmp_path, flashing_plugin):
+    summary = validate(tmp_path, ["a"], metrics="flashing,motion")
+    assert f"flashing: mean {summary.metrics['flashing']:.4g}" in summary.describe()
     stored = json.loads((tmp_path / "validation/ssim.json").read_text())
-    assert list(stored["videos"][0]["metrics"]) == ["flicker", "motion"]
-    assert "mean flicker" in Path(write_report(summary.output_dir, ModelFreeReportSettings()).report).read_text()
+    assert list(stored["videos"][0]["metrics"]) == ["flashing", "motion"]
+    assert "mean flashing" in Path(write_report(summary.output_dir, ModelFreeReportSettings()).report).read_text()
 
 
 def test_repeated_validation_gives_the_same_result_without_sampling(tmp_path, sampled_captions):
@@ -107,20 +107,20 @@ def test_generate_and_validate_share_videos_through_a_common_video_store(tmp_pat
 
 
 def test_comparison_from_an_earlier_release_is_measured_on_its_mp4_files(
-    tmp_path, flicker_plugin, sampled_captions, caplog
+    tmp_path, flashing_plugin, sampled_captions, caplog
 ):
     run = shutil.copytree(RELEASED, tmp_path / "stored") / "lora"
-    summary = compare_snapshots(SAMPLING | {"run": run, "metrics": "flicker"})
+    summary = compare_snapshots(SAMPLING | {"run": run, "metrics": "flashing"})
     assert sampled_captions == []
     assert "measured on the mp4" in caplog.text
     assert summary.metrics == {cell.step: cell.metrics for cell in summary.cells}
-    assert "Mean flicker" in Path(summary.report).read_text()
+    assert "Mean flashing" in Path(summary.report).read_text()
 
 
 def test_nan_metric_fails_the_command_but_the_video_stays_cached(tmp_path):
     code = CODE.replace("np.abs(np.diff(brightness))", "np.nan")
-    with installed(tmp_path / "package", code, ENTRY_POINTS), pytest.raises(WorkError, match="'flicker' failed"):
-        generate(tmp_path / "out", metrics="flicker")
+    with installed(tmp_path / "package", code, ENTRY_POINTS), pytest.raises(WorkError, match="'flashing' failed"):
+        generate(tmp_path / "out", metrics="flashing")
     assert generate(tmp_path / "out").videos[0].reused
 
 

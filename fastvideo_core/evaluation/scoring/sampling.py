@@ -1,0 +1,110 @@
+"""Plans the videos of the models under evaluation. All models get the same prompts and the same seeds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastvideo_core.downsample import evenly_spaced
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
+from fastvideo_core.evaluation.scoring.sources import Source
+from fastvideo_core.evaluation.scoring.video_sets import VideoSet
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
+from fastvideo_core.inputs.samples.sample import Clip
+from fastvideo_core.keys import seed_of
+from fastvideo_core.models.conditions import FIRST_FRAME
+from fastvideo_core.models.lora.adding import with_loras
+from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.vsa.sparsity import at_sparsity
+from fastvideo_core.sampling.cases import Case, CasePlanner
+from fastvideo_core.sampling.origins import open_trained
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.row_checks import check_video_count, trigger_word_of
+from fastvideo_core.sampling.video_store import VideoRequest, key_of_video
+
+_MAX_DEFAULT_PROMPTS = 16
+_MIN_DEFAULT_VIDEOS = 16
+_VBENCH_VIDEOS = 5  # for each prompt
+_SEED_RANGE = 2**31
+_SIZE_FIELDS = ("data_path", "data_version", "data_key", "size")  # of an export's metadata
+
+
+def open_source(source: Source, settings: EvaluationSettings) -> Model:
+    (location,) = source.locations
+    cache = settings.cache
+    if source.kind == "lora":
+        assert settings.model_path
+        model = with_loras(open_trained(settings.model_path, cache), open_loras([location], cache), cache)
+    else:
+        model = open_trained(location, cache)
+    return at_sparsity(model, settings.VSA_sparsity).with_audio(settings.with_audio)
+
+
+def plan_videos(
+    settings: EvaluationSettings, models: dict[str, Model], inputs: Sequence[VideoSet], references: VideoSet | None
+) -> dict[str, list[VideoRequest]]:
+    """Request each model's videos. The first trained model gives the others of its family their default size."""
+    if not models:
+        return {}
+    lead = next((model for model in models.values() if model.metadata or model.loras), next(iter(models.values())))
+    has_prompts = settings.prompt or settings.prompt_file
+    rows = [] if has_prompts else _default_rows(settings, lead, inputs, references)
+    requests = {}
+    for name, model in models.items():
+        cases = prompt_cases(settings, _with_defaults_of(lead, model), rows)
+        requests[name] = _requests(name, settings, model, cases)
+    return requests
+
+
+def _with_defaults_of(lead: Model, model: Model) -> Model:
+    """Give a model the lead's training size, and its trigger word if it has none. This serves only to plan cases."""
+    fields = {"trigger_word": trigger_word_of(model) or trigger_word_of(lead)}
+    if lead.metadata and model.geometry == lead.geometry:
+        fields |= {name: getattr(lead.metadata, name) for name in _SIZE_FIELDS}
+    return replace(model, metadata=model.metadata.replace(**fields))
+
+
+def _requests(name: str, settings: EvaluationSettings, model: Model, cases: Sequence[Case]) -> list[VideoRequest]:
+    default_count = _VBENCH_VIDEOS if settings.vbench else max(2, math.ceil(_MIN_DEFAULT_VIDEOS / len(cases)))
+    count = settings.num_videos or default_count
+    check_video_count(len(cases) * count)
+    weights_hash = model.weights_key()
+    by_key = dict[str, VideoRequest]()
+    for case in cases:
+        # Prompts that shared their noise would not be independent. A seed of the text also survives edits of the list.
+        first_seed = seed_of(settings.seed, case.caption, "evaluation") % _SEED_RANGE
+        if case.seed is not None:
+            first_seed = case.seed
+        for seed in range(first_seed, first_seed + count):
+            seeded = replace(case, seed=seed)
+            key = key_of_video(settings, model, weights_hash, seeded)
+            label = f"{name}, prompt {case.number}, seed {seed}"
+            by_key.setdefault(key, VideoRequest(key, label, settings, model, seeded))
+    return list(by_key.values())
+
+
+def _default_rows(
+    settings: EvaluationSettings, lead: Model, inputs: Sequence[VideoSet], references: VideoSet | None
+) -> list[ValidationRow]:
+    """Take the prompts of the videos that the models are compared with, or of the dataset, or of the references."""
+    clips: dict[str, Clip | None] = {
+        video.caption: video.clip for each in inputs for video in each.videos if video.caption
+    }
+    if not clips and lead.metadata.data_path:
+        cases = CasePlanner(settings, lead).cases(None, _MAX_DEFAULT_PROMPTS, None)
+        clips = {case.caption: case.reference for case in cases}
+    if not clips and references:
+        captioned = {video.caption: video.clip for video in references.videos if video.caption}
+        clips = dict(evenly_spaced(list(captioned.items()), _MAX_DEFAULT_PROMPTS))
+    if not clips:
+        raise RequestError(f"There are no prompts to sample {lead.name} on. Give --prompt or --prompt-file.")
+    needs_first_frame = lead.geometry.conditions.requires(FIRST_FRAME) and not settings.image
+    rows = []
+    for caption, clip in clips.items():
+        row = ValidationRow("A caption", caption)
+        if needs_first_frame and clip and not clip.window.start_seconds:
+            row = replace(row, video_path=Entry(clip.file.url, (), clip.file))
+        rows.append(row)
+    return rows

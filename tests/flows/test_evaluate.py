@@ -1,0 +1,42 @@
+"""Tests of `fvflow evaluate` as a command on Ray, and as a stage of a config."""
+
+import json
+import shlex
+
+from flows.settings import PipelineSettings
+from tests.support import vision
+from tests.support.manual import shell_blocks
+from tests.support.media import sidecar_folder
+from tests.support.processes import fvflow
+
+
+def pipeline(tmp_path, **sections):
+    config = {"model_path": "tiny", "output_dir": tmp_path, "preprocess": {"input": "/clips", "caption_column": "text"}}
+    return PipelineSettings.parse(config | sections)
+
+
+def test_manuals_example_measures_on_actors(tmp_path, services):
+    for name in ("old-videos", "new-videos", "clips"):
+        sidecar_folder(tmp_path / name, 3)
+    (script,) = shell_blocks("docs/reference/evaluation.md")
+    model = vision.picture_model(tmp_path / "dino")
+    result = fvflow(*shlex.split(script)[1:], "--picture-model", model, "--json", cwd=tmp_path, env=services).json
+    assert result["metrics"]["copying"]["mean"] > 0.99
+    assert result["differences"][0]["finding"].startswith("No metric differs between old-videos and new-videos")
+    assert result["metrics"] == json.loads((tmp_path / "evaluation/evaluation.json").read_text())["metrics"]
+
+
+def test_stage_evaluates_the_export_against_the_base_model_and_the_datasets_clips(tmp_path):
+    stage = pipeline(tmp_path, evaluate=True).stages_in_order["evaluate"]
+    assert stage.model_path == "tiny"
+    assert stage.videos == (f"{tmp_path}/train/export",)
+    assert stage.reference == ("/clips",)
+    assert stage.caption_column == "text"
+
+
+def test_stage_with_references_of_its_own_does_not_read_them_as_the_dataset(tmp_path):
+    assert pipeline(tmp_path, evaluate={"reference": "/photos"}).evaluate.caption_column is None
+
+
+def test_config_has_no_evaluation_unless_it_asks(tmp_path):
+    assert "evaluate" not in pipeline(tmp_path).stages_in_order
