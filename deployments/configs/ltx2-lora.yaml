@@ -13,6 +13,7 @@ preprocess:
 train:
   lora_rank: 32
   learning_rate: 1.0e-4
+  first_frame_rate: 0.5
   max_train_steps: 2000
   held_out_samples: 4
   export_adapter_only: true

@@ -19,6 +19,7 @@ _SMPTE170M = 6  # BT.601's colour matrix, as H.273 numbers it
 # x264's AVX-512 code reads uninitialised memory, so the same frames could give different files. Its AVX2 code does not.
 _CPU_FEATURES = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
 REPEATABLE_X264 = {"x264-params": "asm=avx2"} if {"X86_V4", "AVX512_SKX"}.intersection(_CPU_FEATURES) else {}
+_X264_SIDES = range(16, 16385)  # from one block to the most that it encodes
 
 # For previews in pages. Each width applies to the longer side, in pixels.
 _VIDEO_WIDTH = 768
@@ -49,7 +50,7 @@ def encode_mp4(frames: Pixels, fps: float, crf: int = 12, sound: Sound | None = 
 def as_video_frame(picture: Pixels, crf: int) -> Pixels:
     """Give RGB [H, W, 3] the artefacts of H.264, as LTX-2's authors do. An odd side loses its last pixel."""
     height, width = (side - side % 2 for side in picture.shape[:2])
-    if not (height and width):
+    if height not in _X264_SIDES or width not in _X264_SIDES:
         return picture
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:

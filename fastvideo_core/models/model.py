@@ -313,6 +313,7 @@ class Family(ABC):
     supports: Collection[Feature] = ()  # besides fine-tuning from text, in full or as a LoRA, and sampling
     obstacles: Mapping[Feature, str] = {}  # why each other feature is unsupported
     classes: Mapping[str, str]  # by component, the classes in model_index.json that identify the family's models
+    successor_classes: Mapping[str, str] = {}  # each class that a later version has in place of one of `classes`
     weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
     encoder_components: Mapping[str, Sequence[str]]  # for text, vae, clip and audio. The last listed has the weights
     advice: str  # a sentence for a user whose model is refused
@@ -346,6 +347,10 @@ class Family(ABC):
     @abstractmethod
     def defaults(self, model: Model) -> Defaults:
         """Return the shift, guidance, steps and solver that the authors publish. Callers use `model.defaults`."""
+
+    def component_folders(self, model: Model) -> Mapping[str, str | None]:
+        """Name the repository's folders to use in place of some components' own. None leaves a component out."""
+        return {}
 
     def negative_prompt_of(self, model: Model) -> str:
         """Return the negative prompt that the authors publish for this model."""

@@ -50,6 +50,7 @@ _RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most
 _LORA_RANK = 32
 _SNAPSHOTS = 8
 _STUDENT_STEPS = 4000  # as FastVideo distils Wan
+_FIRST_FRAME_RATE = 0.5  # as in Lightricks' recipe
 _MAX_CROP = 1.1  # the largest factor between the aspect ratios of a clip and of its bucket
 _FROM_FILE = "from the dataset file"
 _SIZE_KEYS = {"frames": "num_frames", "height": "max_height", "width": "max_width"}  # a dataset file may fix these
@@ -267,6 +268,8 @@ def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings)
         "export_adapter_only": (True, "false also writes the merged model"),
         "validation_steps": (2 * steps // _SNAPSHOTS, "steps between samples; log_validation: false turns them off"),
     }
+    if rate := choice.planned.get("first_frame_rate"):
+        lines["first_frame_rate"] = (rate, "so it also works from a picture. For keyframes, preprocess as flf2v")
     lines |= {key: (value, _FROM_FILE) for key, value in choice.trainer.train.items()}
     lines |= {key: (value, "so that it suits the machine's memory") for key, value in choice.savings.items()}
     limits = settings.model_dump(include={"gpu_memory", "host_memory"}, exclude_none=True)
@@ -287,6 +290,7 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
     models = _candidate_models(settings, cache)
     lora = {"data_path": "data", "output_dir": f"{settings.output_file}.run", "lora_rank": _LORA_RANK}
     lora |= {"export_adapter_only": True, "log_validation": True, "objective": settings.objective}
+    has_videos = not all(probe.is_image for probe in survey.probes)
     for number, (name, model) in enumerate(models.items(), 1):
         is_last = number == len(models)
         control = dataset_control_format(survey.clips, survey.reading, model.geometry)
@@ -305,6 +309,8 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
             values = {key: value for key, (value, _) in framing.items()}
             shape = largest_shape(values, survey.reading, survey.clips, model.geometry)
             train = trainer.train | lora | own
+            if model.geometry.conditions.takes_keyframes and size.frames > 1 and has_videos and not control:
+                train["first_frame_rate"] = _FIRST_FRAME_RATE
             savings = machine.savings_for(train, model, shape, control)
             if savings is not None:
                 return _ModelChoice(name, model.geometry, size, framing, trainer, savings, model, train, shape, control)

@@ -118,11 +118,11 @@ def _warnings(selection: Selection, samples: list[SharedSample], graph: Graph | 
         yield "The samples begin with the images that you gave. Check that these may be shared."
     if any(sample.record.control_source for sample in samples):
         yield "The samples follow the controls that you gave. Check that these may be shared."
+    published = selection.model.family.published_model(selection.model)
     if selection.metadata.control:
         yield "There is no workflow for in-context weights. In ComfyUI, use Lightricks' IC-LoRA workflow."
     elif not graph:
-        yield f"There is no workflow, since ComfyUI cannot load these weights of {selection.model.family.name}."
-    published = selection.model.family.published_model(selection.model)
+        yield f"There is no workflow, since fvflow knows none that loads these weights of {published.title}."
     base_name = name_of(shared_name(selection.metadata.base_model or ""))
     loads_usual_base = graph and any(published.files.get(name) in graph.files for name in selection.model.transformers)
     if loads_usual_base and not selection.base_files and not base_name.lower().startswith(published.title.lower()):

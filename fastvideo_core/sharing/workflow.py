@@ -57,6 +57,8 @@ def build_workflow(selection: Selection, record: SamplingRecord) -> Graph | None
         return None
     if selection.metadata.control:  # without its control, a workflow would sample the weights wrongly
         return None
+    if "text_encoder" not in model.family.published_model(model).files:  # this version's files are unknown
+        return None
     graph = Graph()
     nodes = nodes_class(graph, model.geometry, _model_files(selection), record.keyframes)
     stages = sampling_stages(model, record)

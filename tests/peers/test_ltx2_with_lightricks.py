@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
 import diffusers
@@ -13,6 +14,8 @@ import peft
 import pytest
 import torch
 import transformers
+from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, pre_tokenizers
@@ -29,14 +32,15 @@ from fastvideo_core.models.velocities import DenoiserVelocities
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import noise_for
 from fastvideo_core.sampling.loop import scheduler_for
+from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
-from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support import comfyui
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2
 from tests.support.manual import PROJECT, code_below
-from tests.support.media import window_of, write_sample
+from tests.support.media import textured, window_of, write_sample
 from tests.support.sharing import Exported
 from tests.support.training import settings_for, trained
 
@@ -198,6 +202,57 @@ def test_sampling_with_the_defaults_matches_lightricks(lightricks, root, version
     assert_close(Sampler(settings, model, [case]).latents(case), expected, atol=1e-3, rtol=0)
 
 
+def sampled_from_pictures(model, folder, frames, **options):
+    """Return our latents of 17 frames, their noise, and the file of the picture that each of `frames` was given."""
+    pictures = {frame: folder / f"{frame}.png" for frame in frames}
+    for frame, file in pictures.items():
+        Image.fromarray(textured(frame, count=1, height=64, width=96)[0]).save(file)
+    flags = {"image": pictures.get(0), "last_image": pictures.get(16)}
+    flags["keyframe"] = [f"{file}:{frame}" for frame, file in pictures.items() if 0 < frame < 16]
+    size = {"height": 64, "width": 96, "num_frames": 17, "fps": 16}
+    settings = PromptSettings.parse({"model_path": model.name, "prompt": "a red disc"} | flags | size | options)
+    (case,) = prompt_cases(settings, model)
+    return Sampler(settings, model, [case]).latents(case), noise_for(case, model.geometry, settings.seed), pictures
+
+
+@pytest.mark.parametrize("frames", [(0,), (0, 5, 16), (16,)], ids=str)
+def test_guided_sampling_from_pictures_matches_lightricks(model, theirs, tmp_path, frames):
+    ours, noise, pictures = sampled_from_pictures(model, tmp_path, frames, num_inference_steps=2)
+    assert_close(ours, theirs.sampled("a red disc", noise, steps=2, fps=16, pictures=pictures), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("frames", [(0,), (0, 9)], ids=["LTX2ImageToVideoPipeline", "LTX2ConditionPipeline"])
+def test_sampling_from_pictures_matches_diffusers(model, tmp_path, monkeypatch, frames):
+    """Without guidance, since diffusers rescales by a prediction for the given tokens, where Lightricks takes them."""
+    sigmas = [1, 0.7, 0.3]
+    ours, noise, pictures = sampled_from_pictures(model, tmp_path, frames, sigmas=sigmas, guidance_scale=1)
+    images = list(map(Image.open, pictures.values()))
+    kind = diffusers.LTX2ImageToVideoPipeline
+    given = {"image": images[0]}
+    start = noise[None]
+    if len(images) > 1:  # its index counts latent frames, and the third of those begins at frame 9
+        kind = diffusers.LTX2ConditionPipeline
+        given = {"conditions": [LTX2VideoCondition(images[0], index=0), LTX2VideoCondition(images[1], index=2)]}
+        start = torch.cat([noise.flatten(1).T, torch.zeros(6, 8)])[None]
+    monkeypatch.setattr(
+        f"{kind.__module__}.randn_tensor",
+        lambda shape, **_: start if tuple(shape) == start.shape else torch.zeros(shape),
+    )
+    pipeline = kind.from_pretrained(model.name, scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    pipeline.tokenizer_padding_side = "left"  # as Gemma's real tokenizer pads
+    pipeline.transformer.forward = partial(without_audio, pipeline.transformer.forward)
+    unguided = {"guidance_scale": 1, "stg_scale": 0, "modality_scale": 1, "guidance_rescale": 0}
+    unguided |= {f"audio_{name}": value for name, value in unguided.items()}
+    size = {"height": 64, "width": 96, "num_frames": 17, "frame_rate": 16}
+    raw = pipeline(prompt="a red disc", sigmas=sigmas, output_type="latent", **given, **unguided, **size).frames
+    expected = pipeline._normalize_latents(raw, pipeline.vae.latents_mean, pipeline.vae.latents_std)[0]
+    assert_close(ours, expected, atol=1e-3, rtol=0)
+
+
+def without_audio(forward, **inputs):
+    return forward(**inputs | {"isolate_modalities": True})
+
+
 def test_shared_file_in_the_lightricks_loader_matches_the_merged_weights(
     theirs, video, base_velocity, export, merged_velocity
 ):
@@ -308,7 +363,7 @@ def test_single_files_compute_as_the_diffusers_folder_does(lightricks, version, 
     def results(model):
         encoder = model.family.vae(model, "fp32", CPU)
         latents, _ = encoder.encode(textured_frames)
-        noisy = model.family.condition(model, latents[0], torch.tensor(700.0), Conditions(text))
+        noisy = model.family.condition(model, latents[0], torch.tensor([700.0]), Conditions(text))
         (velocity,) = model.family.stock_velocities(load_module(model, "transformer", "fp32", CPU), [noisy])
         (embedding,) = model.family.text_encoder(model, "fp32", CPU).encode(["a red disc"])
         return latents, encoder.decode_to_floats(latents[0]), velocity, embedding

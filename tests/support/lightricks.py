@@ -25,8 +25,9 @@ from ltx_core.tools import VideoLatentTools
 from ltx_core.types import VideoLatentShape, VideoPixelShape
 from ltx_core.utils import to_velocity
 from ltx_pipelines.utils import denoise_audio_video, euler_denoising_loop, multi_modal_guider_denoising_func
+from ltx_pipelines.utils.args import ImageConditioningInput
 from ltx_pipelines.utils.constants import DEFAULT_NEGATIVE_PROMPT, detect_params
-from ltx_pipelines.utils.helpers import modality_from_latent_state
+from ltx_pipelines.utils.helpers import combined_image_conditionings, modality_from_latent_state
 from ltx_pipelines.utils.media_io import normalize_latent
 from ltx_pipelines.utils.types import PipelineComponents
 from safetensors.torch import load_file, save_file
@@ -120,8 +121,11 @@ class Lightricks:
         return LTX2Scheduler().execute(steps=steps or self.defaults.num_inference_steps)
 
     @torch.no_grad()
-    def sampled(self, prompt, noise, steps, fps):
-        """Take the steps of their one-stage pipeline at its defaults, with the audio withheld from the transformer."""
+    def sampled(self, prompt, noise, steps, fps, pictures=None):
+        """Take the steps of their one-stage pipeline at its defaults, with the audio withheld from the transformer.
+
+        `pictures` are the files of given frames, by frame.
+        """
         x0_model = X0Model(self.transformer())
         text = self.embedding(prompt)[None]
         guider = MultiModalGuider(self.defaults.video_guider_params, self.embedding(self.negative_prompt)[None])
@@ -133,15 +137,23 @@ class Lightricks:
             return x0_model(video, None, perturbations)[0], audio.latent
 
         def noiser(state, noise_scale):
-            is_video = state.latent.shape == tokens.shape
-            return replace(state, latent=tokens) if is_video else state
+            if state.positions.shape[1] != 3:  # the audio
+                return state
+            count = tokens.shape[1]
+            padded = torch.cat([tokens, state.latent[:, count:]], dim=1)
+            # Their later releases give a keyframe the duration of one frame, as diffusers does, and not of eight.
+            positions = state.positions.clone()
+            positions[:, 0, count:, 1] = positions[:, 0, count:, 0] + 1 / fps
+            return replace(state, latent=state.latent.lerp(padded, state.denoise_mask), positions=positions)
 
         no_guider = MultiModalGuider(MultiModalGuiderParams())
         denoise = multi_modal_guider_denoising_func(guider, no_guider, text, text, without_audio)
         _, frames, height, width = noise.shape
+        images = [ImageConditioningInput(str(file), frame, 1.0) for frame, file in (pictures or {}).items()]
+        given = combined_image_conditionings(images, 32 * height, 32 * width, self._encoder(), torch.float32, CPU)
         video, _ = denoise_audio_video(
             output_shape=VideoPixelShape(1, 8 * frames - 7, 32 * height, 32 * width, fps),
-            conditionings=[],
+            conditionings=given,
             noiser=noiser,
             sigmas=self.levels(steps),
             stepper=EulerDiffusionStep(),
@@ -161,12 +173,14 @@ class Lightricks:
     @torch.no_grad()
     def latents(self, frames):
         """Encode uint8 [T, 3, H, W]."""
+        return self._encoder()(normalize_latent(frames.transpose(0, 1)[None].float(), CPU, torch.float32))[0]
+
+    def _encoder(self):
         blocks = []
         for kind, factor in (("space", 2), ("time", 2), ("all", 2), ("all", 1 if self._is_2_3 else 2)):
             blocks += [_RESNETS, (f"compress_{kind}_res", {"multiplier": factor})]
         config = {"latent_channels": 8, "encoder_blocks": [*blocks, _RESNETS]}
-        encoder = self._filled(VideoEncoderConfigurator.from_config({"vae": config}), "vae", _encoder_weight_name)
-        return encoder(normalize_latent(frames.transpose(0, 1)[None].float(), CPU, torch.float32))[0]
+        return self._filled(VideoEncoderConfigurator.from_config({"vae": config}), "vae", _encoder_weight_name)
 
     @torch.no_grad()
     def frames(self, latents):

@@ -4,6 +4,7 @@ import json
 
 import diffusers
 import torch
+import transformers
 from diffusers.pipelines.ltx2 import LTX2Vocoder
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, PreTrainedTokenizerFast
@@ -32,10 +33,13 @@ _ONLY_2_3 = {
         "decoder_spatial_padding_mode": "zeros",
     },
 }
+_ONLY_2_5 = {"ff_bias": False, "use_prompt_adaln_single": False, "use_keyframes_abs_pos_embedding": True}
 
 
 def write_ltx2(folder, version="2", layers=2):
-    overrides = _ONLY_2_3 if version == "2.3" else {"transformer": {}, "connectors": {}, "vae": {}}
+    overrides = {"transformer": {}, "connectors": {}, "vae": {}} if version == "2" else _ONLY_2_3
+    if version == "2.5":
+        overrides = overrides | {"transformer": overrides["transformer"] | _ONLY_2_5}
     audio = {f"audio_{name}": value for name, value in _AUDIO.items()} | {"audio_cross_attention_dim": 8}
     connectors = {
         f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in _CONNECTOR.items()
@@ -51,7 +55,7 @@ def write_ltx2(folder, version="2", layers=2):
             audio_vae=diffusers.AutoencoderKLLTX2Audio(
                 base_channels=4, ch_mult=(1,), num_res_blocks=1, latent_channels=2, mel_bins=8
             ),
-            text_encoder=_gemma(len(tokenizer)),
+            text_encoder=(_gemma_4 if version == "2.5" else _gemma)(len(tokenizer)),
             tokenizer=tokenizer,
             connectors=diffusers.LTX2TextConnectors(
                 caption_channels=16, text_proj_in_factor=3, rope_type="split", **connectors | overrides["connectors"]
@@ -110,3 +114,10 @@ def _gemma(words):
         text_config=text, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
     )
     return Gemma3ForConditionalGeneration(config)
+
+
+def _gemma_4(words):
+    text = {"vocab_size": words, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3, "global_head_dim": 16}
+    text |= {"attention_k_eq_v": True, "layer_types": ["sliding_attention", "full_attention"]}
+    return transformers.Gemma4UnifiedForConditionalGeneration(transformers.Gemma4UnifiedConfig(text_config=text))

@@ -18,7 +18,7 @@ from fastvideo_core.models.location import ModelLocation
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
-from fastvideo_core.models.single_files.assembly import Assembly, is_single_file
+from fastvideo_core.models.single_files.assembly import Assembly, is_single_file, with_component_folders
 from fastvideo_core.models.stored_files import unused_weight_files
 
 FAMILIES: dict[str, Family] = {
@@ -59,6 +59,8 @@ def open_model(model_path: str, cache: Cache) -> Model:
     if is_single_file(location.main):
         return assembly.from_transformer_file()
     model = _open_diffusers_model(location.main, cache)
+    if folders := model.family.component_folders(model):
+        model = with_component_folders(model, folders, cache)
     return assembly.on_top_of(model) if location.components else model
 
 
@@ -106,7 +108,10 @@ def _find_family(model_path: str, classes: dict[str, Any]) -> Family:
     families = list[Family]()
     # Plug-ins are loaded one at a time, so a broken plug-in affects only the families after it.
     for family in chain(FAMILIES.values(), map(_PLUGINS.load, _PLUGINS.names)):
-        if family.classes.items() <= classes.items():
+        as_first_version = {
+            component: family.successor_classes.get(str(name), name) for component, name in classes.items()
+        }
+        if family.classes.items() <= as_first_version.items():
             return family
         families.append(family)
     nearest = max(families, key=lambda known: (len(known.classes.items() & classes.items()), known is DEFAULT_FAMILY))

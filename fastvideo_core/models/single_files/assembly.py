@@ -114,17 +114,8 @@ class Assembly:
         return contents_of(path, [family.single_files for family in self._families if family.single_files])
 
     def _assembled(self, model: Model, fields: dict[str, Any]) -> Model:
-        parts = self._components
-        index = fields | {name: list(part.entry) for name, part in parts.items()}
         name = ModelLocation(model.name or self._location.main, self._location.components)
-        return replace(
-            model,
-            repository=AssembledRepository(str(name), self._cache, index, parts),
-            index=index,
-            files={folder: [f"{folder}/{name}" for name in part.names] for folder, part in parts.items()},
-            configs=self._configs,
-            single_files={name: part.single_files for name, part in parts.items() if part.single_files},
-        )
+        return _with_components(model, str(name), fields, self._components, self._cache)
 
     def _add_experts(self, path: Path, transformer: Component) -> None:
         """Add the main file. If it is one of two experts, add its partner too, unless a flag gives that."""
@@ -187,6 +178,8 @@ class Assembly:
         class_name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
         library = "diffusers" if "_class_name" in config else "transformers"
         expected = self._family.classes.get(component.removesuffix("_2")) or self._formats.format_of(component).entry[1]
+        if self._family.successor_classes.get(str(class_name)) == expected:
+            expected = str(class_name)
         if expected not in str(class_name):  # a causal transformer and CLIP with its projection have longer names
             raise RequestError(f"{location} holds a {class_name}. {flag(f'{component}_path')} takes a {expected}.")
         folder = Path(location)
@@ -293,6 +286,38 @@ class Assembly:
                     f"By its name, {paths[0]} is the {named}-noise expert, and the {component} is the {expert}-noise "
                     "one. Give the high-noise expert as --transformer-path, and the other as --transformer-2-path."
                 )
+
+
+def with_component_folders(model: Model, folders: Mapping[str, str | None], cache: Cache) -> Model:
+    """Take components from other folders of the model's repository, or leave them out, as its family asks."""
+    repository = model.repository
+    parts = {component: _component_of(model, component) for component in model.files if component not in folders}
+    for component, folder in folders.items():
+        if folder:
+            names = [name for name in repository.names() if name.startswith(f"{folder}/")]
+            names = [name for name in names if name.endswith((".json", ".safetensors"))]
+            unused = unused_weight_files(repository, folder, model.index[component][0], names)
+            used = [name.removeprefix(f"{folder}/") for name in names if name not in unused]
+            config = read_config(repository.fetch([f"{folder}/config.json"]) / folder / "config.json")
+            parts[component] = Component(model.index[component], repository, f"{folder}/", used, config)
+            announce(f"The {component} of {model.name} is that in {folder}/.")
+    fields = {name: value for name, value in model.index.items() if name not in folders}
+    unused_files = tuple(name for name in model.unused_files if name.partition("/")[0] not in folders)
+    return _with_components(replace(model, unused_files=unused_files), model.name, fields, parts, cache)
+
+
+def _with_components(
+    model: Model, name: str, fields: dict[str, Any], parts: Mapping[str, Component], cache: Cache
+) -> Model:
+    index = fields | {component: list(part.entry) for component, part in parts.items()}
+    return replace(
+        model,
+        repository=AssembledRepository(name, cache, index, parts),
+        index=index,
+        files={folder: [f"{folder}/{file}" for file in part.names] for folder, part in parts.items()},
+        configs={component: part.config for component, part in parts.items() if part.config is not None},
+        single_files={component: part.single_files for component, part in parts.items() if part.single_files},
+    )
 
 
 def _component_of(model: Model, component: str) -> Component:

@@ -45,7 +45,8 @@ def open_files(formats: SingleFileFormats, component: str, paths: Sequence[Path]
     used = tuple(path for path in paths if any(tensor.path == path for tensor in tensors.values()))
     files = DerivedFiles(cache, {"config.json": config}, used)
     library, usual_class = stored_as.entry
-    return Component((library, config.get("_class_name", usual_class)), files, "", files.names(), config, used)
+    class_name = config.get("_class_name") or config.get("architectures", [usual_class])[0]
+    return Component((library, class_name), files, "", files.names(), config, used)
 
 
 def _config(formats: SingleFileFormats, component: str, tensors: Tensors) -> Config:

@@ -121,6 +121,11 @@ def test_small_clips_get_the_models_minimum_size(tmp_path):
     assert dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["plan"]["kept"] == 2
 
 
+def test_ltx2_learns_first_frames_on_half_of_its_videos(tmp_path):
+    config = init(sidecar_folder(tmp_path / "clips", 2, height=64, width=64), model_path=write_ltx2(tmp_path / "model"))
+    assert config["train"]["first_frame_rate"] == 0.5
+
+
 def write_photos(folder, count, width, height):
     for number in range(count):
         Image.effect_noise((width, height), 50 + number).save(folder / f"{width}x{height}-{number}.png")

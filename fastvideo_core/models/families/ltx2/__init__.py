@@ -1,4 +1,4 @@
-"""The family of LTX-2 and LTX-2.3. Modules that need torch are imported on first use."""
+"""The family of LTX-2, LTX-2.3 and LTX-2.5. Modules that need torch are imported on first use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _CLASSES = {
     "transformer": "LTX2VideoTransformer3DModel",
     "vae": "AutoencoderKLLTX2Video",
-    "text_encoder": "Gemma3ForConditionalGeneration",
+    "text_encoder": configs.GEMMA_3,
     "connectors": "LTX2TextConnectors",
 }
 _SHIFT_FIELDS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")  # `log_shift`'s arguments
@@ -40,12 +40,13 @@ class Ltx2(Family):
         "packing": "diffusers' forward pass takes one video's positions at a time",
         "VSA": "diffusers' forward pass has neither its tiles nor its gates",
     }
+    successor_classes = {configs.GEMMA_4: configs.GEMMA_3}
     classes = _CLASSES
     encoder_components = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",), "audio": ("audio_vae",)}
     has_checkable_vae = True
     weighted = (*_CLASSES, *audio_configs.COMPONENTS)
     audio_components = audio_configs.COMPONENTS
-    advice = "Use LTX-2 or LTX-2.3."
+    advice = configs.ADVICE
     negative_prompt = configs.NEGATIVE_PROMPT
     blocks_name = "transformer_blocks"
     lora_layers = {  # the layers that Lightricks' own LoRAs change
@@ -63,6 +64,7 @@ class Ltx2(Family):
     guided_passes = 3
     comfyui_nodes = comfyui.Ltx2Nodes
 
+    component_folders = staticmethod(configs.component_folders)
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(configs.text_encoder_weights)

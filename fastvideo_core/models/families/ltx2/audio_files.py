@@ -92,7 +92,14 @@ def _vocoder_config(tensors: Tensors) -> Config:
 
 FORMATS = {
     "audio_vae": Format(
-        "LTX-2 audio VAE", ("diffusers", "AutoencoderKLLTX2Audio"), _vae_tensors, _vae_config, _USUAL_NAME
+        "LTX-2 audio VAE",
+        ("diffusers", "AutoencoderKLLTX2Audio"),
+        _vae_tensors,
+        _vae_config,
+        _USUAL_NAME,
+        variant="2.5",
     ),
-    "vocoder": Format("LTX-2 vocoder", ("ltx2", "LTX2Vocoder"), _vocoder_tensors, _vocoder_config, _USUAL_NAME),
+    "vocoder": Format(
+        "LTX-2 vocoder", ("ltx2", "LTX2Vocoder"), _vocoder_tensors, _vocoder_config, _USUAL_NAME, variant="2.5"
+    ),
 }

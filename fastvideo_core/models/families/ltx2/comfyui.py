@@ -24,13 +24,17 @@ def published_model(model: Model) -> PublishedModel:
     if configs.is_2_3(model):
         title = "LTX-2.3"
         checkpoint = ComfyFile.on_hub("Lightricks/LTX-2.3-fp8", "ltx-2.3-22b-dev-fp8.safetensors", _CHECKPOINTS)
+    files = {"transformer": checkpoint, "vae": checkpoint, "checkpoint": checkpoint, "text_encoder": _GEMMA}
+    if configs.is_2_5(model):  # it has no checkpoint with all its parts, which the nodes below load
+        title = "LTX-2.5"
+        files = {}
     return PublishedModel(
         title=title,
         architecture=_ARCHITECTURE,
         lora_architecture=f"{_ARCHITECTURE}/lora",
         implementation="https://github.com/Lightricks/LTX-2",
         hub_id=f"Lightricks/{title}",
-        files={"transformer": checkpoint, "vae": checkpoint, "checkpoint": checkpoint, "text_encoder": _GEMMA},
+        files=files,
     )
 
 

@@ -14,6 +14,9 @@ from fastvideo_core.models.geometry import BlockActivations, Geometry, Transform
 from fastvideo_core.models.model import Model, pipeline_class
 
 TEXT_LENGTH = 1024
+ADVICE = "Use LTX-2, LTX-2.3 or LTX-2.5."
+GEMMA_3 = "Gemma3ForConditionalGeneration"
+GEMMA_4 = "Gemma4UnifiedForConditionalGeneration"  # the text encoder of LTX-2.5
 # Published with the model by Lightricks.
 NEGATIVE_PROMPT = (
     "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, grainy "
@@ -31,6 +34,9 @@ NEGATIVE_PROMPT = (
 _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
 _LAST_SIGMA = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
+_FULL_TRANSFORMER = "transformer_full"
+# Parts of LTX-2.5's repository that are never run, so they are neither needed nor copied into exports.
+_EXTRAS = (_FULL_TRANSFORMER, "prompt_enhancer", "processor", "duration_head", "diffusion_decoder")
 
 # From diffusers' names to Lightricks', which ComfyUI and most trainers use.
 TRANSFORMER_NAMES = {
@@ -75,8 +81,22 @@ def log_shift(
 
 
 def is_2_3(model: Model) -> bool:
-    """Tell LTX-2.3 from LTX-2, whose blocks do not modulate the text."""
+    """Tell LTX-2.3 and its successors from LTX-2, whose blocks do not modulate the text."""
     return bool(model.configs["transformer"].get("cross_attn_mod"))
+
+
+def is_2_5(model: Model) -> bool:
+    return bool(model.index["text_encoder"][-1] == GEMMA_4)
+
+
+def component_folders(model: Model) -> dict[str, str | None]:
+    """In LTX-2.5's repository, transformer/ is a few-step model. The full one lies beside it."""
+    if not is_2_5(model):
+        return {}
+    folders: dict[str, str | None] = dict.fromkeys(name for name in _EXTRAS if name in model.files)
+    if f"{_FULL_TRANSFORMER}/config.json" in model.repository.names():
+        folders["transformer"] = _FULL_TRANSFORMER
+    return folders
 
 
 def geometry(model: Model) -> Geometry:
@@ -98,7 +118,7 @@ def geometry(model: Model) -> Geometry:
         takes_fps=True,
         fills_text=True,
         is_normalized=True,
-        picture_crf=33,
+        picture_crf=18 if is_2_5(model) else 33,
         takes_control=True,
     )
 
@@ -202,7 +222,9 @@ def transformer_size(model: Model, component: str = "transformer") -> Ltx2Size:
     audio_gates = config["audio_num_attention_heads"] * (3 * audio + width) if has_gates else 0
 
     def outside_blocks(branch_width: int, channels: int) -> int:
-        outputs = [9, 4, 1, 2] if modulates_text else [6, 4, 1]  # of each timestep embedder, in widths
+        outputs = [9 if modulates_text else 6, 4, 1]  # of each timestep embedder, in widths
+        if modulates_text and config.get("use_prompt_adaln_single", True):
+            outputs.append(2)
         times = sum(_TIME_FEATURES + (1 + output) * branch_width for output in outputs)
         text: int = config["caption_channels"] + branch_width if config.get("use_prompt_embeddings", True) else 0
         return branch_width * (2 * channels + times + text)

@@ -29,7 +29,7 @@ from fastvideo_core.models.attention import SequenceSlice, attend
 from fastvideo_core.models.audio import join_audio
 from fastvideo_core.models.denoiser import Denoiser, DenoiserBlock, DenoiserInput, KVCache
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, log_shift
-from fastvideo_core.models.families.ltx2.tokens import token_count, video_tokens
+from fastvideo_core.models.families.ltx2.tokens import first_frame_mark, token_count, video_tokens
 from fastvideo_core.models.text_cache import using_text_caches
 
 _AUDIO_PARAMETER = re.compile("audio|a2v|av_cross")
@@ -78,6 +78,7 @@ def velocity(
         audio_text[None],
         sigma if timesteps is None else own.take(timesteps)[None],
         audio_timestep=sigma,
+        video_keyframes_mask=own.take(first_frame_mark(video))[None],
         sigma=sigma,
         video_coords=own.take(positions).transpose(0, 1)[None],
         audio_coords=own_audio.take(audio_positions)[None, None],

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import without_tf32
-from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
+from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, is_2_5
 from fastvideo_core.models.layout import set_layout
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
@@ -56,7 +56,9 @@ class GemmaEncoder:
     def _tokens(self, caption: str) -> list[int]:
         """Tokenise without truncating, since threads share that setting. Gemma adds no end token, so callers slice."""
         tokens: list[int] = self._tokenizer(caption.strip(), verbose=False).input_ids
-        return tokens
+        start = [self._tokenizer.bos_token_id]
+        lacks_start = is_2_5(self._model) and tokens[:1] != start  # Lightricks adds it for Gemma 4's tokenizer
+        return start + tokens if lacks_start else tokens
 
     @torch.inference_mode()
     def _encode_caption(self, caption: str) -> tuple[Tensor, Tensor]:

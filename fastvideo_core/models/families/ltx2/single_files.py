@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.models.families.ltx2 import audio_files
-from fastvideo_core.models.families.ltx2.configs import CONNECTOR_NAMES, TRANSFORMER_NAMES
+from fastvideo_core.models.families.ltx2.configs import ADVICE, CONNECTOR_NAMES, GEMMA_3, GEMMA_4, TRANSFORMER_NAMES
 from fastvideo_core.models.headers import read_header
 from fastvideo_core.models.single_files.formats import Config, Format, SingleFileFormats, Tensors, renamer
 
@@ -23,6 +23,7 @@ _WIDTH = 4096
 _OTHER_COMPONENT = re.compile(r"(audio_vae|vae|vocoder|text_embedding_projection|\w*embeddings_connector)\.")
 _OUTSIDE_BLOCKS = re.compile(
     r"(audio_)?(proj_in|proj_out|time_embed|prompt_adaln|caption_projection|scale_shift_table)\b|av_cross_attn_"
+    r"|keyframes_abs_pos_embedding"
 )
 _CONNECTOR = re.compile(r"(text_embedding_projection|(video|audio)_embeddings_connector)\.")
 # The longest names come first, since several end in "adaln_single".
@@ -33,6 +34,8 @@ _CONNECTOR_NAMES = renamer({theirs: ours.removeprefix("connectors.") for ours, t
 _VAE_NAMES = renamer({r"res_blocks": "resnets", r"^per_channel_statistics\.(mean|std)-of-means": r"latents_\1"})
 _GEMMA_LAYERS = re.compile(r"(?:model\.language_model|language_model\.model|model)\.((?:layers|embed_tokens|norm)\..*)")
 _GEMMA = "language_model.model"  # the prefix in Google's own files
+_GEMMA_4_PREFIX = "model.language_model"
+_TOKENIZER_TENSORS = {"tokenizer.json": "tokenizer_json", "tokenizer_config.json": "hf_asset__tokenizer_config.json"}
 _DOWN_BLOCKS = 4
 
 
@@ -44,7 +47,7 @@ def _transformer_tensors(stored: Tensors) -> Tensors | None:
     in_block = {name.split(".", 2)[-1] for name in tensors if name.startswith("transformer_blocks.")}
     blocks = range(tensors.count("transformer_blocks"))
     expected = [f"transformer_blocks.{number}.{name}" for number in blocks for name in in_block]
-    tensors.check_names([*expected, *filter(_OUTSIDE_BLOCKS.match, tensors)], "Use LTX-2 or LTX-2.3.")
+    tensors.check_names([*expected, *filter(_OUTSIDE_BLOCKS.match, tensors)], ADVICE)
     return tensors
 
 
@@ -77,13 +80,28 @@ def _transformer_config(tensors: Tensors) -> Config:
             "cross_attn_mod": f"transformer_blocks.0.{branch}prompt_scale_shift_table" in tensors,
         }
         config |= {branch + name: size for name, size in sizes.items()}
+        if f"transformer_blocks.0.{branch}ff.net.2.bias" not in tensors:
+            config[f"{branch}ff_bias"] = False
+    if config["cross_attn_mod"] and "prompt_adaln.linear.weight" not in tensors:
+        config["use_prompt_adaln_single"] = False
+    if "keyframes_abs_pos_embedding" in tensors:
+        config["use_keyframes_abs_pos_embedding"] = True
     return config
+
+
+def _is_2_5(transformer: Config) -> bool:
+    return not transformer.get("ff_bias", True)
 
 
 def _connector_tensors(stored: Tensors) -> Tensors | None:
     tensors = stored.renamed(lambda name: _CONNECTOR_NAMES(name) if _CONNECTOR.match(name) else None)
     has_projection = "text_proj_in.weight" in tensors or "video_text_proj_in.weight" in tensors
-    return tensors if has_projection and "video_connector.learnable_registers" in tensors else None
+    if not has_projection or "video_connector.learnable_registers" not in tensors:
+        return None
+    # LTX-2.5's projection has the shape of 2.3's. It is published within its text encoder.
+    is_split = len({tensor.path for tensor in tensors.values()}) > 1
+    is_2_5 = "transformer_blocks.0.ff.net.2.weight" in stored and "transformer_blocks.0.ff.net.2.bias" not in stored
+    return None if is_split and is_2_5 != _is_gemma_4(stored) else tensors
 
 
 def _connector_config(tensors: Tensors) -> Config:
@@ -143,6 +161,8 @@ def _vae_tensors(stored: Tensors) -> Tensors | None:
 def _vae_config(tensors: Tensors) -> Config:
     if "decoder.timestep_scale_multiplier" in tensors:
         raise tensors.refusal("it is the VAE of LTX-Video", "Use that of LTX-2.")
+    if not tensors.count("decoder.up_blocks"):
+        raise tensors.refusal("its decoder is not convolutional", "For LTX-2.5, use ltx-2.5-video-vae-conv.")
 
     def width(block: str) -> int:
         return tensors[f"{block}.resnets.0.conv1.conv.bias"].shape[0]
@@ -171,14 +191,31 @@ def _vae_config(tensors: Tensors) -> Config:
     }
 
 
+def _is_gemma_4(stored: Tensors) -> bool:
+    return any(name.endswith(".layers.0.layer_scalar") for name in stored)
+
+
 def _gemma_tensors(stored: Tensors) -> Tensors | None:
-    """Select Gemma 3's language model. Its vision tower is never used."""
-    tensors = stored.renamed(lambda name: f"{_GEMMA}.{match[1]}" if (match := _GEMMA_LAYERS.fullmatch(name)) else None)
+    """Select Gemma's language model. Its layers for pictures and sound are never used."""
+    prefix = _GEMMA_4_PREFIX if _is_gemma_4(stored) else _GEMMA
+    tensors = stored.renamed(lambda name: f"{prefix}.{match[1]}" if (match := _GEMMA_LAYERS.fullmatch(name)) else None)
     marks = ("pre_feedforward_layernorm", "self_attn.q_norm")  # Gemma 2 and Qwen 3 each have only one of them
-    return tensors if all(f"{_GEMMA}.layers.0.{mark}.weight" in tensors for mark in marks) else None
+    return tensors if all(f"{prefix}.layers.0.{mark}.weight" in tensors for mark in marks) else None
+
+
+def _gemma_4_config(tensors: Tensors) -> Config:
+    """Read the config from the file's metadata, since the shapes do not tell the kinds of its layers."""
+    try:
+        text = json.loads(tensors.headers[0].metadata["gemma_config"])["text_config"]
+    except (KeyError, TypeError, ValueError):
+        raise tensors.refusal("its metadata has no gemma_config", "Use Lightricks' file of Gemma 4.") from None
+    return {"architectures": [GEMMA_4], "model_type": "gemma4_unified", "text_config": text}
 
 
 def _gemma_config(tensors: Tensors) -> Config:
+    if _is_gemma_4(tensors):
+        return _gemma_4_config(tensors)
+
     def rows(layer: str) -> int:
         return tensors[f"{_GEMMA}.layers.0.{layer}.weight"].shape[0]
 
@@ -196,7 +233,7 @@ def _gemma_config(tensors: Tensors) -> Config:
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     }
     unused_vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    config = {"architectures": [GEMMA_3], "model_type": "gemma3"}
     return config | {"text_config": text, "vision_config": unused_vision}
 
 
@@ -205,7 +242,7 @@ def _tokenizer_config() -> bytes:
 
 
 class Ltx2Files(SingleFileFormats):
-    """The files of LTX-2 and LTX-2.3, as Lightricks, Comfy-Org, Kijai and the GGUF converters publish them."""
+    """The files of LTX-2, 2.3 and 2.5, as Lightricks, Comfy-Org, Kijai and the GGUF converters publish them."""
 
     tokenizer_class = "GemmaTokenizer"
     formats = {
@@ -218,22 +255,23 @@ class Ltx2Files(SingleFileFormats):
             _vae_tensors,
             _vae_config,
             r"^ltx[\W_]?2.*video[\W_]vae",
+            variant="2.5",
         ),
         "connectors": Format(
             "LTX-2 connector",
             ("ltx2", "LTX2TextConnectors"),
             _connector_tensors,
             _connector_config,
-            usual_name=r"^ltx.*(connector|text_projection)",
+            usual_name=r"^ltx.*(connector|text_projection)|^gemma.*with-proj",
             variant="distill",
             is_split=True,
         ),
         "text_encoder": Format(
-            "Gemma 3 text encoder",
-            ("transformers", "Gemma3ForConditionalGeneration"),
+            "Gemma text encoder",
+            ("transformers", GEMMA_3),
             _gemma_tensors,
             _gemma_config,
-            usual_name=r"^gemma[-_]3[-_]12b[-_]it([-_](qat|[bf]\w+))?\.",
+            usual_name=r"^gemma[-_]3[-_]12b[-_]it([-_](qat|[bf]\w+))?\.|^gemma[-_]?4.*ltx",
         ),
         **audio_files.FORMATS,
     }
@@ -257,13 +295,17 @@ class Ltx2Files(SingleFileFormats):
             return {"number of latent channels": (own["base_channels"], transformer["audio_in_channels"])}
         if component == "vocoder":
             return {"version": ("LTX-2.3" if "bwe_in_channels" in own else "LTX-2", version)}
-        if "connectors" not in configs:
-            return {}
-        return {"width": (own["text_config"]["hidden_size"], configs["connectors"]["caption_channels"])}
+        own_kind = "Gemma 4" if GEMMA_4 in own.get("architectures", ()) else "Gemma 3"
+        needs = {"architecture": (own_kind, "Gemma 4" if _is_2_5(transformer) else "Gemma 3")}
+        if "connectors" in configs:
+            needs["width"] = own["text_config"]["hidden_size"], configs["connectors"]["caption_channels"]
+        return needs
 
     def published(self, transformer: Config) -> str | None:
         if transformer["cross_attention_dim"] != _WIDTH:
             return None
+        if _is_2_5(transformer):
+            return "Lightricks/LTX-2.5-Diffusers"
         return "diffusers/LTX-2.3-Diffusers" if transformer["cross_attn_mod"] else "Lightricks/LTX-2"
 
     def index_fields(self, configs: Mapping[str, Config]) -> Config:
@@ -276,7 +318,10 @@ class Ltx2Files(SingleFileFormats):
         return {"scheduler": (name, scheduler)}
 
     def tokenizer_files(self, text_encoder: Path) -> dict[str, Callable[[], bytes]]:
-        vocabulary = read_header(text_encoder).tensors.get("spiece_model")
+        stored = read_header(text_encoder).tensors
+        if stored.keys() >= set(_TOKENIZER_TENSORS.values()):
+            return {file: stored[tensor].read_bytes for file, tensor in _TOKENIZER_TENSORS.items()}
+        vocabulary = stored.get("spiece_model")
         if not vocabulary:
             return {}
         return {"tokenizer.model": vocabulary.read_bytes, "tokenizer_config.json": _tokenizer_config}

@@ -28,6 +28,12 @@ def video_tokens(video: DenoiserInput, rope: Any) -> tuple[Tensor, Tensor | None
     return tokens, F.pad(timesteps, (0, len(tokens) - len(timesteps))), positions
 
 
+def first_frame_mark(video: DenoiserInput) -> Tensor:
+    """Return [n, 1], which is 1 for the tokens of the first latent frame. LTX-2.5 adds an embedding to those."""
+    indices = torch.arange(token_count(video), device=video.latents.device)
+    return (indices < video.latents[0, 0].numel()).float()[:, None]
+
+
 def _positions(piece: CleanLatents, rope: Any, fps: float) -> Tensor:
     """Return each token's start and end in the video: in seconds, in rows of pixels and in columns of pixels."""
     bounds = rope.prepare_video_coords(1, *piece.latents.shape[1:], piece.latents.device, fps=1)[0]

@@ -209,6 +209,11 @@ class TestLtx23(TestLtx2):
     sigmas = {0: 1.0, 1: 0.994957, 15: 0.869858, 29: 0.1}
 
 
+@pytest.mark.slow
+class TestLtx25(TestLtx23):
+    version = "2.5"
+
+
 @pytest.mark.parametrize(
     ("test", "member", "fault"),
     [

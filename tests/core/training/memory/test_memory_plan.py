@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import tracing
 from benchmarks.counts import home_machine
 from benchmarks.host_memory import capped_run
 from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, fake_trainer, traced_decoding, traced_memory
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import CleanLatents
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.fp16 import convert_to_fp16
 from fastvideo_core.training.__main__ import settings_from
@@ -342,6 +344,36 @@ def test_ltx2_memory_estimate_matches_the_torch_tracker(
     estimate = estimate_memory(settings, model, Workload(6144, 6144, 16, ranks=ranks), plan)
     traced = traced_memory(settings, model, plan, ranks, (128, 16, 16, 24))
     assert estimate.allocated == pytest.approx(traced, rel=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cudas_autocast")
+@pytest.mark.parametrize(
+    ("name", "ranks", "options", "plan"),
+    [
+        ("LTX-2.3", 1, LORA, MemoryPlan("attention", 2)),
+        ("LTX-2", 1, LORA, MemoryPlan()),
+        ("LTX-2", 1, LORA, MemoryPlan("full")),
+        ("LTX-2", 8, {}, MemoryPlan()),
+        ("LTX-2", 2, LORA | {"sp_size": 2}, MemoryPlan()),
+    ],
+)
+def test_ltx2_memory_estimate_with_keyframes_matches_the_torch_tracker(
+    published_configs, monkeypatch, name, ranks, options, plan
+):
+    def with_keyframes(*given):
+        batch = fake_batch(*given)
+        (example,) = batch.examples
+        keyframes = (CleanLatents(torch.empty(128, 1, 16, 24), frame=8),) * 3
+        return replace(batch, examples=[replace(example, video=replace(example.video, appended=keyframes))])
+
+    monkeypatch.setattr(tracing, "fake_batch", with_keyframes)
+    folder = published_configs(name, num_layers=4)
+    settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
+    model = open_model(str(folder), Cache())
+    estimate = estimate_memory(settings, model, Workload(7296, 7296, 16, has_clean_tokens=True, ranks=ranks), plan)
+    traced = traced_memory(settings, model, plan, ranks, (128, 16, 16, 24))
+    assert 0.97 * traced < estimate.allocated < 1.12 * traced
 
 
 @pytest.mark.slow
