@@ -85,6 +85,7 @@ class Summary(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     panel_name: ClassVar[str] = "summary"  # the name of the Prefect artifact that shows `describe()`
+    _footer: "Summary | None" = None
 
     def describe(self) -> Iterator[Block]:
         """Yield the closing summary, for the terminal and for the run's page. The first line should stand alone."""
@@ -103,6 +104,17 @@ class Summary(BaseModel):
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    @property
+    def footer(self) -> "Summary | None":
+        """What the command adds to its stage's own result, which is its costs."""
+        return self._footer
+
+    def set_footer(self, footer: "Summary") -> None:
+        self._footer = footer
+
+    def as_dict_with_footer(self) -> dict[str, Any]:
+        return self.as_dict() | (self.footer.as_dict() if self.footer else {})
 
 
 class StagedSummary(Summary):

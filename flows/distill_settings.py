@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from fastvideo_core.config.settings import Location, Settings
+from fastvideo_core.config.settings import Location
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import RECORDS_FOLDER
@@ -17,6 +17,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.common_settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, Sections, StagedSettings, TrainFlowSettings
+from tasks.settings import JobSettings
 
 _PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"
 # Each size setting of train, and the matching setting of preprocess.
@@ -145,7 +146,7 @@ class DistillSettings(StagedSettings):
         return {name: stage for name in ("ode_init", "train") if (stage := getattr(self, name))}
 
     @property
-    def stages_in_order(self) -> dict[str, Settings]:
+    def stages_in_order(self) -> dict[str, JobSettings]:
         return {**self.datasets, **self.runs, "judge": self.judge}
 
     @property

@@ -13,16 +13,18 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.summary import Summary
+from flows.work.jobs import run_job
 from tasks.executor import MAX_THREADS
 from tasks.runtime.dead_runs import label_with_process
 from tasks.runtime.processes import turn_off_telemetry
 from tasks.runtime.signals import command_signal_handler
+from tasks.settings import JobSettings
 from tasks.ui.page import show_failure, show_summary, show_warnings
 from tasks.ui.progress import Bar
 from tasks.ui.runs import clear_artifacts, publish_to_page
 from tasks.ui.terminal import keep_logs_printable
 
-FlowSettings = TypeVar("FlowSettings", bound=Settings)
+FlowSettings = TypeVar("FlowSettings", bound=JobSettings)
 
 
 class FlowResult(dict[str, Any]):
@@ -48,7 +50,7 @@ def flow(
             flow_run = context.flow_run if context else None
             assert flow_run is not None
             # `run_stages` names each subflow's run after its stage. The names that Prefect makes up have a hyphen.
-            stage = flow_run.name if flow_run.name.isidentifier() else name
+            stage = flow_run.name if flow_run.parent_task_run_id and "-" not in flow_run.name else name
             with publish_to_page(stage, flow_run.id, shows_stages=shows_stages):
                 if flow_run.run_count > 1:
                     clear_artifacts()  # the UI's Retry reuses the flow run, whose page still shows the failure
@@ -57,14 +59,14 @@ def flow(
                     if flow_run.deployment_id:
                         _refuse_relative_paths(settings)
                     with command_signal_handler(), Bar(name):
-                        summary = function(settings)
+                        summary = run_job(stage, settings, lambda: function(settings))
                 except Exception as error:
                     show_failure(flow_run, error)
                     show_warnings()
                     raise
                 show_summary(summary)
                 show_warnings()
-                result = FlowResult(summary.as_dict())
+                result = FlowResult(summary.as_dict_with_footer())
                 result.summary = summary
                 return result
 

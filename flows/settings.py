@@ -5,13 +5,15 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping
+from ipaddress import ip_address
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
-from fastvideo_core.config.settings import Location, Name, Settings
+from fastvideo_core.config.settings import REPORTING_KEYS, Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset.recovery import stored_request
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
@@ -24,7 +26,16 @@ from fastvideo_core.models.families.settings import ModelSettings, with_componen
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.settings import TrainSettings
-from tasks.settings import ClusterSettings, RaySettings, allow_single_values, fields_of, fold_form, unfold_form
+from tasks.settings import (
+    NOTIFY_PATTERN,
+    ClusterSettings,
+    JobSettings,
+    RaySettings,
+    allow_single_values,
+    fields_of,
+    fold_form,
+    unfold_form,
+)
 
 
 class StagedSettings(ClusterSettings, ModelSettings):
@@ -35,7 +46,7 @@ class StagedSettings(ClusterSettings, ModelSettings):
     output_dir: Location
 
     @property
-    def stages_in_order(self) -> dict[str, Settings]:
+    def stages_in_order(self) -> dict[str, JobSettings]:
         """The settings of each stage that runs, by its name in the summary."""
         raise NotImplementedError
 
@@ -104,7 +115,11 @@ class Sections:
             raise ValueError(f"'{name}' must hold keys and values, indented below it")
         if section.get("ray_address", self.top.get("ray_address")) != self.top.get("ray_address"):
             raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
-        return {self._class.stages[name].field_name(str(key)): value for key, value in unfold_form(section).items()}
+        keys = {self._class.stages[name].field_name(str(key)): value for key, value in unfold_form(section).items()}
+        for key in sorted(REPORTING_KEYS):
+            if keys.get(key) not in (None, self.top.get(key)):
+                raise ValueError(f"{key} applies to the whole job, so move it from '{name}' to the top level")
+        return keys
 
     def fill(self, name: str, /, **chained: Any) -> str:
         """Complete a section, and return its output folder. Precedence: its own keys, `chained`, the top level."""
@@ -156,6 +171,10 @@ class CompareSettings(ClusterSettings, ComparisonSettings):
 
     main_flags = ("prompt", "prompt_file", "lora", "strengths", "steps", "draft")
 
+    @property
+    def job_folder(self) -> str:
+        return self.output_folder
+
 
 class JudgeSettings(ClusterSettings, JudgingSettings):
     """A judgement's settings, and the cluster that generates its videos."""
@@ -201,6 +220,10 @@ class VerifySettings(RaySettings):
     """The folder or URL of the dataset."""
     workers: PositiveInt | None = None
     """How many actors check shards, up to 16 at a time each. They take no GPU. Default: one for each node."""
+
+    @property
+    def job_folder(self) -> None:
+        """A check is no part of what the dataset has cost, and may have no right to write."""
 
 
 class DemoSettings(ClusterSettings):
@@ -317,7 +340,7 @@ class PipelineSettings(StagedSettings):
         return self.model_copy(update=stages | {"output_dir": root, "evaluate": None})
 
     @property
-    def stages_in_order(self) -> dict[str, Settings]:
+    def stages_in_order(self) -> dict[str, JobSettings]:
         stages = {
             "curate": self.curate,
             "preprocess": self.preprocess,
@@ -341,6 +364,7 @@ class NightlySettings(ClusterSettings):
 
     heading = "Alerts and history"
     main_flags = ("accept", "config")
+    notifies_of_success = False
 
     output_dir: Location
     """The folder for the baselines, the history, report.html and the newest runs. It must hold no other files."""
@@ -350,8 +374,8 @@ class NightlySettings(ClusterSettings):
     """A YAML file with your own models and data, or tolerances. Default: the tiny models on generated clips."""
     gate_throughput: bool = False
     """Fail when a stage has become slower, instead of warning."""
-    notify: str | None = Field(None, pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
-    """The Prefect block that is told when the run fails, as type/name, such as slack-webhook/alerts."""
+    notify: Name | None = Field(None, json_schema_extra={"pattern": NOTIFY_PATTERN})
+    """Whom to tell when the run fails: a variable that holds a URL, as ALERT_URL, or a Prefect block, as type/name."""
     keep_runs: PositiveInt = 7
     """How many runs keep their datasets, models and videos. Baselines and history are always kept."""
 
@@ -363,7 +387,11 @@ class ServeSettings(Settings):
     main_flags = ("port", "state_dir")
 
     port: int = Field(4200, ge=1, le=65535)
-    """The port of the UI and the API, on 127.0.0.1."""
+    """The port of the UI and the API."""
+    host: Name | None = None
+    """An address to listen on besides 127.0.0.1, for a proxy on another machine. 0.0.0.0 stands for all."""
+    public_url: Name | None = None
+    """The address at which browsers reach the server through a proxy, such as https://fvflow.example.com, for links."""
     state_dir: Location | None = None
     """The folder for the server's database, password and logs. Default: ~/.local/share/fvflow/serve."""
     deployments: Location | None = None
@@ -372,3 +400,18 @@ class ServeSettings(Settings):
     """How many flow runs execute at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
     nightly: bool | None = None
     """Turn the nightly's schedule on, or off with --no-nightly. Default: as you left it, and off at first."""
+
+    @field_validator("host")
+    @classmethod
+    def _check_host(cls, host: str | None) -> str | None:
+        try:
+            return None if host is None else str(ip_address(host))
+        except ValueError:
+            raise ValueError("give an IP address, such as 0.0.0.0. The proxy's name goes in --public-url") from None
+
+    @field_validator("public_url")
+    @classmethod
+    def _check_public_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^/?#@\s]+/?", url):
+            raise ValueError("give only a scheme, a host and any port, as in https://fvflow.example.com, with no path")
+        return url and url.rstrip("/")

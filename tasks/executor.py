@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.executor import Executor, Job, JobTask, Result, Worker, WorkerSpec
+from fastvideo_core.executor import Executor, Job, JobTask, Result, Worker, Workers, WorkerSpec
+from tasks.runtime.accounts import charged
 from tasks.runtime.cluster import Cluster, ray_cluster
 from tasks.runtime.pool import ActorPool
 from tasks.settings import ClusterSettings, RaySettings
@@ -65,12 +66,12 @@ class RayExecutor(Executor):
     def expect_jobs(self) -> None:
         self.cluster.start()
 
-    def start(self, spec: WorkerSpec[Worker], jobs: int) -> ActorPool[Worker]:
+    def start(self, spec: WorkerSpec[Worker], jobs: int) -> AbstractContextManager[Workers[Worker]]:
         workers = getattr(self._settings, "workers", None)
         if not workers and spec.cpus_each:
             workers = max(1, self.cluster.cpus() // spec.cpus_each)
         gpus = getattr(self._settings, "gpus_per_worker", None) if spec.uses_gpu else 0
-        return ActorPool(self.cluster, ClusterSettings(workers=workers, gpus_per_worker=gpus), spec, jobs)
+        return charged(ActorPool(self.cluster, ClusterSettings(workers=workers, gpus_per_worker=gpus), spec, jobs))
 
     def outcomes(
         self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int

@@ -1,13 +1,14 @@
-"""The settings of Ray and its actors, which the flows add to the library's, and their form in Prefect's UI.
+"""The settings of a job, Ray and its actors, which the flows add to the library's, and their form in Prefect's UI.
 
 Prefect builds the form from a JSON schema. The functions here reshape that schema, so that the form shows the few
 common fields and folds the others away under `more`.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import Field, GetJsonSchemaHandler, PositiveInt, field_validator, model_validator
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from fastvideo_core.config.settings import Name, Settings
 from fastvideo_core.files import limits
@@ -17,9 +18,37 @@ Schema = dict[str, Any]
 _MORE = "more"
 _MIN_FIELDS_TO_FOLD = 4
 _ANNOTATION_KEYS = ("title", "description", "default", "position")
+NOTIFY_PATTERN = r"^([a-z0-9-]+/[a-z0-9-]+|[A-Z_][A-Z0-9_]*)$"  # in the form's schema too, so Prefect stores no URL
 
 
-class RaySettings(Settings):
+class JobSettings(Settings):
+    """Whom a long job tells when it ends, and the price of its GPUs."""
+
+    heading = "Notifications and cost"
+    notifies_of_success: ClassVar[bool] = True
+
+    notify: Name | None = Field(None, json_schema_extra={"pattern": NOTIFY_PATTERN})
+    """Whom to tell when the job ends: a variable that holds a URL, as ALERT_URL, or a Prefect block, as type/name."""
+    gpu_hour_price: NonNegativeFloat | None = None
+    """What one GPU costs for an hour, in any currency. The summary then has each stage's cost."""
+
+    @field_validator("notify")
+    @classmethod
+    def _check_notify(cls, target: str | None) -> str | None:
+        if target is not None and not re.fullmatch(NOTIFY_PATTERN, target):
+            raise ValueError(
+                "give an environment variable's name without a $, such as ALERT_URL, or a Prefect block, such as "
+                "slack-webhook/alerts. A URL is a secret, so it goes in the variable"
+            )
+        return target
+
+    @property
+    def job_folder(self) -> str | None:
+        """The folder that the job writes, and whose ledger counts its hours."""
+        return getattr(self, "output_dir", None)
+
+
+class RaySettings(JobSettings):
     """Which Ray a flow runs on."""
 
     heading = "Cluster"

@@ -39,6 +39,9 @@ spec:
           labels:
             fvflow-job: fvflow
         spec:
+          securityContext:
+            runAsNonRoot: true
+            fsGroup: 1000  # lets the image's user write to /runs, if the volume's driver sets ownership
           containers:
             - name: ray
               image: fastvideo-flows:0.2.0

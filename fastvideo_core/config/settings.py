@@ -18,7 +18,9 @@ from fastvideo_core.files.locations import absolute
 log = logging.getLogger(__name__)
 
 _MAX_ERRORS_SHOWN = 20
-FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
+REPORTING_KEYS = frozenset({"notify", "gpu_hour_price"})
+"""The settings that say how one command reports its outcome. They change no result, and are never stored."""
+FLOW_KEYS = REPORTING_KEYS | {"ray_address", "workers", "gpus_per_worker", "previews", "retries"}
 """The settings that only the Prefect flows have. A library function ignores them, with a warning."""
 # Other trainers' names for our settings. Error messages suggest ours; not all mean the same, so none is an alias.
 _SYNONYMS = {

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.settings import CommaSeparated, Location
+from fastvideo_core.files.locations import join
 from fastvideo_core.inputs.prompts.listed import ListedPrompt
 from fastvideo_core.models.families.settings import ModelPath
 from fastvideo_core.models.lora.files import LoraNames
@@ -52,6 +53,10 @@ class ComparisonSettings(DraftSettings):
     """The base model, if it has moved. Other weights are refused. Default: the one that the run was trained from."""
     run: Location
     """The run to compare: the --output-dir of `fvflow train` or `fvflow run`. It may still be training."""
+
+    @property
+    def output_folder(self) -> str:
+        return self.output_dir or join(self.run, "comparison")
 
     def inherited_prompts(self, run: CommonSettings) -> tuple[ListedPrompt, ...]:
         return run.validation_prompts if self.inherit_sampling and not (self.prompt or self.prompt_file) else ()

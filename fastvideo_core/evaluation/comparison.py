@@ -192,7 +192,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         raise RequestError(f"{error} {remedy}") from None
     run = run.sampled_with(extra_loras, settings.VSA_sparsity, settings.cache)
     run = replace(run, base=run.base.with_audio(settings.with_audio))
-    output_dir = settings.output_dir or join(settings.run, "comparison")
+    output_dir = settings.output_folder
     check_result_folder(output_dir, "`fvflow compare`", COMPARISON_STORE, COMPARISON_FILE)
     _check_steps(settings.steps, run)
     if not run.settings.lora_training and settings.strengths != (1,):

@@ -12,6 +12,7 @@ from itertools import chain, count, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from fastvideo_core.config.settings import REPORTING_KEYS
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow
@@ -63,7 +64,8 @@ class Plan:
 
     def request(self, *, is_finished: bool) -> StoredRequest:
         """Return what the manifest records of this run. A finished run's --force must not apply to its reruns."""
-        settings = self.settings.model_dump(mode="json") | {"model_path": self.recipe.model.name}
+        settings = self.settings.model_dump(mode="json", exclude=set(REPORTING_KEYS))
+        settings["model_path"] = self.recipe.model.name
         return StoredRequest(
             settings=settings | ({"force": False} if is_finished else {}),
             recipe=self.recipe.as_stored,

@@ -1,5 +1,6 @@
 """Telling from listings alone that a dataset is up to date, without reading the input or holding its samples."""
 
+from fastvideo_core.config.settings import REPORTING_KEYS
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import load_result, mark_missing_or_resized, save_result
 from fastvideo_core.dataset.manifest import Manifest
@@ -23,7 +24,7 @@ def request_key(settings: DatasetSettings, model: Model) -> str | None:
     has_own_control = settings.compute_control and not CONTROL_PARTS.are_all_builtin
     if settings.extra_parts or has_own_control or not LAYOUTS.are_all_builtin:
         return None
-    values = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
+    values = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force", *REPORTING_KEYS})
     return key_of(package_version(), values, model.name, model.repository.stamp())
 
 

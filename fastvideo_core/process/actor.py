@@ -21,6 +21,7 @@ class WorkerActor:
             os.environ["HOME"] = home
         self._worker: Any = None
         self._done_before = 0  # the worker's `samples_done` when its last call ended
+        self._done_in_last_call = 0
         self._notices = _RecentWarnings()
 
     def describe(self, paths: list[str]) -> dict[str, Any]:
@@ -53,15 +54,16 @@ class WorkerActor:
         except FvflowError as error:
             return error
         finally:
-            self._done_before += self.progress()
+            self._done_in_last_call = self.progress()
+            self._done_before += self._done_in_last_call
 
     def progress(self) -> int:
         """Count the samples that the current call has finished, if the worker counts them. Runs concurrently."""
         return int(getattr(self._worker, "samples_done", 0)) - self._done_before
 
-    def notices(self) -> list[str]:
-        """Return the library's latest warnings since this was last asked. Nobody reads an actor's own log."""
-        return [self._notices.texts.popleft() for _ in range(len(self._notices.texts))]
+    def report(self) -> tuple[int, list[str]]:
+        """Return how many samples the last call finished, and the library's new warnings. Nobody reads its own log."""
+        return self._done_in_last_call, [self._notices.texts.popleft() for _ in range(len(self._notices.texts))]
 
 
 class _RecentWarnings(logging.Handler):

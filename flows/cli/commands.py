@@ -6,9 +6,12 @@ Each command imports what it needs only when it runs, so that the others start q
 import os
 import time
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import PositiveInt
 
+from fastvideo_core.config.file import read_config
+from fastvideo_core.config.settings import flag
 from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.listing import existing_file
@@ -21,6 +24,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.summary import Summary
 from flows.cli.registry import command
+from flows.cli.shipped import check_config_exists
 from flows.distill_settings import DistillSettings
 from flows.settings import (
     CompareSettings,
@@ -34,15 +38,21 @@ from flows.settings import (
     PreprocessSettings,
     RerunSettings,
     ServeSettings,
+    StagedSettings,
     TrainFlowSettings,
     ValidateSettings,
 )
 from flows.work.dispatch import run_flow
+from flows.work.jobs import run_job
+from flows.work.notifications import run_and_notify
 from flows.work.stages import summary_if_up_to_date
+from tasks.settings import JobSettings
 from tasks.ui.progress import Bar, TerminalExecutor
 from tasks.ui.terminal import console
 
 _WATCH_SECONDS = 3
+
+Stages = TypeVar("Stages", bound=StagedSettings)
 
 
 @command
@@ -78,7 +88,9 @@ def init(folder: str, /, *, settings: InitSettings) -> Summary:
 
 
 @command
-def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | None = None) -> Summary:
+def run(
+    config: Path, /, *, settings: JobSettings, dry_run: bool = False, max_samples: PositiveInt | None = None
+) -> Summary:
     """Run the whole pipeline from one YAML file.
 
     Args:
@@ -88,17 +100,21 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     """
     from flows import checks
 
-    settings = PipelineSettings.from_file(config)
-    settings = settings.as_trial(max_samples) if max_samples else settings
+    stages = _read_stages(PipelineSettings, config, settings)
+    stages = stages.as_trial(max_samples) if max_samples else stages
     if dry_run:
         with Bar("filter") as bar:
-            return checks.dry_run(settings, bar.meter.tick)
-    checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
-    return run_flow("pipeline", settings)
+            return checks.dry_run(stages, bar.meter.tick)
+
+    def check_and_run() -> Summary:
+        checks.check_pipeline(stages, open_model(stages.train.model_path, stages.train.cache))
+        return run_flow("pipeline", stages)
+
+    return run_and_notify("run", stages, check_and_run)
 
 
 @command
-def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
+def distill(config: Path, /, *, settings: JobSettings, dry_run: bool = False) -> Summary:
     """Go from prompts to a few-step student that is judged against its teacher, from one YAML file.
 
     Args:
@@ -107,11 +123,21 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     """
     from flows import checks
 
-    settings = DistillSettings.from_file(config)
+    stages = _read_stages(DistillSettings, config, settings)
     if dry_run:
-        return checks.forecast_distillation(settings)
-    settings = checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
-    return run_flow("distill", settings)
+        return checks.forecast_distillation(stages)
+
+    def check_and_run() -> Summary:
+        checked = checks.check_distillation(stages, open_model(stages.model_path, stages.cache))
+        return run_flow("distill", checked)
+
+    return run_and_notify("distill", stages, check_and_run)
+
+
+def _read_stages(settings_class: type[Stages], config: Path, flags: JobSettings) -> Stages:
+    """Read a config. The command's flags replace its keys at the top level."""
+    check_config_exists(config)
+    return settings_class.parse(read_config(config, settings_class) | flags.model_dump(exclude_none=True))
 
 
 @command
@@ -122,7 +148,7 @@ def curate(*, settings: CurateSettings) -> Summary:
     require_opencv()
     may_need_no_flow = not os.environ.get("PREFECT_API_URL") and Storage(settings.output_dir).children()
     summary = refilter_from_cache(settings) if may_need_no_flow else None
-    return summary or run_flow("curate", settings)
+    return run_flow("curate", settings, known_result=summary)
 
 
 @command
@@ -173,25 +199,33 @@ def calibrate(*, settings: CalibrationSettings) -> Summary:
 @command
 def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return summary_if_up_to_date(settings) or run_flow("preprocess", settings)
+    return run_flow("preprocess", settings, known_result=summary_if_up_to_date(settings))
 
 
 @command
-def status(output_dir: str, /, *, watch: bool = False) -> Summary:
+def status(output_dir: str, /, *, watch: bool = False, gpu_hour_price: float | None = None) -> Summary:
     """Show the state of a dataset or a training run: what goes on now, its time left, its cost, and any damage.
 
     Args:
         output_dir: The --output-dir of curate, preprocess, train, run or distill.
         watch: Follow the run that is under way until it ends.
+        gpu_hour_price: What one GPU costs for an hour, in any currency.
     """
-    from fastvideo_core.report.status import folder_status
+    from fastvideo_core.report.status import folder_costs, folder_status
 
-    while True:
-        current = folder_status(absolute(output_dir))
-        if current.state != "running" or not watch:
-            return current
-        console.print(" ".join(current.describe_activity()))
+    price = JobSettings.parse({"gpu_hour_price": gpu_hour_price}, flag).gpu_hour_price
+    location = absolute(output_dir)
+    current = folder_status(location)
+    shown = None
+    while watch and current.state == "running":
+        position = current.activity and (current.activity.step, current.activity.done)
+        if console.is_terminal or position != shown:
+            console.print(" ".join(current.describe_activity()))
+            shown = position
         time.sleep(_WATCH_SECONDS)
+        current = folder_status(location)
+    current.set_footer(folder_costs(location, current, price))
+    return current
 
 
 @command
@@ -202,11 +236,11 @@ def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
         output_dir: The folder or URL of the dataset.
     """
     summary = None if settings.shard else summary_if_up_to_date(settings.merge_with_stored())
-    return summary or run_flow("rerun", settings)
+    return run_flow("rerun", settings, known_result=summary)
 
 
 @command
-def verify(output_dir: str, /) -> Summary:
+def verify(output_dir: str, /, *, settings: JobSettings) -> Summary:
     """Check every byte of a dataset, and mark damaged shards for rerun.
 
     Args:
@@ -214,7 +248,7 @@ def verify(output_dir: str, /) -> Summary:
     """
     from fastvideo_core.dataset.verify import verify_dataset
 
-    return verify_dataset(absolute(output_dir), TerminalExecutor()).checked()
+    return run_job("verify", settings, lambda: verify_dataset(absolute(output_dir), TerminalExecutor()).checked())
 
 
 @command
@@ -269,7 +303,7 @@ def generate(*, settings: GenerateSettings) -> Summary:
     max_prompts_without_ray = 0 if settings.ray_address else 1
     if len({request.case.number for request in plan.pending}) > max_prompts_without_ray:
         return run_flow("generate", settings)
-    return generate_planned(plan, TerminalExecutor())
+    return run_job("generate", settings, lambda: generate_planned(plan, TerminalExecutor()))
 
 
 @command
@@ -332,7 +366,7 @@ def nightly(*, settings: NightlySettings) -> Summary:
 
 @command
 def serve(*, settings: ServeSettings) -> Summary:
-    """Run a Prefect server with its UI, a worker and every deployment on loopback, until Ctrl-C."""
+    """Run a Prefect server with its UI, a worker and every deployment, until Ctrl-C."""
     from flows.cli.serve import serve
 
     return serve(settings)

@@ -13,7 +13,9 @@ from fastvideo_core.process.scratch import remove_abandoned_folders
 from fastvideo_core.summary import Summary
 from flows.cli import commands
 from flows.cli.registry import COMMANDS, HELP_FLAGS, parse_arguments
+from flows.work.notifications import run_and_notify
 from tasks.runtime.processes import turn_off_telemetry
+from tasks.settings import JobSettings
 from tasks.ui.progress import Bar
 from tasks.ui.terminal import console, plain_lines
 
@@ -63,12 +65,14 @@ def execute(tokens: list[str]) -> int:
 
 def _print_outcome(summary: Summary | None, failure: FvflowError | None, *, as_json: bool) -> None:
     if as_json:
-        fields = summary.as_dict() if summary else {}
+        fields = summary.as_dict_with_footer() if summary else {}
         if failure:
             fields = fields | {"error": str(failure)}
         print(json.dumps(fields))
     elif summary:
         for line in plain_lines(summary.describe()):
+            print(line, flush=True)
+        for line in plain_lines(summary.footer.describe() if summary.footer else ()):
             print(line, flush=True)
     for warning in summary.all_warnings() if summary else ():
         console.print(f"warning: {warning}", style="yellow")
@@ -89,6 +93,9 @@ def _run_command(tokens: list[str], *, verbose: bool) -> Summary | None:
     remove_abandoned_folders()
     try:
         with redirect_stdout(sys.stderr), nullcontext() if call.func is commands.serve else Bar(tokens[0]):
+            settings = call.keywords.get("settings")
+            if isinstance(settings, JobSettings):  # its flow notifies too, but a refusal may come before the flow
+                return run_and_notify(tokens[0], settings, call)
             summary: Summary = call()
     except Exception as error:
         if verbose:

@@ -1,4 +1,4 @@
-"""`fvflow serve`: runs a Prefect server with its UI, a worker and our deployments, on loopback and behind a password.
+"""`fvflow serve`: runs a Prefect server with its UI, a worker and our deployments, behind a password.
 
 The server's database, password and logs are in a --state-dir that only this user can read.
 """
@@ -6,11 +6,12 @@ The server's database, password and logs are in a --state-dir that only this use
 import itertools
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.summary import Block, Summary
+from flows.cli.shipped import shipped_folder
 from flows.settings import ServeSettings
 from tasks.runtime import prefect_server
 from tasks.runtime.prefect_server import CLIENT_PASSWORD, REPORTS_FOLDER, SERVER_PASSWORD
@@ -40,12 +42,7 @@ _NOT_INHERITED = (
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL",
 )
 _DATABASE = "prefect.db"
-
-
-def shipped_deployments() -> Path:
-    """Find our prefect.yaml: a wheel has it in the flows package, and a checkout in deployments/."""
-    here = Path(__file__).parents[1]
-    return next(path for path in (here.parent / "deployments/prefect.yaml", here / "prefect.yaml") if path.exists())
+_ALL_ADDRESSES = "0.0.0.0"
 
 
 class ServeSummary(Summary):
@@ -60,19 +57,21 @@ class ServeSummary(Summary):
 
 
 def serve(settings: ServeSettings) -> ServeSummary:
-    file = Path(settings.deployments) if settings.deployments else shipped_deployments()
+    shipped_file = shipped_folder() / "prefect.yaml"
+    file = Path(settings.deployments) if settings.deployments else shipped_file
     entries = read_config(file).get("deployments")
     if not entries:
-        raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_deployments()}.")
-    ui = f"http://{LOOPBACK}:{settings.port}"
-    with listen_on(settings.port) as listener:
+        raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_file}.")
+    local_url = f"http://{LOOPBACK}:{settings.port}"
+    ui = settings.public_url or local_url
+    with _listening(settings) as listeners:
         folder = claim_state_folder(settings.state_dir)
-        _point_prefect_at(ui, folder)
+        _point_prefect_at(local_url, ui, folder)
         with (
             suppress(KeyboardInterrupt),
             _lock_state_folder(folder),
             _set_password(folder, settings.port) as how_to_log_in,
-            prefect_server.loopback_server(listener, os.environ, folder) as wait_for_api,
+            prefect_server.running_server(listeners, os.environ, folder) as wait_for_api,
         ):
             from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
 
@@ -80,6 +79,8 @@ def serve(settings: ServeSettings) -> ServeSummary:
             crash_dead_runs(idle_pool=POOL)
             with _start_worker(settings, file, entries, folder) as worker:
                 console.print(f"UI: {ui}\nLogs: {folder}")
+                if settings.host not in (None, LOOPBACK):
+                    console.print(f"It listens on {settings.host} too, unencrypted. Let only your proxy reach that.")
                 console.print(f"To use it from another shell: export PREFECT_API_URL={wait_for_api()}")
                 console.print(f"{how_to_log_in}\nCtrl-C stops it.")
                 for poll_count in itertools.count(1):
@@ -89,7 +90,20 @@ def serve(settings: ServeSettings) -> ServeSummary:
                     if poll_count % _POLLS_BETWEEN_DEAD_RUN_CHECKS == 0:
                         crash_dead_runs()
                     time.sleep(2)
-    return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(folder))
+    return ServeSummary(ui_url=ui, api_url=f"{local_url}/api", state_dir=str(folder))
+
+
+@contextmanager
+def _listening(settings: ServeSettings) -> Iterator[list[socket.socket]]:
+    """Listen on --host, and always on loopback, where the worker and this user's commands connect."""
+    with ExitStack() as cleanup:
+        listeners = []
+        if settings.host != _ALL_ADDRESSES:
+            listeners.append(cleanup.enter_context(listen_on(settings.port)))
+        if settings.host and settings.host != LOOPBACK:
+            remedy = "Give an address of this machine as --host, and a free --port."
+            listeners.append(cleanup.enter_context(listen_on(settings.port, settings.host, remedy)))
+        yield listeners
 
 
 def _lock_state_folder(folder: Path) -> AbstractContextManager[object]:
@@ -169,19 +183,22 @@ def _wait_for_checkpoints(worker: subprocess.Popen[bytes]) -> Iterator[None]:
             psutil.wait_procs(ranks, SAVING_SECONDS)
 
 
-def _point_prefect_at(ui: str, folder: Path) -> None:
+def _point_prefect_at(local_url: str, ui: str, folder: Path) -> None:
     """Aim this process and its children at our server. The user's own profile and database are left alone."""
     for name in list(os.environ):
         if name in _NOT_INHERITED or (name.startswith("PREFECT_") and "DATABASE" in name):
             del os.environ[name]
     os.environ.update(
         PREFECT_HOME=str(folder),
-        PREFECT_API_URL=f"{ui}/api",
+        PREFECT_API_URL=f"{local_url}/api",
+        PREFECT_UI_URL=ui,
         PREFECT_SERVER_UI_API_URL="/api",
         PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),  # the default is within the installed package
         # By default, Prefect would accept requests from any web page in the user's browser.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )
+    if ui != local_url:  # so that a redirect keeps the scheme of a proxy on another machine. It grants no access
+        os.environ.setdefault("FORWARDED_ALLOW_IPS", "*")
     (folder / "reports").mkdir(exist_ok=True)
     os.environ[REPORTS_FOLDER] = str(folder / "reports")
     os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", "2")

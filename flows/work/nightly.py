@@ -1,14 +1,14 @@
 """The work of `fvflow nightly`, a regression test of the whole system, and the config of its cases.
 
 It runs each case (fine-tunes, a rollout, distillations) from scratch, compares the results with the baseline, adds them
-to the history, and notifies someone if they regressed.
+to the history, and fails if they regressed.
 """
 
 from pathlib import Path
 from typing import Any, Self
 
 from fastvideo_core.config.file import read_config
-from fastvideo_core.config.settings import Settings
+from fastvideo_core.config.settings import REPORTING_KEYS, Settings
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.evaluation.nightly.cases import (
     DISTILLED,
@@ -39,8 +39,7 @@ from flows.distill_settings import DistillSettings
 from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings
 from flows.work.dispatch import run_subflow
 from tasks.executor import ray_executor
-from tasks.settings import ClusterSettings
-from tasks.ui.runs import watched_runs
+from tasks.settings import ClusterSettings, JobSettings
 
 _CASE_NAMES = (*TRAINED, ROLLOUT, *DISTILLED)
 _RESERVED_KEYS = ("output_dir", "data_path", "video_store", "ray_address")
@@ -138,7 +137,8 @@ def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, A
 
 def _flatten(**stages: Settings) -> dict[str, Any]:
     """Return the stages' settings as one dict, with keys such as `train.seed`."""
-    dumps = {stage: settings.model_dump(mode="json", exclude={"ray_address"}) for stage, settings in stages.items()}
+    ignored = {"ray_address", *REPORTING_KEYS}
+    dumps = {stage: settings.model_dump(mode="json", exclude=ignored) for stage, settings in stages.items()}
     return {f"{stage}.{name}": value for stage, dump in dumps.items() for name, value in dump.items()}
 
 
@@ -147,7 +147,6 @@ def nightly(settings: NightlySettings) -> NightlySummary:
     run = new_run()
     work = join(settings.output_dir, folder.work(run))
     config = NightlyConfig.of(settings, work)
-    block = _load_notification_block(settings.notify) if settings.notify else None
     folder.claim()
 
     cause = None
@@ -172,10 +171,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
 
     with ray_executor(settings) as executor:
         recorded, summary = executor.step("record", lambda: _record_run(folder, result, settings))
-        message = failure_message(recorded, settings.output_dir, settings.config)
-        if message and block:
-            warnings = executor.step("notify", lambda: _notify(block, f"fvflow nightly: {recorded.status}", message))
-            summary = summary.model_copy(update={"warnings": [*summary.warnings, *warnings]})
+    message = failure_message(recorded, settings.output_dir, settings.config)
     if message:
         error_class = RequestError if isinstance(cause, RequestError) else WorkError
         raise error_class(message, summary) from cause
@@ -201,7 +197,7 @@ def _record_run(
 def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
     """Run a case's stages as subflows."""
 
-    def run(flow: str, settings: Settings) -> None:
+    def run(flow: str, settings: JobSettings) -> None:
         run_subflow(flow, settings, run_name=f"{name} {flow}")
 
     stages = getattr(config, name)
@@ -220,32 +216,3 @@ def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
         with timed(seconds, "validation"):  # with no minimum SSIM, since the comparison with the baseline checks it
             run("validate", stages.validation.model_copy(update={"min_ssim": None}))
     return config.case(name, seconds.get("validation"))
-
-
-def _load_notification_block(slug: str) -> Any:
-    """Load a notification block. Do so at the start, so that a wrong name is found before an alert is needed."""
-    if not watched_runs():
-        raise RequestError("--notify needs the Prefect server that holds the block. Set PREFECT_API_URL.")
-    from prefect.blocks.abstract import NotificationBlock
-    from prefect.blocks.core import Block
-    from prefect.utilities.asyncutils import run_coro_as_sync
-
-    try:
-        block = run_coro_as_sync(Block.aload(slug))
-    except ValueError:
-        raise RequestError(
-            f"The Prefect server has no block {slug}. Create it under Blocks in the UI; `prefect block ls` lists them."
-        ) from None
-    if not isinstance(block, NotificationBlock):
-        raise RequestError(f"The block {slug} cannot notify. Name a notification block, such as slack-webhook/NAME.")
-    return block
-
-
-def _notify(block: Any, subject: str, body: str) -> list[str]:
-    """Send a notification, and return any warnings. They name only the error's type: its text may hold a secret URL."""
-    try:
-        with block.raise_on_failure():
-            block.notify(body, subject)
-    except Exception as error:  # noqa: BLE001 - each service has its own errors, and none may hide the regression
-        return [f"The notification could not be sent ({type(error).__name__}). Check the block."]
-    return []

@@ -30,8 +30,8 @@ def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) 
     summary = StagedSummary(output_dir=settings.output_dir, top_level=("validate",))
     for name, stage in settings.stages_in_order.items():
         try:
-            result = summary_if_up_to_date(stage) if isinstance(stage, PreprocessSettings) else None
-            result = result or run_subflow(_FLOW_OF_STAGE.get(name, name), stage, run_name=name)
+            up_to_date = summary_if_up_to_date(stage) if isinstance(stage, PreprocessSettings) else None
+            result = run_subflow(_FLOW_OF_STAGE.get(name, name), stage, run_name=name, known_result=up_to_date)
             summary.stages[name] = result
             if isinstance(result, CurationSummary):
                 result.check_any_kept()

@@ -1,5 +1,6 @@
 """Connects to the Ray cluster that the user named, or starts an embedded one, but only once there is work for it."""
 
+import importlib.util
 import logging
 import os
 import secrets
@@ -23,7 +24,7 @@ from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
 from fastvideo_core.summary import format_count
-from tasks.runtime.processes import RAY_ON_LOOPBACK, python_child, turn_off_telemetry, wait_until_ready
+from tasks.runtime.processes import RAY_ON_LOOPBACK, listen_on, python_child, turn_off_telemetry, wait_until_ready
 from tasks.runtime.sizing import Resources, Sizing, actors_on_gpus, has_autoscaler, request_nodes, size_pool
 from tasks.settings import ClusterSettings, RaySettings
 
@@ -31,6 +32,7 @@ log = logging.getLogger("fastvideo_core.cluster")
 
 PROGRESS_GROUP = "progress"  # the concurrency group in which an actor reports progress during a call
 
+_METRICS_PORT = "FVFLOW_RAY_METRICS_PORT"
 _MAX_TEMP_DIR_LENGTH = 16  # Ray puts Unix sockets below it, and their paths may have 107 bytes
 
 
@@ -194,6 +196,19 @@ def private_home(folder: Path) -> dict[str, str]:
     return RAY_ON_LOOPBACK | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "RAY_TMPDIR": str(folder)}
 
 
+def _metrics_port() -> int:
+    """Return the port that the user chose for an embedded Ray's Prometheus endpoint, or 0 to let Ray choose."""
+    port = os.environ.get(_METRICS_PORT)
+    if not port:
+        return 0
+    if not port.isdecimal() or not 1024 <= int(port) <= 65535:
+        raise RequestError(f"{_METRICS_PORT} must be a port from 1024 to 65535.")
+    if not importlib.util.find_spec("opencensus"):  # without it, Ray silently exports nothing
+        raise RequestError(f"{_METRICS_PORT} needs Ray's exporter. Run `pip install 'ray[default]'`, or unset it.")
+    listen_on(int(port), remedy=f"Choose another {_METRICS_PORT}.").close()
+    return int(port)
+
+
 @contextmanager
 def embedded_ray() -> Iterator[Callable[[], str]]:
     """Run a single-node Ray on loopback during the block. Yield a function that waits for its address."""
@@ -204,7 +219,7 @@ def embedded_ray() -> Iterator[Callable[[], str]]:
     os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     scratch = ScratchFolder(None if len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_LENGTH else SHORT_PARENT)
     with scratch as folder:
-        arguments = ["-m", "tasks.runtime.ray_head", str(folder)]
+        arguments = ["-m", "tasks.runtime.ray_head", str(folder), str(_metrics_port())]
         environment = os.environ | private_home(folder)
         with python_child(arguments, environment, folder / "log", pass_fds=[scratch.lock]) as head:
 

@@ -26,6 +26,7 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.identity import ProcessIdentity
 from fastvideo_core.version import package_version
 from tasks.runtime.cluster import PROGRESS_GROUP, Cluster, actor_class
+from tasks.runtime.counters import CallProgress, WorkerCounters
 from tasks.runtime.sizing import wait_seconds
 from tasks.settings import ClusterSettings
 
@@ -45,6 +46,7 @@ class ActorPool(Workers[Worker]):
         self._spec = spec
         self._sizing = cluster.size(settings, jobs, spec.host_bytes)
         self.size = self._sizing.actors
+        self._counters = WorkerCounters(spec.class_name)
         # A proxy: calling one of its methods calls that method of the next idle actor's worker.
         self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
         self._arguments = spec.arguments(self.size)
@@ -123,10 +125,14 @@ class ActorPool(Workers[Worker]):
         import ray
 
         actor = self._take_idle_actor()
+        progress = CallProgress(self._counters)
+        has_succeeded = False
         try:
-            answers = [actor.call.remote(self._arguments, method, *arguments), actor.notices.remote()]
-            self._poll_progress(actor, answers[0])
-            result, notices = ray.get(answers)
+            answers = [actor.call.remote(self._arguments, method, *arguments), actor.report.remote()]
+            self._poll_progress(actor, answers[0], progress)
+            result, (samples, notices) = ray.get(answers)
+            progress.update(samples)
+            has_succeeded = not isinstance(result, FvflowError)
         except ray.exceptions.RayTaskError as error:
             failure = worker_failure(error.cause)
             if isinstance(failure, WorkerError):
@@ -138,6 +144,10 @@ class ActorPool(Workers[Worker]):
             self._replace(actor)
             cause = "its worker died; it may have run out of memory, or lost its node"
             raise self._error or WorkerError(cause) from error
+        finally:
+            self._counters.add("calls")
+            if not has_succeeded:
+                self._counters.add("failed_calls")
         self._idle.put(actor)
         for notice in notices:
             self._cluster.notice_once(notice)
@@ -147,12 +157,13 @@ class ActorPool(Workers[Worker]):
             raise result
         return result, actor
 
-    def _poll_progress(self, actor: Any, answer: Any) -> None:
+    def _poll_progress(self, actor: Any, answer: Any, progress: CallProgress) -> None:
         import ray
 
         try:
             while not ray.wait([answer], timeout=_PROGRESS_SECONDS, fetch_local=False)[0]:
                 self._done_by_actor[actor] = ray.get(actor.progress.options(concurrency_group=PROGRESS_GROUP).remote())
+                progress.update(self._done_by_actor[actor])
         finally:
             self._done_by_actor.pop(actor, None)
 
@@ -182,6 +193,7 @@ class ActorPool(Workers[Worker]):
         self._ready.discard(actor)
         if self._error is None:
             ray.kill(actor)
+            self._counters.add("replaced_workers")
             self._add_actor()
 
     def _add_actor(self) -> None:

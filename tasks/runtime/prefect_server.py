@@ -8,7 +8,7 @@ import re
 import secrets
 import socket
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -57,15 +57,18 @@ def logged_in(url: str) -> Iterator[None]:
 
 
 @contextmanager
-def loopback_server(listener: socket.socket, environment: Mapping[str, str], logs: Path) -> Iterator[Callable[[], str]]:
-    """Start a Prefect server on an open socket. Yield a function that waits until it answers, and returns its URL.
+def running_server(
+    listeners: Sequence[socket.socket], environment: Mapping[str, str], logs: Path
+) -> Iterator[Callable[[], str]]:
+    """Start a Prefect server on open sockets. Yield a function that waits until it answers, and returns its local URL.
 
     Given only a port, the server would leave it free for seconds, in which another user could take its place.
     """
-    arguments = ["-m", "tasks.runtime.server_app", str(listener.fileno())]
-    address = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
+    descriptors = [listener.fileno() for listener in listeners]
+    arguments = ["-m", "tasks.runtime.server_app", *map(str, descriptors)]
+    address = f"http://{LOOPBACK}:{listeners[0].getsockname()[1]}/api"
     log = logs / "server.log"
-    with python_child(arguments, environment, log, pass_fds=[listener.fileno()]) as server:
+    with python_child(arguments, environment, log, pass_fds=descriptors) as server:
 
         def url() -> str:
             wait_until_ready(server, lambda: _answers(address), "The Prefect server did not start, or has stopped", log)

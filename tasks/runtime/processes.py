@@ -100,13 +100,13 @@ def tail(log: Path) -> str:
     return "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
 
 
-def listen_on(port: int = 0) -> socket.socket:
-    """Listen on a loopback port, or on any free one for 0. No other user can take it until the socket is closed."""
+def listen_on(port: int = 0, host: str = LOOPBACK, remedy: str = "Choose another --port.") -> socket.socket:
+    """Listen on a port, or on any free one for 0. No other user can take it until the socket is closed."""
     try:
-        return socket.create_server((LOOPBACK, port))
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno or 0)
-        raise RequestError(f"Cannot listen on port {port} ({cause}). Choose another --port.") from None
+        raise RequestError(f"Cannot listen on port {port} of {host} ({cause}). {remedy}") from None
 
 
 def turn_off_telemetry() -> None:

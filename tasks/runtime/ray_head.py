@@ -1,4 +1,4 @@
-"""The process that holds an embedded Ray: `python -m tasks.runtime.ray_head FOLDER`.
+"""The process that holds an embedded Ray: `python -m tasks.runtime.ray_head FOLDER METRICS_PORT`.
 
 It writes Ray's address to FOLDER/address, and kills Ray when it is terminated or its parent ends.
 """
@@ -25,7 +25,7 @@ def _wait_for_the_end() -> None:
         pass
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, metrics_port: int) -> None:
     # Without this file Ray asks cloud metadata addresses where it is, even with usage statistics off.
     assert (Path.home() / "ray_bootstrap_config.yaml").exists()
     # Actors exchange only small values. Ray would set 30% of the memory aside for them, and deny it to the models.
@@ -36,7 +36,9 @@ def main(folder: Path) -> None:
         import ray
 
     try:
-        ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        ray.init(
+            address="local", include_dashboard=False, log_to_driver=False, _metrics_export_port=metrics_port or None
+        )
         (folder / "address.partial").write_text(ray.get_runtime_context().gcs_address)
         (folder / "address.partial").rename(folder / "address")
         _wait_for_the_end()
@@ -51,4 +53,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Prefect's server as we start it: `python -m tasks.runtime.server_app FD`, where FD is a listening socket.
+"""Prefect's server as we start it: `python -m tasks.runtime.server_app FD...`, where each FD is a listening socket.
 
 It repeats a request that met a locked database, and serves the runs' reports. Prefect's password covers its API and
 websockets, and leaves open only the health checks and the UI's own files. The reports get the same password here.
@@ -125,4 +125,4 @@ def _replay_receiver(received: list[Message], receive: Receive) -> Receive:
 
 if __name__ == "__main__":
     config = uvicorn.Config(create_app, factory=True, log_level="warning", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])
+    uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]])

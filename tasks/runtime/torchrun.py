@@ -21,6 +21,7 @@ from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.common_settings import mesh_shape
 from fastvideo_core.training.messages import SUPERVISED, RankMessage
 from fastvideo_core.training.settings import TrainSettings
+from tasks.runtime.accounts import charging_for
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import check_node
 from tasks.runtime.processes import LOOPBACK, listen_on, python_child
@@ -141,7 +142,7 @@ def start_torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]
         with suppress(RequestError):  # training here needs no cluster
             cluster.connect()
             _warn_of_idle_nodes(cluster, count=None)
-    with closing(Torchrun()) as torchrun:
+    with charging_for(ranks, gpus_each=float(machine_has_gpu())), closing(Torchrun()) as torchrun:
         torchrun.start(settings.model_dump_json(), ranks)
         yield lambda: [torchrun.poll()]
 
@@ -168,10 +169,12 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
     bundle = {"GPU": gpus} if gpus else {"CPU": 0.01}
     group = ray.util.placement_group([bundle] * count, "PACK" if cluster.is_embedded else "STRICT_SPREAD")
     nodes: list[Any] = []
+    charges = ExitStack()
     try:
         timeout = wait_seconds()
         if not group.wait(timeout):
             raise WorkError(f"{count} nodes did not come free within {timeout:g} s. See `ray status`.")
+        charges.enter_context(charging_for(ranks * count, gpus_each=gpus / ranks))
         for number in range(count):
             placed = PlacementGroupSchedulingStrategy(group, number)
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
@@ -194,6 +197,8 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
             closed_cleanly = cluster.head_answers()
         except (ray.exceptions.RayError, CrashError):
             closed_cleanly = False
+        finally:
+            charges.close()
         if not closed_cleanly:  # the ranks may still be saving. If the head is alive, it frees the group when we leave
             cluster.disconnect()
         if ray.is_initialized() and (closed_cleanly or cluster.head_answers()):

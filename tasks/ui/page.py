@@ -42,6 +42,8 @@ def show_summary(summary: Summary) -> None:
             text = _stages_markdown(summary, watched_runs()[0])
         else:
             text = as_markdown(blocks[:_MAX_ROWS], _report_url)
+        if summary.footer and (costs := list(summary.footer.describe())):
+            text += "\n\n" + as_markdown(costs, _report_url)
         first_line = next((block for block in blocks if isinstance(block, str)), "")
         Artifact("markdown", summary.panel_name, only_here=True).publish(text, escape_markdown(first_line))
         for panel in summary.panels():
@@ -159,8 +161,7 @@ def _report_url(location: str) -> str | None:
     name = f"{watched_runs()[0].id}.html"
     with Storage(parent(location)).open(name_of(location)) as page, open(f"{folder}/{name}", "wb") as copy:
         shutil.copyfileobj(page, copy)
-    server = str(get_current_settings().api.url).removesuffix("/api")
-    return f"{server}/reports/{name}"
+    return f"{get_current_settings().ui_url}/reports/{name}"
 
 
 @contextmanager

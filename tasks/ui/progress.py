@@ -1,26 +1,46 @@
-"""Shows progress: as a bar on a terminal or else a line every few seconds, and as an artifact and logs in Prefect."""
+"""Shows progress: as a bar on a terminal or else a line when it has changed, and as an artifact and logs in Prefect."""
 
 import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fastvideo_core.executor import LocalExecutor
+from fastvideo_core.executor import LocalExecutor, Worker, Workers, WorkerSpec
 from fastvideo_core.files.markdown import inline_code
 from fastvideo_core.files.text import printable
-from fastvideo_core.process.meter import Meter
+from fastvideo_core.process.meter import Meter, MeterReading
+from tasks.runtime.accounts import charged
 from tasks.ui.runs import Artifact, log_line
 from tasks.ui.terminal import console
 
 _REFRESH_SECONDS = 0.25
 _SILENT_SECONDS = 4
-_LOG_EVERY_SECONDS = 15
+_MIN_PREFECT_LOG_SECONDS = 15
+_MAX_LOG_SECONDS = 60
 
 _open_bars: list["Bar"] = []
+
+
+class _ProgressLog:
+    """Writes a step's line to a log when its count has changed. The longer the step has run, the rarer the lines."""
+
+    def __init__(self, write: Callable[[str], None], min_seconds: float) -> None:
+        self._write = write
+        self._min_seconds = min_seconds
+        self._last: MeterReading | None = None
+
+    def is_due(self, reading: MeterReading) -> bool:
+        interval = min(max(reading.seconds / 10, self._min_seconds), _MAX_LOG_SECONDS)
+        return reading.seconds - (self._last.seconds if self._last else 0) > interval
+
+    def write_if_changed(self, reading: MeterReading, line: str) -> None:
+        if not self._last or (reading.done, reading.total) != (self._last.done, self._last.total):
+            self._last = reading
+            self._write(line)
 
 
 class Bar:
@@ -37,7 +57,9 @@ class Bar:
         self._id = self._progress.add_task(label, text="")
         self._artifact = Artifact("progress", f"progress {label}")
         self._ended = threading.Event()
-        self._published_at = self._logged_at = time.monotonic()
+        self._published_at = time.monotonic()
+        self._console_log = _ProgressLog(console.print, _SILENT_SECONDS)
+        self._prefect_log = _ProgressLog(log_line, _MIN_PREFECT_LOG_SECONDS)
         self._reporter = threading.Thread(target=contextvars.copy_context().run, args=[self._report_loop], daemon=True)
 
     def __enter__(self) -> Self:
@@ -55,7 +77,7 @@ class Bar:
         self._reporter.join()
         if self.meter.reading().total:
             self._show()
-            log_line(self._line())
+            self._prefect_log.write_if_changed(self.meter.reading(), self._line())
             self._publish()
         if self._progress.live.is_started:
             self._progress.stop()
@@ -67,16 +89,18 @@ class Bar:
     def _report_loop(self) -> None:
         while not self._ended.wait(_REFRESH_SECONDS):
             if _open_bars[-1:] != [self]:
-                self._logged_at = time.monotonic()
                 continue
+            reading = self.meter.reading()
             is_silent = time.monotonic() - console.last_output > _SILENT_SECONDS
-            if is_silent or (console.is_terminal and self.meter.reading().total):
+            if console.is_terminal:
+                if is_silent or reading.total:
+                    self._show()
+            elif is_silent and self._console_log.is_due(reading):
                 self._show()
             if time.monotonic() - self._published_at > _SILENT_SECONDS:
                 self._publish()
-            if time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS:
-                self._logged_at = time.monotonic()
-                log_line(self._line())
+            if self._prefect_log.is_due(reading):
+                self._prefect_log.write_if_changed(reading, self._line())
 
     def _show(self) -> None:
         reading = self.meter.reading()
@@ -84,8 +108,10 @@ class Bar:
             self._progress.update(self._id, completed=reading.done, total=reading.total, text=f"{reading} {self._note}")
             self._progress.start()
             self._progress.refresh()
-        else:
+        elif console.is_terminal:
             console.print(self._line())
+        else:
+            self._console_log.write_if_changed(reading, self._line())
 
     def _publish(self) -> None:
         reading = self.meter.reading()
@@ -107,3 +133,6 @@ class TerminalExecutor(LocalExecutor):
     """Runs a stage in this process, for a command that needs neither Ray nor Prefect, and shows its progress."""
 
     progress = staticmethod(show_progress)
+
+    def start(self, spec: WorkerSpec[Worker], jobs: int) -> AbstractContextManager[Workers[Worker]]:
+        return charged(super().start(spec, jobs))

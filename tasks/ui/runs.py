@@ -113,6 +113,15 @@ class Artifact:
             self._ids = ids
 
 
+def run_url() -> str | None:
+    """Return the address of the current run's page, if it has one."""
+    if not _open_runs:
+        return None
+    from prefect.utilities.urls import url_for
+
+    return url_for("flow-run", _open_runs[-1].id)
+
+
 def deployment_url(name: str) -> str | None:
     """Return the address of a deployment's page, if the server has it."""
     from prefect.exceptions import ObjectNotFound

@@ -172,3 +172,12 @@ def test_docker_image_has_gkes_nvidia_driver_folders_on_its_search_paths():
     variables = dict(re.findall(r"(?m)^ENV (\w+)=(\S+)", (PROJECT / "deployments/kuberay/Dockerfile").read_text()))
     assert {"/usr/local/nvidia/bin", "$PATH"} <= set(variables["PATH"].split(":"))
     assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+
+
+def test_docker_image_runs_as_a_numbered_user_who_may_write_to_the_jobs_volume():
+    (user,) = re.findall(r"(?m)^USER (\d+)$", (PROJECT / "deployments/kuberay/Dockerfile").read_text())
+    documents = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    job = next(document for document in documents if document["kind"] == "RayJob")
+    pod = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    assert int(user) != 0
+    assert pod["securityContext"] == {"runAsNonRoot": True, "fsGroup": int(user)}

@@ -4,8 +4,6 @@ import json
 import os
 import stat
 import sys
-import urllib.error
-import urllib.request
 from contextlib import suppress
 
 import psutil
@@ -22,6 +20,7 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, as_flags, marked
 from tests.support.s3 import free_port
 from tests.support.training import ENDLESS, QUICK
+from tests.support.web import http_status
 
 ANNOUNCE_THEN_CRASH_SCRIPT = """
 import os, sys
@@ -30,15 +29,6 @@ from tasks.runtime.prefect_server import announce_server
 with announce_server(int(sys.argv[1]), sys.argv[2]):
     os._exit(0)
 """
-
-
-def http_status(url, headers=None, body=None):
-    try:
-        with urllib.request.urlopen(urllib.request.Request(url, body, headers or {})) as response:
-            return response.status
-    except urllib.error.HTTPError as refusal:
-        with refusal:
-            return refusal.code
 
 
 def permissions(path):

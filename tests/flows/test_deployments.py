@@ -302,6 +302,11 @@ def test_serve_works_from_a_wheel_and_keeps_ui_edits_across_restarts(tmp_path):
         assert nightly["parameters"] == edited
         assert len(nightly["schedules"]) == 1
 
+    # The wheel has the example configs, and a command says where.
+    example = tmp_path / "site/flows/deployments/configs/tiny-dmd.yaml"
+    assert str(example) in fvflow("distill", "tiny-dmd.yaml", env=env, cwd=tmp_path, status=2).stderr
+    assert example.read_text() == (PROJECT / "deployments/configs/tiny-dmd.yaml").read_text()
+
     # Reports work from the wheel too.
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out")
     assert fvflow("report", tmp_path / "out", "--previews", 0, "--json", env=env).json["sections"] == ["dataset"]

@@ -4,8 +4,6 @@ import json
 import shlex
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -32,6 +30,7 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, as_flags, fvflow
 from tests.support.published import write_published
 from tests.support.s3 import wait_until
+from tests.support.webhooks import create_webhook_block, webhook_receiver
 
 PROJECT = Path(__file__).parents[2]
 
@@ -194,24 +193,9 @@ def test_nightly_catches_a_fault_injected_into_one_stage(
 @pytest.fixture
 def webhook(prefect_url):
     """Create the Prefect block custom-webhook/alerts, and yield the list of messages that it delivers."""
-    messages = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as receiver:
-        threading.Thread(target=receiver.serve_forever, daemon=True).start()
-        server = Server(prefect_url)
-        kind = server.request("/block_types/slug/custom-webhook")["id"]
-        schema = server.request("/block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})[0]
-        data = {"name": "alerts", "url": f"http://127.0.0.1:{receiver.server_port}", "json_data": {"text": "{{body}}"}}
-        block = {"name": "alerts", "data": data, "block_type_id": kind, "block_schema_id": schema["id"]}
-        server.request("/block_documents/", block)
-        yield messages
-        receiver.shutdown()
+    with webhook_receiver() as receiver:
+        create_webhook_block(Server(prefect_url), "alerts", receiver.port)
+        yield receiver.messages
 
 
 @pytest.mark.slow
@@ -239,7 +223,8 @@ def test_bug_in_the_source_fails_the_nightly_and_sends_a_notification(tmp_path, 
     summary = fvflow(*nightly, env=env, status=1).json
     assert summary["status"] == "regressed"
     assert list(summary["differences"]) == ["fastvideo-flows"]
-    assert [message["text"] for message in webhook] == [summary["error"]]
+    (message,) = webhook
+    assert summary["error"] in message["text"]
     assert "rollout vae_latent" in summary["error"]
 
     # A nightly that cannot run also notifies.

@@ -7,6 +7,8 @@ import math
 import re
 import threading
 import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -228,3 +230,12 @@ def serve(root, *, hub=False, ranges=True, before=lambda request, path: None):
     finally:
         server.shutdown()
         server.server_close()
+
+
+def http_status(url, headers=None, body=None):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers or {})) as response:
+            return response.status
+    except urllib.error.HTTPError as refusal:
+        with refusal:
+            return refusal.code

@@ -1,4 +1,4 @@
-"""A run's metrics: measuring each step's throughput, and logging to metrics.jsonl and W&B."""
+"""A run's metrics: measuring each step's throughput, and logging to metrics.jsonl, TensorBoard and W&B."""
 
 import json
 import logging
@@ -21,6 +21,7 @@ from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import forward_flops
 from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.monitoring.log_files import GrowingFile, TensorBoardLog
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.network.sparsity import as_trained
 from fastvideo_core.training.parallel import World
@@ -50,32 +51,32 @@ class Tracker:
     def __init__(self, settings: TrainSettings, folder: RunFolder, step: int) -> None:
         """Start logging after `step`. Stored lines of later steps are from work that was lost, and are dropped."""
         self._storage = folder.storage
-        self._lines: list[bytes] = []
+        self.last: dict[str, Any] = {}  # the metrics of the latest step
+        kept_lines = []
         with suppress(FileNotFoundError):
             for line in self._storage.read(METRICS).splitlines(keepends=True):
                 values = parse_metrics_line(line)
                 if values and values["step"] <= step and line.endswith(b"\n"):
-                    self._lines.append(line)
-        self._storage.write(METRICS, b"".join(self._lines))
+                    kept_lines.append(line)
+                    self.last = values
+        self._metrics_file = GrowingFile(self._storage, METRICS, b"".join(kept_lines))
+        self._tensorboard = TensorBoardLog(self._storage, step)
         self._uploaded_at = time.monotonic()
         self._owns_service = _WANDB_SERVICE not in os.environ
         self._wandb = _start_wandb_run(settings, folder, step)
 
-    @property
-    def last(self) -> dict[str, Any]:
-        return json.loads(self._lines[-1]) if self._lines else {}
-
     def log(self, metrics: Mapping[str, Any]) -> None:
-        self._lines.append(json.dumps(metrics).encode() + b"\n")
-        if self._storage.local:
-            with open(f"{self._storage.root}/{METRICS}", "ab") as stream:
-                stream.write(self._lines[-1])
-        elif time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+        self.last = dict(metrics)
+        self._metrics_file.write(json.dumps(metrics).encode() + b"\n")
+        self._tensorboard.log(metrics)
+        if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self._try_flush()
         self._call_wandb(lambda run: run.log(dict(metrics)))
 
     def log_validation(self, step: int, videos: Mapping[int, Sequence[tuple[Path, str]]], ssim: float | None) -> None:
-        """Send validation videos to W&B. `videos` lists files with their captions, by number of sampling steps."""
+        """Log a validation. `videos`, which only W&B gets, lists files with their captions, by sampling steps."""
+        scores = {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
+        self._tensorboard.log(scores)
         if self._wandb:
             import wandb
 
@@ -83,13 +84,12 @@ class Tracker:
             for steps, files in videos.items():
                 clips = [wandb.Video(str(path), caption, format="mp4") for path, caption in files]
                 logged[f"validation_videos_{steps}_steps"] = clips
-            logged |= {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
-            self._call_wandb(lambda run: run.log(logged))
+            self._call_wandb(lambda run: run.log(logged | scores))
 
     def flush(self) -> None:
-        if not self._storage.local:
-            self._storage.write(METRICS, b"".join(self._lines))
-            self._uploaded_at = time.monotonic()
+        self._metrics_file.upload()
+        self._tensorboard.file.upload()
+        self._uploaded_at = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
         """Flush the metrics, and finish the W&B run. After a failure, wait only briefly for W&B."""
