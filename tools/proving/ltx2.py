@@ -1,7 +1,7 @@
 """Make a small LTX-2 that generates moving discs: `python -m tools.proving.ltx2 OUTPUT_DIR`.
 
 It takes about three minutes on one core. The model learns from text alone, so whatever it later knows about first
-frames, keyframes or references, it has learned from fvflow's training.
+frames, keyframes, references or sound, it has learned from fvflow's training.
 """
 
 import logging
@@ -16,6 +16,7 @@ from diffusers import LTX2Pipeline, LTX2VideoTransformer3DModel
 from torch import Tensor
 
 from tests.support.ltx2 import write_ltx2
+from tools.proving.beeps import trained_audio_vae
 from tools.proving.discs import CAPTION, FPS, Disc
 from tools.proving.linear_vae import CHANNELS, linear_vae
 from tools.tiny_wan.pretrain import optimise, to_pixels
@@ -68,6 +69,7 @@ def pretrain(output_dir: Path, *, steps: int = 1500, seed: int = 0) -> None:
     optimise("transformer", transformer.parameters(), steps, lambda: _loss(transformer, latents, text), 3e-3)
     vae.save_pretrained(output_dir / "vae")
     transformer.save_pretrained(output_dir / "transformer")
+    trained_audio_vae(rng).save_pretrained(output_dir / "audio_vae")
 
 
 def _random_clip(rng: np.random.Generator) -> Tensor:
