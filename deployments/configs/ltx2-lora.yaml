@@ -1,4 +1,4 @@
-# A LoRA of LTX-2 for video without audio, at the rank and rate of Lightricks' own. Mind the model's licence.
+# A LoRA of LTX-2 with any sound that the clips have, at the rank and rate of Lightricks' own. Mind the model's licence.
 # It fits 1 GPU of 80 GB and 128 GB of host memory.
 model_path: Lightricks/LTX-2
 output_dir: runs/ltx2-lora

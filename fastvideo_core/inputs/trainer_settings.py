@@ -44,11 +44,11 @@ _HARMLESS_KEYS = {
     # These only adjust a feature that is itself refused when it is turned on.
     *"keep_tokens keep_tokens_separator caption_separator token_warmup_min cache_shuffle_delimiter".split(),
     *"validation_seed no_resize_control control_resolution fp_latent_window_size full_size_control_images".split(),
-    *"random_triggers_max replay_transforms audio_normalize audio_preserve_pitch".split(),
+    *"random_triggers_max replay_transforms".split(),
+    # Sound always keeps its speed, and so its pitch.
+    "audio_preserve_pitch",
     # --preprocess-task decides whether a model is given the first frame.
     "do_i2v",
-    # --with-audio decides whether sound is stored, which it is by default.
-    "do_audio",
     # Each clip is retimed by its own timestamps, and resized and cropped to the multiples that the model needs.
     *"source_fps bucket_reso_steps reshape_mode".split(),
     *"fps bucket_tolerance trim_auto_frame_count_tail".split(),
@@ -80,7 +80,7 @@ Values = dict[str, Any]
 
 _SETTINGS_FROM_FILES = (
     "max_height max_width aspect_buckets aspect_tolerance bucket_no_upscale num_frames frame_buckets all_frame_buckets "
-    "clips_per_video do_temporal_sample drop_short_ratio num_repeats trigger_word folders"
+    "clips_per_video do_temporal_sample drop_short_ratio num_repeats trigger_word folders with_audio"
 ).split()
 _SAME_SHAPE_FACTOR = 1.06  # aspect ratios within this factor share a bucket
 _SAME_AREA_FACTOR = 1.25  # buckets within this factor are one resolution in several shapes
@@ -132,6 +132,8 @@ class DatasetOptions(BaseModel):
     shrink_video_to_frames: bool = True
     mask_min_value: float = Field(0, ge=0, le=1)
     trigger_word: str | None = None
+    do_audio: bool | None = None
+    audio_normalize: bool = False
     reg_weight: float = 1
     network_weight: Literal[1] = 1
     loss_multiplier: Literal[1] = 1
@@ -168,6 +170,8 @@ class TrainerDataset:
         except ValidationError as error:
             problem = describe_validation_error(error, lambda place: place.partition(".")[0])
             raise RequestError(f"Cannot use {self.config_name}. {problem} Correct or remove that key.") from None
+        if options.do_audio and options.audio_normalize:
+            raise RequestError(f"In {self.config_name}, audio_normalize is on, and sound keeps its level. Remove it.")
         for key in ("prior_loss_weight", "reg_weight"):
             if options.is_reg and getattr(options, key) != 1:
                 raise RequestError(
@@ -212,7 +216,7 @@ class TrainerSettings:
         values = {name: value for subject in common.values() for name, value in subject.items()}
         if sizes:
             values["max_width"], values["max_height"] = parse_resolution(values.pop("resolutions")[0])
-        values |= _trigger_word(datasets, settings)
+        values |= _trigger_word(datasets, settings) | _with_audio(datasets, geometry)
         left_to_input = [name for name in _SETTINGS_FROM_FILES if not settings.is_given(name)]
         values = {name: values[name] for name in left_to_input if values.get(name, _default(name)) != _default(name)}
         repeats_clips = len({dataset.clips for dataset in datasets}) < len(datasets)
@@ -316,6 +320,14 @@ def _with_given_folders(
             merged.append(folder)
     named = {(folder.path, folder.only) for folder in merged}
     return *merged, *(folder for folder in unmatched if (folder.path, folder.only) not in named)
+
+
+def _with_audio(datasets: Mapping[TrainerDataset, DatasetOptions], geometry: Geometry) -> Values:
+    """Follow ai-toolkit's do_audio. Its jobs say false for any model, which is left out for one without sound."""
+    wishes = {options.do_audio for dataset, options in datasets.items() if dataset.has_videos} - {None}
+    if len(wishes) > 1:
+        raise RequestError(f"In {next(iter(datasets)).config_name}, do_audio differs between datasets. Make it equal.")
+    return {"with_audio": True in wishes} if True in wishes or (wishes and geometry.audio) else {}
 
 
 def _trigger_word(datasets: Mapping[TrainerDataset, DatasetOptions], settings: ScreeningSettings) -> Values:

@@ -33,12 +33,12 @@ _FALLBACKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for float32, a
 _ROUNDING_TOKENS = 2048  # the length at which the default kernel's rounding error is measured
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, *, exact_backward: bool = False) -> Tensor:
     """Compute attention on [batch, tokens, heads, width], in which every query sees every key.
 
     It takes no mask, which would rule out fused kernels. For packed videos or causal blocks, callers slice the input.
     """
-    if samples_rows(key):
+    if samples_rows(key) and not exact_backward:
         return attend_with_sampled_backward(query, key, value)
     output: Tensor = dispatch_attention_fn(query, key, value)
     return output

@@ -152,8 +152,12 @@ def random_video(
     noisy = randn(geometry.channels, *sides)
     shapes = {"channels": tuple(noisy.shape), "features": (geometry.image_tokens, geometry.image_dim)}
     tensors = {condition: randn(*shapes[condition.role]) for condition in geometry.conditions.required}
-    conditions = Conditions(randn(geometry.text_length, geometry.text_dim), None, tensors)
-    return model.family.condition(model, noisy, noisy.new_full([spans], 700.0), conditions)
+    audio = geometry.audio if model.uses_audio else None
+    text = randn(geometry.text_length, geometry.text_dim + (audio.text_dim if audio else 0))
+    video = model.family.condition(model, noisy, noisy.new_full([spans], 700.0), Conditions(text, None, tensors))
+    if not (audio and video.fps):
+        return video
+    return replace(video, audio=randn(audio.tokens(sides[0] * geometry.temporal, video.fps), audio.channels))
 
 
 def small_layout(

@@ -245,7 +245,7 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
     if choice.geometry.conditions.required:
         preprocess["preprocess_task"] = (choice.geometry.task, "")
     lines += ["", "preprocess:", *_yaml_lines(preprocess | choice.framing)]
-    if survey.has_sound and choice.geometry.audio:
+    if choice.planned["with_audio"] and "with_audio" not in choice.framing:
         lines.append("  # The clips' sound is trained too. with_audio: false leaves it out, and takes less memory.")
     return lines
 
@@ -298,7 +298,8 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
         if settings.objective == "dmd":  # a student always has its caption
             trainer.train.pop("training_cfg_rate", None)
         given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
-        own = {"model_path": name, "with_audio": survey.has_sound and model.geometry.audio is not None}
+        has_sound = survey.has_sound and model.geometry.audio is not None
+        own = {"model_path": name, "with_audio": trainer.preprocess.get("with_audio", has_sound)}
         sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
         for size in dict.fromkeys(sizes):
             if not is_last and size != sizes[0] and size.frames < _MIN_FRAMES_OF_LARGER_MODEL:

@@ -20,8 +20,6 @@ class EncodingSettings(Settings):
 
     encode_like: Literal["makers", "fastvideo"] | None = None
     """Clean captions and resize CLIP's images as the model's makers or FastVideo do. Default: as stored, or makers."""
-    with_audio: bool | None = None
-    """Store the clips' sound too. No picture is encoded again for it. Default: as stored, or if the model has sound."""
     normalize_latents: bool = False
     """Store normalised latents. FastVideo expects raw latents for Wan; those of LTX-2 are always normalised."""
     latent_sampling: Literal["mean", "sample"] = "mean"

@@ -16,7 +16,7 @@ from fastvideo_core.models.model import Model
 def sound_choice(wanted: bool | None, stored_recipe: Mapping[str, Any] | None, model: Model) -> bool:
     """Without --with-audio, a dataset stays as it was begun, since its runs could not resume on other rows."""
     if wanted is not None:
-        return wanted
+        return model.with_audio(wanted).uses_audio
     if stored_recipe and AUDIO_LATENT in stored_recipe.get("extra_columns", ()) and model.family.audio_components:
         model.with_audio(True)  # raises if the model has lost a component, which must not cost the rows their sound
     is_begun_without = stored_recipe is not None and not stored_recipe.get("with_audio")

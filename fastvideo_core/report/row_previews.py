@@ -125,9 +125,10 @@ def _decode(
         from fastvideo_core.preprocess.worker.previews import Previewer
 
         vae = load_vae(model, "auto", default_device(), settings.cache)  # which imports diffusers
+        audio_codec = model.family.audio_codec(model, default_device()) if model.geometry.audio else None
 
     with closing(ClipReader(settings.cache, settings.decode_timeout, ahead=0)) as clips:
-        previewer = Previewer(vae, model.geometry, clips, request.recipe)
+        previewer = Previewer(vae, model.geometry, clips, request.recipe, audio_codec)
         for row, source in sources.items():
             input_key = Index.read(storage, row.shard.index).rows[row.position].input_key
             yield row, previewer.preview(row.whole(storage), source, input_key, max_frames)

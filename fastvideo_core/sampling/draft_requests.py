@@ -112,6 +112,8 @@ def key_of_kind(settings: SamplingSettings, model: Model, case: Case) -> str:
         "has_pictures": case.has_pictures,
         "precision": settings.transformer_precision,
     }
+    if model.uses_audio:
+        factors["uses_audio"] = True
     if case.has_control:
         factors["has_control"] = True
     return key_of(DRAFT_VERSION, model.family.sampling_version, factors)

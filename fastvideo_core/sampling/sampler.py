@@ -61,6 +61,7 @@ class Sampler:
         self._precision = resolve_precision(settings.transformer_precision, on_cuda=self.device.type == "cuda")
         model.check_precision(self._precision)
         self.encoder = ConditionEncoder(model, self.device, settings.cache)
+        self._audio_codec = model.family.audio_codec(model, self.device) if model.uses_audio else None
         self.racer = Racer(settings.variants, settings.cache, self.device)
         self._calls = sum(case.steps for case in cases) // workers
         self._videos = len(cases) // workers
@@ -106,10 +107,6 @@ class Sampler:
 
     def renderer(self) -> "VideoRenderer":
         return VideoRenderer(self._decoder, self._model.geometry, self._settings.cache, self._unload, self._audio_codec)
-
-    @cached_property
-    def _audio_codec(self) -> AudioCodec | None:
-        return self._model.family.audio_codec(self._model, self.device) if self._model.uses_audio else None
 
     @cached_property
     def _decoder(self) -> Vae:

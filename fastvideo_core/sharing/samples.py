@@ -163,14 +163,19 @@ def _read_video(locations: tuple[str, ...]) -> bytes | None:
 
 
 def _without_metadata(mp4: bytes) -> bytes:
-    """Copy a video's frames into a new file, without encoding them again."""
+    """Copy a video's frames and sound into a new file, without encoding them again."""
     output = io.BytesIO()
     with av.open(io.BytesIO(mp4), "r", format="mp4") as source, av.open(output, "w", format="mp4") as target:
         stream = source.streams.video[0]
         copy = target.add_stream_from_template(stream)
         strip = BitStreamFilterContext(_WITHOUT_ENCODER_SETTINGS, stream, copy)
-        for packet in source.demux(stream):
-            for stripped in strip.filter(packet if packet.size else None):
-                stripped.stream = copy
-                target.mux(stripped)
+        tracks = {track: target.add_stream_from_template(track) for track in source.streams.audio}
+        for packet in source.demux(stream, *tracks):
+            if packet.stream is stream:
+                for stripped in strip.filter(packet if packet.size else None):
+                    stripped.stream = copy
+                    target.mux(stripped)
+            elif packet.size:
+                packet.stream = tracks[packet.stream]
+                target.mux(packet)
     return output.getvalue()

@@ -150,6 +150,8 @@ class TaskSettings(Settings):
     """The kind of training that the rows are for, which decides what each row holds."""
     validation_dataset_file: Location | None = None
     """A prompt file whose prompts and images are also encoded, into validation_parquet_dataset/."""
+    with_audio: bool | None = None
+    """Store the clips' sound too. No picture is encoded again for it. Default: as stored, or if the model has sound."""
     compute_control: Name | None = None
     """Compute a control for an in-context LoRA from each clip: edges, or a part of your own, such as depth."""
 

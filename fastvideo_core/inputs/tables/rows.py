@@ -35,6 +35,7 @@ _UNCLEAR_SPLITS = ("train", "test", "val", "valid", "is_valid", "validation", "e
 _REFUSED_NAMES = frozenset(
     (*_REPEATS, *_WEIGHTS, *_CAPTION_ADDITIONS, *_AUGMENTATIONS, *_INCLUDING, *_EXCLUDING, *_UNCLEAR_SPLITS)
 )
+_SOUND_FILES = ("audio", "audio_path", "audio_file")  # columns that get a notice, since they are not read
 _CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|masks?|vace|reference|ref_media)(_|$)")
 
 _TIME = re.compile(r"\d[\d:;.,hmsf]*+")
@@ -160,7 +161,7 @@ class RowReader:
                 used.update(group.names)
         unused = list(also_unused)
         for name in self._names:
-            if name in used or not may_matter(name, self._settings):
+            if name in used or not (may_matter(name, self._settings) or name in _SOUND_FILES):
                 continue
             if all(columns.is_blank(row.get(name)) for row in self._rows):
                 continue
@@ -171,6 +172,8 @@ class RowReader:
             elif self._reads_crops and regions.may_name_a_crop(name):
                 why = "it is no crop in a known form. For four numbers in `crop`, give their order with --crops"
                 unused.append((name, why))
+            elif self._has_clips and name in _SOUND_FILES:
+                unused.append((name, "sound is read only from a clip's own track"))
             elif splits.may_name_a_split(name) and name not in splits.VAGUE_SPLIT_COLUMNS:
                 unused.append((name, "only a column `split` with train, validation or test holds rows out"))
         return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in unused]

@@ -153,7 +153,9 @@ class ShardBuilder:
         return self._uploads.has_ended(paths.staged_path(file))
 
     def previews(self, recipe: Recipe, rows: Sequence[FreshRow]) -> list[Preview]:
-        previewer = Previewer(self.state(recipe).models.decoder, recipe.geometry, self._clips, recipe.as_stored)
+        models = self.state(recipe).models
+        audio_codec = models.audio_codec if recipe.with_audio else None
+        previewer = Previewer(models.decoder, recipe.geometry, self._clips, recipe.as_stored, audio_codec)
         previews = []
         for row in rows:
             with closing(ParquetRows(paths.open_data(self._storage, row.file), row.file)) as stored:

@@ -15,8 +15,8 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still_data_uri
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.models.encoders import Vae, normalize
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.encoders import AudioCodec, Vae, normalize
+from fastvideo_core.models.geometry import AUDIO_LATENT, Geometry
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
 from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
@@ -34,6 +34,7 @@ class Previewer:
     geometry: Geometry
     clips: ClipReader
     recipe: dict[str, Any]  # the dataset's `Recipe.as_stored`, not the `Recipe` itself
+    audio_codec: AudioCodec | None = None
 
     def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
         """Decode the start of a row, beside the clip of `sample` if that still has the row's stored `input_key`."""
@@ -44,16 +45,16 @@ class Previewer:
         if latent is None:
             final_state = row["trajectory_latents"][0, -1]  # [1, states, C, t, h, w] to [C, t, h, w]
             frames = self.vae.decode(final_state[:, :length])
-            return Preview(**fields, film=self._to_video(frames), labels=("end of the rollout",))
+            return Preview(**fields, film=self._to_video(frames, row), labels=("end of the rollout",))
         if not self.recipe["latents_normalized"]:
             latent = normalize(latent.float(), self.geometry)
         frames = self.vae.decode(latent[:, :length])
         source = self._read_source(sample, input_key)
         if source is None or source[: len(frames)].shape != frames.shape:
             note = "Its source has changed, or cannot be read from here."
-            return Preview(**fields, film=self._to_video(frames), labels=("decoded",), note=note)
+            return Preview(**fields, film=self._to_video(frames, row), labels=("decoded",), note=note)
         source = source[: len(frames)]
-        film = self._to_video(torch.cat([source, frames], dim=3))
+        film = self._to_video(torch.cat([source, frames], dim=3), row)
         return Preview(**fields, film=film, labels=("source", "decoded"), ssim=mean_ssim(frames, source))
 
     def _read_source(self, sample: Sample | None, input_key: str) -> Tensor | None:
@@ -72,8 +73,13 @@ class Previewer:
         ]
         return stills[::-1]
 
-    def _to_video(self, frames: Tensor) -> PreviewVideo:
-        return PreviewVideo.from_frames(as_pixels(frames), self.recipe["fps"])
+    def _to_video(self, frames: Tensor, row: Row) -> PreviewVideo:
+        """Make the film, with the row's decoded sound if it has any."""
+        audio = row.get(AUDIO_LATENT)
+        sound = None
+        if self.audio_codec and audio is not None and audio.any():
+            sound = self.audio_codec.decode(audio.float())
+        return PreviewVideo.from_frames(as_pixels(frames), self.recipe["fps"], sound)
 
 
 class TrajectoryDecoder:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.models.attention import choose_attention, use_attention_kernel
+from fastvideo_core.models.audio import join_audio
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.devices import relative_error
 from fastvideo_core.models.geometry import Shape
@@ -111,6 +112,6 @@ def _run_trial(
     denoiser.zero_grad()
     with sharding.autocast(settings, device):
         (velocity,) = denoiser([video])
-    (velocity - video.latents[: len(velocity)]).square().mean().backward()
+    (velocity - join_audio(video.latents[: len(velocity)], video.audio)).square().mean().backward()
     gradients = [weight.grad.flatten() for weight in denoiser.blocks.parameters() if weight.grad is not None]
     return [velocity.detach(), torch.cat(gradients)]

@@ -230,19 +230,23 @@ class _AttentionProcessor:
                 key = rotate(key, key_rotary_emb or query_rotary_emb)
             query = query.unflatten(2, (attn.heads, -1))
             key = key.unflatten(2, (attn.heads, -1))
-            heads = _attend_across_ranks(query, key, heads, attention_mask)
+            # The audio has few queries, so a sampled backward pass would add noise and save nothing.
+            heads = _attend_across_ranks(query, key, heads, attention_mask, is_exact=encoder_hidden_states is not None)
         if attn.to_gate_logits is not None:
             heads = heads * (2 * attn.to_gate_logits(hidden_states).sigmoid())[..., None]
         output: Tensor = attn.to_out[0](heads.flatten(2))
         return output
 
 
-def _attend_across_ranks(query: Tensor, key: Tensor, value: Tensor, slices: _Slices | None) -> Tensor:
+def _attend_across_ranks(
+    query: Tensor, key: Tensor, value: Tensor, slices: _Slices | None, *, is_exact: bool
+) -> Tensor:
     """Attend on [1, tokens, heads, width]. With `slices`, each rank computes some heads over all ranks' tokens."""
     if slices is None:
-        return attend(query, key, value)
+        return attend(query, key, value, exact_backward=is_exact)
     queries, keys = slices
-    heads = attend(queries.by_heads(query[0])[None], keys.by_heads(key[0])[None], keys.by_heads(value[0])[None])
+    by_heads = queries.by_heads(query[0])[None], keys.by_heads(key[0])[None], keys.by_heads(value[0])[None]
+    heads = attend(*by_heads, exact_backward=is_exact)
     return queries.by_tokens(heads[0])[None]
 
 

@@ -15,12 +15,15 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.audio_codec import log_mel_spectrogram
 from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
+from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build, screened
 from tests.support.ltx2 import write_ltx2
 from tests.support.media import write_sample
+from tests.support.sharing import Exported
 from tests.support.sound import sound_of, write_clip
 from tests.support.training import (
     assert_identical,
@@ -209,6 +212,40 @@ def test_a_comparisons_page_offers_the_sound(lora_run):
     assert all(" controls" in video.partition(">")[0] for video in videos)
 
 
+def test_shared_samples_keep_their_sound(lora_run):
+    exported = Exported(lora_run)
+    assert sound_of(str(exported.folder / exported.summary.samples[0]))[0].any()
+
+
+def test_a_datasets_page_offers_the_sound_of_the_rows_that_have_some(root, tmp_path):
+    write_report(str(root / "data"), ReportSettings(output_file=tmp_path / "page.html"))
+    videos = (tmp_path / "page.html").read_text().split("<video ")[1:]
+    assert sorted(" controls" in video.partition(">")[0] for video in videos) == [False, False, True, True]
+
+
+def test_a_lora_with_sound_trains_on_rounded_blocks_in_bfloat16(root, tmp_path):
+    options = {"base_precision": "fp8", "mixed_precision": "bf16", "gradient_checkpointing": True}
+    train(root, tmp_path, lora_rank=2, max_train_steps=4, export_adapter_only=True, **options)
+    assert all(tensor.any() for tensor in load_file(tmp_path / "export" / COMFYUI_FILE).values())
+
+
+def test_a_column_of_sound_files_gets_a_notice(root, tmp_path):
+    table = tmp_path / "clips.json"
+    table.write_text(json.dumps([{"video": str(root / "in/early.mp4"), "caption": "a disc", "audio": "early.wav"}]))
+    warnings = screened(table, tmp_path / "data", model_path=root / "model", **SIZE).screened.warnings
+    assert "sound is read only from a clip's own track" in " ".join(warnings)
+
+
+@pytest.mark.parametrize("do_audio", [True, False])
+def test_an_ai_toolkit_job_decides_whether_sound_is_stored(root, tmp_path, do_audio):
+    dataset = {"folder_path": str(root / "in"), "num_frames": 17, "do_audio": do_audio}
+    (tmp_path / "job.json").write_text(
+        json.dumps({"job": "extension", "config": {"process": [{"datasets": [dataset]}]}})
+    )
+    recipe = screened(tmp_path / "job.json", tmp_path / "data", model_path=root / "model", **SIZE).recipe
+    assert recipe.has("audio_latent") == do_audio
+
+
 def test_a_generated_file_has_sound_unless_that_is_turned_off(root, tmp_path):
     settings = SMALL_VIDEO | {"model_path": root / "model", "output_dir": tmp_path}
     (loud,) = generate_from_prompts(settings).videos
@@ -268,6 +305,24 @@ def test_the_memory_plan_grows_by_at_least_the_audio_weights(published, tmp_path
         for wanted in (True, False)
     )
     assert loud - silent > 2 * 5.6e9
+
+
+@pytest.mark.slow
+def test_init_plans_for_the_sound_of_the_clips(published, tmp_path):
+    write_clip(tmp_path / "loud/clip.mp4", 2, caption="a disc")
+    write_sample(tmp_path / "silent", "clip.mp4", "a disc", count=32, height=64, width=64)
+    configs = {}
+    for name in ("loud", "silent"):
+        settings = {
+            "model_path": published,
+            "output_file": tmp_path / f"{name}.yaml",
+            "gpu_memory": 24,
+            "host_memory": 32,
+        }
+        write_first_config(str(tmp_path / name), InitSettings.parse(settings))
+        configs[name] = (tmp_path / f"{name}.yaml").read_text()
+    assert "sound is trained too" in configs["loud"]
+    assert "sound" not in configs["silent"].replace(str(tmp_path), "")
 
 
 @pytest.mark.slow
