@@ -169,13 +169,13 @@ def _without_metadata(mp4: bytes) -> bytes:
         stream = source.streams.video[0]
         copy = target.add_stream_from_template(stream)
         strip = BitStreamFilterContext(_WITHOUT_ENCODER_SETTINGS, stream, copy)
-        tracks = {track: target.add_stream_from_template(track) for track in source.streams.audio}
-        for packet in source.demux(stream, *tracks):
+        tracks = {track.index: target.add_stream_from_template(track) for track in source.streams.audio}
+        for packet in source.demux(stream, *source.streams.audio):
             if packet.stream is stream:
                 for stripped in strip.filter(packet if packet.size else None):
                     stripped.stream = copy
                     target.mux(stripped)
             elif packet.size:
-                packet.stream = tracks[packet.stream]
+                packet.stream = tracks[packet.stream.index]
                 target.mux(packet)
     return output.getvalue()
