@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -214,7 +215,9 @@ def test_a_comparisons_page_offers_the_sound(lora_run):
 
 def test_shared_samples_keep_their_sound(lora_run):
     exported = Exported(lora_run)
-    assert sound_of(str(exported.folder / exported.summary.samples[0]))[0].any()
+    shared, _ = sound_of(str(exported.folder / exported.summary.samples[0]))
+    originals = (sound_of(str(file))[0] for file in lora_run.rglob("*.mp4"))
+    assert any(np.array_equal(shared, original) for original in originals)
 
 
 def test_a_datasets_page_offers_the_sound_of_the_rows_that_have_some(root, tmp_path):
