@@ -64,7 +64,7 @@ class Ltx2AudioSize(Ltx2Size):
         text = context * self.audio_width * computing
         crossing = tokens * self.audio_width * computing  # the video's queries, keys or values for the audio
         in_float32 = tokens * self.width * 4
-        modulated = 3 * video.hidden + in_float32 if is_lora else 10 * video.hidden + 2 * in_float32
+        modulated = 3 * video.hidden + in_float32 if is_lora else 5 * video.hidden + 2 * in_float32
         return BlockActivations(
             hidden=video.hidden + audio,
             whole=video.whole + modulated + 10 * crossing + 60 * audio + 8 * text,
