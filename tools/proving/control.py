@@ -1,4 +1,4 @@
-"""Show that an in-context LoRA learns to follow its control: `python -m tools.proving.control MODEL OUTPUT_DIR`.
+"""Show that an in-context LoRA learns to follow its control: `python -m tools.proving.control MODEL WORK_DIR`.
 
 MODEL is the small LTX-2 of `tools.proving.ltx2`. All clips have one caption, so only the control can tell a model where
 the disc goes. The script fails unless the videos of unseen clips follow their own controls better than the others'.
@@ -14,65 +14,89 @@ from numpy.typing import NDArray
 
 from fastvideo_core import build_dataset, generate_from_prompts, train_model
 from fastvideo_core.media.encoding import PreviewVideo, encode_mp4
+from fastvideo_core.media.frames import Pixels
 from tools.proving.discs import CAPTION, FPS, FRAMES, SIDE, Disc
 
+_CLIPS = 128
 _UNSEEN = 12
-_MAX_ERROR_SHARE = 0.5  # of the distance from the other clips' paths
+_MAX_ERROR_SHARE = 0.5  # of the distance from the other controls' paths
 
 
-def prove(model: Path, output_dir: Path, *, clips: int = 96, steps: int = 1200, downscale: int = 1) -> None:
-    """Train a LoRA on computed edges, and measure how far each generated disc is from its control's."""
+def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False, downscale: int = 1) -> None:
+    """Train a LoRA on depth maps, or on computed edges. Measure how far each generated disc is from its control's."""
     rng = np.random.default_rng(1)
-    footage = output_dir / "footage"
-    rows = [{"video": _write_clip(Disc.random(rng), footage / f"{number}.mp4")} for number in range(clips)]
-    (footage / "dataset.json").write_text(json.dumps([row | {"caption": CAPTION} for row in rows]))
+    table = _write_table([Disc.random(rng) for _ in range(_CLIPS)], work_dir / "footage", edges=edges)
     unseen = [Disc.random(rng) for _ in range(_UNSEEN)]
-    controls = [_write_clip(disc, output_dir / f"unseen/{number}.mp4") for number, disc in enumerate(unseen)]
-    prompts = output_dir / "unseen/prompts.json"
-    prompts.write_text(json.dumps([{"caption": CAPTION, "control": name} for name in controls]))
+    rows = json.loads(_write_table(unseen, work_dir / "unseen", edges=edges).read_text())
+    prompts = work_dir / "unseen/prompts.json"
+    controls = [row["video" if edges else "reference_video"] for row in rows]
+    prompts.write_text(json.dumps([{"caption": CAPTION, "control": control} for control in controls]))
 
     size = {"max_height": SIDE, "max_width": SIDE, "num_frames": FRAMES, "train_fps": FPS}
-    control = {"compute_control": "edges", "control_downscale": downscale}
-    build_dataset({"model_path": model, "input": footage, "output_dir": output_dir / "data", **size, **control})
-    lora = {"lora_rank": 32, "learning_rate": 3e-3, "max_train_steps": steps, "export_adapter_only": True}
-    train_model({"model_path": model, "data_path": output_dir / "data", "output_dir": output_dir / "run", **lora})
+    control = {"compute_control": "edges" if edges else None, "control_downscale": downscale}
+    build_dataset({"model_path": model, "input": table, "output_dir": work_dir / "data", **size, **control})
+    train_model(
+        {
+            "model_path": model,
+            "data_path": work_dir / "data",
+            "output_dir": work_dir / "run",
+            "lora_rank": 32,
+            "learning_rate": 3e-3,
+            "lr_scheduler": "cosine",
+            "train_batch_size": 4,
+            "max_train_steps": steps,
+            "flow_shift": 8,  # as at the real model's size. The disc's place is settled at high noise
+            "export_adapter_only": True,
+            "wandb_mode": "disabled",
+        }
+    )
 
     paths = np.stack([_path_of(disc.render()) for disc in unseen])
-    errors = {}
+    error_shares = {}
     for name, strength in (("base model", 0), ("LoRA", 1)):
-        settings: dict[str, Any] = {
-            "model_path": model,
-            "lora": f"{output_dir / 'run'}:{strength}",
-            "with_audio": False,
-        }
+        settings: dict[str, Any] = {"model_path": model, "lora": f"{work_dir / 'run'}:{strength}", "with_audio": False}
         settings |= {"height": SIDE, "width": SIDE, "fps": FPS, "guidance_scale": 1, "num_inference_steps": 12}
-        videos = generate_from_prompts(settings | {"prompt_file": prompts, "output_dir": output_dir / "videos"}).videos
+        videos = generate_from_prompts(settings | {"prompt_file": prompts, "output_dir": work_dir / "videos"}).videos
         generated = np.stack([_path_of(PreviewVideo.from_mp4(Path(each.video).read_bytes()).frames) for each in videos])
-        distances = np.linalg.norm(generated[:, None] - paths[None], axis=-1).mean(-1)  # [video, control]
+        distances = np.linalg.norm(generated[:, None] - paths[None], axis=-1).mean(-1)  # [video, control], in pixels
         own = distances.diagonal().mean()
         others = distances[~np.eye(_UNSEEN, dtype=bool)].mean()
         nearest = (distances.argmin(1) == np.arange(_UNSEEN)).sum()
-        print(
-            f"{name}: {own:.1f} px from its own control, {others:.1f} from the others; nearest in {nearest}/{_UNSEEN}"
-        )
-        errors[name] = own / others
-    if not errors["LoRA"] < _MAX_ERROR_SHARE < errors["base model"]:
+        print(f"{name}: {own:.1f} px from its own control, and {others:.1f} from the others.")
+        print(f"{name}: nearest to its own control in {nearest} of {_UNSEEN} videos.")
+        error_shares[name] = own / others
+    if not error_shares["LoRA"] < _MAX_ERROR_SHARE < error_shares["base model"]:
         raise SystemExit("The LoRA has not learned to follow its control.")
 
 
-def _write_clip(disc: Disc, path: Path) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        path.write_bytes(encode_mp4(disc.render(), FPS))
-    return path.name
+def _write_table(discs: list[Disc], folder: Path, *, edges: bool) -> Path:
+    """Write the clips and their table. Unless edges are computed, each gets a depth map, which shows no colour."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for number, disc in enumerate(discs):
+        frames = disc.render()
+        row = {"caption": CAPTION, "video": f"{number}.mp4"}
+        (folder / row["video"]).write_bytes(encode_mp4(frames, FPS))
+        if not edges:
+            row["reference_video"] = f"{number}_depth.mp4"
+            depth = np.repeat(255 * _is_disc(frames).astype(np.uint8)[..., None], 3, axis=-1)
+            (folder / row["reference_video"]).write_bytes(encode_mp4(depth, FPS))
+        rows.append(row)
+    table = folder / "dataset.json"
+    table.write_text(json.dumps(rows))
+    return table
 
 
-def _path_of(frames: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """Return the disc's centre in each frame, [T, 2]: that of the pixels which differ most from the background."""
+def _is_disc(frames: Pixels) -> NDArray[np.bool_]:
+    """Mark the pixels [T, H, W] that differ most from their frame's background."""
     background = np.median(frames, axis=(1, 2), keepdims=True)
     difference = np.linalg.norm(frames - background, axis=-1)
-    is_disc = difference >= difference.max(axis=(1, 2), keepdims=True) / 2
-    return np.stack([np.argwhere(frame).mean(0) for frame in is_disc])
+    return np.asarray(difference >= difference.max(axis=(1, 2), keepdims=True) / 2)
+
+
+def _path_of(frames: Pixels) -> NDArray[np.float64]:
+    """Return the disc's centre in each frame, [T, 2]."""
+    return np.stack([np.argwhere(frame).mean(0) for frame in _is_disc(frames)])
 
 
 if __name__ == "__main__":
