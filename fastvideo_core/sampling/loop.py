@@ -67,7 +67,8 @@ def sample_with_scheduler(
     If the conditions have the noise of its audio, both are denoised, and the result is that of `join_audio`.
     With `draft_steps`, the video is a draft that runs the transformer at about that many of the steps.
     """
-    scheduler = scheduler_for(model, stepping, noise)
+    appended_tokens = sum(model.geometry.tokens(clean.latents.shape) for clean in conditions.appended)
+    scheduler = scheduler_for(model, stepping, noise, appended_tokens)
     conditions = for_one_video(model, conditions, noise)
     start = join_audio(noise, conditions.audio)
 
@@ -111,10 +112,10 @@ def flow_loss(
     return (errors.mean(0) * weights).sum() / weights.sum().clamp(min=1e-6)
 
 
-def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
+def scheduler_for(model: Model, stepping: Stepping, noise: Tensor, appended_tokens: int = 0) -> Any:
     """Build the solver as a diffusers scheduler, ready for its first step from this noise [C, t, h, w]."""
     if stepping.solver == "scheduler":
-        tokens = model.geometry.tokens(noise.shape)
+        tokens = model.geometry.tokens(noise.shape) + appended_tokens  # diffusers' shift counts keyframes and controls
         scheduler = model.family.scheduler(model, stepping.steps, tokens, noise.device, stepping.flow_shift)
         if not all(high > low for high, low in pairwise(scheduler.sigmas.tolist())):
             raise RequestError(

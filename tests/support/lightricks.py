@@ -13,6 +13,7 @@ from ltx_core.components.diffusion_steps import EulerDiffusionStep
 from ltx_core.components.guiders import MultiModalGuider, MultiModalGuiderParams
 from ltx_core.components.patchifiers import VideoLatentPatchifier
 from ltx_core.components.schedulers import LTX2Scheduler
+from ltx_core.conditioning import VideoConditionByReferenceLatent
 from ltx_core.loader import LTXV_LORA_COMFY_RENAMING_MAP, SingleGPUModelBuilder
 from ltx_core.model.transformer import LTXV_MODEL_COMFY_RENAMING_MAP, LTXModelConfigurator, X0Model
 from ltx_core.model.transformer.rope import LTXRopeType
@@ -24,6 +25,7 @@ from ltx_core.text_encoders.gemma.tokenizer import LTXVGemmaTokenizer
 from ltx_core.tools import VideoLatentTools
 from ltx_core.types import VideoLatentShape, VideoPixelShape
 from ltx_core.utils import to_velocity
+from ltx_pipelines.ic_lora import _read_lora_reference_downscale_factor
 from ltx_pipelines.utils import denoise_audio_video, euler_denoising_loop, multi_modal_guider_denoising_func
 from ltx_pipelines.utils.args import ImageConditioningInput
 from ltx_pipelines.utils.constants import DEFAULT_NEGATIVE_PROMPT, detect_params
@@ -121,12 +123,12 @@ class Lightricks:
         return LTX2Scheduler().execute(steps=steps or self.defaults.num_inference_steps)
 
     @torch.no_grad()
-    def sampled(self, prompt, noise, steps, fps, pictures=None):
+    def sampled(self, prompt, noise, steps, fps, pictures=None, control=None, lora=None):
         """Take the steps of their one-stage pipeline at its defaults, with the audio withheld from the transformer.
 
-        `pictures` are the files of given frames, by frame.
+        `pictures` are the files of given frames, by frame. `control` is uint8 [T, 3, H, W], for an in-context `lora`.
         """
-        x0_model = X0Model(self.transformer())
+        x0_model = X0Model(self.transformer(lora))
         text = self.embedding(prompt)[None]
         guider = MultiModalGuider(self.defaults.video_guider_params, self.embedding(self.negative_prompt)[None])
         components = PipelineComponents(torch.float32, CPU)
@@ -143,7 +145,8 @@ class Lightricks:
             padded = torch.cat([tokens, state.latent[:, count:]], dim=1)
             # Their later releases give a keyframe the duration of one frame, as diffusers does, and not of eight.
             positions = state.positions.clone()
-            positions[:, 0, count:, 1] = positions[:, 0, count:, 0] + 1 / fps
+            if control is None:
+                positions[:, 0, count:, 1] = positions[:, 0, count:, 0] + 1 / fps
             return replace(state, latent=state.latent.lerp(padded, state.denoise_mask), positions=positions)
 
         no_guider = MultiModalGuider(MultiModalGuiderParams())
@@ -151,6 +154,9 @@ class Lightricks:
         _, frames, height, width = noise.shape
         images = [ImageConditioningInput(str(file), frame, 1.0) for frame, file in (pictures or {}).items()]
         given = combined_image_conditionings(images, 32 * height, 32 * width, self._encoder(), torch.float32, CPU)
+        if control is not None:
+            factor = _read_lora_reference_downscale_factor(str(lora))
+            given.append(VideoConditionByReferenceLatent(self.latents(control)[None], downscale_factor=factor))
         video, _ = denoise_audio_video(
             output_shape=VideoPixelShape(1, 8 * frames - 7, 32 * height, 32 * width, fps),
             conditionings=given,

@@ -19,7 +19,7 @@ from tools.proving.discs import CAPTION, FPS, FRAMES, SIDE, Disc
 
 _CLIPS = 128
 _UNSEEN = 12
-_MAX_ERROR_SHARE = 0.5  # of the distance from the other controls' paths
+_MAX_ERROR_SHARE = 0.5  # of the distance from the other controls' paths, and of the base model's from its own
 
 
 def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False, downscale: int = 1) -> None:
@@ -52,7 +52,7 @@ def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False,
     )
 
     paths = np.stack([_path_of(disc.render()) for disc in unseen])
-    error_shares = {}
+    errors = {}
     for name, strength in (("base model", 0), ("LoRA", 1)):
         settings: dict[str, Any] = {"model_path": model, "lora": f"{work_dir / 'run'}:{strength}", "with_audio": False}
         settings |= {"height": SIDE, "width": SIDE, "fps": FPS, "guidance_scale": 1, "num_inference_steps": 12}
@@ -64,8 +64,10 @@ def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False,
         nearest = (distances.argmin(1) == np.arange(_UNSEEN)).sum()
         print(f"{name}: {own:.1f} px from its own control, and {others:.1f} from the others.")
         print(f"{name}: nearest to its own control in {nearest} of {_UNSEEN} videos.")
-        error_shares[name] = own / others
-    if not error_shares["LoRA"] < _MAX_ERROR_SHARE < error_shares["base model"]:
+        errors[name] = own, others
+    own, others = errors["LoRA"]
+    untrained, _ = errors["base model"]  # which is drawn a little towards a bright disc among its tokens
+    if own > _MAX_ERROR_SHARE * min(others, untrained):
         raise SystemExit("The LoRA has not learned to follow its control.")
 
 
