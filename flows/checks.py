@@ -5,6 +5,7 @@ The checks and the dry runs here need neither Prefect, Ray nor any weights.
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import RequestError
@@ -14,6 +15,7 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_listed_prompts, read_validation_file
+from fastvideo_core.inputs.samples.controls import check_validation_controls, dataset_control_format
 from fastvideo_core.inputs.samples.folders import Treatments
 from fastvideo_core.inputs.samples.screening import uses_clips
 from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
@@ -25,6 +27,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import check_task
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.process.lifetime import imports_without_gc
+from fastvideo_core.sampling.controls import control_entry, recorded_control
 from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.video_settings import SamplingSettings
@@ -169,9 +172,11 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
             rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
     prompted = {name: stage for name, stage in (("compare", compare), ("evaluate", settings.evaluate)) if stage}
     for name, section in prompted.items():
-        rows += [ValidationRow(f"{name}'s prompt", prompt) for prompt in section.prompt]
+        own = [ValidationRow(f"{name}'s prompt", prompt) for prompt in section.prompt]
         if section.prompt_file:
-            rows += read_validation_file(section.prompt_file, section.cache, section.charset)
+            own += read_validation_file(section.prompt_file, section.cache, section.charset)
+        control = control_entry(section.control) if section.control else None
+        rows += [replace(row, control_path=row.control_path or control) for row in own]
 
     is_student = train.method.makes_student
     learns_first_frames = train.first_frame_rate or dataset.preprocess_task == "i2v"
@@ -185,6 +190,11 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
             fill_trigger_placeholder(
                 row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
             )
+    has_other_loras = train.validation_lora or (compare and compare.lora) or recorded_control(model)
+    if rows and trains_only_on_dataset and not has_other_loras:
+        may_name_controls = model.geometry.takes_control and not (settings.curate or dataset.compute_control)
+        entries = read_entries(dataset, dataset.cache) if may_name_controls else []
+        check_validation_controls(rows, dataset_control_format(entries, dataset, model.geometry))
     for image in compare.images if compare else ():
         if not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -72,6 +72,11 @@ class VideoSet:
 
 class _Input(SourceSettings):
     @property
+    def reads_controls(self) -> bool:
+        """The table of an in-context LoRA's dataset may be the reference. Only its clips are measured."""
+        return True
+
+    @property
     def needs_captions(self) -> bool:
         return False
 

@@ -44,7 +44,7 @@ def dataset_control_format(
 
 
 def check_validation_controls(rows: Sequence[ValidationRow], control_format: ControlFormat | None) -> None:
-    """Refuse a prompt of a dataset's validation file that training on that dataset could not sample."""
+    """Refuse a prompt that could not be sampled with weights which are trained on a dataset of this format."""
     for row in rows:
         if row.control_path and not control_format:
             raise RequestError(f"{row.where} has a control, and the dataset's clips have none. Remove it.")

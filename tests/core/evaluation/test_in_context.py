@@ -10,7 +10,14 @@ import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fastvideo_core import compare_snapshots, export_run, generate_from_prompts, generate_videos, open_dataset
+from fastvideo_core import (
+    compare_snapshots,
+    evaluate_videos,
+    export_run,
+    generate_from_prompts,
+    generate_videos,
+    open_dataset,
+)
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.evaluation.generation import plan_generation
@@ -23,6 +30,8 @@ from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, read_control
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.video_settings import ValidationSettings
+from flows.checks import dry_run
+from flows.settings import PipelineSettings
 from tests.support.controls import SIZE, paired_folder, write_lossless, write_table
 from tests.support.datasets import build, screened
 from tests.support.folders import write_picture
@@ -264,6 +273,28 @@ def test_export_shares_no_video_that_follows_the_dataset(shared):
 def test_export_writes_no_workflow_that_lacks_the_control(root, shared):
     assert shared.workflow is None
     assert "--control FILE" in (root / "shared/README.md").read_text()
+
+
+def test_evaluate_gives_the_lora_and_its_base_the_datasets_controls(root, tmp_path):
+    places = {"videos": root / "run", "model_path": root / "model", "reference": root / "in", "output_dir": tmp_path}
+    evaluate_videos(places | QUICK | {"num_videos": 1, "picture_model": "none", "text_model": "none"})
+    shown = list(tmp_path.rglob("*-beside-control.mp4"))
+    assert [pane_levels(file)[1] for file in shown] == [near(CONTROL_LEVEL)] * 2
+
+
+def pipeline_of(root, tmp_path, **sections):
+    config = {"model_path": root / "model", "output_dir": tmp_path, "preprocess": SIZE | {"input": root / "in"}}
+    return PipelineSettings.parse(config | {"train": LORA | {"gpu_memory": 24}} | sections)
+
+
+def test_pipeline_refuses_a_prompt_without_a_control_before_it_trains(root, tmp_path):
+    with pytest.raises(RequestError, match="compare's prompt has no control"):
+        dry_run(pipeline_of(root, tmp_path, compare={"prompt": "a disc"}), lambda _: None)
+
+
+def test_pipelines_dry_run_counts_the_controls_tokens(root, tmp_path):
+    compare = {"prompt": "a disc", "control": root / "in/references/0.mkv"}
+    assert dry_run(pipeline_of(root, tmp_path, compare=compare), lambda _: None).train.longest_tokens == 2 * 8
 
 
 def initialised(folder, tmp_path, **options):
