@@ -19,6 +19,7 @@ from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
 from fastvideo_core.sampling.cases import Case, CasePlanner
+from fastvideo_core.sampling.controls import recorded_control, with_control_of
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.row_checks import check_video_count, trigger_word_of
@@ -28,7 +29,7 @@ _MAX_DEFAULT_PROMPTS = 16
 _MIN_DEFAULT_VIDEOS = 16
 _VBENCH_VIDEOS = 5  # for each prompt
 _SEED_RANGE = 2**31
-_SIZE_FIELDS = ("data_path", "data_version", "data_key", "size")  # of an export's metadata
+_SIZE_FIELDS = ("data_path", "data_version", "data_key", "held_out", "size")  # of an export's metadata
 
 
 def open_source(source: Source, settings: EvaluationSettings) -> Model:
@@ -53,13 +54,24 @@ def plan_videos(
     rows = [] if has_prompts else _default_rows(settings, lead, inputs, references)
     requests = {}
     for name, model in models.items():
-        cases = prompt_cases(settings, _with_defaults_of(lead, model), rows)
+        cases = _cases(settings, _with_defaults_of(lead, model), rows)
         requests[name] = _requests(name, settings, model, cases)
     return requests
 
 
+def _cases(settings: EvaluationSettings, model: Model, rows: Sequence[ValidationRow]) -> list[Case]:
+    """Build the cases. Unless the user gives prompts or a control, an in-context LoRA follows its dataset's."""
+    is_given = settings.prompt or settings.prompt_file or settings.control
+    if is_given or not (recorded_control(model) and model.metadata.data_path):
+        return prompt_cases(settings, model, rows)
+    cases = CasePlanner(settings, model).cases(None, _MAX_DEFAULT_PROMPTS, None)
+    return [replace(case, reference=None) for case in cases]
+
+
 def _with_defaults_of(lead: Model, model: Model) -> Model:
     """Give a model the lead's training size, and its trigger word if it has none. This serves only to plan cases."""
+    if not recorded_control(model):  # the base model of an in-context LoRA is given the same control
+        model = with_control_of(model, lead)
     fields = {"trigger_word": trigger_word_of(model) or trigger_word_of(lead)}
     if lead.metadata and model.geometry == lead.geometry:
         fields |= {name: getattr(lead.metadata, name) for name in _SIZE_FIELDS}
