@@ -41,6 +41,8 @@ def judged_cases(settings: JudgingSettings, student: Model) -> list[Case]:
     """Build the cases on which a student is judged: the user's prompts, or else rows of its dataset."""
     if settings.prompt or settings.prompt_file:
         return prompt_cases(settings, student, with_teacher=True)
+    if settings.control or settings.compute_control:
+        raise RequestError("A student follows no control. Leave out --control and --compute-control.")
     captions = _candidate_rows(settings, student)
     if settings.image or settings.last_image or not student.starts_from_image:
         prompts = tuple(evenly_spaced(sorted(set(captions.values())), settings.max_prompts))

@@ -185,7 +185,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     validation = []
     if rows:
         negative = settings.negative_prompt_for(model)
-        validation = validation_samples(rows, negative, framing, model.geometry, file_info, i2v=recipe.has("condition"))
+        validation = validation_samples(
+            rows, negative, framing, framing.geometry, file_info, i2v=recipe.has("condition")
+        )
     # With another trainer's dataset file, the run gets no key and is never found up to date. A flag given at its
     # default value overrides that file, yet has the same key as no flag.
     key = None if trainer.datasets else request.key

@@ -230,6 +230,8 @@ def _why_refused(column: str, cells: Collection[Any], *, has_clips: bool) -> str
         return "leaves rows out. For that, write false in a column named 'keep'"
     if column in _UNCLEAR_SPLITS and booleans == {True, False}:
         return "may hold rows out. For that, write train, validation or test in a column named 'split'"
+    if has_clips and column in ("reference_audio", "audio_mask") and cells:  # of ltx-trainer
+        return "gives a clip's sound a reference or a mask, and only its picture can have one here"
     if has_clips and _CONTROL_COLUMN.search(column) and any(map(_names_media, cells)):
         return (
             "names a second file of each clip, which is not read from here. Masks go in the folder of --mask-path, "

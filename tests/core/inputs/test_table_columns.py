@@ -52,6 +52,7 @@ UNSUPPORTED_COLUMNS = [
     ("enabled", True, False),
     ("is_valid", True, False),
     ("control_video", "depth.mp4", None),
+    ("reference_audio", "voice.wav", None),
     ("mask_path", "a_mask.png", "b_mask.png"),
     ("start", "00:00:01:12", "00:00:02:00"),
     ("crop", "0,0,16,16", None),
