@@ -1,4 +1,4 @@
-"""The flow of `fvflow compare`: it measures each snapshot's held-out loss, samples videos, and names the best step."""
+"""The flow of `fvflow compare`: it samples and measures each snapshot's videos and loss, and names the best step."""
 
 from fastvideo_core.summary import Summary
 from flows.flow import flow

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from fastvideo_core.config.settings import CommaSeparated, Location
 from fastvideo_core.files.locations import join
 from fastvideo_core.inputs.prompts.listed import ListedPrompt
+from fastvideo_core.measures.settings import PICTURE_MODEL, MeasureSettings, OptionalModel
 from fastvideo_core.models.families.settings import ModelPath
 from fastvideo_core.models.lora.files import LoraNames
 from fastvideo_core.sampling.video_settings import MAX_VIDEOS_OF_A_PROMPT, DraftSettings, PromptSettings
@@ -34,7 +35,7 @@ class GenerationSettings(DraftSettings):
         return self
 
 
-class ComparisonSettings(DraftSettings):
+class ComparisonSettings(MeasureSettings, DraftSettings):
     """The settings of `fvflow compare`, and its run."""
 
     heading = "Comparing"
@@ -102,7 +103,17 @@ class JudgingSettings(PromptSettings):
     """Limit on the student's energy distance, as a fraction of the unguided teacher's at the student's few steps."""
     min_detail: NonNegativeFloat = 0.85
     """Minimum detail (high-frequency energy) of the student's videos, as a share of the teacher's."""
+    max_detail: NonNegativeFloat = 1.5
+    """Maximum detail of the student's videos, as a multiple of the teacher's. More is grain or oversaturation."""
     min_motion: NonNegativeFloat = 0.5
-    """Minimum motion (change from frame to frame) of the student's videos, as a share of the teacher's."""
+    """Minimum motion (optical flow) of the student's videos, as a share of the teacher's."""
     min_diversity: NonNegativeFloat = 0.5
     """Minimum diversity (distance between seeds) of the student's videos, as a share of the teacher's."""
+    picture_model: OptionalModel = PICTURE_MODEL
+    """The image model that tells whether seeds differ in content, too: a Hub id, a folder, or none."""
+
+    @model_validator(mode="after")
+    def _check_detail_range(self) -> Self:
+        if self.min_detail > self.max_detail:
+            raise ValueError(f"no student could pass. Raise --max-detail to at least --min-detail, {self.min_detail:g}")
+        return self

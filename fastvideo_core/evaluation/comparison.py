@@ -18,19 +18,15 @@ import numpy as np
 from fastvideo_core.config.settings import flag
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.best_step import (
-    Losses,
-    choose_by_copies,
-    choose_by_loss,
-    step_of_lowest_loss,
-    warnings_about,
-)
+from fastvideo_core.evaluation.best_step import Losses, rank_steps, step_of_lowest_loss
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, choice_of_pair
-from fastvideo_core.evaluation.copies import Outline, TrainingClips
+from fastvideo_core.evaluation.copies import Outline
+from fastvideo_core.evaluation.measuring import add_features, model_locations, open_features
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, check_result_folder
 from fastvideo_core.evaluation.row_cases import case_from_row
 from fastvideo_core.evaluation.snapshots import Column, TrainedRun, open_run, with_step
+from fastvideo_core.evaluation.training_clips import TrainingClips, VideoTraits, reference_rows
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.files.fetch import concurrently
@@ -38,6 +34,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.prompts.prompt_file import read_listed_prompts
 from fastvideo_core.keys import key_of
+from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.exports import read_metadata
@@ -101,6 +98,7 @@ class ComparisonPlan:
     loss_keys: list[dict[int, str]]  # for each series and by step, the store's key for the losses
     outline: Outline
     outlines_key: str | None  # the store's key for the training clips' outlines
+    features: FeatureStore
 
     def requests(self, columns: Iterable[Column], drafts: Drafts | None = None) -> GridRequests:
         """Request the videos of these steps, in an order in which a worker seldom changes its model."""
@@ -154,7 +152,7 @@ def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonS
     pending = plan.store.incomplete(likely)
     # The best step is not known yet and may need any case, so include step 0's requests, which cover every case.
     expected = [*plan.requests({run.untrained}).values(), *pending, *drafts.unmeasured_probes]
-    other_paths = [run.location, *(row.dataset for row in run.trained)]
+    other_paths = [run.location, *(row.dataset for row in run.trained), *model_locations(plan.features)]
     base = run.model(run.untrained)
     workers = video_workers(plan.store, expected, base, class_name=_WORKER, other_paths=other_paths)
     choices = []
@@ -163,18 +161,19 @@ def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonS
     with executor.pool(workers, len(pending)) as pool:
         _measure_rows(plan, pool)
         losses = plan.stored_losses()
+        clips = TrainingClips(plan.features, run.trained, plan.read(plan.outlines_key) if plan.outlines_key else [])
         shown, held = _steps_to_show(plan, losses)
         measured_keys = drafts.measure(pool, "compare")
         generated = 0
         for series, steps in enumerate(shown):
             requests = plan.grid(series, steps, held, drafts)
             generated += make_videos(pool, plan.store.incomplete(list(requests.values())), "compare")
+            add_features(pool, plan.features, list(requests.values()), "compare")
             keys |= {request.key for request in requests.values()}
-            grid = _cells(plan, series, requests)
+            grid = _cells(plan, series, requests, clips)
             cells += grid
             choices.append(_choose(plan, series, grid, losses[series], held))
-            if not losses[series]:  # the choice rests on these videos, so the next expert's grid can use it only now
-                held = with_step(held, series, choices[-1].best_step)
+            held = with_step(held, series, choices[-1].best_step)  # for the next expert's grid
     generated += len(measured_keys & keys)
     return executor.step("name the best step", lambda: _finish_comparison(plan, choices, cells, generated, drafts))
 
@@ -209,7 +208,8 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         weights = {step: run.model(with_step(run.untrained, number, step)).weights_key() for step in steps}
         loss_keys.append({step: _key_of_losses(settings, run, weights[step], sigmas[number]) for step in steps})
     outlines_key = key_of(_CACHE_VERSION, [row.key for row in run.trained]) if run.trained else None
-    return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outline, outlines_key)
+    features = open_features(store.root, settings, run.base, settings.cache)
+    return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outline, outlines_key, features)
 
 
 def _check_steps(steps: Sequence[int], run: TrainedRun) -> None:
@@ -293,8 +293,13 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
 
 
 def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
-    """Store the training clips' outlines and each snapshot's held-out losses, unless they are there."""
+    """Store the training clips' outlines and features, and each snapshot's held-out losses, unless they are there."""
     run = plan.run
+    references = reference_rows(run.trained)
+    missing = concurrently(lambda row: plan.features.missing(row.key), references)
+    unmeasured = [row for row, kinds in zip(references, missing, strict=True) if kinds]
+    stored = set(plan.store.storage.children())
+    lacks_outlines = bool(plan.outlines_key) and f"{plan.outlines_key}.json" not in stored
 
     def measure(worker: "ComparisonWorker", job: tuple[int, int] | None) -> None:
         if job:
@@ -302,8 +307,11 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
             model = run.model(with_step(run.untrained, series, step))
             losses = worker.losses(plan.settings, model, run.held_out, plan.sigmas[series], run.keeps_first_frame)
             plan.write(plan.loss_keys[series][step], losses)
-        elif plan.outlines_key:
+            return
+        if plan.outlines_key and lacks_outlines:
             plan.write(plan.outlines_key, worker.outlines(run.base, run.trained, plan.outline))
+        if unmeasured:
+            worker.add_clip_features(plan.features, plan.settings, run.model(run.untrained), unmeasured)
 
     def name(job: tuple[int, int] | None) -> str:
         if not job:
@@ -311,31 +319,31 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
         series, step = job
         return f"compare {EXPERTS[series]} step {step}, losses" if run.is_pair else f"compare step {step}, losses"
 
-    stored = set(plan.store.storage.children())
-    keys: dict[tuple[int, int] | None, str | None] = {None: plan.outlines_key}  # this job computes the outlines
+    jobs: list[tuple[int, int] | None] = [None] if lacks_outlines or unmeasured else []  # None measures the clips
     for series, by_step in enumerate(plan.loss_keys):
-        keys |= {(series, step): key for step, key in by_step.items()}
-    jobs = [job for job, key in keys.items() if key and f"{key}.json" not in stored]
+        jobs += [(series, step) for step, key in by_step.items() if f"{key}.json" not in stored]
     pool.map(measure, jobs, label="compare", name=name)
 
 
-def _cells(plan: ComparisonPlan, series: int, requests: GridRequests) -> list[GridCell]:
+def _cells(plan: ComparisonPlan, series: int, requests: GridRequests, clips: TrainingClips) -> list[GridCell]:
     store = plan.store
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
-    clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
-    outline = plan.outline.name
+    read = concurrently(lambda request: plan.features.read(request.key, request.case.caption), list(requests.values()))
+    traits = {
+        place: VideoTraits(features, values[place][plan.outline.name])
+        for place, features in zip(requests, read, strict=True)
+    }
     expert = EXPERTS[series] if plan.run.is_pair else None
     cells = []
     for (column, strength, prompt), request in requests.items():
-        features = values[column, strength, prompt]
-        of_base = values[plan.run.untrained, strength, prompt]
-        nearest = clips.nearest(features[outline], of_base[outline]) if clips else {}
-        metrics = video_metrics(features, store.user_metrics)
+        of_base = traits[plan.run.untrained, strength, prompt]
+        measured = clips.measure(traits[column, strength, prompt], of_base, request.case)
+        metrics = video_metrics(values[column, strength, prompt], store.user_metrics)
         video: dict[str, Any] = {"video": store.mp4(request), "draft": bool(request.draft_steps), "metrics": metrics}
         video["beside_control"] = store.mp4_beside_control(request)
         video["sampling"] = _sampling_record(plan, request, column)
-        cells.append(GridCell(prompt=prompt, step=column[series], expert=expert, strength=strength, **video, **nearest))
+        cells.append(GridCell(prompt=prompt, step=column[series], expert=expert, strength=strength, **video | measured))
     return cells
 
 
@@ -354,13 +362,9 @@ def _sampling_record(plan: ComparisonPlan, request: VideoRequest, column: Column
 
 def _choose(plan: ComparisonPlan, series: int, cells: Sequence[GridCell], losses: Losses, held: Column) -> StepChoice:
     steps = sorted({cell.step for cell in cells})
-    copies = [cell for cell in cells if cell.is_copy]
-    best, basis = choose_by_loss(losses) if losses else choose_by_copies(steps[1:], copies)  # [1:] omits the base
     metrics = {step: mean_metrics(cell.metrics for cell in cells if cell.step == step) for step in steps}
     return StepChoice(
-        best_step=best,
-        basis=basis,
-        warnings=list(warnings_about(copies, losses, best)),
+        **dict(rank_steps(cells, losses)),
         other_step=held[1 - series] if plan.run.is_pair else None,
         sigmas=plan.sigmas[series],
         held_out_loss={step: [fmean(level) for level in zip(*rows, strict=True)] for step, rows in losses.items()},
@@ -391,6 +395,7 @@ def _finish_comparison(
         run=run.location,
         report=join(plan.output_dir, "report.html"),
         drafts=drafts.measurements,
+        not_measured=_not_measured(plan),
     )
     Storage(plan.output_dir).write(COMPARISON_FILE, summary.model_dump_json(indent=2).encode())
     try:
@@ -398,6 +403,18 @@ def _finish_comparison(
     except storage_errors():
         log.warning("The best step is not recorded in %s, which cannot be written to.", run.location)
     return summary
+
+
+def _not_measured(plan: ComparisonPlan) -> dict[str, str]:
+    unavailable = plan.features.unavailable
+    reasons = {"likeness": unavailable.get("picture_model"), "text_alignment": unavailable.get("text_model")}
+    if not plan.run.trained:
+        reasons |= dict.fromkeys(["likeness", "copying"], "The run's dataset cannot be read.")
+    if all(case.has_control for case in plan.cases):
+        reasons["copying"] = "A video that follows a clip's control should look like that clip."
+    if all(case.window.frames == 1 for case in plan.cases):
+        reasons["motion"] = "The samples are still pictures. To see whether the snapshots move, give --num-frames."
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _as_steps(column: Column) -> Steps:

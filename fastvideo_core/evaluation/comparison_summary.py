@@ -22,18 +22,38 @@ class GridCell(BaseModel, frozen=True):
     beside_control: str | None = None  # the location of an mp4 that shows the video beside its control
     draft: bool = False
     nearest_clip: str | None = None  # the most similar training clip
-    likeness: float | None = None  # the correlation with that clip, from -1 to 1
-    is_copy: bool = False  # whether the likeness is so high that the video counts as a copy of that clip
+    is_copy: bool = False  # whether the video counts as a copy of that clip
+    measures: dict[str, float] = {}  # likeness, text_alignment, motion and copying, as far as they were measured
+    motion_share: float | None = None  # its motion, as a share of what the base model and the clips lead one to expect
+    is_frozen: bool = False
     metrics: dict[str, float] = {}  # the value of each metric that --metrics names
     sampling: SamplingRecord | None = None  # for `fvflow export`. Releases up to 0.2.0 did not store it
 
 
-class StepChoice(BaseModel):
-    """The best step of a run, or of one expert of a pair, and the evidence for it."""
+class StepRanking(BaseModel):
+    """The best step of one grid, and how the others compare with it."""
 
     best_step: int
     basis: str  # sentences that explain how the best step was chosen
     warnings: list[str]
+    measures: dict[int, dict[str, float]] = {}  # by step, the mean loss and measures, and the shortfall that they give
+    leaders: dict[str, int] = {}  # by measure, the step that it alone would pick
+    ruled_out: dict[int, str] = {}  # by step, why it could not win
+
+    def trade_off(self) -> dict[int, dict[str, str]]:
+        """Return each step's row in the table of measures."""
+        names = dict.fromkeys(name for means in self.measures.values() for name in means)
+        notes = {0: "base model", **self.ruled_out, self.best_step: "best"}
+        rows = {}
+        for step, means in self.measures.items():
+            values = {name: f"{means[name]:.{4 if name == 'loss' else 3}f}" if name in means else "" for name in names}
+            rows[step] = {"step": f"{step:,}", **values, "note": notes.get(step, "")}
+        return rows
+
+
+class StepChoice(StepRanking):
+    """The best step of a run, or of one expert of a pair, and all the evidence for it."""
+
     sigmas: list[float]  # the noise levels at which the held-out loss was measured
     held_out_loss: dict[int, list[float]]  # by step, one loss for each of the sigmas
     metrics: dict[int, dict[str, float]] = {}  # by step, the mean of each of --metrics over that step's videos
@@ -70,6 +90,7 @@ class ComparisonSummary(Summary, StepChoice):
     run: str  # the training run's folder
     report: str  # the location of report.html
     drafts: list[DraftMeasurement] = []  # with --draft, one for each kind of video
+    not_measured: dict[str, str] = {}  # by measure, the reason
 
     @property
     def choices(self) -> dict[Expert | None, StepChoice]:
@@ -79,12 +100,14 @@ class ComparisonSummary(Summary, StepChoice):
     def describe(self) -> Iterator[Block]:
         for expert, choice in self.choices.items():
             yield f"{headline(expert, choice)}. {choice.basis}"
+            yield DataTable(list(choice.trade_off().values()))
             if choice.metrics:
                 rows = [
                     {"step": step} | {name: f"{mean:.4g}" for name, mean in means.items()}
                     for step, means in choice.metrics.items()
                 ]
                 yield DataTable(rows)
+        yield from (f"Not measured: {name}. {reason}" for name, reason in self.not_measured.items())
         if self.sampling:
             yield f"The videos were sampled with {self.sampling}"
         yield f"Generated {format_count(self.generated, 'video')}, and reused {self.reused:,}."

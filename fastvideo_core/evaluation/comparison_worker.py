@@ -9,7 +9,10 @@ import torch
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.dataset.schemas import LOSS_MASK, Row
 from fastvideo_core.evaluation.copies import Outline
+from fastvideo_core.evaluation.measuring_worker import MeasuringWorker
 from fastvideo_core.keys import seed_of
+from fastvideo_core.measures.features import FeatureStore
+from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.audio import with_row_audio
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
@@ -19,11 +22,10 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
 from fastvideo_core.sampling.video_settings import SamplingSettings
-from fastvideo_core.sampling.video_worker import VideoWorker
 
 
-class ComparisonWorker(VideoWorker):
-    """Makes a comparison's videos, and also computes its losses and the outlines of the training clips."""
+class ComparisonWorker(MeasuringWorker):
+    """Makes a comparison's videos, and also computes its losses, and what it needs of the training clips."""
 
     def losses(
         self,
@@ -37,7 +39,7 @@ class ComparisonWorker(VideoWorker):
         sampler = self.sampler(settings, model)
         velocities = sampler.velocities  # loads the weights, which must not happen in inference mode
         losses = list[list[float]]()
-        for row in _read_rows(rows):
+        for row, _ in _read_rows(rows):
             clean = normalized_latents(row, model.geometry).to(sampler.device)
             keyframes = row_keyframes(row, clean.shape[1], model.geometry)
             conditions = row_conditions(row, model.geometry).with_appended(*keyframes).to(sampler.device)
@@ -61,11 +63,25 @@ class ComparisonWorker(VideoWorker):
         """Return each row's name and outline."""
         return [
             [row["file_name"] or row["id"], outline.of_latents(normalized_latents(row, model.geometry))]
-            for row in _read_rows(rows)
+            for row, _ in _read_rows(rows)
         ]
 
+    def add_clip_features(
+        self, features: FeatureStore, settings: SamplingSettings, model: Model, rows: Sequence[DatasetRow]
+    ) -> None:
+        """Measure rows as the VAE decodes them. That is how the model saw them, and their files may be gone."""
+        extractor = self.extractor(features)
+        renderer = self.sampler(settings, model).renderer()
+        *_, native_fps = model.geometry.native
+        for address, (row, fps) in zip(rows, _read_rows(rows), strict=True):
+            frames, _ = renderer.decode(normalized_latents(row, model.geometry), tiled=settings.vae_tiling)
+            extractor.add_frames(address.key, as_pixels(frames), fps or native_fps)
 
-def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[Row]:
+
+def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[tuple[Row, float | None]]:
+    """Yield each row with the rate of its frames. Its own column has the source's rate, before retiming."""
     for (location, version), group in groupby(rows, lambda row: (row.dataset, row.version)):
         with closing(open_dataset(location, version=version)) as dataset:
-            yield from (dataset[row_location.position] for row_location in group)
+            for address in group:
+                row = dataset[address.position]
+                yield row, dataset.recipe.get("fps", row["fps"])

@@ -1,6 +1,7 @@
-"""Detects generated videos that copy a training clip.
+"""Detects generated videos that copy a training clip's layout.
 
-Each video's latents are pooled to a small "outline", and two videos are alike if their outlines correlate.
+Each video's latents are pooled to a small "outline", and two videos are alike if their outlines correlate. This needs
+no picture model, and sees a copy while it is still too rough for one. It misses a copy that is mirrored or cropped.
 """
 
 import base64
@@ -9,15 +10,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fastvideo_core.measures.scores import NearestReference
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 
 if TYPE_CHECKING:  # torch is imported only where workers need it, so that planning a comparison is quick
     from torch import Tensor
 
 _OUTLINE_SHAPE = (3, 8, 8)  # latent frames, rows and columns
-_MIN_COPY_LIKENESS = 0.8
-_MARGIN_OVER_BASE = 0.1  # a copy must be this much more like the clip than the base model's own video is
+_SAME_CLIP = 0.98  # rows that correlate this much are one clip, at two sizes or with two captions
+_SAME_TAKE = 0.65  # clips that correlate this much may be cut from one take, and would hide its copies
+_MIN_USUAL = 0.3  # a new video may correlate this much with some clip, however unlike each other the clips are
+_MIN_ROOM = 0.2  # between the usual correlation and a full copy's. With less, a little noise would make a copy
 
 
 @dataclass
@@ -51,17 +56,29 @@ def _decode_outline(outline: str) -> Any:
     return np.frombuffer(base64.b64decode(outline), "<f2").astype(np.float32)
 
 
-class TrainingClips:
+def _usual_correlation(between_clips: NDArray[np.float32]) -> float:
+    """Estimate how much a new take correlates with its nearest clip. With a fixed camera, any two clips are alike."""
+    to_nearest_take = np.where(between_clips < _SAME_TAKE, between_clips, -1).max(axis=1)
+    of_any_two = between_clips[between_clips < _SAME_CLIP]
+    return float(max(np.median(to_nearest_take), np.median(of_any_two) if of_any_two.size else 0, _MIN_USUAL))
+
+
+class ClipOutlines:
     """The outlines of a run's training clips, from pairs of a file name and an outline."""
 
     def __init__(self, clips: Sequence[Sequence[str]]) -> None:
-        self._names = [name for name, _ in clips]
+        self.names = [name for name, _ in clips]
         self._outlines = np.stack([_decode_outline(outline) for _, outline in clips])
+        self._usual = _usual_correlation(self._outlines @ self._outlines.T)
 
-    def nearest(self, outline: str, base_outline: str) -> dict[str, Any]:
-        """Find the most similar clip. `base_outline` is of the base model's video from the same prompt and noise."""
-        likenesses = self._outlines @ _decode_outline(outline)
-        index = int(likenesses.argmax())
-        likeness = likenesses[index]
-        limit = max(_MIN_COPY_LIKENESS, self._outlines[index] @ _decode_outline(base_outline) + _MARGIN_OVER_BASE)
-        return {"nearest_clip": self._names[index], "likeness": float(likeness), "is_copy": bool(likeness >= limit)}
+    def nearest(self, outline: str, base_outline: str) -> NearestReference:
+        """Find the most similar clip. `base_outline` is of the base model's video from the same prompt and noise.
+
+        `copying` is 0 for a video that is no nearer to a clip than that one is, or than a new take would be.
+        """
+        correlations = self._outlines @ _decode_outline(outline)
+        index = int(correlations.argmax())
+        correlation = float(correlations[index])
+        usual = max(self._usual, float((self._outlines @ _decode_outline(base_outline)).max()))
+        copying = (correlation - usual) / max(1 - usual, _MIN_ROOM)
+        return NearestReference(index, correlation, float(np.clip(copying, 0, 1)))

@@ -1,10 +1,11 @@
 """`fvflow judge`: tests whether a few-step student's videos are distributed like its teacher's.
 
 The student must come closer to the full teacher than the teacher does when limited to the student's number of steps. It
-must also keep enough of the teacher's detail, motion and diversity.
+must also keep enough of the teacher's detail, motion and diversity, and must not add grain.
 """
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.command_settings import JudgingSettings
+from fastvideo_core.evaluation.measuring import MEASURING_WORKER, add_features, model_locations, open_features
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, JUDGEMENT_STORE, check_result_folder
 from fastvideo_core.evaluation.row_cases import judged_cases
 from fastvideo_core.executor import Executor
@@ -26,6 +28,9 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.keys import key_of
+from fastvideo_core.measures.features import FeatureStore
+from fastvideo_core.measures.scores import diversity_within_prompts
+from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
@@ -49,7 +54,7 @@ START = "start"  # the student that this student's training started from
 STUDENT = "student"
 
 _MEASURES = {"detail": DETAIL, "motion": MOTION}
-_RELATIVE_SCORES = (*_MEASURES, "diversity")
+_RELATIVE_SCORES = (*_MEASURES, "diversity", "content_diversity")
 
 SeedLatents = NDArray[np.floating]  # [seeds, ...]
 
@@ -69,6 +74,7 @@ class JudgingPlan:
     store: VideoStore
     candidates: dict[str, Candidate]
     requests: dict[str, list[list[VideoRequest]]]  # by candidate, prompt and seed
+    features: FeatureStore
 
     @property
     def all_requests(self) -> list[VideoRequest]:
@@ -76,14 +82,15 @@ class JudgingPlan:
 
 
 class CandidateScores(BaseModel, frozen=True):
-    """One candidate, over all prompts. Detail, motion and diversity are ratios to the teacher's."""
+    """One candidate, over all prompts. Detail, motion and both diversities are ratios to the teacher's."""
 
     label: str
     energy_distance: float  # to the teacher's latents
     standard_error: float | None  # of the energy distance, across prompts
     detail: float
     motion: float
-    diversity: float
+    diversity: float  # the distance between the latents of two seeds
+    content_diversity: float | None = None  # the same between what they show, if there is a picture model
     steps: int
     passes: float  # of the transformer, over all frames of one video
     seconds: float  # the median time to sample one video, without decoding
@@ -113,12 +120,14 @@ class JudgingSummary(Summary):
     reused: int
     output_dir: str
     report: str
+    not_measured: dict[str, str] = {}  # by score, the reason
 
     def describe(self) -> Iterator[Block]:
         yield "The student passed." if self.passed else "The student did not pass."
         yield DataTable([_table_row(scores) for scores in self.scores.values()])
         for criterion in self.criteria:
             yield Bullet(f"{'ok' if criterion.passed else 'FAILED'}: {criterion.finding}")
+        yield from (f"Not measured: {name}. {reason}" for name, reason in self.not_measured.items())
         yield ReportLink(self.report)
 
     def checked(self) -> Self:
@@ -128,9 +137,13 @@ class JudgingSummary(Summary):
         return self
 
 
+def _relative_scores(scores: CandidateScores) -> dict[str, float]:
+    return scores.model_dump(include=set(_RELATIVE_SCORES), exclude_none=True)
+
+
 def _table_row(scores: CandidateScores) -> dict[str, str]:
     row = {"model": scores.label, "distance": f"{scores.energy_distance:.3f}"}
-    row |= {name: f"{getattr(scores, name):.2f}" for name in _RELATIVE_SCORES}
+    row |= {name: f"{share:.2f}" for name, share in _relative_scores(scores).items()}
     row |= {"passes": f"{scores.passes:.3g}", "seconds": f"{scores.seconds:.3g}"}
     return row | {f"mean {name}": f"{mean:.4g}" for name, mean in scores.metrics.items()}
 
@@ -139,8 +152,13 @@ def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary
     """Score each candidate and write judgement.json, whether or not the student passes."""
     plan = executor.step("plan judgement", lambda: plan_judging(JudgingSettings.extract_from(settings)))
     pending = plan.store.incomplete(plan.all_requests)
-    with executor.pool(video_workers(plan.store, pending, plan.candidates[TEACHER].model)) as pool:
+    teacher = plan.candidates[TEACHER].model
+    paths = [plan.store.root, *model_locations(plan.features)]
+    workers = video_workers(plan.store, pending, teacher, class_name=MEASURING_WORKER, other_paths=paths)
+    with executor.pool(workers) as pool:
         generated = make_videos(pool, pending, "judge")
+        if plan.features.models:
+            add_features(pool, plan.features, plan.all_requests, "judge")
     return executor.step("gate", lambda: _finish_judging(plan, generated))
 
 
@@ -169,7 +187,9 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     }
     cases = judged_cases(settings, model)
     requests = {name: _requests(name, candidate, teacher, cases, settings) for name, candidate in candidates.items()}
-    return JudgingPlan(settings, store, candidates, requests)
+    picture_model = settings.model_dump(include={"picture_model"}, exclude_unset=True)
+    features = open_features(store.root, MeasureSettings(**picture_model, text_model=None), teacher, settings.cache)
+    return JudgingPlan(settings, store, candidates, requests, features)
 
 
 def _requests(
@@ -240,6 +260,7 @@ def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
     folder = plan.settings.output_dir
     scores = _scores(plan)
     criteria = list(_criteria(scores, plan.settings))
+    no_picture_model = plan.features.unavailable.get("picture_model")
     summary = JudgingSummary(
         passed=all(criterion.passed for criterion in criteria),
         criteria=criteria,
@@ -249,6 +270,7 @@ def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
         reused=len({request.key for request in plan.all_requests}) - generated,
         output_dir=folder,
         report=join(folder, "report.html"),
+        not_measured={"content_diversity": no_picture_model} if no_picture_model else {},
     )
     Storage(folder).write(JUDGEMENT_FILE, summary.model_dump_json(indent=2).encode())
     return summary
@@ -262,11 +284,18 @@ def _criteria(scores: Mapping[str, CandidateScores], settings: JudgingSettings) 
             limit = f"{factor}{rival.energy_distance:.3f} ({rival.label})"
             finding = f"energy distance {student.energy_distance:.3f}, which must be under {limit}"
             yield Criterion(name=name, passed=student.energy_distance < share * rival.energy_distance, finding=finding)
-    for name in _RELATIVE_SCORES:
-        score = getattr(student, name)
-        minimum = getattr(settings, f"min_{name}")
-        finding = f"{name} {score:.2f} of the teacher's, at least {minimum:g}"
-        yield Criterion(name=name, passed=score >= minimum, finding=finding)
+    limits = {
+        "detail": (settings.min_detail, settings.max_detail),
+        "motion": (settings.min_motion, math.inf),
+        "diversity": (settings.min_diversity, math.inf),
+        "content_diversity": (settings.min_diversity, math.inf),
+    }
+    for name, score in _relative_scores(student).items():
+        minimum, maximum = limits[name]
+        finding = f"{name.replace('_', ' ')} {score:.2f} of the teacher's, at least {minimum:g}"
+        if maximum < math.inf:
+            finding += f" and at most {maximum:g}"
+        yield Criterion(name=name, passed=minimum <= score <= maximum, finding=finding)
 
 
 def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
@@ -282,7 +311,7 @@ def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
             distances[name].append(energy_distance(latents, by_candidate[TEACHER]))
             diversities[name].append(mean_distance(latents, latents))
     scores = {name: _absolute_scores(plan, name, distances[name], diversities[name]) for name in plan.candidates}
-    teacher = scores[TEACHER].model_dump(include=set(_RELATIVE_SCORES))
+    teacher = _relative_scores(scores[TEACHER])
     for name, absolute in scores.items():
         shares = {score: getattr(absolute, score) / whole if whole else 1.0 for score, whole in teacher.items()}
         scores[name] = absolute.model_copy(update=shares)
@@ -302,6 +331,7 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
         detail=measures["detail"],
         motion=measures["motion"],
         diversity=fmean(diversities),
+        content_diversity=_content_diversity(plan.features, plan.requests[name]),
         steps=round(fmean(request.case.steps for request in requests)),  # a prompt may have its own
         passes=fmean(_passes(plan.candidates[name], request.case) for request in requests),
         seconds=median(record.seconds for record in records),  # not the mean: the first video includes loading
@@ -309,6 +339,16 @@ def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diver
         videos=[[store.mp4(request) for request in seeds] for seeds in plan.requests[name]],
         metrics=mean_metrics(video_metrics(video_values, store.user_metrics) for video_values in values),
     )
+
+
+def _content_diversity(features: FeatureStore, requests: list[list[VideoRequest]]) -> float | None:
+    """Measure how far apart the picture model puts two seeds. A change of colour or grain moves only their latents."""
+    if not features.models:
+        return None
+    videos = [concurrently(features.read, [request.key for request in seeds]) for seeds in requests]
+    diversity = diversity_within_prompts(videos, range(len(videos)))
+    assert diversity  # each prompt has at least two seeds
+    return math.sqrt(max(diversity.value, 0))  # a cosine distance is a squared length, and the latents' is a length
 
 
 def _passes(candidate: Candidate, case: Case) -> float:

@@ -59,7 +59,7 @@ class TrainedRun:
     base: Model  # with the metadata of the newest snapshot
     series: list[SnapshotSeries]  # one, or a pair's high and low
     held_out: list[DatasetRow]
-    trained: list[DatasetRow]  # an evenly spaced sample of the training rows
+    trained: list[DatasetRow]  # an evenly spaced sample of the training rows, without those for regularisation
     extra_loras: tuple[LoraFile, ...] = ()  # every model is sampled with these, the base model too
     sparsity: float | None = None  # as --VSA-sparsity asks for the snapshots
 
@@ -169,9 +169,10 @@ def _sample_rows(
     for source, (location, dataset) in enumerate(found):
         version = dataset.manifest.version if dataset.manifest else None
         content = dataset.content_key()
-        for position, id in enumerate(dataset.ids()):
-            rows = held_out if (source, position) in unseen else trained
-            rows.append(DatasetRow(location, version, position, key_of(content, id)))
+        for position, row in enumerate(dataset.identities(cache)):
+            if not row.is_reg:
+                rows = held_out if (source, position) in unseen else trained
+                rows.append(DatasetRow(location, version, position, key_of(content, row.id)))
     return evenly_spaced(held_out, _MAX_HELD_OUT_ROWS), evenly_spaced(trained, _MAX_TRAINED_ROWS)
 
 

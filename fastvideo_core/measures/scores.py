@@ -6,7 +6,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -37,6 +37,14 @@ def text_alignment(video: VideoFeatures) -> float | None:
     if video.pictures_for_text is None or video.caption is None:
         return None
     return float((unit_length(video.pictures_for_text) @ unit_length(video.caption)).mean())
+
+
+def own_measures(video: VideoFeatures) -> dict[str, float]:
+    """Return the measures that need no other video, as far as this one has their features."""
+    measures = asdict(video.movement) if video.movement else {}
+    measures["subject_consistency"] = subject_consistency(video)
+    measures["text_alignment"] = text_alignment(video)
+    return {name: value for name, value in measures.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,14 @@ def _sound_of(mp4: bytes) -> Sound | None:
         return Sound(samples, track.rate)
 
 
+def decode_mp4(data: bytes) -> tuple[Pixels, float]:
+    """Return the frames and the rate of a video that fvflow wrote. Unlike a user's, it needs no decoder process."""
+    with av.open(io.BytesIO(data), "r", format="mp4") as container:
+        stream = container.streams.video[0]
+        frames = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)], np.uint8)
+        return frames, float(stream.average_rate or 16)
+
+
 @dataclass(frozen=True)
 class PreviewVideo:
     """A short video in memory, to be shown in a page."""
@@ -100,11 +108,7 @@ class PreviewVideo:
 
     @classmethod
     def from_mp4(cls, data: bytes) -> "PreviewVideo":
-        """Decode a video that fvflow wrote. Unlike a user's file, it is trusted and needs no decoder process."""
-        with av.open(io.BytesIO(data), "r", format="mp4") as container:
-            stream = container.streams.video[0]
-            frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
-            return cls.from_frames(frames, float(stream.average_rate or 16), _sound_of(data))
+        return cls.from_frames(*decode_mp4(data), _sound_of(data))
 
     def video(self) -> str:
         """Encode the video as an mp4 data URI. Its media type tells a page whether there is sound to offer."""

@@ -77,7 +77,8 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
             for prompt, strength in sorted(cells)
         ]
         drawn = {title: _chart_by_step(series) for title, series in _comparison_series(choice)}
-        grids.append(dict(choice, expert=expert, headline=headline(expert, choice), rows=rows, charts=drawn))
+        shown = {"headline": headline(expert, choice), "trade_off": choice.trade_off(), "charts": drawn}
+        grids.append(dict(choice, expert=expert, rows=rows, **shown))
     return dict(summary, grids=grids, has_strengths=any(cell.strength != 1 for cell in summary.cells))
 
 
@@ -102,7 +103,7 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
 
 
 def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, Mapping[str, charts.Series]]]:
-    """Yield the title and the lines of each chart: the held-out losses, and then each of --metrics."""
+    """Yield the title and the lines of each chart: the held-out losses, the measures, and then each of --metrics."""
     if losses := choice.held_out_loss:
         steps = list(losses)
         yield "Held-out loss", {"": (steps, [fmean(levels) for levels in losses.values()])}
@@ -111,9 +112,11 @@ def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, Mapping[str, c
             for level, sigma in enumerate(choice.sigmas)
         }
         yield "Held-out loss by noise level, relative to the base model's", relative
-    for name in dict.fromkeys(name for means in choice.metrics.values() for name in means):
-        by_step = {step: means[name] for step, means in choice.metrics.items() if name in means}
-        yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
+    for table in (choice.measures, choice.metrics):
+        for name in dict.fromkeys(name for means in table.values() for name in means):
+            if table is choice.metrics or name not in ("loss", "shortfall"):
+                by_step = {step: means[name] for step, means in table.items() if name in means}
+                yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
 
 
 def _chart_by_step(series: Mapping[str, charts.Series]) -> str:

@@ -61,6 +61,8 @@ def _trends(results: list[NightlyResult]) -> dict[str, str]:
             continue
         for name, case in evidence.cases.items():
             values = {"Final loss": case.final_loss, "Mean SSIM against the references": case.ssim_mean}
+            values |= {f"Mean {measure}": mean for measure, mean in case.measures.items()}
+            values |= {f"A student's {score}": value for score, value in case.student.items()}
             values |= {f"Throughput: {unit}": rate for unit, rate in case.throughput.items()}
             for title, value in values.items():
                 if value is not None:

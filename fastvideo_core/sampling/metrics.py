@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -82,12 +81,6 @@ def detail(frames: Pixels) -> float:
         neighbours = pixels[:-2, 1:-1] + pixels[2:, 1:-1] + pixels[1:-1, :-2] + pixels[1:-1, 2:]
         energies.append(np.square(neighbours - 4 * pixels[1:-1, 1:-1]).mean())
     return float(np.mean(energies))
-
-
-def frame_change(frames: Pixels) -> float:
-    """Return the mean change from frame to frame, in 8-bit levels. It is 0 for a single frame."""
-    changes = [np.abs(after.astype(np.int16) - before).mean() for before, after in pairwise(frames)]
-    return float(np.mean(changes or [0]))
 
 
 class _Detail(Metric):

@@ -196,7 +196,7 @@ class VideoRenderer:
     def render(self, case: Case, latents: Tensor, *, tiled: bool) -> tuple[MeasuredVideo, bool]:
         """Return the video with any reference, and whether it was decoded in tiles."""
         latents, audio = split_audio(latents, case.latent_shape(self.geometry))
-        frames, tiled = self._decode(latents, tiled=tiled)
+        frames, tiled = self.decode(latents, tiled=tiled)
         reference = None
         reference_latents = None
         if case.rollout:
@@ -218,7 +218,7 @@ class VideoRenderer:
         )
         return video, tiled
 
-    def _decode(self, latents: Tensor, *, tiled: bool) -> tuple[Tensor, bool]:
+    def decode(self, latents: Tensor, *, tiled: bool) -> tuple[Tensor, bool]:
         """Decode, and retry after running out of memory. First free memory; only then tile, which alters pixels."""
         make_room = self.make_room
         while True:

@@ -276,7 +276,7 @@ def train(*, settings: TrainFlowSettings) -> Summary:
 
 @command
 def compare(run: str, /, *, settings: CompareSettings) -> Summary:
-    """Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
+    """Put a run's snapshots beside its base model on one page, with their loss and measures, and name the best step.
 
     Args:
         run: The --output-dir of train or run. It may still be training.

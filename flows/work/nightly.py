@@ -30,6 +30,7 @@ from fastvideo_core.evaluation.nightly.folder import (
 from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import join
+from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preprocess.parts.recipe import check_task
 from fastvideo_core.process.meter import timed
@@ -55,6 +56,7 @@ class NightlyConfig(Settings):
     dmd: DistillSettings | None = None
     self_forcing: DistillSettings | None = None
     tolerances: Tolerances = Tolerances()
+    measures: MeasureSettings = MeasureSettings()  # for the videos of t2v and i2v
 
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
@@ -106,7 +108,7 @@ class NightlyConfig(Settings):
         if name in DISTILLED:
             return NightlyCase(name, _flatten(**stages.stages_in_order))
         settings = _flatten(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
-        return NightlyCase(name, settings, stages.validation.min_ssim, validation_seconds)
+        return NightlyCase(name, settings, stages.validation.min_ssim, validation_seconds, self.measures)
 
 
 def _check_case(name: str, case: Any) -> None:

@@ -1,10 +1,11 @@
 """The default cases of the nightly regression test. A case is one tiny model with its data and training settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.models.tiny.demo import DEMO_SCENES, SIZE, random_scene, write_clips
 
 # The names of the cases: those that overfit a model, those that distil one, and one that only stores teacher rollouts.
@@ -23,6 +24,7 @@ class NightlyCase:
     settings: dict[str, Any]  # keyed by "STAGE.SETTING", such as "train.learning_rate"
     min_ssim: float | None = None
     validation_seconds: float | None = None
+    measures: MeasureSettings = field(default_factory=MeasureSettings)
 
 
 def write_tiny_clips(location: str) -> None:

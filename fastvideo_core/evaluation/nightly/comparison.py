@@ -2,24 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from safetensors.torch import load
 from torch import Tensor
 
 from fastvideo_core.downsample import bin_means
 from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, NightlyCheck, Outcome, Tolerances
-from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.sampling.metrics import frame_change
-from fastvideo_core.sampling.ssim import mean_ssim, read_video_file
+from fastvideo_core.measures.movement import movement_of
+from fastvideo_core.media.encoding import decode_mp4
+from fastvideo_core.sampling.ssim import mean_ssim
 
 _TIMESTEP_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_BINS = 5
-_MIN_MOTION = 0.1  # in 8-bit levels; less is the codec's noise
+_MIN_MOTION = 1  # in percent of the shorter side per second. A change of less motion may be the noise of the flow
+_MIN_MEASURE = 0.1  # a measure's change is relative to at least this, since some measures lie near 0
+_NOT_MEASURED = "the baseline has it, and this run could not measure it. Its log says why"
 
 
 def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
@@ -80,33 +81,44 @@ class BaselineComparison:
         if self.current.videos != self.baseline.videos:
             yield self._check("videos", False, "other prompts were generated than for the baseline")
             return
-        with Decoders() as decoders:
-            for number, video in enumerate(self.current.videos):
-                ours = read_video_file(decoders, join(self.current_files.root, video.file))
-                theirs = read_video_file(decoders, join(self.baseline_files.root, video.file))
-                if ours.shape != theirs.shape:
-                    yield self._check(f"video {number}", False, "its size or length is not the baseline's")
-                    continue
-                ssim = mean_ssim(ours, theirs)
-                latent_distance = distance(encode(ours), encode(theirs))
-                passed = ssim >= tolerances.video_ssim and latent_distance <= tolerances.video_latents
-                finding = f"SSIM {ssim:.3f} (at least {tolerances.video_ssim:g}), "
-                finding += f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})"
-                yield self._check(f"video {number}", passed, finding)
-                if len(ours) > 1:  # also compare motion, since a frozen video has a high SSIM against a calm one
-                    moved = frame_change(as_pixels(ours))
-                    expected = frame_change(as_pixels(theirs))
-                    measure = f"moves {moved:.2f} levels a frame against {expected:.2f}; relative change"
-                    change = abs(moved - expected) / max(expected, _MIN_MOTION)
-                    yield self._at_most(f"video {number} motion", measure, change, tolerances.motion)
+        for number, video in enumerate(self.current.videos):
+            our_frames, fps = decode_mp4(self.current_files.read(video.file))
+            their_frames, _ = decode_mp4(self.baseline_files.read(video.file))
+            if our_frames.shape != their_frames.shape:
+                yield self._check(f"video {number}", False, "its size or length is not the baseline's")
+                continue
+            ours, theirs = (torch.from_numpy(frames).permute(0, 3, 1, 2) for frames in (our_frames, their_frames))
+            ssim = mean_ssim(ours, theirs)
+            latent_distance = distance(encode(ours), encode(theirs))
+            passed = ssim >= tolerances.video_ssim and latent_distance <= tolerances.video_latents
+            finding = f"SSIM {ssim:.3f} (at least {tolerances.video_ssim:g}), "
+            finding += f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})"
+            yield self._check(f"video {number}", passed, finding)
+            moved = movement_of(our_frames, fps)
+            expected = movement_of(their_frames, fps)
+            if moved and expected:  # also compare motion, since a frozen video has a high SSIM against a calm one
+                subject = f"video {number} motion"
+                yield self._relative(subject, moved.motion, expected.motion, tolerances.motion, floor=_MIN_MOTION)
+
+    def measures(self, of_baseline: Mapping[str, float]) -> Iterator[NightlyCheck]:
+        """Say in what way the videos have changed. It only warns, since `videos` decides whether they have."""
+        for name in sorted(self.baseline.measures.keys() - self.current.measures.keys()):
+            yield self._check(name, False, _NOT_MEASURED, "warning")
+        for name, value in self.current.measures.items():
+            if name in of_baseline:
+                limit = self.tolerances.measures
+                yield self._relative(name, value, of_baseline[name], limit, floor=_MIN_MEASURE, otherwise="warning")
 
     def student(self) -> Iterator[NightlyCheck]:
         """Compare a student's scores, but not its videos: adversarial training amplifies any rounding difference."""
         for name, expected in self.baseline.student.items():
-            score = self.current.student[name]
-            change = abs(score - expected) / max(abs(expected), 1e-12)
-            measure = f"{score:.3g} against {expected:.3g}; relative change"
-            yield self._at_most(name, measure, change, self.tolerances.student)
+            if name not in self.current.student:
+                yield self._check(name, False, _NOT_MEASURED, "warning")
+            elif name == "motion" and self.current.motion_version != self.baseline.motion_version:
+                finding = "the baseline measured it in another way, so only the gate checks it until a run is accepted"
+                yield self._check(name, False, finding, "warning")
+            else:
+                yield self._relative(name, self.current.student[name], expected, self.tolerances.student)
 
     def throughput(self, *, gate: bool) -> Iterator[NightlyCheck]:
         for unit, rate in self.current.throughput.items():
@@ -114,6 +126,19 @@ class BaselineComparison:
                 minimum = (1 - self.tolerances.throughput) * expected
                 finding = f"{rate:.3g} {unit} against {expected:.3g} (at least {minimum:.3g})"
                 yield self._check("throughput", rate >= minimum, finding, "regressed" if gate else "warning")
+
+    def _relative(
+        self,
+        subject: str,
+        value: float,
+        expected: float,
+        limit: float,
+        floor: float = 1e-12,
+        otherwise: Outcome = "regressed",
+    ) -> NightlyCheck:
+        change = abs(value - expected) / max(abs(expected), floor)
+        finding = f"{value:.3g} against {expected:.3g}; relative change {change:.3g} (at most {limit:g})"
+        return self._check(subject, change <= limit, finding, otherwise)
 
     def _at_most(self, subject: str, measure: str, value: float, limit: float) -> NightlyCheck:
         if math.isinf(value):

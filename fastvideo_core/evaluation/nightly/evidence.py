@@ -50,8 +50,10 @@ class CaseEvidence(_StoredModel):
     videos: list[EvidenceVideo] = []
     ssim_mean: float | None = None  # against the references
     min_ssim: float | None = None
+    measures: dict[str, float] = {}  # the mean of each measure of the videos
     throughput: dict[str, float] = {}
-    student: dict[str, float] = {}  # a student's energy distance, detail, motion and diversity
+    student: dict[str, float] = {}  # a student's energy distance, detail, motion and diversities
+    motion_version: int = 1  # of the student's motion, which is comparable only within one version
     criteria: list[tuple[bool, str]] = []  # for each criterion of a student's gate: whether it passed, and why
 
     @property
@@ -115,7 +117,9 @@ class Tolerances(Settings):
     """Maximum distance between the latents of a generated video and of the baseline's."""
     motion: NonNegativeFloat = 0.5
     """Maximum relative change of how much a generated video moves."""
+    measures: NonNegativeFloat = 0.2
+    """Relative change of a measure of the generated videos, such as their likeness, above which the run warns."""
     student: NonNegativeFloat = 0.5
-    """Maximum relative change of a distilled student's energy distance, detail, motion and diversity."""
+    """Maximum relative change of a distilled student's energy distance, detail, motion and diversities."""
     throughput: float = Field(0.3, ge=0, le=1)
     """The share of the baseline's speed that a stage may lose."""

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import bin_means
+from fastvideo_core.evaluation.measuring import open_features
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import BaselineComparison
 from fastvideo_core.evaluation.nightly.evidence import (
@@ -35,7 +36,9 @@ from fastvideo_core.evaluation.nightly.evidence import (
     Tolerances,
 )
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
+from fastvideo_core.evaluation.nightly.video_measures import VideoMeasurer
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, SCORES_FILE
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.defaults import CHECKED_FP16, resolve_precision
@@ -43,12 +46,14 @@ from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.metrics import MOTION
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.version import package_version
 
 _MAX_ROWS_KEPT = 16
 _LOSS_POINTS = 100
-_STUDENT_SCORES = ("energy_distance", "detail", "motion", "diversity")
+_STUDENT_SCORES = ("energy_distance", "detail", "motion", "diversity", "content_diversity")
 _RATE_UNITS = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 _LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()
 # The settings that enter the environment's key, each with its label. Adding a setting that has a default would change
@@ -77,6 +82,9 @@ class Inspector:
         keyed_cases = [case for case in cases if case.name not in DISTILLED] or cases
         environment = current_environment(setting for case in keyed_cases for setting in case.settings.items())
         collected = {case.name: collect_evidence(case, work, files) for case in cases}
+        measurers = {case.name: _video_measurer(case, work) for case in cases if case.name in TRAINED}
+        for name, measurer in measurers.items():
+            collected[name] = collected[name].model_copy(update={"measures": measurer.means(collected[name], files)})
         evidence = Evidence(run=run, environment=environment, cases=collected)
         checks = list(_learning_checks(evidence))
         stored = self._folder.baseline(environment)
@@ -95,14 +103,16 @@ class Inspector:
             if expected := baseline.cases.get(case.name):
                 current = collected[case.name]
                 comparison = BaselineComparison(case.name, current, files, expected, baseline_files, self._tolerances)
-                checks += self._compare(case, comparison)
+                checks += self._compare(case, comparison, measurers.get(case.name))
         status: Status = "regressed" if any(check.outcome == "regressed" for check in checks) else "passed"
         differences = _differences(baseline, evidence)
         return NightlyResult(
             run=run, status=status, checks=checks, evidence=evidence, baseline=baseline.run, differences=differences
         )
 
-    def _compare(self, case: NightlyCase, comparison: BaselineComparison) -> Iterator[NightlyCheck]:
+    def _compare(
+        self, case: NightlyCase, comparison: BaselineComparison, measurer: VideoMeasurer | None
+    ) -> Iterator[NightlyCheck]:
         files = comparison.baseline_files
         if lost := [name for name in comparison.baseline.files if not files.size(name)]:
             finding = f"{files.root}/{lost[0]} is gone; restore it, or accept a new baseline"
@@ -112,13 +122,24 @@ class Inspector:
         if case.name in TRAINED:
             yield from comparison.loss()
             yield from comparison.videos(_video_encoder(case))
+        if measurer:
+            yield from comparison.measures(measurer.means(comparison.baseline, files))
         yield from comparison.student()
         yield from comparison.throughput(gate=self._gate_throughput)
 
 
-def _video_encoder(case: NightlyCase) -> Callable[[Tensor], Tensor]:
+def _model_of(case: NightlyCase) -> tuple[Model, Cache]:
     settings = ModelSettings.parse({name: case.settings[f"preprocess.{name}"] for name in ("model_path", "cache_dir")})
-    model = open_model(settings.model_path, settings.cache)
+    return open_model(settings.model_path, settings.cache), settings.cache
+
+
+def _video_measurer(case: NightlyCase, work: str) -> VideoMeasurer:
+    folder = join(work, case.name)
+    return VideoMeasurer(open_features(folder, case.measures, *_model_of(case)), Storage(join(folder, "validation")))
+
+
+def _video_encoder(case: NightlyCase) -> Callable[[Tensor], Tensor]:
+    model, _ = _model_of(case)
     vae = model.family.vae(model, "fp32", default_device())
     return lambda frames: normalize(vae.encode(frames[None])[0], model.geometry)
 
@@ -177,7 +198,9 @@ def collect_evidence(case: NightlyCase, work: str, files: Storage) -> CaseEviden
     fields |= {"steps": len(losses), "loss": bin_means(losses, _LOSS_POINTS)}
     if case.name in DISTILLED:
         judged = json.loads(Storage(join(folder, "judgement")).read(JUDGEMENT_FILE))
-        student = {name: judged["scores"]["student"][name] for name in _STUDENT_SCORES}
+        scores = judged["scores"]["student"]
+        student = {name: scores[name] for name in _STUDENT_SCORES if scores.get(name) is not None}
+        fields["motion_version"] = MOTION.version
         criteria = [(criterion["passed"], criterion["finding"]) for criterion in judged["criteria"]]
         return CaseEvidence(**fields, student=student, criteria=criteria, throughput=rates)
     validation = Storage(join(folder, "validation"))

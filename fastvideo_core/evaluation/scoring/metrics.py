@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from fastvideo_core.errors import RequestError
@@ -96,17 +96,14 @@ def score_video(
     video: Video, group: Group, features: VideoFeatures, references: ReferenceSet | None, extra: dict[str, float]
 ) -> VideoScores:
     """Score a video. `extra` has its values of --metrics."""
-    values = asdict(features.movement) if features.movement else {}
-    values["subject_consistency"] = scores.subject_consistency(features)
-    values["text_alignment"] = scores.text_alignment(features)
+    values = scores.own_measures(features)
     nearest_name = None
     if references:
         nearest = references.index.nearest(features)
         nearest_name = references.videos[nearest.index].name
         values["likeness"] = references.index.likeness(features)
         values["copying"] = nearest.copying
-    known = {name: value for name, value in values.items() if value is not None}
-    return VideoScores(video, group, features, known | extra, nearest_name)
+    return VideoScores(video, group, features, values | extra, nearest_name)
 
 
 def repeats_prompts(videos: Sequence[VideoScores]) -> bool:

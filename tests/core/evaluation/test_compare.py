@@ -9,17 +9,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers import WanPipeline
+from PIL import Image
 
-from fastvideo_core import compare_snapshots, generate_from_prompts, open_dataset, train_model
+from fastvideo_core import compare_snapshots, export_run, generate_from_prompts, open_dataset, train_model
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.comparison_worker import ComparisonWorker
+from fastvideo_core.media.encoding import decode_mp4, encode_mp4
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ModelFreeReportSettings
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.loras import overfitted_run
-from tests.support.media import sidecar_folder
+from tests.support.media import sidecar_folder, textured
 from tests.support.published import write_published
 from tests.support.training import settings_for
+from tests.support.vision import picture_model, text_model
 
 QUICK = {"num_inference_steps": 2, "guidance_scale": 1}
 
@@ -93,6 +97,59 @@ def test_memorised_videos_appear_after_the_best_step_and_name_their_source_clip(
             cell.prompt
         ]["text"]
     assert "copies of training clips" in comparison.warnings[0]
+
+
+def test_export_takes_another_step_if_the_one_of_the_lowest_loss_is_frozen(overfitted, tmp_path):
+    run, comparison = overfitted
+    store = shutil.copytree(run / "comparison/cells", tmp_path / "store", ignore=shutil.ignore_patterns("features"))
+    for cell in comparison.cells:
+        if cell.step == comparison.best_step:
+            frames, fps = decode_mp4(Path(cell.video).read_bytes())
+            (store / Path(cell.video).name).write_bytes(encode_mp4(frames[[0] * len(frames)], fps))
+    places = {"run": run, "output_dir": tmp_path / "out", "video_store": store}
+    again = compare_snapshots(places | {"num_inference_steps": 6, "guidance_scale": 1})
+    assert again.ruled_out[again.leaders["loss"]] == "frozen videos"
+    assert again.best_step != comparison.best_step
+    assert export_run({"run": run, "output_dir": tmp_path / "shared"}).step == str(again.best_step)
+
+
+def test_a_tiny_model_is_compared_without_asking_the_hub(overfitted):
+    _, comparison = overfitted
+    assert "without downloads" in comparison.not_measured["likeness"]
+
+
+@pytest.fixture(scope="module")
+def stills(tmp_path_factory):
+    """Return a LoRA of still pictures, on a model that is not called tiny, and random models that measure it."""
+    root = tmp_path_factory.mktemp("stills")
+    (root / "in").mkdir()
+    for number in range(2):
+        Image.fromarray(textured(number)[0]).save(root / f"in/{number}.png")
+        (root / f"in/{number}.txt").write_text(f"picture {number}")
+    run = short_run(root, root / "in", shutil.copytree(reference.T2V, root / "model"), lora_rank=2, snapshot_steps=1)
+    return run, {"picture_model": picture_model(root / "dino"), "text_model": text_model(root / "siglip")}
+
+
+def test_a_lora_of_stills_gets_a_best_step_from_its_pictures(stills):
+    run, models = stills
+    comparison = compare_snapshots({"run": run} | QUICK | models)
+    assert comparison.measures[comparison.best_step].keys() == {"likeness", "text_alignment", "copying", "shortfall"}
+    assert list(comparison.not_measured) == ["motion"]
+
+
+def test_a_repeated_comparison_starts_no_worker(stills, monkeypatch):
+    run, models = stills
+    first = compare_snapshots({"run": run} | QUICK | models)
+    monkeypatch.setattr(ComparisonWorker, "__init__", None)
+    assert compare_snapshots({"run": run} | QUICK | models).measures == first.measures
+
+
+def test_without_a_network_a_comparison_says_what_it_could_not_measure(stills):
+    comparison = compare_snapshots({"run": stills[0], "num_frames": 5} | QUICK)
+    assert comparison.measures[comparison.best_step].keys() == {"motion", "copying"}
+    assert list(comparison.not_measured) == ["likeness", "text_alignment"]
+    for text in (Path(comparison.report).read_text(), str(list(comparison.describe()))):
+        assert "Not measured: likeness. Cannot get the model facebook/dinov2-base" in text
 
 
 def test_comparison_video_equals_generate_output_despite_earlier_loras(overfitted, tmp_path):

@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +13,15 @@ from benchmarks.distillation import distilled
 from fastvideo_core import judge_student
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.judging import energy_distance, mean_distance
-from fastvideo_core.sampling.metrics import detail, frame_change
+from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.metrics import detail
+from fastvideo_core.sampling.video_worker import VideoWorker
 from fastvideo_core.training.methods.dmd import CRITIC
 from fastvideo_core.training.methods.dmd.trainer import Distiller
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
 from tests.support.training import trained
+from tests.support.vision import picture_model
 
 QUICK = {"num_videos": 2, "num_inference_steps": 4, "variants": "stock"}
 
@@ -33,12 +38,10 @@ def test_energy_distance_of_two_gaussians_matches_the_analytic_value():
     assert np.mean(small_sample_distances) == pytest.approx(0, abs=0.08)
 
 
-def test_detail_and_motion_metrics_of_a_blinking_chequerboard():
+def test_detail_of_a_blinking_chequerboard():
     time, row, column = np.mgrid[:3, :8, :8]
     frames = np.repeat(((time + row + column) % 2 * 10).astype(np.uint8)[..., None], 3, axis=3)
     assert detail(frames) == 40**2
-    assert frame_change(frames) == 10
-    assert frame_change(frames[:1]) == 0
     assert detail(frames * 0 + 200) == 0
 
 
@@ -89,9 +92,65 @@ def test_judgement_report_escapes_html_in_prompts(run, tmp_path):
     assert "<script>window.hacked" not in page
 
 
+def unchanged(frames, first):
+    return frames
+
+
+def grainy(frames, first):
+    return (frames + np.random.default_rng(0).normal(0, 12, frames.shape[1:])).clip(0, 255).astype(np.uint8)
+
+
+def one_scene(frames, first):
+    return first
+
+
+@pytest.mark.parametrize(
+    ("seeds", "change", "failed"),
+    [
+        (3, unchanged, set()),
+        (3, grainy, {"detail"}),
+        (3, one_scene, {"content_diversity"}),
+        (1, unchanged, {"diversity", "content_diversity"}),
+    ],
+    ids=["good", "noisy", "collapsed in content", "collapsed"],
+)
+def test_a_perfect_student_passes_until_it_is_noisy_or_collapsed(run, tmp_path, monkeypatch, seeds, change, failed):
+    """The student is replaced by its teacher, with only this many different seeds, and with changed frames."""
+    sample = VideoWorker._sample
+    decode = VideoWorker._decode
+    videos = []
+
+    def sample_teacher(worker, request, record):
+        if request.label.startswith("student"):
+            settings = request.settings.model_copy(update={"guidance_scale": 3})
+            case = replace(request.case, steps=8, seed=42 + request.case.seed % seeds)
+            request = replace(request, model=open_model("tiny", settings.cache), settings=settings, case=case)
+        sample(worker, request, record)
+
+    def decode_changed(worker, request, record):
+        video = decode(worker, request, record)
+        if not request.label.startswith("student"):
+            return video
+        videos.append(video.frames)
+        return replace(video, frames=change(video.frames, videos[0]))
+
+    monkeypatch.setattr(VideoWorker, "_sample", sample_teacher)
+    monkeypatch.setattr(VideoWorker, "_decode", decode_changed)
+    settings = {"model_path": run, "output_dir": tmp_path / "out", "picture_model": picture_model(tmp_path / "dino")}
+    with suppress(WorkError):
+        judge_student(QUICK | settings | {"num_videos": 3, "num_inference_steps": 8})
+    criteria = json.loads((tmp_path / "out/judgement.json").read_text())["criteria"]
+    failures = {each["name"] for each in criteria if not each["passed"]}
+    assert failures >= failed
+    assert bool(failures) == bool(failed)
+    assert failures.isdisjoint({"diversity", "content_diversity"} - failed)
+
+
 def test_invalid_judge_requests_are_refused(run, tmp_path):
     with pytest.raises(RequestError, match="no few-step student"):
         judge_student({"model_path": "tiny", "output_dir": tmp_path})
+    with pytest.raises(RequestError, match="Raise --max-detail"):
+        judge_student({"model_path": run, "output_dir": tmp_path, "min_detail": 2})
     with pytest.raises(RequestError, match="holds files that `fvflow judge` did not write"):
         judge_student({"model_path": run, "output_dir": run})
     export = shutil.copytree(run / "export", tmp_path / "export")

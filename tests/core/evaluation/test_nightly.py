@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,15 @@ from fastvideo_core.evaluation.nightly.folder import (
 )
 from fastvideo_core.evaluation.nightly.inspector import Inspector
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from flows.settings import NightlySettings
 from flows.work.nightly import NightlyConfig
 from tests.support.datasets import build
-from tests.support.media import sidecar_folder, textured
+from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.runs import write_training, write_validation
+from tests.support.vision import picture_model, text_model
 
 FALLING_LOSSES = [1 / step for step in range(1, 51)]
 SETTINGS = {"preprocess.model_path": "tiny", "preprocess.cache_dir": None, "preprocess.seed": 42}
@@ -49,7 +52,16 @@ def run_nightly(tmp_path, clips):
     nightly_folder.claim()
 
     def run(
-        *, accept=False, gate=False, losses=FALLING_LOSSES, frames=None, step_time=0.5, ssim=0.8, settings=None, **data
+        *,
+        accept=False,
+        gate=False,
+        losses=FALLING_LOSSES,
+        frames=None,
+        step_time=0.5,
+        ssim=0.8,
+        settings=None,
+        models=None,
+        **data,
     ):
         name = new_run()
         folder = tmp_path / "nightly/runs" / name / "t2v"
@@ -60,6 +72,9 @@ def run_nightly(tmp_path, clips):
         write_training(folder / "train", losses, step_time)
         write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
         case = NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
+        if models:
+            write_video(folder / "validation/video_0_beside_reference.mp4", np.dstack([textured(3), textured(1)]))
+            case = replace(case, measures=MeasureSettings(**models))
         return add_to_history(
             nightly_folder,
             Inspector(nightly_folder.storage.root, Tolerances(), gate).judge(name, [case]),
@@ -134,6 +149,7 @@ def test_changed_versions_and_settings_are_reported_and_the_run_is_still_compare
     page = (tmp_path / "nightly/report.html").read_text()
     assert f'<td data-label="baseline">{np.__version__}</td><td data-label="this run">99.1</td>' in page
     assert "Loss of t2v" in page
+    assert "Mean flicker" in page
     assert page.count("<video") == 1
 
 
@@ -154,6 +170,46 @@ def test_regression_names_the_output_that_changed(run_nightly, fault, subjects):
     result = run_nightly(**fault)
     assert result.status == "regressed"
     assert regressed_subjects(result) == subjects
+
+
+def outcomes(result):
+    return {check.subject: check.outcome for check in result.checks}
+
+
+def forget_fields(home, *names):
+    """Make the baseline one of an earlier release, which stored none of these fields."""
+    file = max(Path(home.storage.root).glob("baselines/*/*/evidence.json"))
+    stored = json.loads(file.read_text())
+    for case in stored["cases"].values():
+        for name in names:
+            del case[name]
+    file.write_text(json.dumps(stored))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {"picture_model": picture_model(root / "dino"), "text_model": text_model(root / "siglip")}
+
+
+def test_a_video_is_measured_against_its_reference(run_nightly, models):
+    measures = run_nightly(models=models).evidence.cases["t2v"].measures
+    assert measures.keys() >= {"motion", "smoothness", "flicker", "subject_consistency", "text_alignment", "likeness"}
+    assert measures["copying"] > 0.9  # the video is its own reference
+
+
+def test_a_baseline_without_measures_has_its_videos_measured(run_nightly):
+    run_nightly(accept=True)
+    forget_fields(run_nightly.home, "measures", "motion_version")
+    assert outcomes(run_nightly())["motion"] == "passed"
+    assert outcomes(run_nightly(frames=textured(1)[[4] * 9]))["motion"] == "warning"
+
+
+def test_a_measure_of_the_baseline_that_cannot_be_taken_is_a_warning(run_nightly, models):
+    run_nightly(accept=True, models=models)
+    result = run_nightly()
+    assert result.status == "passed"
+    assert outcomes(result)["likeness"] == "warning"
 
 
 def test_throughput_drop_only_warns_unless_gating_is_enabled(run_nightly):
@@ -218,12 +274,12 @@ def test_invalid_nightly_config_is_refused(tmp_path, config, message):
 
 
 def test_student_is_checked_against_its_gate_and_its_baseline(run_nightly):
-    def run_with_student(distance, *, passed=True, accept=False):
+    def run_with_student(distance, *, passed=True, accept=False, motion=1):
         """Fake a run with a distillation case. Return whether it was accepted, and the checks that did not pass."""
         work = Path(run_nightly.home.storage.root, "runs", name := new_run())
         shutil.copytree(work.with_name(first.run) / "t2v", work / "t2v")
         shutil.copytree(work / "t2v", work / "dmd")
-        scores = {"student": {"energy_distance": distance, "detail": 1, "motion": 1, "diversity": 1}}
+        scores = {"student": {"energy_distance": distance, "detail": 1, "motion": motion, "diversity": 1}}
         judged = {"scores": scores, "criteria": [{"passed": passed, "finding": "so it is"}]}
         Storage(str(work / "dmd/judgement")).write("judgement.json", json.dumps(judged).encode())
         cases = [
@@ -244,6 +300,11 @@ def test_student_is_checked_against_its_gate_and_its_baseline(run_nightly):
 
     # Against the accepted distance of 0.2, 0.25 passes and 0.4 regresses.
     assert [run_with_student(each)[1] for each in (0.25, 0.4)] == [[], [("energy_distance", "regressed")]]
+
+    # An earlier release measured motion in another way.
+    assert run_with_student(0.2, motion=2)[1] == [("motion", "regressed")]
+    forget_fields(run_nightly.home, "motion_version")
+    assert run_with_student(0.2, motion=2)[1] == [("motion", "warning")]
 
 
 def test_config_with_only_tolerances_keeps_the_default_cases(tmp_path):
