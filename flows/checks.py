@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.scoring.metrics import user_metrics_of
 from fastvideo_core.files.archives import is_archive
@@ -48,8 +47,6 @@ def check_pipeline(settings: PipelineSettings, model: Model) -> None:
 def check_stages(settings: PipelineSettings, model: Model) -> None:
     """Check each stage's settings against `model`, the model that is trained."""
     dataset = settings.preprocess
-    if settings.curate:
-        require_opencv()
     full_latent_shape(dataset, model)  # raises if the size does not suit the model
     Treatments(dataset, model.geometry)  # likewise for each folder
     check_task(dataset.preprocess_task, model)

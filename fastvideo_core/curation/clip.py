@@ -14,6 +14,7 @@ from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ShellCommand
 TO_THE_END = 10**9  # the end of a range whose end was left blank
 NOT_IN_INPUT = "not_in_input"  # the drop reason of an edited row whose video has left the input
 FAILED = "failed"  # the drop reason of a clip whose scan, embedding or caption failed
+CAPTION_FIT = "caption_fit"  # the score that says how well a clip's caption matches it
 
 
 class TimeRange(NamedTuple):
@@ -67,6 +68,7 @@ class CuratedClip:
     hashes: Any = field(default=None, compare=False)  # a uint64 perceptual hash of each frame
     first_frame: int = field(default=0, compare=False)  # the number of the first hashed frame
     hashed_seconds: float = field(default=0, compare=False)  # the hashed frames' duration. `range` may be longer
+    hashed_aspect: float = field(default=1, compare=False)  # their width divided by their height, without black bars
     shot: int | None = None  # the frame at which its shot begins. None if it has no frames
     quality: float = 0  # of two duplicates, the one with the higher quality is kept
     was_kept: bool = False  # whether, in the saved table, the rows for this clip's range all had `keep` true
@@ -100,6 +102,10 @@ class CuratedClip:
         if self.keep:
             return ""
         return "edited" if self.is_dropped_by_user and self.reason != NOT_IN_INPUT else self.reason
+
+    def has_doubtful_caption(self, threshold: float) -> bool:
+        """Say whether the clip is kept with a caption that does not seem to fit. The user's own is never doubted."""
+        return self.keep and "caption" not in self.edits and self.scores.get(CAPTION_FIT, threshold) < threshold
 
     def overlaps(self, span: TimeRange | None) -> bool:
         """Say whether the clip overlaps the range. A missing range stands for the whole file."""

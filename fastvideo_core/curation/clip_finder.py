@@ -29,7 +29,7 @@ from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
 from fastvideo_core.inputs.file_lookup import FileAddresses
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.tables.table import CURATED_DIGEST
-from fastvideo_core.media.probe import Crop
+from fastvideo_core.media.probe import Crop, Probe
 
 _SHARE_WITH_BARS = 0.9  # of a video's sampled frames. Below 1, so that a full-frame logo does not prevent the crop
 _WEIGHT_OF_BITRATE = 0.05  # in a clip's quality: it decides only between copies of nearly the same size and length
@@ -161,21 +161,16 @@ class ScannedVideo:
         count = min(stop - first, math.ceil(seconds / limit - 1e-6)) if limit and self._is_video else 1
         return pairwise(first + (stop - first) * number // count for number in range(count + 1))
 
-    def _bars(self, within: slice) -> Any:
-        """Return the [N, 4] bar widths of these samples, leaving out black frames."""
-        bars = self._scan.samples["bars"][within]
-        return bars[bars[:, 0] >= 0]
-
     @cached_property
     def _common_bars(self) -> Bars:
-        return common_bars(self._bars(slice(None)), _SHARE_WITH_BARS)
+        return common_bars(_measured_bars(self._scan, slice(None)), _SHARE_WITH_BARS)
 
     def _crop(self, first: int, stop: int) -> Crop | None:
         """Crop off the video's bars, except where this shot shows something in them. A photo is never cropped."""
         probe = self._scan.probe
         if "bars" not in self._settings.stages or not probe or probe.is_image:
             return None
-        shot_bars = self._bars(self._scan.samples_within(first, stop))
+        shot_bars = _measured_bars(self._scan, self._scan.samples_within(first, stop))
         bars = Bars(*map(min, self._common_bars, common_bars(shot_bars))) if len(shot_bars) else self._common_bars
         return bars.picture(probe.width, probe.height)
 
@@ -209,6 +204,7 @@ class ScannedVideo:
             hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in stages else None,
             first_frame=first,
             hashed_seconds=span.seconds if span else 0,
+            hashed_aspect=_hashed_aspect(probe, self._common_bars) if self._settings.finds_crops else 1,
             quality=math.log(max(1, pixel_seconds)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )
 
@@ -223,6 +219,17 @@ class ScannedVideo:
             if name in scores and maximum is not None and scores[name] > maximum:
                 return f"high_{name}", f"Its {name} is {scores[name]:g}, over {maximum:g}."
         return "", ""
+
+
+def _measured_bars(scan: Scan, within: slice) -> Any:
+    """Return the [N, 4] bar widths of these samples, leaving out black frames."""
+    bars = scan.samples["bars"][within]
+    return bars[bars[:, 0] >= 0]
+
+
+def _hashed_aspect(probe: Probe, bars: Bars) -> float:
+    picture = bars.picture(probe.width, probe.height) or probe
+    return picture.width / picture.height
 
 
 def _input_fields(entry: Entry) -> dict[str, Any]:
@@ -296,13 +303,15 @@ class ClipFinder:
         if clip.hashes is not None or not clip.digest or "duplicates" not in self._settings.stages:
             return clip
         scan = self._folder.read_scan(clip.digest, needs_samples=True)
-        if scan is None:
+        if scan is None or scan.probe is None:
             return clip
         first, stop = scan.frames_within(clip.range)
         if first >= stop:
             return clip
         seconds = scan.time_of(stop) - scan.time_of(first) if clip.range else 0
-        return replace(clip, hashes=scan.frames["hash"][first:stop].copy(), first_frame=first, hashed_seconds=seconds)
+        hashes = scan.frames["hash"][first:stop].copy()
+        aspect = _hashed_aspect(scan.probe, common_bars(_measured_bars(scan, slice(None)), _SHARE_WITH_BARS))
+        return replace(clip, hashes=hashes, first_frame=first, hashed_seconds=seconds, hashed_aspect=aspect)
 
     def _load_clips(self, video: SourceVideo) -> list[CuratedClip]:
         scanned = self._load_scan(video)

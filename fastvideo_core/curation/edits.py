@@ -193,7 +193,7 @@ def _infer_edits(
     is_unchanged = {
         "range": not same_row or same_row.origin == same_row.range,
         "crop": row.crop == clip.crop,
-        "keep": row.keep == clip.keep,
+        "keep": row.keep == clip.keep and (not same_row or row.keep == same_row.keep),
         "caption": checksum(row.caption) in map(checksum, our_captions),  # ignores spacing and Unicode normalisation
     }
     edits = {name: value for name, value in row.edits.items() if not is_unchanged[name]}

@@ -2,6 +2,7 @@
 annotations. An annotation is a cached result for one video's content, such as its scan or a caption.
 """
 
+import io
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,9 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core.curation.clip import CuratedClip
+from fastvideo_core.curation.clip import CuratedClip, TimeRange
+from fastvideo_core.curation.miniatures import ClipMiniatures
 from fastvideo_core.curation.scan import MINIATURE_SIDE, SETTINGS, Scan, deserialize, serialize
 from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
@@ -23,6 +26,7 @@ from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import key_of
+from fastvideo_core.media.probe import Crop
 from fastvideo_core.summary import Block
 
 TABLE = "clips.csv"
@@ -30,7 +34,10 @@ RECORD = f"{RECORDS_FOLDER}/curation.json"
 ANNOTATIONS = f"{RECORDS_FOLDER}/annotations"
 EDITED_TABLES = f"{RECORDS_FOLDER}/edited"
 DIGEST_LENGTH = 24
+EMBEDDED_FRAMES = 3
 
+_PHOTO_SIDE = 64
+_PHOTO_COLOUR_SIDE = 24
 _MISSING_OR_DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
 
 
@@ -54,7 +61,7 @@ class Annotation:
     """Identifies one cached result for a video's content. `parameters` has the model and settings in its cache key.
 
     The `kind` is scan, cuts (a scan without samples), pictures (a preview JPEG of each sample), miniatures, scores,
-    embedding or caption.
+    embedding (by the picture model), embedding_for_text (by the text model), text (a text's embedding) or caption.
     """
 
     digest: str  # of the video's content
@@ -72,6 +79,17 @@ class Annotation:
     @classmethod
     def scores(cls, digest: str, scorer: str, version: int) -> "Annotation":
         return cls(digest, "scores", {"scorer": scorer, "version": version, "scan": SETTINGS})
+
+    @classmethod
+    def embedding(
+        cls, digest: str, kind: str, model: str, range: TimeRange | None = None, crop: Crop | None = None
+    ) -> "Annotation":
+        return cls(digest, kind, {"model": model, "frames": EMBEDDED_FRAMES, "range": range, "crop": crop})
+
+    @classmethod
+    def text(cls, text: str, model: str) -> "Annotation":
+        """A text belongs to no video, so all texts share one folder."""
+        return cls("texts", "text", {"model": model, "text": text})
 
 
 class CurationFolder:
@@ -138,6 +156,25 @@ class CurationFolder:
             if len(data) == count * frame_bytes:
                 return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
         return None
+
+    def read_planes(self, clip: CuratedClip) -> list[ClipMiniatures]:
+        """Return what a crop is recognised by: a video's miniatures, or a photo in grey, red, green and blue.
+
+        A photo needs more detail, since no motion tells it from another pose. The list is empty if a file is missing.
+        """
+        if clip.range or len(clip.hashes) > 1:
+            miniatures = self.read_miniatures(clip)
+            return [] if miniatures is None else [ClipMiniatures(miniatures, clip.hashed_seconds, clip.hashed_aspect)]
+        with suppress(FileNotFoundError, UnidentifiedImageError):
+            preview = self.storage.read(Annotation(clip.digest, "pictures", SETTINGS).path)
+            photo = Image.open(io.BytesIO(preview), formats=["JPEG"]).convert("RGB")
+            sides = (_PHOTO_SIDE, *[_PHOTO_COLOUR_SIDE] * 3)
+            planes = (
+                plane.resize((side, side))
+                for plane, side in zip((photo.convert("L"), *photo.split()), sides, strict=True)
+            )
+            return [ClipMiniatures(np.asarray(plane)[None], 0, photo.width / photo.height) for plane in planes]
+        return []
 
 
 class CurationStatus(FolderStatus):

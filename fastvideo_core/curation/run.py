@@ -1,46 +1,41 @@
-"""Drives one run of `fvflow curate`: it has workers scan, embed and caption whatever is not stored yet, and then writes
-clips.csv from their results. A stored result, such as a scan or a caption, is called an annotation.
+"""Drives one run of `fvflow curate`: it has workers scan, embed, caption and check whatever is not stored yet, and then
+writes clips.csv from their results. A stored result, such as a scan or a caption, is called an annotation.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import islice
-from typing import Any, Self
+from itertools import chain, groupby, islice
+from typing import Self
 
 from fastvideo_core.curation.clip import FAILED, CuratedClip, CurationSummary
 from fastvideo_core.curation.clip_finder import ClipFinder
-from fastvideo_core.curation.duplicates import is_compared, mark_duplicates
+from fastvideo_core.curation.content import ContentJudge
+from fastvideo_core.curation.duplicates import mark_duplicates
 from fastvideo_core.curation.edits import apply_edits
-from fastvideo_core.curation.folder import Annotation, CurationFolder
+from fastvideo_core.curation.folder import CurationFolder
+from fastvideo_core.curation.results import Results
 from fastvideo_core.curation.settings import (
     BUILTIN_SCORES,
-    PHOTO_INSTRUCTION,
-    VIDEO_INSTRUCTION,
     CurationSettings,
-    require_opencv,
 )
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
-from fastvideo_core.curation.vision_models import EMBEDDED_FRAMES, EndpointCaptioner
-from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult, read_annotation
+from fastvideo_core.curation.vision_models import EndpointCaptioner
+from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerSpec
 from fastvideo_core.files.cache import fill_batches
-from fastvideo_core.files.fetch import map_small_requests
-from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
-from fastvideo_core.models.vision import VisionModel
 
 Annotate = Callable[[Step, Sequence[WorkItem]], Sequence[WorkResult | Failure]]
 
-STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
+STEPS: tuple[Step, ...] = ("scan", "embed", "caption", "check")
 
 _CPUS_FOR_A_SCAN = 2  # one decodes, and one measures
 _MAX_BATCH_ITEMS = 8
@@ -73,7 +68,8 @@ def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
         _run_table_step(curation, executor, is_final=False)
 
     settings = curation.settings
-    uses_gpu = step in curation.models or (step == "scan" and bool(settings.scorers))
+    uses_model = step != "scan" and not (step == "caption" and settings.has_endpoint)
+    uses_gpu = uses_model or (step == "scan" and bool(settings.scorers))
     spec: WorkerSpec[Annotator] = WorkerSpec(
         "fastvideo_core.curation.worker:Annotator",
         lambda workers: (settings, curation.models),
@@ -117,27 +113,21 @@ class Curation:
 
     def __init__(self, settings: CurationSettings) -> None:
         """List the input. Refuse an output folder that holds anything but a curation."""
-        require_opencv()
         self.settings = settings
         self._folder = folder = CurationFolder(settings.output_dir)
         storage = folder.storage
         storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
         self.lease = Lease(storage, DEFAULT_SECONDS)
         self._table = StoredTable(folder, settings.score_names, settings.charset)
-        if clashes := {column_key(name) for name in settings.scorer_bounds} & {*OWN_COLUMNS, *BUILTIN_SCORES}:
+        our_columns = {*OWN_COLUMNS, *BUILTIN_SCORES, *settings.content_thresholds}
+        if clashes := {column_key(name) for name in settings.scorer_bounds} & our_columns:
             raise RequestError(f"The table has a column '{min(clashes)}' already. Rename the scorer's entry point.")
         self._table.rows(folder.table())  # refuse an unreadable table now, and not after hours of work
-        self.models: dict[Step, VisionModel] = {}
-        if settings.embedder and "duplicates" in settings.stages:
-            self.models["embed"] = VisionModel.pinned(settings.embedder, settings.cache)
-        if settings.captioner and not settings.has_endpoint:
-            self.models["caption"] = VisionModel.pinned(settings.captioner, settings.cache)
-        # Both are by `WorkItem.key`. A result is a file's digest, an embedding, a caption or a caption's `Rejection`.
-        self._results_by_key = dict[str, Any]()
-        self._failures_by_key = dict[str, str]()
-        self._last_failure = ""
-        self._endpoint_model = self._find_endpoint_model() if settings.has_endpoint else ""
         self._finder = ClipFinder(settings, folder, self._table.record.digests)
+        self._results = results = Results(settings, folder, self._finder.videos)
+        self.models = results.models
+        results.endpoint_model = self._find_endpoint_model() if settings.has_endpoint else ""
+        self._content = ContentJudge(settings, folder, results)
         self._decoded = set[str]()  # the fingerprints of the files that this run decoded
         self._captioned = 0
         self._failed_in_a_row = 0
@@ -153,48 +143,52 @@ class Curation:
             yield self
 
     def shared_paths(self) -> list[str]:
-        """List the paths that every worker must see: the output folder, and the first input file as a spot check."""
-        files = (video.file.archive or video.file for video in self._finder.videos.values() if video.file)
-        return [self.settings.output_dir, *(file.url for file in islice(files, 1))]
+        """List the paths that every worker must see: the output folder, and a video and a picture as spot checks."""
+        videos = (video.file for video in self._finder.videos.values() if video.file)
+        pictures = (item.file for item in self._content.criteria if item.file)
+        files = [*islice(videos, 1), *islice(pictures, 1)]
+        return [self.settings.output_dir, *((file.archive or file).url for file in files)]
 
     def pending(self, step: Step) -> list[list[WorkItem]]:
         """Return the step's remaining work, in batches. Clips with the same content, range and crop are one item."""
         if step == "scan":
             return _make_batches(WorkItem(file) for file in self._finder.unscanned())
-        if step not in self.models and not (step == "caption" and self._endpoint_model):
-            return []
-        table = self._folder.table()
-        clips = self._edited_clips(table) if step == "embed" else self._deduplicated_clips(table)
-        items = self._work_items(step, clips).values()
-        missing = {item.key: item for item in items if item.key not in self._results_by_key}
-        return _make_batches(missing.values())
+        items: Iterable[WorkItem] = ()
+        if step == "embed" and self.models.keys() - {"caption"}:
+            items = self._content.items_to_embed(self._edited_clips(self._folder.table()))
+        elif step == "caption" and ("caption" in self.models or self._results.endpoint_model):
+            items = self._results.items("caption", self._deduplicated_clips(self._folder.table())).values()
+        elif step == "check" and self.settings.check_captions:
+            clips = self._with_captions(self._deduplicated_clips(self._folder.table()), is_final=False)
+            items = chain(*(texts for _, *texts in self._content.items_to_check(clips).values()))
+        return _make_batches(self._results.missing(items))
 
     def attempt_batch(self, step: Step, batch: Sequence[WorkItem], annotate: Annotate) -> None:
         """Have a worker do what is left of a batch. Raises if any of it fails, so that it is tried again."""
-        remaining = [item for item in batch if item.key not in self._results_by_key]
+        remaining = [item for item in batch if item.key not in self._results.by_key]
         errors = []
         for item, outcome in zip(remaining, annotate(step, remaining), strict=True):
             if isinstance(outcome, Failure):
                 errors.append(outcome)
-                self._failures_by_key[item.key] = str(outcome)
+                self._results.failures_by_key[item.key] = str(outcome)
                 continue
-            self._results_by_key[item.key] = outcome.value
-            if outcome.was_decoded:
+            self._results.by_key[item.key] = outcome.value
+            if outcome.was_decoded and item.file and item not in self._content.criteria:
                 self._decoded.add(item.file.fingerprint)
                 if step == "caption" and isinstance(outcome.value, str):
                     self._captioned += 1
         if step == "scan":
-            scanned = (item for item in remaining if item.key in self._results_by_key)
-            self._finder.add_digests({item.file: self._results_by_key[item.key] for item in scanned})
+            scanned = (item for item in remaining if item.key in self._results.by_key)
+            self._finder.add_digests({item.file: self._results.by_key[item.key] for item in scanned if item.file})
         if errors:
             raise WorkError(errors[0])
 
     def finish_batch(self, step: Step, batch: Sequence[WorkItem], error: BaseException | None) -> bool:
         """Record how a batch's last attempt ended. Return False to stop the step, when the endpoint seems down."""
-        self._last_failure = str(error or self._last_failure)
+        self._results.last_failure = str(error or self._results.last_failure)
         if step != "caption" or not self.settings.has_endpoint:
             return True
-        has_any_answer = any(item.key in self._results_by_key for item in batch)
+        has_any_answer = any(item.key in self._results.by_key for item in batch)
         self._failed_in_a_row = 0 if has_any_answer else self._failed_in_a_row + 1
         return self._failed_in_a_row < _FAILURES_TO_GIVE_UP
 
@@ -203,15 +197,20 @@ class Curation:
         root = self.settings.output_dir
         saved_table = self._folder.table()
         clips = self._with_captions(self._deduplicated_clips(saved_table), is_final=is_final)
+        warnings = list(self._finder.unused_files.warnings)
+        if self.settings.finds_crops and (problem := self._results.unreachable.get("embedding")):
+            warnings.append(f"Cropped copies were not looked for. {problem}")
+        if is_final and self.settings.check_captions:
+            clips, caption_warnings = self._content.with_captions_checked(clips)
+            warnings += caption_warnings
         if not self.lease.is_held():
             raise WorkError(f"Another run has taken over {root}. Wait for it, and run again.")
         listed = [clip for clip in clips if clip.is_listed]
-        warnings = list(self._finder.unused_files.warnings)
         if deleted := sum(clip.was_deleted for clip in listed):
             warnings.append(f"{deleted:,} rows that you deleted are back, with keep false.")
         counts = {"videos": len(self._finder.videos), "decoded": len(self._decoded), "captioned": self._captioned}
         summary = CurationSummary.of(listed, warnings, **counts, output_dir=root, table=self._table.location)
-        settings = self.settings.model_dump(mode="json") | {"captioner_model": self._endpoint_model or None}
+        settings = self.settings.model_dump(mode="json") | {"captioner_model": self._results.endpoint_model or None}
         recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._finder.digests}
         was_written = self._table.write(clips, saved_table, **recorded, is_final=is_final)
         return summary if was_written else self.write_table(is_final=is_final)
@@ -221,78 +220,46 @@ class Curation:
         try:
             return self.settings.captioner_model or EndpointCaptioner(self.settings).only_model()
         except WorkError as error:
-            self._last_failure = str(error)
+            self._results.last_failure = str(error)
         previous = self._table.record.settings
         if previous.get("captioner") != self.settings.captioner:
             return ""
         return previous.get("captioner_model") or ""
 
     def _edited_clips(self, table: bytes | None) -> list[CuratedClip]:
-        found = self._finder.clips(lambda file: self._failure_message(file.fingerprint))
+        found = self._finder.clips(lambda file: self._results.failure_message(file.fingerprint))
         clips = apply_edits(found, self._table.saved(table), self._finder.measure)
         return [self._finder.with_hashes(clip) if clip.is_dropped_by_user else clip for clip in clips]
 
     def _deduplicated_clips(self, table: bytes | None) -> list[CuratedClip]:
-        """Apply the edits and mark duplicates. That can take minutes, so the result is kept until the table changes."""
+        """Apply the edits and filters, and mark duplicates. That can take minutes, so it is done once for a table."""
         if self._cached_clips is None or self._cached_clips[0] != table:
-            clips = self._edited_clips(table)
-            embeddings = {}
-            for index, item in self._work_items("embed", clips).items():
-                if item.key in self._results_by_key:
-                    embeddings[clips[index].id] = self._results_by_key[item.key]
-                else:
-                    clips[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
-            self._cached_clips = table, mark_duplicates(clips, embeddings, self.settings, self._folder.read_miniatures)
+            clips, embeddings = self._content.filtered(self._edited_clips(table))
+            clips = mark_duplicates(clips, embeddings if self.settings.finds_crops else {}, self.settings, self._folder)
+            self._cached_clips = table, self._content.with_unjudged_failed(clips)
         return self._cached_clips[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned = list(clips)
-        author = f"model:{self._endpoint_model or getattr(self.models.get('caption'), 'name', '')}"
-        for index, item in self._work_items("caption", clips).items():
-            answer = self._results_by_key.get(item.key)
+        author = f"model:{self._results.endpoint_model or getattr(self.models.get('caption'), 'name', '')}"
+        for index, item in self._results.items("caption", clips).items():
+            answer = self._results.by_key.get(item.key)
             if isinstance(answer, Rejection):
                 captioned[index] = replace(clips[index], reason=answer.reason.value, detail=answer.detail)
             elif answer is not None:
                 captioned[index] = replace(clips[index], caption=answer, caption_by=author)
             elif is_final:
-                captioned[index] = replace(clips[index], reason=FAILED, detail=self._failure_message(item.key))
+                detail = self._results.unreachable.get("caption") or self._results.failure_message(item.key)
+                captioned[index] = replace(clips[index], reason=FAILED, detail=detail)
         return captioned
-
-    def _work_items(self, step: Step, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
-        """Return a work item for each clip to embed or caption, by the clip's index, and load their stored results."""
-        if step not in self.models and not (step == "caption" and self.settings.captioner):
-            return {}
-        protected_authors = ("user",) if self.settings.recaption else ("user", "input")
-        items = {}
-        for index, clip in enumerate(clips):
-            video = self._finder.videos.get(clip.file_name)
-            is_wanted = is_compared(clip) if step == "embed" else clip.keep and clip.caption_by not in protected_authors
-            if is_wanted and video and video.file and clip.shot is not None:
-                items[index] = WorkItem(video.file, self._annotation_of(step, clip, video.file))
-        unread_items = (item for item in items.values() if item.key not in self._results_by_key)
-        unread = [item.annotation for item in unread_items if item.annotation]
-        stored = zip(unread, map_small_requests(partial(read_annotation, self._folder), unread), strict=True)
-        self._results_by_key |= {annotation.name: value for annotation, value in stored if value is not None}
-        return items
-
-    def _annotation_of(self, step: Step, clip: CuratedClip, file: File) -> Annotation:
-        """Identify a clip's embedding or caption by the model and the settings that go into its cache key."""
-        model = self.models[step].key if step in self.models else self._endpoint_model
-        region = {"range": clip.range, "crop": clip.crop}
-        if step == "embed":
-            return Annotation(clip.digest, "embedding", {"model": model, "frames": EMBEDDED_FRAMES, **region})
-        is_photo = not clip.range and not file.pictures  # an image sequence has no range either
-        instruction = self.settings.caption_instruction
-        if is_photo and instruction == VIDEO_INSTRUCTION:  # a prompt that the user has set applies to photos too
-            instruction = PHOTO_INSTRUCTION
-        limits = {"frames": self.settings.caption_frames, "tokens": self.settings.caption_tokens}
-        return Annotation(clip.digest, "caption", {"model": model, **limits, "instruction": instruction, **region})
-
-    def _failure_message(self, key: str) -> str:
-        return self._failures_by_key.get(key) or self._last_failure or "It was not reached."
 
 
 def _make_batches(items: Iterable[WorkItem]) -> list[list[WorkItem]]:
     """Group items into batches. Only scans count towards the byte limit, since only they read a whole file."""
-    with_bytes = (([item], 0 if item.annotation else item.file.size) for item in items)
+    groups = (list(group) for _, group in groupby(items, lambda item: item.frames_key))  # these share a decode
+    with_bytes = ((group, _scanned_bytes(group[0])) for group in groups)
     return list(fill_batches(with_bytes, _MAX_BATCH_BYTES, _MAX_BATCH_ITEMS))
+
+
+def _scanned_bytes(item: WorkItem) -> int:
+    return item.file.size if item.file and not item.annotation else 0

@@ -14,18 +14,25 @@ from pydantic import (
     model_validator,
 )
 
-from fastvideo_core.config.extensions import require_extra
-from fastvideo_core.config.settings import CommaSeparated, Location, Name, Settings, as_text
+from fastvideo_core.config.settings import CommaSeparated, Location, Name, OneOrMore, Settings, Text, as_text
+from fastvideo_core.curation.clip import CAPTION_FIT
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http
 from fastvideo_core.inputs.settings import SourceSettings
+from fastvideo_core.measures.settings import PICTURE_MODEL, TEXT_MODEL
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.models.families.settings import ModelPath
 
 Stage = Literal["cuts", "bars", "scores", "duplicates"]
+ModelKind = Literal["embedding", "embedding_for_text", "caption"]
 Bounds = tuple[float | None, float | None]
 
 BUILTIN_SCORES = ("brightness", "motion", "sharpness")
+# Each of these settings gives the table a column of its name.
+PICTURE_FILTERS = ("keep_like", "drop_like")
+PHRASE_FILTERS = ("keep_showing", "drop_showing")
+
+Phrases = Annotated[list[Annotated[Text, Field(min_length=1)]], OneOrMore]
 
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)"
 _SCORER = re.compile(rf"([\w-]+)(?::({_NUMBER})?(?::({_NUMBER}))?)?")
@@ -61,8 +68,8 @@ class ClipFilterSettings(Settings):
     """Drop a clip as blurry if the variance of its Laplacian is lower than this."""
     duplicate_distance: float = Field(6, ge=0, le=12)
     """Clips may be copies if the 64-bit hashes of their frames differ in at most this many bits on average."""
-    duplicate_cosine: float = Field(0.92, ge=0.5, le=1)
-    """With an embedder, clips are also copies if their embeddings have at least this cosine similarity."""
+    duplicate_cosine: float = Field(0.4, ge=0, le=1)
+    """With an embedder, a clip may be a crop of another if their embeddings have at least this cosine similarity."""
     scorers: Annotated[tuple[Annotated[str, AfterValidator(_check_scorer_syntax)], ...], CommaSeparated] = ()
     """Installed scorers to run, each with an optional minimum and maximum score, such as aesthetic:4.5,text::0.1."""
 
@@ -79,6 +86,44 @@ class ClipFilterSettings(Settings):
         """Each score's (minimum, maximum), in test order. Brightness is first, since darkness lowers the others."""
         minimum = {"brightness": self.min_brightness, "motion": self.min_motion, "sharpness": self.min_sharpness}
         return {name: (value, None) for name, value in minimum.items()} | self.scorer_bounds
+
+
+class ContentSettings(Settings):
+    """Decides by what clips show. Each of these needs a model, and none runs unless it is asked for."""
+
+    heading = "Choosing by what clips show"
+
+    keep_like: Annotated[list[Location], OneOrMore] = []
+    """Keep only clips that look like one of these pictures: a file, a folder or a glob. May be repeated."""
+    drop_like: Annotated[list[Location], OneOrMore] = []
+    """Drop clips that look like one of these pictures: a file, a folder or a glob. May be repeated."""
+    likeness_threshold: float = Field(0.45, ge=0, le=1)
+    """A clip looks like a picture if their embeddings have at least this cosine similarity."""
+    keep_showing: Phrases = []
+    """Keep only clips that show what this phrase says, such as "a red car". If repeated, any of the phrases will do."""
+    drop_showing: Phrases = []
+    """Drop clips that show what this phrase says, such as "a title card". May be repeated."""
+    check_captions: bool = False
+    """Flag each caption that does not fit its clip, except those that you wrote in the table. The clip is kept."""
+    match_threshold: float = Field(2.5, allow_inf_nan=False)
+    """A phrase or a caption fits a clip if it matches this many standard deviations better than unrelated phrases."""
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.keep_like or self.drop_like)
+
+    @property
+    def has_phrases(self) -> bool:
+        return bool(self.keep_showing or self.drop_showing)
+
+    @property
+    def content_thresholds(self) -> dict[str, float]:
+        """The threshold of each score that these settings add to the table."""
+        thresholds = {name: self.likeness_threshold for name in PICTURE_FILTERS if getattr(self, name)}
+        thresholds |= {name: self.match_threshold for name in PHRASE_FILTERS if getattr(self, name)}
+        if self.check_captions:
+            thresholds[CAPTION_FIT] = self.match_threshold
+        return thresholds
 
 
 class CaptionSettings(Settings):
@@ -112,7 +157,7 @@ class CaptionSettings(Settings):
         return self
 
 
-class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
+class CurationSettings(CaptionSettings, ContentSettings, ClipFilterSettings, SourceSettings):
     """The footage, where its table goes, and what is done to it."""
 
     heading = "Curation"
@@ -122,7 +167,9 @@ class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
     stages: Annotated[tuple[Stage, ...], CommaSeparated] = ("cuts", "bars", "scores", "duplicates")
     """Curation stages to run: any of cuts, bars, scores and duplicates."""
     embedder: ModelPath | None = None
-    """An image model, such as facebook/dinov2-small, that also finds mirrored and reframed copies."""
+    """Also find cropped copies, with this image model. Pictures are compared by it too, or by facebook/dinov2-base."""
+    text_model: ModelPath = TEXT_MODEL
+    """The model that compares clips with phrases and captions, such as SigLIP or CLIP: a Hub id or a folder."""
     cache_dir: Location | None = None
     """Where downloads and file metadata are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow and $HF_HOME."""
     decode_timeout: PositiveFloat = DEFAULT_TIMEOUT
@@ -136,7 +183,23 @@ class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
 
     @property
     def score_names(self) -> list[str]:
-        return [*(BUILTIN_SCORES if "scores" in self.stages else ()), *self.scorer_bounds]
+        return [*(BUILTIN_SCORES if "scores" in self.stages else ()), *self.scorer_bounds, *self.content_thresholds]
+
+    @property
+    def finds_crops(self) -> bool:
+        return bool(self.embedder) and "duplicates" in self.stages
+
+    @property
+    def model_paths(self) -> dict[ModelKind, str]:
+        """The local models that this curation needs, by the kind of annotation that each makes."""
+        paths = dict[ModelKind, str]()
+        if self.finds_crops or self.has_pictures:
+            paths["embedding"] = self.embedder or PICTURE_MODEL
+        if self.has_phrases or self.check_captions:
+            paths["embedding_for_text"] = self.text_model
+        if self.captioner and not self.has_endpoint:
+            paths["caption"] = self.captioner
+        return paths
 
     @property
     def needs_samples(self) -> bool:
@@ -146,8 +209,3 @@ class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
     @property
     def cache(self) -> Cache:
         return Cache(self.cache_dir)
-
-
-def require_opencv() -> None:
-    """Refuse to go on without OpenCV. It is an optional dependency, which only a scanning worker imports."""
-    require_extra("cv2", "curation", "Curating footage")

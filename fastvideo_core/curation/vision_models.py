@@ -16,7 +16,6 @@ from fastvideo_core.inputs.captions.replies import REASONING_END, REASONING_STAR
 from fastvideo_core.media.encoding import image_uri
 from fastvideo_core.models.vision import VisionModel
 
-EMBEDDED_FRAMES = 3
 API_KEY = "OPENAI_API_KEY"
 
 _PLACEHOLDER_API_KEY = "EMPTY"  # the client needs a key, and a server without authentication takes any

@@ -1,11 +1,11 @@
 """The worker that scans videos and embeds or captions clips. Each result is stored as soon as it is made."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from PIL import Image
 from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
 from fastvideo_core.curation.scan import SCORERS, SETTINGS
-from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings, require_opencv
+from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings, ModelKind
 from fastvideo_core.curation.vision_models import EndpointCaptioner, LocalCaptioner
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
@@ -26,10 +26,11 @@ from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.inputs.captions.replies import ask_for_caption, caption_or_none, ends_within_a_sentence
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
-from fastvideo_core.models.vision import PictureEncoder, VisionModel, mean_direction
+from fastvideo_core.models.hub import HubUnreachableError
+from fastvideo_core.models.vision import PictureEncoder, PictureTextEncoder, VisionModel, mean_direction
 from fastvideo_core.process.scratch import ScratchFolder
 
-Step = Literal["scan", "embed", "caption"]
+Step = Literal["scan", "embed", "caption", "check"]
 
 _MAX_FRAME_SIDE = 672
 _REQUESTS_AT_ONCE = 8
@@ -37,15 +38,25 @@ _REQUESTS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class WorkItem:
-    """A file to scan or, with an `annotation`, a clip of that file to embed or to caption."""
+    """A file to scan or, with an `annotation`, a clip of that file to embed or to caption. A text has no file."""
 
-    file: File
+    file: File | None
     annotation: Annotation | None = None
 
     @property
     def key(self) -> str:
         """What identifies the item within a run: its annotation's name, or for a scan the file's fingerprint."""
-        return self.annotation.name if self.annotation else self.file.fingerprint
+        if self.annotation:
+            return self.annotation.name
+        assert self.file is not None
+        return self.file.fingerprint
+
+    @property
+    def frames_key(self) -> Hashable:
+        """Equal for the items that embed the same frames, with different models."""
+        if self.annotation and self.annotation.kind.startswith("embedding"):
+            return self.file, self.annotation.parameters["range"], self.annotation.parameters["crop"]
+        return self.key
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,12 @@ class WorkResult:
 class Annotator:
     """Scans videos, and embeds or captions clips. An item that fails does not affect the rest of its batch."""
 
-    def __init__(self, settings: CurationSettings, models: Mapping[Step, VisionModel]) -> None:
+    def __init__(self, settings: CurationSettings, models: Mapping[ModelKind, VisionModel]) -> None:
         self._settings = settings
         self._models = models
         self._folder = CurationFolder(settings.output_dir)
         self._decoders = Decoders(settings.decode_timeout)
+        self._last_frames = lru_cache(1)(self._decode_frames)  # two models embed a clip in turn, from one decode
         self.samples_done = 0
 
     def close(self) -> None:
@@ -80,6 +92,8 @@ class Annotator:
             return work(item)
         except RejectedError as error:
             return Failure(error.rejection.detail)
+        except HubUnreachableError as error:
+            return Failure(str(error))
         except RequestError:
             raise
         except FvflowError as error:
@@ -94,9 +108,9 @@ class Annotator:
 
         The scan is written last, so a stored scan implies that any previews and miniatures are stored too.
         """
-        require_opencv()  # this node may lack what the driver has
         from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
+        assert item.file is not None
         settings = self._settings
         folder = self._folder
         with local_copy_of(item.file, settings.cache) as file, ExitStack() as cleanup:
@@ -128,12 +142,17 @@ class Annotator:
         if stored is not None:  # an earlier attempt stored it, and then its worker died
             return WorkResult(stored, was_decoded=False)
         request = annotation.parameters
-        frames = self._decode_frames(item.file, request["range"], request["crop"], request["frames"])
-        if annotation.kind == "caption":
-            return WorkResult(self._caption(annotation, frames), was_decoded=True)
-        embedding = mean_direction(self._embedder.embed(frames)).astype(np.float16)
+        if item.file is None:
+            embedding = self._text_encoder.embed_texts([request["text"]])[0]
+        else:
+            frames = self._last_frames(item.file, request["range"], request["crop"], request["frames"])
+            if annotation.kind == "caption":
+                return WorkResult(self._caption(annotation, frames), was_decoded=True)
+            encoder = self._picture_encoder if annotation.kind == "embedding" else self._text_encoder
+            embedding = mean_direction(encoder.embed(frames))
+        embedding = embedding.astype(np.float16)
         self._folder.write(annotation, embedding)
-        return WorkResult(embedding, was_decoded=True)
+        return WorkResult(embedding, was_decoded=item.file is not None)
 
     def _caption(self, annotation: Annotation, frames: Sequence[Image.Image]) -> str | Rejection:
         """Ask for a caption and store it. A reply that is no caption is not stored, so the next run asks again."""
@@ -174,8 +193,12 @@ class Annotator:
         return EndpointCaptioner(settings) if settings.has_endpoint else LocalCaptioner(self._models["caption"])
 
     @cached_property
-    def _embedder(self) -> PictureEncoder:
-        return PictureEncoder(self._models["embed"])
+    def _picture_encoder(self) -> PictureEncoder:
+        return PictureEncoder(self._models["embedding"])
+
+    @cached_property
+    def _text_encoder(self) -> PictureTextEncoder:
+        return PictureTextEncoder(self._models["embedding_for_text"])
 
 
 def read_annotation(folder: CurationFolder, annotation: Annotation) -> Any:

@@ -12,7 +12,6 @@ from pydantic import PositiveInt
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import flag
-from fastvideo_core.curation.settings import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.listing import existing_file
 from fastvideo_core.files.locations import absolute
@@ -145,7 +144,6 @@ def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
     from fastvideo_core.curation.run import refilter_from_cache
 
-    require_opencv()
     may_need_no_flow = not os.environ.get("PREFECT_API_URL") and Storage(settings.output_dir).children()
     summary = refilter_from_cache(settings) if may_need_no_flow else None
     return run_flow("curate", settings, known_result=summary)

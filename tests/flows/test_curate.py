@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from fastvideo_core import open_dataset, train_model
@@ -19,6 +20,7 @@ from tests.support.footage import edit, endpoint, film, rows_of, save, shot
 from tests.support.manual import code_below, run_shell, shell_blocks
 from tests.support.media import write_times
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
+from tests.support.vision import picture_model, text_model
 
 SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}
@@ -51,6 +53,27 @@ def test_curate_runs_on_actors_and_refiltering_needs_neither_prefect_nor_ray(tmp
     again = fvflow(*flags, env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
     assert again.json["kept"] == 1
     assert again.json["decoded"] == 0
+    assert "imported:\n" in again.stderr
+
+
+@pytest.mark.slow
+def test_pictures_phrases_and_captions_are_embedded_on_actors(tmp_path, services):
+    film(tmp_path / "in/a.mp4", shot(1), shot(2))
+    (tmp_path / "in/a.txt").write_text("a pan")
+    Image.fromarray(shot(2)[12]).save(tmp_path / "wanted.png")
+    flags = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json", "--check-captions"]
+    flags += ["--embedder", picture_model(tmp_path / "pictures"), "--text-model", text_model(tmp_path / "texts")]
+    flags += ["--keep-like", tmp_path / "wanted.png", "--likeness-threshold", "0", "--match-threshold=-100"]
+    fvflow(*flags, "--keep-showing", "a hill, at dusk", "--keep-showing", "a lake", env=services)
+    first, second = rows_of(tmp_path / "out")
+    assert float(second["keep_like"]) > float(first["keep_like"])
+    assert first["keep_showing"] != second["keep_showing"]
+    assert first["caption_fit"] != second["caption_fit"]
+
+    # The embeddings are stored, so one of the phrases alone needs no worker.
+    again = fvflow(
+        *flags, "--keep-showing", "a hill, at dusk", env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS)
+    )
     assert "imported:\n" in again.stderr
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastvideo_core.curation import duplicates
+from fastvideo_core.curation import crops, duplicates
+from fastvideo_core.curation.miniatures import ClipMiniatures, are_mirror_images
 from tests.support.footage import curate, edit, film, rows_of, shot
+from tests.support.vision import picture_model
 
 
 def kept_names(output):
@@ -67,14 +69,50 @@ def test_hash_search_finds_exactly_the_planted_copies():
 
 
 @pytest.mark.parametrize("all_pairs_up_to", [10_000, 10])
-def test_embedding_search_finds_direct_copies_but_does_not_chain_them_transitively(monkeypatch, all_pairs_up_to):
+def test_embedding_search_finds_exactly_the_planted_pairs(monkeypatch, all_pairs_up_to):
     monkeypatch.setattr(duplicates, "_ALL_PAIRS_UP_TO", all_pairs_up_to)
     random = np.random.default_rng(0)
-    vectors = random.standard_normal((1000, 384))
-    step = 0.3 * random.standard_normal((100, 384))
-
-    # Rows 1000 to 1099 are one step from an original. Rows 1100 to 1199 are two steps away, too far to match it.
-    vectors = np.concatenate([vectors, vectors[:100] + step, vectors[:100] + 2 * step])
+    vectors = random.standard_normal((2000, 384))
+    vectors = np.concatenate([vectors, vectors[:100] + 0.5 * random.standard_normal((100, 384))])
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
-    hashes = list(random.integers(0, 2**64, (1200, 2), np.uint64))
-    assert duplicates.find_originals(hashes, [1] * 1200, 6, vectors, 0.92) == {1000 + at: at for at in range(100)}
+    assert duplicates.similar_pairs(vectors, 0.5) == [[at, 2000 + at] for at in range(100)]
+
+
+def test_takes_that_share_only_a_moving_figure_are_not_mirror_images():
+    frames = np.full((8, 24, 24), 30, np.uint8)
+    frames[:, 10:14, 10:14] = np.linspace(60, 250, 8)[:, None, None]
+    with_title = frames.copy()
+    with_title[:, 2:4, 4:20] = 200
+    assert are_mirror_images(ClipMiniatures(frames, 1), ClipMiniatures(frames[:, :, ::-1], 1))
+    assert not are_mirror_images(ClipMiniatures(frames, 1), ClipMiniatures(with_title, 1))
+
+
+@pytest.fixture
+def with_crop(tmp_path):
+    """Return a function that curates a clip and its crop, which is the first row."""
+    original = shot(1, 32, 128, 192, speed=3)
+    film(tmp_path / "in/crop.mp4", original[:, 20:110, 30:160])
+    film(tmp_path / "in/whole.mp4", original)
+    options = {"embedder": picture_model(tmp_path / "model"), "duplicate_cosine": 0, "cache_dir": tmp_path / "cache"}
+    return lambda **changes: curate(tmp_path / "in", tmp_path / "out", **options | changes)
+
+
+def test_crop_with_the_users_caption_is_not_dropped(with_crop, tmp_path):
+    with_crop(embedder=None)
+    edit(tmp_path / "out", 0, caption="a close-up")
+    with_crop()
+    assert kept_names(tmp_path / "out") == ["crop", "whole"]
+
+
+def test_dropping_a_crop_leaves_the_whole_clip(with_crop, tmp_path):
+    with_crop(embedder=None)
+    edit(tmp_path / "out", 0, keep="false")
+    with_crop()
+    assert kept_names(tmp_path / "out") == ["whole"]
+
+
+def test_pair_is_compared_only_once(with_crop, tmp_path, monkeypatch):
+    with_crop()
+    monkeypatch.delattr(crops, "is_crop_of")
+    with_crop()
+    assert kept_names(tmp_path / "out") == ["whole"]

@@ -8,6 +8,7 @@ from PIL import Image
 
 from fastvideo_core.curation.duplicates import find_originals
 from tests.support.footage import curate, film, rows_of, shot
+from tests.support.vision import picture_model
 
 BACKGROUND = shot(1, 1, 144, 256)[0]
 FIGURE = 255 - shot(2, 1, 20, 10)[0]  # a seventh of the frame's height, and half a percent of its area
@@ -46,6 +47,11 @@ def rows(tmp_path_factory):
     film(root / "in/trimmed.mp4", original[5:27])
     film(root / "in/letterboxed.mp4", np.pad(original[:-2], ((0, 0), (24, 24), (0, 0), (0, 0))))
     film(root / "in/other rate.mp4", original[np.arange(45) * 16 // 24], fps=24)
+    film(root / "in/mirrored.mp4", original[3:, :, ::-1])
+    film(
+        root / "in/mirror of another take.mp4",
+        np.stack([frame_with_figure(140, 60 + at // 2) for at in range(32)])[:, :, ::-1],
+    )
     Image.fromarray(frame_with_figure(100, 80)).save(root / "in/one pose.png")
     Image.fromarray(frame_with_figure(130, 70)).save(root / "in/another pose.png")
     Image.fromarray(half_size(frame_with_figure(130, 70))).save(root / "in/small photo.jpg")
@@ -53,12 +59,12 @@ def rows(tmp_path_factory):
     return {Path(row["file_name"]).stem: row for row in rows_of(root / "out")}
 
 
-@pytest.mark.parametrize("name", [*ACTIONS, "one pose", "another pose"])
+@pytest.mark.parametrize("name", [*ACTIONS, "mirror of another take", "one pose", "another pose"])
 def test_takes_that_differ_only_in_a_small_figure_are_all_kept(rows, name):
     assert rows[name]["reason"] == ""
 
 
-@pytest.mark.parametrize("name", ["re-encoded", "resized", "trimmed", "letterboxed", "other rate"])
+@pytest.mark.parametrize("name", ["re-encoded", "resized", "trimmed", "letterboxed", "other rate", "mirrored"])
 def test_copy_is_matched_to_the_take_it_was_made_from(rows, name):
     assert rows[name]["duplicate_of"] == rows["sways"]["id"]
 
@@ -83,9 +89,34 @@ def test_copy_is_found_among_many_takes_with_identical_hashes():
     assert find_originals(hashes, [1] * 41, 6, miniatures=takes.__getitem__) == {40: 35}
 
 
-def test_embeddings_match_a_mirrored_copy_but_not_a_different_take():
-    first, second = miniatures_of_takes(2)
-    takes = [first, second, first[:, :, ::-1]]
-    hashes = list(np.random.default_rng(0).integers(0, 2**64, (3, 8), np.uint64))
-    embeddings = np.ones((3, 1), np.float16)
-    assert find_originals(hashes, [1] * 3, 6, embeddings, 0.92, miniatures=takes.__getitem__) == {2: 0}
+@pytest.fixture(scope="module")
+def cropped_rows(tmp_path_factory):
+    """Curate the "sways" take and a photo with their crops, and with crops of other takes and another pose."""
+    root = tmp_path_factory.mktemp("crops")
+    original = frames_of_take("sways")
+    film(root / "in/sways.mp4", original)
+    film(root / "in/cropped.mp4", original[4:, 30:130, 50:210])
+    film(root / "in/cropped and mirrored.mp4", original[:, 10:140, 200:70:-1])
+    film(root / "in/enlarged.mp4", original[:, 20:120, 40:200].repeat(2, axis=1).repeat(2, axis=2))
+    film(root / "in/crop of jumps.mp4", frames_of_take("jumps")[:, 30:130, 50:210])
+    film(root / "in/crop of walks left.mp4", frames_of_take("walks left")[:, 10:140, 200:70:-1])
+    Image.fromarray(frame_with_figure(100, 80)).save(root / "in/photo.png")
+    Image.fromarray(frame_with_figure(100, 80)[20:130, 30:200]).save(root / "in/cropped photo.png")
+    Image.fromarray(frame_with_figure(108, 76)[20:130, 30:200]).save(root / "in/crop of another pose.png")
+    # A random model's embeddings mean nothing, so every pair is compared.
+    curate(root / "in", root / "out", embedder=picture_model(root / "model"), duplicate_cosine=0)
+    return {Path(row["file_name"]).stem: row for row in rows_of(root / "out")}
+
+
+@pytest.mark.parametrize("name", ["cropped", "cropped and mirrored", "enlarged"])
+def test_crop_is_dropped_for_the_clip_that_shows_more(cropped_rows, name):
+    assert cropped_rows[name]["duplicate_of"] == cropped_rows["sways"]["id"]
+
+
+def test_crop_of_a_photo_is_dropped(cropped_rows):
+    assert cropped_rows["cropped photo"]["duplicate_of"] == cropped_rows["photo"]["id"]
+
+
+@pytest.mark.parametrize("name", ["sways", "photo", "crop of jumps", "crop of walks left", "crop of another pose"])
+def test_crop_of_another_take_is_kept(cropped_rows, name):
+    assert cropped_rows[name]["reason"] == ""
