@@ -13,14 +13,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvideo_core import build_dataset, compare_snapshots, generate_from_prompts, open_dataset, train_model
 from fastvideo_core.evaluation.best_step import rank_steps
 from fastvideo_core.evaluation.comparison_summary import GridCell
-from fastvideo_core.media.encoding import encode_mp4
+from fastvideo_core.media.encoding import decode_mp4, encode_mp4
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.models.tiny.demo import DIRECTIONS, FPS, random_scene
 from tools.proving.clips import render
@@ -74,8 +73,8 @@ def overfit(root: Path, clips_of_take: int, held_out: int) -> Path:
 
 
 def _read(video: Path | str) -> Pixels:
-    with av.open(str(video)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    frames, _ = decode_mp4(Path(video).read_bytes())
+    return frames
 
 
 def _pattern(frames: Pixels) -> NDArray[np.float64]:

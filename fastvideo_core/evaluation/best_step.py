@@ -29,7 +29,7 @@ _DESCRIPTIONS = {
     "copying": "copying",
 }
 _SUPERLATIVES = {
-    "loss": "has the lowest loss",
+    "loss": "has the lowest loss on {samples}",
     "likeness": "is most like the clips",
     "text_alignment": "fits the prompts best",
 }
@@ -148,11 +148,11 @@ def _shortfalls(merits: Merits, candidates: Sequence[int]) -> dict[int, Estimate
 def _explain(
     best: int, merits: Merits, shortfalls: Mapping[int, Estimate], leaders: Mapping[str, int], rows: int
 ) -> Iterator[str]:
-    *others, last = (description for name, description in _DESCRIPTIONS.items() if name in merits)
-    yield f"It has the best balance of {', '.join(others)} and {last}." if others else f"It is judged by {last} alone."
-    for name, step in leaders.items():
-        scope = f" on {format_count(rows, 'held-out sample')}" if name == "loss" else ""
-        yield f"{'It' if step == best else f'Step {step}'} {_SUPERLATIVES[name]}{scope}."
+    yield f"It is chosen by {_joined([text for name, text in _DESCRIPTIONS.items() if name in merits])}."
+    samples = format_count(rows, "held-out sample")
+    for step in dict.fromkeys(leaders.values()):
+        leads = [_SUPERLATIVES[name].format(samples=samples) for name in leaders if leaders[name] == step]
+        yield f"{'It' if step == best else f'Step {step}'} {_joined(leads)}."
     gaps = {step: shortfall - shortfalls[best] for step, shortfall in shortfalls.items() if step != best}
     if any(gap.groups < 3 for gap in gaps.values()):
         yield "So few prompts or samples cannot tell a real difference from chance."
@@ -160,6 +160,11 @@ def _explain(
         yield f"Within chance, these steps are as good: {', '.join(tied)}."
     if all(step <= best for merit in merits.values() for step in merit):
         yield "It is the last, so more steps may do better."
+
+
+def _joined(phrases: Sequence[str]) -> str:
+    *others, last = phrases
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _means(
@@ -176,10 +181,10 @@ def _warnings(cells: Sequence[GridCell], best_videos: Sequence[GridCell], losses
     best = best_videos[0].step
     if copies := [cell for cell in cells if cell.is_copy]:
         first = min(copies, key=lambda cell: cell.step)
-        remedy = "Take an earlier step" if first.step > best else "Take an earlier step or a lower strength"
+        remedy = "The best step is before that." if first.step > best else "Take an earlier step or a lower strength."
         yield (
             f"From step {first.step}, videos have become copies of training clips: {len(copies)} of them, such as one "
-            f"of {first.nearest_clip}. {remedy}, or train on more clips."
+            f"of {first.nearest_clip}. {remedy} With more clips, a run copies later."
         )
     if any(cell.is_frozen for cell in best_videos):
         yield (

@@ -103,7 +103,7 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
 
 
 def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, Mapping[str, charts.Series]]]:
-    """Yield the title and the lines of each chart: the held-out losses, the measures, and then each of --metrics."""
+    """Yield the title and the lines of each chart: the held-out losses, and then each of --metrics."""
     if losses := choice.held_out_loss:
         steps = list(losses)
         yield "Held-out loss", {"": (steps, [fmean(levels) for levels in losses.values()])}
@@ -112,11 +112,9 @@ def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, Mapping[str, c
             for level, sigma in enumerate(choice.sigmas)
         }
         yield "Held-out loss by noise level, relative to the base model's", relative
-    for table in (choice.measures, choice.metrics):
-        for name in dict.fromkeys(name for means in table.values() for name in means):
-            if table is choice.metrics or name not in ("loss", "shortfall"):
-                by_step = {step: means[name] for step, means in table.items() if name in means}
-                yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
+    for name in dict.fromkeys(name for means in choice.metrics.values() for name in means):
+        by_step = {step: means[name] for step, means in choice.metrics.items() if name in means}
+        yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
 
 
 def _chart_by_step(series: Mapping[str, charts.Series]) -> str:

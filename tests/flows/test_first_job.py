@@ -39,6 +39,7 @@ def test_pipeline_ends_with_a_comparison_and_its_output_generates_several_prompt
     comparison = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json["compare"]
     assert [cell["step"] for cell in comparison["cells"]] == [0, 0, 1, 1, 2, 2]
     assert comparison["sampling"] == f"--lora {extra}:1 --num-inference-steps 1 --guidance-scale 1"
+    assert "without downloads" in comparison["not_measured"]["likeness"]
     assert comparison["report"] == str(tmp_path / "out/comparison/report.html")
 
     # Generate two prompts from the pipeline's output folder.
