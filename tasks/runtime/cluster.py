@@ -205,6 +205,11 @@ def _metrics_port() -> int:
         raise RequestError(f"{_METRICS_PORT} must be a port from 1024 to 65535.")
     if not importlib.util.find_spec("opencensus"):  # without it, Ray silently exports nothing
         raise RequestError(f"{_METRICS_PORT} needs Ray's exporter. Run `pip install 'ray[default]'`, or unset it.")
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        raise RequestError(
+            f"{_METRICS_PORT} needs RAY_AUTH_TOKEN, since Ray's metrics ask for its token. Set it to a long secret, "
+            "and give that to Prometheus as the bearer token."
+        )
     listen_on(int(port), remedy=f"Choose another {_METRICS_PORT}.").close()
     return int(port)
 
@@ -215,11 +220,12 @@ def embedded_ray() -> Iterator[Callable[[], str]]:
     # The driver's Ray reads these when it is imported. The token keeps other users of this machine out.
     if "ray" in sys.modules and not RAY_ON_LOOPBACK.items() <= os.environ.items():
         raise RequestError("Ray was imported too early for an embedded one to stay on loopback. Give a ray_address.")
+    metrics_port = _metrics_port()  # before a random token is set
     os.environ.update(RAY_ON_LOOPBACK, RAY_AUTH_MODE="token")
     os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     scratch = ScratchFolder(None if len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_LENGTH else SHORT_PARENT)
     with scratch as folder:
-        arguments = ["-m", "tasks.runtime.ray_head", str(folder), str(_metrics_port())]
+        arguments = ["-m", "tasks.runtime.ray_head", str(folder), str(metrics_port)]
         environment = os.environ | private_home(folder)
         with python_child(arguments, environment, folder / "log", pass_fds=[scratch.lock]) as head:
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import secrets
 import sys
 
 import pytest
@@ -40,7 +41,9 @@ from tasks.executor import ray_executor
 from tasks.settings import ClusterSettings
 
 def scrape():
-    with urllib.request.urlopen(f"http://127.0.0.1:{os.environ['FVFLOW_RAY_METRICS_PORT']}/metrics") as page:
+    url = f"http://127.0.0.1:{os.environ['FVFLOW_RAY_METRICS_PORT']}/metrics"
+    headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as page:
         samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
     return {each.name: each.value for each in samples if each.labels.get("worker") == "Encoder"}
 
@@ -66,7 +69,9 @@ def scraped(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("counters")
     (folder / "encoder.py").write_text(WORKER)
     env = EMBEDDED | {"FVFLOW_RAY_METRICS_PORT": str(free_port()), "PYTHONPATH": f"{folder}:{pytestconfig.rootpath}"}
-    return json.loads(fvflow(program=(sys.executable, "-c", DRIVER), env=env).stdout)
+    env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    output = fvflow(program=(sys.executable, "-c", DRIVER), env=env).stdout
+    return json.loads(output.splitlines()[-1])  # Ray prints a line on the dead worker
 
 
 @pytest.mark.slow
@@ -92,4 +97,12 @@ def test_metrics_port_that_cannot_work_is_refused(monkeypatch, port, remedy):
     monkeypatch.setenv("FVFLOW_RAY_METRICS_PORT", port)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(RequestError, match=remedy):
+        _metrics_port()
+
+
+def test_metrics_port_without_a_token_that_prometheus_could_know_is_refused(monkeypatch):
+    monkeypatch.setenv("FVFLOW_RAY_METRICS_PORT", "9464")
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    with pytest.raises(RequestError, match="needs RAY_AUTH_TOKEN"):
         _metrics_port()
