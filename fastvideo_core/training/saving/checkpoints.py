@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import EnumType
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -210,6 +211,13 @@ class _ObjectStoreFiles(FileSystem):
         Storage(parent(path)).move(name_of(path), name_of(new_path))
 
 
+def _enum_member(kind: Any, name: str) -> Any:
+    """Stand in for `getattr`, with which a pickle could reach any object."""
+    if not isinstance(kind, EnumType):
+        raise pickle.UnpicklingError("its index holds a getattr, which no checkpoint has")
+    return kind.__members__[name]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     _ALLOWED = re.compile(
         r"torch\.distributed\.checkpoint\.metadata\.(\w*Meta(data)?(Index)?|TensorProperties|_MEM_FORMAT_ENCODING)"
@@ -218,6 +226,8 @@ class _IndexUnpickler(pickle.Unpickler):
     )
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # early releases of Python 3.11 pickle an enum's member so
+            return _enum_member
         if not self._ALLOWED.fullmatch(f"{module}.{name}"):
             raise pickle.UnpicklingError(f"its index holds a {name}, which no checkpoint has")
         return super().find_class(module, name)
