@@ -145,6 +145,6 @@ def _through_block(slug: str) -> Send:
 
     def send(subject: str, body: str) -> None:
         with block.raise_on_failure():
-            block.notify(body, subject)
+            block.notify(body, subject)  # type: ignore[unused-coroutine]  # outside an event loop, it blocks
 
     return send
