@@ -87,10 +87,12 @@ class Case:
         return bool(self.control or self.control_row)
 
     def tokens(self, geometry: Geometry) -> int:
-        """Count the tokens of the video, and at most those of its control."""
-        own = geometry.tokens(geometry.latent_shape(self.window.frames, self.window.height, self.window.width))
+        """Count the tokens of the video and its keyframes, and at most those of its control."""
+        shape = self.latent_shape(geometry)
+        own = geometry.tokens(shape)
+        keyframes = [source for source in self.given_frames if source.frame and geometry.conditions.takes_keyframes]
         control_format = self.control.format if self.control else ControlFormat()
-        return own + (control_format.tokens(own) if self.has_control else 0)
+        return own + len(keyframes) * own // shape[1] + (control_format.tokens(own) if self.has_control else 0)
 
     def latent_shape(self, geometry: Geometry) -> tuple[int, int, int, int]:
         return geometry.latent_shape(self.window.frames, self.window.height, self.window.width)

@@ -130,7 +130,7 @@ def test_student_resumes_generates_and_is_judged(bucket, model, options):
     assert 0 < scores["student"]["detail"] != scores["unguided"]["detail"]
 
 
-@pytest.mark.parametrize(("model", "task"), [("ltx2", "t2v"), ("2.1-flf2v", "flf2v"), ("2.2-ti2v", "i2v")])
+@pytest.mark.parametrize(("model", "task"), [("ltx2", "flf2v"), ("2.1-flf2v", "flf2v"), ("2.2-ti2v", "i2v")])
 def test_curation_to_lora_comparison_works_for_other_models(bucket, model, task):
     film(Path("raw/a.mp4"), shot(1), shot(2), shot(3, 40))
     film(Path("raw/b.mp4"), shot(4, 48, height=96, width=64), fps=32)

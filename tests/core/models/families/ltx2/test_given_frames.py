@@ -156,6 +156,11 @@ def test_a_prompts_keyframe_outranks_the_flags(root, model, name, text):
     assert [(source.frame, clip.file.url) for source, clip in case.sources.items()] == [(5, f"{root}/red.png")]
 
 
+def test_the_memory_for_sampling_counts_keyframes(root, model):
+    case = case_of(model, image=root / "red.png", last_image=root / "red.png", height=64, width=96)
+    assert case.tokens(model.geometry) == (3 + 1) * 6
+
+
 def test_a_keyframe_alone_sets_the_aspect_ratio(root, model):
     window = case_of(model, keyframe=f"{root}/blue.png:5").window
     assert window.height == 2 * window.width
