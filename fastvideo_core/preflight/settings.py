@@ -50,8 +50,15 @@ class CalibrationSettings(DatasetSettings):
 class InitSettings(ModelChoice):
     """Where `fvflow init` writes its config, and the choices that the user makes instead of leaving them to it."""
 
-    main_flags = ("output_file", "trigger_word", "model_path", "gpu_memory", "host_memory", "ignore_columns")
-    main_flags += ("compute_control",)
+    main_flags = (
+        "output_file",
+        "trigger_word",
+        "model_path",
+        "gpu_memory",
+        "host_memory",
+        "ignore_columns",
+        "compute_control",
+    )
 
     output_file: Location = Field("fvflow.yaml", validate_default=True)
     """Where the config is written. A file that is there is never replaced."""

@@ -22,19 +22,17 @@ _UNSEEN = 12
 _MAX_ERROR_SHARE = 0.5  # of the distance from the other controls' paths, and of the base model's from its own
 
 
-def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False, downscale: int = 1) -> None:
-    """Train a LoRA on depth maps, or on computed edges. Measure how far each generated disc is from its control's."""
+def prove(model: Path, work_dir: Path, *, steps: int = 600) -> None:
+    """Train a LoRA on depth maps, and measure how far each generated disc is from its control's."""
     rng = np.random.default_rng(1)
-    table = _write_table([Disc.random(rng) for _ in range(_CLIPS)], work_dir / "footage", edges=edges)
+    table = _write_table([Disc.random(rng) for _ in range(_CLIPS)], work_dir / "footage")
     unseen = [Disc.random(rng) for _ in range(_UNSEEN)]
-    rows = json.loads(_write_table(unseen, work_dir / "unseen", edges=edges).read_text())
+    rows = json.loads(_write_table(unseen, work_dir / "unseen").read_text())
     prompts = work_dir / "unseen/prompts.json"
-    controls = [row["video" if edges else "reference_video"] for row in rows]
-    prompts.write_text(json.dumps([{"caption": CAPTION, "control": control} for control in controls]))
+    prompts.write_text(json.dumps([{"caption": CAPTION, "control": row["reference_video"]} for row in rows]))
 
     size = {"max_height": SIDE, "max_width": SIDE, "num_frames": FRAMES, "train_fps": FPS}
-    control = {"compute_control": "edges" if edges else None, "control_downscale": downscale}
-    build_dataset({"model_path": model, "input": table, "output_dir": work_dir / "data", **size, **control})
+    build_dataset({"model_path": model, "input": table, "output_dir": work_dir / "data", **size})
     train_model(
         {
             "model_path": model,
@@ -71,18 +69,16 @@ def prove(model: Path, work_dir: Path, *, steps: int = 600, edges: bool = False,
         raise SystemExit("The LoRA has not learned to follow its control.")
 
 
-def _write_table(discs: list[Disc], folder: Path, *, edges: bool) -> Path:
-    """Write the clips and their table. Unless edges are computed, each gets a depth map, which shows no colour."""
+def _write_table(discs: list[Disc], folder: Path) -> Path:
+    """Write the clips and their table. Each gets a depth map, which shows no colour."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for number, disc in enumerate(discs):
         frames = disc.render()
-        row = {"caption": CAPTION, "video": f"{number}.mp4"}
+        row = {"caption": CAPTION, "video": f"{number}.mp4", "reference_video": f"{number}_depth.mp4"}
         (folder / row["video"]).write_bytes(encode_mp4(frames, FPS))
-        if not edges:
-            row["reference_video"] = f"{number}_depth.mp4"
-            depth = np.repeat(255 * _is_disc(frames).astype(np.uint8)[..., None], 3, axis=-1)
-            (folder / row["reference_video"]).write_bytes(encode_mp4(depth, FPS))
+        depth = np.repeat(255 * _is_disc(frames).astype(np.uint8)[..., None], 3, axis=-1)
+        (folder / row["reference_video"]).write_bytes(encode_mp4(depth, FPS))
         rows.append(row)
     table = folder / "dataset.json"
     table.write_text(json.dumps(rows))
