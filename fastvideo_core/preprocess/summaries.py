@@ -252,4 +252,5 @@ def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[st
 
     Audio, which most models lack, is listed only if some was counted.
     """
-    return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts, *counts)}
+    audio = ["audio"] if "audio" in counts else []
+    return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts, *audio)}
