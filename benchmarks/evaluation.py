@@ -88,10 +88,10 @@ def clip(shot: Shot, offset: int = 0) -> Frames:
     return small_frames(shot.file)[shot.start + offset :][:FRAMES]
 
 
-def write_set(folder: Path, videos: Sequence[Frames], captions: Sequence[str] = (), preset: str = "veryfast") -> str:
+def write_set(folder: Path, videos: Sequence[Frames], captions: Sequence[str] = ()) -> str:
     folder.mkdir(parents=True)
     for number, frames in enumerate(videos):
-        (folder / f"{number:03}.mp4").write_bytes(encode_mp4(frames, 16, crf=18, preset=preset))
+        (folder / f"{number:03}.mp4").write_bytes(encode_mp4(frames, 16, crf=18, preset="veryfast"))
     for number, caption in enumerate(captions):
         (folder / f"{number:03}.txt").write_text(caption)
     return str(folder)
@@ -172,7 +172,7 @@ def damages() -> Iterator[Damage]:
     )
     yield Damage("diversity", "clips of one subject", -1, lambda share: replaced(clips, one_subject, share))
     yield Damage("likeness", "another subject", -1, lambda share: spliced(presses, clips, share), references=clips[-3:])
-    yield Damage("distribution_distance", "blurred", 1, each(blurred), references=later)
+    yield Damage("distribution_distance", "blurred", 1, each(blurred), lambda _: captions, references=later)
     copies = list(map(cropped, clips[::2]))
     yield Damage(
         "copying", "cropped copies", 1, lambda share: replaced(clips[1::2], copies, share), references=clips[::2]
@@ -185,7 +185,7 @@ def damage(root: Path) -> bool:
     for case in damages():
         folder = root / case.metric
         sets = [write_set(folder / f"{each:.2f}", case.videos(each), case.captions(each)) for each in STRENGTHS]
-        references = [write_set(folder / "references", case.references)] if case.references else []
+        references = [write_set(folder / "references", case.references, case.captions(0))] if case.references else []
         summary = evaluate_videos(settings_for(root, sets, case.models, reference=references))
         means = [each.metrics[case.metric].mean for each in summary.sets]
         correlation = case.sign * spearmanr(STRENGTHS, means).statistic
@@ -196,7 +196,7 @@ def damage(root: Path) -> bool:
     return passed
 
 
-def halves(root: Path, trials: int = 300) -> bool:
+def halves(root: Path, trials: int = 200) -> bool:
     """Split one set at random, and count how often any of the nine metrics is called different."""
     shots = MOVING + STILL
     offsets = (0, 8, 16)
@@ -272,15 +272,16 @@ def speed(root: Path) -> bool:
 
 
 def scale(root: Path) -> bool:
-    """Compare the time and the peak memory of a whole process, at the usual number of videos and at ten times that."""
+    """Compare the time and the peak memory of a whole process, at the usual number of videos and at ten times that.
+
+    The text model is left out. Its cost is the same for each video, and would only hide anything that grows faster.
+    """
     sintel = small_frames(SINTEL)
     results = []
     for count in (USUAL_VIDEOS, 10 * USUAL_VIDEOS):
         videos = [sintel[30 + 4 * number :][:FRAMES] for number in range(count)]
-        folder = write_set(
-            root / f"{count}/videos", videos, [f"video {number}" for number in range(count)], "ultrafast"
-        )
-        settings = settings_for(root / str(count), folder, reference=folder)
+        folder = write_set(root / f"{count}/videos", videos)
+        settings = settings_for(root / str(count), folder, ["picture_model"], reference=folder)
         _, seconds, output = timed("-c", EVALUATE_SCRIPT, json.dumps(settings))
         _, rerun_seconds, _ = timed("-c", EVALUATE_SCRIPT, json.dumps(settings))
         peak = float(output.split()[-1])

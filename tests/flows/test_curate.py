@@ -19,11 +19,10 @@ from tests.support.datasets import NOTHING
 from tests.support.footage import edit, endpoint, film, rows_of, save, shot
 from tests.support.manual import code_below, run_shell, shell_blocks
 from tests.support.media import write_times
-from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
+from tests.support.processes import EMBEDDED, ONLINE, REPORT_IMPORTS, Run, fvflow
 from tests.support.vision import picture_model, text_model
 
 SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}
 
 
 def test_curate_runs_on_actors_and_refiltering_needs_neither_prefect_nor_ray(tmp_path, services, served):

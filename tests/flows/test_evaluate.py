@@ -2,12 +2,15 @@
 
 import json
 import shlex
+import sys
+
+import pytest
 
 from flows.settings import PipelineSettings
 from tests.support import vision
 from tests.support.manual import shell_blocks
 from tests.support.media import sidecar_folder
-from tests.support.processes import fvflow
+from tests.support.processes import ONLINE, fvflow
 
 
 def pipeline(tmp_path, **sections):
@@ -40,3 +43,18 @@ def test_stage_with_references_of_its_own_does_not_read_them_as_the_dataset(tmp_
 
 def test_config_has_no_evaluation_unless_it_asks(tmp_path):
     assert "evaluate" not in pipeline(tmp_path).stages_in_order
+
+
+@pytest.mark.slow
+def test_real_text_model_prefers_each_real_clips_own_caption(tmp_path, real_clips):
+    clips = sorted(real_clips.rglob("*.mp4"))
+    captions = [f"a press crushes {things}" for things in ("colourful clay", "colourful candies", "Oreo cookies")]
+    for name, ordered in {"right": captions, "swapped": captions[1:] + captions[:1]}.items():
+        rows = [{"path": str(clip), "caption": caption} for clip, caption in zip(clips, ordered, strict=True)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    settings = {"videos": ["right.json", "swapped.json"], "output_dir": "out", "picture_model": None}
+    settings["text_model"] = "google/siglip-base-patch16-224"
+    script = f"from fastvideo_core import evaluate_videos; evaluate_videos({settings})"
+    fvflow(program=(sys.executable, "-c", script), env=ONLINE, cwd=tmp_path)
+    right, swapped = json.loads((tmp_path / "out/evaluation.json").read_text())["sets"]
+    assert right["metrics"]["text_alignment"]["mean"] > swapped["metrics"]["text_alignment"]["mean"] + 0.02

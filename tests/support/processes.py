@@ -25,6 +25,7 @@ REPORT_IMPORTS = (
     "import sys; from flows.cli import main; status = main();"
     "print('imported:', *sorted({'prefect', 'ray', 'torch'} & set(sys.modules)), file=sys.stderr); sys.exit(status)"
 )
+ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}  # for a process that may download from the Hub
 EMBEDDED = dict.fromkeys([*NO_TELEMETRY, *RAY_ON_LOOPBACK, "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"])
 """Removes the suite's own precautions from a command's environment, so that the product must take them."""
 _MARK = "TEST_PROCESS_MARK"

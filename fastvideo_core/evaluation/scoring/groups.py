@@ -43,13 +43,20 @@ def group_videos(sets: Sequence[Sequence[Video]]) -> list[Grouping]:
 def reference_groups(
     references: Sequence[Video], own: Grouping, videos: Sequence[Video], groups: Sequence[Group]
 ) -> list[Group]:
-    """Keep the references' `own` groups apart from the videos', unless a reference is a video or shares its source."""
-    by_key = {video.key: group for video, group in zip(videos, groups, strict=True)}
-    by_source = {video.source: group for video, group in zip(videos, groups, strict=True) if video.source}
-    if own.is_narrow:  # joining by source would leave the references too few groups
-        by_source = {}
+    """Put each reference in the group of a video with its content, source or prompt, or else in its `own` group.
+
+    A model's video resembles the reference whose caption it was made from. Counting such pairs would bias a distance.
+    """
+
+    def ties(video: Video) -> list[tuple[str, str]]:
+        found = [("content", video.key)]
+        if not own.is_narrow:  # otherwise the references could end up in a single group
+            found += [("source", video.source or ""), ("prompt", video.caption)]
+        return [(kind, value) for kind, value in found if value]
+
+    by_tie = {tie: group for video, group in zip(videos, groups, strict=True) for tie in ties(video)}
     return [
-        by_key.get(reference.key) or by_source.get(reference.source or "") or ("reference", group)
+        next((by_tie[tie] for tie in ties(reference) if tie in by_tie), ("reference", group))
         for reference, group in zip(references, own.groups, strict=True)
     ]
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fastvideo_core.evaluation.measuring import model_locations
 from fastvideo_core.evaluation.scoring.video_sets import Video, VideoSet
 from fastvideo_core.evaluation.scoring.worker import ScoringWorker, VideoJob, metric_file
 from fastvideo_core.executor import Executor, WorkerSpec
@@ -41,7 +42,7 @@ def measure_videos(
     spec = WorkerSpec[ScoringWorker](
         f"{ScoringWorker.__module__}:{ScoringWorker.__name__}",
         lambda workers: (store, cache),
-        [store.root, *(model.repository.pinned for model in store.models.values()), *sorted(files)],
+        [store.root, *model_locations(store), *sorted(files)],
         uses_gpu=bool(store.models),
         cpus_each=None if store.models else _CPUS_WITHOUT_MODELS,
     )

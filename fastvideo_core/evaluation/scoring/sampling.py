@@ -1,7 +1,7 @@
 """Plans the videos of the models under evaluation. All models get the same prompts and the same seeds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fastvideo_core.downsample import evenly_spaced
@@ -52,11 +52,14 @@ def plan_videos(
     lead = next((model for model in models.values() if model.metadata or model.loras), next(iter(models.values())))
     has_prompts = settings.prompt or settings.prompt_file
     rows = [] if has_prompts else _default_rows(settings, lead, inputs, references)
-    requests = {}
-    for name, model in models.items():
-        cases = _cases(settings, _with_defaults_of(lead, model), rows)
-        requests[name] = _requests(name, settings, model, cases)
-    return requests
+    cases = {name: _cases(settings, _with_defaults_of(lead, model), rows) for name, model in models.items()}
+    prompts = shared_prompts(settings, next(iter(cases.values())))
+    return {name: _requests(name, settings, model, cases[name], prompts) for name, model in models.items()}
+
+
+def shared_prompts(settings: EvaluationSettings, first_cases: Sequence[Case]) -> dict[int, str]:
+    """Return the first model's text of each given prompt, by its number. [trigger] may give the others another."""
+    return {case.number: case.caption for case in first_cases if settings.prompt or settings.prompt_file}
 
 
 def _cases(settings: EvaluationSettings, model: Model, rows: Sequence[ValidationRow]) -> list[Case]:
@@ -78,7 +81,9 @@ def _with_defaults_of(lead: Model, model: Model) -> Model:
     return replace(model, metadata=model.metadata.replace(**fields))
 
 
-def _requests(name: str, settings: EvaluationSettings, model: Model, cases: Sequence[Case]) -> list[VideoRequest]:
+def _requests(
+    name: str, settings: EvaluationSettings, model: Model, cases: Sequence[Case], prompts: Mapping[int, str]
+) -> list[VideoRequest]:
     default_count = _VBENCH_VIDEOS if settings.vbench else max(2, math.ceil(_MIN_DEFAULT_VIDEOS / len(cases)))
     count = settings.num_videos or default_count
     check_video_count(len(cases) * count)
@@ -86,7 +91,7 @@ def _requests(name: str, settings: EvaluationSettings, model: Model, cases: Sequ
     by_key = dict[str, VideoRequest]()
     for case in cases:
         # Prompts that shared their noise would not be independent. A seed of the text also survives edits of the list.
-        first_seed = seed_of(settings.seed, case.caption, "evaluation") % _SEED_RANGE
+        first_seed = seed_of(settings.seed, prompts.get(case.number, case.caption), "evaluation") % _SEED_RANGE
         if case.seed is not None:
             first_seed = case.seed
         for seed in range(first_seed, first_seed + count):

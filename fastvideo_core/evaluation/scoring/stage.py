@@ -15,7 +15,7 @@ from fastvideo_core.evaluation.scoring import tables, vbench
 from fastvideo_core.evaluation.scoring.measuring import measure_videos
 from fastvideo_core.evaluation.scoring.metrics import user_metrics_of
 from fastvideo_core.evaluation.scoring.results import Results, results_of
-from fastvideo_core.evaluation.scoring.sampling import open_source, plan_videos
+from fastvideo_core.evaluation.scoring.sampling import open_source, plan_videos, shared_prompts
 from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.evaluation.scoring.sources import find_sources
 from fastvideo_core.evaluation.scoring.summary import EvaluationSummary
@@ -127,12 +127,12 @@ def _video_set(name: str, plan: EvaluationPlan, settings: EvaluationSettings) ->
     """Return a set. A model's videos are measured as mp4 files, just as anybody else's are."""
     if name in plan.inputs:
         return plan.inputs[name]
-
-    def entry_of(request: VideoRequest) -> Entry:
-        mp4 = plan.videos.mp4(request)
-        return Entry(mp4, (request.case.caption,), stat(mp4))
-
-    return set_of_entries(name, concurrently(entry_of, plan.requests[name]), settings)
+    requests = {plan.videos.mp4(request): request for request in plan.requests[name]}
+    entries = concurrently(lambda mp4: Entry(mp4, (requests[mp4].case.caption,), stat(mp4)), list(requests))
+    found = set_of_entries(name, entries, settings)
+    prompts = shared_prompts(settings, [request.case for request in next(iter(plan.requests.values()))])
+    videos = [replace(video, shared_prompt=prompts.get(requests[video.name].case.number, "")) for video in found.videos]
+    return replace(found, videos=videos)
 
 
 def _write(

@@ -32,6 +32,7 @@ class Video:
     caption: str  # may be empty
     clip: Clip  # with its digest. Its window has the video's own size and frame rate
     source: str | None = None  # identifies the longer video that it was cut from, if that is known
+    shared_prompt: str = ""  # of a sampled video: the first model's caption, which may have another trigger word
 
     @property
     def key(self) -> str:
@@ -45,7 +46,7 @@ class Video:
     @property
     def subject(self) -> str:
         """What pairs it with a video of another set: its prompt, or else its name."""
-        return self.caption or self.name
+        return self.shared_prompt or self.caption or self.name
 
 
 @dataclass(frozen=True)

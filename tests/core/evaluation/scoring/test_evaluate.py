@@ -125,10 +125,37 @@ def test_ranges_of_one_file_are_measured_apart_and_count_as_one_group(evaluate, 
     assert summary.sets[0].groups == 3
 
 
+def test_other_takes_of_the_references_prompts_are_at_no_distance(evaluate, clips, encoders, tmp_path):
+    takes = shutil.copytree(clips, tmp_path / "takes")
+    for path in takes.glob("*.mp4"):
+        write_video(path, textured(list(path.name.encode()))[::-1])
+    distance = evaluate(takes, reference=clips, **encoders).metrics["distribution_distance"]
+    assert distance.mean == pytest.approx(0, abs=0.005)
+
+
 def test_still_picture_serves_as_a_reference(evaluate, clips, encoders, tmp_path):
     Image.fromarray(textured(list(b"1.mp4"))[4]).save(tmp_path / "photo.png")
     summary = evaluate(clips, reference=tmp_path / "photo.png", **encoders)
     assert summary.sets[0].highest["likeness"].video == "1.mp4"
+
+
+def test_folder_of_frames_is_one_video(evaluate, tmp_path):
+    (tmp_path / "in/walk").mkdir(parents=True)
+    (tmp_path / "in/walk/caption.txt").write_text("a walk")
+    for number, frame in enumerate(textured(0)):
+        Image.fromarray(frame).save(tmp_path / f"in/walk/{number:03}.png")
+    assert evaluate(tmp_path / "in", fps=8).metrics["motion"].mean == pytest.approx(100 * 8 / 32, rel=0.15)
+
+
+def test_archive_gives_the_values_of_its_folder(evaluate, clips, tmp_path):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", clips)
+    assert evaluate(archive).metrics == evaluate(clips, output_dir=tmp_path / "other").metrics
+
+
+@pytest.mark.s3
+def test_output_in_an_object_store_is_reused(evaluate, clips, bucket):
+    evaluate(clips, output_dir=f"{bucket}/out")
+    assert evaluate(clips, output_dir=f"{bucket}/out").decoded == 0
 
 
 def test_files_of_a_shells_glob_form_one_set(evaluate, clips):

@@ -7,7 +7,7 @@ import pytest
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
 from tests.support.datasets import build
-from tests.support.loras import SIZE
+from tests.support.loras import SIZE, random_lora, write_lora
 from tests.support.media import sidecar_folder
 from tests.support.training import trained
 
@@ -40,6 +40,23 @@ def test_run_that_has_learned_nothing_gives_its_base_models_videos(evaluate, tmp
     (difference,) = summary.differences
     assert difference.paired_prompts == 3
     assert difference.metrics["motion"].mean == pytest.approx(0, abs=0.01 * summary.metrics["motion"].mean)
+
+
+def test_models_with_different_trigger_words_are_still_paired(evaluate, tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 1)
+    for word in ("ohwx", "zwx"):
+        build(clips, tmp_path / f"data-{word}", trigger_word=word)
+        trained(tmp_path / f"data-{word}", tmp_path / word, max_train_steps=1, lora_rank=2)
+    summary = evaluate(tmp_path / "ohwx", tmp_path / "zwx", prompt="[trigger] runs", num_videos=1, **SIZE)
+    assert captions_by_set(summary) == [["ohwx runs"], ["zwx runs"]]
+    assert summary.differences[0].paired_prompts == 1
+
+
+def test_lora_file_is_evaluated_on_the_base_model(evaluate, tmp_path):
+    lora = write_lora(tmp_path, random_lora(), 4, "kohya")
+    base, with_lora = evaluate(lora, model_path="tiny", prompt="a", num_videos=1, **SIZE).sets
+    assert base.name == "tiny"
+    assert with_lora.metrics["flicker"] != base.metrics["flicker"]
 
 
 def test_model_without_prompts_is_refused(evaluate):
