@@ -146,6 +146,12 @@ class StagedSummary(Summary):
         return fields | {"warnings": self.all_warnings()}
 
 
+def format_list(phrases: Sequence[str]) -> str:
+    """Join phrases as in "a, b and c"."""
+    *others, last = phrases
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def format_count(count: int, noun: str) -> str:
     """Return, for example, "1 clip" or "1,200 clips"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from fastvideo_core.evaluation.comparison_summary import GridCell, StepRanking
 from fastvideo_core.measures.statistics import LEVEL, Estimate, mean_of
-from fastvideo_core.summary import format_count
+from fastvideo_core.summary import format_count, format_list
 
 Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level. Step 0 is the base model
 Merits = dict[str, dict[int, Estimate]]  # by measure and step. Higher is better, so the loss and copying are negated
@@ -85,7 +85,7 @@ def _rule_out(videos: Mapping[int, Sequence[GridCell]], losses: Losses) -> dict[
     onset = _onset_of_copying(videos)
     rules: dict[str, Callable[[int], int]] = {  # each gives the size of a step's fault
         "a loss that is not finite": lambda step: bool(losses) and math.isinf(_mean_loss(losses[step])),
-        "frozen videos": lambda step: sum(cell.is_frozen for cell in videos[step]),
+        "frozen videos": lambda step: _frozen_videos(videos[step]),
         "copying": lambda step: step if step >= onset else 0,  # a model does not forget a clip again
     }
     ruled_out = dict[int, str]()
@@ -93,6 +93,12 @@ def _rule_out(videos: Mapping[int, Sequence[GridCell]], losses: Losses) -> dict[
         faults = {step: fault_of(step) for step in videos if step and step not in ruled_out}
         ruled_out |= {step: reason for step, fault in faults.items() if fault > min(faults.values())}
     return ruled_out
+
+
+def _frozen_videos(cells: Sequence[GridCell]) -> int:
+    """Count a step's frozen videos, if they are at least half. Fewer may be faithful to the caption of a calm clip."""
+    frozen = sum(cell.is_frozen for cell in cells)
+    return frozen if 2 * frozen >= len(cells) else 0
 
 
 def _onset_of_copying(videos: Mapping[int, Sequence[GridCell]]) -> float:
@@ -148,11 +154,11 @@ def _shortfalls(merits: Merits, candidates: Sequence[int]) -> dict[int, Estimate
 def _explain(
     best: int, merits: Merits, shortfalls: Mapping[int, Estimate], leaders: Mapping[str, int], rows: int
 ) -> Iterator[str]:
-    yield f"It is chosen by {_joined([text for name, text in _DESCRIPTIONS.items() if name in merits])}."
+    yield f"It is chosen by {format_list([text for name, text in _DESCRIPTIONS.items() if name in merits])}."
     samples = format_count(rows, "held-out sample")
     for step in dict.fromkeys(leaders.values()):
         leads = [_SUPERLATIVES[name].format(samples=samples) for name in leaders if leaders[name] == step]
-        yield f"{'It' if step == best else f'Step {step}'} {_joined(leads)}."
+        yield f"{'It' if step == best else f'Step {step}'} {format_list(leads)}."
     gaps = {step: shortfall - shortfalls[best] for step, shortfall in shortfalls.items() if step != best}
     if any(gap.groups < 3 for gap in gaps.values()):
         yield "So few prompts or samples cannot tell a real difference from chance."
@@ -160,11 +166,6 @@ def _explain(
         yield f"Within chance, these steps are as good: {', '.join(tied)}."
     if all(step <= best for merit in merits.values() for step in merit):
         yield "It is the last, so more steps may do better."
-
-
-def _joined(phrases: Sequence[str]) -> str:
-    *others, last = phrases
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _means(
@@ -186,7 +187,7 @@ def _warnings(cells: Sequence[GridCell], best_videos: Sequence[GridCell], losses
             f"From step {first.step}, videos have become copies of training clips: {len(copies)} of them, such as one "
             f"of {first.nearest_clip}. {remedy} With more clips, a run copies later."
         )
-    if any(cell.is_frozen for cell in best_videos):
+    if _frozen_videos(best_videos):
         yield (
             "Every step has frozen videos, so the best is only among those with the fewest. Try a lower strength, "
             "prompts that describe a movement, or clips that move in the dataset."

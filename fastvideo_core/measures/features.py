@@ -127,6 +127,7 @@ def _downloaded(path: str, cache: Cache) -> VisionModel:
     """Pin a model and fetch its files, so that a missing network shows before any worker starts."""
     try:
         model = VisionModel.pinned(path, cache)
+        log.info("Videos are measured with %s, which is downloaded unless it is on this machine.", model.name)
         model.repository.fetch(model.files)
     except storage_errors() as error:
         raise HubUnreachableError(

@@ -130,8 +130,10 @@ def distribution_distance(
 
     Unlike a Fréchet distance, the estimate has no bias on small sets. It can therefore fall a little under 0.
     """
-    ours = GroupSums(_kernel_features(videos), groups)
-    theirs = GroupSums(_kernel_features(references), reference_groups)
+    # Still references say nothing about movement. Counting it would favour frozen videos.
+    change_weight = _CHANGE_WEIGHT if any(len(_frames(reference)) > 1 for reference in references) else 0
+    ours = GroupSums(_kernel_features(videos, change_weight), groups)
+    theirs = GroupSums(_kernel_features(references, change_weight), reference_groups)
     within_ours = mean_product(ours, ours)
     within_theirs = mean_product(theirs, theirs)
     between = mean_product(ours, theirs)
@@ -140,7 +142,7 @@ def distribution_distance(
     return within_ours + within_theirs - between * 2
 
 
-def _kernel_features(videos: Sequence[VideoFeatures]) -> Vectors:
+def _kernel_features(videos: Sequence[VideoFeatures], change_weight: float) -> Vectors:
     """Map videos to vectors whose dot products approach the Gaussian kernel exp(-|x - y|^2), to avoid all pairs.
 
     Here x is a video's mean frame, followed by how much each of its coordinates changes from frame to frame.
@@ -148,7 +150,7 @@ def _kernel_features(videos: Sequence[VideoFeatures]) -> Vectors:
     described = []
     for frames in map(_frames, videos):
         change = np.abs(np.diff(frames, axis=0)).sum(axis=0) / (EMBEDDED_FRAMES - 1)
-        described.append(np.concatenate([frames.mean(axis=0), _CHANGE_WEIGHT * change]))
+        described.append(np.concatenate([frames.mean(axis=0), change_weight * change]))
     angles = np.stack(described) @ _frequencies(len(described[0]))
     features: Vectors = np.hstack([np.cos(angles), np.sin(angles)]) / math.sqrt(_KERNEL_FEATURES)
     return features

@@ -7,7 +7,7 @@ left out? That serves means and measures of a whole set alike. It pairs two sets
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,17 +28,19 @@ class Estimate:
     value: float
     changes: Mapping[Group, float]  # how the value changes when each group is left out
     groups: int  # the number of groups of the smallest set behind the value. Under 2, the uncertainty is unknown
+    freedom: float = 1  # the degrees of freedom. Groups of unequal sizes give fewer
 
     def __add__(self, other: "Estimate") -> "Estimate":
         changes = {
             group: self.changes.get(group, 0) + other.changes.get(group, 0)
             for group in {**self.changes, **other.changes}
         }
-        return Estimate(self.value + other.value, changes, min(self.groups, other.groups))
+        groups = min(self.groups, other.groups)
+        return Estimate(self.value + other.value, changes, groups, min(self.freedom, other.freedom))
 
     def __mul__(self, factor: float) -> "Estimate":
         changes = {group: factor * change for group, change in self.changes.items()}
-        return Estimate(factor * self.value, changes, self.groups)
+        return replace(self, value=factor * self.value, changes=changes)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return self + other * -1
@@ -55,7 +57,7 @@ class Estimate:
 
         if self.groups < 2:
             return None
-        margin = float(stdtrit(self.groups - 1, 1 - LEVEL / 2)) * self.standard_error
+        margin = float(stdtrit(self.freedom, 1 - LEVEL / 2)) * self.standard_error
         return self.value - margin, self.value + margin
 
     @property
@@ -65,7 +67,7 @@ class Estimate:
 
         if self.groups < 2:
             return 1.0
-        return 2 * float(stdtr(self.groups - 1, -abs(self.value) / max(self.standard_error, _ROUNDING_ERROR)))
+        return 2 * float(stdtr(self.freedom, -abs(self.value) / max(self.standard_error, _ROUNDING_ERROR)))
 
 
 class GroupSums:
@@ -88,7 +90,8 @@ def ratio_of(
     if (lost_counts >= count).any():  # nothing would remain without that group
         return Estimate(value, {}, 1)
     changes = (total - lost_totals) / (count - lost_counts) - value
-    return Estimate(value, dict(zip(groups, changes.tolist(), strict=True)), len(groups))
+    equal_groups = float(lost_counts.sum() ** 2 / np.square(lost_counts).sum())  # Kish's effective number
+    return Estimate(value, dict(zip(groups, changes.tolist(), strict=True)), len(groups), max(1, equal_groups - 1))
 
 
 def mean_of(values: Sequence[float], groups: Sequence[Group]) -> Estimate:
@@ -118,7 +121,8 @@ def mean_product(first: GroupSums, second: GroupSums) -> Estimate | None:
         return None
     # Each pair is lost with either of its two groups, so the losses count it twice.
     estimate = ratio_of(lost_totals.sum() / 2, lost_counts.sum() / 2, groups, lost_totals, lost_counts)
-    return Estimate(estimate.value, estimate.changes, min(estimate.groups, len(first.rows), len(second.rows)))
+    fewest = min(estimate.groups, len(first.rows), len(second.rows))
+    return replace(estimate, groups=fewest, freedom=min(estimate.freedom, max(1, fewest - 1)))
 
 
 def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:

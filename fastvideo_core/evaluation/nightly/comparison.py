@@ -83,7 +83,7 @@ class BaselineComparison:
             return
         for number, video in enumerate(self.current.videos):
             our_frames, fps = decode_mp4(self.current_files.read(video.file))
-            their_frames, _ = decode_mp4(self.baseline_files.read(video.file))
+            their_frames, their_fps = decode_mp4(self.baseline_files.read(video.file))
             if our_frames.shape != their_frames.shape:
                 yield self._check(f"video {number}", False, "its size or length is not the baseline's")
                 continue
@@ -95,7 +95,7 @@ class BaselineComparison:
             finding += f"latent distance {latent_distance:.3f} (at most {tolerances.video_latents:g})"
             yield self._check(f"video {number}", passed, finding)
             moved = movement_of(our_frames, fps)
-            expected = movement_of(their_frames, fps)
+            expected = movement_of(their_frames, their_fps)
             if moved and expected:  # also compare motion, since a frozen video has a high SSIM against a calm one
                 subject = f"video {number} motion"
                 yield self._relative(subject, moved.motion, expected.motion, tolerances.motion, floor=_MIN_MOTION)

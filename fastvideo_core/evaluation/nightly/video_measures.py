@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from fastvideo_core.evaluation.nightly.evidence import CaseEvidence
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
 from fastvideo_core.measures.extraction import FeatureExtractor
 from fastvideo_core.measures.features import FeatureStore, VideoFeatures
 from fastvideo_core.measures.scores import References, diversity, own_measures
@@ -36,7 +37,7 @@ class VideoMeasurer:
         return mean_metrics(map(self._measures, videos)) | self._diversity(videos)
 
     def _features(self, frames: Pixels, fps: float, caption: str) -> VideoFeatures:
-        key = hashlib.sha256(frames.data).hexdigest()
+        key = key_of(hashlib.sha256(frames.data).hexdigest(), frames.shape, fps)
         self._extractor.add_frames(key, frames, fps)
         self._extractor.add_captions([caption])
         return self._store.read(key, caption)

@@ -6,7 +6,7 @@ from itertools import combinations
 from fastvideo_core.evaluation.scoring.metrics import WON_BY_FREEZING, VideoScores, info_of
 from fastvideo_core.evaluation.scoring.summary import Difference, SetComparison
 from fastvideo_core.measures.statistics import LEVEL, Estimate, holm
-from fastvideo_core.summary import format_count
+from fastvideo_core.summary import format_count, format_list
 
 Estimator = Callable[[Sequence[VideoScores]], dict[str, Estimate]]
 
@@ -62,7 +62,7 @@ def _finding(first: str, second: str, metrics: Mapping[str, Difference], groups:
         return finding
     better = [name for name, direction in directions.items() if info_of(name).better == direction]
     worse = [name for name in directions if info_of(name).better and name not in better]
-    clauses = [f"is {word} in {_listed(names)}" for word, names in (("better", better), ("worse", worse)) if names]
+    clauses = [f"is {word} in {format_list(names)}" for word, names in (("better", better), ("worse", worse)) if names]
     clauses += [f"has {direction} {name}" for name, direction in directions.items() if not info_of(name).better]
     finding = f"Compared with {first}, {second} {'; '.join(clauses)}."
     if len(directions) < len(metrics):
@@ -70,9 +70,5 @@ def _finding(first: str, second: str, metrics: Mapping[str, Difference], groups:
     if "motion" in directions:
         calmer, wins = (second, better) if directions["motion"] == "lower" else (first, worse)
         if doubtful := [name for name in wins if name in WON_BY_FREEZING]:
-            finding += f" {calmer} moves less, which by itself improves {_listed(doubtful)}."
+            finding += f" {calmer} moves less, which by itself improves {format_list(doubtful)}."
     return finding
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -93,6 +93,9 @@ def _plan(settings: EvaluationSettings) -> EvaluationPlan:
         if source.kind == "input":
             inputs[source.name] = _with_captions(read_input_set(source.name, source.locations, settings), settings)
     references = read_input_set("--reference", settings.reference, settings) if settings.reference else None
+    existing = [video for each in (*inputs.values(), references) if each for video in each.videos]
+    if settings.fps and not models and not any(video.clip.file.pictures for video in existing):
+        raise RequestError("--fps is for sampled videos and folders of frames, and these have rates. Leave it out.")
     requests = plan_videos(settings, models, list(inputs.values()), references)
     store = settings.video_store or join(settings.output_dir, EVALUATION_STORE)
     with refusing_unwritable(settings.output_dir):

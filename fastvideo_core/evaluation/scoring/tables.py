@@ -5,8 +5,9 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
-from fastvideo_core.evaluation.scoring.metrics import VideoScores, info_of
+from fastvideo_core.evaluation.scoring.metrics import WON_BY_FREEZING, VideoScores, info_of
 from fastvideo_core.evaluation.scoring.summary import EvaluationSummary
+from fastvideo_core.inputs.tables.columns import escape_cell
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -17,7 +18,11 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "↓": r"$\downarrow$",
     "–": "--",
 }
-_BOLD_NOTE = " Bold is better than every other column beyond chance (5% over all tests, by Holm's method)."
+_SIMILAR_MOTION = 0.8
+_BOLD_NOTE = (
+    " Bold is better than every other column beyond chance (5% over all tests, by Holm's method). A column that moves"
+    " a fifth less is not bold in a metric that a frozen video wins."
+)
 
 
 def latex_table(summary: EvaluationSummary) -> str:
@@ -65,8 +70,9 @@ def video_table(sets: Mapping[str, Sequence[VideoScores]]) -> str:
     writer = csv.writer(output)
     writer.writerow(["set", "video", "caption", "group", *metrics, "nearest_reference"])
     for name, scored in videos:
-        row = [name, scored.video.name, scored.video.caption, numbers[scored.group]]
-        writer.writerow([*row, *map(scored.values.get, metrics), scored.nearest_reference])
+        texts = map(escape_cell, (name, scored.video.name, scored.video.caption))
+        nearest = escape_cell(scored.nearest_reference or "")
+        writer.writerow([*texts, numbers[scored.group], *map(scored.values.get, metrics), nearest])
     return output.getvalue()
 
 
@@ -77,6 +83,7 @@ def _caption(summary: EvaluationSummary) -> str:
 def _winning_cells(summary: EvaluationSummary) -> list[tuple[int, int]]:
     """Find the row and column of each cell in `summary.table()` that beats all others of its row beyond chance."""
     names = [each.name for each in summary.sets]
+    motions = _means(summary, "motion")
     cells = []
     for row, metric in enumerate(summary.metric_names, 1):
         better = info_of(metric).better
@@ -86,5 +93,14 @@ def _winning_cells(summary: EvaluationSummary) -> list[tuple[int, int]]:
             if better and difference and difference.differs:
                 second_wins = (difference.mean > 0) == (better == "higher")
                 winners.append(comparison.second if second_wins else comparison.first)
-        cells += [(row, names.index(name) + 1) for name in set(winners) if winners.count(name) == len(names) - 1]
+        # The tests use only the prompts that two sets share, so their winner may not have the best mean of its row.
+        means = _means(summary, metric)
+        leader = (max if better == "higher" else min)(means, key=means.__getitem__)
+        moves_less = motions.get(leader, 0) < _SIMILAR_MOTION * max(motions.values(), default=0)
+        if winners and winners.count(leader) == len(names) - 1 and not (moves_less and metric in WON_BY_FREEZING):
+            cells.append((row, names.index(leader) + 1))
     return cells
+
+
+def _means(summary: EvaluationSummary, metric: str) -> dict[str, float]:
+    return {each.name: each.metrics[metric].mean for each in summary.sets if metric in each.metrics}

@@ -20,8 +20,8 @@ STEPS = (0, 100, 200, 300)
 PROMPTS = 4
 
 
-def grid(frozen=(), copies=(), shares=(1, 1, 1, 1), strength=1, **measures):
-    """Each measure has one value for each of the STEPS. A step in `frozen` or `copies` has one such video."""
+def grid(frozen=(), copies=(), shares=(1, 1, 1, 1), strength=1, frozen_prompts=2, **measures):
+    """Each measure has one value for each of the STEPS. A step in `copies` has one copy."""
     return [
         GridCell(
             prompt=prompt,
@@ -30,7 +30,7 @@ def grid(frozen=(), copies=(), shares=(1, 1, 1, 1), strength=1, **measures):
             video="",
             measures={name: values[column] for name, values in measures.items()},
             motion_share=shares[column],
-            is_frozen=step in frozen and prompt == 0,
+            is_frozen=step in frozen and prompt < frozen_prompts,
             is_copy=step in copies and prompt == 0,
         )
         for column, step in enumerate(STEPS)
@@ -72,6 +72,10 @@ def test_a_frozen_step_does_not_win_although_it_leads_everything():
     ranking = rank_steps(grid(frozen=[300], likeness=RISING), losses(1, 0.9, 0.8, 0.5))
     assert ranking.best_step == 200
     assert ranking.ruled_out == {300: "frozen videos"}
+
+
+def test_one_calm_prompt_rules_no_step_out():
+    assert rank_steps(grid(frozen=[200, 300], frozen_prompts=1, likeness=RISING), {}).best_step == 300
 
 
 def test_a_step_that_copies_is_preferred_to_a_frozen_one():

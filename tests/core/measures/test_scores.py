@@ -53,6 +53,16 @@ def test_model_that_ignores_the_seed_has_no_diversity_within_prompts():
     assert scores.diversity_within_prompts(videos_by_prompt, "abc").value == pytest.approx(0, abs=1e-6)
 
 
+def test_against_stills_more_movement_is_no_more_distance():
+    moving = [stills(2, seed, centre=1) for seed in range(6)]
+
+    def distance(order):
+        videos = [VideoFeatures(pictures=frames[order]) for frames in moving]
+        return scores.distribution_distance(videos, range(6), as_videos(stills(6, 9, centre=1)), range(6, 12)).value
+
+    assert distance([0, 1] * 4) == pytest.approx(distance([0] * 4 + [1] * 4), abs=1e-5)
+
+
 def test_distribution_distance_is_the_unbiased_mmd_with_a_gaussian_kernel():
     ours = stills(20, 0, centre=1)
     theirs = stills(30, 1, centre=-0.5)

@@ -32,6 +32,13 @@ def test_difference_over_separate_groups_is_a_little_more_careful_than_welchs_te
     assert difference.p_value > welch.pvalue
 
 
+def test_one_large_group_among_small_ones_gives_no_more_false_findings_than_the_level():
+    sizes = [30, 1, 1, 1, 1]
+    groups = np.arange(5).repeat(sizes).tolist()
+    draws = np.random.default_rng(2).normal(size=(400, 5))
+    assert np.mean([mean_of(values.repeat(sizes), groups).p_value < 0.05 for values in draws]) <= 0.05
+
+
 def test_one_group_has_no_interval():
     assert mean_of(FIRST, [0] * 12).interval is None
 

@@ -79,7 +79,29 @@ def test_papers_table_escapes_names_and_marks_a_clear_winner(compared):
     lines = Path(compared[1].output_dir, "table.tex").read_text().splitlines()
     assert r"Metric & real\_clips & frozen \\" in lines
     (flicker,) = [line.split(" & ") for line in lines if line.startswith("flicker")]
-    assert [cell.startswith(r"\textbf") for cell in flicker] == [False, False, True]
+    assert [cell.startswith(r"\textbf") for cell in flicker] == [False, False, False]  # freezing wins nothing
+
+
+def test_the_set_that_is_better_beyond_chance_is_bold(evaluate, tmp_path):
+    sidecar_folder(tmp_path / "steady", 6)
+    shutil.copytree(tmp_path / "steady", tmp_path / "flickering")
+    for path in (tmp_path / "flickering").glob("*.mp4"):
+        frames = textured(list(path.name.encode()))
+        frames[::2] //= 2
+        write_video(path, frames)
+    table = Path(evaluate(tmp_path / "steady", tmp_path / "flickering").output_dir, "table.md").read_text()
+    (flicker,) = [line.split(" | ") for line in table.splitlines() if line.startswith("| flicker")]
+    assert [cell.startswith("**") for cell in flicker] == [False, True, False]
+
+
+def test_a_caption_is_no_formula_in_a_spreadsheet(evaluate, clips):
+    (clips / "0.txt").write_text("=1+1")
+    assert rows_of(evaluate(clips))[0]["caption"] == "'=1+1"
+
+
+def test_a_rate_for_videos_that_have_their_own_is_refused(evaluate, clips):
+    with pytest.raises(ValueError, match="--fps is for sampled videos"):
+        evaluate(clips, fps=24)
 
 
 def test_without_a_network_the_other_metrics_say_why_they_are_missing(evaluate, clips):
