@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -61,8 +62,10 @@ class NearestReference:
 class References:
     """The clips or still pictures that videos are compared with. They and the videos must have `pictures`."""
 
-    def __init__(self, references: Sequence[VideoFeatures]) -> None:
+    def __init__(self, references: Sequence[VideoFeatures], groups: Sequence[Group] | None = None) -> None:
+        """`groups` tells which references are cut from one take. By default, none are."""
         self._references = references
+        self._groups = groups or range(len(references))
         means = np.stack([_frames(reference).mean(axis=0) for reference in references])
         self._mean = means.mean(axis=0)
         self._directions = unit_length(means)
@@ -77,20 +80,20 @@ class References:
 
     @functools.cached_property
     def _spacing(self) -> float:
-        """The usual distance from a reference to its nearest other one. A new video of the subject is about as far."""
-        if len(self._references) < 2:
+        """The usual distance from a reference to the nearest of another group. A new video is about as far."""
+        if len(set(self._groups)) < 2:
             return _SPACING_LIMITS[1]
         sampled = evenly_spaced(range(len(self._references)), _SPACING_SAMPLES)
-        distances = [1 - self._most_similar(self._references[index], excluded=index)[1] for index in sampled]
+        distances = [1 - self._most_similar(self._references[index], self._groups[index])[1] for index in sampled]
         return float(np.clip(np.median(distances), *_SPACING_LIMITS))
 
-    def _most_similar(self, video: VideoFeatures, excluded: int | None = None) -> tuple[int, float]:
+    def _most_similar(self, video: VideoFeatures, excluded: Group = None) -> tuple[int, float]:
         frames = _frames(video)
-        by_mean = np.argsort(-(self._directions @ frames.mean(axis=0)))[:_COPY_CANDIDATES].tolist()
+        by_mean = np.argsort(-(self._directions @ frames.mean(axis=0))).tolist()
+        candidates = (index for index in by_mean if self._groups[index] != excluded)
         similarities = {
             index: float((frames @ _frames(self._references[index]).T).max(axis=1).mean())
-            for index in by_mean
-            if index != excluded
+            for index in islice(candidates, _COPY_CANDIDATES)
         }
         return max(similarities.items(), key=lambda item: item[1])
 

@@ -60,7 +60,8 @@ def _reference_set(videos: Sequence[Video], store: FeatureStore) -> ReferenceSet
     if "picture_model" not in store.models:
         return None
     features = concurrently(lambda video: store.read(video.key), videos)
-    return ReferenceSet(videos, features, group_videos([videos])[0], References(features))
+    (grouping,) = group_videos([videos])
+    return ReferenceSet(videos, features, grouping, References(features, grouping.groups))
 
 
 def _user_values(video: Video, store: FeatureStore, names: Sequence[str]) -> dict[str, float]:

@@ -35,6 +35,14 @@ def test_part_of_a_reference_played_backwards_is_a_copy_of_it():
     assert nearest.copying == pytest.approx(1, abs=1e-4)
 
 
+def test_references_from_one_take_do_not_hide_a_blurred_copy():
+    takes = stills(5, 0)
+    references = scores.References(as_videos(takes.repeat(2, axis=0)), np.arange(5).repeat(2).tolist())
+    (copy,) = as_videos(unit_length(takes[:1] + 0.4 * stills(1, 1)))
+    assert references.nearest(copy).is_copy
+    assert not scores.References(as_videos(takes.repeat(2, axis=0))).nearest(copy).is_copy
+
+
 def test_new_video_of_a_subject_whose_references_resemble_each_other_is_no_copy():
     *references, new = as_videos(stills(20, 0, centre=3))
     nearest = scores.References(references).nearest(new)
