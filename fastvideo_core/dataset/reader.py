@@ -217,6 +217,11 @@ class Dataset(Sequence[Row]):
     def file_lengths(self) -> list[int]:
         return [end - start for start, end in itertools.pairwise(self._starts)]
 
+    @property
+    def newest_recipe(self) -> dict[str, Any]:
+        """The manifest's recipe, if there is one. A file that an update did not rewrite has an outdated recipe."""
+        return self.manifest.recipe if self.manifest and self.manifest.request else self.recipe
+
     def content_key(self) -> str:
         """Return a key that changes with the rows, but not with the dataset's location."""
         return key_of(self._file_keys)

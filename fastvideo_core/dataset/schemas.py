@@ -168,6 +168,11 @@ def task_of(recipe: Mapping[str, Any]) -> str | None:
     return task
 
 
+def has_extra_column(recipe: Mapping[str, Any], column: str) -> bool:
+    """Tell whether a stored recipe adds a column to its schema, as it does for sound or for masks."""
+    return column in recipe.get("extra_columns", ())
+
+
 def infer_schema(stored: Collection[str]) -> Schema:
     """Infer a file's schema from the names of its parquet columns."""
     for name, tensors in _IDENTIFYING_TENSORS.items():

@@ -190,7 +190,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         remedy = "The run sampled with it. Give its new place as --lora, or give --inherit-sampling false."
         raise RequestError(f"{error} {remedy}") from None
     run = run.sampled_with(extra_loras, settings.VSA_sparsity, settings.cache)
-    run = replace(run, base=run.base.with_audio(settings.with_audio))
+    run = replace(run, base=run.base.with_audio_as_trained(settings.with_audio))
     output_dir = settings.output_folder
     check_result_folder(output_dir, "`fvflow compare`", COMPARISON_STORE, COMPARISON_FILE)
     _check_steps(settings.steps, run)
@@ -205,7 +205,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     loss_keys = []
     for number, series in enumerate(run.series):
         steps = (0, *series.models) if run.held_out else ()
-        weights = {step: run.model(with_step(run.untrained, number, step)).weights_key() for step in steps}
+        weights = {step: run.model_for_loss(number, step).weights_key() for step in steps}
         loss_keys.append({step: _key_of_losses(settings, run, weights[step], sigmas[number]) for step in steps})
     outlines_key = key_of(_CACHE_VERSION, [row.key for row in run.trained]) if run.trained else None
     features = open_features(store.root, settings, run.base, settings.cache)
@@ -279,7 +279,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
     if settings.images:
         raise RequestError(
             "--image is the first frame of your own prompts, and --last-image and --keyframe "
-            " are later ones. Give --prompt too, or leave them out."
+            "are later ones. Give --prompt too, or leave them out."
         )
     if settings.control or settings.compute_control:
         raise RequestError("--control and --compute-control are for your own prompts. Give --prompt too, or neither.")
@@ -304,7 +304,7 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
     def measure(worker: "ComparisonWorker", job: tuple[int, int] | None) -> None:
         if job:
             series, step = job
-            model = run.model(with_step(run.untrained, series, step))
+            model = run.model_for_loss(series, step)
             losses = worker.losses(plan.settings, model, run.held_out, plan.sigmas[series], run.keeps_first_frame)
             plan.write(plan.loss_keys[series][step], losses)
             return
@@ -354,7 +354,6 @@ def _sampling_record(plan: ComparisonPlan, request: VideoRequest, column: Column
         request.model,
         request.case,
         Student.of(request.model),
-        has_image=request.case.has_pictures,
         extra_loras=plan.run.extra_loras,
         snapshots=list(map(read_metadata, folders)),
     )

@@ -44,7 +44,7 @@ def judged_cases(settings: JudgingSettings, student: Model) -> list[Case]:
     if settings.control or settings.compute_control:
         raise RequestError("A student follows no control. Leave out --control and --compute-control.")
     captions = _candidate_rows(settings, student)
-    if settings.image or settings.last_image or not student.starts_from_image:
+    if settings.images or not student.starts_from_image:
         prompts = tuple(evenly_spaced(sorted(set(captions.values())), settings.max_prompts))
         return prompt_cases(settings.model_copy(update={"prompt": prompts}), student, with_teacher=True)
 

@@ -97,6 +97,11 @@ class TrainedRun:
         model = at_sparsity(snapshots[0], self.sparsity)
         return replace(model, loras=(*trained, *self.extra_loras), uses_audio=self.base.uses_audio)
 
+    def model_for_loss(self, series: int, step: int) -> Model:
+        """Return one snapshot as its loss was trained: with or without sound, whichever way it is sampled."""
+        model = self.model(with_step(self.untrained, series, step))
+        return replace(model, uses_audio=self.base.metadata.has_sound and model.geometry.audio is not None)
+
 
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     """Open a training run, a pair of runs, or a pipeline's run. `base_model` is where a moved base model is now."""

@@ -1,11 +1,9 @@
 """`fvflow validate`: generates videos, scores each against its reference, and gates on the mean SSIM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.output_folders import BASE_FOLDER, HIDDEN_STORE, claim_folder, video_digest, write_scores
 from fastvideo_core.executor import Executor, Pool
@@ -13,8 +11,7 @@ from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
-from fastvideo_core.sampling.cases import Case, plan_cases
-from fastvideo_core.sampling.controls import with_control_of
+from fastvideo_core.sampling.cases import Case, plan_cases, planned_like
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.origins import Origins, open_trained
 from fastvideo_core.sampling.results import ValidationSummary, VideoResult, gate_videos, mean_metrics, video_metrics
@@ -49,7 +46,7 @@ def validate_model(settings: ValidationSettings, executor: Executor) -> Validati
 
 def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPlan:
     """Plan the videos of the model and, if asked, of its base model. Clear earlier results from their folders."""
-    model = at_sparsity(model, settings.VSA_sparsity).with_audio(settings.with_audio)
+    model = at_sparsity(model, settings.VSA_sparsity).with_audio_as_trained(settings.with_audio)
     student = Student.of(model)
     if student and not settings.compare_with_base:
         check_student_settings(settings, model, student)
@@ -84,16 +81,8 @@ def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequenc
         return []
     remedy = "repeat its `fvflow train` command with that --model-path. Or leave out --compare-with-base"
     base = Origins.of(model, settings.cache).base(remedy).with_audio(model.uses_audio)
-    dataset = settings.data_path or model.metadata.data_path
-    if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
-        dataset = None
-    settings = settings.model_copy(update={"model_path": base.name, "data_path": dataset, "min_ssim": None})
-    trained = model.metadata  # lend the base model these fields, so that the same cases are planned for it
-    given_frames = trained.model_dump(include={"first_frame_rate", "has_keyframes"})
-    metadata = base.metadata.replace(**given_frames, trigger_word=trigger_word_of(model))
-    if dataset and trained.data_path:
-        metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
-    base_cases = plan_cases(settings, with_control_of(replace(base, metadata=metadata), model))
+    settings = settings.model_copy(update={"model_path": base.name, "min_ssim": None})
+    base_cases = plan_cases(settings, planned_like(base, model, trigger_word_of(model)))
     return _requests(settings, base, [case for case in base_cases if case.number in referenced], "base video")
 
 

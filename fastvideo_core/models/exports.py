@@ -89,6 +89,7 @@ class ExportMetadata(BaseModel):
     trigger_word: str | None = None
     first_frame_rate: float | None = None
     has_keyframes: bool = False  # whether training gave its samples their last frame, and other keyframes
+    has_sound: bool = False  # whether sound was trained together with the picture
     control: ControlFormat | None = None  # of an in-context LoRA
     size: VideoSize | None = None  # the size that a student was distilled at
 

@@ -90,6 +90,10 @@ class Model:
         """The component name of the only transformer, or those of the high-noise and the low-noise expert."""
         return [name for name in ("transformer", "transformer_2") if name in self.files]
 
+    def all_metadata(self, *, at_any_strength: bool = False) -> list[ExportMetadata]:
+        """List the model's metadata, and then that of its LoRAs. Those of strength 0 count only if asked for."""
+        return [self.metadata, *(lora.metadata for lora in self.loras if lora.strength or at_any_strength)]
+
     @property
     def starts_from_image(self) -> bool:
         """Whether validation gives the model a first frame: it requires one, or was trained with first frames."""
@@ -97,8 +101,7 @@ class Model:
 
     def accepts(self, source: ConditionSource, *, is_student: bool) -> bool:
         """Whether the model can be given an image. A student takes an optional one only if it was trained with some."""
-        sources = (self.metadata, *(lora.metadata for lora in self.loras if lora.strength))
-        is_from_text = is_student and not any(metadata.first_frame_rate for metadata in sources)
+        is_from_text = is_student and not any(metadata.first_frame_rate for metadata in self.all_metadata())
         return self.geometry.conditions.accepts(source, is_student=is_from_text)
 
     @property
@@ -132,6 +135,11 @@ class Model:
                 raise RequestError(problem)
             log.warning("%s", problem)
         return replace(self, uses_audio=wanted is not False and self.geometry.audio is not None)
+
+    def with_audio_as_trained(self, wanted: bool | None) -> Model:
+        """Like `with_audio`, but if the flag is unset, a model that was trained without sound has none."""
+        is_silent = bool(self.metadata.base_model) and not self.metadata.has_sound
+        return self.with_audio(False if wanted is None and is_silent else wanted)
 
     def expert_at(self, sigma: float) -> str:
         """Name the transformer that works at a noise level."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.dataset.schemas import has_extra_column
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.rejections import Rejection
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
@@ -17,7 +18,7 @@ def sound_choice(wanted: bool | None, stored_recipe: Mapping[str, Any] | None, m
     """Without --with-audio, a dataset stays as it was begun, since its runs could not resume on other rows."""
     if wanted is not None:
         return model.with_audio(wanted).uses_audio
-    if stored_recipe and AUDIO_LATENT in stored_recipe.get("extra_columns", ()) and model.family.audio_components:
+    if stored_recipe and has_extra_column(stored_recipe, AUDIO_LATENT) and model.family.audio_components:
         model.with_audio(True)  # raises if the model has lost a component, which must not cost the rows their sound
     is_begun_without = stored_recipe is not None and not stored_recipe.get("with_audio")
     return model.geometry.audio is not None and not is_begun_without

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from fastvideo_core.dataset import paths
@@ -35,7 +36,7 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
-from fastvideo_core.sampling.controls import ControlClip, ControlPlanner, recorded_control
+from fastvideo_core.sampling.controls import ControlClip, ControlPlanner, recorded_control, with_control_of
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
@@ -118,6 +119,22 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
+
+
+def planned_like(model: Model, trained: Model, trigger_word: str | None) -> Model:
+    """Lend a model what decides a trained model's cases, so that the two compare fairly. This serves only to plan.
+
+    It gets the control unless it has its own. If it takes the same sizes and frames, it gets those and the dataset too.
+    """
+    fields = {"trigger_word": trigger_word}
+    inputs_of = attrgetter("spatial", "temporal", "patch", "conditions")
+    if trained.metadata and inputs_of(model.geometry) == inputs_of(trained.geometry):
+        names = {"data_path", "data_version", "data_key", "held_out", "size"}
+        if not model.metadata.student:  # a student takes only the frames that it has learned with
+            names |= {"first_frame_rate", "has_keyframes"}
+        fields |= trained.metadata.model_dump(include=names)
+    model = replace(model, metadata=model.metadata.replace(**fields))
+    return model if recorded_control(model) else with_control_of(model, trained)
 
 
 def adapt_to_student(case: Case, model: Model, student: Student | None) -> Case:

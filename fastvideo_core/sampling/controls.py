@@ -37,9 +37,9 @@ class ControlClip(PairedClip):
         return key_of(hashed.pixels_key, self.format.key)
 
 
-def recorded_control(model: Model) -> ControlFormat | None:
+def recorded_control(model: Model, *, at_any_strength: bool = False) -> ControlFormat | None:
     """Return the format of the control that the model or its LoRAs were trained with, if they record one."""
-    sources = [model.metadata, *(lora.metadata for lora in model.loras)]
+    sources = model.all_metadata(at_any_strength=at_any_strength)
     formats = [metadata.control for metadata in sources if metadata.control]
     factors = sorted({recorded.downscale for recorded in formats})
     if len(factors) > 1:
@@ -74,8 +74,13 @@ class ControlPlanner:
     file_info: FileInfoCache
 
     @property
+    def _recorded(self) -> ControlFormat | None:
+        """A LoRA of strength 0 needs no control, but one that is given is prepared as at any other strength."""
+        return recorded_control(self.model) or recorded_control(self.model, at_any_strength=True)
+
+    @property
     def downscale(self) -> int:
-        return (recorded_control(self.model) or ControlFormat()).downscale
+        return (self._recorded or ControlFormat()).downscale
 
     def entry_of(self, sample: Sample) -> Entry | None:
         """Return the file that a dataset names as a sample's control, if the model follows one."""
@@ -121,9 +126,9 @@ class ControlPlanner:
 
     def _format(self, row: ValidationRow, dataset_format: ControlFormat | None) -> ControlFormat | None:
         """Return how the row's control is prepared, or None if the video has none."""
-        recorded = recorded_control(self.model)
-        if recorded is None and not (row.control_path or self.requested_part):
+        if not (recorded_control(self.model) or row.control_path or self.requested_part):
             return None
+        recorded = self._recorded
         self._check_can_follow(row, is_recorded=bool(recorded))
         computed = recorded.computed if recorded else None
         if dataset_format and (dataset_format.computed or row.control_path):

@@ -1,11 +1,12 @@
 """How a video was sampled. `compare` and training store this with each video, and `fvflow export` passes it on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel
 
 from fastvideo_core.files.locations import redact_url
+from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import SamplingSolver
 from fastvideo_core.models.exports import ExportMetadata
@@ -37,7 +38,7 @@ class ExtraLora(BaseModel, frozen=True):
 class SamplingRecord(BaseModel, frozen=True):
     prompt: str
     prompt_source: Source
-    image_source: Source | None  # of the first frame that the model was given, if any
+    image_source: Source | None  # of the first frame and the keyframes that the model was given, if any
     keyframes: tuple[int, ...] = ()  # the later frames that the model was given pictures of. -1 is the last
     has_only_keyframes: bool = False  # whether it was given no first frame besides
     control_source: Source | None = None  # of an in-context LoRA's control
@@ -73,10 +74,11 @@ class SamplingRecord(BaseModel, frozen=True):
         case: Case,
         student: Student | None,
         *,
-        has_image: bool,
+        has_stored_image: bool = False,
         extra_loras: Sequence[LoraFile] = (),
         snapshots: Sequence[ExportMetadata] = (),
     ) -> Self:
+        """`has_stored_image` means that a first frame came from a validation parquet, so that the case lacks it."""
         settings = settings.with_options(case.options)
         window = case.window
         guidance = settings.guidance_for(model)
@@ -84,18 +86,19 @@ class SamplingRecord(BaseModel, frozen=True):
         shift = stepping.flow_shift or model.family.flow_shift(model, window.height, window.width)
 
         is_from_clip = bool(case.reference or case.rollout or case.first_row or case.control_row)
-        image_source: Source | None = None
-        if has_image:  # a frame of a video may be training footage, and so may an image that only a parquet holds
-            are_pictures = case.sources and all(clip.probe.is_image for clip in case.sources.values())
-            image_source = "user" if are_pictures and not is_from_clip else "dataset"
+        source: Source = "user" if case.origin in _ORIGINS_OF_OWN_PROMPTS and not is_from_clip else "dataset"
+
+        def source_of(clips: Collection[Clip]) -> Source:
+            """Any video may be training footage, and so may what only a parquet holds."""
+            are_pictures = clips and all(clip.probe.is_image for clip in clips)
+            return "user" if are_pictures and source == "user" else "dataset"
 
         keyframes = tuple(given.frame for given in case.given_frames if given.frame)
-        source: Source = "user" if case.origin in _ORIGINS_OF_OWN_PROMPTS and not is_from_clip else "dataset"
         record = cls(
             prompt=case.caption,
             prompt_source=source,
-            control_source=source if case.has_control else None,
-            image_source=image_source,
+            control_source=source_of([case.control.clip] if case.control else []) if case.has_control else None,
+            image_source=source_of(case.sources.values()) if case.given_frames or has_stored_image else None,
             keyframes=keyframes,
             has_only_keyframes=len(keyframes) == len(case.given_frames) > 0,
             negative_prompt=settings.negative_prompt_for(model),

@@ -52,8 +52,7 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 def whole_student_of(model: Model) -> Student | None:
     """Return `Student.of(model)`. Refuse a student of two experts that has only one of them."""
-    sources = (model.metadata, *(lora.metadata for lora in model.loras if lora.strength))
-    experts = {metadata.expert for metadata in sources if metadata.student}
+    experts = {metadata.expert for metadata in model.all_metadata() if metadata.student}
     if len(model.transformers) > 1 and experts in ({"high"}, {"low"}):
         raise RequestError(
             f"Only the {experts.pop()}-noise expert is a student here, and the other cannot take so few steps. "
@@ -102,7 +101,9 @@ def check_video_size(where: str, window: Window, geometry: Geometry) -> None:
 
 
 def trigger_words(model: Model) -> list[str]:
-    sources = [model.metadata, *(lora.metadata for lora in model.loras)]
+    """A LoRA of strength 0 counts only if nothing else has a word, so that one prompt serves at every strength."""
+    has_word = any(metadata.trigger_word for metadata in model.all_metadata())
+    sources = model.all_metadata(at_any_strength=not has_word)
     return list(dict.fromkeys(metadata.trigger_word for metadata in sources if metadata.trigger_word))
 
 

@@ -143,8 +143,8 @@ class Student:
     def of(cls, model: Model) -> "Student | None":
         """Return how the model is sampled if it, or one of its LoRAs, is an exported or published student."""
         published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
-        sources = (*(lora.metadata for lora in model.loras if lora.strength), model.metadata)
-        stored = next((metadata.student for metadata in sources if metadata.student), published)
+        own, *of_loras = model.all_metadata()
+        stored = next((metadata.student for metadata in (*of_loras, own) if metadata.student), published)
         return cls.from_stored(stored) if stored else None
 
     @classmethod

@@ -65,7 +65,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     sigmas: Sigmas = ()
     """The noise level before each step, such as 1,0.94,0.83,0.62, in place of a number of steps and a flow shift."""
     with_audio: bool | None = None
-    """Generate sound together with the picture. false takes less time and memory. Default: if the model can."""
+    """Generate sound too. false saves time and memory. Default: if it can, or in validate and compare, as trained."""
     VSA_sparsity: float | None = Field(None, ge=0, lt=1)
     """For a model that was trained with VSA, the share of the video that attention skips. Default: the model's own."""
     base_precision: BasePrecision | None = None

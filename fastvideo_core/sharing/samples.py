@@ -75,7 +75,7 @@ def _default_record(selection: Selection) -> SamplingRecord:
     case = Case(0, "", model.defaults.steps, Window(0, size.frames, size.height, size.width, framing.fps))
     case = replace(case, row_frames=replace(model, metadata=metadata).frames_of_clips)
     settings = SamplingSettings(model_path=model.name)
-    return SamplingRecord.of(settings, model, case, selection.student, has_image=bool(case.given_frames))
+    return SamplingRecord.of(settings, model, case, selection.student)
 
 
 def _videos_of_comparison(selection: Selection) -> list[_StoredVideo]:

@@ -2,6 +2,7 @@
 
 from fastvideo_core.dataset.manifest import surviving_manifest
 from fastvideo_core.dataset.paths import root_of
+from fastvideo_core.dataset.schemas import has_extra_column
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.geometry import AUDIO_LATENT
@@ -41,4 +42,4 @@ def check_audio(settings: TrainSettings, model: Model) -> None:
 
 def _has_sound(location: str) -> bool:
     manifest = surviving_manifest(Storage(root_of(location)))
-    return bool(manifest and manifest.request and AUDIO_LATENT in manifest.request.recipe.get("extra_columns", ()))
+    return bool(manifest and has_extra_column(manifest.recipe, AUDIO_LATENT))

@@ -18,8 +18,8 @@ from fastvideo_core.models.lora.adding import with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
-from fastvideo_core.sampling.cases import Case, CasePlanner
-from fastvideo_core.sampling.controls import recorded_control, with_control_of
+from fastvideo_core.sampling.cases import Case, CasePlanner, planned_like
+from fastvideo_core.sampling.controls import recorded_control
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.row_checks import check_video_count, trigger_word_of
@@ -29,7 +29,6 @@ _MAX_DEFAULT_PROMPTS = 16
 _MIN_DEFAULT_VIDEOS = 16
 _VBENCH_VIDEOS = 5  # for each prompt
 _SEED_RANGE = 2**31
-_SIZE_FIELDS = ("data_path", "data_version", "data_key", "held_out", "size")  # of an export's metadata
 
 
 def open_source(source: Source, settings: EvaluationSettings) -> Model:
@@ -52,7 +51,10 @@ def plan_videos(
     lead = next((model for model in models.values() if model.metadata or model.loras), next(iter(models.values())))
     has_prompts = settings.prompt or settings.prompt_file
     rows = [] if has_prompts else _default_rows(settings, lead, inputs, references)
-    cases = {name: _cases(settings, _with_defaults_of(lead, model), rows) for name, model in models.items()}
+    cases = {}
+    for name, model in models.items():
+        trigger_word = trigger_word_of(model) or trigger_word_of(lead)
+        cases[name] = _cases(settings, planned_like(model, lead, trigger_word), rows)
     prompts = shared_prompts(settings, next(iter(cases.values())))
     return {name: _requests(name, settings, model, cases[name], prompts) for name, model in models.items()}
 
@@ -67,18 +69,13 @@ def _cases(settings: EvaluationSettings, model: Model, rows: Sequence[Validation
     is_given = settings.prompt or settings.prompt_file or settings.control
     if is_given or not (recorded_control(model) and model.metadata.data_path):
         return prompt_cases(settings, model, rows)
+    if settings.images:
+        raise RequestError(
+            "An in-context LoRA is evaluated on its dataset's clips, which bring their own frames. Give --control too, "
+            "or leave out --image, --last-image and --keyframe."
+        )
     cases = CasePlanner(settings, model).cases(None, _MAX_DEFAULT_PROMPTS, None)
     return [replace(case, reference=None) for case in cases]
-
-
-def _with_defaults_of(lead: Model, model: Model) -> Model:
-    """Give a model the lead's training size, and its trigger word if it has none. This serves only to plan cases."""
-    if not recorded_control(model):  # the base model of an in-context LoRA is given the same control
-        model = with_control_of(model, lead)
-    fields = {"trigger_word": trigger_word_of(model) or trigger_word_of(lead)}
-    if lead.metadata and model.geometry == lead.geometry:
-        fields |= {name: getattr(lead.metadata, name) for name in _SIZE_FIELDS}
-    return replace(model, metadata=model.metadata.replace(**fields))
 
 
 def _requests(

@@ -68,10 +68,7 @@ class Assembly:
         self._add_audio_components(path)
         self._components["tokenizer"] = self._tokenizer or self._stored_tokenizer() or self._download("tokenizer", path)
         self._check_fit()
-        for component, (class_name, config) in self._formats.small_components(self._configs, path.name).items():
-            library, file_name = _SMALL_COMPONENTS[component]
-            files = DerivedFiles(self._cache, {file_name: config})
-            self._components[component] = Component((library, class_name), files, "", files.names())
+        self._components |= _small_components(self._formats, self._configs, path.name, self._cache)
         empty = Model(self._family, DerivedFiles(self._cache), {}, {}, {}, ExportMetadata())
         return self._assembled(empty, self._formats.index_fields(self._configs))
 
@@ -301,9 +298,24 @@ def with_component_folders(model: Model, folders: Mapping[str, str | None], cach
             config = read_config(repository.fetch([f"{folder}/config.json"]) / folder / "config.json")
             parts[component] = Component(model.index[component], repository, f"{folder}/", used, config)
             announce(f"The {component} of {model.name} is that in {folder}/.")
+    transformer_folder = folders.get("transformer")
+    if transformer_folder and model.family.single_files:  # the repository's scheduler suits the other transformer
+        parts |= _small_components(model.family.single_files, model.configs, transformer_folder, cache)
     fields = {name: value for name, value in model.index.items() if name not in folders}
     unused_files = tuple(name for name in model.unused_files if name.partition("/")[0] not in folders)
     return _with_components(replace(model, unused_files=unused_files), model.name, fields, parts, cache)
+
+
+def _small_components(
+    formats: SingleFileFormats, configs: Mapping[str, Config], transformer_name: str, cache: Cache
+) -> dict[str, Component]:
+    """Derive the scheduler, and any image processor, for a transformer that comes without them."""
+    parts = {}
+    for component, (class_name, config) in formats.small_components(configs, transformer_name).items():
+        library, file_name = _SMALL_COMPONENTS[component]
+        files = DerivedFiles(cache, {file_name: config})
+        parts[component] = Component((library, class_name), files, "", files.names())
+    return parts
 
 
 def _with_components(

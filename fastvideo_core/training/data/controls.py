@@ -49,8 +49,7 @@ def longest_control(datasets: Sequence[Dataset], settings: TrainSettings) -> int
 
 
 def _format_of(dataset: Dataset) -> ControlFormat | None:
-    request = dataset.manifest.request if dataset.manifest else None
-    stored = (request or dataset).recipe.get("control")
+    stored = dataset.newest_recipe.get("control")
     return ControlFormat.model_validate(stored) if stored else None
 
 

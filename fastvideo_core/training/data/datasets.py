@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.metadata_files import footage_of, join_keys
 from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.dataset.reader import Dataset, open_dataset
-from fastvideo_core.dataset.schemas import LOSS_MASK, task_of
+from fastvideo_core.dataset.schemas import LOSS_MASK, has_extra_column, task_of
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME
@@ -90,17 +89,15 @@ class TrainingData:
         for number, (location, _) in enumerate(settings.datasets):
             datasets.append(_open_for_run(location, number, earlier, settings, model))
             _check_dataset(location, datasets[-1], settings, model)
-        has_sound = any(map(_has_sound, datasets))
+        has_sound = any(has_extra_column(dataset.newest_recipe, AUDIO_LATENT) for dataset in datasets)
         if model.uses_audio and not has_sound:
             raise RequestError(
                 "No dataset has sound. Preprocess clips that have some with --with-audio, which keeps their video "
                 "latents, or train with --with-audio false."
             )
         self._leaves_out_sound = has_sound and not model.uses_audio
-        # Prefer the manifest's preprocessing settings: a file that an update did not rewrite has outdated ones.
-        requests = [dataset.manifest.request if dataset.manifest else None for dataset in datasets]
-        recipe = (requests[0] or datasets[0]).recipe
-        self.objective: Objective = settings.method.objective_class(settings, model, recipe)
+        self.objective: Objective = settings.method.objective_class(settings, model, datasets[0].newest_recipe)
+        requests = [dataset.manifest.request for dataset in datasets if dataset.manifest]
         trigger_words = (request.settings.get("trigger_word") for request in requests if request)
         self.trigger_word = ", ".join(dict.fromkeys(filter(None, trigger_words))) or None
 
@@ -150,7 +147,7 @@ class TrainingData:
                 "Every row that is left to train on is for regularisation. Add clips of the subject, or lower "
                 "--held-out-samples, or take is_reg off a folder."
             )
-        self._has_masks = any(LOSS_MASK in request.recipe.get("extra_columns", ()) for request in requests if request)
+        self._has_masks = any(has_extra_column(dataset.newest_recipe, LOSS_MASK) for dataset in datasets)
 
     def notices(self, settings: TrainSettings) -> list[str]:
         """Return warnings about rows that are not used as the settings suggest."""
@@ -202,6 +199,7 @@ class TrainingData:
             held_out=[id for source, id in self.held_out_ids if source == 0],
             trained_on=self.trained_on if self.trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None,
             trigger_word=self.trigger_word,
+            has_sound=self.objective.model.uses_audio,
             control=self.control,
         )
         return metadata.replace(**self.objective.export_fields)
@@ -224,24 +222,14 @@ class TrainingData:
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Refuse a dataset that was not encoded by this model's encoders. This may have to hash the model's weights."""
     stored = dataset.recipe.get("weights", {})
-    if model.uses_audio and _has_sound(dataset):
-        stored = stored | {"audio": _newest_recipe(dataset)["weights"]["audio"]}
+    if model.uses_audio and has_extra_column(dataset.newest_recipe, AUDIO_LATENT):
+        stored = stored | {"audio": dataset.newest_recipe["weights"]["audio"]}
     for encoder, components in model.family.encoder_components.items():
         if encoder not in stored or components[-1] not in model.files:
             continue
         if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
             contents, part = _ENCODERS[encoder]
             raise RequestError(f"The {contents} in {location} are from another {part}. Preprocess with this model.")
-
-
-def _newest_recipe(dataset: Dataset) -> Mapping[str, Any]:
-    """A dataset's first file may be older than its first clip with sound, so prefer the manifest's recipe."""
-    request = dataset.manifest and dataset.manifest.request
-    return request.recipe if request else dataset.recipe
-
-
-def _has_sound(dataset: Dataset) -> bool:
-    return AUDIO_LATENT in _newest_recipe(dataset).get("extra_columns", ())
 
 
 def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastvideo_core.files.locations import join, name_of
+from fastvideo_core.files.locations import join
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.models.checked_vae import load_vae
@@ -217,9 +217,8 @@ class TrainingValidator:
                     caption = f"(draft) {caption}"
                     labels["draft"] = True
                 videos.append(self._score(renderer, name, case, latents).model_copy(update=labels))
-                shown = videos[-1].beside_control or videos[-1].video
-                copy = scratch / f"{name}.mp4"
-                copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{name_of(shown)}"))
+                copy = scratch / f"{name}.mp4"  # W&B gets the generated video alone, and never the user's footage
+                copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, caption))
             solver = None if self._student else self._video_settings.solver_for(model)
             summary = {"step": step, "solver": solver, **gate_videos(videos, None).model_dump()}
@@ -238,7 +237,7 @@ class TrainingValidator:
             self._model,
             prompt.case,
             self._student,
-            has_image=bool(prompt.conditions.tensors),
+            has_stored_image=bool(prompt.conditions.tensors),
             extra_loras=self._extra_loras,
             snapshots=[other_expert] if other_expert else [],
         )

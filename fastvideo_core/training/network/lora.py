@@ -171,8 +171,8 @@ class InitialLora:
             lora = read_lora(choice, model, component)
             if untrained := sorted({*lora.differences, *lora.pairs.keys() - adapted}):
                 remedy = "Such a LoRA serves only `fvflow generate --lora`"
-                if not lora.differences and set(untrained) <= set(lora_layers(settings, model, every=True)):
-                    remedy = "Leave out --lora-layers"
+                if not lora.differences:
+                    remedy = _how_to_train(set(untrained), settings, model) or remedy
                 raise RequestError(f"{choice.name} changes {untrained[0]}, which this run would not train. {remedy}.")
             pairs |= {layer: _concatenate(pairs.get(layer), pair) for layer, pair in lora.pairs.items()}
         widest = max(pairs.values(), key=lambda pair: len(pair.down))
@@ -200,6 +200,16 @@ class InitialLora:
         if pair:
             down[: len(pair.down)] = pair.down
         return down
+
+
+def _how_to_train(layers: set[str], settings: TrainSettings, model: Model) -> str | None:
+    """Say how a run would have to change to train these layers too. None if no run can."""
+    if layers <= set(lora_layers(settings, model, every=True)):
+        return "Leave out --lora-layers"
+    if layers <= set(lora_layers(settings, replace(model, uses_audio=True), every=True)):
+        remedy = "It was trained with sound, so give --with-audio and a dataset that has sound"
+        return f"{remedy}, and leave out --lora-layers" if settings.lora_layers else remedy
+    return None
 
 
 def _concatenate(first: LoraMatrices | None, second: LoraMatrices) -> LoraMatrices:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ from fastvideo_core import (
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.evaluation.generation import plan_generation
+from fastvideo_core.evaluation.scoring.sampling import plan_videos
+from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
@@ -29,7 +32,9 @@ from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, read_control
 from fastvideo_core.sampling.origins import open_trained
+from fastvideo_core.sampling.record import SamplingRecord
 from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.training.monitoring.tracking import Tracker
 from flows.checks import dry_run
 from flows.settings import PipelineSettings
 from tests.support.controls import SIZE, paired_folder, write_lossless, write_table
@@ -41,6 +46,7 @@ from tests.support.training import forecast, settings_for, steps_of, trained
 
 QUICK = {"num_inference_steps": 1, "guidance_scale": 1, "with_audio": False}
 LORA = {"lora_rank": 2, "max_train_steps": 1, "export_adapter_only": True, "variants": "stock"}
+SAMPLES = {"log_validation": True, "validation_sampling_steps": 1, "validation_guidance_scale": 1}
 CLIP_LEVEL = 40
 CONTROL_LEVEL = 200
 
@@ -55,8 +61,7 @@ def root(tmp_path_factory):
         write_lossless(root / f"in/references/{number}.mkv", solid([CONTROL_LEVEL] * 3, 9, 64, 64))
     size = SIZE | {"max_height": 128, "max_width": 128}
     build(root / "in", root / "data", model_path=write_ltx2(root / "model"), control_downscale=2, **size)
-    samples = {"log_validation": True, "validation_sampling_steps": 1, "validation_guidance_scale": 1}
-    trained(root / "data", root / "run", model_path=root / "model", held_out_samples=1, **LORA, **samples)
+    trained(root / "data", root / "run", model_path=root / "model", held_out_samples=1, **LORA, **SAMPLES)
     return root
 
 
@@ -123,13 +128,23 @@ def test_trainings_sample_is_shown_beside_its_control_and_its_clip(root):
     assert pane_levels(video["beside_control"])[1:] == [near(CONTROL_LEVEL), near(CLIP_LEVEL)]
 
 
+def test_wandb_gets_the_generated_video_and_none_of_the_footage(root, tmp_path, monkeypatch):
+    uploaded = []
+
+    def log_validation(tracker, step, videos, ssim):
+        uploaded.extend(file.read_bytes() for file, _ in videos[1])
+
+    monkeypatch.setattr(Tracker, "log_validation", log_validation)
+    trained(root / "data", tmp_path, model_path=root / "model", held_out_samples=1, **LORA, **SAMPLES)
+    assert uploaded == [file.read_bytes() for file in sorted(tmp_path.glob("validation/*_video_0.mp4"))] != []
+
+
 def test_training_samples_the_controls_of_the_datasets_validation_file(root, tmp_path):
     write_picture(tmp_path / "face.png", solid([120] * 3, 1, 64, 64)[0])
     (tmp_path / "prompts.txt").write_text("a disc --cn face.png")
     options = {"model_path": root / "model", "validation_dataset_file": tmp_path / "prompts.txt", **SIZE}
     build(paired_folder(tmp_path / "in", 1), tmp_path / "data", **options)
-    samples = {"log_validation": True, "validation_sampling_steps": 1, "validation_guidance_scale": 1}
-    trained(tmp_path / "data", tmp_path / "run", model_path=root / "model", **LORA, **samples)
+    trained(tmp_path / "data", tmp_path / "run", model_path=root / "model", **LORA, **SAMPLES)
     (video,) = json.loads((tmp_path / "run/validation/step_1.json").read_text())["videos"]
     assert pane_levels(video["beside_control"])[1:] == [near(120)]
 
@@ -207,6 +222,22 @@ def test_edges_are_computed_for_a_lora_that_learned_on_computed_edges(root, tmp_
     assert request.case.control.format.computed == computed
 
 
+def test_lora_of_strength_0_needs_no_control_and_may_be_given_one(root, tmp_path):
+    lora = other_trainers_lora(root, tmp_path / "a.safetensors", reference_downscale_factor="2")
+    lora["lora"] += ":0"
+    assert planned(root, tmp_path, **lora).case.control is None
+    assert planned(root, tmp_path, control=root / "in/videos/0.mkv", **lora).case.control.format.downscale == 2
+
+
+@pytest.mark.parametrize(("strength", "filled"), [(1, "second"), (0, "first")])
+def test_trigger_word_of_a_lora_of_strength_0_yields_to_another(root, tmp_path, strength, filled):
+    off = other_trainers_lora(root, tmp_path / "a.safetensors", fvflow='{"trigger_word": "first"}')
+    loras = [f"{off['lora']}:0"]
+    if strength:
+        loras.append(other_trainers_lora(root, tmp_path / "b.safetensors", fvflow='{"trigger_word": "second"}')["lora"])
+    assert planned(root, tmp_path, prompt="[trigger]", **off | {"lora": loras}).case.caption == filled
+
+
 def test_other_trainers_lora_that_records_nothing_may_take_a_control(root, tmp_path):
     lora = other_trainers_lora(root, tmp_path / "a.safetensors", format="pt")
     assert planned(root, tmp_path, control=root / "in/videos/0.mkv", **lora).case.control.format.downscale == 1
@@ -270,6 +301,13 @@ def test_export_shares_no_video_that_follows_the_dataset(shared):
     assert shared.samples == []
 
 
+def test_any_video_as_a_control_may_be_footage_of_the_dataset(root, tmp_path):
+    write_picture(tmp_path / "face.png", solid([120] * 3, 1, 64, 64)[0])
+    requests = [planned(root, tmp_path, control=file) for file in (root / "in/videos/0.mkv", tmp_path / "face.png")]
+    records = [SamplingRecord.of(each.settings, each.model, each.case, None) for each in requests]
+    assert [record.shows_dataset for record in records] == [True, False]
+
+
 def test_export_writes_no_workflow_that_lacks_the_control(root, shared):
     assert shared.workflow is None
     assert "--control FILE" in (root / "shared/README.md").read_text()
@@ -280,6 +318,25 @@ def test_evaluate_gives_the_lora_and_its_base_the_datasets_controls(root, tmp_pa
     evaluate_videos(places | QUICK | {"num_videos": 1, "picture_model": "none", "text_model": "none"})
     shown = list(tmp_path.rglob("*-beside-control.mp4"))
     assert [pane_levels(file)[1] for file in shown] == [near(CONTROL_LEVEL)] * 2
+
+
+def evaluated_cases(root, tmp_path, trained_with, **flags):
+    """Plan `evaluate` for the run, as if its metadata had these fields, and for its base."""
+    lora, base = (open_trained(str(root / name), Cache()) for name in ("run", "model"))
+    lora = replace(lora, metadata=lora.metadata.replace(**trained_with))
+    settings = EvaluationSettings.parse({"videos": root / "run", "output_dir": tmp_path, "num_videos": 1} | flags)
+    return [request.case for (request,) in plan_videos(settings, {"lora": lora, "base": base}, [], None).values()]
+
+
+def test_evaluate_gives_the_base_the_frames_that_the_lora_gets(root, tmp_path):
+    cases = evaluated_cases(root, tmp_path, {"first_frame_rate": 1, "has_keyframes": True})
+    assert [[source.frame for source in case.given_frames] for case in cases] == [[0, -1], [0, -1]]
+
+
+@pytest.mark.parametrize("flag", [{"image": "a.png"}, {"last_image": "a.png"}, {"keyframe": "a.png:3"}])
+def test_evaluate_refuses_a_picture_that_the_datasets_clips_would_ignore(root, tmp_path, flag):
+    with pytest.raises(RequestError, match="Give --control too"):
+        evaluated_cases(root, tmp_path, {}, **flag)
 
 
 def pipeline_of(root, tmp_path, **sections):

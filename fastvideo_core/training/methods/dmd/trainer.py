@@ -16,7 +16,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from fastvideo_core.dataset.schemas import Row
+from fastvideo_core.dataset.schemas import Row, task_of
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of, uniform
 from fastvideo_core.models.conditions import Condition
@@ -75,7 +75,7 @@ class Distillation(Objective):
         size = recipe.get("frames") or frames, recipe.get("height") or height, recipe.get("width") or width
         self._default_shape: Shape = model.geometry.latent_shape(*size)
         self._shapes = set[Shape]()
-        self._first_frame_rate = settings.first_frame_rate_for(model, recipe.get("schema"))
+        self._first_frame_rate = settings.first_frame_rate_for(model, task_of(recipe))
         if settings.first_frame_rate is None:
             self._first_frame_rate *= _FIRST_FRAME_SHARE
 

@@ -150,3 +150,9 @@ def test_ti2v_student_is_judged_with_and_without_first_frames(ti2v_student):
     settings = JudgingSettings(model_path=str(ti2v_student), output_dir="unused")
     cases = judged_cases(settings, open_trained(str(ti2v_student), Cache()))
     assert [case.has_pictures for case in cases] == [True, False, True]
+
+
+def test_judge_refuses_a_keyframe_for_a_student_that_is_judged_on_its_rows(ti2v_student, image):
+    settings = JudgingSettings.parse({"model_path": ti2v_student, "output_dir": "unused", "keyframe": f"{image}:3"})
+    with pytest.raises(RequestError, match="Leave out --keyframe"):
+        judged_cases(settings, open_trained(str(ti2v_student), Cache()))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from benchmarks.published import write_configs
 from fastvideo_core import compare_snapshots, generate_from_prompts, open_dataset
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.validation import plan_validation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.audio_codec import log_mel_spectrogram
@@ -20,6 +21,8 @@ from fastvideo_core.preflight.first_config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sampling.origins import open_trained
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build, screened
 from tests.support.ltx2 import write_ltx2
@@ -211,6 +214,41 @@ def test_a_comparisons_page_offers_the_sound(lora_run):
     videos = (lora_run / "report.html").read_text().split("<video ")[1:]
     assert len(videos) >= 3
     assert all(" controls" in video.partition(">")[0] for video in videos)
+
+
+@pytest.fixture(scope="module")
+def silent_run(root):
+    options = {"lora_rank": 2, "max_train_steps": 1, "held_out_samples": 1, "export_adapter_only": True}
+    train(root, root / "silent", with_audio=False, **options)
+    return root / "silent"
+
+
+def test_validation_has_sound_if_the_run_had(lora_run, silent_run, tmp_path):
+    def has_sound(run, **flags):
+        settings = ValidationSettings.parse({"model_path": run / "export", "output_dir": tmp_path} | flags)
+        return plan_validation(settings, open_trained(settings.model_path, Cache())).requests[0].model.uses_audio
+
+    assert [has_sound(lora_run), has_sound(silent_run), has_sound(silent_run, with_audio=True)] == [True, False, True]
+
+
+def test_sound_is_sampled_only_on_request_and_never_scored_for_a_run_without_it(silent_run, tmp_path):
+    settings = SMALL_VIDEO | {"run": silent_run, "num_inference_steps": 1, "guidance_scale": 1}
+    plain = compare_snapshots(settings | {"output_dir": tmp_path / "plain"})
+    loud = compare_snapshots(settings | {"output_dir": tmp_path / "loud", "with_audio": True})
+    assert sound_of(plain.cells[0].video) is None
+    assert sound_of(loud.cells[0].video)[0].any()
+    assert loud.held_out_loss == plain.held_out_loss != {}
+
+
+def test_a_run_with_sound_has_the_same_loss_if_its_videos_have_none(lora_run, tmp_path):
+    settings = {"run": lora_run, "guidance_scale": 1, "output_dir": tmp_path / "loud"}
+    silent = compare_snapshots(settings | {"output_dir": tmp_path / "silent", "with_audio": False})
+    assert silent.held_out_loss == compare_snapshots(settings).held_out_loss != {}
+
+
+def test_an_initial_lora_with_sound_asks_for_sound(root, lora_run, tmp_path):
+    with pytest.raises(RequestError, match="so give --with-audio and a dataset that has sound"):
+        train(root, tmp_path, init_lora=str(lora_run / "export" / DIFFUSERS_FILE), with_audio=False)
 
 
 def test_shared_samples_keep_their_sound(lora_run):

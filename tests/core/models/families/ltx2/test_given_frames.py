@@ -251,6 +251,16 @@ def test_the_workflow_of_a_run_without_samples_has_the_frames_of_its_training(ru
     assert exported.widgets("LTXVPreprocess") == [[33], [33]]
 
 
+def test_export_shares_no_sample_that_ends_on_a_frame_of_the_dataset(root, tmp_path):
+    samples = {"log_validation": True, "validation_sampling_steps": 1, "validation_guidance_scale": 1}
+    options = LORA | samples | {"first_frame_rate": 0, "max_train_steps": 1}
+    trained(root / "data", tmp_path, model_path=root / "model", **options)
+    videos = json.loads((tmp_path / "validation/step_1.json").read_text())["videos"]
+    sources = [video["sampling"]["image_source"] for video in videos]
+    assert sources == ["dataset", "dataset", None]  # the last is a still
+    assert len(Exported(tmp_path).summary.samples) == 1
+
+
 def test_compare_gives_a_row_its_own_first_and_last_frame(run, tmp_path):
     summary = compare_snapshots({"run": run, "output_dir": tmp_path, "num_inference_steps": 1, "guidance_scale": 1})
     given = {

@@ -35,6 +35,7 @@ def folder(tmp_path_factory):
     shutil.copytree(folder / "transformer", folder / "transformer_full")
     weights = load_file(folder / "transformer" / WEIGHTS)
     save_file(weights | {MARK: torch.linspace(-1, 1, 24)[None]}, folder / "transformer_full" / WEIGHTS)
+    diffusers.FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")  # the distilled one's: no shift
     index = json.loads((folder / "model_index.json").read_text())
     not_downloaded = {"prompt_enhancer": ["transformers", "Gemma4ForConditionalGeneration"]}
     (folder / "model_index.json").write_text(json.dumps(index | not_downloaded))
@@ -88,6 +89,12 @@ def embedding(model):
 def test_an_export_is_made_from_the_full_transformer(folder, run):
     exported = diffusers.LTX2Pipeline.from_pretrained(run / "export").transformer
     assert_close(getattr(exported, MARK), load_file(folder / "transformer_full" / WEIGHTS)[MARK])
+
+
+def test_the_model_and_its_export_have_the_full_transformers_scheduler(model, run):
+    exported = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(run / "export/scheduler")
+    for scheduler in (model.family.scheduler(model, 4, 1024, CPU), exported):
+        assert (scheduler.config.use_dynamic_shifting, scheduler.config.shift_terminal) == (True, 0.1)
 
 
 def test_no_workflow_of_an_earlier_version_is_written(run):
