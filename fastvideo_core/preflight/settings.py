@@ -50,6 +50,7 @@ class CalibrationSettings(DatasetSettings):
 class InitSettings(ModelChoice):
     """Where `fvflow init` writes its config, and the choices that the user makes instead of leaving them to it."""
 
+    heading = "Config"
     main_flags = (
         "output_file",
         "trigger_word",
