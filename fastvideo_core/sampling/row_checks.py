@@ -51,13 +51,17 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 
 def whole_student_of(model: Model) -> Student | None:
-    """Return `Student.of(model)`. Refuse a student of two experts that has only one of them."""
-    experts = {metadata.expert for metadata in model.all_metadata() if metadata.student}
+    """Return `Student.of(model)`. Refuse a student of two experts that has only one, or whose two do not match."""
+    sources = list(model.all_metadata())
+    experts = {metadata.expert for metadata in sources if metadata.student}
     if len(model.transformers) > 1 and experts in ({"high"}, {"low"}):
         raise RequestError(
             f"Only the {experts.pop()}-noise expert is a student here, and the other cannot take so few steps. "
             "Give the finished run that holds high/ and low/, or the LoRAs of both experts."
         )
+    students = {Student.from_stored(metadata.student) for metadata in sources if metadata.student and metadata.expert}
+    if len(students) > 1:
+        raise RequestError("The two experts were distilled for different steps. Give the LoRAs of one finished run.")
     return Student.of(model)
 
 

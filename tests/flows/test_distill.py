@@ -15,7 +15,10 @@ from flows.distill_settings import DistillSettings
 from tests.support import reference
 from tests.support.deployments import HOSTILE, Server
 from tests.support.manual import WAN, run_shell, shell_blocks
+from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, fvflow
+from tests.support.published import write_published
+from tests.support.sharing import Exported
 
 PROJECT = Path(__file__).parents[2]
 CONFIG = {
@@ -96,6 +99,22 @@ def test_distill_runs_every_stage_and_fails_an_untrained_student(tmp_path, servi
     )
     stages = re.findall(r"\*\*\[(\w+)\]", server.artifacts(flow["id"])["summary"]["data"])
     assert stages == ["preprocess", "rollouts", "ode_init", "train", "judge"]
+
+
+@pytest.mark.slow
+def test_distill_takes_a_table_of_clips_to_a_judged_pair_of_i2v_loras(tmp_path, services):
+    write_published(tmp_path / "model", "2.2-i2v")
+    sidecar_folder(tmp_path / "clips", 2)
+    (tmp_path / "clips.csv").write_text("video,caption\nclips/0.mp4,a red disc\nclips/1.mp4,a blue disc\n")
+    config = {"model_path": "./model", "output_dir": "out", "judge": CONFIG["judge"]}
+    config["preprocess"] = CONFIG["preprocess"] | {"input": "clips.csv"}
+    config["train"] = {"lora_rank": 2, "max_train_steps": 1, "student_every": 1, "wandb_mode": "disabled"}
+    config["judge"] = config["judge"] | {"max_distance": 0}  # so that the verdict is no chance
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    summary = fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
+    assert list(summary["train"]["experts"]) == ["high", "low"]
+    assert summary["judge"]["scores"]["student"]["steps"] == 4
+    assert len(Exported(tmp_path / "out").widgets("LoadImage")) == 1
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.network import sharding
 from tests.support import reference
+from tests.support.datasets import build
 from tests.support.published import edit_json
 from tests.support.sharing import Exported
 from tests.support.trainers import trainer_of
@@ -101,6 +102,16 @@ def test_critics_loss_leaves_out_the_first_frame(first_frame_step):
 def test_ti2v_student_learns_with_and_without_first_frames_only_on_i2v_rows(data, ti2v, dataset, kinds):
     steps = steps_of(settings_for(data / dataset, "unused", **DMD | {"max_train_steps": 12}, model_path=ti2v))
     assert {example.given_frames for step in steps for example in step} == kinds
+
+
+def test_ti2v_student_learns_videos_from_stills(ti2v, image, tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(image, tmp_path / "in")
+    build(tmp_path / "in", tmp_path / "data", model_path=ti2v, preprocess_task="i2v", default_caption="a disc")
+    options = DMD | {"model_path": ti2v, "num_frames": 9, "first_frame_rate": 1}
+    (example,), _ = steps_of(settings_for(tmp_path / "data", "unused", **options))
+    assert example.target.shape[1] == 3
+    assert example.given_frames == 1
 
 
 def test_i2v_student_resumes_bit_for_bit(data, tmp_path):

@@ -165,6 +165,13 @@ def test_half_of_a_student_is_not_sampled(lora_pair, tmp_path):
         generate_from_prompts({"model_path": lora_pair[0] / "high", "prompt": "a", "output_dir": tmp_path})
 
 
+def test_experts_of_students_with_different_steps_are_not_sampled_together(distil, lora_pair, two_experts, tmp_path):
+    distil(tmp_path / "high", **LORA, expert="high", student_timesteps="1000,500", max_train_steps=1)
+    loras = [tmp_path / "high/export", lora_pair[0] / "low/export"]
+    with pytest.raises(RequestError, match="distilled for different steps"):
+        generate_from_prompts({"model_path": two_experts, "lora": loras, "prompt": "a", "output_dir": tmp_path / "out"})
+
+
 def test_judge_guides_the_teacher_except_where_it_is_to_be_unguided(lora_pair, tmp_path):
     request = {"model_path": lora_pair[0], "output_dir": tmp_path, "num_videos": 2, "max_prompts": 1}
     with suppress(WorkError):  # after four steps, the verdict is chance
