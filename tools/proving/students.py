@@ -36,6 +36,8 @@ _DISTILLING = {
     "held_out_steps": 900,
     "wandb_mode": "disabled",
 }
+# A first frame leaves the tiny I2V model so little to choose that two of its own steps beat a student of two steps.
+_FOR_I2V = {"student_timesteps": [1000]}
 
 
 def write_clips(folder: Path, count: int, seed: int) -> str:
@@ -88,7 +90,7 @@ def judged(kind: str, root: Path) -> dict[str, Any]:
         "model_path": teacher_of(kind, root),
         "output_dir": root / kind,
         "preprocess": _CONFIG["preprocess"] | {"input": write_clips(root / "clips", 150 + _HELD_OUT, seed=0)},
-        "train": _CONFIG["train"] | _DISTILLING,
+        "train": _CONFIG["train"] | _DISTILLING | (_FOR_I2V if kind == "i2v" else {}),
         "judge": _CONFIG["judge"] | {"num_videos": 4},
     }
     settings = DistillSettings.parse(config)
