@@ -107,6 +107,7 @@ bench: bytecode $(ORACLE) $(NEEDS) $(PEER) $(PEER_PACKAGES) $(PROVING) $(PROVING
 	$(BIN)/python -m benchmarks.curation
 	$(BIN)/python -m benchmarks.curation_models
 	$(BIN)/python -m benchmarks.distillation
+	$(BIN)/python -m benchmarks.students
 
 # Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
 lock:
