@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.media.probe import Window
 from fastvideo_core.models.conditions import (
     CLEAN_FIRST_FRAME,
     END_FRAMES_LATENTS,
@@ -15,6 +16,8 @@ from fastvideo_core.models.conditions import (
 )
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.sampler import generated_frames
 
 TEXT = torch.zeros(1, 32)
 
@@ -27,7 +30,7 @@ def geometry_with(*conditions):
     ("declared", "tasks", "generated"),
     [
         ((), ("t2v",), "abcd"),
-        ((CLEAN_FIRST_FRAME,), ("t2v", "i2v"), "bcd"),
+        ((CLEAN_FIRST_FRAME,), ("t2v", "i2v"), "abcd"),
         ((FIRST_FRAME_LATENTS,), ("i2v",), "bcd"),
         ((END_FRAMES_LATENTS,), ("flf2v",), "bc"),
     ],
@@ -36,8 +39,8 @@ def test_conditions_determine_the_supported_tasks_and_the_generated_frames(decla
     geometry = geometry_with(*declared)
     assert geometry.tasks == tasks
 
-    # Each letter stands for a frame.
-    assert "abcd"[geometry.conditions.generated_frames] == generated
+    # Each letter stands for a frame. The case gives no optional frame.
+    assert "abcd"[generated_frames(Case(0, "", 1, Window(0, 4, 32, 32, 16)), geometry)] == generated
 
 
 def test_student_does_not_accept_an_optional_condition():

@@ -14,8 +14,10 @@ from fastvideo_core.preprocess.parts.recipe import PARTS
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, forecast_of, plan_of, raw_rows, rerun
 from tests.support.extensions import example, installed
+from tests.support.ltx2 import write_ltx2
 from tests.support.media import sidecar_folder
 from tests.support.published import write_published
+from tests.support.sound import write_clip
 
 EXAMPLE_CODE, ENTRY_POINTS = example("A part")
 WITH_BRIGHTNESS = {"extra_parts": "brightness"}
@@ -39,14 +41,19 @@ def test_each_builtin_part_has_a_distinct_key_and_predicts_its_stored_size(clips
     (tmp_path / "v.json").write_text('{"data": [{"caption": "a clip", "video_path": "in/0.mp4"}]}')
     rollouts = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4}
     first_and_last_frame = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}
+    for name in ("0.mp4", "1.mp4"):
+        write_clip(tmp_path / "with sound" / name, 1.5, caption="a red disc")
+    ltx2 = {"model_path": write_ltx2(tmp_path / "ltx2"), "preprocess_task": "flf2v", "compute_control": "edges"}
     seen = set()
     for name, options in {
         "a": rollouts | {"validation_dataset_file": tmp_path / "v.json"},
         "b": first_and_last_frame,
         "c": {"mask_path": sidecar_folder(tmp_path / "masks", 2)},
+        "d": ltx2 | {"max_height": 64, "max_width": 64},
     }.items():
-        build(clips, tmp_path / name, **options)
-        jobs = plan_of(clips, tmp_path / "elsewhere", **options).jobs
+        source = tmp_path / "with sound" if name == "d" else clips
+        build(source, tmp_path / name, **options)
+        jobs = plan_of(source, tmp_path / "elsewhere", **options).jobs
         for job, folder in zip(jobs, ("combined_parquet_dataset", "validation_parquet_dataset"), strict=False):
             sample = job.samples[-1]
             row = raw_rows(tmp_path / name, folder)[-1]
