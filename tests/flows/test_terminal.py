@@ -27,15 +27,15 @@ except ValueError:
 
 _FAILING_FLOW_SCRIPT = """
 import logging, sys
-from fastvideo_core.config.settings import Settings
 from flows.flow import flow
+from tasks.settings import JobSettings
 
 @flow("failing")
-def failing(settings: Settings):
+def failing(settings: JobSettings):
     logging.getLogger("fastvideo_core.inputs").warning("noted %s", sys.argv[1])
     raise ValueError(sys.argv[1])
 
-failing(Settings())
+failing(JobSettings())
 """
 
 
