@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
+import diffusers.models.transformers  # noqa: F401 - its annotations name classes that `immediate_streams` replaces
 import torch
 
 from fastvideo_core.models.offloading import streaming
