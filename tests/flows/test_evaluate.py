@@ -58,3 +58,29 @@ def test_real_text_model_prefers_each_real_clips_own_caption(tmp_path, real_clip
     fvflow(program=(sys.executable, "-c", script), env=ONLINE, cwd=tmp_path)
     right, swapped = json.loads((tmp_path / "out/evaluation.json").read_text())["sets"]
     assert right["metrics"]["text_alignment"]["mean"] > swapped["metrics"]["text_alignment"]["mean"] + 0.02
+
+
+@pytest.mark.slow
+def test_run_ends_by_evaluating_its_export_against_the_base_model(tmp_path, services):
+    sampling = {"num_inference_steps": 1, "guidance_scale": 1}
+    size = {"max_height": 32, "max_width": 32, "num_frames": 9}
+    config = {
+        "model_path": "tiny",
+        "output_dir": "out",
+        "preprocess": {"input": str(sidecar_folder(tmp_path / "in", 3))} | size,
+        "train": {"lora_rank": 2, "max_train_steps": 2, "wandb_mode": "disabled"},
+        "validation": sampling | {"max_samples": 1},
+        "evaluate": sampling,
+    }
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    result = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json["evaluate"]
+    assert [each["name"] for each in result["sets"]] == ["tiny", "train/export"]
+    assert result["differences"][0]["paired_prompts"] == 3
+
+
+@pytest.mark.slow
+def test_deployment_writes_the_page(tmp_path, services, served):
+    settings = {"videos": [str(sidecar_folder(tmp_path / "in", 3))], "output_dir": str(tmp_path / "out")}
+    run = served.start("evaluate", settings | {"ray_address": services["RAY_ADDRESS"]})
+    assert served.ended(run)["type"] == "COMPLETED"
+    assert "flicker" in (tmp_path / "out/report.html").read_text()
