@@ -13,7 +13,8 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.velocities import random_video
-from fastvideo_core.training.memory.planner import GIB, Hardware, Planner, estimate_memory
+from fastvideo_core.training.memory.estimate import GIB, estimate_memory
+from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World

@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.published import write_configs
 from benchmarks.tracing import traced_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.training.memory.planner import GIB, Hardware, Planner, estimate_memory
+from fastvideo_core.training.memory.estimate import GIB, estimate_memory
+from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import Workload
 from fastvideo_core.training.settings import TrainSettings
 

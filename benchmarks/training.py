@@ -22,7 +22,7 @@ from fastvideo_core.process.meter import timed
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader, make_sample_order
 from fastvideo_core.training.forecast import planner_for
-from fastvideo_core.training.memory.planner import estimate_memory
+from fastvideo_core.training.memory.estimate import estimate_memory
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.monitoring.tracking import Throughput
 from fastvideo_core.training.network import sharding

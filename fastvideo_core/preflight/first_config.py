@@ -9,36 +9,37 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache, InputMetadata
-from fastvideo_core.files.listing import Folder, stat
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, suffix_of
-from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES, is_dataset_file
+from fastvideo_core.inputs.entry import suffix_of
+from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES
 from fastvideo_core.inputs.samples.controls import dataset_control_format
-from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.settings import ScreeningSettings
-from fastvideo_core.inputs.samples.windows import clip_region
-from fastvideo_core.inputs.trainer_settings import TrainerConfig, TrainerSettings, ratio_text
-from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.media.probe import Probe, retimed_count
+from fastvideo_core.inputs.trainer_settings import TrainerSettings
 from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.location import ModelLocation
 from fastvideo_core.models.model import Model
-from fastvideo_core.preflight.first_folders import as_items, find_mask_path, largest_shape, photo_folder, split_clips
+from fastvideo_core.preflight.first_folders import as_items, largest_shape, photo_folder
 from fastvideo_core.preflight.first_machine import Machine
+from fastvideo_core.preflight.first_sizes import (
+    ClipSize,
+    candidate_sizes,
+    extra_aspect_buckets,
+    find_small_clips,
+    short_frame_buckets,
+    short_side,
+)
+from fastvideo_core.preflight.first_survey import (
+    Survey,
+    survey_clips,
+)
 from fastvideo_core.preflight.sample_prompts import SamplePrompts, few_step_hint
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.summary import Block, ShellCommand, Summary, format_count
@@ -46,7 +47,6 @@ from fastvideo_core.training.common_settings import LORA_LEARNING_RATE
 
 log = logging.getLogger(__name__)
 
-_RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most of them have cuts
 _LORA_RANK = 32
 _SNAPSHOTS = 8
 _STUDENT_STEPS = 4000  # as FastVideo distils Wan
@@ -56,12 +56,7 @@ _FROM_FILE = "from the dataset file"
 _SIZE_KEYS = {"frames": "num_frames", "height": "max_height", "width": "max_width"}  # a dataset file may fix these
 
 Section = dict[str, tuple[Any, str]]  # a section of the config: each key's value, and the comment to write beside it
-_PROBED = 200  # the number of videos whose headers are read, and of photos
-_MIN_FRAMES = 17  # to fit the GPUs, videos are shortened down to this length, and then their resolution is lowered
 _MIN_FRAMES_OF_LARGER_MODEL = 33  # a smaller model is chosen, rather than shortening videos below this
-_PLANNED_UPSCALE = 1.25  # the resolution is chosen so that small clips' sides grow by at most this factor
-_MAX_UPSCALE = 1.5  # a clip is left out if its sides would grow by more than this factor
-_SMALL_CLIPS_DIVISOR = 5  # the smallest fifth of the clips does not lower the size of the rest
 
 
 class InitSummary(Summary):
@@ -83,39 +78,6 @@ class InitSummary(Summary):
             yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'clip')}."
         yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
         yield ShellCommand("Next", f"fvflow {self.command} {shlex.quote(self.config)} --dry-run")
-
-
-@dataclass(frozen=True)
-class Survey:
-    """An input's clips, and the headers (probes) of an evenly spaced selection of them."""
-
-    reading: ScreeningSettings  # how the input is read: through the folder's dataset file, if the folder has one
-    configs: Sequence[Entry]  # other trainers' dataset files: the configs that describe their data
-    clips: Sequence[Entry]
-    subject_clips: Sequence[Entry]  # the clips that are not for regularisation
-    probes: Sequence[Probe]  # each has the range and the crop of its row
-    is_complete: bool  # whether every clip was probed
-    has_sound: bool  # whether any of the probed clips has a sound track
-
-    @property
-    def median_seconds(self) -> float:
-        return median([probe.duration for probe in self.probes if not probe.is_image] or [0])
-
-    @property
-    def is_raw_footage(self) -> bool:
-        is_prepared = (
-            self.configs
-            or self.reading.mask_path
-            or any(clip.details.span or clip.details.control for clip in self.clips)
-        )
-        return self.median_seconds > _RAW_FOOTAGE_SECONDS and not is_prepared
-
-
-@dataclass(frozen=True)
-class ClipSize:
-    frames: int
-    height: int
-    width: int
 
 
 @dataclass(frozen=True)
@@ -357,7 +319,7 @@ def _framing_keys(survey: Survey, size: ClipSize, geometry: Geometry, trainer: T
         small, min_resolution = find_small_clips(probes, size)
         if small:
             lines["min_resolution"] = (min_resolution, "smaller clips would be upscaled much; remove this to keep them")
-            probes = [probe for probe in probes if _short_side(probe) >= min_resolution]
+            probes = [probe for probe in probes if short_side(probe) >= min_resolution]
 
     if not from_file.keys() & {"aspect_buckets", "aspect_tolerance"}:
         # If the dataset file gives the resolution, add buckets only for clips whose aspect ratio would be rejected.
@@ -395,114 +357,3 @@ def _yaml_lines(lines: Section, indent: str = "  ") -> Sequence[str]:
 def _as_json(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in text)
-
-
-def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
-    """List the clips at `location` and probe some. If another trainer's dataset file is there, follow that file."""
-    given = settings.model_dump(include={"ignore_columns", "trigger_word", "compute_control"})
-    reading = ScreeningSettings.parse({"model_path": "tiny", "input": location, "default_caption": "any"} | given)
-    entries = read_entries(reading, cache)
-    configs = [entry for entry in entries if isinstance(entry.problem, TrainerConfig)]
-    dataset_file = None if configs else _find_dataset_file(entries, location, reading, cache)
-    if dataset_file:
-        return survey_clips(dataset_file, cache, settings)
-
-    if mask_path := None if configs else find_mask_path(entries):
-        reading = reading.model_copy(update={"mask_path": mask_path})
-    clips, subject_clips = split_clips(entries, reading)
-    photos = [entry for entry in clips if suffix_of(entry.file_name) in IMAGE_SUFFIXES]
-    videos = [entry for entry in clips if suffix_of(entry.file_name) not in IMAGE_SUFFIXES]
-    to_probe = [
-        (entry, entry.file) for entry in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if entry.file
-    ]
-    file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
-    headers = file_info.probes([file for _, file in to_probe], lambda _: None)
-    probed = []
-    for (entry, _), probe in zip(to_probe, headers, strict=True):
-        if isinstance(probe, Probe):
-            with suppress(RejectedError):
-                probed.append(clip_region(probe, entry.details, {}).probe)
-    if not probed:
-        raise RequestError(f"{location} holds no video or picture that can be read. `fvflow plan` says why.")
-    tracks = file_info.sound_tracks((file for _, file in to_probe), lambda _: None)
-    is_complete = len(to_probe) == len(clips)
-    return Survey(reading, configs, clips, subject_clips, probed, is_complete, has_sound=True in tracks.values())
-
-
-def _find_dataset_file(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:
-    """Find another trainer's dataset file at the top of a folder that was read without it."""
-    reader = InputReader(reading, cache)
-    names = []
-    for entry in entries:
-        is_config = "/" not in entry.file_name and suffix_of(entry.file_name) in DATASET_FILE_SUFFIXES
-        if is_config and entry.file and is_dataset_file(InputFile(entry.file_name, entry.file, Folder(folder)), reader):
-            names.append(entry.file_name)
-    if len(names) > 1:
-        raise RequestError(f"{name_of(folder)} holds several dataset files ({', '.join(names[:5])}). Give init one.")
-    if names and stat(folder):
-        raise RequestError(f"{name_of(folder)} holds the dataset file {names[0]}. Unpack it, and give init that file.")
-    return join(folder, names[0]) if names else None
-
-
-def candidate_sizes(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:
-    """Yield ever smaller sizes, from the largest that the videos fill. Photos count only where there is no video."""
-    height, width, frames, fps = geometry.native
-    videos = [probe for probe in probes if not probe.is_image]
-    lengths = sorted(retimed_count(probe.duration, fps) for probe in videos) or [1]
-    frames = geometry.max_valid_frames(max(1, min(frames, lengths[len(lengths) // 2])))
-    aspects = sorted(probe.width / probe.height for probe in videos or probes)
-    aspect = aspects[len(aspects) // 2]
-    area = min(height * width, _filled_area(probes))
-    min_area = geometry.least_side**2 * max(aspect, 1 / aspect)
-    while True:
-        area = max(area, min_area)
-        sides = math.sqrt(area / aspect), math.sqrt(area * aspect)
-        size = ClipSize(frames, _round_side(sides[0], geometry), _round_side(sides[1], geometry))
-        yield size
-        if frames > _MIN_FRAMES:
-            frames = max(_MIN_FRAMES, frames - 4 * geometry.temporal)
-        elif min(size.height, size.width) < min(height, width) / 2 or area == min_area:
-            return
-        else:
-            area *= 0.7
-
-
-def _round_side(pixels: float, geometry: Geometry) -> int:
-    return max(1, round(pixels / geometry.multiple)) * geometry.multiple
-
-
-def _filled_area(probes: Sequence[Probe]) -> float:
-    """Return the largest area, in pixels, that the median clip has and small clips reach with little upscaling."""
-    videos = [probe for probe in probes if not probe.is_image]
-    areas = sorted(probe.height * probe.width for probe in videos or probes)
-    return min(median(areas), areas[len(areas) // _SMALL_CLIPS_DIVISOR] * _PLANNED_UPSCALE**2)
-
-
-def find_small_clips(probes: Sequence[Probe], size: ClipSize) -> tuple[list[Probe], int]:
-    """Return the clips that `size` would upscale much, and the `min_resolution` that leaves out only such clips."""
-    min_area = min(size.height * size.width, _filled_area(probes)) / _MAX_UPSCALE**2
-    shortest_kept = min(_short_side(probe) for probe in probes if probe.height * probe.width >= min_area)
-    small = [probe for probe in probes if _short_side(probe) < shortest_kept]
-    return small, 1 + max(map(_short_side, small), default=0)
-
-
-def _short_side(probe: Probe) -> int:
-    return min(probe.height, probe.width)
-
-
-def extra_aspect_buckets(probes: Sequence[Probe], size: ClipSize, tolerance: float) -> list[str]:
-    """List the extra aspect buckets that are needed for every clip to be within a factor of `tolerance` of a bucket."""
-    ratios = [size.width / size.height]
-    for probe in sorted(probes, key=lambda probe: probe.is_image):  # the videos get their exact shapes
-        ratio = probe.width / probe.height
-        if all(max(ratio / other, other / ratio) > tolerance for other in ratios):
-            ratios.append(ratio)
-    return list(dict.fromkeys(map(ratio_text, ratios[1:])))
-
-
-def short_frame_buckets(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
-    """Choose frame buckets for the videos shorter than `frames`: their shortest and their median length."""
-    *_, fps = geometry.native
-    counts = [retimed_count(probe.duration, fps) for probe in probes if not probe.is_image]
-    short = sorted(geometry.max_valid_frames(count) for count in counts if 0 < count < frames)
-    return sorted({short[0], short[len(short) // 2]}) if short else []

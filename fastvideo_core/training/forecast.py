@@ -21,7 +21,8 @@ from fastvideo_core.training.common_settings import mesh_shape
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import make_sample_order
 from fastvideo_core.training.experts import split_into_runs
-from fastvideo_core.training.memory.planner import GIB, Hardware, Planner
+from fastvideo_core.training.memory.estimate import GIB
+from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import OTHER_EXPERT, Workload
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.monitoring.sample_sizes import largest_sample_tokens

@@ -22,7 +22,8 @@ from fastvideo_core.models.denoiser import CleanLatents
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.fp16 import convert_to_fp16
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.memory.planner import Hardware, Planner, estimate_memory
+from fastvideo_core.training.memory.estimate import estimate_memory
+from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.sparsity import as_trained

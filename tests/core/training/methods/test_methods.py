@@ -163,7 +163,7 @@ def test_every_method_can_be_checked_and_planned_without_importing_torch():
 import sys
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import task_for
-from fastvideo_core.training.memory.planner import estimate_memory
+from fastvideo_core.training.memory.estimate import estimate_memory
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.settings import TrainSettings
