@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 
 from fastvideo_core.config.settings import flag
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
@@ -10,7 +9,7 @@ from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.worker import WorkItem
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import make_readable
-from fastvideo_core.files.fetch import content_digest
+from fastvideo_core.files.fetch import cached_digest
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import RejectedError, Rejection
 from fastvideo_core.inputs.detect import read_entries
@@ -31,7 +30,7 @@ def example_items(setting: str, settings: CurationSettings, model_key: str, fold
     items = []
     with closing(Decoders(settings.decode_timeout)) as decoders:
         for name, file in _list_pictures(setting, settings):
-            digest = cache.get_or_compute(f"digest:{file.fingerprint}", partial(content_digest, file, cache))
+            digest = cached_digest(file, cache)
             annotation = Annotation.embedding(digest[:DIGEST_LENGTH], "embedding", model_key)
             try:
                 if folder.read(annotation) is None:

@@ -54,18 +54,23 @@ def are_mirror_images(first: ClipMiniatures, second: ClipMiniatures) -> bool:
     # Two takes of a nearly symmetric scene fit better as they are.
     if np.median(np.abs(picture_a - picture_b)) > np.median(np.abs(picture_a - picture_b[:, ::-1])) + _MIN_NOISE:
         return False
-    return are_same_recording(first, second.mirrored())
+    return _move_alike(pixels_a, pixels_b, picture_a.shape)
 
 
 def are_same_recording(first: ClipMiniatures, second: ClipMiniatures) -> bool:
     """Say whether, at some place of the longer clip, the same things move in the same way as in the shorter."""
     pixels_a, pixels_b = _align(first, second)
+    return _move_alike(pixels_a, pixels_b, first.miniatures.shape[1:])
+
+
+def _move_alike(pixels_a: NDArray[Any], pixels_b: NDArray[Any], shape: tuple[int, ...]) -> bool:
+    """Compare two clips that `_align` has aligned. `shape` is that of one miniature."""
     difference = (pixels_a - pixels_b).std(axis=0)
     noise = np.clip(2 * np.median(difference), _MIN_NOISE, _MAX_NOISE)
     motion = np.hypot(pixels_a.std(axis=0), pixels_b.std(axis=0))
     is_moving = motion > 2 * noise
     if not is_moving.any():
-        return _are_same_picture(pixels_a.mean(axis=0), pixels_b.mean(axis=0), first.miniatures.shape[1:])
+        return _are_same_picture(pixels_a.mean(axis=0), pixels_b.mean(axis=0), shape)
     # The fraction of the motion that the two clips do not have in common.
     unshared = np.sum((difference[is_moving] - noise).clip(0) ** 2) / np.sum(motion[is_moving] ** 2)
     camera_moves = is_moving.mean() > 0.5

@@ -55,6 +55,11 @@ def content_digest(file: File, cache: Cache) -> str:
         return sha256_of(stream)
 
 
+def cached_digest(file: File, cache: Cache) -> str:
+    """Return the file's SHA-256, which is computed once for each version of it."""
+    return cache.get_or_compute(f"digest:{file.fingerprint}", partial(content_digest, file, cache))
+
+
 @contextmanager
 def local_copy_of(file: File, cache: Cache) -> Iterator[File]:
     """Yield a local file as it is, or a temporary download of a remote file, which is deleted after the block."""

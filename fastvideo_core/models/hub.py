@@ -14,7 +14,7 @@ import tenacity
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import concurrently, content_digest
+from fastvideo_core.files.fetch import cached_digest, concurrently
 from fastvideo_core.files.file import local_file
 from fastvideo_core.files.storage import Storage, copy_file
 
@@ -102,9 +102,7 @@ class HubRepository:
 
 
 def local_digest(path: Path, cache: Cache) -> str:
-    """Return the file's SHA-256, which is computed once for each version of it."""
-    file = local_file(str(path), path.stat())
-    return cache.get_or_compute(f"digest:{file.fingerprint}", lambda: content_digest(file, cache))
+    return cached_digest(local_file(str(path), path.stat()), cache)
 
 
 def _cache_dirs(cache: Cache) -> list[Path]:
