@@ -53,7 +53,7 @@ def _default(argument: Any) -> str:
     if argument.required:
         return "required"
     text = default_text(argument.field_info.default)
-    if text is None:
+    if text is None or not argument.show_default:
         return ""
     return f"`{text if len(text) <= _LONGEST_DEFAULT else text[:_LONGEST_DEFAULT].rstrip() + '...'}`"
 

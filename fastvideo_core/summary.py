@@ -162,5 +162,13 @@ def format_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
+def format_bytes(size: float) -> str:
+    """Return, for example, "1.5 GiB". All sizes are in binary units, as cards and --gpu-memory have them."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:,.1f} {unit}"
+    return format_count(round(size), "byte")
+
+
 def format_hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"

@@ -6,8 +6,6 @@ A file is deleted only if a readable manifest shows that it was replaced, never 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
 
-from rich.filesize import decimal
-
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import Pin, read_pins
 from fastvideo_core.dataset.manifest import Manifest, existing_manifest, find_superseded, read_version
@@ -16,7 +14,7 @@ from fastvideo_core.dataset.writer import DatasetWriter, FolderMismatch, open_wr
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Summary, format_count
+from fastvideo_core.summary import Block, Summary, format_bytes, format_count
 
 
 class CleanupSummary(Summary):
@@ -29,7 +27,7 @@ class CleanupSummary(Summary):
     warnings: list[str]
 
     def describe(self) -> Iterator[Block]:
-        yield f"Removed {format_count(self.removed_files, 'file')}, {decimal(self.removed_bytes)}."
+        yield f"Removed {format_count(self.removed_files, 'file')}, {format_bytes(self.removed_bytes)}."
         if self.kept_staged:
             yield "Staged work was kept for `fvflow rerun`; --force removes it too."
 

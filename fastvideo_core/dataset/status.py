@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
-from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Costs, FolderStatus
@@ -14,7 +13,7 @@ from fastvideo_core.dataset.lease import Pin, current_holder, read_pins
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Bullet, ShellCommand, format_count, format_counts
+from fastvideo_core.summary import Block, Bullet, ShellCommand, format_bytes, format_count, format_counts
 
 
 class ShardStatus(BaseModel, frozen=True, from_attributes=True):
@@ -51,7 +50,7 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification, serialize_by_
         counts = f"{self.rows:,} rows, {self.rejected:,} rejected, {self.failed:,} failed"
         if self.damaged_rows:
             counts += f", {self.damaged_rows:,} in damaged shards"
-        stored = f"{format_count(len(self.shards), 'shard')}, {decimal(self.bytes)}"
+        stored = f"{format_count(len(self.shards), 'shard')}, {format_bytes(self.bytes)}"
         yield f"{format_count(self.inputs, 'sample')}: {counts}; {stored}."
         if self.rejections:
             yield f"Rejected: {format_counts(self.rejections)}; see {self.verdicts}"

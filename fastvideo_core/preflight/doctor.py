@@ -10,7 +10,6 @@ from functools import cached_property, partial
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel
-from rich.filesize import decimal
 from torch import Tensor
 
 from fastvideo_core.errors import FvflowError, WorkError
@@ -33,7 +32,7 @@ from fastvideo_core.models.velocities import load_velocity_model, random_video
 from fastvideo_core.preflight import machine_checks
 from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
-from fastvideo_core.summary import Block, Bullet, Summary
+from fastvideo_core.summary import Block, Bullet, Summary, format_bytes
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
@@ -143,7 +142,7 @@ class ModelChecks:
             read_header(path).check_whole()
         model.family.text_encoder(model, "fp32", _CPU).is_truncated("")  # loads the tokenizer
         size = sum(file.stat().st_size for file in {path.resolve() for path in paths})  # components may share a file
-        return f"{model.name} is whole: {len(paths)} files, {decimal(size)}"
+        return f"{model.name} is whole: {len(paths)} files, {format_bytes(size)}"
 
     def encoding(self) -> str:
         """Check the VAE against diffusers' on the CPU, and time it."""

@@ -13,7 +13,6 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from rich.filesize import decimal
 
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
@@ -34,7 +33,7 @@ from fastvideo_core.preprocess.screened_input import (
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
-from fastvideo_core.summary import Block, Heading, Summary, format_hours
+from fastvideo_core.summary import Block, Heading, Summary, format_bytes, format_hours
 from fastvideo_core.training.audio import with_audio_default
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
@@ -72,7 +71,7 @@ class PipelineForecast(Summary):
             yield from self.plan.describe()
         yield from self.train.describe()
         stages = ", ".join(f"{stage} {format_hours(hours)}" for stage, hours in self.stage_hours.items())
-        yield f"In all: {decimal(self.disk_bytes)}, and roughly {format_hours(self.hours)} hours ({stages})."
+        yield f"In all: {format_bytes(self.disk_bytes)}, and roughly {format_hours(self.hours)} hours ({stages})."
         yield f"The hours leave out downloads and loading, and go by {self.hours_basis}."
 
 

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rich.filesize import decimal
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
@@ -26,14 +25,14 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.devices import device_name, relative_error
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.summary import format_count
+from fastvideo_core.summary import format_bytes, format_count
 
 log = logging.getLogger(__name__)
 
 _MATRIX_SIDE = 4096
 _TIMED_PRODUCTS = 50
 _SHARED_MEMORY = Path("/dev/shm")
-_MIN_FREE_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
+_MIN_FREE_BYTES = 1 << 30  # about a shard, and what NCCL's buffers take on eight GPUs
 _ALL_REDUCE_VALUES = 1 << 22
 _ALL_REDUCE_ROUNDS = 5
 _TIMEOUT = 180  # seconds, for the sum across ranks
@@ -42,7 +41,7 @@ _TRIAL_FILE_BYTES = 8 << 20
 
 
 def check_torch() -> str:
-    found = f"torch {torch.__version__}, Python {platform.python_version()}, {decimal(host_memory())} of memory"
+    found = f"torch {torch.__version__}, Python {platform.python_version()}, {format_bytes(host_memory())} of memory"
     if not has_cuda():
         return f"{found}; no GPU, so the work would run on {device_name(torch.device('cpu'))}"
     driver = "unknown"
@@ -66,8 +65,8 @@ def check_gpu(index: int) -> str:
     torch.cuda.synchronize(device)
     rate = 2 * _MATRIX_SIDE**3 * _TIMED_PRODUCTS / (time.perf_counter() - started) / 1e12
     if total - free > 2 * _MIN_FREE_BYTES:
-        log.warning("Something else holds %s of GPU %d. Give --gpu-memory to train.", decimal(total - free), index)
-    return f"{device_name(device)}, {decimal(free)} of {decimal(total)} free, {rate:.0f} TFLOP/s in bf16"
+        log.warning("Something else holds %s of GPU %d. Give --gpu-memory to train.", format_bytes(total - free), index)
+    return f"{device_name(device)}, {format_bytes(free)} of {format_bytes(total)} free, {rate:.0f} TFLOP/s in bf16"
 
 
 def check_disks(cache: Cache) -> str:
@@ -80,8 +79,8 @@ def check_disks(cache: Cache) -> str:
             raise WorkError(f"Cannot write in {folder} ({error.strerror}). {remedy} to another folder.") from None
         free = shutil.disk_usage(folder).free
         if free < _MIN_FREE_BYTES:
-            raise WorkError(f"{folder} has only {decimal(free)} free. {remedy} to a folder on a larger disk.")
-        found.append(f"{decimal(free)} free in {folder}")
+            raise WorkError(f"{folder} has only {format_bytes(free)} free. {remedy} to a folder on a larger disk.")
+        found.append(f"{format_bytes(free)} free in {folder}")
     return ", ".join(found)
 
 
@@ -89,7 +88,7 @@ def check_shared_memory(gpus: int) -> str:
     if not _SHARED_MEMORY.exists():
         return f"there is no {_SHARED_MEMORY}"
     free = shutil.disk_usage(_SHARED_MEMORY).free
-    found = f"{decimal(free)} free in {_SHARED_MEMORY}"
+    found = f"{format_bytes(free)} free in {_SHARED_MEMORY}"
     if free < _MIN_FREE_BYTES and gpus > 1:
         raise WorkError(f"There is {found}, and NCCL needs more. Start the container with --shm-size 8g.")
     return found
@@ -113,8 +112,8 @@ def check_collective(gpus: int) -> str:
             for process in group.processes:
                 process.kill()
         seconds = float(Path(scratch, "seconds").read_text())
-    rate = 4 * _ALL_REDUCE_VALUES / seconds / 1e9
-    return f"{backend} adds up {rate:.2g} GB a second across {format_count(ranks, 'rank')}"
+    rate = 4 * _ALL_REDUCE_VALUES / seconds
+    return f"{backend} adds up {format_bytes(rate)} a second across {format_count(ranks, 'rank')}"
 
 
 def _time_all_reduce(rank: int, ranks: int, backend: str, scratch: Path) -> None:
@@ -164,7 +163,7 @@ def check_store(location: str) -> str:
         raise WorkError(f"Cannot {operation} in {location} ({describe_error(error)}). {remedy}") from None
     if not (is_same and is_listed):
         raise WorkError(f"{location} does not show what was just written there. Use a store that is consistent.")
-    room = f"{decimal(shutil.disk_usage(location).free)} free" if storage.local else "conditional writes hold"
-    write_rate = decimal(int(_TRIAL_FILE_BYTES / (written_at - started)))
-    read_rate = decimal(int(_TRIAL_FILE_BYTES / (read_at - written_at)))
+    room = f"{format_bytes(shutil.disk_usage(location).free)} free" if storage.local else "conditional writes hold"
+    write_rate = format_bytes(int(_TRIAL_FILE_BYTES / (written_at - started)))
+    read_rate = format_bytes(int(_TRIAL_FILE_BYTES / (read_at - written_at)))
     return f"writes {write_rate}/s and reads {read_rate}/s; {room}"

@@ -12,6 +12,9 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan, training_shards
 from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
+from fastvideo_core.summary import format_count
+
+_MIN_ROWS_TO_JUDGE_LATENTS = 200
 
 
 def final_manifest(
@@ -172,14 +175,16 @@ def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:
     return LatentStatistics(mean=[round(mean, 6) for mean in means], variance=[round(value, 6) for value in variances])
 
 
-def latent_statistics_warning(statistics: LatentStatistics) -> str | None:
+def latent_statistics_warning(statistics: LatentStatistics, rows: int) -> str | None:
+    """Warn of latents that suggest a wrong VAE. Those of a few clips say more about the clips than about the VAE."""
     mean = fmean(statistics.mean)
     variance = fmean(statistics.variance) + fmean((value - mean) ** 2 for value in statistics.mean)
-    outliers = [channel for channel, value in enumerate(statistics.variance) if not 0.1 < value < 5]
-    if abs(mean) < 0.2 and abs(variance - 1) <= 0.2 and not outliers:
+    outliers = sum(not 0.1 < value < 5 for value in statistics.variance)
+    if rows < _MIN_ROWS_TO_JUDGE_LATENTS or (abs(mean) < 0.2 and abs(variance - 1) <= 0.2 and not outliers):
         return None
-    channels = f", and the variance of channels {outliers} is outside (0.1, 5)" if outliers else ""
+    channels = f", with {format_count(outliers, 'channel')} far from the others" if outliers else ""
     return (
-        f"The normalised latents have mean {mean:.2f} and variance {variance:.2f}{channels}; healthy ones are within "
-        "0.2 of 0 and 1. A few similar clips can do that. In a varied dataset, check the VAE and its config."
+        f"The normalised latents have mean {mean:.2f} and variance {variance:.2f}{channels}, where 0 and 1 are usual. "
+        "If your clips all look alike, nothing is wrong. Otherwise, check that any --vae-path is this model's VAE, "
+        "and that the latents_mean and latents_std in its config are as published."
     )

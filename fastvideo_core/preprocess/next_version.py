@@ -235,7 +235,8 @@ class NextVersion(AbstractContextManager["NextVersion"]):
 
     def _row_warnings(self) -> Iterator[str]:
         manifest = self.writer.manifest
-        if manifest.latent_statistics and (warning := latent_statistics_warning(manifest.latent_statistics)):
+        statistics = manifest.latent_statistics
+        if statistics and (warning := latent_statistics_warning(statistics, manifest.counts.rows)):
             yield warning
         if count := manifest.counts.truncated_captions:
             yield f"{count} captions are longer than {self.plan.recipe.geometry.text_length} tokens and were cut there."

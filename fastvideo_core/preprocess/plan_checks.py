@@ -12,8 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rich.filesize import decimal
-
 from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, is_local
@@ -23,6 +21,7 @@ from fastvideo_core.preprocess.legacy_rows import CORRECTION_REASONS
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
+from fastvideo_core.summary import format_bytes
 
 
 def plan_warnings(plan: Plan) -> Iterator[str]:
@@ -109,8 +108,8 @@ def _disk_refusal(plan: Plan) -> str | None:
     if free is None or _disk_needed(plan) <= free:
         return None
     return (
-        f"This run needs about {decimal(_disk_needed(plan))} and the disk of {location} has {decimal(free)} free. "
-        "Free some space (`fvflow gc` may help), choose another --output-dir, or use --storage-dtype bfloat16."
+        f"This run needs about {format_bytes(_disk_needed(plan))} and the disk of {location} has {format_bytes(free)} "
+        "free. Free some space (`fvflow gc` may help), choose another --output-dir, or use --storage-dtype bfloat16."
     )
 
 

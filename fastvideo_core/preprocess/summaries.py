@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field
-from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import last_verification, mark_missing_or_resized
@@ -25,6 +24,7 @@ from fastvideo_core.summary import (
     Panel,
     RerunAdvice,
     Summary,
+    format_bytes,
     format_count,
     format_counts,
 )
@@ -120,8 +120,8 @@ class PlanSummary(ScreeningSummary):
         yield f"To encode: {format_counts(self.to_encode)}"
         if self.rollout_solver:
             yield self.rollout_solver.sentences
-        free = "" if self.free_bytes is None else f", with {decimal(self.free_bytes)} free"
-        yield f"Space needed: about {decimal(self.disk_bytes)}{free}."
+        free = "" if self.free_bytes is None else f", with {format_bytes(self.free_bytes)} free"
+        yield f"Space needed: about {format_bytes(self.disk_bytes)}{free}."
         if self.hours is not None:
             yield f"Time in the models: about {self.hours:.3g} hours for one worker ({self.hours_on})."
 

@@ -28,7 +28,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     previews = []
     examples = {}
     statistics = manifest.latent_statistics
-    if statistics and (warning := latent_statistics_warning(statistics)):
+    if statistics and (warning := latent_statistics_warning(statistics, manifest.counts.rows)):
         warnings.append(warning)
     try:
         verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []

@@ -10,7 +10,6 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
-from rich.filesize import decimal
 
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.dataset import paths
@@ -31,7 +30,7 @@ from fastvideo_core.report.scoring import evaluation_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.sampling.results import Preview
-from fastvideo_core.summary import Block, Summary
+from fastvideo_core.summary import Block, Summary, format_bytes
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
 
@@ -58,7 +57,7 @@ class ReportSummary(Summary):
     sections: list[str]  # the kind of each
 
     def describe(self) -> Iterator[Block]:
-        yield f"Report: {self.report} ({decimal(self.bytes)})"
+        yield f"Report: {self.report} ({format_bytes(self.bytes)})"
 
 
 def write_report(location: str, settings: ReportSettings) -> ReportSummary:
@@ -144,7 +143,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shorten}
+    templates.filters |= {"number": _number, "duration": _duration, "bytes": format_bytes, "short": shorten}
     templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
     return templates
 

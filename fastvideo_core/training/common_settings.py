@@ -139,7 +139,7 @@ class NetworkSettings(Settings):
     lora_training: bool = Field(False, **BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
     lora_rank: NonNegativeInt = Field(32, **BLANK_IN_FORMS)
-    """The LoRA's rank. With --init-lora, the default is that file's rank and alpha."""
+    """Train a LoRA of this rank. Default: all weights train; 32 with --lora-training; or the rank of --init-lora."""
     lora_alpha: PositiveFloat | None = None
     """The LoRA is scaled by alpha / rank. Default: the rank."""
     lora_layers: Annotated[tuple[str, ...], CommaSeparated] = ()
@@ -279,7 +279,7 @@ class MonitoringSettings(Settings):
     log_validation: bool = Field(False, **BLANK_IN_FORMS)
     """Generate validation videos during training. Implied by --validation-steps or by validation prompts."""
     validation_steps: PositiveInt = Field(100, **BLANK_IN_FORMS)
-    """Steps between validations. The run also validates at step 0 and after the last step."""
+    """Steps between validations, besides step 0 and the last. Default: no validation, or 100 if it is turned on."""
     validation_prompts: ListedPrompts = ()
     """A prompt to sample during training and in `compare`, with any options, as in "a cat --w 640". May be repeated."""
     validation_lora: LoraNames = ()

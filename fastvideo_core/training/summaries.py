@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
-from rich.filesize import decimal
 
 from fastvideo_core.models.variants import RaceResult
-from fastvideo_core.summary import Block, Summary, format_count
+from fastvideo_core.summary import Block, Summary, format_bytes, format_count
 from fastvideo_core.training.memory.planner import DescribedPlan, ExplainedPlan
 from fastvideo_core.training.saving.disk import DiskUsage
 
@@ -90,16 +89,18 @@ class Forecast(_Summary):
         yield f"Memory plan: {self.plan.description}. {self.plan.reason}"
         if self.fits is False:
             yield f"It does not fit. What would: {'; or '.join(self.would_fit)}."
-        parts = ", ".join(f"{name} {decimal(size)}" for name, size in self.memory.items() if size)
-        yield f"Memory on each GPU: about {decimal(self.memory_bytes)} ({parts})."
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.memory.items() if size)
+        yield f"Memory on each GPU: about {format_bytes(self.memory_bytes)} ({parts})."
         mapped = (
-            f", and {decimal(self.mapped_bytes)} of mapped files as far as there is room" if self.mapped_bytes else ""
+            f", and {format_bytes(self.mapped_bytes)} of mapped files as far as there is room"
+            if self.mapped_bytes
+            else ""
         )
-        yield f"Host memory on each node: about {decimal(self.host_bytes)}{mapped}."
+        yield f"Host memory on each node: about {format_bytes(self.host_bytes)}{mapped}."
         disk = self.disk
-        files = f"{format_count(disk.checkpoints, 'checkpoint')} of {decimal(disk.checkpoint)}"
-        files += f" and {format_count(disk.exports, 'export')} of {decimal(disk.export)}"
+        files = f"{format_count(disk.checkpoints, 'checkpoint')} of {format_bytes(disk.checkpoint)}"
+        files += f" and {format_count(disk.exports, 'export')} of {format_bytes(disk.export)}"
         if disk.snapshots:
-            files += f", and {format_count(disk.snapshots, 'snapshot')} of {decimal(disk.snapshot)}"
-        free = "" if self.disk_free_bytes is None else f" The disk has {decimal(self.disk_free_bytes)} free."
-        yield f"Storage: up to {decimal(self.disk_bytes)}, for {files}.{free}"
+            files += f", and {format_count(disk.snapshots, 'snapshot')} of {format_bytes(disk.snapshot)}"
+        free = "" if self.disk_free_bytes is None else f" The disk has {format_bytes(self.disk_free_bytes)} free."
+        yield f"Storage: up to {format_bytes(self.disk_bytes)}, for {files}.{free}"

@@ -143,6 +143,9 @@ class Command:
 
 def _shown_arguments(source: App) -> dict[str, Argument]:
     arguments = source.assemble_argument_collection(default_parameter=app.default_parameter, parse_docstring=True)
+    for argument in arguments:
+        if "Default: " in (argument.parameter.help or ""):  # it depends on other settings, so one value would mislead
+            argument.parameter = Parameter.combine(argument.parameter, Parameter(show_default=False))
     return {argument.field_info.name: argument for argument in arguments if argument.show}
 
 

@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rich.filesize import decimal
-
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.models.geometry import FILE_BYTES
+from fastvideo_core.summary import format_bytes
 from tasks.settings import ClusterSettings
 
 log = logging.getLogger("fastvideo_core.cluster")
@@ -74,9 +73,9 @@ def _report_low_memory(
     nodes: Sequence[Resources], bytes_each: int, room: int, wanted: int, *, user_set_workers: bool
 ) -> None:
     """Handle host memory that holds only `room` of the `wanted` actors: warn, or refuse if that cannot be adjusted."""
-    need = f"Each worker needs {decimal(bytes_each)} of host memory for the model"
+    need = f"Each worker needs {format_bytes(bytes_each)} of host memory for the model"
     if not room:
-        largest = decimal(int(max(node.get("memory", 0) for node in nodes)))
+        largest = format_bytes(int(max(node.get("memory", 0) for node in nodes)))
         raise RequestError(
             f"{need}, and the largest node has {largest} for Ray's actors. Use a node with more memory, or declare "
             "more of it with `ray start --memory`."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 import sys
 
@@ -290,6 +291,7 @@ def test_init_dry_run_and_single_prompt_generate_need_neither_prefect_nor_ray(cl
     assert "Next: fvflow run" in cli("init", "in", "--model-path", "tiny").out
     output = cli("run", "fvflow.yaml", "--dry-run").out
     assert all(words in output for words in ("2 kept", "Memory on each GPU", "8 snapshots", "hours (preprocess"))
+    assert {unit[1:] for unit in re.findall(r"\d ([kKMGT]i?B)\b", output)} == {"iB"}  # no GB beside GiB
 
     # The prompt looks like JSON, but must stay a string.
     line = "generate --model-path tiny --output-dir o --height 32 --width 32 --num-frames 1 --num-inference-steps 1"

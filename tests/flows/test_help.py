@@ -80,3 +80,9 @@ def test_help_shows_each_flags_description_choices_and_default(help_text, line):
     assert re.search(r"--max-train-steps INT +Number of optimiser steps to train for\. \[default: 1000\]", output)
     assert re.search(r"--loader CHOICE .* \[choices: map, streaming\] \[default: map\]", output)
     assert "Main options" in panels(output)
+
+
+def test_help_shows_no_single_default_for_a_rank_since_all_weights_train_without_one(help_text):
+    (entry,) = re.findall(r"--lora-rank INT.*", help_text("train", "--help"))
+    assert "Default: all weights train" in entry
+    assert "[default:" not in entry

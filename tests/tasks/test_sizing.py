@@ -27,7 +27,7 @@ def test_default_pool_has_as_many_actors_as_fit_each_nodes_memory(nodes, actors)
 
 
 def test_too_many_workers_are_refused_with_an_advised_count_that_fits():
-    with pytest.raises(RequestError, match=r"58\.0 GB of host memory") as refusal:
+    with pytest.raises(RequestError, match=r"54\.0 GiB of host memory") as refusal:
         size_pool([node(256)], ClusterSettings(workers=8), 100, MODEL_HOST_BYTES)
     advised = int(re.search(r"Give --workers (\d+)", str(refusal.value))[1])
     assert size_pool([node(256)], ClusterSettings(workers=advised), 100, MODEL_HOST_BYTES).actors == advised == 4
@@ -38,7 +38,7 @@ def test_workers_beyond_the_number_of_jobs_need_no_memory():
 
 
 def test_model_is_refused_unless_some_node_has_enough_memory():
-    with pytest.raises(RequestError, match=r"the largest node has 4\.0 GB"):
+    with pytest.raises(RequestError, match=r"the largest node has 3\.7 GiB"):
         size_pool([node(3), node(4)], ClusterSettings(), 100, MODEL_HOST_BYTES)
     assert size_pool([node(30), node(60)], ClusterSettings(), 100, MODEL_HOST_BYTES).actors == 1
 

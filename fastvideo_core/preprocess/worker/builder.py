@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Shard
@@ -45,6 +44,7 @@ from fastvideo_core.preprocess.worker.solver_trials import SolverTrials
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.results import Preview
 from fastvideo_core.sampling.solver_choice import SolverChoice
+from fastvideo_core.summary import format_bytes
 
 _PREVIEW_FRAMES = 17
 
@@ -169,7 +169,7 @@ class ShardBuilder:
         output = self._settings.output_dir
         free = free_bytes(output)
         if free is not None and job.file_bytes > free:
-            needs = decimal(job.file_bytes)
+            needs = format_bytes(job.file_bytes)
             raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {needs}")
         scratch = tempfile.gettempdir()
         needed = scratch_needed(job, output, self._settings.dataloader_num_workers)
@@ -178,9 +178,9 @@ class ShardBuilder:
             free = shutil.disk_usage(scratch).free
             if needed > free:
                 raise RequestError(
-                    f"A worker on {socket.gethostname()} needs {decimal(needed)} in {scratch} for {job.name}, and "
-                    f"{decimal(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray starts; or "
-                    "lower --max-shard-mb."
+                    f"A worker on {socket.gethostname()} needs {format_bytes(needed)} in {scratch} for {job.name}, and "
+                    f"{format_bytes(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray "
+                    "starts; or lower --max-shard-mb."
                 )
         return time.perf_counter()
 

@@ -15,12 +15,9 @@ from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.geometry import FILE_BYTES
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import HELD_BLOCKS, BasePrecision, text_encoder_fits
+from fastvideo_core.summary import format_bytes
 from fastvideo_core.training.common_settings import mesh_shape
-from fastvideo_core.training.memory.estimate import (
-    GIB,
-    MemoryEstimate,
-    estimate_memory,
-)
+from fastvideo_core.training.memory.estimate import GIB, MemoryEstimate, estimate_memory
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.settings import TrainSettings
@@ -84,16 +81,18 @@ class Planner:
 
     @property
     def reason(self) -> str:
-        need = f"needs about {_format_gib(self._gpu_bytes(self.plan))}"
+        need = f"needs about {format_bytes(self._gpu_bytes(self.plan))}"
         gpu = self.hardware.gpu
         if not self._is_limited:
             return f"It {need}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
-        needs = [f"{_format_gib(self._gpu_bytes(self.plan))} of each GPU's {_format_gib(gpu)}"] if gpu else []
+        needs = [f"{format_bytes(self._gpu_bytes(self.plan))} of each GPU's {format_bytes(gpu)}"] if gpu else []
         if self.hardware.host and self._is_host_limited(self.plan):
-            needs.append(f"{_format_gib(self._host_bytes(self.plan))} of the node's {_format_gib(self.hardware.host)}")
+            needs.append(
+                f"{format_bytes(self._host_bytes(self.plan))} of the node's {format_bytes(self.hardware.host)}"
+            )
         need = f"needs about {' and '.join(needs)}"
         if reread := self._reread_bytes(self.plan):
-            need += f", which leaves {_format_gib(reread)} of the streamed blocks to be read from disk for each pass"
+            need += f", which leaves {format_bytes(reread)} of the streamed blocks to be read from disk for each pass"
         if self.settings.has_manual_memory_plan:
             return f"The flags ask for it, and it {need}."
         if not self.fits:
@@ -102,7 +101,7 @@ class Planner:
             return f"It is the fastest, and {need}."
         if self.plan.streamed_blocks or not gpu:
             return f"It is the fastest that fits, and {need}."
-        unconstrained = _format_gib(self._gpu_bytes(MemoryPlan()))
+        unconstrained = format_bytes(self._gpu_bytes(MemoryPlan()))
         return f"It is the fastest that fits, and {need}; without any it would be {unconstrained}."
 
     def summary(self, *, finds_remedies: bool = True) -> dict[str, Any]:
@@ -316,7 +315,3 @@ class Planner:
                 flags = f"--nproc-per-node {ranks // nodes} --sp-size {sp}"
                 yield f"--nnodes {nodes} {flags}" if nodes > 1 else flags
                 break
-
-
-def _format_gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rich.filesize import decimal
-
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.models.headers import unquantised_bytes
 from fastvideo_core.models.model import Model
+from fastvideo_core.summary import format_bytes
 from fastvideo_core.training.network.sparsity import as_trained
 from fastvideo_core.training.run_folder import CHECKPOINTS, EXPORT, RunFolder
 from fastvideo_core.training.settings import TrainSettings
@@ -102,8 +101,8 @@ def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards:
         if free < need.export:
             remedy = ", or give ".join(["Set TMPDIR to a folder on a larger disk", *saving_flags])
             raise RequestError(
-                f"An export of {decimal(need.export)} goes to {settings.output_dir} through {scratch}, which has "
-                f"{decimal(free)} free. {remedy}."
+                f"An export of {format_bytes(need.export)} goes to {settings.output_dir} through {scratch}, which has "
+                f"{format_bytes(free)} free. {remedy}."
             )
         return
     stored = sum(folder.storage.sizes(CHECKPOINTS).values())
@@ -126,9 +125,10 @@ def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards:
         if len(exports) > 1:
             saving_flags.append("--weight-only-checkpointing-steps 0")
         raise RequestError(
-            f"The run needs {decimal(needed)} more in {settings.output_dir}, which has {decimal(free)} free "
-            f"(checkpoints: up to {need.checkpoints} of {decimal(need.checkpoint)}; exports: {len(exports)} of "
-            f"{decimal(need.export)}). Free some space, or give {' or '.join([*saving_flags, 'another --output-dir'])}."
+            f"The run needs {format_bytes(needed)} more in {settings.output_dir}, which has {format_bytes(free)} free "
+            f"(checkpoints: up to {need.checkpoints} of {format_bytes(need.checkpoint)}; exports: {len(exports)} of "
+            f"{format_bytes(need.export)}). Free some space, or give "
+            f"{' or '.join([*saving_flags, 'another --output-dir'])}."
         )
 
 

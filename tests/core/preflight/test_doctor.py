@@ -38,7 +38,7 @@ def test_disk_check_fails_only_for_an_unwritable_cache(tmp_path):
 def test_docker_default_shared_memory_fails_only_with_several_gpus(monkeypatch):
     usage = shutil.disk_usage("/")._replace(free=64 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    assert "67.1 MB" in machine.check_shared_memory(gpus=1)
+    assert "64.0 MiB" in machine.check_shared_memory(gpus=1)
     with pytest.raises(FvflowError, match="--shm-size"):
         machine.check_shared_memory(gpus=2)
 

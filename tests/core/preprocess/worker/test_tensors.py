@@ -231,7 +231,15 @@ def test_latent_statistics_match_the_rows_and_warn_when_out_of_range(clips, tmp_
     statistics = dataset_status(str(tmp_path / "out")).latent_statistics
     assert statistics.mean == pytest.approx(values.mean(1).tolist(), abs=1e-3)
     assert statistics.variance == pytest.approx(values.var(1, correction=0).tolist(), rel=1e-3)
-    assert latent_statistics_warning(LatentStatistics(mean=[0.1, -0.1], variance=[0.7, 1.4])) is None
+
+
+@pytest.mark.parametrize(
+    ("variance", "rows", "warns"),
+    [([0.7, 1.4], 5000, False), ([0.05, 1.9], 5000, True), ([3.0, 4.0], 5000, True), ([0.05, 0.3], 30, False)],
+)
+def test_only_a_large_dataset_is_warned_of_unusual_latents(variance, rows, warns):
+    warning = latent_statistics_warning(LatentStatistics(mean=[0.1, -0.1], variance=variance), rows)
+    assert ("--vae-path" in (warning or "")) == warns
 
 
 def test_out_of_memory_halves_the_batch_and_fails_only_the_item_that_never_fits():
