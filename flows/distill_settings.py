@@ -49,6 +49,7 @@ class DistillSettings(StagedSettings):
         "judge": JudgeSettings,
     }
     main_flags = ("prompts", *stages)
+    sources = ("prompts", "preprocess.input")
 
     output_dir: Location
     """The folder for dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""

@@ -4,14 +4,15 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import prefect
 from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from fastvideo_core.config.settings import Settings
-from fastvideo_core.errors import RequestError
+from fastvideo_core.config.settings import Settings, flag
+from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.summary import Summary
 from flows.work.jobs import run_job
 from tasks.executor import MAX_THREADS
@@ -19,10 +20,12 @@ from tasks.runtime.dead_runs import label_with_process
 from tasks.runtime.processes import turn_off_telemetry
 from tasks.runtime.signals import command_signal_handler
 from tasks.settings import JobSettings
-from tasks.ui.page import show_failure, show_summary, show_warnings
+from tasks.ui.failure import forget_failure, quiet_expected_errors, show_failure
+from tasks.ui.page import show_summary, show_warnings
 from tasks.ui.progress import Bar
-from tasks.ui.runs import clear_artifacts, publish_to_page
+from tasks.ui.runs import clear_artifacts, publish_to_page, worded_for_page
 from tasks.ui.terminal import keep_logs_printable
+from tasks.ui.wording import FormWording
 
 FlowSettings = TypeVar("FlowSettings", bound=JobSettings)
 
@@ -42,27 +45,33 @@ def flow(
     """
 
     def decorate(function: Callable[[FlowSettings], Summary]) -> prefect.Flow[[FlowSettings], FlowResult]:
+        settings_class: type[FlowSettings] = get_type_hints(function)["settings"]
+
         @functools.wraps(function)
         def run(settings: FlowSettings) -> FlowResult:
             turn_off_telemetry()  # the command line does this too, but a Prefect worker bypasses it
             keep_logs_printable()
+            quiet_expected_errors()
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None
             # `run_stages` names each subflow's run after its stage. The names that Prefect makes up have a hyphen.
             stage = flow_run.name if flow_run.parent_task_run_id and "-" not in flow_run.name else name
-            with publish_to_page(stage, flow_run.id, shows_stages=shows_stages):
-                if flow_run.run_count > 1:
-                    clear_artifacts()  # the UI's Retry reuses the flow run, whose page still shows the failure
+            wording = FormWording(settings_class) if flow_run.deployment_id else None
+            with publish_to_page(stage, flow_run.id, shows_stages=shows_stages, wording=wording):
+                if flow_run.run_count > 1:  # the UI's Retry reuses the flow run, whose page still shows the failure
+                    clear_artifacts()
+                    forget_failure()
                 label_with_process(flow_run)
                 try:
-                    if flow_run.deployment_id:
-                        _refuse_relative_paths(settings)
+                    settings = _parsed(settings_class, settings, wording)
                     with command_signal_handler(), Bar(name):
                         summary = run_job(stage, settings, lambda: function(settings))
-                except Exception as error:
+                except (Exception, KeyboardInterrupt, TerminationSignal) as error:
                     show_failure(flow_run, error)
                     show_warnings()
+                    if wording and isinstance(error, FvflowError):
+                        error.args = (worded_for_page(str(error)),)  # it becomes the message of the run's state
                     raise
                 show_summary(summary)
                 show_warnings()
@@ -71,9 +80,20 @@ def flow(
                 return result
 
         runner: Any = ThreadPoolTaskRunner(max_workers=MAX_THREADS)
-        return prefect.flow(name=name, persist_result=False, task_runner=runner)(run)
+        # `run` validates the settings itself, so that a mistake gets our message, and a page that shows it.
+        return prefect.flow(name=name, persist_result=False, task_runner=runner, validate_parameters=False)(run)
 
     return decorate
+
+
+def _parsed(settings_class: type[FlowSettings], given: Any, wording: FormWording | None) -> FlowSettings:
+    if isinstance(given, settings_class):
+        return given
+    if not wording:
+        return settings_class.parse(given)
+    settings = settings_class.parse(given, wording.spell)
+    _refuse_relative_paths(settings)
+    return settings
 
 
 def _refuse_relative_paths(settings: Settings) -> None:
@@ -84,8 +104,8 @@ def _refuse_relative_paths(settings: Settings) -> None:
     for name, value in _string_settings("settings", settings.model_dump()):
         if value == working_dir or value.startswith(working_dir + os.sep):
             raise RequestError(
-                f"{name} is the relative path {os.path.relpath(value)}, and a worker runs in a temporary folder that "
-                "it deletes afterwards. Give an absolute path or a URL."
+                f"{flag(name)} is the relative path {os.path.relpath(value)}, and a worker runs in a temporary folder "
+                "that it deletes afterwards. Give an absolute path or a URL."
             )
 
 

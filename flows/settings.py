@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
-from fastvideo_core.config.settings import REPORTING_KEYS, Location, Name, Settings
+from fastvideo_core.config.settings import REPORTING_KEYS, CommaSeparated, Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset.recovery import stored_request
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
@@ -164,6 +164,7 @@ class GenerateSettings(ClusterSettings, GenerationSettings):
     """What to generate, and the cluster that does it for several prompts."""
 
     main_flags = ("prompt", "prompt_file", "image", "lora", "seed", "num_videos", "draft")
+    sources = ("prompt", "prompt_file")
 
 
 class CompareSettings(ClusterSettings, ComparisonSettings):
@@ -195,7 +196,7 @@ class RerunSettings(ClusterSettings):
 
     output_dir: Location
     """The folder or URL of the dataset."""
-    shard: Annotated[list[Name], ONE_VALUE_PER_FLAG] = Field(default_factory=list)
+    shard: Annotated[list[Name], CommaSeparated, ONE_VALUE_PER_FLAG] = Field(default_factory=list)
     """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: all known bad ones."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
@@ -247,6 +248,7 @@ class PipelineSettings(StagedSettings):
         "evaluate": EvaluateSettings,
     }
     main_flags = tuple(stages)
+    sources = ("preprocess.input", "curate")
     aliases: ClassVar[Mapping[str, str]] = {"validate": "validation"}
 
     output_dir: Location

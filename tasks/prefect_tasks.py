@@ -5,19 +5,33 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from prefect import Task
+from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
+from prefect.states import Cancelled
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.executor import JobTask
+from tasks.runtime.signals import signal_errors
 
 
 class PrefectTasks:
     """The `TaskRunner` of a flow run. Prefect does the retries, so that its UI shows them."""
 
     def run(self, task: JobTask) -> Any:
-        return _declared(task)(task.name, task.run).unquote()
+        signals: list[BaseException] = []
+
+        def run_until_signal(attempt: int) -> Any:
+            try:
+                return task.run(attempt)
+            except signal_errors() as signal:  # Prefect would call the task run Crashed
+                signals.append(signal)
+                return Cancelled(message="Its flow run was stopped.")
+
+        result = _declared(task)(task.name, run_until_signal)
+        if signals:
+            raise signals[0]
+        return result.unquote()
 
     def submit(self, task: JobTask) -> tuple[Future[Any], Callable[[], Any]]:
         future: Any = _declared(task).submit(task.name, task.run)
@@ -39,9 +53,10 @@ def _prefect_task(
 ) -> Task[[str, Callable[[int], Any]], quote]:
     """Make a Prefect task that neither caches nor stores its result, since the storage decides what is finished."""
 
-    def run(name: str, function: Callable[[int], Any]) -> quote:
+    def run(name: str, function: Callable[[int], Any]) -> Any:
         # Prefect searches arguments and results for futures. A closure hides the arguments, and `quote` the result.
-        return quote(function(task_run.get_run_count()))
+        result = function(task_run.get_run_count())
+        return result if isinstance(result, State) else quote(result)
 
     run.__name__ = run.__qualname__ = kind.replace(" ", "_")  # from which Prefect derives the task's key
     options: dict[str, Any] = {

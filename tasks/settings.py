@@ -4,6 +4,7 @@ Prefect builds the form from a JSON schema. The functions here reshape that sche
 common fields and folds the others away under `more`.
 """
 
+import copy
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,12 +13,14 @@ from pydantic import Field, GetJsonSchemaHandler, NonNegativeFloat, PositiveInt,
 
 from fastvideo_core.config.settings import Name, Settings
 from fastvideo_core.files import limits
+from tasks.ui.wording import help_for_form
 
 Schema = dict[str, Any]
 
 _MORE = "more"
 _MIN_FIELDS_TO_FOLD = 4
 _ANNOTATION_KEYS = ("title", "description", "default", "position")
+_LIMIT_KEYS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minItems maxItems minLength pattern".split()
 NOTIFY_PATTERN = r"^([a-z0-9-]+/[a-z0-9-]+|[A-Z_][A-Z0-9_]*)$"  # in the form's schema too, so Prefect stores no URL
 
 
@@ -52,6 +55,8 @@ class RaySettings(JobSettings):
     """Which Ray a flow runs on."""
 
     heading = "Cluster"
+    sources: ClassVar[tuple[str, ...]] = ()
+    """The form is refused unless it has one of these fields. `stage.name` is the field of a stage."""
 
     ray_address: Name | None = None
     """A running Ray cluster's host:port, or auto. Default: $RAY_ADDRESS, or else (as with `local`) an embedded Ray."""
@@ -61,6 +66,8 @@ class RaySettings(JobSettings):
         """Shape each flow's form in Prefect's UI. Every flow's settings inherit this."""
         schema = handler.resolve_ref_schema(handler(core_schema))
         schema.update(fold_form(schema, cls.main_flags))
+        if cls.sources:
+            schema.update(_requiring_one_of(cls.sources))
         return schema
 
     @model_validator(mode="before")
@@ -99,7 +106,10 @@ def fold_form(schema: Schema, main: Sequence[str], hidden: Collection[str] = ())
 
     Every field stays valid as a top-level key, through `patternProperties`, which the UI does not show.
     """
-    fields = fields_of(schema)
+    fields = copy.deepcopy(fields_of(schema))
+    for field in fields.values():
+        if "description" in field:
+            field["description"] = help_for_form(field["description"], fields)
     shown = [name for name in dict.fromkeys([*schema.get("required", ()), *main]) if name not in hidden]
     rest = [name for name in fields if name not in shown and name not in hidden]
     if len(rest) < _MIN_FIELDS_TO_FOLD:
@@ -115,7 +125,59 @@ def fold_form(schema: Schema, main: Sequence[str], hidden: Collection[str] = ())
     names = {}
     if not schema.get("additionalProperties"):
         names["propertyNames"] = {"enum": [*fields, _MORE]}  # so that a wrong key is answered with the right ones
+    properties = copy.deepcopy(properties)  # the folded fields are also among the unlisted ones
+    for field in [*properties.values(), *unlisted.values()]:
+        _move_limits_out_of_choices(field)
+        _make_minimum_inclusive(field)
     return schema | names | {"properties": _with_positions(properties), "patternProperties": unlisted}
+
+
+def _move_limits_out_of_choices(field: Schema) -> None:
+    """Move the limits of a field's choices, such as "None" and "int", to the field itself.
+
+    A value past a limit would otherwise fit no choice, and Prefect would say only that, and not name the limit.
+    """
+    choices = field.get("anyOf", ())
+    kinds = [str(choice.get("type")).replace("integer", "number") for choice in choices]
+    for choice, kind in zip(choices, kinds, strict=True):
+        if kinds.count(kind) == 1:  # outside, a limit applies to every value of its type
+            field.update(_take_limits(choice))
+            if choice.get("required"):  # it also stays in the choice, whose fields the form would call optional
+                field["required"] = choice["required"]
+    for inner in field.get("properties", {}).values():
+        _move_limits_out_of_choices(inner)
+
+
+def _take_limits(schema: Schema) -> Schema:
+    """Remove the limits from a schema and from its fields, and return a schema that has only those limits."""
+    _move_limits_out_of_choices(schema)
+    _make_minimum_inclusive(schema)
+    found = {key: schema.pop(key) for key in _LIMIT_KEYS if key in schema}
+    fields = {f"^{name}$": field for name, field in schema.get("properties", {}).items()}
+    for pattern, field in (fields | schema.get("patternProperties", {})).items():
+        if of_field := _take_limits(field):
+            found.setdefault("patternProperties", {})[pattern] = of_field  # which the UI does not show
+    return found
+
+
+def _make_minimum_inclusive(schema: Schema) -> None:
+    """Have 0 refused as "less than the minimum of 1", and not as "less than or equal to the minimum of 0"."""
+    if schema.get("type") == "integer" and "exclusiveMinimum" in schema:
+        schema["minimum"] = schema.pop("exclusiveMinimum") + 1
+
+
+def _requiring_one_of(sources: Sequence[str]) -> Schema:
+    """Return a schema that asks for the first of these fields, unless one of the others has a value."""
+
+    def has_value(name: str, *inner: str) -> Schema:
+        value = has_value(*inner) if inner else {"type": ["string", "array", "object"], "minItems": 1}
+        return {"type": "object", "required": [name], "properties": {name: value}}
+
+    first, *others = (source.split(".") for source in sources)
+    alternatives = [has_value(*path) for path in others] + [has_value(_MORE, *path) for path in others]
+    rule = {"if": {"anyOf": alternatives}, "else": has_value(*first)}
+    # A deployment's own parameters may be incomplete. Prefect checks them without `required`, which makes this true.
+    return {"if": {"required": ["no such field"]}, "else": rule}
 
 
 def allow_single_values(schema: Schema) -> Schema:

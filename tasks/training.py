@@ -33,11 +33,16 @@ _SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ dea
 
 def launch_training(settings: TrainSettings, executor: RayExecutor, retries: int) -> TrainSummary:
     """Run the ranks to their end. A retry resumes from the newest checkpoint, as running the command again would."""
+    name = _with_expert("train", settings)
     task = JobTask(
-        "train", "train", lambda attempt: _run_ranks(settings, executor.cluster), retries, _has_crashed, _RETRY_DELAYS
+        "train", name, lambda attempt: _run_ranks(settings, executor.cluster), retries, _has_crashed, _RETRY_DELAYS
     )
     summary: TrainSummary = executor.run(task)
     return summary
+
+
+def _with_expert(name: str, settings: TrainSettings) -> str:
+    return f"{name} {settings.expert}-noise expert" if settings.expert else name
 
 
 def _has_crashed(error: BaseException) -> bool:
@@ -49,7 +54,7 @@ def _run_ranks(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     folder.check_available()
     statuses: list[int | None] = [None]  # each torchrun's exit status, or None while it runs
     with (
-        _RankMonitor(folder, None if settings.max_train_epochs else settings.max_train_steps) as monitor,
+        _RankMonitor(folder, settings) as monitor,
         ExitStack() as cleanup,
     ):
         cleanup.push(lambda _, error, __: monitor.wait_for_ranks(error))
@@ -67,7 +72,6 @@ def _run_ranks(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
                 raise
     if any(statuses):
         raise monitor.error()
-    monitor.loss.show()
     return TrainSummary.model_validate(folder.read_json(SUMMARY))
 
 
@@ -87,11 +91,13 @@ def report_checkpoint_on_signal(settings: TrainSettings) -> Iterator[None]:
 class _RankMonitor:
     """Reads the ranks' output, and turns it into progress, warnings, train.log and the error that ended them."""
 
-    def __init__(self, folder: RunFolder, steps: int | None) -> None:
+    def __init__(self, folder: RunFolder, settings: TrainSettings) -> None:
         self._folder = folder
-        self._bar = Bar("train", steps)
-        self._last_step = 0
-        self.loss = LossCurve(folder)
+        steps = None if settings.max_train_epochs else settings.max_train_steps
+        self._bar = Bar(_with_expert("train", settings), steps)
+        self._last_step = folder.saved_step()
+        self._bar.meter.start_at(self._last_step)
+        self._loss = LossCurve(folder, _with_expert("loss", settings))
         self._final_messages: dict[Kind, RankMessage] = {}
         self._causes: list[str] = []  # only the first counts: a crash stalls the other ranks, and vice versa
         self._is_signalled = False
@@ -123,12 +129,15 @@ class _RankMonitor:
             elif "Error: " in line and "ChildFailed" not in line:
                 self._causes.append(line)
         if output and time.monotonic() - self._saved_at > _SAVE_SECONDS:
-            self._try_saving_log(with_loss=True)
+            self._try_saving_log()
         return [status for status, _ in results]
 
     def _receive(self, message: RankMessage) -> None:
         if "step" in message.data:
             self._bar.meter.expect(message.data["last_step"])
+            if message.data["step"] <= self._last_step:  # the run restarts, or resumes from an older checkpoint
+                self._last_step = message.data["step"] - 1
+                self._bar.meter.start_at(self._last_step)
             self._bar.advance(message.data["step"] - self._last_step, f"loss {message.data['loss']:.4f}")
             self._last_step = message.data["step"]
         elif message.kind == "note":
@@ -156,12 +165,11 @@ class _RankMonitor:
         log.warning("%s", error)
         return error
 
-    def _try_saving_log(self, *, with_loss: bool = False) -> None:
-        """Save the log if the storage allows. A storage error must not end training, nor hide the ranks' own error."""
+    def _try_saving_log(self) -> None:
+        """Save the log and redraw the loss. A storage error must not end training, nor hide the ranks' own error."""
         try:
             self._save_log()
-            if with_loss:
-                self.loss.show()
+            self._loss.show()
         except storage_errors():
             self._saved_at = time.monotonic()
 

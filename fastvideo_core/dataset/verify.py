@@ -54,9 +54,16 @@ class Verification(Summary):
         text = "Run the rerun deployment on this dataset. It rebuilds only what is damaged or missing."
         return RerunAdvice(text, self.output_dir, list(self.causes))
 
+    @property
+    def _findings(self) -> str:
+        """The first problem, without its remedy, and how many others there are."""
+        first = self.problems[0].removesuffix(" Run `fvflow rerun`.")
+        others = len(self.problems) - 1
+        return f"{first} The check found {format_count(others, 'more problem')}." if others else first
+
     def checked(self) -> Self:
         if not self.passed:
-            raise WorkError("The dataset did not pass verification.", self)
+            raise WorkError(f"The dataset did not pass verification. {self._findings}", self)
         return self
 
 

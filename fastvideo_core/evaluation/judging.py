@@ -167,7 +167,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model = model.with_audio(settings.with_audio)
     student = whole_student_of(model)
     if not student:
-        raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
+        raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or validate.")
     check_result_folder(settings.output_dir, "`fvflow judge`", JUDGEMENT_STORE, JUDGEMENT_FILE)
     store = replace(VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES), needs_latents=True)
     if model.metadata.teacher:  # unless the flags say otherwise, the teacher is guided as it was in training

@@ -214,7 +214,7 @@ class BuildSummary(_SampleCounts):
     def checked(self, max_failed: int) -> Self:
         """Return this summary, or raise if too many samples failed or the dataset has no rows."""
         if self.failed > max_failed or paths.VALIDATION_SHARD in self.failed_shards:
-            what = f"{self.failed} samples failed" if self.failed else "The validation shard failed"
+            what = f"{format_count(self.failed, 'sample')} failed" if self.failed else "The validation shard failed"
             cause = self.examples.get("failed") or self.failed_shards[paths.VALIDATION_SHARD]
             remedy = f"To try again: fvflow rerun {shlex.quote(self.output_dir)}"
             raise WorkError(f"{what} ({cause}). Everything else is saved. {remedy}", self)

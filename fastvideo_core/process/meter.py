@@ -54,9 +54,14 @@ class Meter:
 
     def _reset(self, total: int | None) -> None:
         self._total = total
-        self._done = 0
         self._started = time.monotonic()
-        self._first = self._last = (self._started, 0)  # (time, count) at the first and the latest increase
+        self.start_at(0)
+
+    def start_at(self, done: int) -> None:
+        """Count on from the items that an earlier run has done. They do not enter the rate."""
+        with self._lock:
+            self._done = self._done_earlier = done
+            self._first = self._last = (self._started, done)  # (time, count) at the first and the latest increase
 
     def expect(self, total: int) -> None:
         self._total = total
@@ -82,12 +87,12 @@ class Meter:
             done = min(done, self._total or done)
             if done > self._last[1]:  # the count has increased
                 self._last = (now, done)
-                if not self._first[1]:  # for the first time
+                if self._first[1] == self._done_earlier:  # for the first time
                     self._first = self._last
             first_time, first_count = self._first
             last_time, last_count = self._last
             rate = (last_count - first_count) / (last_time - first_time) if last_time - first_time >= 1 else None
-            return MeterReading(last_count, self._total, now - self._started, rate)
+            return MeterReading(min(last_count, self._total or last_count), self._total, now - self._started, rate)
 
 
 @contextmanager

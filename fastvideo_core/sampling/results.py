@@ -94,7 +94,10 @@ def videos_panel(videos: Sequence[ScoredVideo], folder: str) -> Panel:
     """Show some of a summary's videos on a run's page."""
     previews = [video.preview(folder) for video in evenly_spaced(videos, _VIDEOS_SHOWN)]
     blocks = [block for preview in previews for block in preview.blocks()]
-    return Panel("videos", f"{len(previews)} of {len(videos):,} generated videos.", blocks)
+    description = f"Generated {format_count(len(videos), 'video')}, in {folder}."
+    if len(previews) < len(videos):
+        description += f" Here are previews of {len(previews)}."
+    return Panel("videos", description, blocks)
 
 
 def score_statistics(name: str, values: Sequence[float]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
 from fastvideo_core.process.lifetime import end_with_parent, imports_without_gc, never_collect_imports
 from fastvideo_core.training.checks import check_before_loading
-from fastvideo_core.training.messages import SUPERVISED, WarningPrinter, print_error, print_message
+from fastvideo_core.training.messages import SUPERVISED, MessageData, WarningPrinter, print_error, print_message
 from fastvideo_core.training.settings import TrainSettings
 
 _PROGRESS_SECONDS = 1  # between two lines of progress
@@ -73,18 +73,31 @@ def _run(settings: TrainSettings) -> None:
 
     if settings.dry_run:
         return print(json.dumps(forecast_training(settings).model_dump()))
-    printed_at = 0.0
-
-    def print_step(metrics: Mapping[str, Any], last_step: int) -> None:
-        nonlocal printed_at
-        if time.monotonic() - printed_at > _PROGRESS_SECONDS or metrics["step"] == last_step:
-            step = metrics["step"]
-            loss = metrics["train_loss"]
-            print_message("step", f"{step}/{last_step} loss {loss:.4f}", step=step, last_step=last_step, loss=loss)
-            printed_at = time.monotonic()
-
+    printer = _StepPrinter()
     with join_world(settings) as world:
-        train(settings, world, print_step if world.rank == 0 else None)
+        try:
+            train(settings, world, printer.report if world.rank == 0 else None)
+        finally:
+            printer.flush()
+
+
+class _StepPrinter:
+    """Prints the progress of fast steps only now and then. The last step is always printed, also of a stopped run."""
+
+    def __init__(self) -> None:
+        self._printed_at = 0.0
+        self._unprinted: MessageData | None = None
+
+    def report(self, metrics: Mapping[str, Any], last_step: int) -> None:
+        self._unprinted = {"step": metrics["step"], "last_step": last_step, "loss": metrics["train_loss"]}
+        if time.monotonic() - self._printed_at > _PROGRESS_SECONDS or metrics["step"] == last_step:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unprinted:
+            print_message("step", "{step}/{last_step} loss {loss:.4f}".format(**self._unprinted), **self._unprinted)
+            self._printed_at = time.monotonic()
+            self._unprinted = None
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from flows.settings import ServeSettings
 from tasks.runtime import prefect_server
 from tasks.runtime.prefect_server import CLIENT_PASSWORD, REPORTS_FOLDER, SERVER_PASSWORD
 from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail, wait_until_ready
+from tasks.ui.banner import add_banner
 from tasks.ui.terminal import console
 
 POOL = "fvflow"
@@ -42,6 +43,7 @@ _NOT_INHERITED = (
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL",
 )
 _DATABASE = "prefect.db"
+_UI_FOLDER = "ui"
 _ALL_ADDRESSES = "0.0.0.0"
 
 
@@ -76,6 +78,7 @@ def serve(settings: ServeSettings) -> ServeSummary:
             from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
 
             wait_for_api()
+            add_banner(folder / _UI_FOLDER)
             crash_dead_runs(idle_pool=POOL)
             with _start_worker(settings, file, entries, folder) as worker:
                 console.print(f"UI: {ui}\nLogs: {folder}")
@@ -193,7 +196,7 @@ def _point_prefect_at(local_url: str, ui: str, folder: Path) -> None:
         PREFECT_API_URL=f"{local_url}/api",
         PREFECT_UI_URL=ui,
         PREFECT_SERVER_UI_API_URL="/api",
-        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),  # the default is within the installed package
+        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / _UI_FOLDER),  # the default is within the installed package
         # By default, Prefect would accept requests from any web page in the user's browser.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from fastvideo_core.downsample import shorten
-from fastvideo_core.files.markdown import MARKUP, command_block, escape_markdown, inline_code
+from fastvideo_core.files.markdown import command_block, escape_markdown, inline_code
 from fastvideo_core.summary import Block, Bullet, DataTable, Heading, InlineImages, ReportLink, ShellCommand
+from tasks.ui.wording import without_backticks
 
 _MAX_CELL_LENGTH = 1000
 
@@ -24,9 +25,9 @@ def as_markdown(blocks: Iterable[Block], report_url: Callable[[str], str | None]
 def _paragraph(block: Block, report_url: Callable[[str], str | None]) -> str:
     match block:
         case str():
-            return escape_markdown(block)
+            return _escape(block)
         case Bullet(text):
-            return f"- {escape_markdown(text)}"
+            return f"- {_escape(text)}"
         case Heading(text):
             return f"### {escape_markdown(text)}"
         case ShellCommand(purpose, command):
@@ -37,17 +38,15 @@ def _paragraph(block: Block, report_url: Callable[[str], str | None]) -> str:
         case InlineImages(images):
             return " ".join(f"![{label}]({uri})" for label, uri in images)
         case DataTable(rows):
-            titles = list(rows[0]) if rows else []
-            return "\n".join([_row(titles), "|---" * len(titles) + "|", *(_row(list(row.values())) for row in rows)])
+            titles = list(dict.fromkeys(title for row in rows for title in row))
+            lines = [_row([row.get(title) for title in titles]) for row in rows]
+            return "\n".join([_row(titles), "|---" * len(titles) + "|", *lines]) if rows else ""
 
 
 def _row(cells: Sequence[object]) -> str:
-    return "| " + " | ".join(escape_markdown(str(cell)).replace("|", r"\|") for cell in cells) + " |"
+    texts = (shorten("" if cell is None else str(cell), _MAX_CELL_LENGTH) for cell in cells)
+    return "| " + " | ".join(_escape(text).replace("|", r"\|") for text in texts) + " |"
 
 
-def table_cell(value: str | float | None) -> str | float | None:
-    """Quote a cell only if necessary: one of Prefect's two UIs reads cells as Markdown, and the other does not."""
-    if not isinstance(value, str):
-        return value
-    text = shorten(value, _MAX_CELL_LENGTH)
-    return inline_code(text) if MARKUP.search(text) else text
+def _escape(text: str) -> str:
+    return escape_markdown(without_backticks(text))

@@ -1,33 +1,26 @@
-"""Fills a flow run's page in Prefect: its summary, its warnings, how to recover from a failure, and the loss curve."""
+"""Fills a flow run's page in Prefect: its summary, its warnings and the loss curve."""
 
-import json
 import logging
 import os
-import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from fastvideo_core.downsample import shorten
-from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.markdown import command_block, escape_markdown, inline_code
+from fastvideo_core.files.markdown import escape_markdown
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import DataTable, Panel, ReportLink, RerunAdvice, StagedSummary, Summary
+from fastvideo_core.summary import DataTable, Panel, ReportLink, StagedSummary, Summary
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.runtime.prefect_server import REPORTS_FOLDER
-from tasks.ui.markdown import as_markdown, table_cell
-from tasks.ui.runs import Artifact, WatchedRun, deployment_url, warn, watched_runs
-
-if TYPE_CHECKING:  # without a server there is no page, and Prefect is not imported
-    from prefect.client.schemas import FlowRun
+from tasks.ui.markdown import as_markdown
+from tasks.ui.runs import Artifact, WatchedRun, warn, watched_runs
 
 log = logging.getLogger("fastvideo_core.report")
 
 _MAX_ROWS = 500
-_MAX_NAMED_SHARDS = 20
 
 
 def show_summary(summary: Summary) -> None:
@@ -52,54 +45,29 @@ def show_summary(summary: Summary) -> None:
 
 def show_panel(panel: Panel) -> None:
     """Show a panel on the page of the current run, and on that of its pipeline."""
-    description = escape_markdown(panel.description)
-    if not isinstance(panel.content, DataTable):
-        Artifact("markdown", panel.name).publish(as_markdown(panel.content, _report_url), description)
-        return
-    rows = panel.content.rows
-    if len(rows) > _MAX_ROWS:
-        description += f" The first {_MAX_ROWS} are listed."
-    cells = [{title: table_cell(value) for title, value in row.items()} for row in rows[:_MAX_ROWS]]
-    Artifact("table", panel.name).publish(json.dumps(cells), description)
+    description = panel.description
+    blocks = panel.content
+    if isinstance(blocks, DataTable):  # as Markdown, since Prefect's own tables cut off long cells
+        if len(blocks.rows) > _MAX_ROWS:
+            description += f" The first {_MAX_ROWS} are listed."
+        blocks = [DataTable(blocks.rows[:_MAX_ROWS])]
+    Artifact("markdown", panel.name).publish(as_markdown(blocks, _report_url), as_markdown([description], _report_url))
 
 
 def show_warnings() -> None:
     for run in watched_runs()[:1]:  # the current run, if it has a page
         if warnings := list(run.warnings):
-            text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MAX_ROWS])
-            description = f"{len(warnings):,} in all. The first: {inline_code(shorten(warnings[0], 200))}"
+            text = "\n".join(f"- {escape_markdown(warning)}" for warning in warnings[:_MAX_ROWS])
+            description = f"{len(warnings):,} in all. The first: {escape_markdown(shorten(warnings[0], 200))}"
             Artifact("markdown", "warnings", only_here=True).publish(text, description)
-
-
-def show_failure(run: "FlowRun", error: Exception) -> None:
-    """Show what the run had done, what went wrong, and how to rerun it."""
-    advice = RerunAdvice()
-    if isinstance(error, FvflowError) and error.result:
-        show_summary(error.result)
-        advice = error.result.rerun_advice()
-    if isinstance(error, RequestError):
-        remedy = "Change the parameters or what they name, and start a new run."
-    elif advice.text:
-        remedy = escape_markdown(advice.text)
-    elif run.parent_task_run_id:
-        remedy = "Rerun the parent of this run."
-    elif run.deployment_id:
-        remedy = "Choose **Retry** in this run's menu. Finished work is kept, and only what is missing is done."
-    else:
-        remedy = "Run the same command again. Finished work is kept, and only what is missing is done."
-    cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
-    paragraphs = ["### What went wrong", inline_code(cause), "### How to rerun", remedy]
-    if advice.dataset:
-        paragraphs += _how_to_repair(advice.dataset, advice.shards)
-    Artifact("markdown", "how-to-rerun", only_here=True).publish("\n\n".join(paragraphs), remedy)
 
 
 class LossCurve:
     """A training run's loss, which is drawn again as the run goes on."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, name: str) -> None:
         self._folder = folder
-        self._artifact = Artifact("markdown", "loss") if watched_runs() else None
+        self._artifact = Artifact("markdown", name) if watched_runs() else None
 
     def show(self) -> None:
         metrics = self._folder.metrics() if self._artifact else {}
@@ -109,24 +77,6 @@ class LossCurve:
             steps, losses = metrics["train_loss"]
             description = f"Loss {losses[-1]:.4f} at step {steps[-1]:,}."
             self._artifact.publish(f"![loss]({metric_chart('Loss', metrics)})\n\n{description}", description)
-
-
-def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
-    settings: dict[str, object] = {"output_dir": dataset}
-    fields = f"{inline_code(dataset)} as **Output Dir**"
-    if 0 < len(shards) <= _MAX_NAMED_SHARDS:
-        settings["shard"] = shards
-        fields += f", and as **Shard** {', '.join(shards)}"
-    url = deployment_url("rerun/rerun")
-    deployment = f"[rerun]({url})" if url else "rerun"
-    command = ["prefect", "deployment", "run", "rerun/rerun", "-p", f"settings={json.dumps(settings)}"]
-    return [
-        f"In the form of the {deployment} deployment, give {fields}. It redoes just the failed and damaged shards.",
-        "From a terminal:",
-        command_block(shlex.join(command)),
-        "Or without a worker:",
-        command_block(shlex.join(["fvflow", "rerun", dataset])),
-    ]
 
 
 def _stages_markdown(summary: StagedSummary, run: WatchedRun) -> str:

@@ -10,7 +10,7 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TextColumn
 
 from fastvideo_core.executor import LocalExecutor, Worker, Workers, WorkerSpec
-from fastvideo_core.files.markdown import inline_code
+from fastvideo_core.files.markdown import escape_markdown
 from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter, MeterReading
 from tasks.runtime.accounts import charged
@@ -116,7 +116,7 @@ class Bar:
     def _publish(self) -> None:
         reading = self.meter.reading()
         if reading.total:
-            self._artifact.publish(round(100 * reading.done / reading.total, 1), inline_code(self._line()))
+            self._artifact.publish(round(100 * reading.done / reading.total, 1), escape_markdown(self._line()))
         self._published_at = time.monotonic()
 
     def _line(self) -> str:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.text import printable, storable
+from tasks.ui.wording import FormWording, without_backticks
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,12 @@ class WatchedRun:
 
     id: UUID
     shows_stages: bool  # whether its page repeats the logs and artifacts of its subflows
+    wording: FormWording | None = None  # if it, or the job of which it is a stage, was started from a form
     # Prefect keeps its settings in context variables. With this copy, any thread can log to the run's server.
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     warnings: dict[str, None] = field(default_factory=dict)
     stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
+    kept: dict[str, UUID] = field(default_factory=dict)  # the artifacts of an earlier attempt, by their key
 
 
 _open_runs: list[WatchedRun] = []
@@ -42,11 +45,12 @@ _FORWARDER = _WarningForwarder(logging.WARNING)
 
 
 @contextmanager
-def publish_to_page(name: str, id: UUID, *, shows_stages: bool) -> Iterator[None]:
+def publish_to_page(name: str, id: UUID, *, shows_stages: bool, wording: FormWording | None) -> Iterator[None]:
     """Within the block, artifacts, progress and the library's warnings go to this run's page."""
     if _open_runs:
         _open_runs[-1].stages[name] = id
-    run = WatchedRun(id, shows_stages)
+        wording = _open_runs[-1].wording
+    run = WatchedRun(id, shows_stages, wording)
     _open_runs.append(run)
     logging.getLogger("fastvideo_core").addHandler(_FORWARDER)
     try:
@@ -62,17 +66,24 @@ def watched_runs() -> list[WatchedRun]:
     return [*_open_runs[-1:], *(run for run in _open_runs[:-1] if run.shows_stages)]
 
 
+def worded_for_page(message: str) -> str:
+    """Return an error or a warning as the current run's page shows it."""
+    wording = _open_runs[-1].wording if _open_runs else None
+    return without_backticks(wording.reword(message) if wording else message)
+
+
 def warn(text: str) -> None:
     """Log a warning to each watched run that has not had it yet, and keep it for that run's list of warnings."""
+    text = worded_for_page(text)
     for run in watched_runs():
         if text not in run.warnings:
             run.warnings[text] = None
             _log(run, text, logging.WARNING)
 
 
-def log_line(text: str) -> None:
-    for run in watched_runs():
-        _log(run, text, logging.INFO)
+def log_line(text: str, level: int = logging.INFO, *, only_here: bool = False) -> None:
+    for run in watched_runs()[:1] if only_here else watched_runs():
+        _log(run, text, level)
 
 
 def _log(run: WatchedRun, text: str, level: int) -> None:
@@ -92,7 +103,7 @@ class Artifact:
         self._kind = kind
         self._key = "-".join(re.findall(r"[a-z0-9]+", key.lower()))
         runs = watched_runs()[:1] if only_here else watched_runs()
-        self._ids: dict[UUID, UUID | None] = {run.id: None for run in runs}  # the artifact's id in each run
+        self._ids: dict[UUID, UUID | None] = {run.id: run.kept.pop(self._key, None) for run in runs}  # in each run
 
     def publish(self, data: Any, description: str) -> None:
         """Create or update the artifact. `description` is Markdown."""
@@ -133,13 +144,23 @@ def deployment_url(name: str) -> str | None:
     return None
 
 
+def set_label(name: str, value: str) -> None:
+    for run in watched_runs()[:1]:
+        with _client() as client:
+            client.update_flow_run_labels(run.id, {name: value})
+
+
 def clear_artifacts() -> None:
+    """Remove an earlier attempt's artifacts. Previews stay until they are replaced, since only new rows get any."""
     for run in watched_runs()[:1]:  # the current run, if it has a page
         from prefect.client.schemas.filters import ArtifactFilter
 
         with _client() as client:
             for artifact in client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]})):
-                client.delete_artifact(artifact.id)
+                if artifact.key == "previews":
+                    run.kept[artifact.key] = artifact.id
+                else:
+                    client.delete_artifact(artifact.id)
 
 
 @contextmanager

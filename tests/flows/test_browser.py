@@ -6,11 +6,12 @@ Set FVFLOW_TEST_SCREENSHOTS to a folder to keep the screenshots.
 import json
 import os
 import re
+import shlex
 import shutil
 from base64 import b64decode
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -131,7 +132,7 @@ def test_ui_retry_redoes_only_the_failed_shard_and_captions_are_escaped(page, se
     out = tmp_path / "out"
     forbidden_clips = {"3.mp4"}
     with clips_with_faults(tmp_path / "in", forbidden_clips) as settings:
-        v1_ui = server.url.removesuffix("/api")  # Prefect ships two, which treat a table's cells differently
+        v1_ui = server.url.removesuffix("/api")  # Prefect ships two
         v2_ui = f"{v1_ui}/v2"
 
         # Start a run in which one shard fails, since one of its clips cannot be downloaded.
@@ -189,40 +190,137 @@ def test_ui_retry_redoes_only_the_failed_shard_and_captions_are_escaped(page, se
     assert_fits_a_phone(page, "report-phone", tmp_path)
 
 
-def test_damaged_shard_is_found_and_repaired_from_the_ui_alone(page, server, tmp_path):
-    build(sidecar_folder(tmp_path / "in", 4), out := tmp_path / "out", samples_per_file=2)
-    intact_copy = shutil.copytree(out, tmp_path / "sound")
-    with open(live_files(out)[1], "r+b") as stream:
-        stream.seek(1000)
-        stream.write(b"rust")
+def at_both_widths(page, name, tmp_path):
+    """Yield once at a laptop's size and once at a phone's, and take a screenshot of what was checked at each."""
+    for device, (width, height) in {"phone": (390, 800), "laptop": (1280, 720)}.items():
+        page.set_viewport_size({"width": width, "height": height})
+        yield
+        check_and_screenshot(page, f"{name}-{device}", tmp_path)
 
-    # The verify deployment names the damaged shard, and links to the rerun deployment.
+
+def assert_first_screen_says(page, pattern, name, tmp_path):
+    """Assert that the open run's banner has this text, and can be read to its end without scrolling."""
+    banner = page.locator("#fvflow-banner")
+    for _ in at_both_widths(page, name, tmp_path):
+        expect(banner).to_contain_text(re.compile(pattern))
+        expect(banner).to_be_in_viewport(ratio=1)
+
+
+def test_damaged_shards_are_found_and_repaired_from_the_ui_alone(page, server, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 3), out := tmp_path / "my out", samples_per_file=1)
+    intact_copy = shutil.copytree(out, tmp_path / "sound")
+    for file in live_files(out)[::2]:
+        with open(file, "r+b") as stream:
+            stream.seek(1000)
+            stream.write(b"rust")
+
+    # The verify deployment names the damaged shards, each with its whole cause.
     open_form(page, server, "verify")
     page.get_by_label("Output Dir").fill(f"{out}\n")
     run = submit_form(page, server, "verify")
     assert server.ended(run)["type"] == "FAILED"
     open_artifact(page, server, run, "damaged-shards")
-    expect(page.get_by_role("row").filter(has_text="shard-00001")).to_contain_text("does not match its checksum")
-    check_and_screenshot(page, "damaged", tmp_path)
+    for _ in at_both_widths(page, "damaged", tmp_path):
+        cause = page.get_by_role("row").filter(has_text="shard-00002").get_by_role("cell").last
+        expect(cause).to_contain_text("does not match its checksum")
+        expect(cause).to_be_in_viewport(ratio=1)
+        assert cause.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    open_artifact(page, server, run, "verification")
+    for _ in at_both_widths(page, "verification", tmp_path):
+        expect(page.get_by_test_id("markdown-display")).to_contain_text('Run "fvflow rerun".')
     page.goto(Path(write_report(str(out), ModelFreeReportSettings()).report).as_uri())
-    assert_fits_a_phone(page, "damaged-phone", tmp_path)
+    assert_fits_a_phone(page, "damaged-report-phone", tmp_path)
 
-    page.set_viewport_size({"width": 1280, "height": 900})
-    open_artifact(page, server, run, "how-to-rerun")
-    check_and_screenshot(page, "how-to-repair", tmp_path)
-    assert server.deployments()["rerun"]["id"] in page.get_by_role("link", name="rerun", exact=True).get_attribute(
-        "href"
-    )
+    # Both of Prefect's UIs give the cause on the run's first screen. Links in notifications open the older one.
+    for version, root in enumerate((server.url.removesuffix("/api"), server.ui), 1):
+        page.goto(f"{root}/runs/flow-run/{run}")
+        assert_first_screen_says(page, "shard-00000 is damaged: .*checksum", f"first-screen-{version}", tmp_path)
+        assert shlex.split(page.locator("#fvflow-banner pre").inner_text()) == ["fvflow", "rerun", str(out)]
+        page.get_by_role("link", name="Open the rerun form").click()
+        is_filled_in = "text => [...document.querySelectorAll('textarea, input')].some(it => it.value === text)"
+        page.wait_for_function(is_filled_in, arg=str(out))
+        check_and_screenshot(page, f"filled-form-{version}", tmp_path)
 
-    # The rerun deployment rebuilds only that shard.
-    open_form(page, server, "rerun")
-    page.get_by_label("Output Dir").fill(str(out))
+    # The form that the banner links to rebuilds only those shards.
     run = submit_form(page, server, "rerun")
     assert server.ended(run)["type"] == "COMPLETED"
     page.goto(f"{server.ui}/runs/flow-run/{run}?tab=Artifacts")
-    expect(page.get_by_text("2 of 2 shards are done. Samples: 2 written, 2 reused")).to_be_visible()
+    for _ in at_both_widths(page, "repaired", tmp_path):
+        expect(page.get_by_text("3 of 3 shards are done. Samples: 2 written, 1 reused")).to_be_visible()
+        expect(page.locator("#fvflow-banner")).to_have_count(0)
     assert verify_dataset(str(out)).problems == []
     assert_same_rows(out, intact_copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "refusal"),
+    [
+        ("generate", {}, "[] should be non-empty"),
+        ("pipeline", {"preprocess": {"max_height": 32}}, "'input' is a required property"),
+        ("preprocess", {"input": ["/in"], "num_frames": 0}, "0 is less than the minimum of 1"),
+    ],
+)
+def test_a_wrong_form_is_refused_at_its_field_and_queues_nothing(page, server, tmp_path, name, values, refusal):
+    runs_before = server.request("/flow_runs/count", {})
+    parameters = quote(json.dumps({"settings": {"model_path": "tiny", "output_dir": str(tmp_path)} | values}))
+    page.goto(f"{server.ui}/deployments/deployment/{server.deployments()[name]['id']}/run?parameters={parameters}")
+    with page.expect_response("**/create_flow_run") as answer:
+        page.get_by_role("button", name="Submit").click()
+    assert not answer.value.ok
+    for _ in at_both_widths(page, f"refused-{name}", tmp_path):
+        message = page.locator("form").get_by_text(refusal, exact=True)
+        message.scroll_into_view_if_needed()
+        expect(message).to_be_in_viewport()
+    expect(page.get_by_text("not valid under any")).to_have_count(0)
+    assert server.request("/flow_runs/count", {}) == runs_before
+
+
+def test_a_wrong_setting_is_explained_in_the_forms_words_without_a_traceback(page, server, tmp_path):
+    values = {"model_path": "tiny", "output_dir": tmp_path, "input": ["/in"], "more": {"gpus_per_worker": 1e-9}}
+    run = server.start("preprocess", values)
+    page.goto(f"{server.ui}/runs/flow-run/{run}")  # the banner appears without a reload
+    state = server.ended(run)
+    cause = 'Invalid "Gpus Per Worker": it must be 0, .* "Gpus Per Worker" is under More settings'
+    assert re.search(cause, state["message"])
+    assert_first_screen_says(page, f"{cause}.*Copy to new run", "wrong-setting", tmp_path)
+    expect(page.get_by_text("Failed", exact=True)).to_be_visible(timeout=15_000)  # and no longer Pending
+    wait_until(lambda: any(line.startswith("Finished in state") for line in server.logs(run)), 60, 0.5)
+    assert [line for line in server.logs(run) if "Traceback" in line or "--gpus" in line] == []
+    page.get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name="Copy to new run").click()
+    expect(page.get_by_label("Output Dir")).to_have_value(str(tmp_path))
+
+
+def test_a_cancelled_training_says_what_it_saved_and_its_retry_goes_on_from_there(page, server, tmp_path):
+    def cancel_after_step(step, attempt):
+        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > step, 600, 0.5)
+        page.reload()
+        expect(page.locator("#fvflow-banner")).to_have_count(0)
+        click_menu_action(page, "Cancel", "Cancel Flow Run")
+        assert server.ended(run, attempt)["type"] == "CANCELLED"
+        return metrics.read_text().count("\n")
+
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
+    metrics = tmp_path / "run/metrics.jsonl"
+    settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
+    run = server.start("train", settings | {"max_train_steps": 10**6, "wandb_mode": "disabled"})
+    page.goto(f"{server.ui}/runs/flow-run/{run}")
+    saved = cancel_after_step(1, attempt=1)
+    assert_first_screen_says(page, f'stopped.*checkpoint at step {saved}. "Retry" goes on', "cancelled", tmp_path)
+    assert server.artifacts(run)["loss"]["description"].endswith(f"at step {saved:,}.")
+    assert server.artifacts(run)["progress-train"]["description"].startswith(f"train: {saved}/")
+    wait_until(lambda: server.task_states(run)["train"] == "CANCELLED", 60, 0.5)
+    assert [line for line in server.logs(run) if "Crash" in line] == []
+
+    # Previews stand for those of a pipeline's dataset, which a retry does not encode again.
+    server.request("/artifacts/", {"key": "previews", "type": "markdown", "data": "rows", "flow_run_id": run})
+    earlier = server.artifacts(run)["progress-train"]["id"]
+    click_menu_action(page, "Retry", "Retry")
+    wait_until(lambda: earlier not in [each["id"] for each in server.of_run("artifacts", run)], 300, 0.5)
+    progress = wait_until(lambda: server.artifacts(run).get("progress-train"), 300, 0.2)
+    assert int(re.match(r"train: (\d+)/", progress["description"])[1]) >= saved
+    assert "previews" in server.artifacts(run)
+    assert cancel_after_step(saved, attempt=2) > saved
 
 
 def test_contact_sheet_animates_clips_and_escapes_captions(page, tmp_path):
@@ -345,6 +443,7 @@ def test_pipeline_is_submitted_cancelled_retried_and_inspected_from_the_ui(page,
 
     # The pipeline's own page has the artifacts and logs of all its stages.
     expected_artifacts = {"progress-train", "shards", "rejections", "warnings", "loss", "ssim", "videos", "summary"}
+    expected_artifacts.add("previews")  # of the first attempt
     assert expected_artifacts <= server.artifacts(run).keys()
     assert all("base_ssim_mean" in row for row in server.table(run, "ssim"))
     assert "1 captions are longer than 512 tokens" in server.artifacts(run)["warnings"]["data"]

@@ -140,8 +140,7 @@ def test_rerun_deployment_repairs_a_failed_shard_without_touching_the_others(ser
         # Allow the download, and run the command that the `how-to-rerun` artifact gives.
         before = shard_times_and_bytes(out)
         forbidden_clips.clear()
-        program, *command = shlex.split(re.search(r"```sh\n(.*)", artifacts["how-to-rerun"]["data"])[1])
-        assert program == "prefect"
+        _, *command = shlex.split(re.search(r"```sh\n(prefect.*)", artifacts["how-to-rerun"]["data"])[1])
         assert json.loads(command[-1].removeprefix("settings="))["shard"] == ["shard-00001"]
         rerun = run_id(served.cli(*command))
         assert served.ended(rerun)["type"] == "COMPLETED"
@@ -172,8 +171,8 @@ def test_scheduled_nightly_starts_automatically_and_refuses_a_relative_path(serv
     finally:
         served.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
     assert run["auto_scheduled"]
-    assert "output_dir is the relative path nightly" in run["state"]["message"]
-    assert "start a new run" in served.artifacts(run["id"])["how-to-rerun"]["data"]
+    assert '"Output Dir" is the relative path nightly' in run["state"]["message"]
+    assert "Copy to new run" in served.artifacts(run["id"])["how-to-rerun"]["data"]
 
 
 def test_a_wrong_parameter_is_refused_when_the_run_is_created(served):

@@ -8,6 +8,8 @@ import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
+from markdown_it import MarkdownIt
+
 from tasks.runtime.prefect_server import find_own_server
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run
@@ -112,10 +114,22 @@ class Server:
         return {each["key"]: each for each in self.of_run("artifacts", run)}
 
     def table(self, run, key):
-        return json.loads(self.artifacts(run)[key]["data"])
+        return markdown_table(self.artifacts(run)[key]["data"])
 
     def task_states(self, run):
         return {each["name"]: each["state_type"] for each in self.of_run("task_runs", run)}
+
+
+def markdown_table(text):
+    """Return the rows of a table in Markdown, each as a dict of what its cells show. Whole numbers become ints."""
+    lines = []
+    for token in MarkdownIt().enable("table").parse(text):
+        if token.type == "tr_open":
+            lines.append([])
+        elif token.type == "inline":
+            cell = "".join(piece.content for piece in token.children)
+            lines[-1].append(int(cell) if cell.isdecimal() else cell)
+    return [dict(zip(lines[0], cells, strict=True)) for cells in lines[1:]]
 
 
 def run_id(output):

@@ -1,11 +1,14 @@
 """Tests that the deployments' forms in the Prefect UI are short, yet accept every released parameter."""
 
+import json
+
 import jsonschema
 import pytest
 import yaml
-from prefect.utilities.schema_tools import validate
+from prefect.utilities.schema_tools import ValidationError, validate
 
 from flows.distill import distill
+from flows.generate import generate
 from flows.pipeline import pipeline
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings, PreprocessSettings, RerunSettings, TrainFlowSettings
@@ -78,3 +81,50 @@ def test_pasted_values_are_stripped_of_whitespace_unless_the_path_exists_with_it
     settings = RerunSettings.parse({"output_dir": str(folder_with_newline), "shard": ["shard-00001\n"]})
     assert settings.output_dir == str(folder_with_newline)
     assert settings.shard == ["shard-00001"]
+
+
+def test_descriptions_name_other_fields_by_their_labels_and_have_no_backticks():
+    form = json.dumps(PipelineSettings.model_json_schema()["properties"]["train"])
+    assert r"the rank of \"Init Lora\"" in form
+    assert "`" not in form
+
+
+def test_several_shards_may_be_pasted_into_one_item():
+    settings = RerunSettings.parse({"output_dir": "/out", "shard": ["shard-00000, shard-00002"]})
+    assert settings.shard == ["shard-00000", "shard-00002"]
+
+
+@pytest.mark.parametrize(
+    ("flow", "values", "refusal"),
+    [
+        (generate, {}, "'prompt' is a required property"),
+        (generate, {"prompt": [], "prompt_file": None}, r"settings.prompt'.*\[\] should be non-empty"),
+        (pipeline, {"preprocess": {"num_frames": 9}, "curate": None}, "'input' is a required property"),
+        (pipeline, {"curate": {"min_motion": 1}}, "'input' is a required property"),
+        (distill, {"prompts": [], "preprocess": {"num_frames": 9}}, r"settings.prompts'.*should be non-empty"),
+        (preprocess, {"input": ["/in"], "num_frames": 0}, r"num_frames'.*0 is less than the minimum of 1$"),
+        (preprocess, {"input": ["/in"], "more": {"workers": 0}}, r"more.workers'.*0 is less than the minimum of 1$"),
+        (pipeline, {"preprocess": {"input": "/in", "num_frames": 0}}, "0 is less than the minimum of 1$"),
+        (pipeline, {"curate": {"input": "/in", "more": {"retries": -1}}}, "-1 is less than the minimum of 0$"),
+    ],
+)
+def test_server_refuses_an_incomplete_or_impossible_form_and_names_the_field(flow, values, refusal):
+    with pytest.raises(ValidationError, match=refusal):
+        validate({"settings": REQUIRED | values}, flow.parameters.model_dump_for_openapi(), raise_on_error=True)
+
+
+@pytest.mark.parametrize(
+    ("flow", "values"),
+    [
+        (generate, {"prompt": [], "prompt_file": "/prompts.txt"}),
+        (pipeline, {"curate": {"input": ["/in"]}, "preprocess": {"num_frames": None}}),
+        (distill, {"prompts": [], "preprocess": {"input": ["/prompts.txt"]}}),
+    ],
+)
+def test_any_one_source_is_enough(flow, values):
+    assert accepts(flow, REQUIRED | values)
+
+
+def test_a_deployment_may_store_parameters_that_still_lack_their_prompt():
+    stored = {"settings": {"model_path": "tiny", "prompt": [], "prompt_file": None}}
+    assert not validate(stored, generate.parameters.model_dump_for_openapi(), ignore_required=True)

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from fastvideo_core.files.markdown import command_block, inline_code
 from fastvideo_core.summary import Bullet, DataTable, Heading
 from tasks.ui.markdown import as_markdown
-from tests.support.deployments import HOSTILE
+from tests.support.deployments import HOSTILE, markdown_table
 
 TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test ![x](y) \\"]
 
@@ -30,3 +30,15 @@ def test_text_in_a_block_is_not_interpreted_as_markdown(block, text):
 def test_ordinary_sentence_is_not_formatted_as_code():
     sentence = "2 of 3 shards are done. Samples: 1,000 written (in /data/my_clips)."
     assert as_markdown([sentence], lambda _: None) == sentence
+
+
+def test_a_command_in_a_message_is_shown_without_backticks():
+    assert as_markdown(["Run `fvflow rerun` first."], lambda _: None) == 'Run "fvflow rerun" first.'
+
+
+def test_a_missing_value_is_an_empty_cell():
+    table = as_markdown([DataTable([{"ssim": None, "motion": 1}, {"likeness": 2, "motion": 3}])], lambda _: None)
+    assert markdown_table(table) == [
+        {"ssim": "", "motion": 1, "likeness": ""},
+        {"ssim": "", "motion": 3, "likeness": 2},
+    ]

@@ -145,7 +145,7 @@ class NightlySummary(Summary):
             yield Panel("differences", "The versions and settings that are not the baseline's.", table)
 
     def rerun_advice(self) -> RerunAdvice:
-        return RerunAdvice("A new nightly starts from scratch. To store a baseline, set its parameter accept.")
+        return RerunAdvice("A new nightly starts from scratch. To store a baseline, run it with --accept.")
 
 
 def crashed_run_result(run: str, case: str, error: str) -> NightlyResult:

@@ -103,7 +103,7 @@ def test_forbidden_url_counts_against_max_failed_and_its_signature_is_not_stored
         assert summary["written"] == 1
         assert summary["failed"] == 1
         assert summary["rejections"] == {"missing": 1}
-        with pytest.raises(WorkError, match=r"1 samples failed.*403"):
+        with pytest.raises(WorkError, match=r"1 sample failed.*403"):
             build(tmp_path / "t.csv", tmp_path / "out", judged=True)
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 

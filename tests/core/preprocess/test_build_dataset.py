@@ -57,7 +57,7 @@ def test_transient_error_is_retried_and_a_persistent_error_fails_only_its_shard(
 
     monkeypatch.setattr(ShardBuilder, "build", unreliable)
     monkeypatch.setattr("fastvideo_core.executor.RETRY_DELAYS", [0])
-    with pytest.raises(RuntimeError, match=r"1 samples failed .*the store went away.* fvflow rerun") as failure:
+    with pytest.raises(RuntimeError, match=r"1 sample failed .*the store went away.* fvflow rerun") as failure:
         build_dataset(settings)
     assert failure.value.summary["rows"] == 2
     assert list(failure.value.summary["failed_shards"]) == ["shard-00001"]

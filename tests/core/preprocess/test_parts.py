@@ -116,7 +116,7 @@ def test_exception_in_a_part_fails_only_that_sample(clips, tmp_path, monkeypatch
         installed(
             tmp_path / "site", example_with(needs='("frames", "caption")', **{"return": failing_return}), ENTRY_POINTS
         ),
-        pytest.raises(WorkError, match=r"1 samples failed \(1.mp4: It failed even when run alone: ZeroDivisionError"),
+        pytest.raises(WorkError, match=r"1 sample failed \(1.mp4: It failed even when run alone: ZeroDivisionError"),
     ):
         build(clips, tmp_path / "out", judged=True, retries=1, **WITH_BRIGHTNESS)
     assert open_dataset(tmp_path / "out").column("file_name") == ["0.mp4"]
