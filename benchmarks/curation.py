@@ -6,14 +6,17 @@ FVFLOW_TEST_CLIPS that of FastVideo's crush-smol example. PySceneDetect is taken
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +28,8 @@ from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.shots import hard_cuts
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
+from tests.support.footage import rows_of, save
+from tests.support.pages import pages_client
 
 # Labelled by a model. Sintel's 360 and 361 are unclear, and count neither way.
 CUTS = {"sintel-30s.mp4": [176, 286, 348, 356, 372, 523, 573, 610, 624], "testvideo.mp4": [30, 180]}
@@ -140,17 +145,39 @@ def duplicates(root: Path) -> None:
 
 
 def contact_sheet(root: Path) -> None:
-    """Time the report of a curation with 10,000 clips, and measure its size."""
-    curate_clips({"input": footage("sintel-30s.mp4"), "output_dir": root / "out", "cache_dir": root / "cache"})
-    header, *rows = (table := root / "out/clips.csv").read_text().splitlines(keepends=True)
-    table.write_text(header + "".join(rows[at % len(rows)] for at in range(10_000)))
-    started = time.perf_counter()
-    summary = write_report(str(root / "out"), ReportSettings())
-    pages = [each.stat().st_size / 1e6 for each in root.glob("out/report-clips/*")]
-    print(
-        f"10,000 clips: {time.perf_counter() - started:.0f} s; the report has {summary.bytes / 1e6:.1f} MB, and "
-        f"{len(pages)} further pages up to {max(pages):.1f} MB"
-    )
+    """Measure the CPU time of the report and of the served sheet of 10,000 clips, each with a preview of its own."""
+    out = root / "out"
+    curate_clips({"input": footage("sintel-30s.mp4"), "output_dir": out, "cache_dir": root / "cache"})
+    rows = [row for row in rows_of(out) if row["keep"] == "true"]
+    caption = "A girl with red hair walks through the snow, as the camera follows her from behind. " * 4
+    many = []
+    for number in range(10_000):
+        row = rows[number % len(rows)]
+        start = f"{float(row['start']) + number % 97 / 500:.3f}"
+        many.append(row | {"file_name": f"/footage/{number}.mp4", "caption": caption, "start": start})
+    save(out, many)
+
+    def timed(label: str, work: Callable[[], Any]) -> Any:
+        started = time.process_time()
+        result = work()
+        size = f", {len(result.content) / 1e3:,.0f} kB" if hasattr(result, "content") else ""
+        print(f"  {label}: {time.process_time() - started:.2f} s{size}")
+        return result
+
+    print("10,000 clips, in CPU time:")
+    summary = timed("the report", lambda: write_report(str(out), ReportSettings()))
+    print(f"  the report has {summary.bytes / 1e6:.1f} MB")
+    client = pages_client(root / "records")
+    url = client.post("/api/pages", json={"location": str(out)}).json()["url"]
+    overview = timed("the overview", lambda: client.get(url))
+    sheet = re.findall(r'href="([^"]+/clips)\?', overview.text)[0]
+    timed("the first page, which reads the table", lambda: client.get(sheet))
+    page = timed("another page", lambda: client.get(f"{sheet}?page=200")).text
+    known = {"X-Known-Parts": ",".join(re.findall(r'data-digest="(\w+)"', page))}
+    for clip in re.findall(r'data-clip="([^"]+)"', page)[:2]:
+        timed("dropping a clip", partial(client.post, clip, json={"keep": False})).raise_for_status()
+    timed("showing that", lambda: client.get(f"{sheet}?page=200", headers=known))
+    assert sum(row["keep"] == "false" for row in rows_of(out)) == 2
 
 
 if __name__ == "__main__":

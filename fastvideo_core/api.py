@@ -21,6 +21,7 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.process.lifetime import imports_without_gc
+from fastvideo_core.report.refresh import refreshing_contact_sheet
 from fastvideo_core.sampling.results import ValidationSummary
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.sharing.export import ExportSummary, export_step
@@ -34,7 +35,9 @@ def curate_clips(
     settings: CurationSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
 ) -> CurationSummary:
     """Write or update a table of clips, as `fvflow curate` does. It decodes only what has no annotations yet."""
-    return curate_footage(CurationSettings.coerce(settings), LocalExecutor(on_progress))
+    settings = CurationSettings.coerce(settings)
+    with refreshing_contact_sheet(settings.output_dir):
+        return curate_footage(settings, LocalExecutor(on_progress))
 
 
 def build_dataset(

@@ -21,6 +21,7 @@ from tasks.runtime.processes import turn_off_telemetry
 from tasks.runtime.signals import command_signal_handler
 from tasks.settings import JobSettings
 from tasks.ui.failure import forget_failure, quiet_expected_errors, show_failure
+from tasks.ui.live_link import show_live_link
 from tasks.ui.page import show_summary, show_warnings
 from tasks.ui.progress import Bar
 from tasks.ui.runs import clear_artifacts, publish_to_page, worded_for_page
@@ -65,6 +66,7 @@ def flow(
                 label_with_process(flow_run)
                 try:
                     settings = _parsed(settings_class, settings, wording)
+                    show_live_link(settings.job_folder)
                     with command_signal_handler(), Bar(name):
                         summary = run_job(stage, settings, lambda: function(settings))
                 except (Exception, KeyboardInterrupt, TerminationSignal) as error:

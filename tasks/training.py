@@ -55,6 +55,7 @@ def _run_ranks(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     statuses: list[int | None] = [None]  # each torchrun's exit status, or None while it runs
     with (
         _RankMonitor(folder, settings) as monitor,
+        folder.launching(None if settings.max_train_epochs else settings.max_train_steps),
         ExitStack() as cleanup,
     ):
         cleanup.push(lambda _, error, __: monitor.wait_for_ranks(error))

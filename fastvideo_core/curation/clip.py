@@ -48,6 +48,10 @@ def subtract_ranges(span: TimeRange, removed: Iterable[TimeRange]) -> list[TimeR
     return remaining
 
 
+def _in_words(reason: str) -> str:
+    return "dropped by you" if reason == "edited" else reason
+
+
 @dataclass(frozen=True, slots=True)
 class CuratedClip:
     """One shot of a video, or a placeholder for a file without shots. A clip with a `reason` is dropped."""
@@ -102,6 +106,11 @@ class CuratedClip:
         if self.keep:
             return ""
         return "edited" if self.is_dropped_by_user and self.reason != NOT_IN_INPUT else self.reason
+
+    @property
+    def verdict(self) -> str:
+        """What a page calls the clip: "kept", or why it is dropped."""
+        return _in_words(self.shown_reason) or "kept"
 
     def has_doubtful_caption(self, threshold: float) -> bool:
         """Say whether the clip is kept with a caption that does not seem to fit. The user's own is never doubted."""
@@ -164,13 +173,13 @@ class CurationSummary(Summary):
         found = f"{format_count(self.clips, 'clip')} in {format_count(self.videos, 'video')}"
         yield f"{found}: {self.kept:,} kept, {self.dropped:,} dropped."
         for reason, count in self.reasons.items():
-            yield Bullet(f"{reason}: {count:,}, such as {self.examples[reason]}")
+            yield Bullet(f"{_in_words(reason)}: {count:,}, such as {self.examples[reason]}")
         yield f"Decoded {format_count(self.decoded, 'video')}, and wrote {format_count(self.captioned, 'caption')}."
         yield f"Table: {self.table}"
         yield ShellCommand("To see the clips", f"fvflow report {shlex.quote(self.output_dir)}")
 
     def panels(self) -> Iterator[Panel]:
-        dropped = [(reason, count, self.examples[reason]) for reason, count in self.reasons.items()]
+        dropped = [(_in_words(reason), count, self.examples[reason]) for reason, count in self.reasons.items()]
         table = DataTable.of(("reason", "clips", "example"), [("kept", self.kept, ""), *dropped])
         counts = f"{self.kept:,} of {self.clips:,} clips from {self.videos:,} videos are kept."
         yield Panel("clips", f"{counts} Table: {self.table}", table)

@@ -2,8 +2,10 @@
 annotations. An annotation is a cached result for one video's content, such as its scan or a caption.
 """
 
+import hashlib
 import io
 import json
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,23 +21,27 @@ from fastvideo_core.curation.clip import CuratedClip, TimeRange
 from fastvideo_core.curation.miniatures import ClipMiniatures
 from fastvideo_core.curation.scan import MINIATURE_SIDE, SETTINGS, Scan, deserialize, serialize
 from fastvideo_core.dataset.activity import FolderStatus
-from fastvideo_core.dataset.lease import current_holder
+from fastvideo_core.dataset.lease import Lease, current_holder
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
 from fastvideo_core.files.listing import RECORDS_FOLDER
+from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
+from fastvideo_core.inputs.tables.sheet_edits import SHEET_EDITS, SheetEdit, parse_sheet_edits
+from fastvideo_core.inputs.tables.sheet_edits import TABLE as TABLE
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 from fastvideo_core.summary import Block
 
-TABLE = "clips.csv"
 RECORD = f"{RECORDS_FOLDER}/curation.json"
 ANNOTATIONS = f"{RECORDS_FOLDER}/annotations"
 EDITED_TABLES = f"{RECORDS_FOLDER}/edited"
 DIGEST_LENGTH = 24
 EMBEDDED_FRAMES = 3
 
+_TABLE_LOCK = f"{RECORDS_FOLDER}/table_lock"
+_TABLE_LOCK_SECONDS = 15
 _PHOTO_SIDE = 64
 _PHOTO_COLOUR_SIDE = 24
 _MISSING_OR_DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
@@ -123,6 +129,19 @@ class CurationFolder:
         with suppress(FileNotFoundError):
             return self.storage.read(TABLE)
         return None
+
+    def table_lock(self) -> Lease:
+        """Return the lock under which a run, and the served contact sheet, check and replace clips.csv."""
+        return Lease(Storage(join(self.storage.root, _TABLE_LOCK)), _TABLE_LOCK_SECONDS, waits=True)
+
+    def keep_copy_of_table(self, table: bytes) -> None:
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        self.storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(table).hexdigest()[:6]}.csv", table)
+
+    def sheet_edits(self) -> list[SheetEdit]:
+        with suppress(FileNotFoundError):
+            return parse_sheet_edits(self.storage.read(SHEET_EDITS))
+        return []
 
     def read_scan(self, digest: str, *, needs_samples: bool, settings: Mapping[str, int] = SETTINGS) -> Scan | None:
         """Read a video's scan, or return None. Unless `needs_samples`, a scan made only to find cuts will do."""

@@ -51,6 +51,12 @@ class Previews:
         options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
         return image_uri(pictures[0], "WEBP", save_all=True, append_images=pictures[1:], **options)
 
+    def size_of(self, clip: CuratedClip) -> str:
+        """Return the width and height of what the clip shows, such as 1280x720, or "" if they are not known."""
+        scan = self._scan(clip.digest)[0] if clip.digest else None
+        picture = clip.crop or (scan.probe if scan else None)
+        return f"{picture.width}x{picture.height}" if picture else ""
+
     def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
         """Return a video's scan, and the annotation with its JPEGs. Fall back on those that release 0.2.0 stored."""
         if scan := self._folder.read_scan(digest, needs_samples=True):

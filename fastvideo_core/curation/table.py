@@ -11,13 +11,14 @@ import hashlib
 import io
 import json
 import re
-import time
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fastvideo_core.curation.clip import FAILED, TO_THE_END, CuratedClip, TimeRange
-from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, CurationRecord
+from fastvideo_core.curation.folder import TABLE, CurationFolder, CurationRecord
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import redact_url
@@ -26,6 +27,7 @@ from fastvideo_core.inputs.tables.columns import column_key, escape_cell, is_kep
 from fastvideo_core.inputs.tables.formats import read_delimited
 from fastvideo_core.inputs.tables.regions import CropColumns, RangeColumns
 from fastvideo_core.inputs.tables.rows import checksum
+from fastvideo_core.inputs.tables.sheet_edits import EDIT_MARK, SheetEdit, missing_edits, with_edit_mark
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 
@@ -36,7 +38,9 @@ OWN_COLUMNS = (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)
 _EDITABLE = ("caption", "keep", "range", "crop")
 _ROUNDING_MS = 5  # a time that moved no more than this is unedited: a spreadsheet may save only two decimals
 # digest / origin / range / keep mark / checksums of the caption, of its Windows-1252 form and of the crop / revision
-_AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
+_AS_WRITTEN = re.compile(
+    r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})" + f"(?:{EDIT_MARK})?"
+)
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
 _CROP = CropColumns(["crop"], "xywh")
 REVISIONS = f"{RECORDS_FOLDER}/editions"
@@ -47,16 +51,30 @@ class SavedRow(NamedTuple):
 
     clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
     revision: int | None  # of the row's table. None if the row lacks `as_written`; every cell then counts as an edit
+    cells: dict[str, str]
+
+    def value(self, column: str) -> str:
+        """Return the caption, or else `keep`, as a `SheetEdit` holds it."""
+        return self.clip.caption if column == "caption" else str(self.clip.keep).lower()
 
 
-def _format_table(clips: Sequence[CuratedClip], columns: Sequence[str], revision: int) -> bytes:
-    output = io.StringIO()
+def _format_table(clips: Sequence[CuratedClip], columns: Sequence[str], revision: int, edits: list[SheetEdit]) -> bytes:
     user_columns = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
-    writer = csv.DictWriter(output, [*columns[:-2], *user_columns, *columns[-2:]], extrasaction="ignore")
-    writer.writerow({name: escape_cell(name) for name in writer.fieldnames})
+    rows = []
     for clip in clips:
         user_cells = {name: _escape_user_cell(cell) for name, cell in clip.other_cells.items()}
-        writer.writerow(user_cells | _format_row(clip, revision))
+        row = user_cells | _format_row(clip, revision)
+        row["as_written"] = with_edit_mark(row["as_written"], edits)
+        rows.append(row)
+    return format_cells(rows, [*columns[:-2], *user_columns, *columns[-2:]])
+
+
+def format_cells(rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ()) -> bytes:
+    """Return the bytes of a table with these columns, or else with all that the rows have."""
+    output = io.StringIO()
+    writer = csv.DictWriter(output, columns or list(dict.fromkeys(chain.from_iterable(rows))), extrasaction="ignore")
+    writer.writerow({name: escape_cell(name) for name in writer.fieldnames})
+    writer.writerows(rows)
     text = storable(output.getvalue())
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the byte order mark
 
@@ -92,9 +110,7 @@ def _escape_user_cell(cell: str) -> str:
     return cell if re.fullmatch(r"-?[\d.,]+|[^=+\-@\t\r].*", cell, re.DOTALL) else escape_cell(cell)
 
 
-def _parse_row(
-    row: Mapping[str, str], our_columns: Collection[str], captions: Mapping[str, str], where: str
-) -> SavedRow:
+def _parse_row(row: dict[str, str], our_columns: Collection[str], captions: Mapping[str, str], where: str) -> SavedRow:
     """Parse one row, and find its edits by comparing its cells with `as_written`."""
     assert _TIMES is not None
     span = None
@@ -112,8 +128,8 @@ def _parse_row(
     revision = None
     written = _AS_WRITTEN.fullmatch(row.get("as_written", "").strip())
     if written:
-        digest, origin_text, range_text, keep_mark, caption_sum, cp1252_sum, crop_sum, revision_text = written.groups()
-        revision = int(revision_text)
+        digest, origin_text, range_text, keep_mark, caption_sum, cp1252_sum, crop_sum = written.groups()[:7]
+        revision = int(written[8])
         origin = _parse_range(origin_text)
         written_span = _parse_range(range_text)
         if written_span and span:
@@ -145,7 +161,7 @@ def _parse_row(
         edits={name: value for name, value in values.items() if name in edited},
         other_cells={name: unescape_cell(row[name]) for name in row if name not in our_columns and row[name].strip()},
     )
-    return SavedRow(clip, revision)
+    return SavedRow(clip, revision, row)
 
 
 def _parse_range(text: str) -> TimeRange | None:
@@ -214,6 +230,7 @@ class StoredTable:
         self.location = f"{folder.storage.root}/{TABLE}"
 
     def rows(self, data: bytes | None) -> list[SavedRow]:
+        """Parse a table, and restore the edits of the contact sheet that it lacks."""
         if data is None:
             return []
         name = self.location
@@ -222,7 +239,7 @@ class StoredTable:
         if absent := [column for column in _LEADING_COLUMNS[:3] if not rows or column not in rows[0]]:
             problem = f"has no column '{absent[0]}'" if rows else "has no rows"
             raise RequestError(f"{name} {problem}. Restore it; or delete it, which gives up your edits.")
-        our_columns = {*map(column_key, [*self.record.columns, *self._scores]), *OWN_COLUMNS, ""}
+        our_columns = self._our_columns()
         saved = []
         for number, row in enumerate(rows, 1):
             try:
@@ -231,7 +248,33 @@ class StoredTable:
                 raise
             except ValueError as error:
                 raise RequestError(f"In {name}, row {number}, {error}. Fix the row.") from None
+        self._restore(saved, missing_edits(rows, self._folder.sheet_edits()))
         return saved
+
+    def _our_columns(self) -> set[str]:
+        return {*map(column_key, [*self.record.columns, *self._scores]), *OWN_COLUMNS, ""}
+
+    def with_cell(self, row: SavedRow, column: str, value: str) -> SavedRow:
+        """Return the row as it would be read had the user typed the value into the column."""
+        cells = row.cells | {column: escape_cell(value) if column == "caption" else value}
+        return _parse_row(cells, self._our_columns(), self.record.captions, self.location)
+
+    def _restore(self, rows: list[SavedRow], edits: Sequence[SheetEdit]) -> None:
+        """Apply the edits to the rows. Where the user has also changed that caption in the table, the table's stays."""
+        by_id = defaultdict[str, list[int]](list)
+        by_written_id = defaultdict[str, list[int]](list)  # these differ if the row's range or crop was changed
+        for index, row in enumerate(rows if edits else ()):
+            by_id[row.clip.id].append(index)
+            by_written_id[row.cells.get("id", "")].append(index)
+        changes = dict[tuple[str, str], SheetEdit]()  # for each cell, from its first old value to its last new one
+        for edit in edits:
+            first = changes.get((edit.clip, edit.column), edit)
+            changes[edit.clip, edit.column] = edit.model_copy(update={"old": first.old})
+        for edit in changes.values():
+            for index in by_id[edit.clip] or by_written_id[edit.clip]:
+                row = rows[index]
+                if edit.column not in row.clip.edits or checksum(row.value(edit.column)) == checksum(edit.old):
+                    rows[index] = self.with_cell(row, edit.column, edit.new)
 
     def saved(self, data: bytes | None) -> SavedTable:
         """Parse a table and load its revision, which may be old if a spreadsheet had it open during a later run."""
@@ -254,10 +297,10 @@ class StoredTable:
         The revision and curation.json are written first. After a crash in between, they still work with the old table.
         """
         revision = self._revision_of(clips, previous)
-        table = _format_table([clip for clip in clips if clip.is_listed], self._columns, revision)
+        listed = [clip for clip in clips if clip.is_listed]
+        table = _format_table(listed, self._columns, revision, self._folder.sheet_edits())
         if previous and hashlib.sha256(previous).hexdigest() != self.record.table:
-            stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-            self._storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(previous).hexdigest()[:6]}.csv", previous)
+            self._folder.keep_copy_of_table(previous)
         captions = (clip.caption for clip in clips if clip.caption_by != "input" and not clip.caption.isascii())
         self.record = CurationRecord(
             **record_fields,
@@ -267,10 +310,11 @@ class StoredTable:
             captions={checksum(text): text for text in captions if text != in_windows_1252(text)},
         )
         self._folder.write_record(self.record)
-        if self._folder.table() != previous:
-            return False
-        if table != previous:
-            self._storage.write(TABLE, table)
+        with self._folder.table_lock():
+            if self._folder.table() != previous:
+                return False
+            if table != previous:
+                self._storage.write(TABLE, table)
         return True
 
     def _revision_of(self, clips: Sequence[CuratedClip], previous: bytes | None) -> int:

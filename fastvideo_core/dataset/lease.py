@@ -70,10 +70,12 @@ def refuse_if_held(storage: Storage, holder: LeaseHolder) -> None:
 class Lease:
     """One writer's claim on a folder. A background thread renews the claim until the `with` block ends."""
 
-    def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False) -> None:
+    def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False, waits: bool = False) -> None:
+        """With `waits`, entering waits for another holder, instead of refusing."""
         self._storage = storage
         self._seconds = seconds
         self._collecting = collecting
+        self._waits = waits
         self._stop = threading.Event()
         self._heartbeat = threading.Thread(target=self._renew_until_stopped, daemon=True)
         self.token = secrets.token_hex(8)
@@ -83,6 +85,9 @@ class Lease:
         self._storage.check_conditional_writes(f"{paths.LEASES}/trial-{self.token}")
         while True:
             previous_number, previous = current_holder(self._storage)
+            if self._waits and previous.is_active:
+                time.sleep(0.02)
+                continue
             refuse_if_held(self._storage, previous)
             self._number = previous_number + 1
             self.name = paths.numbered_path(paths.LEASES, self._number)

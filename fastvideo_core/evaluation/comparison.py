@@ -23,7 +23,7 @@ from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, choice_of_pair
 from fastvideo_core.evaluation.copies import Outline
 from fastvideo_core.evaluation.measuring import add_features, model_locations, open_features
-from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, check_result_folder
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, SOME_STEPS, check_result_folder
 from fastvideo_core.evaluation.row_cases import case_from_row
 from fastvideo_core.evaluation.snapshots import Column, TrainedRun, open_run, with_step
 from fastvideo_core.evaluation.training_clips import TrainingClips, VideoTraits, reference_rows
@@ -37,7 +37,7 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.defaults import apply_shift
-from fastvideo_core.models.exports import read_metadata
+from fastvideo_core.models.exports import read_json_object, read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS, Expert
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.sampling.cases import Case
@@ -380,6 +380,9 @@ def _finish_comparison(
     command = "fvflow generate --model-path " + " --lora ".join(map(shlex.quote, snapshots))
     sampling = _sampling_flags(plan)
     export = shlex.join(["fvflow", "export", plan.settings.run, "--step", str(_as_steps(best))])
+    earlier = read_json_object(plan.output_dir, COMPARISON_FILE)
+    is_excerpt = bool(plan.settings.steps and earlier and earlier.get("has_all_steps", True))
+    folder = join(plan.output_dir, SOME_STEPS) if is_excerpt else plan.output_dir
     summary = ComparisonSummary(
         **dict(choice_of_pair(*choices) if run.is_pair else choices[0]),
         experts=dict(zip(EXPERTS, choices, strict=True)) if run.is_pair else {},
@@ -392,11 +395,15 @@ def _finish_comparison(
         generated=generated,
         reused=len({cell.video for cell in cells}) - generated,
         run=run.location,
-        report=join(plan.output_dir, "report.html"),
+        report=join(folder, "report.html"),
         drafts=drafts.measurements,
         not_measured=_not_measured(plan),
+        has_all_steps=not plan.settings.steps,
     )
-    Storage(plan.output_dir).write(COMPARISON_FILE, summary.model_dump_json(indent=2).encode())
+    Storage(folder).write(COMPARISON_FILE, summary.model_dump_json(indent=2).encode())
+    if is_excerpt:  # the comparison of the whole run keeps its page, and its best step stays the one to export
+        return summary
+    Storage(plan.output_dir).delete(f"{SOME_STEPS}/{COMPARISON_FILE}")
     try:
         write_chosen_step(run.location, _as_steps(best))
     except storage_errors():

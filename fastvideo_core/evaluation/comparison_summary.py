@@ -91,6 +91,7 @@ class ComparisonSummary(Summary, StepChoice):
     report: str  # the location of report.html
     drafts: list[DraftMeasurement] = []  # with --draft, one for each kind of video
     not_measured: dict[str, str] = {}  # by measure, the reason
+    has_all_steps: bool = True  # False if --steps named the steps
 
     @property
     def choices(self) -> dict[Expert | None, StepChoice]:

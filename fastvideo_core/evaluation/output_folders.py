@@ -18,6 +18,7 @@ SCORES_FILE = "ssim.json"  # not validation.json, which is what people call thei
 JUDGEMENT_FILE = "judgement.json"  # a student's scores
 COMPARISON_FILE = "comparison.json"
 EVALUATION_FILE = "evaluation.json"
+SOME_STEPS = "some-steps"  # the subfolder for a comparison of --steps, if its folder has one of the whole run
 
 # Where each command has its store of videos, unless --video-store names another.
 COMPARISON_STORE = "cells"

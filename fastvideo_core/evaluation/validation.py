@@ -41,7 +41,8 @@ def validate_model(settings: ValidationSettings, executor: Executor) -> Validati
     plan = executor.step("plan validation", lambda: plan_validation(settings, model))
     with executor.pool(video_workers(plan.store, plan.pending)) as pool:
         videos, base_videos = score_videos(plan, pool)
-    return executor.step("gate", lambda: finish_validation(settings, videos, base_videos))
+    checksum = model.metadata.weights_checksum
+    return executor.step("gate", lambda: finish_validation(settings, videos, base_videos, checksum))
 
 
 def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPlan:
@@ -126,7 +127,10 @@ def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> V
 
 
 def finish_validation(
-    settings: ValidationSettings, videos: Sequence[VideoResult], base_videos: Sequence[VideoResult]
+    settings: ValidationSettings,
+    videos: Sequence[VideoResult],
+    base_videos: Sequence[VideoResult],
+    weights_checksum: object = None,
 ) -> ValidationSummary:
     """Apply the gate and write ssim.json, whether or not the gate passes."""
     base = gate_videos(base_videos, min_ssim=None)
@@ -139,6 +143,7 @@ def finish_validation(
         output_dir=settings.output_dir,
         base_ssim_mean=base.ssim_mean,
         metrics=mean_metrics(video.metrics or {} for video in videos),
+        weights_checksum=weights_checksum,
     )
     write_scores(settings.output_dir, summary.model_dump())
     return summary

@@ -1,6 +1,7 @@
 """Draws the report's charts as SVG data URIs, in colours that suit both a light and a dark page."""
 
 import io
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.media.encoding import data_uri
 
 Series = tuple[Sequence[float], Sequence[float]]  # the x values and the y values
@@ -18,6 +20,8 @@ Series = tuple[Sequence[float], Sequence[float]]  # the x values and the y value
 _GREY = "#848c99"
 _MAX_MARKED_POINTS = 40
 _LOG_AXIS_FLOOR = 0.01
+_MAX_LABELLED_TICKS = 9
+_DRAWING = threading.Lock()  # matplotlib's style is global, and a server draws in several threads
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=["#5b6cf0", "#e8912d", "#1fa97f", "#d6568f", "#3aa6d0", "#9a6bdc"]),
     "axes.grid": True,
@@ -40,14 +44,20 @@ _STYLE: Any = {
 def lines(
     series: Mapping[str, Series],
     x_label: str,
+    y_label: str = "",
     *,
+    ticks: Sequence[int] = (),
+    best: int | None = None,
     log: bool = False,
     span: tuple[float, float] | None = None,
     size: tuple[float, float] = (5.4, 2.4),
 ) -> str:
-    """Draw a line for each series. `log` applies only to values over a factor of 30 apart; `span` is the y range."""
+    """Draw a line for each series. `log` applies only to values over a factor of 30 apart; `span` is the y range.
+
+    `ticks` are the x values to mark on the axis, and `best` is one to draw a line at.
+    """
     output = io.BytesIO()
-    with _axes(output, size, x_label) as axes:
+    with _axes(output, size, x_label, y_label) as axes:
         for label, (x, y) in series.items():
             axes.plot(x, y, label=label, linewidth=1.6, marker="o" if len(x) <= _MAX_MARKED_POINTS else "")
         values = [value for _, y in series.values() for value in y]
@@ -58,7 +68,12 @@ def lines(
             axes.yaxis.set_minor_formatter(NullFormatter())
         else:
             axes.set_ylim(*span or (min(0, *values), 1.08 * max(values) or 1))
-        if len(series) > 1:
+        if ticks:
+            axes.set_xticks(evenly_spaced(ticks, _MAX_LABELLED_TICKS))
+            axes.set_xticks(ticks, minor=True)
+        if best is not None:
+            axes.axvline(best, color=_GREY, linestyle="--", linewidth=1, label=f"best: {best:,}")
+        if len(series) > 1 or best is not None:
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
     return data_uri("image/svg+xml", output.getvalue())
 
@@ -66,14 +81,16 @@ def lines(
 def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
     """Draw each channel's mean and deviation, over the band that a standard normal would fill."""
     output = io.BytesIO()
-    with _axes(output, (5.4, 2.4), "channel") as axes:
+    with _axes(output, (5.4, 2.4), "channel", "normalised value") as axes:
         axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)
         deviations = [max(0, variance) ** 0.5 for variance in variances]
         axes.errorbar(range(len(means)), means, deviations, fmt="o", markersize=5)
     return data_uri("image/svg+xml", output.getvalue())
 
 
-def histogram(kept: Sequence[float], dropped: Sequence[float], thresholds: Sequence[float], *, log: bool) -> str:
+def histogram(
+    kept: Sequence[float], dropped: Sequence[float], thresholds: Sequence[float], label: str, *, log: bool
+) -> str:
     """Draw the counts of kept and dropped clips, with a line at each threshold."""
     output = io.BytesIO()
     floor = _LOG_AXIS_FLOOR if log else -np.inf
@@ -82,7 +99,7 @@ def histogram(kept: Sequence[float], dropped: Sequence[float], thresholds: Seque
     edges = np.histogram_bin_edges(np.log10(all_values) if log else all_values, 40)
     if log:
         edges = 10**edges * np.linspace(0.999, 1.001, 41)  # widened, so that rounding loses no value at either end
-    with _axes(output, (5.4, 2.0), "") as axes:
+    with _axes(output, (5.4, 2.2), label, "clips") as axes:
         axes.hist(values, edges, stacked=True, label=["kept", "dropped"])
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_locator(MaxNLocator(8))
@@ -97,11 +114,11 @@ def histogram(kept: Sequence[float], dropped: Sequence[float], thresholds: Seque
 
 
 @contextmanager
-def _axes(output: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator[Any]:
+def _axes(output: io.BytesIO, size: tuple[float, float], x_label: str, y_label: str) -> Iterator[Any]:
     """Yield the axes of a new figure, and save the figure to `output` as SVG when the block ends."""
-    with rc_context(_STYLE):
+    with _DRAWING, rc_context(_STYLE):
         figure = Figure(size, layout="constrained")
-        axes = figure.add_subplot(xlabel=x_label)
+        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
         yield axes
         figure.savefig(output, format="svg", transparent=True, metadata={"Date": None, "Creator": None})

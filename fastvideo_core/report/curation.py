@@ -1,70 +1,172 @@
-"""Gathers the values for the report's section on a curation: a contact sheet of its clips, and score histograms."""
+"""Gathers the values for the pages on a curation: a contact sheet of its clips, and score histograms."""
 
+import math
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from fastvideo_core.curation.clip import CuratedClip
-from fastvideo_core.curation.folder import TABLE, CurationFolder
+from cachetools import LRUCache
+
+from fastvideo_core.curation.clip import CAPTION_FIT, FAILED, CuratedClip
+from fastvideo_core.curation.folder import TABLE, CurationFolder, CurationRecord
 from fastvideo_core.curation.previews import Previews
 from fastvideo_core.curation.settings import ClipFilterSettings, ContentSettings
-from fastvideo_core.curation.table import StoredTable
+from fastvideo_core.curation.sheet import Sheet
+from fastvideo_core.curation.table import SavedRow, StoredTable
+from fastvideo_core.downsample import evenly_spaced, first_of_each_kind
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.inputs.tables.rows import checksum
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 
-_CLIPS_ON_A_PAGE = 240
-_CLIPS_ON_MAIN_PAGE = 12  # of each group that has further pages
-_MAX_PAGES = 100  # of each group
+_CLIPS_IN_A_REPORT = 400
+_CLIPS_ON_A_SERVED_PAGE = 48
+_PAGE_LINKS = 8
+_CACHED_PREVIEWS = 1000
+_KEPT = "kept"
 _DOUBTFUL = "kept, with a doubtful caption"
 
 
 class _Thresholds(ContentSettings, ClipFilterSettings):
     """The settings of a curation that decide which clips are kept."""
 
+    @classmethod
+    def of(cls, record: CurationRecord) -> "_Thresholds":
+        return cls.parse({name: record.settings[name] for name in record.settings.keys() & cls.model_fields})
+
+
+class _Card(NamedTuple):
+    clip: CuratedClip
+    preview: str | None
+    size: str
+
+
+class _CardMaker:
+    """Makes the cards of a curation's clips, and keeps their previews. Threads may share one."""
+
+    def __init__(self, folder: CurationFolder) -> None:
+        self._folder = folder
+        self._pictures = LRUCache[object, tuple[str | None, str]](_CACHED_PREVIEWS)
+        self._lock = threading.Lock()
+
+    def cards(self, shown: Sequence[CuratedClip], by_id: dict[str, CuratedClip]) -> list[list[_Card]]:
+        """Make each clip's card. That of a dropped duplicate is followed by that of the clip kept in its place."""
+        previews = Previews(self._folder)
+
+        def card(clip: CuratedClip) -> _Card:
+            key = clip.digest, clip.range, clip.crop
+            with self._lock:
+                preview, size = self._pictures.get(key, (None, ""))
+            if not preview:
+                preview = previews.of(clip)
+                size = previews.size_of(clip)
+                with self._lock:
+                    self._pictures[key] = preview, size
+            return _Card(clip, preview, size)
+
+        def with_original(clip: CuratedClip) -> list[_Card]:
+            original = by_id.get(clip.duplicate_of)
+            return [card(clip), card(original)] if original else [card(clip)]
+
+        return concurrently(with_original, shown, 4)
+
 
 def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    """Group the clips by verdict, after the user's edits. Long groups continue in `pages`, which are built lazily."""
+    """Group the clips by verdict, after the user's edits. Of many clips, only the first of each group are shown."""
     folder = CurationFolder(location)
     stored = StoredTable(folder)
     record = stored.record
     table = folder.table()
     if table is None:
         raise RequestError(f"{location} has no {TABLE} yet. Run `fvflow curate` to its end.")
-    clips = [row.clip for row in stored.rows(table)]
+    rows = stored.rows(table)
+    clips = [row.clip for row in rows]
+    filters = _Thresholds.of(record)
+    verdicts = [_verdict(clip, filters) for clip in clips]
+    groups = _grouped(clips, verdicts)
+    sheets = []
+    if settings.shows_clips:
+        first = first_of_each_kind(clips, lambda clip: _verdict(clip, filters), _CLIPS_IN_A_REPORT)
+        by_id = {clip.id: clip for clip in clips}
+        maker = _CardMaker(folder)
+        sheets = [(name, maker.cards(first[name], by_id)) for name in groups]
+    else:  # the groups are links to the served sheet
+        groups = _grouped(clips, (_written_verdict(row, filters) for row in rows))
+    return _counts(clips) | {
+        "has_failures": FAILED in verdicts,
+        "warnings": record.summary.get("warnings", []),
+        "histograms": _histograms(clips, filters),
+        "groups": {name: len(group) for name, group in groups.items()},
+        "sheets": sheets,
+        "settings": record.settings,
+    }
+
+
+class ServedSheet:
+    """The contact sheet on which a user judges clips, one page of one group at a time."""
+
+    def __init__(self, location: str) -> None:
+        self.sheet = Sheet(location)
+        self._maker = _CardMaker(self.sheet.folder)
+
+    def page(self, group: str, number: int) -> dict[str, Any]:
+        """Gather a page's values. A group or a number that does not exist gives the nearest page that does."""
+        content = self.sheet.content()
+        clips = [row.clip for row in content.rows]
+        filters = _Thresholds.of(content.table.record)
+        groups = _grouped(clips, (_written_verdict(row, filters) for row in content.rows))
+        group = group if group in groups else next(iter(groups))
+        last = math.ceil(len(groups[group]) / _CLIPS_ON_A_SERVED_PAGE)
+        number = max(1, min(number, last))
+        shown = groups[group][(number - 1) * _CLIPS_ON_A_SERVED_PAGE : number * _CLIPS_ON_A_SERVED_PAGE]
+        shown = list({clip.id: clip for clip in shown}.values())  # rows that are copies of each other are edited as one
+        typed = {edit.clip: edit.new for edit in content.edits if edit.column == "caption"}
+        replaced = {
+            clip.id: typed[clip.id]
+            for clip in shown
+            if checksum(typed.get(clip.id, clip.caption)) != checksum(clip.caption)
+        }
+        numbers = {
+            *evenly_spaced(range(1, last + 1), _PAGE_LINKS),
+            *range(max(1, number - 1), min(last, number + 1) + 1),
+        }
+        return _counts(clips) | {
+            "groups": {name: len(members) for name, members in groups.items()},
+            "group": group,
+            "cards": self._maker.cards(shown, dict(zip(content.ids, clips, strict=True))),
+            "replaced_captions": replaced,
+            "page": number,
+            "last_page": last,
+            "page_links": sorted(numbers),
+        }
+
+
+def _verdict(clip: CuratedClip, filters: _Thresholds) -> str:
+    return _DOUBTFUL if clip.has_doubtful_caption(filters.match_threshold) else clip.verdict
+
+
+def _written_verdict(row: SavedRow, filters: _Thresholds) -> str:
+    """Return the verdict that the last run wrote. Grouped by it, a clip stays on its page when the user judges it."""
+    reason = row.cells.get("reason", "")
+    if not reason and CAPTION_FIT not in row.clip.scores:  # most rows, for which the rest is needlessly slow
+        return _KEPT
+    edits = {"caption": ""} if "caption" in row.cells.get("edited", "") else {}
+    return _verdict(replace(row.clip, reason=reason, edits=edits), filters)
+
+
+def _grouped(clips: Sequence[CuratedClip], verdicts: Iterable[str]) -> dict[str, list[CuratedClip]]:
+    """Group the clips: the kept ones first, and then from the largest group down."""
     groups = defaultdict[str, list[CuratedClip]](list)
-    previews = Previews(folder)
-    by_id = {clip.id: clip for clip in clips}
-    names = record.settings.keys() & _Thresholds.model_fields
-    filters = _Thresholds.parse({name: record.settings[name] for name in names})
-    for clip in clips:
-        groups[_DOUBTFUL if clip.has_doubtful_caption(filters.match_threshold) else clip.reason or "kept"].append(clip)
+    for clip, verdict in zip(clips, verdicts, strict=True):
+        groups[verdict].append(clip)
+    order = sorted(groups, key=lambda name: (name != _KEPT, name != _DOUBTFUL, -len(groups[name]), name))
+    return {name: groups[name] for name in order}
 
-    def cards(shown: list[CuratedClip]) -> list[list[tuple[CuratedClip, str | None]]]:
-        """Pair each clip with its preview. A dropped duplicate is followed by the clip that was kept in its place."""
-        clips_by_card = []
-        for clip in shown:
-            original = None if clip.keep else by_id.get(clip.duplicate_of)
-            clips_by_card.append([clip, original] if original else [clip])
-        return concurrently(lambda members: [(clip, previews.of(clip)) for clip in members], clips_by_card, 4)
 
-    sheets = list[dict[str, Any]]()  # one for each group: the kept clips first, then from the largest group down
-    order = sorted(groups, key=lambda name: (name != "kept", name != _DOUBTFUL, -len(groups[name]), name))
-    for number, name in enumerate(order, 1):
-        group = groups[name]
-        has_pages = len(clips) > _CLIPS_ON_A_PAGE and len(group) > _CLIPS_ON_MAIN_PAGE
-        batches = list(in_batches(group, _CLIPS_ON_A_PAGE))[:_MAX_PAGES] if has_pages else []
-        pages = {f"{number}-{page}.html": batch for page, batch in enumerate(batches, 1)}
-        first = group[:_CLIPS_ON_MAIN_PAGE] if has_pages else group
-        unshown = len(group) - sum(map(len, batches)) if has_pages else 0
-        sheets.append({"name": name, "count": len(group), "cards": cards(first), "pages": pages, "unshown": unshown})
-
-    def further_pages() -> Iterator[tuple[str, dict[str, Any]]]:
-        for sheet in sheets:
-            yield from ((file, sheet | {"cards": cards(batch), "here": file}) for file, batch in sheet["pages"].items())
-
+def _counts(clips: Sequence[CuratedClip]) -> dict[str, Any]:
     kept = [clip for clip in clips if clip.keep]
     return {
         "videos": len({clip.file_name for clip in clips}),
@@ -72,12 +174,6 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "kept": len(kept),
         "kept_seconds": sum(clip.known_seconds for clip in kept),
         "edited": sum(bool(clip.edits) for clip in clips),
-        "is_complete": record.is_final and "failed" not in groups,
-        "warnings": record.summary.get("warnings", []),
-        "histograms": _histograms(clips, filters),
-        "sheets": sheets,
-        "pages": further_pages(),
-        "settings": record.settings,
     }
 
 
@@ -95,5 +191,6 @@ def _histograms(clips: list[CuratedClip], filters: _Thresholds) -> dict[str, str
         if kept or dropped:
             thresholds = [bound for bound in bounds if bound is not None]
             is_log = name in ("seconds", "motion", "sharpness")
-            histograms[name.replace("_", " ").capitalize()] = charts.histogram(kept, dropped, thresholds, log=is_log)
+            label = name.replace("_", " ")
+            histograms[label.capitalize()] = charts.histogram(kept, dropped, thresholds, label, log=is_log)
     return histograms

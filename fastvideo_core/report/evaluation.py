@@ -11,13 +11,14 @@ from pydantic import BaseModel
 
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.evaluation import output_folders
-from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, headline
+from fastvideo_core.evaluation.comparison_summary import GridCell, StepChoice, headline
 from fastvideo_core.evaluation.judging import JudgingSummary
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.report import charts
+from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.results import Preview, ScoredVideo
 from fastvideo_core.sampling.video_store import read_video_record
@@ -52,15 +53,13 @@ def validation_section(location: str, settings: ReportSettings) -> dict[str, Any
 
 
 def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
-    stored = json.loads(Storage(location).read(output_folders.COMPARISON_FILE))
-    for part in (stored, *stored.get("experts", {}).values()):
-        # The loss of a step that diverged is stored as null, and is not drawn.
-        part["held_out_loss"] = {step: levels for step, levels in part["held_out_loss"].items() if None not in levels}
-    summary = ComparisonSummary.model_validate(stored)
+    run = ComparedRun(location)
+    summary = run.summary
 
     def preview(cell: GridCell) -> str | None:
         """Look in this folder's store first, since the folder may have moved, and then at the video's stored path."""
-        for store in (join(location, output_folders.COMPARISON_STORE), parent(cell.video)):
+        folder = parent(location) if name_of(location) == output_folders.SOME_STEPS else location
+        for store in (join(folder, output_folders.COMPARISON_STORE), parent(cell.video)):
             if record := read_video_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
                 return record.values.get("preview:1")  # the feature's name and version
         return None
@@ -76,10 +75,15 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
             {"prompt": summary.prompts[prompt], "strength": strength, "cells": cells[prompt, strength]}
             for prompt, strength in sorted(cells)
         ]
-        drawn = {title: _chart_by_step(series) for title, series in _comparison_series(choice)}
-        shown = {"headline": headline(expert, choice), "trade_off": choice.trade_off(), "charts": drawn}
+        drawn = {
+            title: _chart_by_step(series, label, choice.best_step)
+            for title, label, series in _comparison_series(choice)
+        }
+        shown: dict[str, Any] = {"headline": headline(expert, choice), "trade_off": choice.trade_off(), "charts": drawn}
+        shown |= {"choosable": run.choosable[expert], "chosen": run.chosen.get(expert)}
         grids.append(dict(choice, expert=expert, rows=rows, **shown))
-    return dict(summary, grids=grids, has_strengths=any(cell.strength != 1 for cell in summary.cells))
+    has_strengths = any(cell.strength != 1 for cell in summary.cells)
+    return dict(summary, grids=grids, has_strengths=has_strengths, run=run.location, outdated=run.outdated)
 
 
 def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:
@@ -102,23 +106,25 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
     return dict(summary, rows=rows, metrics=list(summary.scores["student"].metrics))
 
 
-def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, Mapping[str, charts.Series]]]:
-    """Yield the title and the lines of each chart: the held-out losses, and then each of --metrics."""
+def _comparison_series(choice: StepChoice) -> Iterator[tuple[str, str, Mapping[str, charts.Series]]]:
+    """Yield the title, the y label and the lines of each chart: the held-out losses, and then each of --metrics."""
     if losses := choice.held_out_loss:
         steps = list(losses)
-        yield "Held-out loss", {"": (steps, [fmean(levels) for levels in losses.values()])}
+        yield "Held-out loss", "loss", {"": (steps, [fmean(levels) for levels in losses.values()])}
         relative = {
             f"σ {sigma:.2f}": (steps, [losses[step][level] / losses[0][level] for step in steps])
             for level, sigma in enumerate(choice.sigmas)
         }
-        yield "Held-out loss by noise level, relative to the base model's", relative
+        yield "Held-out loss by noise level, relative to the base model's", "relative loss", relative
     for name in dict.fromkeys(name for means in choice.metrics.values() for name in means):
         by_step = {step: means[name] for step, means in choice.metrics.items() if name in means}
-        yield f"Mean {name}", {"": (list(by_step), list(by_step.values()))}
+        yield f"Mean {name}", name, {"": (list(by_step), list(by_step.values()))}
 
 
-def _chart_by_step(series: Mapping[str, charts.Series]) -> str:
+def _chart_by_step(series: Mapping[str, charts.Series], y_label: str, best_step: int) -> str:
     """Chart values by step, on an axis fitted to them. Losses differ by a few percent, which an axis from 0 hides."""
     values = [value for _, line in series.values() for value in line]
     margin = 0.1 * (max(values) - min(values)) or 0.01
-    return charts.lines(series, "step", span=(min(values) - margin, max(values) + margin))
+    span = min(values) - margin, max(values) + margin
+    steps = sorted({int(step) for steps, _ in series.values() for step in steps})
+    return charts.lines(series, "step", y_label, ticks=steps, best=best_step, span=span)

@@ -47,7 +47,7 @@ def _loss_curves(folder: NightlyFolder, latest: NightlyResult) -> dict[str, str]
                 steps = bin_means(range(1, case.steps + 1), min(_MAX_CHART_POINTS, len(case.loss)))
                 series[label] = (steps, bin_means(case.loss, _MAX_CHART_POINTS))
         if latest_case.loss:
-            curves[f"Loss of {name}"] = charts.lines(series, "step", log=True)
+            curves[f"Loss of {name}"] = charts.lines(series, "step", "loss", log=True)
     return curves
 
 

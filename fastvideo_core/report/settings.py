@@ -21,9 +21,16 @@ class ReportSettings(Settings):
     """Maximum number of frames to decode for the preview of a dataset row."""
 
     decodes_rows: ClassVar[bool] = True
+    shows_clips: ClassVar[bool] = True
 
 
 class ModelFreeReportSettings(ReportSettings):
     """Settings for a report that a flow's driver writes. It loads no model, so it shows no dataset rows."""
 
     decodes_rows = False
+
+
+class ServedReportSettings(ModelFreeReportSettings):
+    """Settings for a folder's served page. A curation's clips have pages of their own there."""
+
+    shows_clips = False

@@ -9,15 +9,15 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.report.costs import CostSummary, read_ledger
-from fastvideo_core.training.run_folder import SETTINGS
-from fastvideo_core.training.status import TrainingStatus, pair_status, training_status
+from fastvideo_core.training.run_folder import LAUNCH, SETTINGS
+from fastvideo_core.training.status import TrainingStatus, holds_run, pair_status, training_status
 
 FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
 
 # The stages after dataset/ in `fvflow run` or `distill`: each folder, and the entries that show the stage has started.
-_LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS}, "train": {SETTINGS, *EXPERTS}}
+_LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS, LAUNCH}, "train": {SETTINGS, LAUNCH, *EXPERTS}}
 # The stages of `fvflow run` and `distill`, in their order, each with its default folder.
-_STAGE_FOLDERS = {
+STAGE_FOLDERS = {
     "curate": "curation",
     "preprocess": "dataset",
     "rollouts": "rollouts",
@@ -42,7 +42,7 @@ def folder_status(location: str) -> FolderStatus:
 def folder_costs(location: str, status: FolderStatus, gpu_hour_price: float | None) -> CostSummary:
     """Return the hours of the folder that has this status, and of the stages' folders within it."""
     names = Storage(location).children()
-    folders = {stage: join(location, name) for stage, name in _STAGE_FOLDERS.items() if name in names}
+    folders = {stage: join(location, name) for stage, name in STAGE_FOLDERS.items() if name in names}
     if status.output_dir == location:  # one stage's own folder, which is where `compare` writes by default
         folders = {stage: folder for stage, folder in folders.items() if stage == "compare"}
         folders = {_STAGE_OF_KIND[status.kind]: location} | folders
@@ -68,9 +68,10 @@ def _spent_in_all(location: str, recorded: Cost) -> Cost:
 
 
 def _training_status(location: str, names: list[str]) -> TrainingStatus | None:
-    if SETTINGS in names:
+    if holds_run(Storage(location), names):
         return training_status(location)
-    if any(expert in names and Storage(join(location, expert)).size(SETTINGS) for expert in EXPERTS):
+    experts = (Storage(join(location, expert)) for expert in EXPERTS if expert in names)
+    if any(holds_run(expert, expert.children()) for expert in experts):
         return pair_status(location)
     return None
 

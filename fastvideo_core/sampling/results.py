@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from statistics import fmean
 from typing import Any, Self
@@ -43,9 +44,9 @@ class Preview:
     strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
     note: str = ""  # a remark below the caption, such as why there is no video
 
-    @property
+    @cached_property
     def video_uri(self) -> str | None:
-        """The film as an mp4 data URI. Each use encodes it."""
+        """The film as an mp4 data URI."""
         return self.film.video() if self.film else None
 
     def blocks(self) -> Iterator[Block]:
@@ -195,6 +196,7 @@ class ValidationSummary(GateResult, Summary):
     output_dir: str
     base_ssim_mean: float | None = None
     metrics: dict[str, float] = {}  # the mean of each of --metrics
+    weights_checksum: Any = None  # from the export's metadata. A report tells by it whether the run has gone on
 
     def describe(self) -> Iterator[Block]:
         groups = Counter((video.origin, video.size, video.size_origin) for video in self.videos)

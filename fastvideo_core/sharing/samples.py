@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 import av
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary
-from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, SOME_STEPS
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
@@ -83,9 +84,10 @@ def _videos_of_comparison(selection: Selection) -> list[_StoredVideo]:
     shared = snapshot_keys(snapshot.metadata for snapshot in selection.snapshots)
     runs = [selection.run, parent(selection.run)] if name_of(selection.run) == "train" else [selection.run]
     videos = []
-    for folder in (join(run, "comparison") for run in runs):
+    folders = [join(run, "comparison") for run in runs]
+    for folder, name in product(folders, (f"{SOME_STEPS}/{COMPARISON_FILE}", COMPARISON_FILE)):
         with suppress(ValidationError):
-            for cell in ComparisonSummary.model_validate(read_json_object(folder, COMPARISON_FILE)).cells:
+            for cell in ComparisonSummary.model_validate(read_json_object(folder, name)).cells:
                 if cell.sampling:
                     in_own_store = join(folder, COMPARISON_STORE, name_of(cell.video))
                     may_be_shared = cell.sampling.snapshots == shared and cell.strength == 1 and not cell.is_copy

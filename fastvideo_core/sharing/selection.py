@@ -136,8 +136,9 @@ def _choose_steps(settings: ExportSettings, location: str, folders: list[RunFold
                 choices = ", ".join(map(str, steps))
                 raise RequestError(f"{folder.storage.root} has no snapshot of step {step}. Choose from {choices}.")
         return given, "as asked"
-    chosen = read_chosen_step(location)
-    if chosen:
+    if chosen := read_chosen_step(location, by_user=True):
+        return chosen, "which you chose on the comparison's page"
+    if chosen := read_chosen_step(location):
         return chosen, "which `fvflow compare` chose"
     if not all(folder.has_summary() for folder in folders):
         log.warning("The run is unfinished, so its newest snapshot is exported.")

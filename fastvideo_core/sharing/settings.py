@@ -28,7 +28,8 @@ class ExportSettings(Settings):
     run: Location
     """The run to export: the --output-dir of `fvflow train`, `run` or `distill`. It may still be training."""
     step: StepText | None = None
-    """The snapshot's step, such as 500 or high=500,low=1000. Default: the one that `compare` chose, or the newest."""
+    """The snapshot's step, such as 500 or high=500,low=1000. Default: the one that you or `compare` chose,
+    or else the newest."""
     name: Text | None = None
     """The name that the files and the model card carry. Default: the name of the run's folder."""
     output_dir: Location | None = None

@@ -1,4 +1,4 @@
-"""Naming a run's snapshot by its step, and keeping the step that `fvflow compare` chose. It needs no torch.
+"""Naming a run's snapshot by its step, and keeping the steps that `compare` and the user chose. It needs no torch.
 
 A step is written as `500`. A pair's experts may be taken at different steps, which is written as `high=500,low=1000`.
 """
@@ -18,7 +18,9 @@ from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 
 log = logging.getLogger(__name__)
 
-_CHOICE_FILE = "_fvflow/best_step.json"  # in the run's folder, which for a pair holds high/ and low/
+# In the run's folder, which for a pair holds high/ and low/. They are apart, so that `compare` leaves the user's alone.
+_BEST_STEP_FILE = "_fvflow/best_step.json"
+_USERS_STEP_FILE = "_fvflow/chosen_step.json"
 _EXPERT_STEP = re.compile(r"(high|low)\s*[=:]\s*(\d{1,12})")
 
 Exports = dict[int, tuple[str, ExportMetadata]]  # maps a step to its export's location and metadata
@@ -78,26 +80,34 @@ def exports_by_step(folder: RunFolder) -> Exports:
     return {metadata.steps: (location, metadata) for location, metadata in exports if metadata.steps is not None}
 
 
-def write_chosen_step(location: str, steps: Steps) -> None:
+def write_chosen_step(location: str, steps: Steps, *, by_user: bool = False) -> None:
     exports = [exports_by_step(folder) for folder in run_folders(location)]
     last_steps = [max(by_step, default=0) for by_step in exports]
     choice = _StoredChoice(step=str(steps), checksums=_checksums(exports, steps), last_steps=last_steps)
-    RunFolder(training_location(location)).write_json(_CHOICE_FILE, choice.model_dump())
+    RunFolder(training_location(location)).write_json(_choice_file(by_user), choice.model_dump())
 
 
-def read_chosen_step(location: str) -> Steps | None:
-    """Return the step that `fvflow compare` last chose, or None if those snapshots are gone or were trained anew."""
+def forget_users_step(location: str) -> None:
+    Storage(training_location(location)).delete(_USERS_STEP_FILE)
+
+
+def read_chosen_step(location: str, *, by_user: bool = False, warns: bool = True) -> Steps | None:
+    """Return the last choice of `compare` or of the user, or None if those snapshots are gone or were trained anew."""
     try:
-        choice = _StoredChoice.model_validate(RunFolder(training_location(location)).read_json(_CHOICE_FILE))
+        choice = _StoredChoice.model_validate(RunFolder(training_location(location)).read_json(_choice_file(by_user)))
     except ValidationError:
         return None
     steps = Steps.parse(choice.step)
     exports = [exports_by_step(folder) for folder in run_folders(location)]
     if len(choice.checksums) != len(exports) or _checksums(exports, steps) != choice.checksums:
         return None
-    if any(max(by_step) > last for by_step, last in zip(exports, choice.last_steps, strict=False)):
-        log.warning("The run has later snapshots than `fvflow compare` has seen. Compare it again to include them.")
+    if warns and any(max(by_step) > last for by_step, last in zip(exports, choice.last_steps, strict=False)):
+        log.warning("The run has later snapshots than when its step was chosen. Compare it again to include them.")
     return steps
+
+
+def _choice_file(by_user: bool) -> str:
+    return _USERS_STEP_FILE if by_user else _BEST_STEP_FILE
 
 
 def _checksums(exports: list[Exports], steps: Steps) -> list[Any]:

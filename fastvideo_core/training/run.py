@@ -161,6 +161,7 @@ class _Attempt:
         self.stop = StopRequest(world)
         self._activity = "load"
         self._step = 0
+        self._last_step: int | None = None
         self._started_at = time.time()
         self._tracker: Tracker | None = None  # only rank 0 has a tracker and a lease
         self._lease: Lease | None = None
@@ -187,7 +188,7 @@ class _Attempt:
 
     def _lock_folder(self, cleanup: ExitStack) -> History:
         self._lease = cleanup.enter_context(self._folder.held())
-        self._lease.activity = lambda: Activity(step=self._activity, done=self._step)
+        self._lease.activity = lambda: Activity(step=self._activity, done=self._step, total=self._last_step)
         recover_exports(self._folder)
         return History.of(self._folder)
 
@@ -195,6 +196,7 @@ class _Attempt:
         """Settle the run's settings, rows and memory plan. Return notices about old defaults that the run keeps."""
         resolved = self._world.once(lambda: resolve_run(self._request, history, self._world))
         self._settings: TrainSettings = resolved.settings
+        self._last_step = self._settings.max_train_steps
         self._data: TrainingData = resolved.data
         self._initial_metadata: CheckpointMetadata = resolved.initial_metadata
         self.planner: Planner = planner_for(self._settings, self._model, self._data, self._world)
@@ -309,12 +311,14 @@ class _Attempt:
         folder.write_json(run_folder.INITIAL_METADATA, self._initial_metadata.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
         logged_steps, step_seconds = folder.metrics().get("step_time", ([], []))
+        earlier = AttemptTiming.read(folder)
         self._timing = AttemptTiming(
             first_step=max(step, 0),
             ranks=self._world.size,
             on_gpus=self._world.device.type == "cuda",
             started_at=self._started_at,
-            earlier=AttemptTiming.read(folder).costs(logged_steps, step_seconds).spent_in_all,
+            earlier=earlier.costs(logged_steps, step_seconds).spent_in_all,
+            validation_seconds=earlier.validation_seconds if self._validation else 0,
         )
         self._record_time()
         cleanup.callback(self._record_time)
@@ -414,6 +418,9 @@ class _Attempt:
             self._activity = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
+            if self._tracker and self._validation.seconds:
+                self._timing.validation_seconds = self._validation.seconds
+                self._record_time()
         if not step or not self._weights_match_settings():
             return
         if _is_multiple(step, self._settings.weight_only_checkpointing_steps):

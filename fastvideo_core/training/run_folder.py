@@ -14,20 +14,24 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tenacity
+from pydantic import ValidationError
 
-from fastvideo_core.dataset.lease import Lease, current_holder, refuse_if_held
+from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.lease import Lease, LeaseHolder, current_holder, refuse_if_held
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import is_local, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import EXPORT as EXPORT
 from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
 from fastvideo_core.models.exports import INDEX, METADATA_FILE, ExportMetadata
+from fastvideo_core.process.identity import this_process
 
 SETTINGS = "train_settings.json"
 INITIAL_METADATA = "beginning.json"  # the latest attempt's `CheckpointMetadata` at step 0
 ATTEMPT = "_fvflow/attempt.json"  # the timing of the latest attempt, which is one launch of the run
+LAUNCH = ".fvflow-launch.json"  # hidden, so that it is not taken for a file of someone else's
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
@@ -38,6 +42,7 @@ VALIDATION = "validation"
 CHECKPOINT_METADATA = "checkpoint.json"
 
 _LEASE_SECONDS = 30
+_LAUNCH_SECONDS = 300  # how long a launch counts as running, if it is not known whether its command lives
 _OUTAGE_SECONDS = 600
 _FALLBACK_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, INITIAL_METADATA, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
@@ -70,6 +75,12 @@ class MetricSeries(NamedTuple):
 
     steps: list[float]
     values: list[float]
+
+
+class _Launch(LeaseHolder):
+    """A command that is starting the ranks. It stands in for their lease until they have taken one."""
+
+    previous_lease: int
 
 
 class RunFolder:
@@ -123,6 +134,31 @@ class RunFolder:
     def held(self) -> Lease:
         self.check_available()
         return Lease(self.storage, _LEASE_SECONDS)
+
+    @contextmanager
+    def launching(self, steps: int | None) -> Iterator[None]:
+        """From the start of the block, the run counts as running, though its ranks take seconds to start."""
+        launch = _Launch(
+            **this_process(),
+            expires=time.time() + _LAUNCH_SECONDS,
+            activity=Activity(step="start", total=steps),
+            previous_lease=current_holder(self.storage)[0],
+        )
+        self.storage.write(LAUNCH, launch.model_dump_json().encode())
+        try:
+            yield
+        finally:
+            with suppress(*storage_errors()):
+                self.storage.delete(LAUNCH)
+
+    def holder(self) -> LeaseHolder:
+        """Return the holder of the newest lease, or the command whose ranks are about to take the next."""
+        number, holder = current_holder(self.storage)
+        with suppress(ValidationError):
+            launch = _Launch.model_validate(self.read_json(LAUNCH))
+            if launch.previous_lease == number and not holder.is_active:
+                return launch
+        return holder
 
     def wait_for_release(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -4,17 +4,19 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.dataset.activity import Activity, Cost, Costs, FolderStatus
 from fastvideo_core.dataset.lease import current_holder
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.summary import Block, Bullet
-from fastvideo_core.training.run_folder import ATTEMPT, EXPORT, SUMMARY, RunFolder
+from fastvideo_core.training.run_folder import ATTEMPT, EXPORT, LAUNCH, SETTINGS, SUMMARY, RunFolder
 
 _RECENT_STEPS = 50
 
@@ -28,6 +30,7 @@ class AttemptTiming(BaseModel):
     started_at: float | None = None  # in seconds since 1970
     seconds: float = 0  # up to the attempt's last checkpoint or end, including loading, validation and saving
     earlier: Cost | None = None  # of all attempts before it
+    validation_seconds: float = 0  # that the run's latest validation took
 
     @classmethod
     def read(cls, folder: RunFolder) -> "AttemptTiming":
@@ -72,31 +75,67 @@ class TrainingStatus(FolderStatus, Costs):
             yield "To continue the run, repeat its command."
 
 
+class _Pace(NamedTuple):
+    """How long a run's steps and its validations take."""
+
+    step_seconds: float
+    validation_seconds: float
+    validation_steps: int  # the steps between validations. At 0, only the last step has one
+
+    def seconds_for(self, step: int, last_step: int, *, is_validating: bool = False) -> float:
+        """Estimate the time from `step` to the end. A validation that is under way counts in full."""
+        validations = int(is_validating) + int(step < last_step)
+        if self.validation_steps and step < last_step:
+            validations += (last_step - 1) // self.validation_steps - step // self.validation_steps
+        return max(0, last_step - step) * self.step_seconds + validations * self.validation_seconds
+
+
 def _state(activity: Activity | None, is_finished: bool) -> Literal["running", "complete", "incomplete"]:
     if activity:
         return "running"
     return "complete" if is_finished else "incomplete"
 
 
+def holds_run(storage: Storage, names: list[str]) -> bool:
+    """Say whether a folder with these entries has a training run, even one that has not stored its settings yet."""
+    if SETTINGS in names or LAUNCH in names:
+        return True
+    if names != [RECORDS_FOLDER]:
+        return False
+    _, holder = current_holder(storage)  # a run that was started from Python has nothing but its lease at first
+    return holder.is_active and holder.activity is not None and holder.activity.step == "load"
+
+
 def training_status(location: str) -> TrainingStatus:
+    status, _ = _status_and_pace(location)
+    return status
+
+
+def _status_and_pace(location: str) -> tuple[TrainingStatus, _Pace | None]:
     folder = RunFolder(location)
-    _, holder = current_holder(folder.storage)
+    holder = folder.holder()
+    settings = folder.settings()
     metrics = folder.metrics()
     attempt = AttemptTiming.read(folder)
     logged_steps, seconds = metrics.get("step_time", ([], []))
     step = int(max(logged_steps, default=0))
-    steps = folder.settings().get("max_train_steps", step)
+    steps = settings.get("max_train_steps", step)
+    pace = None
+    if seconds and (step_seconds := median(seconds[-_RECENT_STEPS:])):
+        pace = _Pace(step_seconds, attempt.validation_seconds, settings.get("validation_steps") or 0)
     activity = None
     if holder.is_active:
         current = holder.activity or Activity(step="train")
         step = max(step, current.done)
-        step_seconds = median(seconds[-_RECENT_STEPS:]) if seconds else None
-        speed = {"per_second": 1 / step_seconds, "seconds_left": (steps - step) * step_seconds} if step_seconds else {}
-        activity = current.model_copy(update={"done": step, "total": steps} | speed)
-        if attempt.started_at and current.step != "load":  # during loading, `attempt` is still the previous one
+        steps = current.total or steps  # until the ranks have loaded, the stored settings are the previous attempt's
+        activity = current.model_copy(update={"done": step, "total": steps})
+        if pace:
+            seconds_left = pace.seconds_for(step, steps, is_validating=current.step == "validate")
+            activity = activity.model_copy(update={"per_second": 1 / pace.step_seconds, "seconds_left": seconds_left})
+        if attempt.started_at and current.step not in ("start", "load"):  # before, `attempt` is the previous one
             attempt.seconds = time.time() - attempt.started_at
     is_finished = not activity and folder.has_summary()
-    return TrainingStatus(
+    status = TrainingStatus(
         output_dir=location,
         state=_state(activity, is_finished),
         activity=activity,
@@ -107,18 +146,21 @@ def training_status(location: str) -> TrainingStatus:
         export=folder.location(EXPORT) if is_finished else None,
         **dict(attempt.costs(logged_steps, seconds)),
     )
+    return status, pace
 
 
 def pair_status(location: str) -> TrainingStatus:
     """Describe the two runs that train a LoRA for each expert."""
-    high, low = (training_status(join(location, expert)) for expert in EXPERTS)
+    (high, high_pace), (low, _) = (_status_and_pace(join(location, expert)) for expert in EXPERTS)
     if low.state != "running" and low.steps < high.steps:  # more steps were asked for, and only high has begun them
         low = low.model_copy(update={"steps": high.steps, "state": "incomplete", "export": None})
     step = high.step + low.step
     steps = high.steps + low.steps
     activity = high.activity or low.activity
     if activity:
-        seconds_left = (steps - step) / activity.per_second if activity.per_second else None
+        seconds_left = activity.seconds_left
+        if high.activity and high_pace:  # the low-noise expert is still to come
+            seconds_left = (seconds_left or 0) + high_pace.seconds_for(low.step, low.steps)
         activity = activity.model_copy(update={"done": step, "total": steps, "seconds_left": seconds_left})
     is_finished = high.state == low.state == "complete" and is_exported(location)
     return TrainingStatus(

@@ -143,9 +143,12 @@ def _read_stages(settings_class: type[Stages], config: Path, flags: JobSettings)
 def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
     from fastvideo_core.curation.run import refilter_from_cache
+    from fastvideo_core.report.refresh import refresh_contact_sheet
 
     may_need_no_flow = not os.environ.get("PREFECT_API_URL") and Storage(settings.output_dir).children()
     summary = refilter_from_cache(settings) if may_need_no_flow else None
+    if summary:
+        refresh_contact_sheet(settings.output_dir)
     return run_flow("curate", settings, known_result=summary)
 
 

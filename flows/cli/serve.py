@@ -81,7 +81,7 @@ def serve(settings: ServeSettings) -> ServeSummary:
             add_banner(folder / _UI_FOLDER)
             crash_dead_runs(idle_pool=POOL)
             with _start_worker(settings, file, entries, folder) as worker:
-                console.print(f"UI: {ui}\nLogs: {folder}")
+                console.print(f"UI: {ui}\nDatasets and runs: {ui}/pages/\nLogs: {folder}")
                 if settings.host not in (None, LOOPBACK):
                     console.print(f"It listens on {settings.host} too, unencrypted. Let only your proxy reach that.")
                 console.print(f"To use it from another shell: export PREFECT_API_URL={wait_for_api()}")

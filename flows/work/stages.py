@@ -22,8 +22,9 @@ from tasks.ui.terminal import console
 
 def curate(settings: CurateSettings) -> Summary:
     from fastvideo_core.curation.run import curate_footage
+    from fastvideo_core.report.refresh import refreshing_contact_sheet
 
-    with ray_executor(settings) as executor:
+    with refreshing_contact_sheet(settings.output_dir), ray_executor(settings) as executor:
         return curate_footage(settings, executor)
 
 

@@ -1,26 +1,30 @@
 """Prefect's server as we start it: `python -m tasks.runtime.server_app FD...`, where each FD is a listening socket.
 
-It repeats a request that met a locked database, and serves the runs' reports. Prefect's password covers its API and
-websockets, and leaves open only the health checks and the UI's own files. The reports get the same password here.
+It repeats a request that met a locked database, and serves our pages and the runs' reports. Prefect's password covers
+its API and websockets, and leaves open only the health checks and the UI's own files. Ours get the same password here.
 """
 
 import asyncio
-import base64
-import hmac
 import os
 import random
 import socket
 import sys
 from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import Any
+from uuid import UUID
 
+import httpx
 import uvicorn
 from prefect.server.api import server
 from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse
-from starlette.routing import Mount
+from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tasks.runtime.pages_app import authorization_for, create_pages_app, has_password
 from tasks.runtime.prefect_server import REPORTS_FOLDER, SERVER_PASSWORD
 
 _ATTEMPTS = 30
@@ -50,8 +54,24 @@ def create_app() -> ASGIApp:
     password = os.environ[SERVER_PASSWORD]
     app = server.create_app()
     if folder := os.environ.get(REPORTS_FOLDER):
-        app.router.routes.insert(0, Mount("/reports", _PrivateFiles(folder, password)))
+        read_runs = partial(_read_flow_runs, _RetryWhileLocked(app), password)
+        pages = create_pages_app(Path(folder).with_name("pages"), password, os.environ["PREFECT_UI_URL"], read_runs)
+        app.router.routes[:0] = [
+            Mount("/reports", _PrivateFiles(folder, password)),
+            *(Route(path, pages) for path in ("/pages", "/pages/{rest:path}", "/api/pages")),
+        ]
     return _RetryWhileLocked(app)
+
+
+async def _read_flow_runs(app: ASGIApp, password: str, ids: list[UUID]) -> list[dict[str, Any]]:
+    """Ask Prefect's API, within this process. The pages do without the runs if it fails."""
+    if not ids:
+        return []
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    headers = {"Authorization": authorization_for(password)}
+    async with httpx.AsyncClient(transport=transport, base_url="http://server", headers=headers) as client:
+        answer = await client.post("/api/flow_runs/filter", json={"flow_runs": {"id": {"any_": list(map(str, ids))}}})
+    return list(answer.json()) if answer.is_success else []
 
 
 class _PrivateFiles:
@@ -59,11 +79,10 @@ class _PrivateFiles:
 
     def __init__(self, folder: str, password: str) -> None:
         self._files = StaticFiles(directory=folder)
-        self._authorization = b"Basic " + base64.b64encode(password.encode())
+        self._password = password
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authorization = Headers(scope=scope).get("Authorization", "").encode()
-        if hmac.compare_digest(authorization, self._authorization):
+        if has_password(Headers(scope=scope), self._password):
             await self._files(scope, receive, send)
         else:
             await HTMLResponse(_LOGIN_PAGE, status_code=401)(scope, receive, send)

@@ -35,7 +35,9 @@ def permissions(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-@pytest.mark.parametrize(("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None)])
+@pytest.mark.parametrize(
+    ("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None), ("/pages/", None)]
+)
 def test_serve_requires_its_password_for_the_api_and_reports(served, path, body):
     (served.state / "reports/private.html").write_text("captions")
     url = served.url.removesuffix("/api") + path

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -21,6 +22,7 @@ from tests.support.manual import code_below, run_shell, shell_blocks
 from tests.support.media import write_times
 from tests.support.processes import EMBEDDED, ONLINE, REPORT_IMPORTS, Run, fvflow
 from tests.support.vision import picture_model, text_model
+from tests.support.web import http_status
 
 SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -46,6 +48,10 @@ def test_curate_runs_on_actors_and_refiltering_needs_neither_prefect_nor_ray(tmp
         ("kept", 2),
         ("too_short", 1),
     ]
+
+    # It links to the folder's own page.
+    link = re.search(r"\((http[^)]+)\)", served.artifacts(run["id"])["live-page"]["data"])[1]
+    assert http_status(link, served.headers) == 200
 
     # Drop a clip in the table and run again: nothing is decoded, and no heavy library is imported.
     edit(tmp_path / "out", 0, keep="false")

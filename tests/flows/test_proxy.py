@@ -57,7 +57,9 @@ def proxied(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None)])
+@pytest.mark.parametrize(
+    ("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None), ("/pages/", None)]
+)
 def test_password_is_needed_through_the_proxy(proxied, path, body):
     (proxied.direct.state / "reports/private.html").write_text("captions")
     assert http_status(proxied.public_url + path, body=body) == 401

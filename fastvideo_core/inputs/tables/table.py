@@ -11,8 +11,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import File
-from fastvideo_core.files.listing import Folder
-from fastvideo_core.files.locations import redact_url
+from fastvideo_core.files.listing import Folder, stat
+from fastvideo_core.files.locations import is_http, join, name_of, redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, ListedControl, Unused, is_image, is_media
@@ -28,6 +28,7 @@ from fastvideo_core.inputs.tables.rows import (
     may_matter,
     rows_to_read,
 )
+from fastvideo_core.inputs.tables.sheet_edits import SHEET_EDITS, TABLE, missing_edits, parse_sheet_edits
 
 CURATED_DIGEST = "curated:"  # the prefix of the cache key for a curated file's digest
 
@@ -80,6 +81,7 @@ class InputTable:
         self._caption_columns = self._find_caption_columns()
         self._control_columns = find_control_columns(self._rows, settings)
         self._unwrap_lists_of_one_path()
+        self._check_has_sheet_edits()
 
     def path_column_choices(self) -> Iterator[list[str]]:
         """Yield each choice of columns that may name the clips, the likeliest first."""
@@ -181,6 +183,21 @@ class InputTable:
                 clip = clip._replace(details=clip.details._replace(control=control._replace(file=file)))
             clips.append(clip)
         return clips
+
+    def _check_has_sheet_edits(self) -> None:
+        """Refuse a curated table that a spreadsheet has saved without the edits made meanwhile on the contact sheet."""
+        folder = self._document.folder
+        if AS_WRITTEN not in self._names or name_of(self._document.name) != TABLE or folder.members:
+            return
+        if is_http(folder.location):  # which is no folder that the sheet writes to
+            return
+        journal = stat(join(folder.location, SHEET_EDITS))
+        edits = parse_sheet_edits(self._reader.data(SHEET_EDITS, journal)) if journal else []
+        if missing := missing_edits(self._rows, edits):
+            raise RequestError(
+                f"{self._document.name} was saved from an older copy, and lacks {len(missing):,} of the edits made on "
+                f"the contact sheet. {CURATE_AGAIN} That restores them, and keeps the table's own."
+            )
 
     def _check_curated_footage(
         self, path_columns: Sequence[str], listed: Sequence[ListedClip], entries: Sequence[Entry]

@@ -1,13 +1,19 @@
 // Keeps the videos of a grid on one clock. Only those on the screen play.
-for (const player of document.querySelectorAll(".player")) {
+const startedPlayers = new WeakSet();
+const startPlayers = () => document.querySelectorAll(".player").forEach(startPlayer);
+startPlayers();
+
+function startPlayer(player) {
+  if (startedPlayers.has(player)) return;
+  startedPlayers.add(player);
   const [button, slider] = player.querySelector(".controls").children;
-  const videos = [...player.querySelectorAll("video")], visible = new Set();
+  const visible = new Set();
+  let videos = [];
   let isPlaying = true, time = 0, before = performance.now();
   const length = () => Math.max(0.1, ...videos.map(video => video.duration || 0));
   const watcher = new IntersectionObserver(changes => {
     for (const { target, isIntersecting } of changes) isIntersecting ? visible.add(target) : visible.delete(target);
   });
-  videos.forEach(video => watcher.observe(video));
   const play = wanted => { isPlaying = wanted; button.textContent = wanted ? "Pause" : "Play"; };
   button.addEventListener("click", () => play(!isPlaying));
   slider.addEventListener("input", () => { play(false); time = slider.value * length(); });
@@ -21,6 +27,9 @@ for (const player of document.querySelectorAll(".player")) {
     else video.playbackRate = Math.abs(behind) < 0.02 ? 1 : Math.max(0.5, Math.min(2, 1 + 4 * behind));
   };
   const tick = now => {
+    if (!player.isConnected) return watcher.disconnect();
+    videos = [...player.querySelectorAll("video")];  // on a served page, they may change
+    videos.forEach(video => watcher.observe(video));
     const isWaiting = [...visible].some(video => video.seeking);
     if (isPlaying && !isWaiting) time += Math.min(0.2, Math.max(0, now - before) / 1000);
     if (isPlaying && time >= length()) time = 0;

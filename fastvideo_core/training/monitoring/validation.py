@@ -1,5 +1,6 @@
 """Generating and scoring validation videos during training. Separate random generators keep training unaffected."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -79,6 +80,7 @@ class TrainingValidator:
         self._extra_loras = world.once(lambda: open_extra_loras(settings, model))
         self._prompts = world.once(lambda: prepare_prompts(settings, data, model, world.device, self._extra_loras))
         self._other_expert = world.once(lambda: find_other_expert(settings, model))
+        self.seconds = 0.0  # that the latest validation took
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
         """Generate and score the videos of a step, unless its scores file exists. Every rank calls this."""
@@ -86,6 +88,7 @@ class TrainingValidator:
         scores_file = f"{VALIDATION}/step_{step}.json"
         if world.once(lambda: self._folder.storage.size(scores_file)):
             return
+        started = time.perf_counter()
         sampled = _Sampled()
         videos = [_Video(index) for index in range(len(self._prompts))]
         drafts = {}
@@ -102,6 +105,7 @@ class TrainingValidator:
         results = {video: sampled[video] for video in videos}
         world.once(lambda: self._publish(step, scores_file, results, drafts, tracker))
         release_memory()
+        self.seconds = time.perf_counter() - started
 
     def _lowest_psnr(self, trainer: Trainer, sampled: _Sampled, prompts: Sequence[int], draft_steps: int) -> float:
         """Compare the prompts' drafts with their full videos. Rank 0 decodes them, and every rank gets its result."""

@@ -44,12 +44,45 @@ def test_report_shows_previews_duplicates_and_charts_without_the_source_videos(t
     assert [re.search(r"threshold ([\d.]+)", each)[1] for each in charts] == ["1", "40", "0.5", "6"]
 
 
-def test_long_report_is_split_into_pages_that_cover_every_clip(tmp_path, monkeypatch):
-    monkeypatch.setattr(curation, "_CLIPS_ON_A_PAGE", 6)
-    film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(14)))
+def report_of(out):
+    return Path(write_report(str(out), ReportSettings()).report).read_text()
+
+
+def test_long_report_is_one_file_that_shows_every_reason_and_says_what_it_leaves_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(curation, "_CLIPS_IN_A_REPORT", 3)
+    film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(5)))
     curate(tmp_path / "in", out := tmp_path / "out")
-    page = Path(write_report(str(out), ReportSettings()).report).read_text()
-    extra_pages = [(out / link).read_text() for link in re.findall(r'href="(report-clips/[^"]+)"', page)]
-    assert [len(embedded_previews(each)) for each in (page, *extra_pages)] == [12, 6, 6, 2]
-    assert re.findall(r"clip-[0-9a-f]{12}", "".join(extra_pages)) == [row["id"] for row in rows_of(out)]
-    assert all((out / "report-clips" / link).exists() for link in re.findall(r'<a href="([^"]+)"', extra_pages[0]))
+    edit(out, 4, keep="false")
+    page = report_of(out)
+    assert re.findall(r"clip-[0-9a-f]{12}", page) == [rows_of(out)[number]["id"] for number in (0, 1, 4)]
+    assert "These are the first 2." in page
+    links = re.findall(r'<a href="([^"]+)">([^<]+)', page)
+    assert [text for _, text in links] == ["Kept 4", "Dropped by you 1"]
+    assert all(f'<h3 id="{link.removeprefix("#")}"' in page for link, _ in links)
+
+
+def test_pair_of_duplicates_shows_each_folder_and_size(tmp_path):
+    film(tmp_path / "in/camera/a.mp4", shot(1, height=128, width=192))
+    film(tmp_path / "in/phone/a.mp4", shot(1, height=128, width=192)[:, ::2, ::2])
+    curate(tmp_path / "in", tmp_path / "out")
+    assert re.findall(r"(\w+)/a.mp4</code>\s+(\d+x\d+)", report_of(tmp_path / "out")) == [
+        ("phone", "96x64"),
+        ("camera", "192x128"),
+    ]
+
+
+def test_curating_again_rewrites_the_contact_sheet(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    curate(tmp_path / "in", out := tmp_path / "out")
+    report_of(out)
+    edit(out, 0, caption="my new words")
+    curate(tmp_path / "in", out)
+    assert "my new words" in (out / "report.html").read_text()
+
+
+def test_curating_again_leaves_the_users_own_report_alone(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    curate(tmp_path / "in", out := tmp_path / "out")
+    (out / "report.html").write_text("mine")
+    curate(tmp_path / "in", out)
+    assert (out / "report.html").read_text() == "mine"

@@ -222,7 +222,7 @@ def test_users_own_caption_clears_the_flag(run):
 def test_contact_sheet_groups_clips_by_what_was_seen(run):
     write_captions(blue="a blue hill", green="a red hill")
     run(check_captions=True, drop_showing="red")
-    headings = re.findall(r"<h3>([^<]+) <small>1<", page())
+    headings = re.findall(r"<h3[^>]*>([^<]+) <small>1<", page())
     assert headings == ["Kept", "Kept, with a doubtful caption", "Shows unwanted"]
 
 

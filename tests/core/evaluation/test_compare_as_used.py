@@ -18,6 +18,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings
 from fastvideo_core.evaluation.comparison import plan_comparison
 from fastvideo_core.keys import seed_of
+from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.training.chosen_step import read_chosen_step
 from tests.support import reference
 from tests.support.datasets import build
@@ -150,6 +151,12 @@ def test_each_expert_gets_its_own_best_step(pair):
     assert {expert: choice.best_step for expert, choice in comparison.experts.items()} == {"high": 1, "low": 2}
     assert comparison.best_snapshots == [f"{run}/high/export-1", f"{run}/low/export-2"]
     assert read_chosen_step(str(run)) == (1, 2)
+
+
+def test_choosing_one_experts_step_leaves_the_other_at_its_best(pair, tmp_path):
+    run = shutil.copytree(pair[0], tmp_path / "run", symlinks=True)
+    ComparedRun(str(run / "comparison")).choose("high", 2)
+    assert read_chosen_step(str(run), by_user=True) == (2, 2)
 
 
 def test_the_summary_says_how_to_export_both_steps(pair):

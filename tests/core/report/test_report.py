@@ -181,7 +181,7 @@ def test_report_of_a_moved_training_run_shows_curves_and_the_newest_videos(tmp_p
         "held-out loss 0.75",
         "Generated at step 100",
         "SSIM 0.500",
-        "Validation failed",
+        "Validation outdated",
     ):
         assert expected in page.text
     assert HOSTILE in page.texts

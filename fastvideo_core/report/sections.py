@@ -1,0 +1,128 @@
+"""Finds the datasets, runs and evaluations in a folder, with their states. Each is a section of a page."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fastvideo_core.curation.folder import RECORD, curation_status
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.activity import Activity, FolderStatus
+from fastvideo_core.dataset.lease import current_holder
+from fastvideo_core.dataset.status import dataset_status
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.nightly.folder import MARKER_FILE
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, EVALUATION_FILE, JUDGEMENT_FILE, SCORES_FILE
+from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
+from fastvideo_core.files.locations import join, name_of, parent
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.exports import EXPORT, read_json_object, read_metadata
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.training.run_folder import SETTINGS
+from fastvideo_core.training.status import holds_run, pair_status, training_status
+
+# For each kind of folder, the file that identifies it.
+MARKERS = {
+    "nightly": MARKER_FILE,
+    "curation": RECORD,
+    "dataset": paths.MANIFESTS,
+    "training": SETTINGS,
+    "validation": SCORES_FILE,
+    "comparison": COMPARISON_FILE,
+    "judgement": JUDGEMENT_FILE,
+    "evaluation": EVALUATION_FILE,
+}
+
+_MAX_FOLDERS_SEARCHED = 50
+_MAX_SECTIONS = 8
+_READ_STATUS: dict[str, Callable[[str], FolderStatus]] = {
+    "curation": curation_status,
+    "dataset": dataset_status,
+    "training": training_status,
+}
+_RESULTS_OF_A_RUN = ("validation", "judgement", "evaluation")  # a comparison knows itself which snapshots it shows
+
+
+@dataclass(frozen=True)
+class Section:
+    kind: str
+    location: str
+    state: str  # running, complete or incomplete
+    status: FolderStatus | None = None  # of the kinds that `fvflow status` knows
+    activity: Activity | None = None  # for an expert of a pair, that of both experts
+    outdated: str = ""  # why its results are not those of the run as it is now
+
+    @property
+    def title(self) -> str:
+        name = name_of(self.location)
+        return f"Training, {name} noise" if self.kind == "training" and name in EXPERTS else self.kind.capitalize()
+
+
+def find_folders(location: str) -> list[tuple[str, str]]:
+    """Return (kind, location) for the folder itself and for its subfolders, as `fvflow run` leaves them."""
+    folders = {location: _kinds_of(location)}
+    if not {"nightly", "dataset", "curation"} & folders[location]:
+        inner = [name for name in Storage(location).children() if not is_clutter(name)][:_MAX_FOLDERS_SEARCHED]
+        if "train" in inner:  # train/ may hold one run for each expert
+            inner += [f"train/{expert}" for expert in EXPERTS]
+        folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
+    return [(kind, folder) for kind in MARKERS for folder in folders if kind in folders[folder]][:_MAX_SECTIONS]
+
+
+def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Section]:
+    """Describe what the folder holds. A job is known to be at work on each of `busy_folders`."""
+    sections = list[Section]()
+    for kind, folder in find_folders(location):
+        status = None
+        with suppress(ValueError, KeyError):  # a damaged folder. Showing its section gives the cause
+            status = _READ_STATUS[kind](folder) if kind in _READ_STATUS else None
+        activity = status.activity if status else None
+        if activity and kind == "training" and folder != location and name_of(folder) in EXPERTS:
+            activity = pair_status(parent(folder)).activity
+        scores = read_json_object(folder, SCORES_FILE) if kind == "validation" else None
+        is_finished = kind not in _READ_STATUS and scores != {}
+        state = status.state if status else ("complete" if is_finished else "incomplete")
+        runs = [section for section in sections if section.kind == "training" and _is_the_run_of(location, section)]
+        outdated = _why_outdated(runs, scores or {}) if is_finished and kind in _RESULTS_OF_A_RUN else ""
+        state = "running" if folder in busy_folders else state
+        sections.append(Section(kind, folder, state, status, activity, outdated))
+    return sections
+
+
+def nothing_found(location: str) -> RequestError:
+    return RequestError(
+        f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
+        "compare, judge, evaluate, run, distill or nightly."
+    )
+
+
+def _is_the_run_of(location: str, run: Section) -> bool:
+    """Say whether this is the folder's own run, and not just one of several that lie in it."""
+    return all(name in ("", "train", *EXPERTS) for name in run.location.removeprefix(location).split("/"))
+
+
+def _why_outdated(runs: list[Section], scores: dict[str, Any]) -> str:
+    if any(run.state != "complete" for run in runs):
+        return "These results are of earlier weights, since the training has not reached its end."
+    folders = {folder for run in runs for folder in (run.location, parent(run.location))}  # a pair's is one level up
+    checksums = [read_metadata(join(folder, EXPORT)).weights_checksum for folder in folders]
+    if runs and scores.get("weights_checksum") not in (None, *checksums):
+        return "These results are of other weights than the run has now. Validate it again."
+    return ""
+
+
+def _kinds_of(location: str) -> set[str]:
+    """Return the kinds that the folder is. Markers that lie in subfolders are first added to its list of names."""
+    storage = Storage(location)
+    names = storage.children()
+    if holds_run(storage, names):
+        names.append(SETTINGS)
+    has_manifests = RECORDS_FOLDER in names and storage.children(paths.MANIFESTS)  # runs have RECORDS_FOLDER too
+    if has_manifests or (paths.TRAINING in names and paths.holds_data(storage)):
+        names.append(paths.MANIFESTS)
+    if RECORDS_FOLDER in names and storage.size(RECORD):
+        names.append(RECORD)
+    kinds = {kind for kind, marker in MARKERS.items() if marker in names}
+    if not kinds and RECORDS_FOLDER in names and current_holder(storage)[1].is_active:
+        return {"dataset"}  # before its first manifest
+    return kinds
