@@ -5,8 +5,6 @@ ORACLE := .venv/oracle/fastvideo
 NEEDS := .venv/fastvideo-needs/torchvision
 PEER := .venv/peers/scenedetect
 PEER_PACKAGES := .venv/peer-packages/installed
-PROVING := .venv/proving/model
-PROVING_LTX2 := .venv/proving/ltx2
 # The tolerances are a CPU's, so only test-gpu sees GPUs. tests/conftest.py makes the groups and orders them.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
@@ -78,36 +76,9 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/write_reference.py
 
-$(PROVING): | $(INSTALLED)
-	$(BIN)/python -m tools.proving.pretrain $@
-
-$(PROVING_LTX2): | $(INSTALLED)
-	$(BIN)/python -m tools.proving.ltx2 $@
-
-bench: bytecode $(ORACLE) $(NEEDS) $(PEER) $(PEER_PACKAGES) $(PROVING) $(PROVING_LTX2)
-	$(BIN)/python -m benchmarks.counts
-	$(BIN)/python -m benchmarks.models --trained-model $(PROVING)
-	rm -rf .venv/proving/runs
-	$(BIN)/python -m tools.proving.compare $(PROVING) .venv/proving/runs
-	$(BIN)/python -m tools.proving.peers $(PROVING) .venv/proving/runs
-	$(BIN)/python -m tools.proving.given_frames $(PROVING_LTX2) .venv/proving/runs/given-frames
-	$(BIN)/python -m tools.proving.control $(PROVING_LTX2) .venv/proving/runs/control
-	$(BIN)/python -m tools.proving.sound $(PROVING_LTX2) .venv/proving/runs/sound
-	$(BIN)/python -m tools.proving.students .venv/proving/runs/students
-	$(BIN)/python -m benchmarks.evaluation
-	$(BIN)/python -m benchmarks.best_step
-	$(BIN)/python -m benchmarks.waiting
-	$(BIN)/python -m benchmarks.host_memory
-	$(BIN)/python -m benchmarks.whole_command
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.fastvideo_preprocess
-	$(BIN)/python -m benchmarks.orchestration
-	$(BIN)/python -m benchmarks.planning
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.object_store
-	$(BIN)/python -m benchmarks.curation
-	$(BIN)/python -m benchmarks.curation_models
-	$(BIN)/python -m benchmarks.distillation
-	$(BIN)/python -m benchmarks.students
+bench: bytecode $(ORACLE) $(NEEDS) $(PEER) $(PEER_PACKAGES)
+	$(MAKE) --file benchmarks/Makefile --keep-going --jobs 2 one-thread
+	$(MAKE) --file benchmarks/Makefile --keep-going --jobs 1 all-cores
 
 # Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
 lock:
