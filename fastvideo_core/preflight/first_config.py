@@ -20,7 +20,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.entry import suffix_of
 from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES
 from fastvideo_core.inputs.samples.controls import dataset_control_format
-from fastvideo_core.inputs.trainer_settings import TrainerSettings
+from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry, Shape

@@ -10,7 +10,7 @@ from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.inputs.samples.folders import Treatments
 from fastvideo_core.inputs.samples.masks import Masks, folder_of_stray_mask, stray_masks
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
-from fastvideo_core.inputs.trainer_settings import TrainerSettings
+from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Geometry, Shape

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from fastvideo_core.inputs.trainer_settings import ratio_text
+from fastvideo_core.inputs.trainers.buckets import ratio_text
 from fastvideo_core.media.probe import Probe, retimed_count
 from fastvideo_core.models.geometry import Geometry
 

@@ -17,7 +17,7 @@ from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES,
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import clip_region
-from fastvideo_core.inputs.trainer_settings import TrainerConfig
+from fastvideo_core.inputs.trainers.keys import TrainerConfig
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.preflight.first_folders import find_mask_path, split_clips

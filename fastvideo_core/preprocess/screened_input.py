@@ -27,7 +27,8 @@ from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
 from fastvideo_core.inputs.samples.settings import is_list_file
 from fastvideo_core.inputs.samples.validation_set import validation_samples
 from fastvideo_core.inputs.samples.windows import Framing
-from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_configs
+from fastvideo_core.inputs.trainers.keys import without_configs
+from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_recipe
 from fastvideo_core.preprocess.settings import DatasetSettings

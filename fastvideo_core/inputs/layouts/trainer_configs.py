@@ -1,6 +1,6 @@
 """Lists the clips that a dataset file of musubi-tuner, diffusion-pipe, ai-toolkit, kohya or finetrainers names.
 
-The file's other keys, such as sizes and lengths, are translated in `inputs.trainer_settings`.
+The file's other keys, such as sizes and lengths, are translated in `inputs.trainers`.
 """
 
 import os
@@ -34,7 +34,7 @@ from fastvideo_core.inputs.entry import (
 from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files
 from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.inputs.tables.table import InputTable
-from fastvideo_core.inputs.trainer_settings import FOLDER_KEYS, TABLE_KEYS, TrainerConfig, TrainerDataset
+from fastvideo_core.inputs.trainers.keys import FOLDER_KEYS, TABLE_KEYS, TrainerConfig, TrainerDataset
 
 Section = Mapping[str, Any]  # the keys of one dataset in a config
 
