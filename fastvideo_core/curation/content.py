@@ -14,7 +14,7 @@ import numpy as np
 from fastvideo_core.curation.clip import CAPTION_FIT, FAILED, CuratedClip
 from fastvideo_core.curation.examples import example_items
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.results import Results
+from fastvideo_core.curation.results import ModelResults
 from fastvideo_core.curation.settings import PHRASE_FILTERS, PICTURE_FILTERS, CurationSettings, ModelKind
 from fastvideo_core.curation.worker import WorkItem
 from fastvideo_core.files.locations import name_of
@@ -39,7 +39,7 @@ class ContentJudge:
     into training what the user has asked to drop. A check that cannot be made only gives a warning.
     """
 
-    def __init__(self, settings: CurationSettings, folder: CurationFolder, results: Results) -> None:
+    def __init__(self, settings: CurationSettings, folder: CurationFolder, results: ModelResults) -> None:
         self._settings = settings
         self._results = results
         self._criteria = dict[str, list[WorkItem]]()  # by the name of their setting

@@ -16,7 +16,7 @@ from fastvideo_core.models.hub import HubUnreachableError
 from fastvideo_core.models.vision import VisionModel
 
 
-class Results:
+class ModelResults:
     """A result is a file's digest, an embedding, a caption or a caption's `Rejection`. Keys are `WorkItem.key`."""
 
     def __init__(self, settings: CurationSettings, folder: CurationFolder, videos: Mapping[str, SourceVideo]) -> None:

@@ -15,7 +15,7 @@ from fastvideo_core.curation.content import ContentJudge
 from fastvideo_core.curation.duplicates import mark_duplicates
 from fastvideo_core.curation.edits import apply_edits
 from fastvideo_core.curation.folder import CurationFolder
-from fastvideo_core.curation.results import Results
+from fastvideo_core.curation.results import ModelResults
 from fastvideo_core.curation.settings import (
     BUILTIN_SCORES,
     CurationSettings,
@@ -124,7 +124,7 @@ class Curation:
             raise RequestError(f"The table has a column '{min(clashes)}' already. Rename the scorer's entry point.")
         self._table.rows(folder.table())  # refuse an unreadable table now, and not after hours of work
         self._finder = ClipFinder(settings, folder, self._table.record.digests)
-        self._results = results = Results(settings, folder, self._finder.videos)
+        self._results = results = ModelResults(settings, folder, self._finder.videos)
         self.models = results.models
         results.endpoint_model = self._find_endpoint_model() if settings.has_endpoint else ""
         self._content = ContentJudge(settings, folder, results)

@@ -22,11 +22,11 @@ from fastvideo_core.evaluation.best_step import Losses, rank_steps, step_of_lowe
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, choice_of_pair
 from fastvideo_core.evaluation.copies import Outline
-from fastvideo_core.evaluation.measuring import add_features, model_locations, open_features
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, SOME_STEPS, check_result_folder
 from fastvideo_core.evaluation.row_cases import case_from_row
 from fastvideo_core.evaluation.snapshots import Column, TrainedRun, open_run, with_step
 from fastvideo_core.evaluation.training_clips import TrainingClips, VideoTraits, reference_rows
+from fastvideo_core.evaluation.video_features import add_features, model_locations, open_features
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.files.fetch import concurrently

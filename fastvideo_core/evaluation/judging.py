@@ -19,9 +19,9 @@ from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.command_settings import JudgingSettings
-from fastvideo_core.evaluation.measuring import MEASURING_WORKER, add_features, model_locations, open_features
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, JUDGEMENT_STORE, check_result_folder
 from fastvideo_core.evaluation.row_cases import judged_cases
+from fastvideo_core.evaluation.video_features import MEASURING_WORKER, add_features, model_locations, open_features
 from fastvideo_core.executor import Executor
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join

@@ -15,7 +15,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.calibration_file import Calibration, timing_factors
@@ -111,7 +111,7 @@ def _reference_steps(settings: CalibrationSettings, candidates: Sequence[SolverS
     return settings.reference_steps or max(minimum, REFERENCE_STEPS)
 
 
-def _decode_first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[DecodedSample]:
+def _decode_first_samples(samples: Sequence[InputSample], settings: CalibrationSettings) -> list[DecodedSample]:
     if not samples[0].clip:
         return [DecodedSample(sample) for sample in samples[: settings.max_samples]]
     with closing(ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)) as clips:

@@ -14,7 +14,7 @@ from fastvideo_core.dataset.metadata_files import Index
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.cache import fill_batches
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import InputSample, Verdict
 from fastvideo_core.models.precision_check import PrecisionCheck
 from fastvideo_core.preprocess.parts.recipe import Recipe
 
@@ -56,7 +56,7 @@ class ShardStats:
         )
 
     @classmethod
-    def all_failed(cls, samples: Iterable[Sample], error: str) -> "ShardStats":
+    def all_failed(cls, samples: Iterable[InputSample], error: str) -> "ShardStats":
         return cls([Verdict.failed(sample, error) for sample in samples])
 
     @property
@@ -81,7 +81,7 @@ class ShardJob:
 
     name: str
     recipe: Recipe
-    samples: Sequence[Sample]
+    samples: Sequence[InputSample]
     reusable_parts: Mapping[str, ReusablePart]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
@@ -92,7 +92,7 @@ class ShardJob:
     def file_bytes(self) -> int:
         return sum(map(self.recipe.row_bytes, self.samples))
 
-    def with_samples(self, samples: Sequence[Sample]) -> "ShardJob":
+    def with_samples(self, samples: Sequence[InputSample]) -> "ShardJob":
         return replace(self, samples=samples, stats=ShardStats())
 
 
@@ -111,7 +111,7 @@ class FreshRow:
 
     file: str
     position: int
-    sample: Sample
+    sample: InputSample
     input_key: str
 
 
@@ -123,7 +123,7 @@ class PartialJob:
     subjobs: Sequence[ShardJob]  # for each shard, its job reduced to the samples to compute here
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[InputSample]:
         return [sample for subjob in self.subjobs for sample in subjob.samples]
 
 
@@ -202,7 +202,7 @@ def useful_workers(jobs: Sequence[ShardJob], *, rollouts: bool) -> int:
     return max(len(jobs), groups if rollouts else groups // _MIN_CLIPS_PER_WORKER)
 
 
-def missing_rollouts(jobs: Sequence[ShardJob]) -> list[tuple[ShardJob, Sample]]:
+def missing_rollouts(jobs: Sequence[ShardJob]) -> list[tuple[ShardJob, InputSample]]:
     """List the samples whose rollout is in no stored row, each with its job."""
     return [(job, sample) for job in jobs for sample in job.samples if _cost(job, sample, rollouts=True)]
 
@@ -220,16 +220,16 @@ def shared_videos(jobs: Sequence[ShardJob]) -> dict[Hashable, list[ShardJob]]:
     return dict(subjobs)
 
 
-def _indivisible_groups(job: ShardJob, rollouts: bool) -> dict[Hashable, list[Sample]]:
+def _indivisible_groups(job: ShardJob, rollouts: bool) -> dict[Hashable, list[InputSample]]:
     """Group the samples that need a video model. A group is one rollout, or all the windows of one video."""
-    groups = defaultdict[Hashable, list[Sample]](list)
+    groups = defaultdict[Hashable, list[InputSample]](list)
     for sample in job.samples:
         if _cost(job, sample, rollouts):
             groups[sample.clip.file if sample.clip and not rollouts else sample.id].append(sample)
     return groups
 
 
-def _cost(job: ShardJob, sample: Sample, rollouts: bool) -> int:
+def _cost(job: ShardJob, sample: InputSample, rollouts: bool) -> int:
     """Return the size of the sample's latents if a video model must run for it, or else 0. Text costs little."""
     if job.name == VALIDATION_SHARD or job.replaces:
         return 0

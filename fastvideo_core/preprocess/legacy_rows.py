@@ -11,7 +11,7 @@ from typing import Any
 
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow, StoredRow
 from fastvideo_core.files.rejections import Reason
-from fastvideo_core.inputs.samples.sample import Sample, window_id
+from fastvideo_core.inputs.samples.sample import InputSample, window_id
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction
 from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part, Recipe, validation_recipe
@@ -48,7 +48,7 @@ def misread_rows(misread: Mapping[str, str], stored_ids: Collection[str]) -> dic
     return rows
 
 
-def correction_of(row: IndexRow, part: str, sample: Sample, recipe: Recipe) -> str | None:
+def correction_of(row: IndexRow, part: str, sample: InputSample, recipe: Recipe) -> str | None:
     """Name the decoding correction that changed the key of the row's part, if one did."""
     clip = sample.clip
     if clip is None or not sample.is_hashed or not clip.corrections:
@@ -62,7 +62,7 @@ def correction_of(row: IndexRow, part: str, sample: Sample, recipe: Recipe) -> s
 
 
 def rebuild_index(
-    shard: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], metadata_keys: Collection[str]
+    shard: IndexedShard, recipe: Recipe, samples: Mapping[str, InputSample], metadata_keys: Collection[str]
 ) -> IndexedShard:
     """Rebuild a shard's lost index. `metadata_keys` are the stored input metadata's keys, or empty if that is lost.
 
@@ -104,7 +104,7 @@ def rebuild_index(
     return replace(shard, index=Index(index_rows))
 
 
-def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sample]:
+def _without_replaced_clips(samples: Sequence[InputSample | None]) -> dict[str, InputSample]:
     """Key samples by id. If some clips have cached measures, drop those without any: their files were replaced."""
     present = [sample for sample in samples if sample]
     cached = [sample for sample in present if not sample.clip or sample.clip.measures]
@@ -142,7 +142,7 @@ def _columns_match(row: StoredRow, values: Mapping[str, Any], names: tuple[str, 
     return all(row.values.get(name) in (None, values[name]) for name in names if name in values)
 
 
-def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, metadata_keys: Collection[str]) -> bool:
+def _has_same_source(row: StoredRow, sample: InputSample, recipe: Recipe, metadata_keys: Collection[str]) -> bool:
     if sample.clip is None:
         return True
     was_read = sample.is_hashed and (not metadata_keys or f"size:{sample.clip.digest}" in metadata_keys)
@@ -150,7 +150,7 @@ def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, metadata_ke
 
 
 def _has_same_window(
-    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], metadata_keys: Collection[str]
+    row: StoredRow, sample: InputSample, recipe: Recipe, stored: Mapping[str, Any], metadata_keys: Collection[str]
 ) -> bool:
     if sample.clip is None:
         return True

@@ -18,7 +18,7 @@ from fastvideo_core.dataset.manifest import Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import StoredDataset
 from fastvideo_core.files.cache import fill_batches
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardResult, ShardStats
@@ -135,7 +135,7 @@ def training_shards(shards: Iterable[IndexedShard]) -> list[IndexedShard]:
     return [indexed for indexed in shards if not indexed.shard.is_validation]
 
 
-def _with_stored_solver(recipe: Recipe, stored: StoredDataset, samples: Sequence[Sample]) -> Recipe:
+def _with_stored_solver(recipe: Recipe, stored: StoredDataset, samples: Sequence[InputSample]) -> Recipe:
     """Settle a solver that the flags leave open, so that as many stored rollouts as possible stay.
 
     The latest run's solver is not enough to go by, since that run may have been an abandoned trial of another one.
@@ -175,7 +175,7 @@ class _Planner:
         self._recipe = recipe
         self._stored = stored
         self._unchanged: list[IndexedShard] = []
-        self._unchanged_samples: dict[str, Sequence[Sample]] = {}  # by the name of their training shard
+        self._unchanged_samples: dict[str, Sequence[InputSample]] = {}  # by the name of their training shard
         self._needed_part_keys: set[str] = set()
         self._to_encode = Counter[str]()
         self._reused = 0
@@ -223,8 +223,8 @@ class _Planner:
         for indexed in training_shards((*self._stored.committed, *self._stored.recovered)):
             for sample_id in chain((row.id for row in indexed.index.rows), indexed.index.pending):
                 shard_of_sample.setdefault(sample_id, indexed.shard.name)
-        samples_by_shard = defaultdict[str, list[Sample]](list)
-        unassigned: list[Sample] = []
+        samples_by_shard = defaultdict[str, list[InputSample]](list)
+        unassigned: list[InputSample] = []
         for sample in self._input.screened.samples:
             if sample.id in shard_of_sample:
                 samples_by_shard[shard_of_sample[sample.id]].append(sample)
@@ -244,11 +244,11 @@ class _Planner:
         limit = self._settings.samples_per_file or default
         return min(limit, self._settings.flush_frequency or limit)
 
-    def _split(self, samples: Sequence[Sample], max_rows: int) -> Iterator[list[Sample]]:
+    def _split(self, samples: Sequence[InputSample], max_rows: int) -> Iterator[list[InputSample]]:
         """Split samples into shards. The windows of one video stay together, if a shard can hold them all."""
         max_bytes = self._settings.max_shard_mb * 1e6
 
-        def groups() -> Iterator[tuple[list[Sample], int]]:
+        def groups() -> Iterator[tuple[list[InputSample], int]]:
             for _, same_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
                 windows = list(same_video)
                 sizes = [self._recipe.row_bytes(window) for window in windows]
@@ -259,7 +259,7 @@ class _Planner:
 
         return fill_batches(groups(), max_bytes, max_rows)
 
-    def _keep_if_unchanged(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
+    def _keep_if_unchanged(self, name: str, samples: Sequence[InputSample], recipe: Recipe) -> bool:
         """Keep a stored copy of the shard if it holds exactly these samples' rows, and say whether one was kept."""
         if name not in self._intact_copies or not all(sample.is_hashed for sample in samples):
             return False
@@ -278,7 +278,7 @@ class _Planner:
                 return True
         return False
 
-    def _job(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> ShardJob:
+    def _job(self, name: str, samples: Sequence[InputSample], recipe: Recipe) -> ShardJob:
         staged = self._stored.has_staged_parts or recipe.has("rollout")
         return ShardJob(name, recipe, samples, reusable_parts={}, staged=staged, version=self._stored.last_version + 1)
 

@@ -21,7 +21,7 @@ from fastvideo_core.inputs.samples.controls import check_validation_controls
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.folders import Treatments
 from fastvideo_core.inputs.samples.masks import Masks
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import InputSample, Verdict
 from fastvideo_core.inputs.samples.screening import ScreeningResult, screen
 from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
 from fastvideo_core.inputs.samples.settings import is_list_file
@@ -87,7 +87,7 @@ class ScreenedInput:
     settings: DatasetSettings
     recipe: Recipe  # without the weights' hashes
     screened: ScreeningResult
-    validation: Sequence[Sample]
+    validation: Sequence[InputSample]
     stored: StoredDataset  # its `input_metadata` now holds what is known of the input's files
     request_key: str | None
     listings: ListingRecord
@@ -251,10 +251,10 @@ def _check_whole_blocks(recipe: Recipe, screened: ScreeningResult) -> None:
             )
 
 
-def _is_undecoded(sample: Sample) -> bool:
+def _is_undecoded(sample: InputSample) -> bool:
     return sample.clip is not None and sample.clip.measures is None
 
 
-def _verdict_line(subject: Sample | Verdict, verdict: str, reason: str, detail: str) -> dict[str, Any]:
+def _verdict_line(subject: InputSample | Verdict, verdict: str, reason: str, detail: str) -> dict[str, Any]:
     about = {"id": subject.id, "file_name": subject.file_name, "caption": subject.caption}
     return about | {"verdict": verdict, "reason": reason, "detail": detail}

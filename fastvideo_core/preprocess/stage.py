@@ -17,7 +17,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerError, Workers, WorkerSpec
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
 from fastvideo_core.preprocess.choosing_solver import with_chosen_solver
@@ -209,7 +209,7 @@ class _ShardPass:
         """On the last retry, compute each sample in its own call, so that one that kills its worker fails alone."""
         if attempt <= max(1, self._retries):
             return job
-        samples: list[Sample] = []
+        samples: list[InputSample] = []
         stats = [job.stats]
         for sample in job.samples:
             try:

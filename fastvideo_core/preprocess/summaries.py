@@ -13,7 +13,7 @@ from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.downsample import first_of_each_kind, shorten
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import InputSample, Verdict
 from fastvideo_core.models.precision_check import PrecisionCheck
 from fastvideo_core.sampling.solver_choice import SolverSummary
 from fastvideo_core.summary import (
@@ -241,7 +241,7 @@ def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
     }
 
 
-def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
+def count_buckets(samples: Iterable[InputSample]) -> dict[str, int]:
     """Count the samples of each size, as width x height x frames."""
     windows = (sample.clip.window for sample in samples if sample.clip)
     return dict(Counter(f"{window.width}x{window.height}x{window.frames}" for window in windows).most_common())

@@ -22,7 +22,7 @@ from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.inputs.samples.screening import screen
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import Framing
@@ -85,7 +85,7 @@ def row_previews(storage: Storage, request: StoredRequest, rows: Sequence[Chosen
 
     settings = ScreeningSettings.stored(request.settings)
     model = open_model(settings.model_path, settings.cache)
-    sources: dict[ChosenRow, Sample | None] = dict.fromkeys(rows)
+    sources: dict[ChosenRow, InputSample | None] = dict.fromkeys(rows)
     if "vae_latent_bytes" in rows[0].read(storage, lambda stored: stored.columns):
         names = {row: row.values(storage, "id", "file_name") for row in rows}
         samples = _source_samples(settings, model, {file_name for _, file_name in names.values()})
@@ -103,7 +103,7 @@ def row_previews(storage: Storage, request: StoredRequest, rows: Sequence[Chosen
     return [cards[keys[row]] for row in rows]
 
 
-def _version_of(source: Sample | None) -> list[str]:
+def _version_of(source: InputSample | None) -> list[str]:
     """Return what changes when the source is edited, or is read in another way."""
     if source is None or source.clip is None:
         return []
@@ -115,7 +115,11 @@ def _as_card(preview: Preview) -> Card:
 
 
 def _decode(
-    storage: Storage, request: StoredRequest, model: Model, sources: Mapping[ChosenRow, Sample | None], max_frames: int
+    storage: Storage,
+    request: StoredRequest,
+    model: Model,
+    sources: Mapping[ChosenRow, InputSample | None],
+    max_frames: int,
 ) -> Iterator[tuple[ChosenRow, Preview]]:
     settings = ScreeningSettings.stored(request.settings)
     with imports_without_gc():
@@ -134,7 +138,7 @@ def _decode(
             yield row, previewer.preview(row.whole(storage), source, input_key, max_frames)
 
 
-def _source_samples(settings: ScreeningSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
+def _source_samples(settings: ScreeningSettings, model: Model, file_names: set[str]) -> dict[str, InputSample]:
     """Return, by id, the samples that these input files give now. No other file is opened."""
     if not file_names:
         return {}

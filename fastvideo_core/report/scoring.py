@@ -4,7 +4,7 @@ from typing import Any
 
 from fastvideo_core.evaluation.output_folders import EVALUATION_FILE, EVALUATION_STORE
 from fastvideo_core.evaluation.scoring.metrics import info_of
-from fastvideo_core.evaluation.scoring.summary import EvaluationSummary, Example
+from fastvideo_core.evaluation.scoring.summary import EvaluationSummary, ExtremeVideo
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import data_uri
@@ -14,7 +14,7 @@ from fastvideo_core.report.settings import ReportSettings
 def evaluation_section(location: str, _: ReportSettings) -> dict[str, Any]:
     summary = EvaluationSummary.model_validate_json(Storage(location).read(EVALUATION_FILE))
 
-    def shown(label: str, example: Example) -> dict[str, Any]:
+    def shown(label: str, example: ExtremeVideo) -> dict[str, Any]:
         """Look in this folder's store first, since the folder may have moved."""
         for store in (Storage(join(location, EVALUATION_STORE, "features")), Storage(summary.features)):
             if store.size(example.preview):

@@ -23,7 +23,7 @@ from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.sample import Clip, Sample
+from fastvideo_core.inputs.samples.sample import Clip, InputSample
 from fastvideo_core.inputs.samples.screening import screen
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, WindowSettings
 from fastvideo_core.inputs.samples.validation_set import checked_size, usable_probe
@@ -190,9 +190,9 @@ def with_control_of_row(case: Case, row: DatasetRow, model: Model) -> Case:
     return replace(case, control_row=row)
 
 
-def _at_one_size(samples: list[Sample]) -> list[Sample]:
+def _at_one_size(samples: list[InputSample]) -> list[InputSample]:
     """Of the samples that show a clip from the same moment with the same caption, keep the first."""
-    first: dict[object, Sample] = {}
+    first: dict[object, InputSample] = {}
     for sample in samples:
         clip = sample.clip
         subject = (clip.file, clip.window.start_seconds, clip.window.crop) if clip else sample.id
@@ -407,12 +407,12 @@ class SourceDataset:
         indexes = map_small_requests(lambda shard: Index.read(storage, shard.index), shards)
         return [row for index in indexes for row in index.rows]
 
-    def samples(self, framing: Framing, cache: Cache) -> list[Sample]:
+    def samples(self, framing: Framing, cache: Cache) -> list[InputSample]:
         stored, _ = read_input_metadata(Storage(self.root), self.manifest)  # also lists the files that failed to decode
         file_info = FileInfoCache(cache, stored, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         return list(screen(read_entries(self.settings, cache, stored), self.settings, framing, file_info).samples)
 
-    def trained_samples(self, framing: Framing, cache: Cache) -> tuple[list[Sample], str]:
+    def trained_samples(self, framing: Framing, cache: Cache) -> tuple[list[InputSample], str]:
         """Return the input's samples that the model was trained on, and a description of them for `Case.origin`."""
         rows = None
         origin = "a row of the dataset"

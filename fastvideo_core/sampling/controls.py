@@ -14,7 +14,7 @@ from fastvideo_core.inputs.file_lookup import video_from_frames
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.paired import PairedKind, paired_window
-from fastvideo_core.inputs.samples.sample import Clip, PairedClip, Sample
+from fastvideo_core.inputs.samples.sample import Clip, InputSample, PairedClip
 from fastvideo_core.inputs.samples.validation_set import usable_probe
 from fastvideo_core.inputs.samples.windows import Framing, with_frame_folder_rate
 from fastvideo_core.keys import key_of
@@ -82,7 +82,7 @@ class ControlPlanner:
     def downscale(self) -> int:
         return (self._recorded or ControlFormat()).downscale
 
-    def entry_of(self, sample: Sample) -> Entry | None:
+    def entry_of(self, sample: InputSample) -> Entry | None:
         """Return the file that a dataset names as a sample's control, if the model follows one."""
         if not (sample.control and recorded_control(self.model)):
             return None

@@ -18,9 +18,9 @@ from torch.distributed.tensor import DTensor
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import without_compiling
 from fastvideo_core.models.lora.changes import WeightChange
-from fastvideo_core.models.lora.weights import Difference, LoraWeights
+from fastvideo_core.models.lora.weights import LoraWeights, TensorChange
 
-_Changes = list[Difference | WeightChange]
+_Changes = list[TensorChange | WeightChange]
 
 
 def add_side_loras(denoiser: Denoiser, loras: Sequence[LoraWeights], dtype: torch.dtype) -> ExitStack:

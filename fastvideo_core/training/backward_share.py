@@ -19,7 +19,7 @@ from fastvideo_core.models.sampled_attention import RowSampling, checked_kernel
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World, local_tensor
-from fastvideo_core.training.saving.history import Measurement, VarianceRecord
+from fastvideo_core.training.saving.history import VarianceMeasurement, VarianceRecord
 from fastvideo_core.training.settings import TrainSettings
 
 Result = TypeVar("Result")
@@ -118,7 +118,9 @@ class SampledBackward:
         with RowSampling(self._kernel, self.min_tokens, share, random).applied():
             return passes()
 
-    def _measure(self, passes_at: Callable[[float], Result], tokens: Sequence[int]) -> tuple[Result, Measurement]:
+    def _measure(
+        self, passes_at: Callable[[float], Result], tokens: Sequence[int]
+    ) -> tuple[Result, VarianceMeasurement]:
         """Compare the step's gradients at each share with the exact ones, which then stay on the weights."""
 
         def gradients_at(share: float) -> tuple[Result, list[Tensor]]:
@@ -143,7 +145,7 @@ class SampledBackward:
         assert self._settings.max_grad_norm
         squared_norm = min(float(self._squared_norms(exact).sum()), self._settings.max_grad_norm**2)
         flops = {share: sum(self.flops(count, share) for count in tokens) for share in variances}
-        return result, Measurement(squared_norm=squared_norm, added_variance=variances, flops=flops)
+        return result, VarianceMeasurement(squared_norm=squared_norm, added_variance=variances, flops=flops)
 
     def _relative_variance(self, sampled: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
         """Return the mean over the weights of a gradient's squared error, relative to its squared norm.
@@ -176,13 +178,13 @@ def _choice(record: VarianceRecord) -> dict[str, float]:
     return {"backward_share": share, "added_variance": added_variance(record.measurements, share)}
 
 
-def added_variance(measurements: Sequence[Measurement], share: float) -> float:
+def added_variance(measurements: Sequence[VarianceMeasurement], share: float) -> float:
     """Return the variance that a share adds, relative to the exact gradient's mean square."""
     variance = sum(measured.squared_norm * measured.added_variance[share] for measured in measurements)
     return variance / max(sum(measured.squared_norm for measured in measurements), 1e-60)
 
 
-def best_share(measurements: Sequence[Measurement]) -> float:
+def best_share(measurements: Sequence[VarianceMeasurement]) -> float:
     """Return the share that reaches a given loss with the least arithmetic."""
 
     def cost(share: float) -> float:

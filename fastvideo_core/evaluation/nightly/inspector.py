@@ -19,7 +19,6 @@ from torch import Tensor
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import bin_means
-from fastvideo_core.evaluation.measuring import open_features
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import BaselineComparison
 from fastvideo_core.evaluation.nightly.evidence import (
@@ -38,6 +37,7 @@ from fastvideo_core.evaluation.nightly.evidence import (
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.nightly.video_measures import VideoMeasurer
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, SCORES_FILE
+from fastvideo_core.evaluation.video_features import open_features
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage

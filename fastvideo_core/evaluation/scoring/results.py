@@ -9,7 +9,7 @@ from fastvideo_core.evaluation.scoring import metrics
 from fastvideo_core.evaluation.scoring.differences import compare_sets
 from fastvideo_core.evaluation.scoring.groups import group_videos
 from fastvideo_core.evaluation.scoring.metrics import BUILT_IN, ReferenceSet, VideoScores, info_of
-from fastvideo_core.evaluation.scoring.summary import Example, Measurement, SetComparison, SetResult
+from fastvideo_core.evaluation.scoring.summary import ExtremeVideo, Measurement, SetComparison, SetResult
 from fastvideo_core.evaluation.scoring.video_sets import Video, VideoSet
 from fastvideo_core.evaluation.scoring.worker import metric_file, preview_file
 from fastvideo_core.files.fetch import concurrently
@@ -21,7 +21,7 @@ from fastvideo_core.measures.statistics import Estimate
 
 
 @dataclass(frozen=True)
-class Results:
+class ScoredSets:
     videos: dict[str, list[VideoScores]]  # by set
     sets: list[SetResult]
     differences: list[SetComparison]
@@ -32,7 +32,7 @@ class Results:
 
 def results_of(
     sets: Sequence[VideoSet], references: VideoSet | None, store: FeatureStore, user_metrics: Sequence[str]
-) -> Results:
+) -> ScoredSets:
     reference_set = _reference_set(references.videos, store) if references else None
     groupings = group_videos([each.videos for each in sets])
     scored = {}
@@ -53,7 +53,7 @@ def results_of(
     not_measured |= {name: info_of(name).lack for name in names if not any(name in each.metrics for each in results)}
     narrow = [each.name for each, grouping in zip(sets, groupings, strict=True) if grouping.is_narrow]
     warnings = list(_warnings(sets, references, narrow))
-    return Results(scored, results, compare_sets(scored, estimate), not_measured, within_prompts, warnings)
+    return ScoredSets(scored, results, compare_sets(scored, estimate), not_measured, within_prompts, warnings)
 
 
 def _reference_set(videos: Sequence[Video], store: FeatureStore) -> ReferenceSet | None:
@@ -95,8 +95,8 @@ def _set_result(videos: VideoSet, scored: Sequence[VideoScores], estimates: Mapp
     )
 
 
-def _example(scored: VideoScores, metric: str) -> Example:
-    return Example(
+def _example(scored: VideoScores, metric: str) -> ExtremeVideo:
+    return ExtremeVideo(
         video=scored.video.name,
         caption=scored.video.caption,
         value=scored.values[metric],

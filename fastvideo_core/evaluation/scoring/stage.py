@@ -12,9 +12,9 @@ from fastvideo_core.evaluation.output_folders import (
     refusing_unwritable,
 )
 from fastvideo_core.evaluation.scoring import tables, vbench
-from fastvideo_core.evaluation.scoring.measuring import measure_videos
+from fastvideo_core.evaluation.scoring.jobs import measure_videos
 from fastvideo_core.evaluation.scoring.metrics import user_metrics_of
-from fastvideo_core.evaluation.scoring.results import Results, results_of
+from fastvideo_core.evaluation.scoring.results import ScoredSets, results_of
 from fastvideo_core.evaluation.scoring.sampling import open_source, plan_videos, shared_prompts
 from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.evaluation.scoring.sources import find_sources
@@ -139,7 +139,7 @@ def _video_set(name: str, plan: EvaluationPlan, settings: EvaluationSettings) ->
 
 
 def _write(
-    summary: EvaluationSummary, results: Results, sets: Sequence[VideoSet], settings: EvaluationSettings
+    summary: EvaluationSummary, results: ScoredSets, sets: Sequence[VideoSet], settings: EvaluationSettings
 ) -> EvaluationSummary:
     """Add any scores from VBench's tool to the summary, and write it with its tables."""
     folders = [vbench.VBenchFolder(settings.output_dir, each) for each in sets]

@@ -31,7 +31,7 @@ class Difference(Measurement, frozen=True):
     differs: bool
 
 
-class Example(BaseModel, frozen=True):
+class ExtremeVideo(BaseModel, frozen=True):
     """A video with a metric's lowest or highest value in its set."""
 
     video: str
@@ -46,8 +46,8 @@ class SetResult(BaseModel, frozen=True):
     videos: int
     groups: int  # how many of them are independent
     metrics: dict[str, Measurement]
-    lowest: dict[str, Example]
-    highest: dict[str, Example]
+    lowest: dict[str, ExtremeVideo]
+    highest: dict[str, ExtremeVideo]
     left_out: dict[str, str]  # by a file's name, why it could not be measured
     vbench: dict[str, float] = {}  # the scores from VBench's own tool, by its dimension
     vbench_command: str | None = None

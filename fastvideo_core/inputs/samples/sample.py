@@ -1,4 +1,4 @@
-"""A `Sample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
+"""A `InputSample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
 
 A content key identifies what goes into a row, such as its pixels, wherever the file lies. Ids and content keys are
 stored with the rows, and decide which rows a later run can reuse.
@@ -82,7 +82,7 @@ class Mask(PairedClip):
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class InputSample:
     """What becomes one row: a caption, and a clip unless it is a prompt alone."""
 
     id: str
@@ -134,10 +134,10 @@ class Verdict:
     detail: str
 
     @classmethod
-    def rejected(cls, sample: Sample, rejection: Rejection) -> "Verdict":
+    def rejected(cls, sample: InputSample, rejection: Rejection) -> "Verdict":
         caption = sample.caption[:_MAX_VERDICT_CAPTION]
         return cls(sample.id, sample.file_name, caption, "reject", rejection.reason.value, rejection.detail)
 
     @classmethod
-    def failed(cls, sample: Sample, error: str) -> "Verdict":
+    def failed(cls, sample: InputSample, error: str) -> "Verdict":
         return cls(sample.id, sample.file_name, sample.caption[:_MAX_VERDICT_CAPTION], "failed", "failed", error)

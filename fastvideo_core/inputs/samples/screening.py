@@ -23,7 +23,16 @@ from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
 from fastvideo_core.inputs.samples.masks import Masks
 from fastvideo_core.inputs.samples.paired import PairedKind, paired_window
-from fastvideo_core.inputs.samples.sample import Clip, Mask, PairedClip, Sample, Verdict, entry_id, prompt_id, window_id
+from fastvideo_core.inputs.samples.sample import (
+    Clip,
+    InputSample,
+    Mask,
+    PairedClip,
+    Verdict,
+    entry_id,
+    prompt_id,
+    window_id,
+)
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
 from fastvideo_core.inputs.samples.windows import ClipRegion, Framing, clip_region, with_frame_folder_rate
 from fastvideo_core.keys import key_of
@@ -51,7 +60,7 @@ _ONE_FRAME = Rejection(
 class ScreeningResult:
     """The outcome of screening an input. Each sample is in exactly one of `samples` and `left_out`."""
 
-    samples: Sequence[Sample]
+    samples: Sequence[InputSample]
     left_out: Sequence[Verdict]
     has_clips: bool
     unused_files: UnusedFiles
@@ -111,7 +120,7 @@ def _trial_entries(entries: Sequence[Entry], treatments: Treatments, count: int,
 class _Listed(NamedTuple):
     """A captioned clip under one of its treatments, before its header is read."""
 
-    sample: Sample
+    sample: InputSample
     file: File
     entry: Entry
     treatment: Treatment
@@ -128,7 +137,7 @@ _PairedFiles = Mapping[PairedKind, _PairedFile]
 
 
 class _EntrySamples(NamedTuple):
-    samples: list[Sample]  # one for each window
+    samples: list[InputSample]  # one for each window
     identity: Any  # two entries are duplicates if this and their files' bytes are equal
 
 
@@ -188,7 +197,7 @@ class _Screener:
         intact = [caption for caption in entry.captions if not why_destroyed(caption)]
         return min(intact or entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
 
-    def _keep_or_report(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
+    def _keep_or_report(self, sample: InputSample, problem: Rejection | Failure | Unused | None) -> bool:
         """Return True if there is no problem. Otherwise add the sample's verdict to `left_out`, and return False."""
         if isinstance(problem, Failure):
             self.left_out.append(Verdict.failed(sample, str(problem)))
@@ -196,7 +205,7 @@ class _Screener:
             self.left_out.append(Verdict.rejected(sample, problem))
         return problem is None
 
-    def prompts(self, entries: Sequence[Entry]) -> list[Sample]:
+    def prompts(self, entries: Sequence[Entry]) -> list[InputSample]:
         samples = []
         occurrences = Counter[str]()
         for entry in entries:
@@ -204,13 +213,13 @@ class _Screener:
             id = prompt_id(caption, occurrences[caption])
             text = selection.with_trigger_word(caption, self._settings.trigger_word)
             repeats = self._treatments.of(entry)[0].settings.num_repeats or 1
-            sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry), repeats=repeats)
+            sample = InputSample(id, entry.file_name, text, kept=self._kept.values(entry), repeats=repeats)
             occurrences[caption] += 1
             if self._keep_or_report(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
                 samples.append(sample)
         return samples
 
-    def clips(self, entries: Sequence[Entry]) -> list[Sample]:
+    def clips(self, entries: Sequence[Entry]) -> list[InputSample]:
         samples = self._without_bad_pairs(list(self._without_duplicates(self._cut_into_windows(entries))))
         kept = []
         outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
@@ -223,7 +232,7 @@ class _Screener:
                 kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
         return kept
 
-    def _without_bad_pairs(self, samples: list[Sample]) -> list[Sample]:
+    def _without_bad_pairs(self, samples: list[InputSample]) -> list[InputSample]:
         """Leave out the samples whose mask or control a worker has rejected before."""
         owners = [(sample.id, paired) for sample in samples for paired in sample.paired]
         rejections = self._file_info.paired_rejections(paired for _, paired in owners)
@@ -240,7 +249,7 @@ class _Screener:
                 occurrences[name] += 1
                 caption = self._caption(entry, id, treatment)
                 repeats = treatment.settings.num_repeats or 1
-                sample = Sample(
+                sample = InputSample(
                     id, name, caption, kept=self._kept.values(entry), repeats=repeats, is_reg=treatment.is_reg
                 )
                 if (
@@ -334,7 +343,7 @@ class _Screener:
             return _EntrySamples(samples, (entry.captions, region.span, region.crop, control, treatment))
         return _EntrySamples(samples, entry.captions)
 
-    def _with_region_id(self, item: _Listed, region: ClipRegion) -> Sample:
+    def _with_region_id(self, item: _Listed, region: ClipRegion) -> InputSample:
         """Derive the sample's id from its range and crop, if any. Note clips that are cut already or misread."""
         sample = item.sample
         if region.is_cut_already:
@@ -349,7 +358,7 @@ class _Screener:
         self._region_counts[key] += 1
         return replace(sample, id=id, caption=self._caption(item.entry, id, item.treatment))
 
-    def _without_duplicates(self, groups: Sequence[_EntrySamples]) -> Iterator[Sample]:
+    def _without_duplicates(self, groups: Sequence[_EntrySamples]) -> Iterator[InputSample]:
         """Drop duplicates and fill in digests. Hash only a file whose size suggests a duplicate or a stored row."""
         files = [_clip(group.samples[0]).file for group in groups]
         similar_counts = Counter((file.size, group.identity) for file, group in zip(files, groups, strict=True))
@@ -376,7 +385,7 @@ def _first_problem(outcomes: Iterable[object]) -> Rejection | Failure | None:
 
 
 def _paired_clips(treatment: Treatment, paired: _PairedFiles, probe: Probe, window: Window) -> dict[str, Any]:
-    """Cut a clip's mask and control to one of its windows. Return them under the names of `Sample`'s fields."""
+    """Cut a clip's mask and control to one of its windows. Return them under the names of `InputSample`'s fields."""
     settings = treatment.settings
     fields = dict[str, PairedClip]()
     for kind, second in paired.items():
@@ -416,7 +425,7 @@ def _caption_problem(caption: str, entry: Entry) -> Rejection | None:
     return None if caption else _NO_CAPTION
 
 
-def _clip(sample: Sample) -> Clip:
+def _clip(sample: InputSample) -> Clip:
     assert sample.clip is not None
     return sample.clip
 

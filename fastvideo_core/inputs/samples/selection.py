@@ -23,7 +23,7 @@ from fastvideo_core.files.listing import case_folded, stat
 from fastvideo_core.files.locations import is_http, is_local, name_of, redact, redact_url
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import Entry, InputReader, Unused
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, is_list_file
 from fastvideo_core.inputs.tables.columns import column_key, is_blank
 from fastvideo_core.keys import key_of
@@ -137,7 +137,7 @@ def draw_trial_files(entries: Sequence[Entry], count: int, seed: int) -> Sequenc
     return [entry for entry in entries if entry.file_name in selected]
 
 
-def draw_trial_samples(samples: Sequence[Sample], count: int, seed: int) -> list[Sample]:
+def draw_trial_samples(samples: Sequence[InputSample], count: int, seed: int) -> list[InputSample]:
     """Draw `count` samples: one from each file in the order of `draw_trial_files`, then a second, and so on.
 
     Samples for regularisation come last, since nothing can be trained on those alone.

@@ -85,7 +85,7 @@ class WindowSettings(Settings):
         return self
 
 
-class ContentSettings(Settings):
+class FilterSettings(Settings):
     """The filters that need decoded frames."""
 
     heading = "Filters"
@@ -157,7 +157,13 @@ class TaskSettings(Settings):
 
 
 class ScreeningSettings(
-    TaskSettings, ContentSettings, WeightingSettings, SelectionSettings, WindowSettings, SourceSettings, ModelSettings
+    TaskSettings,
+    FilterSettings,
+    WeightingSettings,
+    SelectionSettings,
+    WindowSettings,
+    SourceSettings,
+    ModelSettings,
 ):
     """Every setting that decides which samples a dataset's input gives."""
 
@@ -208,7 +214,7 @@ class ScreeningSettings(
         return cls.parse(values)
 
 
-def content_rejection(measures: Measures, frames: int, settings: ContentSettings) -> Rejection | None:
+def content_rejection(measures: Measures, frames: int, settings: FilterSettings) -> Rejection | None:
     if settings.reject_blank and measures.contrast < BLANK_CONTRAST:
         detail = f"Its contrast is {measures.contrast:.1f} levels, under {BLANK_CONTRAST:g}."
         return Rejection(Reason.BLANK, f"{detail} Leave out --reject-blank to keep it.")

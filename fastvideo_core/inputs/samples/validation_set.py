@@ -11,7 +11,7 @@ from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.sample import Clip, Sample
+from fastvideo_core.inputs.samples.sample import Clip, InputSample
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Probe, Window
@@ -60,8 +60,8 @@ def validation_samples(
     file_info: FileInfoCache,
     *,
     i2v: bool,
-) -> list[Sample]:
-    samples = [Sample(id="negative_prompt", file_name="", caption=negative_prompt, columns={})]
+) -> list[InputSample]:
+    samples = [InputSample(id="negative_prompt", file_name="", caption=negative_prompt, columns={})]
     occurrences = Counter[tuple[str, str]]()
     for row in rows:
         check_keyframes_are_taken(row, geometry)
@@ -89,7 +89,7 @@ def validation_samples(
         occurrences[name, row.caption] += 1
         window = Window(start=0, frames=1, height=height, width=width, fps=framing.fps)
         clip = _first_frame(row, window, framing, file_info) if i2v else None
-        samples.append(Sample(id, name, row.caption, clip, columns))
+        samples.append(InputSample(id, name, row.caption, clip, columns))
     return samples
 
 

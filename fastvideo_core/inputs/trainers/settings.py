@@ -47,9 +47,7 @@ class TrainerSettings:
         if not configs:
             return cls()
         datasets = {dataset: dataset.options() for config in configs for dataset in config.datasets}
-        groups = {
-            dataset: _setting_groups(dataset, options, settings, geometry) for dataset, options in datasets.items()
-        }
+        groups = {dataset: _groups_of(dataset, options, settings, geometry) for dataset, options in datasets.items()}
         main = min(datasets, key=lambda dataset: (datasets[dataset].is_reg, not dataset.has_videos))
         common = dict(groups[main])
         if len(settings.input) > len(configs):  # an input without a dataset file is not repeated
@@ -78,7 +76,7 @@ def _default(name: str) -> Any:
     return 1 if name == "num_repeats" else ScreeningSettings.model_fields[name].default
 
 
-def _setting_groups(
+def _groups_of(
     dataset: TrainerDataset, options: DatasetOptions, settings: ScreeningSettings, geometry: Geometry
 ) -> dict[str, Values]:
     """Translate a dataset's keys into groups of settings that belong together. Skip a group that the user has set."""

@@ -48,7 +48,7 @@ class LoraMatrices(NamedTuple):
     scale: float
 
 
-class Difference(NamedTuple):
+class TensorChange(NamedTuple):
     """A whole tensor that is added to a parameter or that replaces it, as in LoRAs extracted from a fine-tune."""
 
     value: Tensor
@@ -65,7 +65,7 @@ class LoraWeights:
     """What a LoRA changes in one component at its strength, by diffusers' names."""
 
     pairs: dict[str, LoraMatrices] = field(default_factory=dict)  # by linear layer
-    differences: dict[str, list[Difference | WeightChange]] = field(default_factory=dict)  # all else, by parameter
+    differences: dict[str, list[TensorChange | WeightChange]] = field(default_factory=dict)  # all else, by parameter
 
 
 class _Target(NamedTuple):
@@ -210,7 +210,7 @@ class _LoraReader:
         whole = {role: tensors.pop(role) for role in _WHOLE_ROLES if role in tensors}
         for role, value in whole.items():
             self._check_shape(target, value.shape)
-            weights.differences.setdefault(target.name, []).append(Difference(value, strength, role == "set_weight"))
+            weights.differences.setdefault(target.name, []).append(TensorChange(value, strength, role == "set_weight"))
         alpha, magnitude, bias = (tensors.pop(role, None) for role in ("alpha", "magnitude", "up_bias"))
         if whole and not tensors and magnitude is None and bias is None:
             return
@@ -236,7 +236,7 @@ class _LoraReader:
             if not bias_target:
                 raise self._size_error(target)
             self._check_shape(bias_target, bias.shape)
-            weights.differences.setdefault(bias_target.name, []).append(Difference(bias, strength * scale))
+            weights.differences.setdefault(bias_target.name, []).append(TensorChange(bias, strength * scale))
 
     def _checked_factorisation(self, target: _Target, factors: Factors) -> Factorisation:
         """Find the factorisation of these factors, and check their shapes by running its formula on the meta device."""
@@ -319,7 +319,7 @@ def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None
 
 def _apply_differences(network: nn.Module, loras: Sequence[LoraWeights]) -> Callable[[], None]:
     """Wrap the linear layers that have a `WeightChange`, and add all other changes to their parameters."""
-    by_parameter = defaultdict[str, list[Difference | WeightChange]](list)
+    by_parameter = defaultdict[str, list[TensorChange | WeightChange]](list)
     for lora in loras:
         for name, changes in lora.differences.items():
             by_parameter[name] += changes
@@ -331,7 +331,7 @@ def _apply_differences(network: nn.Module, loras: Sequence[LoraWeights]) -> Call
         layer = network.get_submodule(layer_name)
         merged = changes
         if isinstance(layer, nn.Linear) and parameter is layer.weight:
-            merged = [change for change in changes if isinstance(change, Difference)]
+            merged = [change for change in changes if isinstance(change, TensorChange)]
             if computed := [change for change in changes if isinstance(change, WeightChange)]:
                 original_layers[layer_name] = layer
                 network.set_submodule(layer_name, ChangedLinear(layer, computed))

@@ -12,7 +12,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import Denoiser, run_block_directly
 from fastvideo_core.models.loading import DTYPES, WeightFiles, empty_transformer, explain_out_of_memory
-from fastvideo_core.models.lora.weights import Difference, LoraWeights, apply_loras
+from fastvideo_core.models.lora.weights import LoraWeights, TensorChange, apply_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.matrices import to_matrix_layer
 from fastvideo_core.models.offloading.placing import place_block
@@ -69,7 +69,7 @@ def _read_all_but_matrices(
         name
         for lora in loras
         for name, changes in lora.differences.items()
-        if any(isinstance(change, Difference) for change in changes)
+        if any(isinstance(change, TensorChange) for change in changes)
     }
     in_float32 = set(transformer._keep_in_fp32_modules or ())
     stand_ins = dict[Tensor, str]()

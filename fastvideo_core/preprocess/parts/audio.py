@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.models.geometry import AUDIO_LATENT, AUDIO_TEXT
 from fastvideo_core.preprocess.parts.recipe import SOUND, Part, PartInput, PartModels, Recipe
 
@@ -25,16 +25,16 @@ class AudioLatent(Part):
     encoder = "audio"
     cost = 2
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, sample: InputSample) -> bool:
         return sample.has_sound
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         """The picture's size and crop are left out, so that rows of several sizes share their sound."""
         assert sample.clip
         window = sample.clip.window
         return [sample.clip.digest, window.start_seconds, window.frames / window.fps, self._shape(recipe, sample)]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         tokens, channels = self._shape(recipe, sample) if sample.has_sound else (0, 0)
         return tokens * channels
 
@@ -45,7 +45,7 @@ class AudioLatent(Part):
             is_silent = samples.abs().max() < _SILENCE
             yield samples.new_zeros(shape) if is_silent else models.audio_codec.encode(samples)[: shape[0]]
 
-    def _shape(self, recipe: Recipe, sample: Sample) -> tuple[int, int]:
+    def _shape(self, recipe: Recipe, sample: InputSample) -> tuple[int, int]:
         audio = recipe.geometry.audio
         assert audio
         size = recipe.size_of(sample)
@@ -60,13 +60,13 @@ class AudioText(Part):
     encoder = "text"
     cost = 3
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, sample: InputSample) -> bool:
         return sample.has_sound
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         return [recipe.text_in_key(sample.caption)]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         geometry = recipe.geometry
         return geometry.text_length * geometry.audio.text_dim if geometry.audio and sample.has_sound else 0
 

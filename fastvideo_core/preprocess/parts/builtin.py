@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.dataset import schemas
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models import conditions
 from fastvideo_core.models.control import CONTROL_LATENT as CONTROL_COLUMN
@@ -43,10 +43,10 @@ class _Text(Part):
     cost = 3
     columns = ("text_embedding",)
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         return [recipe.text_in_key(sample.caption)]  # the caption, marked if text clean-up changes it
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         geometry = recipe.geometry
         # An estimate that needs no tokenizer: three bytes to a token, and two tokens to spare.
         tokens = geometry.text_length if geometry.fills_text else len(sample.caption.encode()) // 3 + 2
@@ -68,10 +68,10 @@ class _Latent(Part):
     def shared_key(self, recipe: Recipe) -> list[Any]:
         return [recipe.normalizes, recipe.settings.latent_sampling]
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         return [sample.key_of("frames"), _posterior_seed(recipe, sample)]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         return math.prod(recipe.latent_shape(sample))
 
     def recorded(self, recipe: Recipe) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class _Latent(Part):
             yield normalize(latents, recipe.geometry) if recipe.normalizes else latents
 
 
-def _posterior_seed(recipe: Recipe, sample: Sample) -> int | None:
+def _posterior_seed(recipe: Recipe, sample: InputSample) -> int | None:
     """Return the seed for sampling the VAE's posterior, or None if its mean is stored."""
     is_sampled = recipe.settings.latent_sampling == "sample"
     return seed_of(recipe.settings.seed, sample.key_of("frames"), "posterior") if is_sampled else None
@@ -114,13 +114,13 @@ class _ConditionPart(Part):
     def columns(self) -> tuple[str, ...]:
         return self._condition.columns
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         key = super().sample_key(recipe, sample, keys)
         if self.encoder == "vae" and "frames" not in self.needs:  # latents have the length of the whole clip
             key.append(recipe.size_of(sample).frames)
         return key
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         if self.encoder == "clip":
             return recipe.geometry.image_tokens * recipe.geometry.image_dim
         return math.prod(recipe.latent_shape(sample))
@@ -149,10 +149,10 @@ class _Keyframes(Part):
     cost = 4
     columns = conditions.KEYFRAMES.columns
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, sample: InputSample) -> bool:
         return sample.clip is not None and sample.clip.window.frames > 1
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         channels, frames, rows, columns = recipe.latent_shape(sample)
         return channels * (frames - 1) * rows * columns
 
@@ -173,7 +173,7 @@ class _Image(Part):
     cost = 1
     columns = ("pil_image",)
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         return 3 * sample.clip.window.height * sample.clip.window.width if sample.clip else 0
 
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
@@ -188,17 +188,17 @@ class _LossMask(Part):
     name = schemas.LOSS_MASK
     needs = (MASK_FRAMES,)
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, sample: InputSample) -> bool:
         return sample.mask is not None
 
     def shared_key(self, recipe: Recipe) -> list[Any]:
         return [recipe.geometry.spatial, recipe.geometry.temporal]
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         assert sample.mask
         return [sample.mask.pixels_key, sample.mask.min_value]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         return math.prod(recipe.latent_shape(sample)[1:]) if sample.mask else 0
 
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
@@ -223,10 +223,10 @@ class _ControlLatent(Part):
         assert recipe.control
         return recipe.control.key
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         return [sample.control.pixels_key if sample.control else sample.key_of("frames")]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         assert recipe.control
         return math.prod(recipe.latent_shape(sample)) // recipe.control.downscale**2
 
@@ -268,12 +268,12 @@ class _Rollout(Part):
         model_values = model.family.boundary(model), recipe.geometry.patch
         return [schedule.sigmas, schedule.kept, solver, *_guidance_scales(recipe).values(), *model_values]
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         condition_keys = [keys.get(name) for name in ("text", "condition", "clip")]
         negative = recipe.negative_prompt and recipe.text_in_key(recipe.negative_prompt)
         return [condition_keys, negative, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         return math.prod(recipe.latent_shape(sample)) * len(recipe.schedule.kept)
 
     def recorded(self, recipe: Recipe) -> dict[str, Any]:

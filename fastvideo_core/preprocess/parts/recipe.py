@@ -17,7 +17,7 @@ from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.dataset.schemas import LOSS_MASK, SCHEMAS, Schema
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.paired import PairedKind
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
@@ -57,7 +57,7 @@ class PartInput:
     """The inputs of one part for one sample. It holds only the inputs that the part lists in its `needs`."""
 
     needed: Mapping[str, Any]
-    sample: Sample
+    sample: InputSample
     recipe: Recipe
 
     def __getitem__(self, need: str) -> Any:
@@ -107,7 +107,7 @@ class Part(ABC):
     def needs_pixels(self) -> bool:
         return not PIXEL_NEEDS.isdisjoint(self.needs) or MASK_FRAMES in self.needs or SOUND in self.needs
 
-    def applies_to(self, sample: Sample) -> bool:
+    def applies_to(self, sample: InputSample) -> bool:
         """Say whether the sample's row has this part."""
         return sample.clip is not None or not self.needs_pixels
 
@@ -120,11 +120,11 @@ class Part(ABC):
         """List the settings that decide this part's value, apart from its encoder's weights and precision."""
         return []
 
-    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+    def sample_key(self, recipe: Recipe, sample: InputSample, keys: Mapping[str, str]) -> list[Any]:
         """List what decides this part's value for one sample. `keys` holds the keys of the earlier parts."""
         return [sample.key_of(need) if need in SAMPLE_NEEDS else keys[need] for need in self.needs]
 
-    def elements(self, recipe: Recipe, sample: Sample) -> int:
+    def elements(self, recipe: Recipe, sample: InputSample) -> int:
         """Estimate how many numbers the tensor holds, for the size of shards and the disk space."""
         return 0
 
@@ -358,7 +358,7 @@ class Recipe:
             for part in self.parts
         }
 
-    def keys(self, sample: Sample) -> dict[str, str]:
+    def keys(self, sample: InputSample) -> dict[str, str]:
         """Return each part's content key, by part name. Until a clip is hashed, only parts of its caption have keys."""
         keys: dict[str, str] = {}
         is_ready = sample.id and sample.is_hashed  # a sample without an id stands in for the negative prompt
@@ -373,19 +373,19 @@ class Recipe:
         suffix = BFLOAT16_SUFFIX if self.settings.storage_dtype == "bfloat16" else ""
         return key_of(self._shared_keys["text"], self.text_in_key(caption)) + suffix
 
-    def noise_seed(self, sample: Sample) -> int:
+    def noise_seed(self, sample: InputSample) -> int:
         """Return the seed of a rollout's noise. A clip's seed depends on its content, and not on its name."""
         subject = key_of(sample.clip.pixels_key, sample.caption) if sample.clip else sample.id
         return seed_of(self.settings.seed, subject, "rollout noise")
 
-    def size_of(self, sample: Sample) -> Window | Framing:
+    def size_of(self, sample: InputSample) -> Window | Framing:
         return sample.clip.window if sample.clip else self.framing
 
-    def latent_shape(self, sample: Sample) -> tuple[int, int, int, int]:
+    def latent_shape(self, sample: InputSample) -> tuple[int, int, int, int]:
         size = self.size_of(sample)
         return self.geometry.latent_shape(size.frames, size.height, size.width)
 
-    def values(self, sample: Sample) -> dict[str, Any]:
+    def values(self, sample: InputSample) -> dict[str, Any]:
         """Return the row's columns other than its tensors."""
         values: dict[str, Any] = {"id": sample.id, "caption": sample.caption, **(sample.kept or {})}
         if "file_name" in self.schema.names:
@@ -405,11 +405,11 @@ class Recipe:
             values["noise_seed"] = self.noise_seed(sample)
         return values
 
-    def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
+    def row_key(self, sample: InputSample, keys: Mapping[str, str]) -> str:
         use = (sample.repeats, sample.is_reg) if sample.repeats > 1 or sample.is_reg else None
         return key_of(self.task, self.values(sample), keys, *filter(None, [self.schema.kept_columns, use]))
 
-    def row_bytes(self, sample: Sample) -> int:
+    def row_bytes(self, sample: InputSample) -> int:
         """Estimate the row's size. It is exact but for the text, whose tokens are guessed from its length."""
         count = sum(part.elements(self, sample) for part in self.parts)
         return count * (2 if self.settings.storage_dtype == "bfloat16" else 4) + _ROW_OVERHEAD_BYTES

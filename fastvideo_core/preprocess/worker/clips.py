@@ -20,7 +20,7 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Reason, RejectedError, Rejection
 from fastvideo_core.inputs.samples.file_info import digest_metadata, paired_metadata, window_metadata
 from fastvideo_core.inputs.samples.paired import PairedKind, with_one_picture_per_frame
-from fastvideo_core.inputs.samples.sample import PairedClip, Sample
+from fastvideo_core.inputs.samples.sample import InputSample, PairedClip
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_sound, read_window
 from fastvideo_core.process.prefetch import prefetch_map
@@ -81,7 +81,7 @@ class LocalCopies:
 class DecodedSample:
     """A sample after its clip was read. It holds one of `frames`, `rejection` and `error`."""
 
-    sample: Sample  # with its digest and measures
+    sample: InputSample  # with its digest and measures
     frames: Tensor | None = None  # uint8 [T, 3, H, W]
     rejection: Rejection | None = None
     error: str | None = None
@@ -104,9 +104,9 @@ class ClipReader:
         for copies in (self._copies, *self._paired_copies.values()):
             copies.close()
 
-    def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
+    def read(self, samples: Sequence[InputSample]) -> Iterator[DecodedSample]:
         """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls."""
-        reads: list[list[Sample]] = []
+        reads: list[list[InputSample]] = []
         for _, same_file in groupby(samples, key=lambda sample: sample.clip and sample.clip.file):
             reads += in_batches(same_file, _WINDOWS_PER_READ)
         with (
@@ -116,7 +116,7 @@ class ClipReader:
             for decoded in results:
                 yield from decoded
 
-    def _read_file(self, samples: list[Sample]) -> list[DecodedSample]:
+    def _read_file(self, samples: list[InputSample]) -> list[DecodedSample]:
         clip = samples[0].clip
         assert clip is not None
         has_more_windows = clip.is_excerpt or clip.window.start > 0 or len(samples) > 1
@@ -139,7 +139,7 @@ class ClipReader:
         except RejectedError as error:
             return replace(decoded, frames=None, rejection=error.rejection)
 
-    def _decode(self, sample: Sample, local: File, digest: str) -> DecodedSample:
+    def _decode(self, sample: InputSample, local: File, digest: str) -> DecodedSample:
         assert sample.clip is not None
         clip = replace(sample.clip, digest=digest)
         input_metadata = digest_metadata(clip.file, digest)

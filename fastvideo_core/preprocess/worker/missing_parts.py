@@ -27,7 +27,7 @@ from fastvideo_core.dataset.recovery import is_damage
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, with_backoff
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import InputSample, Verdict
 from fastvideo_core.inputs.samples.settings import content_rejection
 from fastvideo_core.models.checked_vae import load_vae
 from fastvideo_core.models.devices import default_device, is_out_of_memory
@@ -99,7 +99,7 @@ class LoadedModels:
 
 
 def part_input(
-    part: Part, recipe: Recipe, sample: Sample, frames: Tensor | None, get_part: Callable[[str], Tensor | None]
+    part: Part, recipe: Recipe, sample: InputSample, frames: Tensor | None, get_part: Callable[[str], Tensor | None]
 ) -> PartInput:
     """Collect what a part needs. `get_part` returns another part of the sample, or None if the recipe has none."""
     from_sample = {"caption": sample.caption, "frames": frames, "first_frame": None if frames is None else frames[0]}
@@ -258,7 +258,7 @@ def stored_inputs(part: Part, job: ShardJob, worker: WorkerState, cache: PartCac
     shard = _ShardEncoder(job, worker, cache, part)
     negative = job.recipe.negative_prompt
     if negative is not None:  # it was not looked up if a killed run has staged these samples' rollouts
-        shard.compute_captions(TEXT, [Sample("", "", negative)])
+        shard.compute_captions(TEXT, [InputSample("", "", negative)])
     return [shard.input_of(part, DecodedSample(sample)) for sample in job.samples]
 
 
@@ -279,7 +279,7 @@ class _ShardEncoder:
         self._input_metadata: dict[str, Any] = {}
         self._earlier_overflows = worker.models.fp16_findings.overflows
 
-    def usable_samples(self) -> list[Sample]:
+    def usable_samples(self) -> list[InputSample]:
         return [sample for sample in self._samples.values() if not self._error(sample)]
 
     def stats(self) -> ShardStats:
@@ -317,10 +317,10 @@ class _ShardEncoder:
             return self._compute(part, Batcher(1), self._missing_by_key(part, map(DecodedSample, samples)))
         negative = self._recipe.negative_prompt
         if part.name == "text" and negative is not None and any(map(self._needs_negative, samples)):
-            samples.insert(0, Sample("", "", negative))  # a stand-in with no id, which `stats` does not count
+            samples.insert(0, InputSample("", "", negative))  # a stand-in with no id, which `stats` does not count
         self.compute_captions(part, samples)
 
-    def compute_captions(self, part: Part, samples: Iterable[Sample]) -> None:
+    def compute_captions(self, part: Part, samples: Iterable[InputSample]) -> None:
         """Compute a part that needs only a caption. Captions go in order of length, so batches need little padding."""
         recent = self._worker.recent
         samples = sorted(samples, key=lambda sample: (-len(sample.caption), sample.caption))
@@ -333,7 +333,7 @@ class _ShardEncoder:
             if key not in self.errors and self._cache[key].nbytes <= recent.maxsize:
                 recent[key] = self._cache[key]
 
-    def _error(self, sample: Sample) -> str | None:
+    def _error(self, sample: InputSample) -> str | None:
         """Return the error of the sample's clip, of one of its parts, or of the negative prompt that it needs."""
         if not self.errors:
             return None
@@ -343,7 +343,7 @@ class _ShardEncoder:
             keys.append(self._recipe.text_key(negative))
         return next((self.errors[key] for key in keys if key in self.errors), None)
 
-    def _is_missing(self, sample: Sample, part: Part) -> bool:
+    def _is_missing(self, sample: InputSample, part: Part) -> bool:
         return part.applies_to(sample) and self._cache.get(part, self._recipe.keys(sample)[part.name]) is None
 
     def _missing_by_key(self, part: Part, inputs: Iterable[DecodedSample]) -> dict[str, DecodedSample]:
@@ -351,7 +351,7 @@ class _ShardEncoder:
         missing = (decoded for decoded in inputs if self._is_missing(decoded.sample, part))
         return {self._recipe.keys(decoded.sample)[part.name]: decoded for decoded in missing}
 
-    def _needs_negative(self, sample: Sample) -> bool:
+    def _needs_negative(self, sample: InputSample) -> bool:
         """Say whether the sample still lacks a part that is computed from the negative prompt's embedding."""
         guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_hashed)
         return any(self._is_missing(sample, part) for part in guided)

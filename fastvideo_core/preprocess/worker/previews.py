@@ -12,7 +12,7 @@ from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.sample import InputSample
 from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still_data_uri
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import AudioCodec, Vae, normalize
@@ -36,7 +36,7 @@ class Previewer:
     recipe: dict[str, Any]  # the dataset's `Recipe.as_stored`, not the `Recipe` itself
     audio_codec: AudioCodec | None = None
 
-    def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
+    def preview(self, row: Row, sample: InputSample | None, input_key: str, max_frames: int) -> Preview:
         """Decode the start of a row, beside the clip of `sample` if that still has the row's stored `input_key`."""
         length = self.geometry.latent_shape(max_frames, 0, 0)[1]  # latent frames; a causal VAE needs no later ones
         stills = self._trajectory_stills(row)
@@ -57,7 +57,7 @@ class Previewer:
         film = self._to_video(torch.cat([source, frames], dim=3), row)
         return Preview(**fields, film=film, labels=("source", "decoded"), ssim=mean_ssim(frames, source))
 
-    def _read_source(self, sample: Sample | None, input_key: str) -> Tensor | None:
+    def _read_source(self, sample: InputSample | None, input_key: str) -> Tensor | None:
         if sample is None or sample.clip is None:
             return None
         (decoded,) = self.clips.read([replace(sample, mask=None, control=None)])

@@ -24,7 +24,7 @@ DAMAGED_METADATA = "checkpoint.damaged.json"  # the new name of checkpoint.json 
 _LOCATIONS = {"model_path", "data_path", "resume_from_checkpoint"}
 
 
-class Measurement(BaseModel):
+class VarianceMeasurement(BaseModel):
     """How one step's gradient came out at each share of the rows of attention's backward pass."""
 
     squared_norm: float  # of the exact gradient, after clipping
@@ -36,7 +36,7 @@ class VarianceRecord(BaseModel):
     """The newest measurements of steps whose longest sequences are about equally long."""
 
     steps: int = 0  # how many such steps the run has taken
-    measurements: list[Measurement] = []
+    measurements: list[VarianceMeasurement] = []
 
 
 class CheckpointMetadata(BaseModel):

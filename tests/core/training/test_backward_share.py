@@ -18,7 +18,7 @@ from fastvideo_core.models.sampled_attention import RowSampling
 from fastvideo_core.training.backward_share import SampledBackward, best_share
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.step import MemoryPlan
-from fastvideo_core.training.saving.history import Measurement, read_checkpoint
+from fastvideo_core.training.saving.history import VarianceMeasurement, read_checkpoint
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
 from tests.support import reference
@@ -157,7 +157,7 @@ def test_planted_bad_sampler_is_measured_and_not_used(long_clips, exact_run, tmp
 def test_share_with_the_least_arithmetic_to_a_given_loss_is_chosen(variances, expected):
     flops = {1: 100, 1 / 2: 75, 1 / 4: 62, 1 / 8: 56}
     added = dict(zip(flops, (0, *variances), strict=True))
-    assert best_share([Measurement(squared_norm=0.7, added_variance=added, flops=flops)]) == expected
+    assert best_share([VarianceMeasurement(squared_norm=0.7, added_variance=added, flops=flops)]) == expected
 
 
 def test_stop_during_a_measurement_saves_the_previous_step_and_resumes_exactly(long_clips, tmp_path):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastvideo_core.evaluation.measuring import model_locations
 from fastvideo_core.evaluation.scoring.video_sets import Video, VideoSet
 from fastvideo_core.evaluation.scoring.worker import ScoringWorker, VideoJob, metric_file
+from fastvideo_core.evaluation.video_features import model_locations
 from fastvideo_core.executor import Executor, WorkerSpec
 from fastvideo_core.files.cache import Cache, in_batches
 from fastvideo_core.files.fetch import concurrently
