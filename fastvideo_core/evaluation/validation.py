@@ -130,7 +130,7 @@ def finish_validation(
     settings: ValidationSettings,
     videos: Sequence[VideoResult],
     base_videos: Sequence[VideoResult],
-    weights_checksum: object = None,
+    weights_checksum: int | list[int] | None = None,
 ) -> ValidationSummary:
     """Apply the gate and write ssim.json, whether or not the gate passes."""
     base = gate_videos(base_videos, min_ssim=None)

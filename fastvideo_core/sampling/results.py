@@ -196,7 +196,7 @@ class ValidationSummary(GateResult, Summary):
     output_dir: str
     base_ssim_mean: float | None = None
     metrics: dict[str, float] = {}  # the mean of each of --metrics
-    weights_checksum: Any = None  # from the export's metadata. A report tells by it whether the run has gone on
+    weights_checksum: int | list[int] | None = None  # as in the export. A page compares it with the run's present one
 
     def describe(self) -> Iterator[Block]:
         groups = Counter((video.origin, video.size, video.size_origin) for video in self.videos)

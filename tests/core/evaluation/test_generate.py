@@ -34,7 +34,8 @@ def test_summary_matches_ssim_json_and_omits_scores_for_videos_without_a_referen
     assert progress == [("validate", done, 2) for done in range(3)]
     assert summary.model_dump() == stored
     scores = [f"{metric}_{statistic}" for metric in ("ssim", "ms_ssim") for statistic in ("mean", "min", "max")]
-    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean", "metrics"]
+    other_fields = ["videos", "output_dir", "base_ssim_mean", "metrics", "weights_checksum"]
+    assert list(stored) == ["passed", "min_ssim", *scores, *other_fields]
     scored, unscored = map(list, stored["videos"])
     descriptive_fields = ["caption", "video", "tiled", "origin", "size", "size_origin"]
     assert scored == [*descriptive_fields, "beside_reference", *scores, "ssim_by_frame", "sha256", "variants"]
