@@ -29,6 +29,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.first_folders import as_items, largest_shape, photo_folder
 from fastvideo_core.preflight.first_machine import Machine
 from fastvideo_core.preflight.first_sizes import (
+    PRACTICE_SIZE,
     ClipSize,
     candidate_sizes,
     extra_aspect_buckets,
@@ -73,7 +74,8 @@ class InitSummary(Summary):
 
     def describe(self) -> Iterator[Block]:
         uncaptioned = f", {self.without_captions:,} without a caption" if self.without_captions else ""
-        yield f"Found {format_count(self.clips, 'clip')}{uncaptioned}, and {format_count(self.gpus, 'GPU')}."
+        gpus = format_count(self.gpus, "GPU") if self.gpus else "no GPU"
+        yield f"Found {format_count(self.clips, 'clip')}{uncaptioned}, and {gpus}."
         if self.too_small:
             yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'clip')}."
         yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
@@ -262,7 +264,9 @@ def _choose_model(settings: InitSettings, cache: Cache, survey: Survey, machine:
         given = {field: trainer.preprocess[key] for field, key in _SIZE_KEYS.items() if key in trainer.preprocess}
         has_sound = survey.has_sound and model.geometry.audio is not None
         own = {"model_path": name, "with_audio": trainer.preprocess.get("with_audio", has_sound)}
-        sizes = [replace(size, **given) for size in candidate_sizes(survey.probes, model.geometry)]
+        is_for_practice = name in DEFAULT_FAMILY.tiny_models and not settings.gpu_memory
+        candidates = candidate_sizes(survey.probes, model.geometry, PRACTICE_SIZE if is_for_practice else None)
+        sizes = [replace(size, **given) for size in candidates]
         for size in dict.fromkeys(sizes):
             if not is_last and size != sizes[0] and size.frames < _MIN_FRAMES_OF_LARGER_MODEL:
                 break

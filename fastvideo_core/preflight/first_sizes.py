@@ -22,9 +22,17 @@ class ClipSize:
     width: int
 
 
-def candidate_sizes(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:
-    """Yield ever smaller sizes, from the largest that the videos fill. Photos count only where there is no video."""
+PRACTICE_SIZE = ClipSize(17, 64, 96)  # a tiny model trains on it in minutes on a CPU, and at Wan's size for a day
+
+
+def candidate_sizes(probes: Sequence[Probe], geometry: Geometry, limit: ClipSize | None) -> Iterator[ClipSize]:
+    """Yield ever smaller sizes, from the largest that the videos fill. Photos count only where there is no video.
+
+    No size has a larger area or more frames than `limit`, which defaults to the model's own size.
+    """
     height, width, frames, fps = geometry.native
+    if limit:
+        height, width, frames = limit.height, limit.width, limit.frames
     videos = [probe for probe in probes if not probe.is_image]
     lengths = sorted(retimed_count(probe.duration, fps) for probe in videos) or [1]
     frames = geometry.max_valid_frames(max(1, min(frames, lengths[len(lengths) // 2])))

@@ -68,7 +68,7 @@ class InitSettings(ModelChoice):
     trigger_word: Text | None = None
     """The word that is put before each caption, and later calls up what the LoRA has learned."""
     model_path: ModelPath | None = None  # type: ignore[assignment]
-    """The model to train. Default: Wan2.2 T2V A14B if it fits the machine, and otherwise Wan2.1 1.3B."""
+    """The model to train. Default: Wan2.2 T2V A14B if it fits, or else Wan2.1 1.3B. tiny is for practice on a CPU."""
     gpu_memory: GpuMemory | None = None
     """Each GPU's memory to plan for: GiB, or a card such as rtx4090. Default: this machine's, or 24 without a GPU."""
     host_memory: PositiveFloat | None = None

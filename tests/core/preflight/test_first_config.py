@@ -66,6 +66,11 @@ def test_generated_config_fits_the_machine(large_clips, tmp_path, gpu, host, mod
     assert dry_run_without_weights(config, tmp_path)["fits"]
 
 
+def test_tiny_model_gets_videos_that_a_cpu_trains_on_in_minutes(large_clips):
+    preprocess = init(large_clips, model_path="tiny")["preprocess"]
+    assert preprocess["max_height"] * preprocess["max_width"] * preprocess["num_frames"] < 480 * 832 * 81 / 200
+
+
 def test_a_machine_that_nothing_fits_is_refused(large_clips):
     with pytest.raises(RequestError, match=r"4 GiB of host memory.*--host-memory"):
         init(large_clips, gpu_memory=8, host_memory=4)
@@ -133,7 +138,7 @@ def write_photos(folder, count, width, height):
 
 def training_sizes(clips, **options):
     """Return the (width, height) at which each file would be trained under the config that `init` writes."""
-    preprocess = init(clips, model_path="tiny", **options)["preprocess"]
+    preprocess = init(clips, model_path="tiny", gpu_memory=24, **options)["preprocess"]
     samples = screened(preprocess.pop("input"), "/nowhere", **preprocess).screened.samples
     return {each.file_name: (each.clip.window.width, each.clip.window.height) for each in samples}
 

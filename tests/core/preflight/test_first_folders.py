@@ -26,7 +26,8 @@ from tests.support.media import write_sample
 
 def init(source, tmp_path, **options):
     file = tmp_path / "fvflow.yaml"
-    write_first_config(str(source), InitSettings.parse({"output_file": file, "model_path": "tiny"} | options))
+    settings = {"output_file": file, "model_path": "tiny", "gpu_memory": 24} | options
+    write_first_config(str(source), InitSettings.parse(settings))
     return file
 
 
