@@ -102,8 +102,8 @@ def compare_snapshots(
 ) -> ComparisonSummary:
     """Compare a run's snapshots with its base model in this process, write the page, and name the best step.
 
-    `settings` has the keys of `fvflow compare`, and `run`. `on_progress` is given "compare", the jobs that are done
-    and their total, in up to two rounds.
+    `settings` has the keys of `fvflow compare`, and `run`. `on_progress` is given "compare losses", "compare" or
+    "compare measures", the jobs that are done and their total.
     """
     return compare_with_page(ComparisonSettings.coerce(settings), LocalExecutor(on_progress))
 

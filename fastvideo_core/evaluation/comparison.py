@@ -322,7 +322,7 @@ def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
     jobs: list[tuple[int, int] | None] = [None] if lacks_outlines or unmeasured else []  # None measures the clips
     for series, by_step in enumerate(plan.loss_keys):
         jobs += [(series, step) for step, key in by_step.items() if f"{key}.json" not in stored]
-    pool.map(measure, jobs, label="compare", name=name)
+    pool.map(measure, jobs, label="compare losses", name=name)
 
 
 def _cells(plan: ComparisonPlan, series: int, requests: GridRequests, clips: TrainingClips) -> list[GridCell]:

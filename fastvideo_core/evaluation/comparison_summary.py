@@ -108,6 +108,8 @@ class ComparisonSummary(Summary, StepChoice):
                     for step, means in choice.metrics.items()
                 ]
                 yield DataTable(rows)
+        if any("shortfall" in means for choice in self.choices.values() for means in choice.measures.values()):
+            yield "A step's shortfall adds up how far it is behind the leader of each measure."
         yield from (f"Not measured: {name}. {reason}" for name, reason in self.not_measured.items())
         if self.sampling:
             yield f"The videos were sampled with {self.sampling}"

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import secrets
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from fastvideo_core.sampling.row_checks import check_video_count
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video, reproduction_settings
 from fastvideo_core.summary import Block, Panel, Summary
+from fastvideo_core.training.chosen_step import exports_by_step, read_chosen_step, run_folders
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +127,8 @@ def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVi
 def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     settings = GenerationSettings.extract_from(settings)
     model = open_trained(settings.model_path, settings.cache)
+    if model.metadata or model.loras:
+        _point_out_chosen_step(settings.model_path)
     model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
     model = at_sparsity(model, settings.VSA_sparsity).with_audio(settings.with_audio)
     for lora in model.loras:
@@ -145,6 +149,21 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     with refusing_unwritable(settings.output_dir):
         drafts = Drafts.of(store, full_requests if settings.draft else [])
     return _plan_files(settings, model, store, drafts, full_requests)
+
+
+def _point_out_chosen_step(run: str) -> None:
+    """A run's folder stands for its last step. Say so if `compare` or the user chose another, which `export` takes."""
+    chosen = read_chosen_step(run, by_user=True, warns=False) or read_chosen_step(run, warns=False)
+    if not chosen:
+        return
+    experts = list(zip(map(exports_by_step, run_folders(run)), chosen, strict=False))
+    if all(step == max(exports) for exports, step in experts):
+        return
+    snapshots = [shlex.quote(exports[step][0]) for exports, step in experts]
+    flags = f"--model-path {snapshots[0]}"
+    if len(snapshots) > 1:
+        flags = f"the base model, with --lora {' --lora '.join(snapshots)}"
+    log.warning("This samples the run's last step. For its chosen step, %s, give %s.", chosen, flags)
 
 
 def _plan_files(

@@ -117,7 +117,7 @@ class PlanSummary(ScreeningSummary):
     def describe(self) -> Iterator[Block]:
         yield from super().describe()
         yield f"Rows: {self.reused:,} reused, {self.to_write:,} to write, {self.removed:,} to remove."
-        yield f"To encode: {format_counts(self.to_encode)}"
+        yield f"To encode: {_format_encodings(self.to_encode)}"
         if self.rollout_solver:
             yield self.rollout_solver.sentences
         free = "" if self.free_bytes is None else f", with {format_bytes(self.free_bytes)} free"
@@ -161,7 +161,7 @@ class BuildSummary(_SampleCounts):
             yield Bullet(f"{name} is sound." if finding == "sound" else f"{name} had to be redone: {finding}")
         if self.merged_shards:
             yield f"Merged {self.merged_shards:,} small shards."
-        yield f"Encoded: {format_counts(self.encoded)}"
+        yield f"Encoded: {_format_encodings(self.encoded)}"
         if self.rollout_solver:
             yield self.rollout_solver.sentences
         # Workers that start together each measure on their own first clip. Show one check for each outcome.
@@ -254,3 +254,8 @@ def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[st
     """
     audio = ["audio"] if "audio" in counts else []
     return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts, *audio)}
+
+
+def _format_encodings(counts: dict[str, int]) -> str:
+    """Leave out the encoders that had no work, except the two that most datasets use. "clip 0" reads as no clips."""
+    return format_counts({name: count for name, count in counts.items() if count or name in ("vae", "text")})

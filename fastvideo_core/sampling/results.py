@@ -112,7 +112,7 @@ def describe_ssim(scores: BaseModel) -> Iterator[str]:
     for metric, label in (("ssim", "SSIM"), ("ms_ssim", "MS-SSIM")):
         mean, lowest, highest = (getattr(scores, f"{metric}_{statistic}") for statistic in ("mean", "min", "max"))
         if mean is not None:
-            yield f"{label}: mean {mean:.3f}, min {lowest:.3f}, max {highest:.3f}"
+            yield f"{label}: mean {mean:.3f}, with frames from {lowest:.3f} to {highest:.3f}"
 
 
 def video_metrics(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, float]:

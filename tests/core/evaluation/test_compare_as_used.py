@@ -17,6 +17,7 @@ from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings
 from fastvideo_core.evaluation.comparison import plan_comparison
+from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.keys import seed_of
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.training.chosen_step import read_chosen_step
@@ -151,6 +152,12 @@ def test_each_expert_gets_its_own_best_step(pair):
     assert {expert: choice.best_step for expert, choice in comparison.experts.items()} == {"high": 1, "low": 2}
     assert comparison.best_snapshots == [f"{run}/high/export-1", f"{run}/low/export-2"]
     assert read_chosen_step(str(run)) == (1, 2)
+
+
+def test_generating_from_a_run_names_the_snapshots_that_were_chosen_over_its_last(pair, tmp_path, caplog):
+    run, _ = pair
+    plan_generation(GenerationSettings.parse({"model_path": run, "prompt": "a", "output_dir": tmp_path}))
+    assert f"--lora {run}/high/export-1 --lora {run}/low/export-2" in caplog.text
 
 
 def test_choosing_one_experts_step_leaves_the_other_at_its_best(pair, tmp_path):
