@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.launcher import prefer_own_packages
 from fastvideo_core.process.hardware import has_cuda, machine_has_gpu
 from fastvideo_core.process.identity import this_process
 from fastvideo_core.process.lifetime import imports_without_gc, never_collect_imports
@@ -33,6 +34,11 @@ class WorkerActor:
             "has_gpu": machine_has_gpu(),
         }
 
+    def hold(self, worker_class: str) -> None:
+        """Import the worker's class. It may be in our `tasks`, which a project on this node's import path may hide."""
+        prefer_own_packages()
+        self._class = pkgutil.resolve_name(worker_class)
+
     def prepare(self, worker_class: str, threads: int, has_gpu: bool) -> bool:
         """Import the worker's libraries, which takes seconds, and say whether there is a usable GPU."""
         if not has_gpu:  # Ray leaves all of a node's GPUs visible to an actor that was granted none
@@ -42,7 +48,7 @@ class WorkerActor:
         with imports_without_gc():
             import torch
 
-            self._class = pkgutil.resolve_name(worker_class)
+            self.hold(worker_class)
         torch.set_num_threads(threads)
         return has_cuda(granted=has_gpu)
 

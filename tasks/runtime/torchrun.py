@@ -40,10 +40,8 @@ Rendezvous = Path | tuple[str, int] | None
 class Torchrun:
     """A torchrun process with one node's ranks, and their output."""
 
-    def __init__(self, home: str | None = None) -> None:
-        """`home` replaces the private HOME of an embedded Ray."""
-        inherited = dict(os.environ.items() - {SHORT_SPINNING})  # which would override the ranks' OMP_WAIT_POLICY
-        self._environment = inherited | ({"HOME": home} if home else {})
+    def __init__(self) -> None:
+        self._environment = dict(os.environ.items() - {SHORT_SPINNING})  # it would override the ranks' OMP_WAIT_POLICY
         self._cleanup = ExitStack()
         self._was_killed = False
         self._earlier_oom_kills = out_of_memory_kills()
@@ -147,14 +145,19 @@ def start_torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]
         yield lambda: [torchrun.poll()]
 
 
-class _Node(Torchrun, WorkerActor):
-    """The Ray actor that holds one node's torchrun."""
+class _Node(Torchrun):
+    """One node's torchrun, which a Ray actor holds as its worker."""
 
     def address(self) -> tuple[str, int]:
         import ray
 
         with listen_on() as listener:  # to find a free port
             return ray.util.get_node_ip_address(), listener.getsockname()[1]
+
+
+def _call(node: Any, method: str, *arguments: Any) -> Any:
+    """Start a call of a `_Node`'s method in its actor."""
+    return node.call.remote((), method, *arguments)
 
 
 @contextmanager
@@ -177,23 +180,25 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
         charges.enter_context(charging_for(ranks * count, gpus_each=gpus / ranks))
         for number in range(count):
             placed = PlacementGroupSchedulingStrategy(group, number)
-            actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
-            nodes.append(actor.remote(cluster.home))
+            options = {"num_cpus": bundle.get("CPU", 0), "num_gpus": gpus, "scheduling_strategy": placed}
+            nodes.append(ray.remote(WorkerActor).options(**options).remote(cluster.home))
+        holding = [node.hold.remote(f"{__name__}:{_Node.__name__}") for node in nodes]
         paths = [settings.output_dir, *(location for location, _ in settings.datasets)]
         for model in (settings.model_path, *settings.method.starting_paths(settings).values()):
             paths += ModelLocation.parse(model).parts
         shared = [path for path in paths if is_local(path) and os.path.isabs(path) and os.path.exists(path)]
         for described in ray.get([node.describe.remote(shared) for node in nodes]):
             check_node(described)
+        ray.get(holding)
         _start(nodes, settings.model_dump_json(), ranks, scratch if cluster.is_embedded else None)
-        yield lambda: _wait_for_results([node.poll.remote() for node in nodes], cluster)
+        yield lambda: _wait_for_results([_call(node, "poll") for node in nodes], cluster)
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise CrashError(f"A node was lost, or could not start torchrun ({cause}).") from error
     finally:
         # Close all nodes at once, since the ranks save their checkpoint together. Each node has its own timeout.
         try:
-            _wait_for_results([node.close.remote() for node in nodes], cluster)
+            _wait_for_results([_call(node, "close") for node in nodes], cluster)
             closed_cleanly = cluster.head_answers()
         except (ray.exceptions.RayError, CrashError):
             closed_cleanly = False
@@ -210,12 +215,12 @@ def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | No
     import ray
 
     if shared_folder or len(nodes) == 1:
-        ray.get([node.start.remote(settings, ranks, len(nodes), shared_folder) for node in nodes])
+        ray.get([_call(node, "start", settings, ranks, len(nodes), shared_folder) for node in nodes])
     else:
-        addresses = ray.get([node.address.remote() for node in nodes])
+        addresses = ray.get([_call(node, "address") for node in nodes])
         starts = []
         for number, (host, _) in enumerate(addresses):
-            starts.append(nodes[number].start.remote(settings, ranks, len(nodes), addresses[0], number, host))
+            starts.append(_call(nodes[number], "start", settings, ranks, len(nodes), addresses[0], number, host))
         ray.get(starts)
 
 

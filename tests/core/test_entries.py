@@ -12,11 +12,11 @@ from tests.support.media import sidecar_folder
 
 def test_python_guide_example_builds_trains_and_generates(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sidecar_folder(tmp_path / "clips", 1)
+    sidecar_folder(tmp_path / "clips", 1, height=72, width=128)
     exec(code_below("docs/guides/python.md", "In your own process"), names := {})
     assert len(open_dataset("data")) == 1
     assert names["trained"].steps == 2
-    assert reference.frames(names["scores"].videos[0].video, 99).shape == (9, 3, 32, 32)
+    assert reference.frames(names["scores"].videos[0].video, 99).shape == (9, 3, 32, 48)
 
 
 @pytest.mark.parametrize(

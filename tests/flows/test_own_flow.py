@@ -15,7 +15,7 @@ from tests.support.processes import fvflow
 def test_custom_flow_builds_a_dataset_with_a_custom_part(tmp_path, services, served, node_packages):
     clips = sidecar_folder(tmp_path / "in", 2)
     code = code_below("docs/guides/python.md", "In your own Prefect flow").replace(
-        "**size", '**size, "extra_parts": "brightness"'
+        "**size", '**size, "max_width": 32, "extra_parts": "brightness"'
     )
     (tmp_path / "mine.py").write_text(f"{code}\nprint(refresh({str(clips)!r}, {str(tmp_path / 'out')!r}))")
     with installed(node_packages, *example("A part")):
