@@ -1,5 +1,6 @@
 # prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
 # A worker of the pool `fvflow` runs these from its own installation of fastvideo-flows. See docs/guides/prefect.md.
+# Prefect parses this file itself, so in a copy's parameters, quote strings such as "16:9", "no" or "007".
 name: fastvideo-flows
 
 build: []

@@ -128,14 +128,22 @@ def deserialize(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 class Scorer(ABC):
-    """Adds a column of scores to the table of clips. A clip's score is the median of its frames' scores."""
+    """Adds a column of scores to the table of clips. A clip's score is the median of its frames' scores.
+
+    Scores are cached by the video's content and the scorer's name and `version`. Adding a scorer later costs one more
+    decoding pass. With any scorer, the curation's workers ask for GPUs.
+    """
 
     version: ClassVar[int] = 1
     """Raise this number when the same frames would give other scores."""
 
     @abstractmethod
     def score(self, frames: "Pixels") -> Iterable[float]:
-        """Give a number to each of these RGB frames, a uint8 array [N, H, W, 3]."""
+        """Give a finite number to each of these RGB frames, a uint8 array [N, H, W, 3].
+
+        There are up to 16, taken four a second, without black bars, and with a shorter side of at most 256 pixels.
+        If this raises, the video fails, and the next run retries it.
+        """
 
 
 SCORERS: Extensions[Scorer] = Extensions("scorer", Scorer)  # type: ignore[type-abstract]

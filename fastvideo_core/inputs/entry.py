@@ -266,6 +266,7 @@ class LayoutInput:
         return self.reader.text(name, self._file(name))
 
     def data(self, name: str) -> bytes:
+        """Return a file's bytes, within a table's size limit. If the input is one file, its neighbours serve too."""
         return self.reader.data(name, self._file(name))
 
     def named(self, *names: str) -> InputFile | None:
@@ -290,7 +291,11 @@ class LayoutInput:
 class Layout:
     """A way to list clips. `read` returns (path, captions) pairs, or None if the input does not have this layout.
 
-    Layouts are tried from the lowest `order` up. The built-in layouts begin at 10.
+    A path is relative, absolute or a URL, as in a table. The captions are one string or several.
+
+    Layouts are tried on every input, from the lowest `order` up, so test for something that only your format has.
+    The built-in layouts begin at 10. If two of equal order accept an input, the run stops. It also stops if a layout
+    raises, since the next one could read the input with the wrong captions.
     """
 
     read: Callable[[LayoutInput], Sequence[PathAndCaptions | Entry] | None]
@@ -361,6 +366,7 @@ class UnusedFiles:
 
 def count_with_examples(names: Sequence[str]) -> str:
     """Write a count with its first few names, as in "12: a.mp4, b.mp4, ..."."""
-    examples = ", ".join(shorten(name, 200) for name in names[:_MAX_EXAMPLES])
-    ellipsis = ", ..." if len(names) > _MAX_EXAMPLES else ""
+    distinct = list(dict.fromkeys(names))  # many rows may be cut from one video
+    examples = ", ".join(shorten(name, 200) for name in distinct[:_MAX_EXAMPLES])
+    ellipsis = ", ..." if len(distinct) > _MAX_EXAMPLES else ""
     return f"{len(names):,}: {examples}{ellipsis}"

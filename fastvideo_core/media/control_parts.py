@@ -21,7 +21,10 @@ class ControlPart(ABC):
 
     @abstractmethod
     def compute(self, frames: Tensor) -> Tensor:
-        """Return uint8 [T, 3, H, W], or grey [T, 1, H, W], for uint8 frames [T, 3, H, W]. Its size may differ."""
+        """Return uint8 [T, 3, H, W], or grey [T, 1, H, W], for uint8 frames [T, 3, H, W].
+
+        The frames are cropped and resized as the video is. A result of another size is stretched to the control's.
+        """
 
 
 class _Edges(ControlPart):

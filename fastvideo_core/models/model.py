@@ -314,7 +314,11 @@ class Family(ABC):
     """The interface to one architecture, such as Wan: a folder in `families/` with a `FAMILY`, or an entry point.
 
     A family holds no state, since it travels to workers inside a `Model`. The methods up to `original_name` run on the
-    driver, and must not import torch.
+    driver, and must not import torch. The types in their signatures may gain fields.
+
+    Follow the authors' own code, which often samples differently from the scheduler file in the model's repository.
+    List a model's image inputs in its `Geometry`, as in `conditions=ConditionSet((CLEAN_FIRST_FRAME,))`, and compute
+    the denoiser's attention with `attend`, from `models/attention.py`.
     """
 
     name: str  # shown to users, and stored in datasets
@@ -459,7 +463,8 @@ class Family(ABC):
     ) -> DenoiserInput:
         """Build the denoiser's input from float32 noisy latents [C, t, h, w] on the conditions' device.
 
-        The latents begin at latent frame `first`, and may end before the conditions do.
+        The latents begin at latent frame `first`, and may end before the conditions do. `conditions.with_role` selects
+        the tensors of one role, `put_in_place` puts clean frames in, and `frame_timesteps` gives those timestep 0.
         """
 
     @abstractmethod

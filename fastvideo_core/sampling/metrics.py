@@ -25,7 +25,7 @@ class MeasuredVideo:
     caption: str
     fps: float
     generated: slice  # the frames that the model made, without a first or last one that it was given
-    reference: Pixels | None = None  # of the same shape as the frames
+    reference: Pixels | None = None  # in `validate`, for a metric with `needs_reference`. Shaped like the frames
     latents: Latents | None = None
     reference_latents: Latents | None = None  # for a student: its teacher's final latents, from the same noise
     control: Pixels | None = None  # what an in-context LoRA was given to follow, in the shape of the frames
@@ -46,11 +46,17 @@ class VideoFeature(ABC):
 
 
 class Metric(VideoFeature):
-    """A number for each generated video, which `--metrics` adds to a command's summary, JSON and page."""
+    """A number for each generated video, which `--metrics` adds to a command's summary, JSON and page.
+
+    It never affects a gate. Adding a metric later costs one more VAE decode, and no video is sampled again.
+    """
 
     @abstractmethod
     def measure(self, video: MeasuredVideo) -> float | Sequence[float] | None:
-        """Return one number, or one for each frame, or None if the metric does not apply to this video."""
+        """Return one number, or one for each frame, or None if the metric does not apply to this video.
+
+        Several numbers are averaged. If this raises or returns NaN, the command fails but keeps its videos.
+        """
 
     def compute(self, video: MeasuredVideo) -> list[float]:
         value = self.measure(video)

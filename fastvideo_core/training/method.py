@@ -48,18 +48,22 @@ class Method(Generic[RunSettings]):
     causal: bool = False
     """Whether a token of the exported network sees only its own and earlier blocks of `--block-frames` frames."""
     few_step: bool = False
-    """Whether the exported network is a few-step student. A causal one always is."""
+    """Whether the exported network is a few-step student, as a causal one is. The objective must then set `student`."""
     takes_model_shift: bool = True
     """Whether `--flow-shift` defaults to the shift that the model was trained with."""
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
     """The learning rate, weight decay and so on that a run gets if it has no flag for them."""
     settings: type[Settings] = Settings
-    """The method's own settings. Each is a flag, a config key and an attribute of the run's settings."""
+    """The method's own settings. Each is a flag, a config key and an attribute of the run's settings.
+
+    None may have the name of a built-in setting. Checkpoints and exports record the values, and resuming with another
+    value needs `--on-change`. A checkpoint from before a setting was added counts as having its default.
+    """
     trains_audio: bool = False
     """Whether the objective's examples and loss include a row's sound, under `--with-audio`."""
 
     locations: ClassVar[tuple[str, ...]] = ()
-    """The method's settings that locate a model. Models are compared by weights, so these may change on resuming."""
+    """The method's settings that hold a path. They may change on resuming, and exports do not record them."""
     kept_defaults: ClassVar[tuple[str, ...]] = ()
     """The settings that `model_defaults` fills in, and for which a resumed run keeps the defaults it started with."""
     follow_learning_rate: ClassVar[tuple[str, ...]] = ()

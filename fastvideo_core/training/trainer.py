@@ -38,7 +38,12 @@ class _StepLosses(NamedTuple):
 
 
 class Trainer:
-    """Trains the exported network on its objective's loss. A method with further networks overrides `step`."""
+    """Trains the exported network on its objective's loss. A method with further networks overrides `step`.
+
+    Build that step from `velocities` and `update`, and make the same calls on every rank. Each trained network's
+    optimiser counts its own updates, so a network may skip steps. Checkpoints hold the trained networks and their
+    optimisers, and no other state of the trainer, so derive any other state from the step's number.
+    """
 
     def __init__(
         self,

@@ -86,6 +86,10 @@ class Part(ABC):
 
     `needs` names its inputs: "caption"; "frames", uint8 [T, 3, H, W]; "first_frame", uint8 [3, H, W]; or other parts.
     Its content key covers them and `version`, so a stored tensor is reused until one of them changes.
+
+    A part may need frames or other parts, but not both. The built-in parts are "text" (the embedding), "latent",
+    "condition" (I2V's latents), "clip" (CLIP's features) and "rollout". A part listed earlier in `--extra-parts` serves
+    too. Validation rows have no extra parts.
     """
 
     name: str
@@ -96,7 +100,11 @@ class Part(ABC):
 
     @abstractmethod
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
-        """Return one tensor for each sample of the batch, whose frames are all of one size."""
+        """Return one tensor for each sample of the batch, whose frames are all of one size.
+
+        A sample maps each name in `needs` to its value. Load any model of your own onto `models.device`. A tensor may
+        have any shape, and is stored in `--storage-dtype`. An error or a NaN fails the sample, and a rerun retries it.
+        """
 
     @property
     def columns(self) -> tuple[str, ...]:
