@@ -253,8 +253,14 @@ def copies(root: Path, cases: Cases, models: Models) -> bool:
     if not (root / "copies").exists():
         write_copies(root / "copies", cases.shots)
     passed = True
-    for embedder in (None, models.pictures):
-        curate(root / "copies", root / "copies-curated", stages="bars,duplicates", min_seconds=0, embedder=embedder)
+    for picture_model in (None, models.pictures):
+        curate(
+            root / "copies",
+            root / "copies-curated",
+            stages="bars,duplicates",
+            min_seconds=0,
+            picture_model=picture_model,
+        )
         rows = rows_of(root / "copies-curated")
         labels = {row["id"]: Path(row["file_name"]).stem.split("-") for row in rows}
         found = Counter()
@@ -265,9 +271,9 @@ def copies(root: Path, cases: Cases, models: Models) -> bool:
                 found[kind] += 1
             else:
                 wrong.append(f"{moment} {kind}")
-        kinds = {kind for _, kind in labels.values()} - {"original"} if embedder else {"mirrored"}
+        kinds = {kind for _, kind in labels.values()} - {"original"} if picture_model else {"mirrored"}
         right = sum(found[kind] for kind in kinds)
-        what = f"mirrored and cropped copies, {embedder}" if embedder else "mirrored copies, without a model"
+        what = f"mirrored and cropped copies, {picture_model}" if picture_model else "mirrored copies, without a model"
         passed &= report(what, right, len(wrong), len(kinds) * len(cases.shots) - right, min_precision=1)
         originals = sum(kind == "original" for _, kind in labels.values())
         print(f"  found of {len(cases.shots)} each: {dict(found)}; dropped of {originals} that are no copy: {wrong}")
@@ -305,7 +311,7 @@ def pictures(root: Path, cases: Cases, models: Models) -> bool:
     for number, query in enumerate(cases.queries):
         if not isinstance(query.wanted, str):
             examples = write_examples(root / f"examples-{number}", query.wanted)
-            answers.append((query, curate_subjects(root, clips, keep_like=examples, embedder=models.pictures)))
+            answers.append((query, curate_subjects(root, clips, keep_like=examples, picture_model=models.pictures)))
     return report_queries(f"--keep-like, {models.pictures}", answers)
 
 

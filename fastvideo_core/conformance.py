@@ -25,7 +25,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.tiny.demo import DEMO_SCENES, FPS, write_clips
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.stage import preprocess_dataset
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import noise_for
 from fastvideo_core.sampling.loop import sample_with_scheduler, scheduler_for
 from fastvideo_core.sampling.origins import open_trained

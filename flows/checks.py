@@ -23,7 +23,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.parts.recipe import check_task
+from fastvideo_core.preprocess.parts.choosing import check_preprocess_task
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.sampling.controls import control_entry, recorded_control
@@ -49,7 +49,7 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     dataset = settings.preprocess
     full_latent_shape(dataset, model)  # raises if the size does not suit the model
     Treatments(dataset, model.geometry)  # likewise for each folder
-    check_task(dataset.preprocess_task, model)
+    check_preprocess_task(dataset.preprocess_task, model)
     if not settings.curate:
         _check_input_suits_task(dataset)
     trains_on_dataset = dataset.output_dir in dict(settings.train.datasets)

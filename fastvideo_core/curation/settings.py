@@ -1,7 +1,8 @@
 """The settings of `fvflow curate`."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +20,7 @@ from fastvideo_core.curation.clip import CAPTION_FIT
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http
 from fastvideo_core.inputs.settings import SourceSettings
-from fastvideo_core.measures.settings import PICTURE_MODEL, TEXT_MODEL
+from fastvideo_core.measures.settings import PICTURE_MODEL, TEXT_MODEL, OptionalModel
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.models.families.settings import ModelPath
 
@@ -69,7 +70,7 @@ class ClipFilterSettings(Settings):
     duplicate_distance: float = Field(6, ge=0, le=12)
     """Clips may be copies if the 64-bit hashes of their frames differ in at most this many bits on average."""
     duplicate_cosine: float = Field(0.4, ge=0, le=1)
-    """With an embedder, a clip may be a crop of another if their embeddings have at least this cosine similarity."""
+    """With --picture-model, a clip may be a crop of another if their embeddings have at least this cosine."""
     scorers: Annotated[tuple[Annotated[str, AfterValidator(_check_scorer_syntax)], ...], CommaSeparated] = ()
     """Installed scorers to run, each with an optional minimum and maximum score, such as aesthetic:4.5,text::0.1."""
 
@@ -161,12 +162,13 @@ class CurationSettings(CaptionSettings, ContentSettings, ClipFilterSettings, Sou
     """The footage, where its table goes, and what is done to it."""
 
     heading = "Curation"
+    aliases: ClassVar[Mapping[str, str]] = {"embedder": "picture_model"}
 
     output_dir: Location
     """Folder that receives clips.csv, and the annotations that later runs reuse."""
     stages: Annotated[tuple[Stage, ...], CommaSeparated] = ("cuts", "bars", "scores", "duplicates")
     """Curation stages to run: any of cuts, bars, scores and duplicates."""
-    embedder: ModelPath | None = None
+    picture_model: OptionalModel = None
     """Also find cropped copies, with this image model. Pictures are compared by it too, or by facebook/dinov2-base."""
     text_model: ModelPath = TEXT_MODEL
     """The model that compares clips with phrases and captions, such as SigLIP or CLIP: a Hub id or a folder."""
@@ -187,14 +189,14 @@ class CurationSettings(CaptionSettings, ContentSettings, ClipFilterSettings, Sou
 
     @property
     def finds_crops(self) -> bool:
-        return bool(self.embedder) and "duplicates" in self.stages
+        return bool(self.picture_model) and "duplicates" in self.stages
 
     @property
     def model_paths(self) -> dict[ModelKind, str]:
         """The local models that this curation needs, by the kind of annotation that each makes."""
         paths = dict[ModelKind, str]()
         if self.finds_crops or self.has_pictures:
-            paths["embedding"] = self.embedder or PICTURE_MODEL
+            paths["embedding"] = self.picture_model or PICTURE_MODEL
         if self.has_phrases or self.check_captions:
             paths["embedding_for_text"] = self.text_model
         if self.captioner and not self.has_endpoint:

@@ -139,6 +139,12 @@ class Dataset(Sequence[Row]):
         """Read one parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
         return list(itertools.chain.from_iterable(self._columns_by_file(name)))
 
+    def shapes(self, tensor: str, cache: Cache) -> list[tuple[int, ...]]:
+        """Return the last four dimensions of a tensor in each row. They are cached, as each file takes a request."""
+        column = f"{tensor}_shape"
+        key = f"shapes:{self.content_key()}:{column}"
+        return list(map(tuple, cache.get_or_compute(key, lambda: [shape[-4:] for shape in self.column(column)])))
+
     def cell(self, position: int, name: str) -> Any:
         """Read one parquet column of one row, without reading any tensor."""
         file_index = bisect.bisect_right(self._starts, position) - 1
@@ -212,6 +218,10 @@ class Dataset(Sequence[Row]):
             with suppress(DamagedMetadataError):
                 return map_small_requests(lambda file: Index.read(storage, shards[file].index), self._files)
         return None
+
+    @property
+    def version(self) -> int | None:
+        return self.manifest.version if self.manifest else None
 
     @property
     def file_lengths(self) -> list[int]:

@@ -30,7 +30,7 @@ class GenerationSettings(DraftSettings):
 
     @model_validator(mode="after")
     def _check_has_prompt(self) -> Self:
-        if not self.prompt and not self.prompt_file:
+        if not self.has_prompts:
             raise ValueError("there is nothing to generate. Give --prompt or --prompt-file")
         return self
 
@@ -60,7 +60,7 @@ class ComparisonSettings(MeasureSettings, DraftSettings):
         return self.output_dir or join(self.run, "comparison")
 
     def inherited_prompts(self, run: CommonSettings) -> tuple[ListedPrompt, ...]:
-        return run.validation_prompts if self.inherit_sampling and not (self.prompt or self.prompt_file) else ()
+        return run.validation_prompts if self.inherit_sampling and not self.has_prompts else ()
 
     def with_sampling_of(self, run: CommonSettings) -> Self:
         """Fill in the settings that are not given with those of the run's validation."""

@@ -7,21 +7,20 @@ from itertools import groupby
 import torch
 
 from fastvideo_core.dataset.reader import open_dataset
-from fastvideo_core.dataset.schemas import LOSS_MASK, Row
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.copies import Outline
 from fastvideo_core.evaluation.measuring_worker import MeasuringWorker
 from fastvideo_core.keys import seed_of
 from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.models.audio import with_row_audio
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.keyframes import row_keyframes
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import DatasetRow
-from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
 from fastvideo_core.sampling.video_settings import SamplingSettings
+from fastvideo_core.training.methods.flow_matching.objective import example_loss, flow_example
 
 
 class ComparisonWorker(MeasuringWorker):
@@ -46,17 +45,14 @@ class ComparisonWorker(MeasuringWorker):
             if keeps_first_frame:
                 conditions = conditions.with_clean_frames(clean, model.geometry)
             random = torch.Generator().manual_seed(seed_of(settings.seed, row["id"], "comparison"))
-            losses.append([])
-            for sigma in reversed(sigmas):  # from high to low noise; the losses are inserted in the order of `sigmas`
+            falling = []
+            for sigma in reversed(sigmas):  # this order decides which noise each level gets
                 noise = torch.randn(clean.shape, generator=random).to(sampler.device)
-                timestep = clean.new_full([1], 1000 * sigma)
-                noisy, target = noisy_input_and_target(clean, noise, sigma)
-                video = model.family.condition(model, noisy, timestep, conditions)
-                video, audio_target = with_row_audio(video, row, model, random)
+                example = flow_example(row, model, clean, noise, sigma, conditions, random)
                 with torch.inference_mode(), without_tf32():
-                    (velocity,) = velocities(model.expert_at(sigma), [video])
-                loss = flow_loss(velocity, target, conditions.masked_frames, row.get(LOSS_MASK), audio_target)
-                losses[-1].insert(0, float(loss))
+                    (velocity,) = velocities(model.expert_at(sigma), [example.video])
+                falling.append(float(example_loss(velocity, example)))
+            losses.append(falling[::-1])
         return losses
 
     def outlines(self, model: Model, rows: Sequence[DatasetRow], outline: Outline) -> list[list[str]]:
@@ -72,10 +68,9 @@ class ComparisonWorker(MeasuringWorker):
         """Measure rows as the VAE decodes them. That is how the model saw them, and their files may be gone."""
         extractor = self.extractor(features)
         renderer = self.sampler(settings, model).renderer()
-        *_, native_fps = model.geometry.native
         for address, (row, fps) in zip(rows, _read_rows(rows), strict=True):
             frames, _ = renderer.decode(normalized_latents(row, model.geometry), tiled=settings.vae_tiling)
-            extractor.add_frames(address.key, as_pixels(frames), fps or native_fps)
+            extractor.add_frames(address.key, as_pixels(frames), fps or model.geometry.native_fps)
 
 
 def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[tuple[Row, float | None]]:

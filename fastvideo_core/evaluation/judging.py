@@ -353,7 +353,7 @@ def _content_diversity(features: FeatureStore, requests: list[list[VideoRequest]
 
 def _passes(candidate: Candidate, case: Case) -> float:
     if student := Student.of(candidate.model):
-        return student.passes(candidate.model.geometry.latent_shape(case.window.frames, 0, 0)[1])
+        return student.passes(case.latent_shape(candidate.model.geometry)[1])
     scale = candidate.guidance_scale if case.options.guidance_scale is None else case.options.guidance_scale
     return case.steps * (2 if scale > 1 else 1)
 

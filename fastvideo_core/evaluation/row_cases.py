@@ -22,14 +22,13 @@ def case_from_row(row: DatasetRow, origin: str, settings: SamplingSettings, mode
         caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
         fps = dataset.recipe.get("fps", fps)  # the row's column has the source video's rate, before retiming
     geometry = model.geometry
-    frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
+    frames = settings.num_frames or geometry.video_frames(shape[-3])
     height = settings.height or shape[-2] * geometry.spatial
     width = settings.width or shape[-1] * geometry.spatial
     geometry.check_frames("--num-frames", frames)
     geometry.check_side("--height", height)
     geometry.check_side("--width", width)
-    *_, native_fps = geometry.native
-    window = Window(0, frames, height, width, settings.fps or fps or native_fps)
+    window = Window(0, frames, height, width, settings.fps or fps or geometry.native_fps)
     case = Case(0, caption, settings.steps_for(model), window, origin=origin)
     row_frames = model.frames_of_clips if frames > 1 or geometry.conditions.required else ()
     if row_frames:
@@ -39,7 +38,7 @@ def case_from_row(row: DatasetRow, origin: str, settings: SamplingSettings, mode
 
 def judged_cases(settings: JudgingSettings, student: Model) -> list[Case]:
     """Build the cases on which a student is judged: the user's prompts, or else rows of its dataset."""
-    if settings.prompt or settings.prompt_file:
+    if settings.has_prompts:
         return prompt_cases(settings, student, with_teacher=True)
     if settings.control or settings.compute_control:
         raise RequestError("A student follows no control. Leave out --control and --compute-control.")
@@ -70,7 +69,7 @@ def _candidate_rows(settings: JudgingSettings, student: Model) -> dict[DatasetRo
         raise RequestError("The dataset that the student was trained on is not known. Give --prompt or --prompt-file.")
     try:
         with closing(open_dataset(location)) as dataset:
-            version = dataset.manifest.version if dataset.manifest else None
+            version = dataset.version
             rows = list(zip(dataset.identities(settings.cache), dataset.column("caption"), strict=True))
     except RequestError as error:
         raise RequestError(f"The student's prompts cannot be read. Give --prompt or --prompt-file. {error}") from None

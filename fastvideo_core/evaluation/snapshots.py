@@ -25,7 +25,7 @@ from fastvideo_core.models.places import relocate_with_run
 from fastvideo_core.models.vsa.sparsity import at_sparsity
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins, loras_of
-from fastvideo_core.training.chosen_step import Exports, exports_by_step, run_folders, training_location
+from fastvideo_core.training.chosen_step import Exports, Steps, exports_by_step, run_folders, training_location
 from fastvideo_core.training.data.held_out import unseen_rows
 from fastvideo_core.training.run_folder import INITIAL_METADATA, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
@@ -172,12 +172,11 @@ def _sample_rows(
     held_out: list[DatasetRow] = []
     trained: list[DatasetRow] = []
     for source, (location, dataset) in enumerate(found):
-        version = dataset.manifest.version if dataset.manifest else None
         content = dataset.content_key()
         for position, row in enumerate(dataset.identities(cache)):
             if not row.is_reg:
                 rows = held_out if (source, position) in unseen else trained
-                rows.append(DatasetRow(location, version, position, key_of(content, row.id)))
+                rows.append(DatasetRow(location, dataset.version, position, key_of(content, row.id)))
     return evenly_spaced(held_out, _MAX_HELD_OUT_ROWS), evenly_spaced(trained, _MAX_TRAINED_ROWS)
 
 
@@ -194,3 +193,7 @@ def _open_version(location: str, version: int | None) -> Dataset:
     with suppress(RequestError):  # if `fvflow gc` has removed that version, open the newest
         return open_dataset(location, version=version)
     return open_dataset(location)
+
+
+def as_steps(column: Column) -> Steps:
+    return Steps(column[0], column[-1])

@@ -11,7 +11,8 @@ from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
-from fastvideo_core.sampling.cases import Case, plan_cases, planned_like
+from fastvideo_core.sampling.case_planner import plan_cases, planned_like
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.origins import Origins, open_trained
 from fastvideo_core.sampling.results import ValidationSummary, VideoResult, gate_videos, mean_metrics, video_metrics

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.config.settings import flag
 from fastvideo_core.executor import Pool
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import filter_concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.measures.features import FeatureStore, ModelSetting
 from fastvideo_core.measures.settings import MeasureSettings
@@ -46,6 +46,6 @@ def add_features(pool: Pool[Any], features: FeatureStore, requests: Sequence[Vid
         worker.add_video_features(features, missing)
 
     distinct = list({request.key: request for request in requests}.values())
-    missing = [request for request, lacks in zip(distinct, concurrently(is_missing, distinct), strict=True) if lacks]
+    missing = filter_concurrently(is_missing, distinct)
     if missing:
         pool.run(f"{command} measures", measure)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +35,10 @@ def concurrently(
         return [result for batch in in_batches(items, 4096) for result in pool.map(function, batch)]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def filter_concurrently(test: Callable[[Item], object], items: Sequence[Item]) -> list[Item]:
+    return list(compress(items, concurrently(test, items)))
 
 
 def map_small_requests(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -243,6 +243,16 @@ def _this_machine() -> str:
     return key_of(process["host"], process["pid_space"])[:8]
 
 
+def nearest_existing(path: str) -> Path:
+    """Return a local path, or the nearest folder above it that exists."""
+    return next(place for place in (Path(path), *Path(path).parents) if place.exists())
+
+
+def free_disk_bytes(location: str) -> int | None:
+    """Return the free space on the disk that has or will have a location, or None for an object store."""
+    return shutil.disk_usage(nearest_existing(location)).free if is_local(location) else None
+
+
 def reflink(source: Path, target: Path) -> bool:
     """Try to make a copy that takes no room until it is changed, as Btrfs and XFS can."""
     with source.open("rb") as original, target.open("wb") as copy:

@@ -41,7 +41,7 @@ def with_row_audio(
     clean = row.get(AUDIO_LATENT)
     if not (model.uses_audio and geometry.audio and video.fps) or clean is None or not clean.any():
         return video, None
-    frames = (video.latents.shape[1] - 1) * geometry.temporal + 1  # fewer than the row's under --num-latent-t
+    frames = geometry.video_frames(video.latents.shape[1])  # fewer than the row's under --num-latent-t
     clean = clean[: geometry.audio.tokens(frames, video.fps)].to(video.latents)
     noise = torch.randn(clean.shape, generator=random).to(clean)
     text = video.text

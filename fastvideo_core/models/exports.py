@@ -17,7 +17,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import concurrently, filter_concurrently
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.control import ControlFormat
@@ -254,8 +254,7 @@ def changed_files(export: str, written: Mapping[str, str]) -> list[str]:
     def has_changed(name: str) -> bool:
         return storage.size(name) is not None and file_key(storage, name) != written[name]
 
-    names = sorted(written)
-    return [name for name, changed in zip(names, concurrently(has_changed, names), strict=True) if changed]
+    return filter_concurrently(has_changed, sorted(written))
 
 
 def is_export_folder(location: str) -> bool:

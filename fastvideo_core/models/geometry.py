@@ -80,8 +80,16 @@ class Geometry:
         """The number of pixels that heights and widths must be a multiple of."""
         return self.spatial * self.patch[-1] * self.control_downscale
 
+    @property
+    def native_fps(self) -> float:
+        return self.native[3]
+
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return self.channels, (frames - 1) // self.temporal + 1, height // self.spatial, width // self.spatial
+
+    def video_frames(self, latent_frames: int) -> int:
+        """Count the frames that this many latent frames decode to."""
+        return (latent_frames - 1) * self.temporal + 1
 
     def tokens(self, shape: Sequence[int]) -> int:
         """Count the transformer's tokens for latents [..., t, h, w]."""

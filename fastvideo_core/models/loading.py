@@ -92,6 +92,11 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     return module
 
 
+def stays_float32(module_class: Any, weight: str) -> bool:
+    """Tell whether a class of diffusers keeps the weight of this name in float32 when it is loaded in 16 bits."""
+    return not set(module_class._keep_in_fp32_modules or ()).isdisjoint(weight.split("."))
+
+
 def _class_of(model: Model, component: str, name: str = "") -> Any:
     library, indexed_class = model.index[component]
     name = name or indexed_class
@@ -139,11 +144,10 @@ def _load_single_files(
     config = read_config(folder / "config.json")
     is_transformers = model.index[component][0] == "transformers"
     stored = model.stored_tensors(component) if is_transformers else _checked_tensors(model, component, folder)
-    keeps_float32 = set() if is_transformers else set(module_class._keep_in_fp32_modules or ())
     weights = {}
     for name, tensor in stored.items():
-        own_dtype = dtype if keeps_float32.isdisjoint(name.split(".")) else torch.float32
-        weights[name] = read_weight(tensor, dtype=own_dtype, device=device)
+        is_float32 = not is_transformers and stays_float32(module_class, name)
+        weights[name] = read_weight(tensor, dtype=torch.float32 if is_float32 else dtype, device=device)
     if is_transformers:  # which renames and ties the weights itself
         options = {"dtype": dtype, "use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
         options["device_map"] = device

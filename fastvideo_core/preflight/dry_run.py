@@ -152,7 +152,7 @@ class HourEstimator:
     def _vae_flops(self) -> list[float]:
         """Return the cost of encoding and of decoding a mean sample, in transformer operations that take as long."""
         geometry = self.model.geometry
-        pixels = (((t - 1) * geometry.temporal + 1) * h * w * geometry.spatial**2 for _, t, h, w in self.shapes)
+        pixels = (geometry.video_frames(t) * h * w * geometry.spatial**2 for _, t, h, w in self.shapes)
         flops = [self.model.family.vae_flops(self.model, count) for count in pixels]
         return [mean / _VAE_SHARE for mean in self._weighted_means(flops)]
 

@@ -7,7 +7,7 @@ from statistics import median
 
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache, InputMetadata
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.listing import Folder, stat
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.rejections import RejectedError
@@ -18,7 +18,6 @@ from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.trainers.keys import TrainerConfig
-from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.preflight.first_folders import find_mask_path, split_clips
 from fastvideo_core.preflight.settings import InitSettings
@@ -71,7 +70,7 @@ def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
     to_probe = [
         (entry, entry.file) for entry in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if entry.file
     ]
-    file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+    file_info = FileInfoCache(cache)
     headers = file_info.probes([file for _, file in to_probe], lambda _: None)
     probed = []
     for (entry, _), probe in zip(to_probe, headers, strict=True):

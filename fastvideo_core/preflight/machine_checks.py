@@ -21,7 +21,7 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.storage import Storage, nearest_existing
 from fastvideo_core.models.devices import device_name, relative_error
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
@@ -139,7 +139,7 @@ def _time_all_reduce(rank: int, ranks: int, backend: str, scratch: Path) -> None
 def check_store(location: str) -> str:
     """Try each operation that datasets and training runs need from their storage."""
     if is_local(location):  # use the nearest folder that exists, so that no new one is left behind
-        location = str(next(path for path in (Path(location), *Path(location).parents) if path.exists()))
+        location = str(nearest_existing(location))
     storage = Storage(location)
     data = secrets.token_bytes(_TRIAL_FILE_BYTES)
     operation = "list"

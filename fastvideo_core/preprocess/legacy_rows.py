@@ -14,7 +14,8 @@ from fastvideo_core.files.rejections import Reason
 from fastvideo_core.inputs.samples.sample import InputSample, window_id
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction
-from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part, Recipe, validation_recipe
+from fastvideo_core.preprocess.parts.choosing import validation_recipe
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part, Recipe
 
 _SOURCE_COLUMNS = ("media_type", "duration_sec", "fps")
 _WINDOW_COLUMNS = ("width", "height", "num_frames")

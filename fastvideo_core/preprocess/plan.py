@@ -23,7 +23,8 @@ from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.legacy_rows import correction_of, misread_rows, rebuild_index
-from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Recipe, validation_recipe
+from fastvideo_core.preprocess.parts.choosing import validation_recipe
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Recipe
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
 

@@ -5,7 +5,6 @@
 
 import heapq
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -15,7 +14,7 @@ from typing import Any
 from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, is_local
-from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.storage import Storage, free_disk_bytes
 from fastvideo_core.preprocess.jobs import ShardJob, shared_videos
 from fastvideo_core.preprocess.legacy_rows import CORRECTION_REASONS
 from fastvideo_core.preprocess.plan import Plan, plan_shards
@@ -95,16 +94,9 @@ def scratch_needed(job: ShardJob, output_dir: str, clips_ahead: int) -> int:
     return max(clips, 0 if is_local(output_dir) else job.file_bytes)
 
 
-def free_bytes(location: str) -> int | None:
-    """Return the free space on the location's disk, or None for an object store."""
-    if not is_local(location):
-        return None
-    return shutil.disk_usage(next(path for path in (Path(location), *Path(location).parents) if path.exists())).free
-
-
 def _disk_refusal(plan: Plan) -> str | None:
     location = plan.settings.output_dir
-    free = free_bytes(location)
+    free = free_disk_bytes(location)
     if free is None or _disk_needed(plan) <= free:
         return None
     return (
@@ -140,7 +132,7 @@ def summarise_plan(input: ScreenedInput) -> PlanSummary:
         shards_to_write=len(plan.jobs),
         disk_bytes=_disk_needed(plan),
         scratch_bytes=max(scratch, default=0),
-        free_bytes=free_bytes(settings.output_dir),
+        free_bytes=free_disk_bytes(settings.output_dir),
         unused_files=dict(input.screened.unused_files.names),
         corrected=dict(plan.losses.corrected),
         warnings=[*(f"preprocess would refuse: {message}" for message in refusals if message), *plan_warnings(plan)],

@@ -30,7 +30,8 @@ from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainers.keys import without_configs
 from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_recipe
+from fastvideo_core.preprocess.parts.choosing import check_preprocess_task, make_recipe
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.sound import sound_choice, with_sound
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
@@ -51,7 +52,7 @@ class BuildRequest:
 
 def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse settings that are wrong whatever the input holds, before the input is listed."""
-    check_task(settings.preprocess_task, model)
+    check_preprocess_task(settings.preprocess_task, model)
     model.with_audio(bool(settings.with_audio))  # raises if the model has no sound
     if settings.preprocess_task == "ode_trajectory":
         Schedule.from_settings(settings)  # raises if the rollout's settings are invalid

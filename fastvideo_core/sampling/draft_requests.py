@@ -103,10 +103,9 @@ def key_of_kind(settings: SamplingSettings, model: Model, case: Case) -> str:
     Prompts, seeds and aspect ratios are left out, and sizes are rounded, or nearly every video would need its own.
     """
     settings = settings.with_options(case.options)
-    window = case.window
-    tokens = model.geometry.tokens(model.geometry.latent_shape(window.frames, window.height, window.width))
+    tokens = model.geometry.tokens(case.latent_shape(model.geometry))
     factors: dict[str, Any] = {
-        "stepping": vars(settings.stepping(model, case.steps, window.height, window.width)),
+        "stepping": vars(case.stepping(settings, model)),
         "guidance": vars(settings.guidance_for(model)),
         "size": round(math.log2(tokens)),
         "has_pictures": case.has_pictures,

@@ -1,7 +1,4 @@
-"""The flow-matching sampling loop, from noise to latents, and the ODE solvers that it steps with.
-
-The flow-matching loss is here too.
-"""
+"""The flow-matching sampling loop, from noise to latents, and the ODE solvers that it steps with."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -86,30 +83,6 @@ def sample_with_scheduler(
         (clean,) = deque(denoising_states(velocity, start, scheduler), maxlen=1)  # keeps only the last state
     video, audio = split_audio(clean, noise.shape)
     return join_audio(conditions.put_in_place(video), audio)
-
-
-def noisy_input_and_target(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Return flow matching's input, (1 - sigma) clean + sigma noise, and its target, noise - clean."""
-    return torch.lerp(clean, noise, sigma), noise - clean
-
-
-def flow_loss(
-    velocity: Tensor, target: Tensor, given_frames: int, mask: Tensor | None = None, audio_target: Tensor | None = None
-) -> Tensor:
-    """Return the mean squared error of a velocity [C, t, h, w], without the first frames that the model was given.
-
-    With a `mask` [t or 1, h, w], the mean is weighted by it. So a small subject counts as much as a whole picture.
-    With an `audio_target`, the velocity is that of `join_audio`, and the audio's mean squared error is added.
-    """
-    velocity, audio = split_audio(velocity, target.shape)
-    if audio is not None and audio_target is not None:
-        return flow_loss(velocity, target, given_frames, mask) + (audio - audio_target.flatten()).square().mean()
-    errors = (velocity - target)[:, given_frames:].square()
-    if mask is None:
-        return errors.mean()
-    frames = target.shape[1]  # fewer than the mask's under --num-latent-t
-    weights = mask[:frames].to(errors).expand(frames, -1, -1)[given_frames:]
-    return (errors.mean(0) * weights).sum() / weights.sum().clamp(min=1e-6)
 
 
 def scheduler_for(model: Model, stepping: Stepping, noise: Tensor, appended_tokens: int = 0) -> Any:

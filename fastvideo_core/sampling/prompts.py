@@ -16,7 +16,8 @@ from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, ConditionSour
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
-from fastvideo_core.sampling.cases import Case, CasePlanner, adapt_to_student
+from fastvideo_core.sampling.case_planner import CasePlanner
+from fastvideo_core.sampling.cases import Case, adapt_to_student
 from fastvideo_core.sampling.controls import control_entry
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import PromptSettings

@@ -82,7 +82,7 @@ class SamplingRecord(BaseModel, frozen=True):
         settings = settings.with_options(case.options)
         window = case.window
         guidance = settings.guidance_for(model)
-        stepping = settings.stepping(model, case.steps, window.height, window.width)
+        stepping = case.stepping(settings, model)
         shift = stepping.flow_shift or model.family.flow_shift(model, window.height, window.width)
 
         is_from_clip = bool(case.reference or case.rollout or case.first_row or case.control_row)

@@ -97,7 +97,7 @@ class Sampler:
         if self._student:
             return self._sample_student(case, noise, settings.adjusted(self._student))
         guidance = settings.guidance_for(self._model)
-        stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
+        stepping = case.stepping(settings, self._model)
         text, negative = self._embeddings_for(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
@@ -172,8 +172,7 @@ class Sampler:
         shapes = self._latent_shapes()
         assert student
         tokens = max(map(model.geometry.tokens, shapes), default=0)
-        cached_tokens = (model.geometry.tokens(shape) * student.cached_frames(shape[1]) // shape[1] for shape in shapes)
-        most_cached = max(cached_tokens, default=0)
+        most_cached = max((student.cached_tokens(shape, model.geometry) for shape in shapes), default=0)
         layout = small_layout(model, self._precision, self.device, tokens, most_cached, self._settings.base_precision)
         if layout:
             small = SmallVelocities(model, self._precision, self.device, layout, self._settings.cache)

@@ -11,6 +11,8 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import SamplingSolver, apply_shift
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.lora.experts import Expert
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import (
     FASTVIDEO_SOLVER,
@@ -73,6 +75,15 @@ class Schedule:
     def timesteps(self) -> list[float]:
         """The timesteps of the stored states."""
         return [1000 * self.sigmas[state] for state in self.kept]
+
+
+def expert_levels(model: Model, expert: Expert | None, shift: float) -> tuple[float, float]:
+    """Return the lowest and the highest noise level, before the shift, at which an expert works. None works at all."""
+    boundary = model.family.boundary(model) if expert else None
+    if not boundary:
+        return 0.0, 1.0
+    unshifted = apply_shift(boundary, 1 / shift)
+    return (unshifted, 1.0) if expert == "high" else (0.0, unshifted)
 
 
 def _shifted(levels: Sequence[Fraction], shift: float) -> list[float]:
@@ -156,9 +167,10 @@ class Student:
         """Count the transformer passes over one video. A causal student adds one for each block that it caches."""
         return len(self.timesteps) + (1 - self.block_frames / latent_frames if self.block_frames else 0)
 
-    def cached_frames(self, latent_frames: int) -> int:
-        """Count the latent frames whose keys and values a causal student caches at once."""
-        return min(latent_frames, self.window_frames or latent_frames) if self.block_frames else 0
+    def cached_tokens(self, shape: Sequence[int], geometry: Geometry) -> int:
+        """Count the tokens of latents [C, t, h, w] whose keys and values a causal student caches at once."""
+        frames = min(shape[1], self.window_frames or shape[1]) if self.block_frames else 0
+        return geometry.tokens(shape) * frames // shape[1]
 
     @property
     def sigmas(self) -> list[float]:

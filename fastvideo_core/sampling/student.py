@@ -86,7 +86,6 @@ def sample_student(
     model: Model, denoisers: Denoisers, conditions: Conditions, student: Student, noise: Tensor, random: torch.Generator
 ) -> Tensor:
     """Return the normalised latents of one video, from noise [C, t, h, w]."""
-    frames = noise.shape[1]
-    cached_tokens = model.geometry.tokens(noise.shape) * student.cached_frames(frames) // frames
+    cached_tokens = student.cached_tokens(noise.shape, model.geometry)
     sampler = StudentSampler.of(model, denoisers, student, [for_one_video(model, conditions, noise, cached_tokens)])
     return torch.cat([block.clean[0] for block in sampler.blocks([noise], [random])], dim=1)

@@ -154,6 +154,10 @@ class PromptSettings(SamplingSettings):
     """For LTX-2, an image for any later frame, as FILE:FRAME. Frames count from 0. May be repeated."""
 
     @property
+    def has_prompts(self) -> bool:
+        return bool(self.prompt or self.prompt_file)
+
+    @property
     def keyframe_images(self) -> list[tuple[int, str]]:
         """The frame and the location of each --keyframe."""
         return list(map(_split_keyframe, self.keyframe))

@@ -262,7 +262,7 @@ def _sampling_fields(settings: SamplingSettings, model: Model, case: Case) -> di
     if Student.of(model):
         solving: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
     else:
-        stepping = settings.stepping(model, case.steps, case.window.height, case.window.width)
+        stepping = case.stepping(settings, model)
         solver = None if stepping.solver == "scheduler" else stepping.solver  # left out, as in release 0.2.0's keys
         solving = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
     return {

@@ -24,12 +24,13 @@ from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.exports import read_json_object
 from fastvideo_core.models.places import relocate_with_run
-from fastvideo_core.sampling.cases import Case, SourceDataset
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.record import SamplingRecord, snapshot_keys
 from fastvideo_core.sampling.results import GateResult
+from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sharing.selection import Selection
-from fastvideo_core.training.common_settings import parse_data_path
+from fastvideo_core.training.data.data_path import parse_data_path
 from fastvideo_core.training.run_folder import VALIDATION
 
 log = logging.getLogger(__name__)

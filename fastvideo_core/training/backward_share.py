@@ -17,7 +17,7 @@ from fastvideo_core.keys import seed_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sampled_attention import RowSampling, checked_kernel
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.network.sharding import uses_bf16
+from fastvideo_core.training.network.sharding import compute_dtype
 from fastvideo_core.training.parallel import World, local_tensor
 from fastvideo_core.training.saving.history import VarianceMeasurement, VarianceRecord
 from fastvideo_core.training.settings import TrainSettings
@@ -107,7 +107,7 @@ class SampledBackward:
     def _kernel(self) -> str | None:
         """The kernel for the sampled pass, or None unless it works on every rank."""
         device = self._world.device
-        dtype = torch.bfloat16 if uses_bf16(self._settings, device) else torch.float32
+        dtype = compute_dtype(self._settings, device)
         kernel = checked_kernel(self._size.head_width, dtype, device)
         return kernel if all(self._world.gather(kernel)) else None
 

@@ -1,13 +1,11 @@
 """The training settings that all methods share, in the groups that `fvflow train --help-all` shows."""
 
 import logging
-import os
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,9 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from fastvideo_core.config.settings import CommaSeparated, Location, Settings, as_text
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.locations import absolute, is_local, trim_location
 from fastvideo_core.inputs.prompts.listed import ListedPrompts
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.defaults import SamplingSolver
@@ -30,10 +27,13 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import BasePrecision
 from fastvideo_core.process.cards import GpuMemory
 from fastvideo_core.sampling.settings import Sigmas, Timestep
+from fastvideo_core.training.data.data_path import (
+    DataPath,
+    parse_data_path,
+)
 
 log = logging.getLogger(__name__)
 
-_COMMA_BEFORE_ABSOLUTE_PATH = re.compile(r",(?=/|\w+://)")
 Betas = Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], CommaSeparated, Field(min_length=2, max_length=2)]
 Decay = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
@@ -43,34 +43,6 @@ LORA_LEARNING_RATE = 1e-4
 BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.pop("default")}
 
 Checkpointing = Literal["full", "ops", "block_skip", "attention"]
-
-
-def parse_data_path(data_path: str) -> list[tuple[str, int]]:
-    """Parse `a:2,b` into locations and repeat counts. Absolute and existing paths may contain commas."""
-    data_path = trim_location(data_path)
-    if os.path.exists(data_path):
-        return [(absolute(data_path), 1)]
-    is_absolute = os.path.isabs(data_path) or not is_local(data_path)
-    datasets = []
-    # A comma after a repeat count always separates two datasets, so split at those commas first.
-    for part in re.sub(r"(:\d+),", "\\1\0", data_path).split("\0"):
-        for item in _COMMA_BEFORE_ABSOLUTE_PATH.split(part) if is_absolute else part.split(","):
-            match = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
-            location, count = match.groups() if match else (item.strip(), "1")
-            if not count.isdigit() or not int(count):
-                raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
-            datasets.append((absolute(location), int(count)))
-    return datasets
-
-
-def _absolute_data_path(value: Any) -> str:
-    if isinstance(value, list | tuple) and value:
-        return ",".join(_absolute_data_path(str(item)) for item in value)
-    datasets = parse_data_path(as_text(value))
-    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets)
-
-
-DataPath = Annotated[str, BeforeValidator(_absolute_data_path)]
 
 
 class SampleSettings(Settings):

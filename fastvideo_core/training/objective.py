@@ -16,7 +16,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME, FIRST_FRAME_LATENTS
 from fastvideo_core.models.defaults import resolve_precision
-from fastvideo_core.models.denoiser import CleanLatents, DenoiserInput, row_conditions
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput, row_conditions
 from fastvideo_core.models.devices import release_memory, without_tf32
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
@@ -34,6 +34,14 @@ class Example:
     given_frames: int = field(default=0, kw_only=True)  # leading frames that are given clean, and have no loss
     loss_mask: Tensor | None = field(default=None, kw_only=True)  # the row's weights for the loss, [t or 1, h, w]
     audio_target: Tensor | None = field(default=None, kw_only=True)  # [tokens, C], if the input has audio
+
+    @classmethod
+    def of(
+        cls, row: Row, model: Model, noisy: Tensor, timesteps: Tensor, target: Tensor, conditions: Conditions
+    ) -> Self:
+        video = model.family.condition(model, noisy, timesteps, conditions)
+        name = str(row.get("file_name") or row["id"])
+        return cls(name, video, target, given_frames=conditions.masked_frames, loss_mask=row.get(LOSS_MASK))
 
     @property
     def sequence_shape(self) -> Shape:
@@ -95,30 +103,17 @@ class Objective(ABC):
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         """Return the float32 scalar loss of the model's [C, t, h, w] prediction for one example."""
 
-    def conditioned(
-        self,
-        row: Row,
-        noisy: Tensor,
-        timesteps: Tensor,
-        target: Tensor,
-        *,
-        captioned: bool,
-        clean: Tensor | None = None,
-        keyframes: Sequence[CleanLatents] = (),
-    ) -> Example:
-        """Build an example from noisy [C, t, h, w] latents and the row's conditions. Drop the text unless `captioned`.
+    def conditioned(self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool) -> Example:
+        """Build an example from noisy [C, t, h, w] latents and the row's conditions. Only `captioned` keeps text."""
+        conditions = self.conditions(row, noisy.shape[1], captioned=captioned)
+        return Example.of(row, self.model, noisy, timesteps, target, conditions)
 
-        With the `clean` latents, the example also gets a clean first frame, if the model takes one.
-        """
-        conditions = row_conditions(row, self.model.geometry, noisy.shape[1]).with_appended(*keyframes)
-        if clean is not None:
-            conditions = conditions.with_clean_frames(clean, self.model.geometry)
-        if not captioned:
-            text = conditions.text[:0] if self._empty_caption is None else self._empty_caption
-            conditions = replace(conditions, text=text)
-        video = self.model.family.condition(self.model, noisy, timesteps, conditions)
-        name = str(row.get("file_name") or row["id"])
-        return Example(name, video, target, given_frames=conditions.masked_frames, loss_mask=row.get(LOSS_MASK))
+    def conditions(self, row: Row, frames: int, *, captioned: bool) -> Conditions:
+        """Return the row's conditions for this many latent frames."""
+        conditions = row_conditions(row, self.model.geometry, frames)
+        if captioned:
+            return conditions
+        return replace(conditions, text=conditions.text[:0] if self._empty_caption is None else self._empty_caption)
 
 
 def encode_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:

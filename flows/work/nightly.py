@@ -32,7 +32,7 @@ from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import join
 from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preprocess.parts.recipe import check_task
+from fastvideo_core.preprocess.parts.choosing import check_preprocess_task
 from fastvideo_core.process.meter import timed
 from fastvideo_core.report.settings import ReportSettings
 from flows.checks import check_distillation, check_pipeline
@@ -90,7 +90,7 @@ class NightlyConfig(Settings):
         model_settings = case.train if name in TRAINED else case
         model = open_model(model_settings.model_path, model_settings.cache)
         if name == ROLLOUT:
-            check_task(case.preprocess_task, model)
+            check_preprocess_task(case.preprocess_task, model)
         elif name in DISTILLED:
             check_distillation(case, model)
         else:

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fastvideo_core.training.common_settings import parse_data_path
+from fastvideo_core.training.data.data_path import parse_data_path
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
 from tests.support.commands import parsed, parsed_settings

@@ -135,7 +135,7 @@ def test_real_models_caption_clips_and_detect_a_mirrored_duplicate(tmp_path, rea
         "min_motion": 0,
         "caption_frames": 1,
     }
-    settings |= {"embedder": "facebook/dinov2-small", "captioner": SMALL_CAPTIONER, "caption_tokens": 30}
+    settings |= {"picture_model": "facebook/dinov2-small", "captioner": SMALL_CAPTIONER, "caption_tokens": 30}
     fvflow(program=(sys.executable, "-c", f"from fastvideo_core import *; curate_clips({settings})"), env=ONLINE)
     rows = {Path(row["file_name"]).stem: row for row in rows_of(tmp_path / "out")}
     assert {name: row["reason"] for name, row in rows.items()} == {

@@ -16,7 +16,7 @@ from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
 from fastvideo_core.models.velocities import DenoiserVelocities
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import noise_for, with_audio_noise
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.sampler import Sampler

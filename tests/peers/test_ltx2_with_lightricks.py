@@ -29,7 +29,7 @@ from fastvideo_core.models.families import FAMILIES, open_model
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.velocities import DenoiserVelocities
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import noise_for
 from fastvideo_core.sampling.loop import scheduler_for
 from fastvideo_core.sampling.prompts import prompt_cases

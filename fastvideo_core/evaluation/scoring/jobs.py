@@ -8,7 +8,7 @@ from fastvideo_core.evaluation.scoring.worker import ScoringWorker, VideoJob, me
 from fastvideo_core.evaluation.video_features import model_locations
 from fastvideo_core.executor import Executor, WorkerSpec
 from fastvideo_core.files.cache import Cache, in_batches
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import concurrently, filter_concurrently
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.media.probe import READER_VERSION
@@ -33,10 +33,7 @@ def measure_videos(
     rejections = {job.video.key: known_faults.get(_fault_key(job.video.key), "") for job in jobs}
     rejections = {key: fault for key, fault in rejections.items() if fault}
     jobs = [job for job in jobs if job.video.key not in rejections]
-    captions = list(dict.fromkeys(video.caption for video in videos))
-    captions = [
-        text for text, lacks in zip(captions, concurrently(store.lacks_caption, captions), strict=True) if lacks
-    ]
+    captions = filter_concurrently(store.lacks_caption, list(dict.fromkeys(video.caption for video in videos)))
 
     files = {job.video.clip.file.url for job in jobs if not job.video.clip.file.archive}
     spec = WorkerSpec[ScoringWorker](

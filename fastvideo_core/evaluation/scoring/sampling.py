@@ -18,7 +18,8 @@ from fastvideo_core.models.lora.adding import with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
-from fastvideo_core.sampling.cases import Case, CasePlanner, planned_like
+from fastvideo_core.sampling.case_planner import CasePlanner, planned_like
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.controls import recorded_control
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
@@ -49,8 +50,7 @@ def plan_videos(
     if not models:
         return {}
     lead = next((model for model in models.values() if model.metadata or model.loras), next(iter(models.values())))
-    has_prompts = settings.prompt or settings.prompt_file
-    rows = [] if has_prompts else _default_rows(settings, lead, inputs, references)
+    rows = [] if settings.has_prompts else _default_rows(settings, lead, inputs, references)
     cases = {}
     for name, model in models.items():
         trigger_word = trigger_word_of(model) or trigger_word_of(lead)
@@ -61,12 +61,12 @@ def plan_videos(
 
 def shared_prompts(settings: EvaluationSettings, first_cases: Sequence[Case]) -> dict[int, str]:
     """Return the first model's text of each given prompt, by its number. [trigger] may give the others another."""
-    return {case.number: case.caption for case in first_cases if settings.prompt or settings.prompt_file}
+    return {case.number: case.caption for case in first_cases if settings.has_prompts}
 
 
 def _cases(settings: EvaluationSettings, model: Model, rows: Sequence[ValidationRow]) -> list[Case]:
     """Build the cases. Unless the user gives prompts or a control, an in-context LoRA follows its dataset's."""
-    is_given = settings.prompt or settings.prompt_file or settings.control
+    is_given = settings.has_prompts or settings.control
     if is_given or not (recorded_control(model) and model.metadata.data_path):
         return prompt_cases(settings, model, rows)
     if settings.images:

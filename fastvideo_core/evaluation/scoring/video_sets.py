@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
-from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
@@ -17,7 +16,6 @@ from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.inputs.samples.windows import ClipRegion, clip_region, with_frame_folder_rate
 from fastvideo_core.inputs.settings import ReadingSettings, SourceSettings
-from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe, Window
 
 _FRAME_FOLDER_FPS = 16  # for a folder of frames, which has no rate of its own
@@ -99,7 +97,7 @@ def read_input_set(name: str, locations: Sequence[str], settings: EvaluationSett
 
 def set_of_entries(name: str, entries: Sequence[Entry], settings: EvaluationSettings) -> VideoSet:
     """Probe and hash the entries' files, unless the cache knows them."""
-    file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+    file_info = FileInfoCache(settings.cache)
     files = list(dict.fromkeys(entry.file for entry in entries if entry.file and not entry.problem))
     probes = dict(zip(files, file_info.probes(files, lambda _: None), strict=True))
     is_readable = [isinstance(probe, Probe) for probe in probes.values()]

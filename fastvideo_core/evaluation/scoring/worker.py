@@ -55,30 +55,38 @@ class ScoringWorker:
     def add_videos(self, jobs: Sequence[VideoJob]) -> dict[str, str]:
         """Store what the videos lack. Return, by content key, what is wrong with each that cannot be decoded."""
         holds_whole_videos = any(job.metrics for job in jobs)
-        outcomes = concurrently(self._decode_or_reject, jobs, 1 if holds_whole_videos else _DECODERS)
+        outcomes = concurrently(self._process, jobs, 1 if holds_whole_videos else _DECODERS)
         self._extractor.add_collected([outcome for outcome in outcomes if isinstance(outcome, FrameCollector)])
         return {job.video.key: outcome for job, outcome in zip(jobs, outcomes, strict=True) if isinstance(outcome, str)}
 
-    def _decode_or_reject(self, job: VideoJob) -> FrameCollector | str:
-        video = job.video
-        sink = _FrameSink(job)
+    def _process(self, job: VideoJob) -> FrameCollector | str:
+        """Store a video's preview and --metrics. Return its frames for the models, or what is wrong with it."""
         try:
-            with local_copy_of(video.clip.file, self._cache) as file:
-                # Without a window every frame comes once. Retiming could repeat frames, which would look like jerks.
-                self._decoders.decode(file, None if video.is_whole_file else video.clip.window, sink.add)
+            sink = self._decode(job)
         except RejectedError as error:
             return error.rejection.detail
         if not sink.collector.pictures:
             return "Its header promises far more frames than can be decoded. Replace the file."
-        fps = video.clip.window.fps
         if sink.small_frames:
-            preview = encode_mp4(np.stack(sink.small_frames), fps, crf=22, preset="ultrafast")
-            self._storage.write(preview_file(video.key), preview)
+            self._store_preview(job.video, np.stack(sink.small_frames))
         if job.metrics:
-            self._store_metrics(job, MeasuredVideo(np.stack(sink.full_frames), video.caption, fps, slice(None)))
+            self._store_metrics(job, np.stack(sink.full_frames))
         return sink.collector
 
-    def _store_metrics(self, job: VideoJob, video: MeasuredVideo) -> None:
+    def _decode(self, job: VideoJob) -> "_FrameSink":
+        clip = job.video.clip
+        sink = _FrameSink(job)
+        with local_copy_of(clip.file, self._cache) as file:
+            # Without a window every frame comes once. Retiming could repeat frames, which would look like jerks.
+            self._decoders.decode(file, None if job.video.is_whole_file else clip.window, sink.add)
+        return sink
+
+    def _store_preview(self, video: Video, frames: Pixels) -> None:
+        preview = encode_mp4(frames, video.clip.window.fps, crf=22, preset="ultrafast")
+        self._storage.write(preview_file(video.key), preview)
+
+    def _store_metrics(self, job: VideoJob, frames: Pixels) -> None:
+        video = MeasuredVideo(frames, job.video.caption, job.video.clip.window.fps, generated=slice(None))
         for name in job.metrics:
             values = compute_feature(name, METRICS.load(name), video)
             self._storage.write(metric_file(name, job.video), str(np.mean(values) if values else np.nan).encode())

@@ -25,7 +25,7 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.inputs.samples.sample import Clip, PairedClip
 from fastvideo_core.keys import key_of
-from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.decoder import DEFAULT_TIMEOUT, Decoders
 from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
 
 Subject = TypeVar("Subject")
@@ -63,15 +63,21 @@ class FileInfoCache:
     """Gives a file's header, digest or window measures, and reads the file only if these are not cached."""
 
     def __init__(
-        self, cache: Cache, metadata: InputMetadata, *, decode_timeout: float, retries: int, lost: bool = False
+        self,
+        cache: Cache,
+        metadata: InputMetadata | None = None,
+        *,
+        decode_timeout: float = DEFAULT_TIMEOUT,
+        retries: int = 2,
+        lost: bool = False,
     ) -> None:
         """`lost` says that the dataset has rows whose clips are missing from `metadata`."""
         self._cache = cache
-        self._metadata = metadata
+        self._metadata = metadata or InputMetadata()
         self._timeout = decode_timeout
         self._retries = retries
         self._metadata_lost = lost
-        self._stored_sizes = metadata.values("size")
+        self._stored_sizes = self._metadata.values("size")
 
     def may_be_stored(self, file: File) -> bool:
         """Tell from its size whether the dataset may already have a row made from this file's bytes."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import Denoiser, run_block_directly
-from fastvideo_core.models.loading import DTYPES, WeightFiles, empty_transformer, explain_out_of_memory
+from fastvideo_core.models.loading import DTYPES, WeightFiles, empty_transformer, explain_out_of_memory, stays_float32
 from fastvideo_core.models.lora.weights import LoraWeights, TensorChange, apply_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.matrices import to_matrix_layer
@@ -71,7 +71,6 @@ def _read_all_but_matrices(
         for name, changes in lora.differences.items()
         if any(isinstance(change, TensorChange) for change in changes)
     }
-    in_float32 = set(transformer._keep_in_fp32_modules or ())
     stand_ins = dict[Tensor, str]()
     for name, empty in list(transformer.named_parameters()):
         layer_name, _, attribute = name.rpartition(".")
@@ -81,7 +80,7 @@ def _read_all_but_matrices(
             weight = nn.Parameter(torch.zeros((), dtype=dtype).expand(empty.shape), requires_grad=False)
             stand_ins[weight] = name
         else:
-            values = files.read(name).to(dtype if in_float32.isdisjoint(name.split(".")) else torch.float32)
+            values = files.read(name).to(torch.float32 if stays_float32(type(transformer), name) else dtype)
             weight = nn.Parameter(values, requires_grad=False)
         setattr(layer, attribute, weight)
     transformer.eval()

@@ -21,7 +21,7 @@ from fastvideo_core.dataset.recovery import Footer
 from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.storage import Storage, free_disk_bytes
 from fastvideo_core.inputs.samples.file_info import content_metadata
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.encoders import normalize
@@ -29,7 +29,7 @@ from fastvideo_core.models.variants import convolutions_of
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.parts.builtin import ROLLOUT
 from fastvideo_core.preprocess.parts.recipe import Recipe
-from fastvideo_core.preprocess.plan_checks import free_bytes, scratch_needed
+from fastvideo_core.preprocess.plan_checks import scratch_needed
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader
 from fastvideo_core.preprocess.worker.missing_parts import (
@@ -167,7 +167,7 @@ class ShardBuilder:
         if not overlap:
             self._uploads.wait()
         output = self._settings.output_dir
-        free = free_bytes(output)
+        free = free_disk_bytes(output)
         if free is not None and job.file_bytes > free:
             needs = format_bytes(job.file_bytes)
             raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {needs}")

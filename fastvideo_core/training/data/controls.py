@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from fastvideo_core.dataset.reader import Dataset
 from fastvideo_core.errors import RequestError
@@ -37,10 +36,7 @@ def longest_control(datasets: Sequence[Dataset], settings: TrainSettings) -> int
     """Count the tokens of the largest control. Refuse rows that have none, as an unfinished update leaves them."""
     longest = 0
     for dataset in datasets:
-        column = f"{CONTROL_LATENT}_shape"
-        shapes = settings.cache.get_or_compute(
-            f"shapes:{dataset.content_key()}:{column}", partial(dataset.column, column)
-        )
+        shapes = dataset.shapes(CONTROL_LATENT, settings.cache)
         if not all(shapes):
             raise RequestError(f"Some rows of {dataset.root} have no control yet. Finish it with `fvflow rerun`.")
         for _, frames, *sides in shapes:

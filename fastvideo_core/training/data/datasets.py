@@ -62,7 +62,7 @@ class RunDataset:
 
     @property
     def version(self) -> int | None:
-        return self.dataset.manifest.version if self.dataset.manifest else None
+        return self.dataset.version
 
     @property
     def label(self) -> str:
@@ -342,18 +342,13 @@ def _suitable_objective(schema: str, model: Model) -> str:
 
 
 def _latent_shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
-    """Return each row's [C, t, h, w]. Shapes read from files are cached, since each remote file takes a request."""
+    """Return each row's [C, t, h, w]."""
     latents = settings.method.latents_column
-    column = f"{latents}_shape"
-    if latents in ("vae_latent", "trajectory_latents"):
-        indexed = dataset.indexed_shapes()
-        if indexed:
-            return indexed
-    name = f"shapes:{dataset.content_key()}:{column}"
-    stored = settings.cache.get_or_compute(name, lambda: [shape[-4:] for shape in dataset.column(column)])
-    if empty := sum(len(shape) < 4 for shape in stored):
+    indexed = dataset.indexed_shapes() if latents in ("vae_latent", "trajectory_latents") else None
+    shapes = indexed or dataset.shapes(latents, settings.cache)
+    if empty := sum(len(shape) < 4 for shape in shapes):
         raise RequestError(f"{empty} rows have no {latents} of four dimensions. Write them again.")
-    return list(map(tuple, stored))
+    return shapes
 
 
 def _check_sizes(location: str, dataset: Dataset, shapes: set[Shape], model: Model) -> None:

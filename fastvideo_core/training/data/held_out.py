@@ -20,7 +20,7 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.common_settings import parse_data_path
+from fastvideo_core.training.data.data_path import parse_data_path
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
 from fastvideo_core.training.saving.history import CheckpointMetadata, complete_checkpoints, read_initial_metadata
 
@@ -74,21 +74,18 @@ def _shuffle_by_id(rows: RowsByPosition, seed: int) -> list[RowPosition]:
 
 def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
     """Group the windows, captions and copies of each video, in the order of each group's first row."""
-    parents: dict[Hashable, Hashable] = {}  # a union-find forest over the rows' keys
+    from scipy.cluster.hierarchy import DisjointSet  # only on demand, to start quickly
 
-    def root(key: Hashable) -> Hashable:
-        while parents.setdefault(key, key) != key:
-            parents[key] = parents[parents[key]]
-            key = parents[key]
-        return key
-
+    linked = DisjointSet()
     for position, row in rows.items():
         named = [(position[0], row.name)] if row.name else []
+        linked.add(row.content)
         for key in (*row.footage, *named):
-            parents[root(key)] = root(row.content)
+            linked.add(key)
+            linked.merge(key, row.content)
     videos = defaultdict[Hashable, list[RowPosition]](list)
     for position in order:
-        videos[root(rows[position].content)].append(position)
+        videos[linked[rows[position].content]].append(position)
     return list(videos.values())
 
 

@@ -27,7 +27,8 @@ from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.lora.weights import read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling import row_checks
-from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
+from fastvideo_core.sampling.cases import Case, check_blocks
 from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, with_audio_noise
 from fastvideo_core.sampling.prompts import prompt_cases, with_seeds

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastvideo_core.files.locations import join
@@ -153,8 +152,7 @@ class TrainingValidator:
             prompt = self._prompts[video.prompt]
             case = prompt.case
             is_guided = prompt.conditions.negative_text is not None
-            settings = self._video_settings.with_options(case.options)
-            stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
+            stepping = case.stepping(self._video_settings, self._model)
             groups[stepping, case.window.frames, is_guided, video.draft_steps].append(video)
         with self._extra_loras_on(experts):
             for group in groups.values():
@@ -167,7 +165,7 @@ class TrainingValidator:
     def _extra_loras_on(self, experts: Mapping[str, Denoiser]) -> Iterator[None]:
         """Add the LoRAs of --validation-lora. They are read anew each time, so that they take no memory in training."""
         loras = read_loras(replace(self._model, loras=self._extra_loras))
-        dtype = torch.bfloat16 if sharding.uses_bf16(self._settings, self._world.device) else torch.float32
+        dtype = sharding.compute_dtype(self._settings, self._world.device)
         with ExitStack() as undo:
             for component, denoiser in experts.items():
                 undo.enter_context(add_side_loras(denoiser, loras.pop(component), dtype))
@@ -186,8 +184,7 @@ class TrainingValidator:
             return [experts[expert]([video])[0] for video in videos]
 
         guidance = settings.guidance_for(model)
-        window = prompt.case.window
-        stepping = settings.stepping(model, prompt.case.steps, window.height, window.width)
+        stepping = prompt.case.stepping(settings, model)
         return sample_with_scheduler(model, velocities, prompt.conditions, guidance, noise, stepping, draft_steps)
 
     def _renderer(self) -> VideoRenderer:

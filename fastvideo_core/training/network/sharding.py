@@ -36,6 +36,10 @@ def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
     return settings.mixed_precision == "bf16" or (settings.mixed_precision == "auto" and device.type == "cuda")
 
 
+def compute_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if uses_bf16(settings, device) else torch.float32
+
+
 def autocast(settings: TrainSettings, device: torch.device) -> torch.autocast:
     """Autocast without its cache of bf16 weights, which costs memory and goes stale when the average is swapped in."""
     return torch.autocast(device.type, torch.bfloat16, uses_bf16(settings, device), cache_enabled=False)
@@ -123,9 +127,7 @@ def load(
     """Build a denoiser, and read this rank's shard of its weights. Without `start`, a LoRA is freshly initialised."""
     plan = plan or MemoryPlan.from_flags(settings)
     start = start or InitialLora(settings)
-    files = WeightFiles(
-        model, component
-    )  # first, since only the files show whether FastVideo's models have VSA's gates
+    files = WeightFiles(model, component)  # first, since only the files show whether a model has VSA's gates
     denoiser = build(settings, model, component, world, plan, role=role, further=further)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)

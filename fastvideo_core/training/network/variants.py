@@ -55,7 +55,7 @@ def choose_variants(
     tokens = model.geometry.tokens((frames, *shape[2:]))
     passes = settings.max_train_steps * settings.gradient_accumulation_steps * settings.train_batch_size
     flops = 3 * passes * sum(size.forward_flops(tokens)) / settings.sp_size
-    dtype = torch.bfloat16 if sharding.uses_bf16(settings, device) else torch.float32
+    dtype = sharding.compute_dtype(settings, device)
     heads = size.heads // settings.sp_size, size.head_width
     attention = choose_attention(racer, (tokens, *heads), dtype, flops, trains=True)
 

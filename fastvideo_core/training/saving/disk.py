@@ -4,11 +4,10 @@ import math
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.storage import free_disk_bytes
 from fastvideo_core.models.headers import unquantised_bytes
 from fastvideo_core.models.model import Model
 from fastvideo_core.summary import format_bytes
@@ -57,17 +56,12 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: int = 1) -> dict[str, Any]:
     """Return a forecast's fields about the disk."""
-    free = None
-    if is_local(settings.output_dir):
-        output = Path(settings.output_dir)
-        existing = next(path for path in (output, *output.parents) if path.exists())
-        free = shutil.disk_usage(existing).free
     disk = estimate_disk(settings, model, component, copied=_frozen_bytes(model, component))
     counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
     if runs > 1 and not settings.lora_training:
         counts["exports"] += 1  # the model with both trained experts
     disk = replace(disk, **counts)
-    return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}
+    return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free_disk_bytes(settings.output_dir)}
 
 
 def _frozen_bytes(model: Model, component: str) -> int:

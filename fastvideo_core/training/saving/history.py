@@ -13,7 +13,7 @@ from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.models.exports import ExportMetadata
-from fastvideo_core.training.common_settings import parse_data_path
+from fastvideo_core.training.data.data_path import parse_data_path
 from fastvideo_core.training.run_folder import CHECKPOINT_METADATA, EXPORT, INITIAL_METADATA, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary

@@ -52,7 +52,7 @@ class ColourEncoder:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {"embedder": vision.picture_model(root / "pictures"), "text_model": vision.text_model(root / "texts")}
+    return {"picture_model": vision.picture_model(root / "pictures"), "text_model": vision.text_model(root / "texts")}
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_nearer_pictures_decide_between_keeping_and_dropping(run_tiny):
 def test_copy_is_kept_if_a_filter_drops_its_original(run):
     film(Path("in/red.mp4"), shot(1) // np.uint8([1, 2, 2]))
     film(Path("in/green.mp4"), shot(1)[2:] // np.uint8([2, 1, 2]) // 2 + shot(1)[2:] // np.uint8([2, 3, 4]) // 2)
-    run(embedder=None)
+    run(picture_model=None)
     assert reasons()["green"] == "duplicate"
     run(drop_showing="red")
     assert reasons()["green"] == ""
@@ -237,13 +237,13 @@ def test_preprocess_reads_the_kept_clips_of_a_table_with_the_new_columns(run):
 def test_offline_run_does_the_rest_and_fails_the_clips_that_need_the_model(run, options):
     film(Path("in/short copy.mp4"), tinted("red")[3:])
     with pytest.raises(WorkError, match="HF_HUB_OFFLINE"):
-        run(embedder=OFFLINE_MODEL, text_model=OFFLINE_MODEL, **options)
+        run(picture_model=OFFLINE_MODEL, text_model=OFFLINE_MODEL, **options)
     assert column("reason") == ["failed", "failed", "failed", "duplicate"]
 
 
 def test_offline_run_says_which_checks_it_left_out(run):
     write_captions(blue="a blue hill", green="a green hill", red="a red hill")
-    summary = run(embedder=OFFLINE_MODEL, text_model=OFFLINE_MODEL, check_captions=True)
+    summary = run(picture_model=OFFLINE_MODEL, text_model=OFFLINE_MODEL, check_captions=True)
     assert summary.kept == 3
     assert [warning.split(".")[0] for warning in summary.warnings] == [
         "Cropped copies were not looked for",

@@ -93,19 +93,23 @@ def with_crop(tmp_path):
     original = shot(1, 32, 128, 192, speed=3)
     film(tmp_path / "in/crop.mp4", original[:, 20:110, 30:160])
     film(tmp_path / "in/whole.mp4", original)
-    options = {"embedder": picture_model(tmp_path / "model"), "duplicate_cosine": 0, "cache_dir": tmp_path / "cache"}
+    options = {
+        "picture_model": picture_model(tmp_path / "model"),
+        "duplicate_cosine": 0,
+        "cache_dir": tmp_path / "cache",
+    }
     return lambda **changes: curate(tmp_path / "in", tmp_path / "out", **options | changes)
 
 
 def test_crop_with_the_users_caption_is_not_dropped(with_crop, tmp_path):
-    with_crop(embedder=None)
+    with_crop(picture_model=None)
     edit(tmp_path / "out", 0, caption="a close-up")
     with_crop()
     assert kept_names(tmp_path / "out") == ["crop", "whole"]
 
 
 def test_dropping_a_crop_leaves_the_whole_clip(with_crop, tmp_path):
-    with_crop(embedder=None)
+    with_crop(picture_model=None)
     edit(tmp_path / "out", 0, keep="false")
     with_crop()
     assert kept_names(tmp_path / "out") == ["whole"]

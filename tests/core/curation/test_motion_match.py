@@ -104,7 +104,7 @@ def cropped_rows(tmp_path_factory):
     Image.fromarray(frame_with_figure(100, 80)[20:130, 30:200]).save(root / "in/cropped photo.png")
     Image.fromarray(frame_with_figure(108, 76)[20:130, 30:200]).save(root / "in/crop of another pose.png")
     # A random model's embeddings mean nothing, so every pair is compared.
-    curate(root / "in", root / "out", embedder=picture_model(root / "model"), duplicate_cosine=0)
+    curate(root / "in", root / "out", picture_model=picture_model(root / "model"), duplicate_cosine=0)
     return {Path(row["file_name"]).stem: row for row in rows_of(root / "out")}
 
 

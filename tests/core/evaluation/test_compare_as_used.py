@@ -16,7 +16,7 @@ from fastvideo_core import compare_snapshots, generate_from_prompts, open_datase
 from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings
-from fastvideo_core.evaluation.comparison import plan_comparison
+from fastvideo_core.evaluation.comparison_plan import plan_comparison
 from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.keys import seed_of
 from fastvideo_core.report.choice import ComparedRun

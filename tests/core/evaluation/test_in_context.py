@@ -29,7 +29,7 @@ from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
 from fastvideo_core.preflight.first_config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, read_control
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.record import SamplingRecord

@@ -17,7 +17,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.exports import ExportMetadata, LoraMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraFile
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler

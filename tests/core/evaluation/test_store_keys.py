@@ -9,13 +9,13 @@ import pytest
 
 from fastvideo_core import generate_from_prompts, generate_videos
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation import comparison
+from fastvideo_core.evaluation import comparison_plan
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, JudgingSettings
 from fastvideo_core.evaluation.judging import plan_judging
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.families import open_model
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.sampling.video_store import VideoRecord, key_of_video
 from flows.settings import NightlySettings
@@ -59,12 +59,12 @@ def test_two_teachers_share_a_students_video_only_if_they_decode_it_alike(tmp_pa
 def test_an_outline_with_the_first_frame_does_not_serve_a_run_that_skips_it(tmp_path, monkeypatch):
     run = shutil.copytree(RELEASED, tmp_path / "stored") / "lora"
     settings = ComparisonSettings.parse(SAMPLING | {"run": run})
-    plan = comparison.plan_comparison(settings)
+    plan = comparison_plan.plan_comparison(settings)
     (request,) = plan.requests({(0,)}).values()
     record = VideoRecord(values=dict.fromkeys(plan.store.missing_values(request, None).values(), ""))
     base = replace(plan.run.base, metadata=plan.run.base.metadata.replace(first_frame_rate=1.0))
-    monkeypatch.setattr(comparison, "open_run", lambda *_: replace(plan.run, base=base))
-    store = comparison.plan_comparison(settings).store
+    monkeypatch.setattr(comparison_plan, "open_run", lambda *_: replace(plan.run, base=base))
+    store = comparison_plan.plan_comparison(settings).store
     assert store.missing_values(request, record)
     assert not store.missing_values(request, store.record(request))  # the one that release 0.2.0 stored
 

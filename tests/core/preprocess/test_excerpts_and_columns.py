@@ -11,7 +11,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.entry import ClipDetails, Entry
 from fastvideo_core.inputs.samples.selection import KeptColumns
 from fastvideo_core.models.families import open_model
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import read_clip
 from tests.core.inputs.inputs import parquet, write
 from tests.support import reference

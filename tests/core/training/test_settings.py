@@ -6,7 +6,8 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.common_settings import mesh_shape, parse_data_path
+from fastvideo_core.training.common_settings import mesh_shape
+from fastvideo_core.training.data.data_path import parse_data_path
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.commands import parsed_settings

@@ -109,12 +109,11 @@ class Ltx2(Family):
     ) -> DenoiserInput:
         from fastvideo_core.models.denoiser import DenoiserInput
 
-        *_, native_fps = model.geometry.native
         return DenoiserInput(
             conditions.put_in_place(noisy),
             conditions.frame_timesteps(timesteps, noisy.shape[1]),
             conditions.text.float(),
-            fps=conditions.fps or native_fps,
+            fps=conditions.fps or model.geometry.native_fps,
             appended=conditions.appended,
         )
 

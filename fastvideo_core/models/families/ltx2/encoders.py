@@ -12,10 +12,10 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.channels_last import set_layout
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH, is_2_5
-from fastvideo_core.models.layout import set_layout
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model

@@ -24,6 +24,7 @@ from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.encoders import pad_text
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.loading import stays_float32
 from fastvideo_core.models.text_cache import using_text_caches
 from fastvideo_core.models.vsa import GATE
 from fastvideo_core.models.vsa.attention import SparseAttention
@@ -64,7 +65,7 @@ class WanDenoiser(Denoiser):
         self.sparsity = getattr(original, "sparsity", None)  # set by `add_gates`
         self._group = group
         self._patch = tuple(original.config.patch_size)
-        self._in_float32 = frozenset(original._keep_in_fp32_modules)
+        self._original_class = type(original)
         # `rope` is not made a child module: its tables would be lost when the weights leave the meta device.
         rope = WanRotaryPosEmbed(original.config.attention_head_dim, self._patch, original.config.rope_max_seq_len)
         self._rotations = lru_cache(32)(lambda *where: _rotations(rope, *where))
@@ -89,7 +90,7 @@ class WanDenoiser(Denoiser):
         return name.replace("block_tables.", "blocks.")
 
     def keeps_float32(self, name: str) -> bool:
-        return not self._in_float32.isdisjoint(name.split("."))
+        return stays_float32(self._original_class, name)
 
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False

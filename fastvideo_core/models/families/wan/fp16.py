@@ -7,8 +7,8 @@ import torch
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
+from fastvideo_core.models.channels_last import set_layout
 from fastvideo_core.models.families.wan.frame_encoder import activation
-from fastvideo_core.models.layout import set_layout
 
 
 def convert_to_fp16(vae: Any) -> None:

@@ -11,12 +11,12 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.channels_last import set_layout
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import relative_error, without_tf32
 from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.fp16 import convert_to_fp16, fuse_activations
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
-from fastvideo_core.models.layout import set_layout
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import RaceCandidates, Racer

@@ -25,14 +25,14 @@ from fastvideo_core.models.denoiser import Conditions, KVCache, row_conditions
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.loop import flow_loss
-from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.schedule import Student, expert_levels
 from fastvideo_core.sampling.student import Prediction, StudentSampler, add_noise
 from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.common_settings import video_shape
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.method import EXPORTED, HIGH_STUDENT
 from fastvideo_core.training.methods.dmd import CRITIC, TEACHER, DistillationRun, student_of
+from fastvideo_core.training.methods.flow_matching.objective import flow_loss
 from fastvideo_core.training.network.sharding import autocast
 from fastvideo_core.training.objective import Example, Objective, encode_text
 from fastvideo_core.training.settings import TrainSettings
@@ -96,7 +96,7 @@ class Distillation(Objective):
                 "or preprocess at that size."
             )
         if stored and geometry.conditions.required and shape[1] > stored[1] > 1:  # stills are left out
-            frames = (stored[1] - 1) * geometry.temporal + 1
+            frames = geometry.video_frames(stored[1])
             raise RequestError(f"A row's first frame is encoded for a video of {frames} frames. Lower --num-frames.")
         return shape
 
@@ -126,7 +126,7 @@ class Distillation(Objective):
         teacher = self.settings.model_dump(include={"guidance_scale", "guidance_scale_2", "negative_prompt"})
         geometry = self.model.geometry
         _, frames, height, width = max(self._shapes)
-        size = (frames - 1) * geometry.temporal + 1, height * geometry.spatial, width * geometry.spatial
+        size = geometry.video_frames(frames), height * geometry.spatial, width * geometry.spatial
         return {
             "teacher": {"model_path": self.settings.teacher_path, **teacher},
             "init_lora": self.settings.init_lora,
@@ -256,12 +256,9 @@ class Distiller(Trainer):
     def _draw_sigma(self, example: SeededExample, purpose: str) -> float:
         """Draw a noise level for the teacher and the critic. An expert's is on its side of the boundary."""
         settings = self.settings
-        model = self.objective.model
         shift = settings.flow_shift or 1
-        level = uniform(example.seed, purpose, "level")
-        if settings.expert:
-            boundary = apply_shift(model.family.boundary(model) or 0, 1 / shift)  # before the shift
-            level = boundary + (1 - boundary) * level if settings.expert == "high" else boundary * level
+        low, high = expert_levels(self.objective.model, settings.expert, shift)
+        level = low + (high - low) * uniform(example.seed, purpose, "level")
         return min(max(apply_shift(level, shift), settings.min_timestep_ratio), settings.max_timestep_ratio)
 
     def _predict_clean(self, examples: Sequence[SeededExample], network: str) -> list[Tensor]:

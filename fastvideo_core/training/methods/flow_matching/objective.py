@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row, task_of
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.audio import with_row_audio
+from fastvideo_core.models.audio import split_audio, with_row_audio
 from fastvideo_core.models.conditions import KEYFRAMES
 from fastvideo_core.models.defaults import FORMAT_1, apply_shift
+from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.keyframes import row_keyframes
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
+from fastvideo_core.sampling.schedule import expert_levels
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
 
@@ -36,13 +37,9 @@ class FlowMatching(Objective):
         self._first_frame_rate = settings.first_frame_rate_for(model, task_of(recipe or {}))
         self._has_videos = False
         self._has_keyframes = False
-        self._quantiles = 0.0, 1.0  # the part of the noise-level distribution to draw from
-        boundary = model.family.boundary(model) if settings.expert else None
-        if boundary:  # an expert is trained only on its side of the boundary
-            level = apply_shift(boundary, 1 / self._shift)  # the boundary before the shift
-            is_uniform = settings.timestep_sampling == "uniform"
-            boundary_quantile = level if is_uniform else NormalDist().cdf(math.log(level / (1 - level)))
-            self._quantiles = (boundary_quantile, 1.0) if settings.expert == "high" else (0.0, boundary_quantile)
+        self._quantiles = list(expert_levels(model, settings.expert, self._shift))  # of the levels that are drawn from
+        if settings.timestep_sampling == "logit_normal":
+            self._quantiles = list(map(_logit_normal_quantile, self._quantiles))
 
     @property
     def export_fields(self) -> dict[str, Any]:
@@ -70,19 +67,15 @@ class FlowMatching(Objective):
         sigma = self._draw_sigma(self.model.geometry.tokens(clean.shape), random)
         captioned = bool(torch.rand((), generator=random) >= self._caption_dropout) or held_out
         noise = torch.randn(clean.shape, generator=random)
-        noisy, target = noisy_input_and_target(clean, noise, sigma)
         keeps_first_frame = clean.shape[1] > 1 and torch.rand((), generator=random) < self._first_frame_rate
-        clean_frames = clean if keeps_first_frame else None
-        keyframes = row_keyframes(row, clean.shape[1], self.model.geometry, random)
-        timesteps = 1000 * sigma[None]
-        example = self.conditioned(
-            row, noisy, timesteps, target, captioned=captioned, clean=clean_frames, keyframes=keyframes
-        )
-        video, audio_target = with_row_audio(example.video, row, self.model, random)
-        return replace(example, video=video, audio_target=audio_target)
+        conditions = self.conditions(row, clean.shape[1], captioned=captioned)
+        conditions = conditions.with_appended(*row_keyframes(row, clean.shape[1], self.model.geometry, random))
+        if keeps_first_frame:
+            conditions = conditions.with_clean_frames(clean, self.model.geometry)
+        return flow_example(row, self.model, clean, noise, sigma, conditions, random)
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        return flow_loss(velocity, example.target, example.given_frames, example.loss_mask, example.audio_target)
+        return example_loss(velocity, example)
 
     def _draw_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         if self._uses_family_sigmas:
@@ -92,3 +85,46 @@ class FlowMatching(Objective):
         if self.settings.timestep_sampling == "logit_normal":
             level = torch.special.ndtri(level).sigmoid()
         return apply_shift(level, self._shift)
+
+
+def flow_example(
+    row: Row,
+    model: Model,
+    clean: Tensor,
+    noise: Tensor,
+    sigma: Tensor | float,
+    conditions: Conditions,
+    random: torch.Generator,
+) -> Example:
+    """Mix a row's `clean` latents with `noise`, and any sound with noise from `random`. `compare` uses this too."""
+    timesteps = torch.as_tensor(1000 * sigma).to(clean)[None]
+    example = Example.of(row, model, torch.lerp(clean, noise, sigma), timesteps, noise - clean, conditions)
+    video, audio_target = with_row_audio(example.video, row, model, random)
+    return replace(example, video=video, audio_target=audio_target)
+
+
+def example_loss(velocity: Tensor, example: Example) -> Tensor:
+    return flow_loss(velocity, example.target, example.given_frames, example.loss_mask, example.audio_target)
+
+
+def _logit_normal_quantile(level: float) -> float:
+    return NormalDist().cdf(math.log(level / (1 - level))) if 0 < level < 1 else level
+
+
+def flow_loss(
+    velocity: Tensor, target: Tensor, given_frames: int, mask: Tensor | None = None, audio_target: Tensor | None = None
+) -> Tensor:
+    """Return the mean squared error of a velocity [C, t, h, w], without the first frames that the model was given.
+
+    With a `mask` [t or 1, h, w], the mean is weighted by it. So a small subject counts as much as a whole picture.
+    With an `audio_target`, the velocity is that of `join_audio`, and the audio's mean squared error is added.
+    """
+    velocity, audio = split_audio(velocity, target.shape)
+    if audio is not None and audio_target is not None:
+        return flow_loss(velocity, target, given_frames, mask) + (audio - audio_target.flatten()).square().mean()
+    errors = (velocity - target)[:, given_frames:].square()
+    if mask is None:
+        return errors.mean()
+    frames = target.shape[1]  # fewer than the mask's under --num-latent-t
+    weights = mask[:frames].to(errors).expand(frames, -1, -1)[given_frames:]
+    return (errors.mean(0) * weights).sum() / weights.sum().clamp(min=1e-6)

@@ -7,10 +7,10 @@ import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
-from fastvideo_core.sampling.cases import plan_cases
-from fastvideo_core.sampling.loop import flow_loss
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.methods.flow_matching.objective import flow_loss
 from tests.support.datasets import build
 from tests.support.folders import left_half, write_photo, write_picture
 from tests.support.media import write_sample

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from fastvideo_core import generate_from_prompts, generate_videos, train_model
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
-from fastvideo_core.evaluation.comparison import plan_comparison
+from fastvideo_core.evaluation.comparison_plan import plan_comparison
 from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.evaluation.judging import plan_judging
 from fastvideo_core.files.cache import Cache

@@ -18,7 +18,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
-from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.loop import scheduler_for
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
