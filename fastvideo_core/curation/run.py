@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain, groupby, islice
 from typing import Self
 
+from fastvideo_core.curation.captioners import EndpointCaptioner
 from fastvideo_core.curation.clip import FAILED, CuratedClip, CurationSummary
 from fastvideo_core.curation.clip_finder import ClipFinder
 from fastvideo_core.curation.content import ContentJudge
@@ -21,7 +22,6 @@ from fastvideo_core.curation.settings import (
     CurationSettings,
 )
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
-from fastvideo_core.curation.vision_models import EndpointCaptioner
 from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
+from fastvideo_core.curation.captioners import EndpointCaptioner, LocalCaptioner
 from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
 from fastvideo_core.curation.scan import SCORERS, SETTINGS
 from fastvideo_core.curation.settings import VIDEO_INSTRUCTION, CurationSettings, ModelKind
-from fastvideo_core.curation.vision_models import EndpointCaptioner, LocalCaptioner
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import make_readable

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WORKER = "fastvideo_core.evaluation.comparison_worker:ComparisonWorker"
-_DEFAULT_SNAPSHOTS = 8
+DEFAULT_SNAPSHOTS = 8
 _SAMPLING_FLAGS = (
     "num_inference_steps",
     "sigmas",
@@ -98,7 +98,7 @@ def _steps_to_show(plan: ComparisonPlan, losses: Sequence[Losses]) -> tuple[list
     shown = []
     held = []
     for series, by_step in zip(plan.run.series, losses, strict=True):
-        steps = set(plan.settings.steps or evenly_spaced(list(series.models), _DEFAULT_SNAPSHOTS))
+        steps = set(plan.settings.steps or evenly_spaced(list(series.models), DEFAULT_SNAPSHOTS))
         steps &= series.models.keys()
         best = max(steps)
         if by_step.keys() >= series.models.keys():

@@ -34,7 +34,7 @@ from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student, expert_levels
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
 
-_ROWS_OF_EACH_KIND = 2  # held-out captions, and training captions, to use when no prompt is given
+DEFAULT_CAPTIONS = 4  # to use when no prompt is given. Up to half of them are held-out ones
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the training's noise levels, at which the loss is measured
 _FEW_STEPS = 12  # with extra LoRAs and at most this many sampling steps, the loss is measured at those steps
 _CACHE_VERSION = 1  # of the stored losses and outlines (the small fingerprints that copies.py compares)
@@ -191,7 +191,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
     settings.guidance_for(run.base)  # refuses guidance scales that do not suit the model
     if student := Student.of(run.base):
         check_student_settings(settings, run.base, student)
-    held_out = evenly_spaced(run.held_out, _ROWS_OF_EACH_KIND)
-    trained = evenly_spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
+    held_out = evenly_spaced(run.held_out, DEFAULT_CAPTIONS // 2)
+    trained = evenly_spaced(run.trained, DEFAULT_CAPTIONS - len(held_out))
     cases = [case_from_row(row, "a held-out caption", settings, run.base) for row in held_out]
     return cases + [case_from_row(row, "a training caption", settings, run.base) for row in trained]

@@ -15,7 +15,7 @@ from fastvideo_core.files.locations import redact
 _CLIENT_PACKAGES = frozenset({"aiohttp", "botocore", "aiobotocore", "httpx", "httpx2", "http"})
 _PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _PERMANENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)
-_PERMANENT_STATUSES = (401, 403, 404)  # of HTTP
+DENIED_STATUSES = (401, 403, 404)  # of HTTP
 
 _MAX_ATTEMPTS = 7
 _MAX_RETRY_SECONDS = 60
@@ -44,7 +44,7 @@ def http_status(error: BaseException) -> int | None:
 
 def _is_temporary(error: BaseException) -> bool:
     is_permanent = isinstance(error, _PERMANENT) or getattr(error, "errno", None) in _PERMANENT_ERRNOS
-    is_permanent |= http_status(error) in _PERMANENT_STATUSES
+    is_permanent |= http_status(error) in DENIED_STATUSES
     return is_storage_error(error) and not is_permanent and "Credentials" not in type(error).__name__
 
 

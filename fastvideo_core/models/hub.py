@@ -12,7 +12,14 @@ import huggingface_hub as hf  # which imports each of its parts only when that i
 import tenacity
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.files.backoff import describe_error, is_storage_error, storage_errors, with_backoff
+from fastvideo_core.files.backoff import (
+    DENIED_STATUSES,
+    describe_error,
+    http_status,
+    is_storage_error,
+    storage_errors,
+    with_backoff,
+)
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import cached_digest, concurrently
 from fastvideo_core.files.file import local_file
@@ -21,7 +28,6 @@ from fastvideo_core.files.storage import Storage, copy_file
 log = logging.getLogger(__name__)
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_DENIED_STATUSES = (401, 403, 404)
 _RATE_LIMITED = 429
 _RATE_LIMIT_SECONDS = 900  # the longest total wait: three of the Hub's rate-limit windows
 
@@ -50,7 +56,7 @@ class HubRepository:
             listing = _fetch_listing(repo_id, revision)
         except storage_errors() as error:
             listing = listing or _cached_listing(repo_id, revision, cache)
-            if listing is None or _http_status(error) in _DENIED_STATUSES:
+            if listing is None or _http_status(error) in DENIED_STATUSES:
                 raise _error_for_user(error, repo_id, revision) from None
             if listing["commit"] != revision:
                 cause = "HF_HUB_OFFLINE is set" if hf.is_offline_mode() else "The Hub did not answer"
@@ -91,7 +97,7 @@ class HubRepository:
         try:
             concurrently(download, names)
         except Exception as error:
-            is_refused = _http_status(error) in (*_DENIED_STATUSES, _RATE_LIMITED)
+            is_refused = _http_status(error) in (*DENIED_STATUSES, _RATE_LIMITED)
             if is_storage_error(error) and (hf.is_offline_mode() or is_refused):
                 raise _error_for_user(error, self.repo_id, self.commit) from None
             raise
@@ -160,7 +166,7 @@ def _http_status(error: BaseException | None) -> int | None:
     """Find an error's HTTP status. The client may give it only as the cause of a "not in the cache" error."""
     if error is None:
         return None
-    return getattr(getattr(error, "response", None), "status_code", None) or _http_status(error.__cause__)
+    return http_status(error) or _http_status(error.__cause__)
 
 
 def _error_for_user(error: BaseException, repo_id: str, revision: str) -> FvflowError:
@@ -171,7 +177,7 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
             f"the same HF_HOME, run `hf download {repo_id} --revision {revision}`."
         )
     status = _http_status(error)
-    if status in _DENIED_STATUSES:
+    if status in DENIED_STATUSES:
         return RequestError(
             f"{failure}, which answered {status}. Check the id and the revision. If the model is gated or private, "
             "accept its licence on its page, and set HF_TOKEN on every node to a token that may read it."

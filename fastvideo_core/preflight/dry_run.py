@@ -15,6 +15,8 @@ import torch
 from pydantic import Field
 
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
+from fastvideo_core.evaluation.comparison import DEFAULT_SNAPSHOTS
+from fastvideo_core.evaluation.comparison_plan import DEFAULT_CAPTIONS
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 from fastvideo_core.models.control import ControlFormat
 from fastvideo_core.models.devices import default_device, device_name
@@ -32,6 +34,7 @@ from fastvideo_core.preprocess.screened_input import (
 )
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
+from fastvideo_core.sampling.case_planner import DEFAULT_CLIPS
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.summary import Block, Heading, Summary, format_bytes, format_hours
 from fastvideo_core.training.audio import with_audio_default
@@ -48,8 +51,6 @@ _VAE_SHARE = 0.17  # the share of the transformer's rate that the VAE reached th
 _SHARE_OF_MATMUL = 0.6  # the share of a plain matrix product's rate that the transformer is assumed to reach
 _CAPTION_TOKENS = 64
 _RECOMPUTED_SHARE = {"full": 1.0, "block_skip": 0.5}  # of the forward pass, by kind of activation checkpointing
-_DEFAULT_VIDEOS = 4
-_MAX_COLUMNS = 9  # of a comparison
 
 
 class PipelineForecast(Summary):
@@ -280,15 +281,15 @@ def _forecast_with_repeats(
 def _count_validation_videos(settings: ValidationSettings, dataset: DatasetSettings) -> int:
     file = settings.validation_dataset_file or dataset.validation_dataset_file
     listed = _count_prompts(file, settings, settings.charset or dataset.charset)
-    cases = min(listed, settings.max_samples or listed) or settings.max_samples or _DEFAULT_VIDEOS
+    cases = min(listed, settings.max_samples or listed) or settings.max_samples or DEFAULT_CLIPS
     return 2 * cases if settings.compare_with_base else cases
 
 
 def _count_comparison_videos(settings: ComparisonSettings, train: TrainSettings, snapshots: int) -> int:
     """Count the videos of one expert's grid."""
     prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, settings.charset)
-    prompts = prompts or len(settings.inherited_prompts(train)) or _DEFAULT_VIDEOS
-    columns = 1 + len(settings.steps) if settings.steps else min(_MAX_COLUMNS, max(2, 1 + snapshots))
+    prompts = prompts or len(settings.inherited_prompts(train)) or DEFAULT_CAPTIONS
+    columns = 1 + len(settings.steps) if settings.steps else 1 + min(DEFAULT_SNAPSHOTS, max(1, snapshots))
     return prompts * len(settings.strengths) * columns
 
 

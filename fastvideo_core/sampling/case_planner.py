@@ -22,7 +22,7 @@ from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
-_DEFAULT_CLIPS = 4
+DEFAULT_CLIPS = 4
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
@@ -109,7 +109,7 @@ class CasePlanner:
         has_rollouts = dataset.settings.preprocess_task == "ode_trajectory" and not is_resized
         rollouts = {row.id: (dataset.root, index) for index, row in enumerate(dataset.rows())} if has_rollouts else {}
         cases = []
-        for number, sample in enumerate(_at_one_size(samples)[: max_samples or _DEFAULT_CLIPS]):
+        for number, sample in enumerate(_at_one_size(samples)[: max_samples or DEFAULT_CLIPS]):
             video = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
             control = self._controls.entry_of(sample)
             row = ValidationRow(sample.file_name, sample.caption, video_path=video, control_path=control)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import huggingface_hub as hf
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe_error, http_status, storage_errors
+from fastvideo_core.files.backoff import DENIED_STATUSES, describe_error, http_status, storage_errors
 from fastvideo_core.files.file import download
 from fastvideo_core.files.listing import existing_file
 from fastvideo_core.files.locations import join, name_of
@@ -16,7 +16,6 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.scratch import ScratchFolder
 
 _COMMIT_MARK = " with fvflow"  # ends the title of each of our commits
-_DENIED_STATUSES = (401, 403, 404)
 
 
 class Upload(NamedTuple):
@@ -78,7 +77,7 @@ def _hub_errors(repository: str) -> Iterator[None]:
         raise
     except storage_errors(ValueError) as error:  # the client raises a ValueError for a card that the Hub rejects
         status = http_status(error)
-        if status in _DENIED_STATUSES:
+        if status in DENIED_STATUSES:
             raise RequestError(
                 f"The Hub refuses to write to {repository}, and answered {status}. Check the owner's name, and that "
                 "the token may write there: `hf auth whoami`."

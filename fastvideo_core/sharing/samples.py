@@ -30,7 +30,7 @@ from fastvideo_core.sampling.results import GateResult
 from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sharing.selection import Selection
-from fastvideo_core.training.data.data_path import parse_data_path
+from fastvideo_core.training.data.data_path import stored_locations
 from fastvideo_core.training.run_folder import VALIDATION
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ def _captions(selection: Selection) -> list[str]:
     run = selection.snapshots[0].run
     settings = run.settings()
     locations = {selection.metadata.data_path}
-    for location, _ in parse_data_path(settings["data_path"]) if settings.get("data_path") else ():
+    for location in stored_locations(settings):
         locations |= {location, relocate_with_run(location, settings.get("output_dir", ""), run.storage.root)}
     captions: list[str] = []
     for location in filter(None, locations):

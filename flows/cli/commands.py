@@ -81,7 +81,7 @@ def init(folder: str, /, *, settings: InitSettings) -> Summary:
         folder: The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is
             followed.
     """
-    from fastvideo_core.preflight.first_config import write_first_config
+    from fastvideo_core.preflight.init.config import write_first_config
 
     return write_first_config(absolute(folder), settings)
 

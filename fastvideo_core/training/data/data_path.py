@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import (
@@ -30,6 +31,12 @@ def parse_data_path(data_path: str) -> list[tuple[str, int]]:
                 raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
             datasets.append((absolute(location), int(count)))
     return datasets
+
+
+def stored_locations(settings: Mapping[str, Any]) -> list[str]:
+    """Return the datasets' locations in a run's stored settings, which may be empty."""
+    data_path = settings.get("data_path")
+    return [location for location, _ in parse_data_path(data_path)] if data_path else []
 
 
 def _absolute_data_path(value: Any) -> str:

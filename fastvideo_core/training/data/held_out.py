@@ -20,7 +20,7 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.data.data_path import parse_data_path
+from fastvideo_core.training.data.data_path import stored_locations
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
 from fastvideo_core.training.saving.history import CheckpointMetadata, complete_checkpoints, read_initial_metadata
 
@@ -140,8 +140,7 @@ class Lineage:
         initial_metadata = read_initial_metadata(folder)
         if initial_metadata and initial_metadata.trained_on is not None:  # this includes all earlier attempts
             return set(initial_metadata.trained_on.split())
-        data_path = folder.settings().get("data_path")
-        locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
+        locations = stored_locations(folder.settings())
         seen = set[str]()
         covered = set[tuple[int | None, frozenset[str]]]()  # the first dataset's version, and its held-out ids
         for saved in (*complete_checkpoints(folder), *filter(None, [initial_metadata])):

@@ -13,7 +13,7 @@ from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.models.exports import ExportMetadata
-from fastvideo_core.training.data.data_path import parse_data_path
+from fastvideo_core.training.data.data_path import stored_locations
 from fastvideo_core.training.run_folder import CHECKPOINT_METADATA, EXPORT, INITIAL_METADATA, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
@@ -146,8 +146,7 @@ class History:
     @property
     def datasets(self) -> list[str]:
         """The locations of the last attempt's datasets."""
-        data_path = self.settings.get("data_path")
-        return [location for location, _ in parse_data_path(data_path)] if data_path else []
+        return stored_locations(self.settings)
 
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the names of the settings that affect the result and differ from the last attempt's."""

@@ -27,7 +27,7 @@ from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.sampling.case_planner import plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, read_control

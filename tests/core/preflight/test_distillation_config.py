@@ -5,7 +5,7 @@ import pytest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from flows.checks import check_distillation, forecast_distillation
 from flows.distill_settings import DistillSettings

@@ -8,7 +8,7 @@ from PIL import Image
 
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from flows.checks import dry_run
 from flows.settings import PipelineSettings
@@ -152,7 +152,7 @@ def test_photos_do_not_affect_the_training_size_of_clips(tmp_path):
 
 
 def test_clip_is_probed_even_when_photos_exceed_the_probe_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastvideo_core.preflight.first_survey._PROBED", 2)
+    monkeypatch.setattr("fastvideo_core.preflight.init.survey._PROBED", 2)
     write_sample(clips := tmp_path / "clips", "m.mp4", "a", height=256, width=144)
     write_photos(clips, 3, 300, 400)
     write_photos(clips, 1, 304, 400)

@@ -7,7 +7,7 @@ from prefect.utilities.schema_tools import validate
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from flows.checks import dry_run
 from flows.pipeline import pipeline

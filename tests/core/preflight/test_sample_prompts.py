@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from fastvideo_core.inputs.prompts.prompt_file import read_listed_prompts
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from flows.checks import dry_run
 from flows.settings import PipelineSettings

@@ -17,7 +17,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.audio_codec import log_mel_spectrogram
 from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
-from fastvideo_core.preflight.first_config import write_first_config
+from fastvideo_core.preflight.init.config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings

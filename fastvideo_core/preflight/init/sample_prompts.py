@@ -128,7 +128,7 @@ def _as_listed(row: ValidationRow, geometry: Geometry) -> ListedPrompt:
     """Write a row for the config. Its size is rounded down to one that the model takes, as the other trainers do."""
 
     def side(pixels: int | None) -> int | None:
-        return pixels and max(geometry.least_side, geometry.multiple, pixels // geometry.multiple * geometry.multiple)
+        return pixels and geometry.side_within(pixels)
 
     fields = {
         "prompt": row.caption,

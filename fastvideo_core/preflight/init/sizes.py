@@ -88,7 +88,6 @@ def extra_aspect_buckets(probes: Sequence[Probe], size: ClipSize, tolerance: flo
 
 def short_frame_buckets(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
     """Choose frame buckets for the videos shorter than `frames`: their shortest and their median length."""
-    *_, fps = geometry.native
-    counts = [retimed_count(probe.duration, fps) for probe in probes if not probe.is_image]
+    counts = [retimed_count(probe.duration, geometry.native_fps) for probe in probes if not probe.is_image]
     short = sorted(geometry.max_valid_frames(count) for count in counts if 0 < count < frames)
     return sorted({short[0], short[len(short) // 2]}) if short else []

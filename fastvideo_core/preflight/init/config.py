@@ -26,9 +26,10 @@ from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.location import ModelLocation
 from fastvideo_core.models.model import Model
-from fastvideo_core.preflight.first_folders import as_items, largest_shape, photo_folder
-from fastvideo_core.preflight.first_machine import Machine
-from fastvideo_core.preflight.first_sizes import (
+from fastvideo_core.preflight.init.folders import as_items, largest_shape, photo_folder
+from fastvideo_core.preflight.init.machine import Machine
+from fastvideo_core.preflight.init.sample_prompts import SamplePrompts, few_step_hint
+from fastvideo_core.preflight.init.sizes import (
     PRACTICE_SIZE,
     ClipSize,
     candidate_sizes,
@@ -37,11 +38,10 @@ from fastvideo_core.preflight.first_sizes import (
     short_frame_buckets,
     short_side,
 )
-from fastvideo_core.preflight.first_survey import (
+from fastvideo_core.preflight.init.survey import (
     Survey,
     survey_clips,
 )
-from fastvideo_core.preflight.sample_prompts import SamplePrompts, few_step_hint
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.summary import Block, ShellCommand, Summary, format_count
 from fastvideo_core.training.common_settings import LORA_LEARNING_RATE

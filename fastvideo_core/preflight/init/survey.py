@@ -19,7 +19,7 @@ from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.trainers.keys import TrainerConfig
 from fastvideo_core.media.probe import Probe
-from fastvideo_core.preflight.first_folders import find_mask_path, split_clips
+from fastvideo_core.preflight.init.folders import find_mask_path, split_clips
 from fastvideo_core.preflight.settings import InitSettings
 
 _RAW_FOOTAGE_SECONDS = 30  # longer videos are taken for raw footage, since most of them have cuts
