@@ -84,6 +84,11 @@ class CuratedClip:
         return f"clip-{key_of(source, self.range, self.crop)[:12]}"
 
     @property
+    def sheet_key(self) -> str:
+        """Identifies the clip on the served sheet. Unlike `id`, it changes when other footage takes the file's name."""
+        return f"{self.id}-{self.digest[:8]}"
+
+    @property
     def known_seconds(self) -> float:
         """The clip's duration, or 0 if its range is missing or has no end."""
         return self.range.seconds if self.range and self.range.end != TO_THE_END else 0

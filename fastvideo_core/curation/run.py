@@ -194,6 +194,10 @@ class Curation:
 
     def write_table(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, keeping the user's latest edits. A missing caption is a failure only if `is_final`."""
+        with self._folder.table_lock():  # edits on the sheet wait, or each of them would make this start over
+            return self._write_locked_table(is_final=is_final)
+
+    def _write_locked_table(self, *, is_final: bool) -> CurationSummary:
         root = self.settings.output_dir
         saved_table = self._folder.table()
         clips = self._with_captions(self._deduplicated_clips(saved_table), is_final=is_final)
@@ -213,7 +217,7 @@ class Curation:
         settings = self.settings.model_dump(mode="json") | {"captioner_model": self._results.endpoint_model or None}
         recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._finder.digests}
         was_written = self._table.write(clips, saved_table, **recorded, is_final=is_final)
-        return summary if was_written else self.write_table(is_final=is_final)
+        return summary if was_written else self._write_locked_table(is_final=is_final)
 
     def _find_endpoint_model(self) -> str:
         """Return the endpoint's model name. If the endpoint is down, use the last run's name to find its captions."""

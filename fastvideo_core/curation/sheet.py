@@ -24,7 +24,7 @@ class SheetContent(NamedTuple):
     data: bytes  # of clips.csv
     table: StoredTable
     rows: list[SavedRow]
-    ids: list[str]  # of each row's clip
+    keys: list[str]  # the `sheet_key` of each row's clip
     edits: list[SheetEdit]
     is_plain: bool  # whether writing the rows gives `data` again, so that it loses nothing
     lacks_edits: bool  # whether `data` lacks edits of the sheet. `rows` always has them
@@ -42,17 +42,17 @@ class Sheet:
         """Return the table as it is now. If a spreadsheet has saved an older copy, write the lost edits back."""
         with self._lock:
             content = self._read()
-            if not content.lacks_edits:
-                return content
-            with self.folder.table_lock():
-                content = self._read()
-                self._write(content, content.rows, content.edits)
+        if not content.lacks_edits:
+            return content
+        with self.folder.table_lock(), self._lock:
+            content = self._read()
+            self._write(content, content.rows, content.edits)
             return self._read()
 
     def edit(self, clip: str, column: Literal["caption", "keep"], value: str, seen: str = "") -> None:
-        """Set a clip's cell. `seen` is the caption that the user has corrected."""
+        """Set a cell of the clip with this `sheet_key`. `seen` is the caption that the user has corrected."""
         value = storable(value).replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip()
-        with self._lock, self.folder.table_lock():
+        with self.folder.table_lock(), self._lock:  # in this order, so that pages are shown while an edit waits
             is_written = False
             while not is_written:
                 is_written = self._try_edit(self._read(), clip, column, value, seen)
@@ -60,9 +60,9 @@ class Sheet:
     def _try_edit(
         self, content: SheetContent, clip: str, column: Literal["caption", "keep"], value: str, seen: str
     ) -> bool:
-        indexes = [index for index, id in enumerate(content.ids) if id == clip]
+        indexes = [index for index, key in enumerate(content.keys) if key == clip]
         if not indexes:
-            raise RequestError(f"{TABLE} no longer has this clip. Its row was changed, or its video was cut anew.")
+            raise RequestError(f"{TABLE} no longer has this clip. Its row or its video has changed since it was shown.")
         row = content.rows[indexes[0]]
         old = row.value(column)
         is_corrected = column == "caption" and "caption" in row.clip.edits  # a model's caption gives way to the user's
@@ -72,7 +72,7 @@ class Sheet:
         for index in indexes:
             rows[index] = content.table.with_cell(rows[index], column, value)
         number = content.edits[-1].number + 1 if content.edits else 1
-        edit = SheetEdit(number=number, clip=clip, column=column, old=old, new=value)
+        edit = SheetEdit(number=number, clip=clip, column=column, old=old, new=value, row=rows[indexes[0]].cells)
         return self._write(content, rows, [*content.edits, edit])
 
     def _read(self) -> SheetContent:
@@ -83,10 +83,10 @@ class Sheet:
             table = StoredTable(self.folder)
             rows = table.rows(data)
             is_plain = format_cells([row.cells for row in rows]) == data
-            ids = [row.clip.id for row in rows]
+            keys = [row.clip.sheet_key for row in rows]
             edits = self.folder.sheet_edits()
             lacks_edits = bool(missing_edits((row.cells for row in rows), edits))
-            self._content = SheetContent(data, table, rows, ids, edits, is_plain, lacks_edits)
+            self._content = SheetContent(data, table, rows, keys, edits, is_plain, lacks_edits)
         return self._content
 
     def _write(self, previous: SheetContent, rows: Sequence[SavedRow], edits: list[SheetEdit]) -> bool:

@@ -13,7 +13,7 @@ import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ _ROUNDING_MS = 5  # a time that moved no more than this is unedited: a spreadshe
 _AS_WRITTEN = re.compile(
     r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})" + f"(?:{EDIT_MARK})?"
 )
+_REVISION_FIELD = re.compile(rf"/\d+(?:{EDIT_MARK})?$")
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
 _CROP = CropColumns(["crop"], "xywh")
 REVISIONS = f"{RECORDS_FOLDER}/editions"
@@ -248,40 +249,67 @@ class StoredTable:
                 raise
             except ValueError as error:
                 raise RequestError(f"In {name}, row {number}, {error}. Fix the row.") from None
-        self._restore(saved, missing_edits(rows, self._folder.sheet_edits()))
+        if edits := missing_edits(rows, self._folder.sheet_edits()):
+            self._restore(saved, edits)
         return saved
 
     def _our_columns(self) -> set[str]:
         return {*map(column_key, [*self.record.columns, *self._scores]), *OWN_COLUMNS, ""}
 
-    def with_cell(self, row: SavedRow, column: str, value: str) -> SavedRow:
-        """Return the row as it would be read had the user typed the value into the column."""
-        cells = row.cells | {column: escape_cell(value) if column == "caption" else value}
+    def _parse(self, cells: dict[str, str]) -> SavedRow:
         return _parse_row(cells, self._our_columns(), self.record.captions, self.location)
 
+    def with_cell(self, row: SavedRow, column: str, value: str) -> SavedRow:
+        """Return the row as it would be read had the user typed the value into the column."""
+        return self._parse(row.cells | {column: escape_cell(value) if column == "caption" else value})
+
     def _restore(self, rows: list[SavedRow], edits: Sequence[SheetEdit]) -> None:
-        """Apply the edits to the rows. Where the user has also changed that caption in the table, the table's stays."""
-        by_id = defaultdict[str, list[int]](list)
-        by_written_id = defaultdict[str, list[int]](list)  # these differ if the row's range or crop was changed
-        for index, row in enumerate(rows if edits else ()):
-            by_id[row.clip.id].append(index)
-            by_written_id[row.cells.get("id", "")].append(index)
+        """Apply the edits to the rows, and add the row of each edited clip that has none."""
+        by_key = defaultdict[str, list[int]](list)
+        by_written_key = defaultdict[str, list[int]](list)  # these differ if the row's range or crop was changed
+        for index, row in enumerate(rows):
+            by_key[row.clip.sheet_key].append(index)
+            by_written_key[row.clip.sheet_key.replace(row.clip.id, row.cells.get("id", ""))].append(index)
         changes = dict[tuple[str, str], SheetEdit]()  # for each cell, from its first old value to its last new one
+        absent = dict[str, dict[str, str]]()  # the latest cells of each clip without a row
         for edit in edits:
             first = changes.get((edit.clip, edit.column), edit)
             changes[edit.clip, edit.column] = edit.model_copy(update={"old": first.old})
+            if not by_key[edit.clip] and not by_written_key[edit.clip]:
+                absent[edit.clip] = edit.row
         for edit in changes.values():
-            for index in by_id[edit.clip] or by_written_id[edit.clip]:
-                row = rows[index]
-                if edit.column not in row.clip.edits or checksum(row.value(edit.column)) == checksum(edit.old):
-                    rows[index] = self.with_cell(row, edit.column, edit.new)
+            for index in by_key[edit.clip] or by_written_key[edit.clip]:
+                rows[index] = self._with_edit(rows[index], edit)
+        if absent:
+            rows += self._rows_to_add(absent.values(), self._revision_saved(rows))
+
+    def _with_edit(self, row: SavedRow, edit: SheetEdit) -> SavedRow:
+        """Apply an edit of the sheet, unless the user has also changed that cell in the table."""
+        if edit.column in row.clip.edits and checksum(row.value(edit.column)) != checksum(edit.old):
+            return row
+        row = self.with_cell(row, edit.column, edit.new)
+        if edit.column in self._parse(edit.row).clip.edits:  # it stays an edit, even if an older row had that value
+            row = self.with_cell(row, "edited", " ".join(sorted({*row.clip.edits, edit.column})))
+        return row
+
+    def _rows_to_add(self, edited: Iterable[dict[str, str]], revision: int) -> Iterator[SavedRow]:
+        """Yield these rows as rows of an older revision. One that the revision had was deleted, and so is dropped."""
+        written = {(row.file_name, row.digest, row.origin) for row in self._read_revision(revision) or ()}
+        for cells in edited:
+            as_written = _REVISION_FIELD.sub(f"/{revision}", cells.get("as_written", ""))
+            row = self._parse(cells | {"as_written": as_written})
+            was_deleted = (row.clip.file_name, row.clip.digest, row.clip.origin) in written
+            yield self.with_cell(row, "keep", "false") if was_deleted else row
+
+    def _revision_saved(self, rows: Sequence[SavedRow]) -> int:
+        return max((row.revision for row in rows if row.revision), default=self.record.edition)
 
     def saved(self, data: bytes | None) -> SavedTable:
         """Parse a table and load its revision, which may be old if a spreadsheet had it open during a later run."""
         rows = self.rows(data)
         if not rows:
             return SavedTable(self._storage.root)
-        revision = max((row.revision for row in rows if row.revision), default=self.record.edition)
+        revision = self._revision_saved(rows)
         written = self._read_revision(revision)
         if written is not None:
             return SavedTable(self._storage.root, rows, written)
@@ -310,11 +338,10 @@ class StoredTable:
             captions={checksum(text): text for text in captions if text != in_windows_1252(text)},
         )
         self._folder.write_record(self.record)
-        with self._folder.table_lock():
-            if self._folder.table() != previous:
-                return False
-            if table != previous:
-                self._storage.write(TABLE, table)
+        if self._folder.table() != previous:
+            return False
+        if table != previous:
+            self._storage.write(TABLE, table)
         return True
 
     def _revision_of(self, clips: Sequence[CuratedClip], previous: bytes | None) -> int:

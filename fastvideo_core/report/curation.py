@@ -101,6 +101,7 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "histograms": _histograms(clips, filters),
         "groups": {name: len(group) for name, group in groups.items()},
         "sheets": sheets,
+        "shown": sum(len(cards) for _, cards in sheets),
         "settings": record.settings,
     }
 
@@ -122,13 +123,12 @@ class ServedSheet:
         last = math.ceil(len(groups[group]) / _CLIPS_ON_A_SERVED_PAGE)
         number = max(1, min(number, last))
         shown = groups[group][(number - 1) * _CLIPS_ON_A_SERVED_PAGE : number * _CLIPS_ON_A_SERVED_PAGE]
-        shown = list({clip.id: clip for clip in shown}.values())  # rows that are copies of each other are edited as one
-        typed = {edit.clip: edit.new for edit in content.edits if edit.column == "caption"}
+        by_key = {clip.sheet_key: clip for clip in shown}  # rows that are copies of each other are edited as one
+        typed = {edit.clip: edit.new for edit in content.edits if edit.column == "caption" and edit.clip in by_key}
         replaced = {
-            clip.id: typed[clip.id]
-            for clip in shown
-            if checksum(typed.get(clip.id, clip.caption)) != checksum(clip.caption)
+            key: caption for key, caption in typed.items() if checksum(caption) != checksum(by_key[key].caption)
         }
+        by_id = {clip.id: clip for clip in clips} if any(clip.duplicate_of for clip in shown) else {}
         numbers = {
             *evenly_spaced(range(1, last + 1), _PAGE_LINKS),
             *range(max(1, number - 1), min(last, number + 1) + 1),
@@ -136,7 +136,7 @@ class ServedSheet:
         return _counts(clips) | {
             "groups": {name: len(members) for name, members in groups.items()},
             "group": group,
-            "cards": self._maker.cards(shown, dict(zip(content.ids, clips, strict=True))),
+            "cards": self._maker.cards(list(by_key.values()), by_id),
             "replaced_captions": replaced,
             "page": number,
             "last_page": last,

@@ -76,9 +76,9 @@ def sheet_page(location: str, url: str, group: str, number: int, known: Collecti
     data = served_sheet(location).page(group, number)
     parts = []
     for cards in data["cards"]:
-        id = cards[0].clip.id
-        html = render_template("judged_clip.html", cards=cards, replaced=data["replaced_captions"].get(id), url=url)
-        parts.append(_part("div", id, html, known))
+        key = cards[0].clip.sheet_key
+        html = render_template("judged_clip.html", cards=cards, replaced=data["replaced_captions"].get(key), url=url)
+        parts.append(_part("div", key, html, known))
     values: dict[str, Any] = {"data": data, "parts": parts, "location": location, "url": url}
     values["status"] = curation_status(location)
     return render_page("served_sheet.html", name=title_of(location), live=True, **values)

@@ -181,7 +181,8 @@ def test_clips_are_judged_by_keyboard(browser, cards, out):
 
 def test_captions_that_meet_are_both_shown_until_the_user_decides(browser, cards, out):
     cards[0].get_by_label("Caption").fill("mine")
-    Sheet(str(out)).edit(rows_of(out)[0]["id"], "caption", "theirs", rows_of(out)[0]["caption"])
+    sheet = Sheet(str(out))
+    sheet.edit(sheet.content().keys[0], "caption", "theirs", rows_of(out)[0]["caption"])
     edit(out, 1, caption="by hand")
     expect(cards[1].get_by_label("Caption")).to_have_value("by hand")
 

@@ -25,10 +25,11 @@ class SheetEdit(BaseModel, frozen=True):
     """A change of one cell. The values are text as the user sees it, and "true" or "false" for `keep`."""
 
     number: int
-    clip: str  # the clip's id
+    clip: str  # the clip's `sheet_key`
     column: Literal["caption", "keep"]
     old: str
     new: str
+    row: dict[str, str]  # the row's cells after the edit, for a copy of the table that lacks the row
 
 
 def parse_sheet_edits(journal: bytes) -> list[SheetEdit]:

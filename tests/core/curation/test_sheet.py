@@ -1,10 +1,11 @@
 """Tests edits from the served contact sheet: that they are edits of clips.csv, and that none is lost to another."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from fastvideo_core.curation import run
 from fastvideo_core.curation.sheet import CaptionConflictError, Sheet
 from fastvideo_core.errors import RequestError
 from fastvideo_core.report.curation import ServedSheet
@@ -37,7 +38,8 @@ def column(out, name):
 
 def judge(out, number, name, value, seen="a pan"):
     """Edit a row as another user of the sheet would, who shares nothing with the others but the folder."""
-    Sheet(str(out)).edit(rows_of(out)[number]["id"], name, value, seen)
+    sheet = Sheet(str(out))
+    sheet.edit(sheet.content().keys[number], name, value, seen)
 
 
 def without_marks(out):
@@ -77,14 +79,14 @@ def test_table_from_another_locale_keeps_its_columns_and_a_copy(out):
     save(out, [row | {"note": "schön; gut"} for row in rows_of(out)], delimiter=";")
     saved = (out / "clips.csv").read_bytes()
     sheet = Sheet(str(out))
-    sheet.edit(sheet.content().ids[0], "keep", "false")
+    sheet.edit(sheet.content().keys[0], "keep", "false")
     assert column(out, "note") == ["schön; gut"] * 3
     assert [file.read_bytes() for file in (out / "_fvflow/edited").iterdir()] == [saved]
 
 
 def test_edit_keeps_what_a_spreadsheet_has_saved_since_the_sheet_was_read(out):
     sheet = Sheet(str(out))
-    first, *_ = sheet.content().ids
+    first, *_ = sheet.content().keys
     edit(out, 1, caption="by hand")
     sheet.edit(first, "caption", "on the sheet", "a pan")
     assert column(out, "caption") == ["on the sheet", "by hand", "a pan"]
@@ -110,6 +112,45 @@ def test_second_correction_of_a_caption_is_refused_until_its_author_has_seen_the
 def test_edit_of_a_clip_that_is_gone_is_refused(out):
     with pytest.raises(RequestError, match="no longer has this clip"):
         Sheet(str(out)).edit("clip-000000000000", "keep", "false")
+
+
+@pytest.fixture
+def two_videos(tmp_path):
+    """Curate two videos of one shot each, and of the same length. Return the input and the output."""
+    for number in (1, 2):
+        film(tmp_path / f"in/{number}.mp4", shot(number))
+    curate(tmp_path / "in", tmp_path / "out")
+    return tmp_path / "in", tmp_path / "out"
+
+
+def swap_names(footage):
+    for old, new in ("13", "21", "32"):
+        (footage / f"{old}.mp4").rename(footage / f"{new}.mp4")
+
+
+def test_edit_from_a_page_that_shows_other_footage_under_that_name_is_refused(two_videos):
+    footage, out = two_videos
+    sheet = Sheet(str(out))
+    shown, _ = sheet.content().keys
+    swap_names(footage)
+    curate(footage, out)
+    with pytest.raises(RequestError, match="no longer has this clip"):
+        sheet.edit(shown, "caption", "of the first video")
+
+
+def test_curation_does_not_start_over_for_each_edit_of_a_user_who_keeps_judging(footage, out, monkeypatch):
+    def count_while_the_user_judges(*arguments, **options):
+        edits.append(threads.submit(judge, out, len(edits) % 3, "keep", "false"))
+        wait(edits, timeout=0.5)
+        assert len(edits) < 3
+        return count(*arguments, **options)
+
+    edits = []
+    count = run.CurationSummary.of
+    monkeypatch.setattr(run.CurationSummary, "of", count_while_the_user_judges)
+    with ThreadPoolExecutor(1) as threads:
+        curate(footage, out)
+    assert column(out, "keep") == ["false", "true", "true"]
 
 
 def test_edit_made_during_captioning_is_kept_beside_the_models_captions(tmp_path):
@@ -149,6 +190,52 @@ def test_edits_that_a_spreadsheet_has_overwritten_are_restored_beside_its_own(fo
     curate(footage, overwritten) if reader == "curate" else Sheet(str(overwritten)).content()
     assert column(overwritten, "keep") == ["false", "true", "true"]
     assert column(overwritten, "caption") == ["a pan", "on the sheet", "by hand"]
+
+
+@pytest.mark.parametrize("is_sheet_open", [False, True])
+def test_edits_of_a_clip_that_is_newer_than_the_spreadsheets_copy_are_restored(two_videos, is_sheet_open):
+    footage, out = two_videos
+    older_copy = rows_of(out)
+    film(footage / "3.mp4", shot(3), shot(4))
+    curate(footage, out)
+    judge(out, 2, "keep", "false")
+    judge(out, 2, "caption", "on the sheet", seen="")
+    save(out, older_copy)
+    if is_sheet_open:
+        Sheet(str(out)).content()
+    curate(footage, out)
+    assert column(out, "keep") == ["true", "true", "false", "true"]
+    assert column(out, "caption") == ["", "", "on the sheet", ""]
+
+
+def test_restored_edit_follows_its_footage_if_the_spreadsheets_copy_has_older_names(two_videos):
+    footage, out = two_videos
+    older_copy = rows_of(out)
+    swap_names(footage)
+    curate(footage, out)
+    judge(out, 0, "caption", "on the sheet", seen="")
+    save(out, older_copy)
+    curate(footage, out)
+    assert column(out, "caption") == ["on the sheet", ""]
+
+
+def test_clip_that_was_kept_against_a_later_verdict_stays_kept(two_videos):
+    footage, out = two_videos
+    older_copy = rows_of(out)
+    curate(footage, out, min_seconds=100)
+    judge(out, 0, "keep", "true")
+    save(out, older_copy)
+    curate(footage, out, min_seconds=100)
+    assert column(out, "keep") == ["true", "false"]
+
+
+def test_row_that_the_spreadsheet_has_deleted_is_dropped_and_has_the_sheets_caption(footage, out):
+    older_copy = rows_of(out)
+    judge(out, 0, "caption", "on the sheet")
+    save(out, older_copy[1:])
+    curate(footage, out)
+    assert column(out, "keep") == ["false", "true", "true"]
+    assert column(out, "caption")[0] == "on the sheet"
 
 
 def test_preprocess_refuses_a_table_that_lacks_edits_of_the_sheet(footage, overwritten, tmp_path):
@@ -194,5 +281,5 @@ def test_judged_clip_stays_in_its_group_until_the_next_curation(footage, out):
 def test_table_in_an_object_store_is_edited_too(footage, bucket):
     curate(footage, bucket)
     sheet = Sheet(bucket)
-    sheet.edit(sheet.content().ids[0], "keep", "false")
+    sheet.edit(sheet.content().keys[0], "keep", "false")
     assert curate(footage, bucket).kept == 2
