@@ -26,9 +26,10 @@ from fastvideo_core import curate_clips
 from fastvideo_core.curation.duplicates import find_originals
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.shots import hard_cuts
+from fastvideo_core.inputs.tables.sheet_edits import SHEET_EDITS
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from tests.support.footage import rows_of, save
+from tests.support.footage import edit, rows_of, save
 from tests.support.pages import pages_client
 
 # Labelled by a model. Sintel's 360 and 361 are unclear, and count neither way.
@@ -174,10 +175,18 @@ def contact_sheet(root: Path) -> None:
     timed("the first page, which reads the table", lambda: client.get(sheet))
     page = timed("another page", lambda: client.get(f"{sheet}?page=200")).text
     known = {"X-Known-Parts": ",".join(re.findall(r'data-digest="(\w+)"', page))}
-    for clip in re.findall(r'data-clip="([^"]+)"', page)[:2]:
+    clips = re.findall(r'data-clip="([^"]+)"', page)
+    for clip in clips[:2]:
         timed("dropping a clip", partial(client.post, clip, json={"keep": False})).raise_for_status()
     timed("showing that", lambda: client.get(f"{sheet}?page=200", headers=known))
-    assert sum(row["keep"] == "false" for row in rows_of(out)) == 2
+
+    journal = out / SHEET_EDITS
+    journal.write_text(journal.read_text() * 5000)
+    edit(out, 0, caption="by hand")
+    timed("the page after a spreadsheet has saved the table", lambda: client.get(f"{sheet}?page=200", headers=known))
+    for clip in clips[2:4]:
+        timed("dropping a clip after 10,000 edits", partial(client.post, clip, json={"keep": False}))
+    assert sum(row["keep"] == "false" for row in rows_of(out)) == 4
 
 
 if __name__ == "__main__":

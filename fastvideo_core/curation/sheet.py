@@ -16,7 +16,7 @@ class CaptionConflictError(RequestError):
     """Somebody else has corrected the caption since the user saw it."""
 
     def __init__(self, caption: str) -> None:
-        super().__init__(f"Meanwhile, somebody wrote: “{caption}” Save again to replace that, or cancel to keep it.")
+        super().__init__(f"Meanwhile, somebody wrote “{caption}”. Save again to replace that, or cancel to keep it.")
         self.caption = caption
 
 

@@ -51,6 +51,11 @@ def is_http(location: str) -> bool:
     return scheme(location) in ("http", "https")
 
 
+def is_within(location: str, folder: str) -> bool:
+    """Say whether the location is the folder, or lies below it."""
+    return f"{location}/".startswith(f"{folder}/")
+
+
 def is_s3(location: str) -> bool:
     return scheme(location) in ("s3", "s3a")
 

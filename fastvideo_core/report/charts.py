@@ -31,7 +31,7 @@ _STYLE: Any = {
     **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
     **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "grid.color", "text.color"], _GREY),
     **dict.fromkeys(["xtick.color", "ytick.color"], _GREY),
-    "font.size": 9,
+    "font.size": 10,
     "grid.alpha": 0.2,
     "legend.frameon": False,
     "lines.markersize": 3.5,
@@ -105,6 +105,8 @@ def histogram(
         axes.xaxis.set_major_locator(MaxNLocator(8))
         if log:
             axes.set_xscale("log")
+            if edges[-1] < 300 * edges[0]:  # the powers of ten alone would be too few
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
         for threshold in thresholds:
@@ -119,6 +121,6 @@ def _axes(output: io.BytesIO, size: tuple[float, float], x_label: str, y_label: 
     with _DRAWING, rc_context(_STYLE):
         figure = Figure(size, layout="constrained")
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         yield axes
         figure.savefig(output, format="svg", transparent=True, metadata={"Date": None, "Creator": None})

@@ -1,11 +1,12 @@
 """Relates a stored comparison to its run as that is now, and records the step that the user chooses on its page."""
 
 import json
+import shlex
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE
-from fastvideo_core.files.locations import parent
+from fastvideo_core.files.locations import is_within, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import Expert
 from fastvideo_core.models.places import relocate_with_run
@@ -52,6 +53,17 @@ class ComparedRun:
             if self.summary.has_all_steps and max(exports) > last_shown:
                 return f"The run has since reached step {max(exports):,}, which may be better. Compare it again."
         return ""
+
+    def with_present_paths(self, command: str) -> str:
+        """Return a stored command as it is for the run's present folder."""
+        stored = self.summary.run
+        if self.location == stored:
+            return command
+        words = []
+        for word in shlex.split(command):
+            names_run = is_within(word, stored) or word == parent(stored)  # a pipeline's folder stands for its train/
+            words.append(self.location + word[len(stored) :] if names_run else word)
+        return shlex.join(words)
 
     def choose(self, expert: Expert | None, step: int | None) -> None:
         """Have `fvflow export` take this step, or with None the best one again. Another expert keeps its step."""

@@ -83,7 +83,10 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
         shown |= {"choosable": run.choosable[expert], "chosen": run.chosen.get(expert)}
         grids.append(dict(choice, expert=expert, rows=rows, **shown))
     has_strengths = any(cell.strength != 1 for cell in summary.cells)
-    return dict(summary, grids=grids, has_strengths=has_strengths, run=run.location, outdated=run.outdated)
+    present: dict[str, Any] = {"run": run.location, "outdated": run.outdated}
+    present["command"] = run.with_present_paths(summary.command)
+    present["export_command"] = run.with_present_paths(summary.export_command or "")
+    return dict(summary, grids=grids, has_strengths=has_strengths, **present)
 
 
 def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:

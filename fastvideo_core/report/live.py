@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from fastvideo_core.curation.folder import TABLE, curation_status
-from fastvideo_core.dataset.activity import Costs
+from fastvideo_core.dataset.activity import Activity, Costs
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import stat
-from fastvideo_core.files.locations import join
+from fastvideo_core.files.locations import is_within, join
 from fastvideo_core.keys import key_of
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.report.curation import ServedSheet
@@ -36,6 +36,7 @@ class Job(NamedTuple):
     name: str
     state: str  # as Prefect names it, in lower case
     url: str
+    activity: Activity | None = None  # as the job has last reported it
 
 
 class _Drawing(NamedTuple):
@@ -57,7 +58,7 @@ def index_page(jobs: Mapping[str, Job | None], urls: Mapping[str, str]) -> str:
     stages = {each.location for folder in found for each in found[folder][0] if each.location != folder}
     rows = [
         {"name": title_of(folder), "location": folder, "url": urls[folder], "job": jobs[folder]}
-        | {"sections": sections, "problem": problem}
+        | {"sections": sections, "problem": problem, "activities": _activities_of_jobs(folder, sections, jobs)}
         for folder, (sections, problem) in found.items()
         if folder not in stages and (sections or problem or folder in busy)
     ]
@@ -69,6 +70,8 @@ def folder_page(location: str, url: str, jobs: Mapping[str, Job | None], known: 
     drawn = [_draw(section, f"{url}/{key_of(section.location)}") for section in sections]
     parts = [_part("section", f"section-{number}", html, known) for number, html in enumerate(drawn, 1)]
     values: dict[str, Any] = {"sections": sections, "parts": parts, "job": jobs.get(location)}
+    values["activities"] = _activities_of_jobs(location, sections, jobs)
+    values["is_busy"] = bool(_busy_folders(jobs))
     return render_page("folder.html", name=title_of(location), live=True, **values)
 
 
@@ -94,6 +97,17 @@ def section_folder(location: str, key: str, kind: str) -> str:
 
 def _busy_folders(jobs: Mapping[str, Job | None]) -> frozenset[str]:
     return frozenset(folder for folder, job in jobs.items() if job and job.state in ("running", "cancelling"))
+
+
+def _activities_of_jobs(location: str, sections: Sequence[Section], jobs: Mapping[str, Job | None]) -> list[Activity]:
+    """List the progress of the jobs in a folder that their own folders do not record, such as a validation's."""
+    recording = [section.location for section in sections if section.activity]
+    activities = []
+    for folder, job in jobs.items():
+        is_recorded = any(is_within(other, folder) for other in recording)
+        if job and job.state == "running" and job.activity and is_within(folder, location) and not is_recorded:
+            activities.append(job.activity)
+    return activities
 
 
 def _listed_sections(busy: frozenset[str], location: str) -> tuple[Sequence[Section], str]:

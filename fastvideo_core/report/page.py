@@ -83,11 +83,10 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
 
 def render_page(template: str, *, live: bool = False, has_grid: bool = False, **values: Any) -> str:
     """Render a whole page. Only one that is `live` has the script that talks to a server."""
-    script = ""
-    if live or has_grid:
-        script += files(__package__).joinpath("templates/player.js").read_text()
+    names = ["player.js"] if live or has_grid else []
     if live:
-        script += files(__package__).joinpath("templates/live.js").read_text()
+        names += ["live.js", "judging.js"]
+    script = "".join(files(__package__).joinpath("templates", name).read_text() for name in names)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     now = f"{datetime.now(UTC):%Y-%m-%d %H:%M UTC}"
     page = render_template(template, live=live, script=script, script_digest=digest, now=now, **values)
@@ -138,6 +137,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {"number": _number, "duration": _duration, "bytes": format_bytes, "short": shorten}
     templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
+    templates.tests["with_sound"] = lambda uri: bool(uri) and uri.startswith("data:video/mp4;sound=")
     return templates
 
 

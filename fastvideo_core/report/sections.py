@@ -84,7 +84,10 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
         state = status.state if status else ("complete" if is_finished else "incomplete")
         runs = [section for section in sections if section.kind == "training" and _is_the_run_of(location, section)]
         outdated = _why_outdated(runs, scores or {}) if is_finished and kind in _RESULTS_OF_A_RUN else ""
-        state = "running" if folder in busy_folders else state
+        if folder in busy_folders:
+            state = "running"
+            if is_finished and kind != "nightly":
+                outdated = "A job is at work on this folder, so these results may be replaced."
         sections.append(Section(kind, folder, state, status, activity, outdated))
     return sections
 

@@ -53,7 +53,8 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     validations = concurrently(lambda name: StoredScores.read(videos, name), evenly_spaced(names, _MAX_VALIDATIONS))
     if ssim := {scores.step or 0: scores.ssim_mean for scores in validations if scores.ssim_mean is not None}:
         curve = list(ssim), list(ssim.values())
-        all_charts["Mean SSIM against the references"] = charts.lines({"": curve}, "step", "SSIM", span=(0, 1))
+        chart = charts.lines({"": curve}, "step", "SSIM", ticks=list(ssim), span=(0, 1))
+        all_charts["Mean SSIM against the references"] = chart
 
     return {
         "settings": json.loads(folder.storage.read(SETTINGS)) if folder.has_started() else {},

@@ -100,9 +100,12 @@ def read_chosen_step(location: str, *, by_user: bool = False, warns: bool = True
     steps = Steps.parse(choice.step)
     exports = [exports_by_step(folder) for folder in run_folders(location)]
     if len(choice.checksums) != len(exports) or _checksums(exports, steps) != choice.checksums:
+        if warns and by_user:
+            log.warning("You chose step %s, whose snapshot has since been deleted or trained anew.", steps)
         return None
     if warns and any(max(by_step) > last for by_step, last in zip(exports, choice.last_steps, strict=False)):
-        log.warning("The run has later snapshots than when its step was chosen. Compare it again to include them.")
+        remedy = "Compare it again, and choose anew on that page" if by_user else "Compare it again to include them"
+        log.warning("The run has later snapshots than when its step was chosen. %s.", remedy)
     return steps
 
 

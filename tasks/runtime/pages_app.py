@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from uuid import UUID
 
+from cachetools import TTLCache
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
@@ -20,9 +21,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
+from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
-from fastvideo_core.files.locations import absolute, is_http, is_local
+from fastvideo_core.files.locations import absolute, is_http, is_local, is_within
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.text import storable
 from fastvideo_core.keys import key_of
@@ -34,6 +36,7 @@ from fastvideo_core.report.sections import find_folders, nothing_found
 FlowRuns = Callable[[list[UUID]], Awaitable[list[dict[str, Any]]]]  # reads flow runs, as Prefect's API gives them
 
 _MAX_LISTED = 100
+_ACTIVITY_SECONDS = 15  # for which a report of progress is shown. A job sends one every few seconds
 _HEADERS = {"Cache-Control": "no-store", "Content-Security-Policy": "frame-ancestors 'none'"}
 
 
@@ -89,9 +92,10 @@ def has_password(headers: Headers, password: str) -> bool:
 
 
 def create_pages_app(records: Path, password: str, ui_url: str, read_runs: FlowRuns) -> FastAPI:
-    """Return the app that answers /pages/... and /api/pages."""
+    """Return the app that answers /pages/... and /api/pages/..."""
     app = FastAPI(openapi_url=None)
     folders = _ServedFolders(records)
+    activities = TTLCache[UUID | None, Activity](_MAX_LISTED, _ACTIVITY_SECONDS)  # by flow run
 
     @app.middleware("http")
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -120,7 +124,8 @@ def create_pages_app(records: Path, password: str, ui_url: str, read_runs: FlowR
         for folder in listed:
             if run := runs.get(str(folder.run)):
                 url = f"{ui_url}/runs/flow-run/{run['id']}"
-                jobs[folder.location] = live.Job(run["name"], str(run["state_type"]).lower(), url)
+                state = str(run["state_type"]).lower()
+                jobs[folder.location] = live.Job(run["name"], state, url, activities.get(folder.run))
         return jobs
 
     @app.post("/api/pages")
@@ -134,6 +139,10 @@ def create_pages_app(records: Path, password: str, ui_url: str, read_runs: FlowR
         folders.add(ServedFolder(location=location, run=folder.run))
         return {"url": _url_of(location)}
 
+    @app.put("/api/pages/activity/{run}")
+    async def report_activity(run: UUID, activity: Activity) -> None:
+        activities[run] = activity
+
     @app.get("/pages/", response_class=HTMLResponse)
     async def list_folders() -> Any:
         jobs = await jobs_of(await run_in_threadpool(folders.newest))
@@ -143,7 +152,7 @@ def create_pages_app(records: Path, password: str, ui_url: str, read_runs: FlowR
     async def show_folder(key: str, request: Request) -> Any:
         folder = folders.read(key)
         listed = await run_in_threadpool(folders.newest)
-        stages = [each for each in listed if each.location.startswith(f"{folder.location}/")]
+        stages = [each for each in listed if is_within(each.location, folder.location)]
         jobs = await jobs_of([folder, *stages])
         return await run_in_threadpool(live.folder_page, folder.location, f"/pages/{key}", jobs, _known(request))
 

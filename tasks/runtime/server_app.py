@@ -58,7 +58,7 @@ def create_app() -> ASGIApp:
         pages = create_pages_app(Path(folder).with_name("pages"), password, os.environ["PREFECT_UI_URL"], read_runs)
         app.router.routes[:0] = [
             Mount("/reports", _PrivateFiles(folder, password)),
-            *(Route(path, pages) for path in ("/pages", "/pages/{rest:path}", "/api/pages")),
+            *(Route(f"{root}{below}", pages) for root in ("/pages", "/api/pages") for below in ("", "/{rest:path}")),
         ]
     return _RetryWhileLocked(app)
 

@@ -14,6 +14,7 @@ from fastvideo_core.files.markdown import escape_markdown
 from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter, MeterReading
 from tasks.runtime.accounts import charged
+from tasks.ui.live_link import show_live_progress
 from tasks.ui.runs import Artifact, log_line
 from tasks.ui.terminal import console
 
@@ -117,6 +118,7 @@ class Bar:
         reading = self.meter.reading()
         if reading.total:
             self._artifact.publish(round(100 * reading.done / reading.total, 1), escape_markdown(self._line()))
+            show_live_progress(self.meter)
         self._published_at = time.monotonic()
 
     def _line(self) -> str:

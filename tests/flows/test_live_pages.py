@@ -3,13 +3,21 @@
 import json
 import re
 import shutil
+from uuid import UUID
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from fastvideo_core import compare_snapshots, export_run
 from fastvideo_core.curation.sheet import Sheet
-from tests.flows.test_browser import check_and_screenshot, log_in, page  # noqa: F401 - `page` is a fixture
+from fastvideo_core.media.encoding import PreviewVideo, encode_mp4
+from fastvideo_core.media.frames import Sound
+from tasks.ui.live_link import show_live_link
+from tasks.ui.progress import show_progress
+from tasks.ui.runs import publish_to_page
+from tests.flows.test_browser import at_both_widths, check_and_screenshot, log_in, page  # noqa: F401 - a fixture
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
 from tests.support.footage import curate, edit, film, rows_of, save, shot
@@ -35,6 +43,19 @@ CONTRASTS = """badges => badges.map(badge => {
   return Math.max(ratio, 1 / ratio);
 })"""
 
+# The loudest pitch that a video gives out, in Hz, or 0 while it is silent.
+PITCH = """video => {
+  if (!video.analyser) {
+    const context = new AudioContext();
+    video.analyser = new AnalyserNode(context, {fftSize: 4096, smoothingTimeConstant: 0});
+    context.createMediaElementSource(video).connect(video.analyser).connect(context.destination);
+  }
+  const levels = new Uint8Array(2048);
+  video.analyser.getByteFrequencyData(levels);
+  return levels.indexOf(Math.max(...levels)) * video.analyser.context.sampleRate / 4096;
+}"""
+TONE = Sound(np.tile(0.05 * np.sin(2 * np.pi * 440 * np.arange(72_000) / 24_000), (2, 1)).astype(np.float32), 24_000)
+
 
 class Browser:
     """A tab that is logged in to the server."""
@@ -56,12 +77,17 @@ class Browser:
 
 
 @pytest.fixture(params=["laptop", "phone"])
-def browser(request, page, served, tmp_path):  # noqa: F811
+def device(request, page):  # noqa: F811
     page.set_viewport_size({"width": 1280 if request.param == "laptop" else 390, "height": 800})
+    return request.param
+
+
+@pytest.fixture
+def browser(page, device, served, tmp_path):  # noqa: F811
     page.add_init_script(f"localStorage.setItem('prefect-password', btoa({json.dumps(served.password)}))")
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
-    yield Browser(page, served, request.param, tmp_path)
+    yield Browser(page, served, device, tmp_path)
     assert errors == []
 
 
@@ -89,15 +115,23 @@ def cards(browser, out):
     return browser.tab.locator(".judged").all()
 
 
-def test_page_opens_once_the_user_has_logged_in_to_prefect(page, served):  # noqa: F811
+def test_page_opens_once_the_user_has_logged_in_to_prefect(page, device, served, tmp_path):  # noqa: F811
     root = served.url.removesuffix("/api")
     page.goto(f"{root}/pages/")
+    expect(page.get_by_role("link", name="Log in")).to_be_in_viewport()
+    check_and_screenshot(page, f"live-login-{device}", tmp_path)
     with page.expect_popup() as popup:
         page.get_by_role("link", name="Log in").click()
     served.ui = f"{root}/v2"
     log_in(popup.value, served)
     popup.value.close()
     expect(page.get_by_role("heading", level=1)).to_have_text("Datasets and runs")
+
+
+def test_user_who_is_logged_in_is_not_asked_to_log_in_while_a_page_loads(browser):
+    browser.tab.route("**/pages/", lambda route: route.continue_() if route.request.is_navigation_request() else None)
+    browser.tab.goto(f"{browser.root}/pages/")
+    assert not browser.tab.get_by_text("needs the server's password").is_visible()
 
 
 def test_list_shows_each_folders_state_as_it_changes(browser, out, tmp_path):
@@ -146,6 +180,26 @@ def test_runs_page_follows_it_without_a_reload(browser, tmp_path):
         assert video.evaluate("video => video.isConnected")
     expect(tab.get_by_text("The run has stopped.")).to_be_visible()
     assert tab.evaluate("window.isSamePage")
+
+
+def test_job_whose_folder_records_no_progress_shows_it_with_the_time_left(browser, tmp_path):
+    server = browser.server
+    flow = server.request("/flows/", {"name": "progress"})["id"]
+    run = server.request("/flow_runs/", {"flow_id": flow, "state": {"type": "RUNNING"}})["id"]
+    write_training(tmp_path / "rex", [1.0])
+    browser.open_folder(tmp_path / "rex")
+    with (
+        temporary_settings({PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}),
+        publish_to_page("compare", UUID(run), shows_stages=False, wording=None),
+    ):
+        show_live_link(str(tmp_path / "rex/comparison"))
+        with show_progress("compare", 90) as meter:
+            meter.advance(1)
+            browser.tab.wait_for_timeout(1100)  # a rate needs a second
+            meter.advance(29)
+            expect(browser.tab.locator("#now")).to_contain_text(re.compile(r"compare 30 of 90\s.* left"))
+    server.request(f"/flow_runs/{run}/set_state", {"state": {"type": "COMPLETED"}})
+    expect(browser.tab.get_by_label("Progress")).to_have_count(0)
 
 
 def test_clips_are_judged_by_mouse(browser, cards, out):
@@ -197,6 +251,35 @@ def test_captions_that_meet_are_both_shown_until_the_user_decides(browser, cards
     assert rows_of(out)[0]["caption"] == "mine"
 
 
+def test_user_types_on_while_a_curation_ends(browser, cards, out):
+    box = cards[1].get_by_label("Caption")
+    with at_work(out, "caption", done=1, total=3):
+        expect(browser.tab.get_by_label("Progress")).to_be_visible()
+        box.fill("a ")
+    expect(browser.tab.get_by_label("Progress")).to_have_count(0)
+    browser.tab.keyboard.type("dark pond\n")
+    expect(cards[1].get_by_text("your caption")).to_be_visible()
+    assert rows_of(out)[1]["caption"] == "a dark pond"
+
+
+def test_edit_waits_visibly_for_a_curation_that_is_writing_its_table(browser, cards, out):
+    with Sheet(str(out)).folder.table_lock():
+        cards[0].get_by_role("button", name="Drop").click()
+        expect(browser.tab.get_by_text("Saving…")).to_be_in_viewport()
+    expect(cards[0].locator(".badge")).to_have_text("dropped by you")
+    expect(browser.tab.get_by_text("Saving…")).to_be_hidden()
+
+
+def test_user_is_asked_before_leaving_a_verdict_that_was_not_saved(browser, cards):
+    browser.tab.context.set_offline(True)
+    cards[0].get_by_role("button", name="Drop").click()
+    expect(cards[0].get_by_role("alert")).to_contain_text("Not saved")
+    with browser.tab.expect_event("dialog") as asked:
+        browser.tab.evaluate("setTimeout(() => location.reload())")
+    asked.value.dismiss()
+    assert asked.value.type == "beforeunload"
+
+
 def test_caption_that_cannot_be_sent_stays_in_its_box(browser, cards):
     browser.tab.context.set_offline(True)
     cards[0].get_by_label("Caption").fill("mine")
@@ -244,7 +327,33 @@ def test_export_takes_the_step_chosen_on_the_comparison(browser, compared, tmp_p
     expect(tab.get_by_text("You chose")).to_have_count(0)
 
 
-@pytest.mark.parametrize("browser", ["laptop"], indirect=True)
+def test_sample_is_heard_once_it_is_unmuted(browser, tmp_path):
+    write_validation(tmp_path / "videos", textured(1))
+    (tmp_path / "videos/video_0.mp4").write_bytes(encode_mp4(textured(1), 3, sound=TONE))
+    browser.open_folder(tmp_path / "videos")
+    video = browser.tab.locator("video")
+    expect(video).to_have_js_property("muted", True)
+    expect(video).to_have_js_property("controls", True)
+    browser.check_and_screenshot("validation")
+    browser.tab.get_by_role("heading", level=1).click()  # a browser plays sound only after the user has acted
+    video.evaluate("video => video.muted = false")  # as its control does, which a test cannot reach
+    wait_until(lambda: video.evaluate(PITCH) == pytest.approx(440, abs=15), 30)
+
+
+def test_one_video_of_a_grid_is_heard_at_a_time(browser, compared, tmp_path):
+    run = shutil.copytree(compared, tmp_path / "rex", symlinks=True)
+    with_sound = PreviewVideo(textured(1), 3, TONE).video()
+    for record in (run / "comparison/cells").glob("*.json"):
+        record.write_text(re.sub('data:video/mp4[^"]+', with_sound, record.read_text()))
+    browser.open_folder(run / "comparison")
+    for number in (0, 1):
+        browser.tab.get_by_role("button", name="Sound").nth(number).click()
+    first, second, *_ = browser.tab.locator("video").all()
+    wait_until(lambda: second.evaluate(PITCH) == pytest.approx(440, abs=15), 30)
+    expect(first).to_have_js_property("muted", True)
+    browser.check_and_screenshot("sound")
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_badges_have_enough_contrast(browser, scheme):
     browser.tab.emulate_media(color_scheme=scheme)
@@ -259,7 +368,7 @@ def test_badges_have_enough_contrast(browser, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("browser", ["laptop"], indirect=True)
+@pytest.mark.parametrize("device", ["laptop"], indirect=True)  # one run serves for both widths
 def test_prefects_run_links_to_the_page_that_follows_its_training(browser, tmp_path):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
     server = browser.server
@@ -269,15 +378,17 @@ def test_prefects_run_links_to_the_page_that_follows_its_training(browser, tmp_p
     try:
         wait_until(lambda: "live-page" in server.artifacts(run), 300, 0.5)
         tab.goto(f"{browser.root}/v2/runs/flow-run/{run}?tab=Artifacts")
-        expect(tab.get_by_text("Open the live page").first).to_be_visible()
-        check_and_screenshot(tab, "live-link", tmp_path)
+        for _ in at_both_widths(tab, "live-link", tmp_path):
+            expect(tab.get_by_text("Open the live page").first).to_be_visible()
         tab.goto(f"{browser.root}/v2/artifacts/artifact/{server.artifacts(run)['live-page']['id']}")
         tab.goto(tab.get_by_role("link", name="Open the live page").first.get_attribute("href"))
         expect(tab.locator("#now")).to_contain_text(re.compile(r"train \d+ of .* left", re.DOTALL), timeout=300_000)
-        expect(tab.get_by_alt_text("Loss", exact=True)).to_be_visible()
-        browser.check_and_screenshot("job")
+        for _ in at_both_widths(tab, "live-job", tmp_path):
+            expect(tab.get_by_label("Progress")).to_be_in_viewport(ratio=1)
+            expect(tab.get_by_alt_text("Loss", exact=True)).to_be_visible()
     finally:
         server.request(f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
         server.ended(run)
-    expect(tab.locator("#now .badge")).to_have_text("cancelled")
-    expect(tab.get_by_text("It is saved up to step")).to_be_visible()
+    for _ in at_both_widths(tab, "live-cancelled", tmp_path):
+        expect(tab.locator("#now .badge")).to_have_text("cancelled")
+        expect(tab.get_by_text("It is saved up to step")).to_be_in_viewport()

@@ -135,6 +135,28 @@ def test_validation_is_running_while_its_job_is(tmp_path):
     assert "Validation running" in text_of(client.get(url_of(client, tmp_path, run=job["id"])).text)
 
 
+def test_each_jobs_progress_is_listed_once_with_its_run(tmp_path):
+    jobs = {name: {"id": str(uuid4()), "name": name, "state_type": "RUNNING"} for name in ("train", "validation")}
+    client = pages_client(tmp_path / "records", jobs.values())
+    write_training(tmp_path / "rex/train", [1.0] * 3)
+    plan_steps(tmp_path / "rex/train", 10)
+    (tmp_path / "rex/validation").mkdir()
+    (tmp_path / "rex/validation/ssim.json").write_text("{}")
+    url_of(client, tmp_path / "rex")
+    for name, job in jobs.items():
+        url_of(client, tmp_path / "rex" / name, run=job["id"])
+        client.put(f"/api/pages/activity/{job['id']}", json={"step": name, "done": 3, "total": 10})
+    with at_work(tmp_path / "rex/train"):
+        assert re.findall(r"(\w+) 3 of 10", text_of(client.get("/pages/").text)) == ["train", "validation"]
+
+
+def test_sent_sheet_says_how_many_clips_it_leaves_out(curated, tmp_path, monkeypatch):
+    out = shutil.copytree(curated, tmp_path / "out")
+    assert "This file shows" not in report_of(out)
+    monkeypatch.setattr("fastvideo_core.report.curation._CLIPS_IN_A_REPORT", 1)
+    assert re.search("This file shows 1 of the 2 clips.*fvflow serve", text_of(report_of(out)))
+
+
 def test_report_of_a_running_run_has_its_state_and_time_left(tmp_path):
     write_training(tmp_path, [1.0] * 10, step_time=3)
     plan_steps(tmp_path, 110)
@@ -190,9 +212,28 @@ def test_undoing_the_choice_gives_the_best_step_again(client, run):
     assert exported_step(run) == "3"
 
 
+def test_export_warns_if_the_chosen_snapshot_is_gone(client, run, caplog):
+    choose(client, run, 1)
+    shutil.rmtree(run / "export-1")
+    assert exported_step(run) == "3"
+    assert "You chose step 1, whose snapshot has since been deleted" in caplog.text
+
+
 def test_choice_in_a_copied_run_leaves_the_original_alone(client, run, compared):
     choose(client, run, 1)
     assert read_chosen_step(str(compared), by_user=True) is None
+
+
+def test_commands_on_a_copied_runs_page_name_the_copy(client, run):
+    text = text_of(client.get(url_of(client, run / "comparison")).text)
+    assert f"--model-path {run}/export-3 " in text
+    assert f"fvflow export {run} --step 3" in text
+
+
+def test_earlier_comparison_is_not_shown_as_the_result_of_the_running_one(run, tmp_path):
+    job = {"id": str(uuid4()), "name": "bold-fox", "state_type": "RUNNING"}
+    client = pages_client(tmp_path / "records", [job])
+    assert "these results may be replaced" in client.get(url_of(client, run / "comparison", run=job["id"])).text
 
 
 def test_step_that_was_trained_anew_cannot_be_chosen_by_its_old_videos(client, run):

@@ -1,4 +1,4 @@
-// Keeps the videos of a grid on one clock. Only those on the screen play.
+// Keeps the videos of a grid on one clock. Only those on the screen play, and only one is heard.
 const startedPlayers = new WeakSet();
 const startPlayers = () => document.querySelectorAll(".player").forEach(startPlayer);
 startPlayers();
@@ -17,6 +17,14 @@ function startPlayer(player) {
   const play = wanted => { isPlaying = wanted; button.textContent = wanted ? "Pause" : "Play"; };
   button.addEventListener("click", () => play(!isPlaying));
   slider.addEventListener("input", () => { play(false); time = slider.value * length(); });
+  player.addEventListener("click", ({ target }) => {
+    if (!target.matches(".sound")) return;
+    for (const each of document.querySelectorAll(".sound")) {
+      const video = each.previousElementSibling;
+      video.muted = each !== target || !video.muted;
+      each.setAttribute("aria-pressed", !video.muted);
+    }
+  });
 
   const follow = video => {
     const wanted = Math.min(time, video.duration), behind = wanted - video.currentTime;
