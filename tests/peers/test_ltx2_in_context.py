@@ -18,6 +18,7 @@ from tests.peers import test_ltx2_with_lightricks as from_text
 from tests.support.controls import SIZE, paired_folder, write_lossless
 from tests.support.datasets import build
 from tests.support.folders import write_picture
+from tests.support.ltx2 import scale_for_audio_by_token
 from tests.support.media import textured
 from tests.support.training import trained
 
@@ -74,6 +75,7 @@ def test_video_with_sound_matches_diffusers_in_context_pipeline(root, control, m
     pipeline = pipeline_ltx2_ic_lora.LTX2InContextPipeline.from_pretrained(root / "model")
     pipeline.tokenizer_padding_side = "left"  # as Gemma's own tokenizer says
     pipeline.load_lora_weights(root / "run/export", weight_name=COMFYUI_FILE)
+    scale_for_audio_by_token(pipeline.transformer.time_embed, pipeline.transformer.av_cross_attn_video_scale_shift)
 
     def theirs(frames):
         reference = pipeline_ltx2_ic_lora.LTX2ReferenceCondition(list(map(Image.fromarray, frames)))

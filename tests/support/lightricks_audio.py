@@ -18,6 +18,8 @@ from ltx_pipelines.utils.types import PipelineComponents
 from torch import nn
 from transformers.audio_utils import mel_filter_bank, spectrogram
 
+from tests.support.ltx2 import scale_for_audio_by_token
+
 CPU = torch.device("cpu")
 
 _MEL_BINS = 8
@@ -102,7 +104,9 @@ def sampled(theirs, texts, noise, audio_noise, steps, fps, *, lora=None, first_f
     (text, audio_text), (negative, audio_negative) = ([half[None] for half in pair] for pair in texts)
     video_guider = MultiModalGuider(theirs.defaults.video_guider_params, negative)
     audio_guider = MultiModalGuider(theirs.defaults.audio_guider_params, audio_negative)
-    transformer = X0Model(theirs.transformer(lora))
+    network = theirs.transformer(lora)
+    scale_for_audio_by_token(network.adaln_single, network.av_ca_video_scale_shift_adaln_single)
+    transformer = X0Model(network)
     denoise = multi_modal_guider_denoising_func(video_guider, audio_guider, text, audio_text, transformer)
     components = PipelineComponents(torch.float32, CPU)
     components.video_latent_channels = len(noise)

@@ -116,8 +116,19 @@ def _gemma(words):
     return Gemma3ForConditionalGeneration(config)
 
 
+def scale_for_audio_by_token(time_embedder, scale_embedder):
+    """Give the embedder of the video's scales and shifts for the audio the timesteps that the main embedder gets.
+
+    So do ltx-core 1.2.0 and ComfyUI. ltx-core 1.0.0 and diffusers give it sigma, also for clean tokens.
+    """
+    timesteps = []
+    time_embedder.register_forward_pre_hook(lambda _, given: timesteps.append(given))
+    scale_embedder.register_forward_pre_hook(lambda *_: timesteps[-1])
+
+
 def _gemma_4(words):
     text = {"vocab_size": words, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3, "global_head_dim": 16}
     text |= {"attention_k_eq_v": True, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"use_bidirectional_attention": "vision", "num_global_key_value_heads": 1}  # as published
     return transformers.Gemma4UnifiedForConditionalGeneration(transformers.Gemma4UnifiedConfig(text_config=text))

@@ -1,8 +1,10 @@
 """Assembles a `Model` from a single-file transformer, and replaces the components of any model."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,14 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.exports import ExportMetadata
+from fastvideo_core.models.headers import read_header
 from fastvideo_core.models.location import NO_SECOND_EXPERT, TRANSFORMERS, ModelLocation, is_weight_file
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository
 from fastvideo_core.models.single_files import layout
 from fastvideo_core.models.single_files.components import announce, contents_of, existing_file, find_near, open_files
-from fastvideo_core.models.single_files.formats import Config, SingleFileFormats
+from fastvideo_core.models.single_files.formats import Config, SingleFileFormats, Tensors
 from fastvideo_core.models.single_files.repository import AssembledRepository, Component, DerivedFiles
 from fastvideo_core.models.stored_files import unused_weight_files
 
@@ -27,6 +30,7 @@ _SMALL_COMPONENTS = {  # the library of each, and the name of its config
     "scheduler": ("diffusers", "scheduler_config.json"),
     "image_processor": ("transformers", "preprocessor_config.json"),
 }
+_SAMPLING_FIELDS = {"student", "control", "trigger_word", "first_frame_rate"}
 _TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "spiece")  # how their names begin
 
 
@@ -69,7 +73,7 @@ class Assembly:
         self._components["tokenizer"] = self._tokenizer or self._stored_tokenizer() or self._download("tokenizer", path)
         self._check_fit()
         self._components |= _small_components(self._formats, self._configs, path.name, self._cache)
-        empty = Model(self._family, DerivedFiles(self._cache), {}, {}, {}, ExportMetadata())
+        empty = Model(self._family, DerivedFiles(self._cache), {}, {}, {}, ExportMetadata(**self._recorded_training()))
         return self._assembled(empty, self._formats.index_fields(self._configs))
 
     def on_top_of(self, model: Model) -> Model:
@@ -94,7 +98,8 @@ class Assembly:
         model = replace(model, metadata=metadata, unused_files=tuple(filter(is_kept, model.unused_files)))
         if not all(map(is_kept, TRANSFORMERS)):  # what an export says of its training is no longer true
             of_files = metadata.model_dump(include={"original_digests", "unused_files"}, exclude_defaults=True)
-            model = replace(model, metadata=ExportMetadata(**of_files), merged_loras=(), base_sparsity=None)
+            metadata = ExportMetadata(**of_files, **self._recorded_training())
+            model = replace(model, metadata=metadata, merged_loras=(), base_sparsity=None)
         return self._assembled(model, index)
 
     @property
@@ -109,6 +114,15 @@ class Assembly:
 
     def _contents_of(self, path: Path) -> str:
         return contents_of(path, [family.single_files for family in self._families if family.single_files])
+
+    def _recorded_training(self) -> dict[str, Any]:
+        """Return what the transformers' files say of how to sample them. Refuse a student beside another model."""
+        transformers = [self._components[name] for name in TRANSFORMERS if name in self._components]
+        first, *others = (_recorded_in(part.single_files[0]) if part.single_files else {} for part in transformers)
+        if any(other.get("student") != first.get("student") for other in others):
+            names = " and ".join(str(part.origin) for part in transformers)
+            raise RequestError(f"{names} are not experts of the same few-step student. Give both files of one export.")
+        return first
 
     def _assembled(self, model: Model, fields: dict[str, Any]) -> Model:
         name = ModelLocation(model.name or self._location.main, self._location.components)
@@ -283,6 +297,20 @@ class Assembly:
                     f"By its name, {paths[0]} is the {named}-noise expert, and the {component} is the {expert}-noise "
                     "one. Give the high-noise expert as --transformer-path, and the other as --transformer-2-path."
                 )
+
+
+def _recorded_in(transformer: Path) -> dict[str, Any]:
+    """Read what sampling needs of the metadata that `export` writes into a transformer's file."""
+    stored = None
+    with suppress(KeyError, TypeError, ValueError):
+        stored = json.loads(read_header(transformer).metadata["fvflow"])
+    recorded = ExportMetadata.from_stored(stored).model_dump(include=_SAMPLING_FIELDS, exclude_defaults=True)
+    if Tensors.of(transformer).stated_config("transformer").get("causal_ar") and "student" not in recorded:
+        raise RequestError(
+            f"{transformer} is a causal model, and does not record its blocks and noise levels. Sample it in ComfyUI, "
+            "or give its FastVideo folder as --model-path."
+        )
+    return recorded
 
 
 def with_component_folders(model: Model, folders: Mapping[str, str | None], cache: Cache) -> Model:

@@ -18,8 +18,9 @@ Config = dict[str, Any]
 _GGUF_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS")
 _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 _WEIGHT_SCALE = re.compile(r"(.+)\.(scale_weight|weight_scale)")  # ComfyUI's older name, and its newer one
-# ComfyUI's marks of a quantised file, and the scales of activations, which fvflow does not quantise.
-_QUANTISATION_NOTES = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|scale_input|input_scale)$")
+# Tensors that are no weights: ComfyUI's notes on quantisation and on attention's kernel, the scales of activations,
+# which fvflow does not quantise, and the model's name, which Kijai's files hold as model_type.NAME.
+_NOTES = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|comfy_attention\.config|scale_input|input_scale)$|^model_type\.")
 
 
 class NumberFormatError(RequestError):
@@ -45,7 +46,7 @@ class Tensors(dict[str, StoredTensor]):
                 weight = f"{scaled[1]}.weight" if scaled else ""
                 if weight in stored:
                     stored[weight] = stored[weight]._replace(scale=stored.pop(name))
-                elif _QUANTISATION_NOTES.search(name):
+                elif _NOTES.search(name):
                     del stored[name]
             tensors |= stored
         return cls(headers, tensors)

@@ -1,8 +1,11 @@
 """Lists the files near a transformer in ComfyUI's layout, and finds an expert's partner among them by its name."""
 
+import os
 import re
 from pathlib import Path
 
+from fastvideo_core.config.file import parse_yaml
+from fastvideo_core.errors import RequestError
 from fastvideo_core.models.location import is_weight_file
 from fastvideo_core.models.lora.experts import Expert, expert_mark, opposite_path
 
@@ -24,13 +27,30 @@ _EXPERT_WORD = re.compile(r"(high|low)([\W_]?noise)?|(?<![a-z])[hl]n?(?![a-z])")
 _PRECISION_WORD = re.compile(r"(fp|bf|f)(8|16|32)|e4m3(fn)?|e5m2|scaled|i?q\d(_(k|0|1|nl|xs))?(_[sml])?(?![a-z])")
 
 
-def _plain(folder: Path) -> str:
-    return folder.name.lower().replace("_", "")
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
 
 
 def models_folder(transformer: Path) -> Path | None:
     """Return ComfyUI's models/ folder, if the transformer lies in it."""
-    return next((folder.parent for folder in transformer.parents if _plain(folder) in _TRANSFORMER_FOLDERS), None)
+    return next((folder.parent for folder in transformer.parents if _plain(folder.name) in _TRANSFORMER_FOLDERS), None)
+
+
+def _extra_folders(file: Path) -> list[tuple[str, Path]]:
+    """List the folders that ComfyUI's extra_model_paths.yaml adds, each with the name of the folder that it extends."""
+    if not file.is_file():
+        return []
+    folders = []
+    try:
+        sections = parse_yaml(file.read_text(encoding="utf-8", errors="replace"), str(file)) or {}
+        for section in filter(None, sections.values()):
+            base = file.parent / os.path.expandvars(os.path.expanduser(section.get("base_path", "")))
+            for name, lines in section.items():
+                if isinstance(lines, str):
+                    folders += [(str(name), Path(os.path.normpath(base / line))) for line in lines.splitlines() if line]
+    except (AttributeError, TypeError, OSError):
+        raise RequestError(f"Cannot read the folders in {file}. Write it as ComfyUI's example, or remove it.") from None
+    return folders
 
 
 def files_near(transformer: Path, component: str) -> list[Path]:
@@ -38,7 +58,9 @@ def files_near(transformer: Path, component: str) -> list[Path]:
     paths = list(transformer.parent.glob("*"))
     root = models_folder(transformer)
     if root:
-        folders = [folder for folder in root.glob("*") if _plain(folder) in _FOLDERS[component]]
+        named = [(folder.name, folder) for folder in root.glob("*")]
+        named += _extra_folders(root.parent / "extra_model_paths.yaml")
+        folders = [folder for name, folder in named if _plain(name) in _FOLDERS[component]]
         paths += [path for folder in folders for depth in _DEPTHS for path in folder.glob(depth)]
     files = {path for path in paths if is_weight_file(path.name) and path.is_file()}
     return sorted(path for path in files if not path.name.startswith("."))

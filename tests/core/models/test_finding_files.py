@@ -114,6 +114,39 @@ def test_a_renamed_file_is_known_by_its_tensors(comfy):
     assert opened(comfy.transformer("wan.safetensors")).single_files["text_encoder"] == (renamed,)
 
 
+@pytest.mark.parametrize(
+    "section",
+    [
+        "base_path: ../drive\n  is_default: true\n  vae: |\n    models/none\n    models/autoencoders",
+        "base_path: $DRIVE/models\n  vae: autoencoders/",
+        "vae: ../drive/models/autoencoders",
+    ],
+)
+def test_the_folders_in_comfyuis_extra_model_paths_are_searched(comfy, tmp_path, monkeypatch, section):
+    monkeypatch.setenv("DRIVE", str(tmp_path / "drive"))
+    folder = shutil.move(comfy.vae.parent, tmp_path / "drive/models/autoencoders")
+    (tmp_path / "ComfyUI/extra_model_paths.yaml").write_text(f"empty:\ncomfyui:\n  {section}\n")
+    assert opened(comfy.transformer("wan.safetensors")).single_files["vae"] == (folder / comfyui.VAE,)
+
+
+@pytest.mark.parametrize("text", ["- a list", "comfyui: text", "comfyui: {base_path: 3}", "comfyui: [unclosed"])
+def test_extra_model_paths_that_comfyui_could_not_read_are_named(comfy, tmp_path, text):
+    (tmp_path / "ComfyUI/extra_model_paths.yaml").write_text(text)
+    assert "ComfyUI/extra_model_paths.yaml" in refusal(comfy.transformer("wan.safetensors"))
+
+
+def test_a_causal_model_that_records_no_blocks_is_refused(comfy):
+    header = {"config": '{"transformer": {"causal_ar": true}}'}  # as in ComfyUI's causal_forcing-framewise
+    path = comfy.write("unet/wan.safetensors", comfyui.random_weights(comfyui.SHAPES["t2v"]), metadata=header)
+    assert "is a causal model" in refusal(path)
+
+
+def test_a_students_expert_is_refused_beside_its_teachers(comfy):
+    header = {"fvflow": '{"student": {"timesteps": [1000, 500], "flow_shift": 5}}'}
+    student = comfy.write("unet/cat_high.safetensors", comfyui.random_weights(comfyui.SHAPES["t2v"]), metadata=header)
+    assert "not experts of the same" in refusal(student, transformer_2_path=comfy.transformer(comfyui.LOW))
+
+
 def test_two_files_of_unusual_names_are_not_guessed_between(comfy):
     shutil.copy(comfy.vae, comfy.vae.with_name("one.safetensors"))
     comfy.vae.rename(comfy.vae.with_name("other.safetensors"))

@@ -176,3 +176,10 @@ def test_gemmas_stored_vocabulary_gives_sentencepieces_tokens(comfy, tmp_path):
     text = f"{CAPTION}\n  moves"
     expected = sentencepiece.SentencePieceProcessor(model_proto=comfyui.gemma_vocabulary()).encode(text, add_bos=True)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == expected
+
+
+@pytest.mark.parametrize("note", ["model_type.Wan2_1-FLF2V-14B-720P", "blocks.0.self_attn.comfy_attention.config"])
+def test_a_note_that_kijai_or_comfyui_stores_as_a_tensor_is_no_weight(comfy, note):
+    expected = comfy.diffusers_transformer(comfy.high)
+    path = comfy.write("unet/wan2.1.safetensors", comfy.values[comfy.high] | {note: torch.zeros(0)}, "fp32")
+    assert_same_weights(opened(path), "transformer", expected)

@@ -66,6 +66,7 @@ class Ltx2(Family):
 
     component_folders = staticmethod(configs.component_folders)
     defaults = staticmethod(configs.defaults)
+    negative_prompt_of = staticmethod(configs.negative_prompt)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(configs.text_encoder_weights)
     original_name = staticmethod(configs.original_name)

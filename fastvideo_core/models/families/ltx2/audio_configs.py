@@ -56,6 +56,12 @@ class Ltx2AudioSize(Ltx2Size):
         products, attention = super().forward_flops(tokens)
         return products + self.layers * 8 * tokens * self.width * self.audio_width, attention
 
+    def token_modulation_bytes(self, tokens: int, computing: int) -> tuple[int, int]:
+        """Add the two scales and two shifts of the attention to and from the audio."""
+        in_each_block, once = super().token_modulation_bytes(tokens, computing)
+        hidden = tokens * self.width * computing
+        return in_each_block + 2 * hidden, once + 4 * hidden
+
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
         """The factors come from a trace, as the video's do."""
         video = super().block_activations(tokens, context, computing, is_lora=is_lora)

@@ -30,6 +30,7 @@ NEGATIVE_PROMPT = (
     "jittery movement, awkward pauses, incorrect timing, unnatural transitions, inconsistent framing, tilted camera, "
     "flat lighting, inconsistent tone, cinematic oversaturation, stylized filters, or AI artifacts."
 )
+_NEGATIVE_TAGS_OF_2_5 = "has_subtitles, has_blurbox, transition from black, transition to black, speech_ending_short, "
 
 _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
 _LAST_SIGMA = 0.1
@@ -87,6 +88,11 @@ def is_2_3(model: Model) -> bool:
 
 def is_2_5(model: Model) -> bool:
     return bool(model.index["text_encoder"][-1] == GEMMA_4)
+
+
+def negative_prompt(model: Model) -> str:
+    """Return the negative prompt that Lightricks published with the model's version."""
+    return _NEGATIVE_TAGS_OF_2_5 + NEGATIVE_PROMPT if is_2_5(model) else NEGATIVE_PROMPT
 
 
 def component_folders(model: Model) -> dict[str, str | None]:

@@ -24,6 +24,7 @@ from diffusers.models.transformers.transformer_ltx2 import (
     apply_split_rotary_emb,
 )
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fastvideo_core.models.attention import SequenceSlice, attend
 from fastvideo_core.models.audio import join_audio
@@ -71,24 +72,36 @@ def velocity(
         audio_text_width = text_width if config.use_prompt_embeddings else config.audio_cross_attention_dim
         audio_text = video.text.new_zeros(1, audio_text_width)
     audio_positions = transformer.audio_rope.prepare_audio_coords(1, len(audio), audio.device)[0, 0]
-    output, audio_output = forward(
-        own.take(tokens)[None],
-        own_audio.take(audio)[None],
-        video.text[None, :, :text_width],
-        audio_text[None],
-        sigma if timesteps is None else own.take(timesteps)[None],
-        audio_timestep=sigma,
-        video_keyframes_mask=own.take(first_frame_mark(video))[None],
-        sigma=sigma,
-        video_coords=own.take(positions).transpose(0, 1)[None],
-        audio_coords=own_audio.take(audio_positions)[None, None],
-        isolate_modalities=video.audio is None or isinstance(video, IsolatedInput),
-        spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
-        use_cross_timestep=True,  # the attention between the two is modulated by sigma, and not by clean tokens' zero
-        return_dict=False,
-    )
+    own_timesteps = sigma if timesteps is None else own.take(timesteps)[None]
+    with _scaled_for_audio_by(transformer, sigma if video.audio is None else own_timesteps):
+        output, audio_output = forward(
+            own.take(tokens)[None],
+            own_audio.take(audio)[None],
+            video.text[None, :, :text_width],
+            audio_text[None],
+            own_timesteps,
+            audio_timestep=sigma,
+            video_keyframes_mask=own.take(first_frame_mark(video))[None],
+            sigma=sigma,
+            video_coords=own.take(positions).transpose(0, 1)[None],
+            audio_coords=own_audio.take(audio_positions)[None, None],
+            isolate_modalities=video.audio is None or isinstance(video, IsolatedInput),
+            spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
+            use_cross_timestep=True,  # so that sigma gates the attention between the two, also for clean tokens
+            return_dict=False,
+        )
     video_velocity = own.gather(output[0])[: latents[0].numel()].T.reshape(latents.shape)
     return join_audio(video_velocity, None if video.audio is None else own_audio.gather(audio_output[0])).float()
+
+
+def _scaled_for_audio_by(transformer: Any, timesteps: Tensor) -> RemovableHandle:
+    """Within this block, these timesteps scale and shift the video's tokens in the attention to and from the audio.
+
+    Lightricks and ComfyUI take each token's own timestep for that, and sigma for the gate. diffusers takes one of the
+    two for both, which is wrong for clean tokens either way.
+    """
+    embedder: nn.Module = transformer.av_cross_attn_video_scale_shift
+    return embedder.register_forward_pre_hook(lambda *_: timesteps.flatten())
 
 
 def _slices_of(video: DenoiserInput, group: dist.ProcessGroup | None) -> _Slices:

@@ -4,6 +4,7 @@ Lightricks' checkpoints hold all but the text encoder. Repackaged files have one
 """
 
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -13,6 +14,7 @@ from typing import Any
 from fastvideo_core.models.families.ltx2 import audio_files
 from fastvideo_core.models.families.ltx2.configs import ADVICE, CONNECTOR_NAMES, GEMMA_3, GEMMA_4, TRANSFORMER_NAMES
 from fastvideo_core.models.headers import read_header
+from fastvideo_core.models.single_files.components import announce
 from fastvideo_core.models.single_files.formats import Config, Format, SingleFileFormats, Tensors, renamer
 
 # No tensor of LTX-2 shows these two, so they hold unless the file's metadata gives others.
@@ -20,10 +22,13 @@ _HEADS = 32
 _CONNECTOR_HEAD_WIDTH = 128
 _WIDTH = 4096
 
+_DISTILLED_SIGMAS = "1,0.99375,0.9875,0.98125,0.975,0.909375,0.725,0.421875"  # of Lightricks' distilled pipeline
+
+_FIRST_FRAME_MARK = "keyframes_abs_pos_embedding"
 _OTHER_COMPONENT = re.compile(r"(audio_vae|vae|vocoder|text_embedding_projection|\w*embeddings_connector)\.")
 _OUTSIDE_BLOCKS = re.compile(
     r"(audio_)?(proj_in|proj_out|time_embed|prompt_adaln|caption_projection|scale_shift_table)\b|av_cross_attn_"
-    r"|keyframes_abs_pos_embedding"
+    rf"|{_FIRST_FRAME_MARK}"
 )
 _CONNECTOR = re.compile(r"(text_embedding_projection|(video|audio)_embeddings_connector)\.")
 # The longest names come first, since several end in "adaln_single".
@@ -48,6 +53,8 @@ def _transformer_tensors(stored: Tensors) -> Tensors | None:
     blocks = range(tensors.count("transformer_blocks"))
     expected = [f"transformer_blocks.{number}.{name}" for number in blocks for name in in_block]
     tensors.check_names([*expected, *filter(_OUTSIDE_BLOCKS.match, tensors)], ADVICE)
+    if mark := tensors.get(_FIRST_FRAME_MARK):  # GGUF's tools drop a first dimension of 1
+        tensors[_FIRST_FRAME_MARK] = mark._replace(shape=(1, mark.shape[-1]))
     return tensors
 
 
@@ -84,7 +91,7 @@ def _transformer_config(tensors: Tensors) -> Config:
             config[f"{branch}ff_bias"] = False
     if config["cross_attn_mod"] and "prompt_adaln.linear.weight" not in tensors:
         config["use_prompt_adaln_single"] = False
-    if "keyframes_abs_pos_embedding" in tensors:
+    if _FIRST_FRAME_MARK in tensors:
         config["use_keyframes_abs_pos_embedding"] = True
     return config
 
@@ -105,7 +112,6 @@ def _connector_tensors(stored: Tensors) -> Tensors | None:
 
 
 def _connector_config(tensors: Tensors) -> Config:
-
     stated = tensors.stated_config("transformer")
     is_per_branch = "video_text_proj_in.weight" in tensors
     outputs, inputs = tensors["video_text_proj_in.weight" if is_per_branch else "text_proj_in.weight"].shape
@@ -312,6 +318,12 @@ class Ltx2Files(SingleFileFormats):
         return {"_class_name": "LTX2Pipeline"}
 
     def small_components(self, configs: Mapping[str, Config], file_name: str) -> dict[str, tuple[str, Config]]:
+        if "distill" in file_name.lower():  # its tensors and its metadata are those of the full model
+            announce(
+                f"By its name, {file_name} is a distilled model, whose videos the default guidance spoils. Sample it "
+                f"with --guidance-scale 1 --sigmas {_DISTILLED_SIGMAS}. To train, use the model with dev in its name.",
+                logging.WARNING,
+            )
         name = "FlowMatchEulerDiscreteScheduler"
         scheduler = {"_class_name": name, "use_dynamic_shifting": True, "base_shift": 0.95, "max_shift": 2.05}
         scheduler |= {"base_image_seq_len": 1024, "max_image_seq_len": 4096, "shift_terminal": 0.1}

@@ -155,6 +155,7 @@ class TestWanTi2vFromAPicture(WanTi2vConformance):
 
 class TestLtx2(Conformance):
     version = "2"
+    negative_prompt = LIGHTRICKS_NEGATIVE_PROMPT
     steps = 40
     sigmas = {0: 1.0, 1: 0.996449, 20: 0.876908, 39: 0.1}
 
@@ -164,7 +165,7 @@ class TestLtx2(Conformance):
             "num_inference_steps": self.steps,
             "guidance_scale": 3,
             "solver": "euler",
-            "negative_prompt": LIGHTRICKS_NEGATIVE_PROMPT,
+            "negative_prompt": self.negative_prompt,
             "sigmas": self.sigmas,
         }
 
@@ -212,6 +213,10 @@ class TestLtx23(TestLtx2):
 @pytest.mark.slow
 class TestLtx25(TestLtx23):
     version = "2.5"
+    negative_prompt = (  # as in ltx-pipelines 1.2.0
+        "has_subtitles, has_blurbox, transition from black, transition to black, speech_ending_short, "
+        + LIGHTRICKS_NEGATIVE_PROMPT
+    )
 
 
 @pytest.mark.parametrize(

@@ -357,6 +357,8 @@ def test_ltx2_memory_estimate_matches_the_torch_tracker(
         ("LTX-2", 1, LORA, MemoryPlan("full")),
         ("LTX-2", 8, {}, MemoryPlan()),
         ("LTX-2", 2, LORA | {"sp_size": 2}, MemoryPlan()),
+        ("LTX-2.3", 1, LORA | {"with_audio": True}, MemoryPlan("attention", 2)),
+        ("LTX-2", 1, LORA | {"with_audio": True}, MemoryPlan()),
     ],
 )
 def test_ltx2_memory_estimate_with_keyframes_matches_the_torch_tracker(
@@ -371,7 +373,7 @@ def test_ltx2_memory_estimate_with_keyframes_matches_the_torch_tracker(
     monkeypatch.setattr(tracing, "fake_batch", with_keyframes)
     folder = published_configs(name, num_layers=4)
     settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
-    model = open_model(str(folder), Cache())
+    model = open_model(str(folder), Cache()).with_audio(bool(settings.with_audio))
     estimate = estimate_memory(settings, model, Workload(7296, 7296, 16, has_clean_tokens=True, ranks=ranks), plan)
     traced = traced_memory(settings, model, plan, ranks, (128, 16, 16, 24))
     assert 0.97 * traced < estimate.allocated < 1.12 * traced

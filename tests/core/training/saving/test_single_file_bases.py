@@ -3,6 +3,7 @@
 import shutil
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,9 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.origins import open_trained
 from tests.support import comfyui
 from tests.support.datasets import NOTHING, build
+from tests.support.loras import generated_frames
 from tests.support.media import sidecar_folder
+from tests.support.sharing import Exported
 from tests.support.training import column, metrics, settings_for, trained
 
 
@@ -53,6 +56,20 @@ def test_a_loras_export_holds_no_base_weights(project, tmp_path):
     root, comfy = project
     trained(root / "data", tmp_path / "run", model_path=comfy.high, expert="high", lora_rank=2, max_train_steps=1)
     assert not (tmp_path / "run/export/transformer").exists()
+
+
+@pytest.mark.parametrize("objective", ["dmd", pytest.param("self_forcing", marks=pytest.mark.slow)])
+def test_a_students_shared_file_is_sampled_as_its_run_is(project, tmp_path, objective):
+    root, comfy = project
+    base = {"model_path": comfy.high, "transformer_2_path": "none"}
+    options = {"objective": objective, "student_every": 1, "student_timesteps": "1000,600", "max_train_steps": 1}
+    trained(root / "data", tmp_path / "run", **base, **options)
+    (shared,) = Exported(tmp_path / "run").weights
+    encoders = {"vae_path": comfy.vae, "text_encoder_path": comfy.text_encoder}
+    sampling = {"num_inference_steps": None, "num_frames": 9}
+    (of_file,) = generated_frames(tmp_path / "a", model_path=shared, **encoders, **sampling)
+    (of_run,) = generated_frames(tmp_path / "b", model_path=tmp_path / "run", **sampling)
+    assert np.abs(of_file.astype(int) - of_run).max() <= 1
 
 
 def test_an_export_names_its_base_without_the_path(project):

@@ -5,8 +5,10 @@ import re
 import shutil
 
 import diffusers
+import gguf
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -17,6 +19,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.configs import original_name
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.location import ModelLocation
+from tests.support.comfyui import write_gguf
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2
 from tests.support.media import write_sample
@@ -139,6 +142,22 @@ def test_single_files_encode_text_as_the_folder_does(folder, model, transformer_
 def test_a_single_file_has_the_folders_transformer(folder, model, transformer_file):
     found = open_model(str(ModelLocation(str(transformer_file), {"vae": str(folder / "vae")})), Cache())
     assert_close(*(load_module(each, "transformer", "fp32", CPU).state_dict() for each in (found, model)))
+
+
+def test_a_gguf_file_has_the_mark_without_its_first_dimension(folder, model, transformer_file):
+    tensors = load_file(transformer_file)
+    path = transformer_file.with_suffix(".gguf")
+    with safe_open(transformer_file, "pt") as file:
+        write_gguf(path, tensors | {MARK: tensors[MARK][0]}, gguf.GGMLQuantizationType.F32, file.metadata())
+    found = open_model(str(ModelLocation(str(path), {"vae": str(folder / "vae")})), Cache())
+    assert_close(*(load_module(each, "transformer", "fp32", CPU).state_dict() for each in (found, model)))
+
+
+def test_a_distilled_file_is_announced_with_lightricks_noise_levels(folder, transformer_file, caplog):
+    path = transformer_file.rename(transformer_file.with_name("ltx-2.5-22b-distilled-transformer-bf16.safetensors"))
+    open_model(str(ModelLocation(str(path), {"vae": str(folder / "vae")})), Cache())
+    sigmas = re.search(r"--sigmas ([\d.,]+\d)", caplog.text)[1]
+    assert list(map(float, sigmas.split(","))) == diffusers.pipelines.ltx2.utils.DISTILLED_SIGMA_VALUES
 
 
 def test_the_text_encoder_of_an_earlier_version_is_refused(folder, tmp_path):

@@ -6,11 +6,12 @@ from diffusers import LTX2ConditionPipeline
 from torch.testing import assert_close
 
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.audio import split_audio
 from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME
-from fastvideo_core.models.denoiser import CleanLatents, Conditions
+from fastvideo_core.models.denoiser import CleanLatents, Conditions, DenoiserInput
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import load_module
-from tests.support.ltx2 import write_ltx2
+from tests.support.ltx2 import scale_for_audio_by_token, write_ltx2
 
 
 @pytest.mark.parametrize("version", ["2", "2.3"])
@@ -48,3 +49,21 @@ def test_clean_tokens_are_laid_out_as_in_diffusers_pipelines(tmp_path, version):
         isolate_modalities=True,
     ).sample
     assert_close(ours, pipeline._unpack_latents(expected[:, :24], 3, 2, 4)[0])
+
+
+@torch.no_grad()
+def test_sound_hears_a_clean_frame_at_its_own_timestep_through_a_gate_at_sigma(tmp_path):
+    model = open_model(str(write_ltx2(tmp_path, "2.3")), Cache()).with_audio(True)
+    random = torch.Generator().manual_seed(0)
+    latents, audio, text = (torch.randn(shape, generator=random) for shape in ((8, 2, 2, 2), (5, 4), (3, 32)))
+    video = DenoiserInput(latents, torch.tensor([0.0, 700.0]), text, fps=24, audio=audio)
+    (ours,) = model.family.denoiser(load_module(model, "transformer", "fp32", torch.device("cpu")))([video])
+
+    transformer = load_module(model, "transformer", "fp32", torch.device("cpu"))
+    scale_for_audio_by_token(transformer.time_embed, transformer.av_cross_attn_video_scale_shift)
+    sizes = {"num_frames": 2, "height": 2, "width": 2, "audio_num_frames": 5}
+    sigma = torch.tensor([700.0])
+    timesteps = {"timestep": torch.tensor([[0.0] * 4 + [700.0] * 4]), "audio_timestep": sigma, "sigma": sigma}
+    inputs = latents.flatten(1).T[None], audio[None], text[None, :, :24], text[None, :, 24:]
+    expected = transformer(*inputs, **timesteps, **sizes, use_cross_timestep=True).audio_sample
+    assert_close(split_audio(ours, latents.shape)[1], expected.flatten())
