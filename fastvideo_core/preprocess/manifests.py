@@ -14,7 +14,7 @@ from fastvideo_core.preprocess.plan import Plan, training_shards
 from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
 from fastvideo_core.summary import format_count
 
-_MIN_ROWS_TO_JUDGE_LATENTS = 200
+_MIN_ROWS_OF_VARIED_DATASET = 200
 
 
 def final_manifest(
@@ -176,15 +176,18 @@ def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:
 
 
 def latent_statistics_warning(statistics: LatentStatistics, rows: int) -> str | None:
-    """Warn of latents that suggest a wrong VAE. Those of a few clips say more about the clips than about the VAE."""
+    """Warn of latents that suggest a wrong VAE. A few clips may well be unusual, so they must be far off."""
     mean = fmean(statistics.mean)
     variance = fmean(statistics.variance) + fmean((value - mean) ** 2 for value in statistics.mean)
     outliers = sum(not 0.1 < value < 5 for value in statistics.variance)
-    if rows < _MIN_ROWS_TO_JUDGE_LATENTS or (abs(mean) < 0.2 and abs(variance - 1) <= 0.2 and not outliers):
+    is_far_off = abs(mean) >= 2 or not 0.1 < variance < 5
+    is_unusual = abs(mean) >= 0.2 or abs(variance - 1) > 0.2 or outliers > 0
+    if not is_far_off and not (is_unusual and rows >= _MIN_ROWS_OF_VARIED_DATASET):
         return None
-    channels = f", with {format_count(outliers, 'channel')} far from the others" if outliers else ""
+    channels = f", with {format_count(outliers, 'channel')} far off" if outliers and not is_far_off else ""
+    harmless_cause = "are nearly blank" if is_far_off else "all look alike"
     return (
         f"The normalised latents have mean {mean:.2f} and variance {variance:.2f}{channels}, where 0 and 1 are usual. "
-        "If your clips all look alike, nothing is wrong. Otherwise, check that any --vae-path is this model's VAE, "
-        "and that the latents_mean and latents_std in its config are as published."
+        f"Unless your clips {harmless_cause}, check the VAE: any --vae-path must be this model's, and the "
+        "latents_mean and latents_std in its config must be as published."
     )

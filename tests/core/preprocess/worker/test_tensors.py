@@ -234,11 +234,20 @@ def test_latent_statistics_match_the_rows_and_warn_when_out_of_range(clips, tmp_
 
 
 @pytest.mark.parametrize(
-    ("variance", "rows", "warns"),
-    [([0.7, 1.4], 5000, False), ([0.05, 1.9], 5000, True), ([3.0, 4.0], 5000, True), ([0.05, 0.3], 30, False)],
+    ("mean", "variance", "rows", "warns"),
+    [
+        (0, [0.7, 1.4], 5000, False),
+        (0, [0.05, 1.9], 5000, True),
+        (0, [3.0, 4.0], 5000, True),
+        (0, [0.05, 0.3], 30, False),
+        (0.6, [1.5, 2.5], 30, False),
+        (0, [20, 30], 1, True),
+        (0, [0.02, 0.04], 1, True),
+        (3, [1, 1], 1, True),
+    ],
 )
-def test_only_a_large_dataset_is_warned_of_unusual_latents(variance, rows, warns):
-    warning = latent_statistics_warning(LatentStatistics(mean=[0.1, -0.1], variance=variance), rows)
+def test_a_small_dataset_is_warned_only_of_latents_that_are_far_off(mean, variance, rows, warns):
+    warning = latent_statistics_warning(LatentStatistics(mean=[mean + 0.1, mean - 0.1], variance=variance), rows)
     assert ("--vae-path" in (warning or "")) == warns
 
 
