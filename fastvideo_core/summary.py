@@ -4,11 +4,14 @@ A summary says what to show, and knows nothing of where. The terminal and a run'
 values, and each treats all of their text as plain text, so a caption or a file name needs no escaping here.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
+
+_MAX_NAMED_SHARDS = 20
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,16 @@ class RerunAdvice:
     text: str | None = None
     dataset: str | None = None  # the dataset that `fvflow rerun` would repair
     shards: Sequence[str] = ()  # that dataset's failed or damaged shards
+
+    @property
+    def named_shards(self) -> Sequence[str]:
+        """The shards that the rerun names. Many are left unnamed, and it then redoes all that are known to be bad."""
+        return self.shards if len(self.shards) <= _MAX_NAMED_SHARDS else ()
+
+    @property
+    def command(self) -> str:
+        flags = ["--shard", ",".join(self.named_shards)] if self.named_shards else []
+        return shlex.join(["fvflow", "rerun", str(self.dataset), *flags])
 
 
 class Summary(BaseModel):
@@ -150,6 +163,11 @@ def format_list(phrases: Sequence[str]) -> str:
     """Join phrases as in "a, b and c"."""
     *others, last = phrases
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def format_command(command: str, folder: str) -> str:
+    """Return, for example, "`fvflow rerun '/my data'`", for a message from which the user pastes it."""
+    return f"`{shlex.join(['fvflow', command, folder])}`"
 
 
 def format_count(count: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, get_type_hints
 
 import prefect
@@ -15,16 +15,17 @@ from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.summary import Summary
 from flows.work.jobs import run_job
+from flows.work.notifications import notify_of_refusal
 from tasks.executor import MAX_THREADS
 from tasks.runtime.dead_runs import label_with_process
 from tasks.runtime.processes import turn_off_telemetry
 from tasks.runtime.signals import command_signal_handler
-from tasks.settings import JobSettings
+from tasks.settings import JobSettings, unfold_form
 from tasks.ui.failure import forget_failure, quiet_expected_errors, show_failure
 from tasks.ui.live_link import show_live_link
 from tasks.ui.page import show_summary, show_warnings
 from tasks.ui.progress import Bar
-from tasks.ui.runs import clear_artifacts, publish_to_page, worded_for_page
+from tasks.ui.runs import clear_artifacts, publish_to_page, watched_runs, worded_for_page
 from tasks.ui.terminal import keep_logs_printable
 from tasks.ui.wording import FormWording
 
@@ -65,15 +66,15 @@ def flow(
                     forget_failure()
                 label_with_process(flow_run)
                 try:
-                    settings = _parsed(settings_class, settings, wording)
+                    settings = _parsed(stage, settings_class, settings, wording)
                     show_live_link(settings.job_folder)
                     with command_signal_handler(), Bar(name):
                         summary = run_job(stage, settings, lambda: function(settings))
                 except (Exception, KeyboardInterrupt, TerminationSignal) as error:
                     show_failure(flow_run, error)
                     show_warnings()
-                    if wording and isinstance(error, FvflowError):
-                        error.args = (worded_for_page(str(error)),)  # it becomes the message of the run's state
+                    if watched_runs()[0].wording and isinstance(error, FvflowError):
+                        error.args = (worded_for_page(str(error)),)  # for the run's state, and for any parent run
                     raise
                 show_summary(summary)
                 show_warnings()
@@ -88,13 +89,18 @@ def flow(
     return decorate
 
 
-def _parsed(settings_class: type[FlowSettings], given: Any, wording: FormWording | None) -> FlowSettings:
+def _parsed(name: str, settings_class: type[FlowSettings], given: Any, wording: FormWording | None) -> FlowSettings:
     if isinstance(given, settings_class):
         return given
-    if not wording:
-        return settings_class.parse(given)
-    settings = settings_class.parse(given, wording.spell)
-    _refuse_relative_paths(settings)
+    try:
+        if not wording:
+            return settings_class.parse(given)
+        settings = settings_class.parse(given, wording.spell)
+        _refuse_relative_paths(settings)
+    except RequestError as error:
+        if isinstance(given, Mapping):  # the run may have been queued or scheduled for hours
+            notify_of_refusal(name, unfold_form(given).get("notify"), error)
+        raise
     return settings
 
 

@@ -23,13 +23,17 @@ from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.settings import ReadingSettings
 from fastvideo_core.models.families.settings import ModelSettings, with_components_in_model_path
+from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import (
     NOTIFY_PATTERN,
     ClusterSettings,
     JobSettings,
+    NotifySettings,
     RaySettings,
     allow_single_values,
     fields_of,
@@ -380,6 +384,22 @@ class NightlySettings(ClusterSettings):
     """Whom to tell when the run fails: a variable that holds a URL, as ALERT_URL, or a Prefect block, as type/name."""
     keep_runs: PositiveInt = 7
     """How many runs keep their datasets, models and videos. Baselines and history are always kept."""
+
+
+class DoctorCommandSettings(NotifySettings, DoctorSettings):
+    """What `fvflow doctor` checks, and whom it tells."""
+
+
+class CalibrateCommandSettings(NotifySettings, CalibrationSettings):
+    """What `fvflow calibrate` measures, and whom it tells."""
+
+
+class ReportCommandSettings(NotifySettings, ReportSettings):
+    """What `fvflow report` shows, and whom it tells."""
+
+
+class ExportCommandSettings(NotifySettings, ExportSettings):
+    """What `fvflow export` shares, and whom it tells."""
 
 
 class ServeSettings(Settings):

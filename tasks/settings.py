@@ -24,16 +24,14 @@ _LIMIT_KEYS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minI
 NOTIFY_PATTERN = r"^([a-z0-9-]+/[a-z0-9-]+|[A-Z_][A-Z0-9_]*)$"  # in the form's schema too, so Prefect stores no URL
 
 
-class JobSettings(Settings):
-    """Whom a long job tells when it ends, and the price of its GPUs."""
+class NotifySettings(Settings):
+    """Whom a long command tells when it ends."""
 
     heading = "Notifications and cost"
     notifies_of_success: ClassVar[bool] = True
 
     notify: Name | None = Field(None, json_schema_extra={"pattern": NOTIFY_PATTERN})
     """Whom to tell when the job ends: a variable that holds a URL, as ALERT_URL, or a Prefect block, as type/name."""
-    gpu_hour_price: NonNegativeFloat | None = None
-    """What one GPU costs for an hour, in any currency. The summary then has each stage's cost."""
 
     @field_validator("notify")
     @classmethod
@@ -44,6 +42,15 @@ class JobSettings(Settings):
                 "slack-webhook/alerts. A URL is a secret, so it goes in the variable"
             )
         return target
+
+
+class JobSettings(NotifySettings):
+    """Whom a job tells when it ends, and the price of its workers' GPUs."""
+
+    heading = NotifySettings.heading
+
+    gpu_hour_price: NonNegativeFloat | None = None
+    """What one GPU costs for an hour, in any currency. The summary then has each stage's cost."""
 
     @property
     def job_folder(self) -> str | None:

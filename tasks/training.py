@@ -79,14 +79,19 @@ def _run_ranks(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
 @contextmanager
 def report_checkpoint_on_signal(settings: TrainSettings) -> Iterator[None]:
     """If a signal interrupts the block, add to the message which checkpoint the run's folder holds."""
-    folder = RunFolder(settings.output_dir)
     try:
         yield
     except StoppedError:
-        raise StoppedError(folder.interruption()) from None
+        raise StoppedError(_interruption(settings)) from None
     except signal_errors() as error:
-        error.add_note(folder.interruption())
+        error.add_note(_interruption(settings))
         raise
+
+
+def _interruption(settings: TrainSettings) -> str:
+    """Say what was saved. Of a pair, that is only one expert's run, so name it."""
+    message = RunFolder(settings.output_dir).interruption()
+    return f"The {settings.expert}-noise expert's run: {message}" if settings.expert else message
 
 
 class _RankMonitor:

@@ -152,9 +152,9 @@ class CaptionSettings(Settings):
     @model_validator(mode="after")
     def _check_captioner(self) -> Self:
         if self.recaption and not self.captioner:
-            raise ValueError("recaption needs a captioner")
+            raise ValueError("--recaption needs a model. Give --captioner too")
         if self.captioner_model and not self.has_endpoint:
-            raise ValueError("captioner_model is for an endpoint. Give its URL as captioner, or the model itself there")
+            raise ValueError("--captioner-model is for an endpoint. Give its URL as --captioner, or the model itself")
         return self
 
 

@@ -14,7 +14,7 @@ from fastvideo_core.dataset.writer import DatasetWriter, FolderMismatch, open_wr
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Summary, format_bytes, format_count
+from fastvideo_core.summary import Block, Summary, format_bytes, format_command, format_count
 
 
 class CleanupSummary(Summary):
@@ -29,7 +29,7 @@ class CleanupSummary(Summary):
     def describe(self) -> Iterator[Block]:
         yield f"Removed {format_count(self.removed_files, 'file')}, {format_bytes(self.removed_bytes)}."
         if self.kept_staged:
-            yield "Staged work was kept for `fvflow rerun`; --force removes it too."
+            yield "Staged work was kept, so that a rerun can use it; --force removes it too."
 
 
 def committed_part_keys(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
@@ -86,7 +86,7 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
     kept = sorted(set(unneeded).difference(garbage))
     unknown = [name for name in kept if name.startswith(paths.RETIRED)]
     warnings = [
-        f"The files of version {pin.version} were kept. {_pin_advice(pin)}"
+        f"The files of version {pin.version} were kept. {_pin_advice(pin, storage)}"
         for pin, version in pinned.items()
         if version and version.files.keys() - manifest.files.keys()
     ]
@@ -95,7 +95,8 @@ def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
     elif unknown:
         warnings.append(
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
-            "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
+            f"so they were kept. If {format_command('verify', location)} passes and no training run needs them, "
+            "delete them."
         )
     return CleanupSummary(
         removed_files=len(garbage),
@@ -113,10 +114,12 @@ def _unsafe_reason(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manif
     sizes = paths.data_sizes(storage)
     for file, shard in manifest.files.items():
         if shard.state == "damaged" or sizes.get(file) != shard.size:
-            return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
+            rerun = format_command("rerun", storage.root)
+            return f"{shard.name} is damaged, and older files may hold its tensors. Run {rerun} first."
     for pin, version in pinned.items():
         if version is None:
-            return f"The manifest of version {pin.version} is lost, so its files are not known. {_pin_advice(pin)}"
+            advice = _pin_advice(pin, storage)
+            return f"The manifest of version {pin.version} is lost, so its files are not known. {advice}"
     return None
 
 
@@ -132,9 +135,10 @@ def _select_garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *
     return list(filter(is_garbage, unneeded))
 
 
-def _pin_advice(pin: Pin) -> str:
+def _pin_advice(pin: Pin, storage: Storage) -> str:
     run = f"The training run in {pin.holder}" if pin.holder else "A training run, whose pin cannot be read,"
-    return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run `fvflow gc` again."
+    gc = format_command("gc", storage.root)
+    return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run {gc} again."
 
 
 def _manifest_name(name: str) -> str:

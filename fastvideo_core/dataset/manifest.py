@@ -15,6 +15,7 @@ from fastvideo_core.dataset.activity import Costs
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
+from fastvideo_core.summary import format_command
 
 
 class Shard(BaseModel, frozen=True):
@@ -212,8 +213,8 @@ def readable_version(storage: Storage, version: int) -> Manifest:
     """Read one version's manifest, and refuse the version if any of its data files is gone."""
     if (manifest := read_version(storage, version)) is None:
         raise RequestError(
-            f"Version {version} of {storage.root} does not exist, or its manifest is damaged. `fvflow status` shows "
-            "the newest version."
+            f"Version {version} of {storage.root} does not exist, or its manifest is damaged. "
+            f"{format_command('status', storage.root)} shows the newest version."
         )
     sizes = paths.data_sizes(storage)
     # Look for each unlisted file by name, since `sizes` may miss a file that moved while it was listed.
@@ -222,7 +223,7 @@ def readable_version(storage: Storage, version: int) -> Manifest:
         raise RequestError(
             f"Version {version} of {storage.root} has lost {len(gone)} of its {len(manifest.files)} files, such as "
             f"{paths.live_path(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
-            "`fvflow status` shows the newest version."
+            f"{format_command('status', storage.root)} shows the newest version."
         )
     return manifest
 

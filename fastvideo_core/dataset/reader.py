@@ -29,6 +29,7 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.summary import format_command
 
 Result = TypeVar("Result")
 
@@ -59,7 +60,7 @@ def find_files(location: str, version: int | None = None) -> tuple[str, list[str
         validation = name_of(location) == paths.VALIDATION
         if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
             return root, files, manifest
-        raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
+        raise RequestError(f"{location} has no rows yet. See {format_command('status', root)}.")
     names = [name for name in sorted(Storage(location).sizes("")) if name.endswith(".parquet")]
     names = [name for name in names if "/._" not in f"/{name}"]  # macOS leaves a ._NAME file beside each file
     names = [name for name in names if name.startswith(f"{paths.TRAINING}/")] or names

@@ -13,7 +13,15 @@ from fastvideo_core.dataset.lease import Pin, current_holder, read_pins
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Bullet, ShellCommand, format_bytes, format_count, format_counts
+from fastvideo_core.summary import (
+    Block,
+    Bullet,
+    ShellCommand,
+    format_bytes,
+    format_command,
+    format_count,
+    format_counts,
+)
 
 
 class ShardStatus(BaseModel, frozen=True, from_attributes=True):
@@ -78,15 +86,16 @@ def dataset_status(location: str) -> DatasetStatus:
     recipe = manifest.recipe
     absent = map(paths.live_path, mismatch.absent)
     superseded = map(paths.live_path, mismatch.superseded)
-    warnings = [f"FastVideo would miss {path}. Run `fvflow rerun`." for path in absent]
-    warnings += [f"FastVideo would read the old {path}. Run `fvflow rerun`." for path in superseded]
+    remedy = f"Run {format_command('rerun', location)}."
+    warnings = [f"FastVideo would miss {path}. {remedy}" for path in absent]
+    warnings += [f"FastVideo would read the old {path}. {remedy}" for path in superseded]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in mismatch.stray]
     warnings += fastvideo_hazards(recipe)
     lost = [mismatch.lost_manifest] if mismatch.lost_manifest and not is_running else []
     fastvideo_ready = not warnings and not lost and not damaged
     if missing := sorted(manifest.metadata_files.difference(storage.children(paths.METADATA))):
         example = f"{paths.METADATA}/{missing[0]}"
-        lost.append(f"{len(missing)} metadata files are missing, such as {example}. Run `fvflow rerun`.")
+        lost.append(f"{len(missing)} metadata files are missing, such as {example}. {remedy}")
     state: Literal["complete", "incomplete"] = "complete" if manifest.is_complete and not lost else "incomplete"
     return DatasetStatus(
         **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},

@@ -21,6 +21,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.fetch import concurrently, map_small_requests
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.summary import format_command
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ def mark_checksum_failures(storage: Storage, stored: StoredDataset, names: Colle
     shard_names = {indexed.shard.name for indexed in stored.committed}
     if unknown := set(names) - shard_names:
         name = min(unknown)
-        raise RequestError(f"The dataset has no shard '{name}'.{suggest_name(name, shard_names)} See `fvflow status`.")
+        status = format_command("status", storage.root)
+        raise RequestError(f"The dataset has no shard '{name}'.{suggest_name(name, shard_names)} See {status}.")
 
     def check(indexed: IndexedShard) -> IndexedShard:
         shard = indexed.shard

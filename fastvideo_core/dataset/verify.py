@@ -18,7 +18,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Bullet, DataTable, Panel, RerunAdvice, Summary, format_count
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, RerunAdvice, ShellCommand, Summary, format_count
 
 if TYPE_CHECKING:
     from fastvideo_core.dataset.shard_checker import ShardChecker
@@ -39,11 +39,15 @@ class Verification(Summary):
     problems: list[str]
     causes: dict[str, str]  # what is wrong with each damaged shard, by its name
     output_dir: str
+    failed: list[str]  # the shards that have failed samples
+    needs_rerun: bool  # false if the only problem is a file that is not ours
 
     def describe(self) -> Iterator[Block]:
         outcome = "sound" if self.passed else "NOT sound"
         yield f"Checked {format_count(self.rows, 'row')} in {format_count(self.shards, 'shard')}: {outcome}."
         yield from map(Bullet, self.problems)
+        if self.needs_rerun:
+            yield ShellCommand("To repair it", self.rerun_advice().command)
 
     def panels(self) -> Iterator[Panel]:
         if self.causes:
@@ -51,13 +55,15 @@ class Verification(Summary):
             yield Panel("damaged shards", description, DataTable.of(("shard", "cause"), self.causes.items()))
 
     def rerun_advice(self) -> RerunAdvice:
+        if not self.needs_rerun:
+            return RerunAdvice()
         text = "Run the rerun deployment on this dataset. It rebuilds only what is damaged or missing."
-        return RerunAdvice(text, self.output_dir, list(self.causes))
+        return RerunAdvice(text, self.output_dir, sorted({*self.damaged, *self.failed}))
 
     @property
     def _findings(self) -> str:
-        """The first problem, without its remedy, and how many others there are."""
-        first = self.problems[0].removesuffix(" Run `fvflow rerun`.")
+        """The first problem, and how many others there are."""
+        first = self.problems[0]
         others = len(self.problems) - 1
         return f"{first} The check found {format_count(others, 'more problem')}." if others else first
 
@@ -103,8 +109,11 @@ def _record_checks(location: str, manifest: Manifest, checks: Iterable[ShardChec
             if id in ids:
                 damage.setdefault(shard.name, f"the id {id} occurs more than once")
             ids.add(id)
-    problems = [f"{name} is damaged: {error}. Run `fvflow rerun`." for name, error in damage.items()]
-    problems += _dataset_problems(storage, manifest)
+    problems = [f"{name} is damaged: {error}." for name, error in damage.items()]
+    mismatch = FolderMismatch.of(storage, manifest)
+    problems += _dataset_problems(storage, manifest, mismatch)
+    needs_rerun = bool(problems)
+    problems += [f"{name} is not part of the dataset. Move it away." for name in mismatch.stray]
     newly_damaged = [shard for shard in manifest.shards if shard.name in damage and shard.state != "damaged"]
     if newly_damaged:
         try:
@@ -126,28 +135,29 @@ def _record_checks(location: str, manifest: Manifest, checks: Iterable[ShardChec
         problems=problems,
         causes=damage,
         output_dir=location,
+        failed=[shard.name for shard in manifest.shards if shard.state == "failed"],
+        needs_rerun=needs_rerun,
     )
 
 
-def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
+def _dataset_problems(storage: Storage, manifest: Manifest, mismatch: FolderMismatch) -> list[str]:
+    """List what a rerun would mend, besides damaged shards."""
     counts = manifest.counts
     problems = []
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
-        problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
+        problems.append(f"The shards' {rows} rows do not add up to the manifest's counts.")
     for file in filter(None, (manifest.verdicts, *manifest.input_metadata_files)):
         try:
             read_metadata_file(storage, file)
         except DamagedMetadataError as error:
-            problems.append(f"{error}. Run `fvflow rerun`.")
+            problems.append(f"{error}.")
     has_failed = counts.failed or any(shard.state == "failed" for shard in manifest.shards)
     if has_failed or manifest.partial or manifest.request is None:
-        problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
-    mismatch = FolderMismatch.of(storage, manifest)
+        problems.append("Some samples failed or were never finished, and have no row.")
     problems += filter(None, [mismatch.lost_manifest])
-    problems += [f"{paths.live_path(file)} is not in place. Run `fvflow rerun`." for file in mismatch.absent]
-    problems += [f"{paths.live_path(file)} is superseded. Run `fvflow rerun`." for file in mismatch.superseded]
-    return problems + [f"{name} is not part of the dataset. Move it away." for name in mismatch.stray]
+    problems += [f"{paths.live_path(file)} is not in place." for file in mismatch.absent]
+    return problems + [f"{paths.live_path(file)} is superseded." for file in mismatch.superseded]
 
 
 def _mark_damaged(storage: Storage, errors: dict[str, str]) -> None:

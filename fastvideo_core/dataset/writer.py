@@ -13,6 +13,7 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION
+from fastvideo_core.summary import format_command
 
 
 def check_writable(storage: Storage) -> None:
@@ -26,6 +27,7 @@ def check_writable(storage: Storage) -> None:
 class FolderMismatch:
     """How the files in the two parquet folders, the live files, differ from those that a manifest lists."""
 
+    root: str
     absent: list[str]  # data files that should be live
     superseded: list[str]  # live data files that should be retired
     unrecorded: list[str]  # live data files that no readable manifest knows of
@@ -45,7 +47,7 @@ class FolderMismatch:
         spares = unlisted & manifest.needs
         replaced = find_superseded(storage, manifest, unlisted) | spares
         absent = manifest.files.keys() - ours
-        return cls(sorted(absent), sorted(replaced), unrecorded=sorted(unlisted - replaced), stray=sorted(stray))
+        return cls(storage.root, sorted(absent), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
 
     @property
     def lost_manifest(self) -> str | None:
@@ -55,7 +57,7 @@ class FolderMismatch:
         example = paths.live_path(self.unrecorded[0])
         return (
             f"No manifest lists {len(self.unrecorded)} of the data files, such as {example}, "
-            "so one is lost. Run `fvflow rerun`, which takes their rows in."
+            f"so one is lost. Run {format_command('rerun', self.root)}, which takes their rows in."
         )
 
 
@@ -108,7 +110,7 @@ class DatasetWriter:
     def _takeover_error(self) -> WorkError:
         return WorkError(
             f"Another run took over {self.storage.root} while this one was paused or cut off, so this one committed "
-            "nothing more. See `fvflow status`."
+            f"nothing more. See {format_command('status', self.storage.root)}."
         )
 
     def _retire(self, file: str) -> None:

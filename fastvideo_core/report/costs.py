@@ -49,6 +49,13 @@ class CostSummary(Summary):
             rows.append(row | self._cells(spent_in_all[stage], "in all"))
         yield DataTable(rows)
 
+    @property
+    def headline(self) -> str:
+        """The table's totals, in one line."""
+        cells = self._cells(sum(self.spent.values(), Cost()), "now")
+        cells |= self._cells(sum(self.spent_in_all.values(), Cost()), "in all")
+        return " ".join(f"{title}: {value}." for title, value in cells.items())
+
     def as_dict(self) -> dict[str, Any]:
         fields = {}
         for name, stages in (("spent", self.spent), ("spent_in_all", self.spent_in_all)):

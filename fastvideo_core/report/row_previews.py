@@ -31,6 +31,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.sampling.results import Preview
+from fastvideo_core.summary import format_command
 from fastvideo_core.version import package_version
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class ChosenRow:
                     return read(stored)
                 except OSError as error:
                     if is_damage(error):
-                        raise WorkError(f"{self.shard.name} is damaged. Run `fvflow verify`") from None
+                        verify = format_command("verify", storage.root)
+                        raise WorkError(f"{self.shard.name} is damaged. Run {verify}") from None
                     raise
 
         return attempt()

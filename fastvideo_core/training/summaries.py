@@ -77,7 +77,7 @@ class Forecast(_Summary):
     disk_free_bytes: int | None
 
     def describe(self) -> Iterator[Block]:
-        yield f"{self.samples:,} samples in an epoch, of up to {self.longest_tokens:,} tokens."
+        yield f"{format_count(self.samples, 'sample')} in an epoch, of up to {self.longest_tokens:,} tokens."
         yield from self.describe_needs()
 
     def describe_needs(self) -> Iterator[Block]:

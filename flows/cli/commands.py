@@ -19,22 +19,24 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
 from fastvideo_core.process.lifetime import imports_without_gc
-from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.summary import Summary
 from flows.cli.registry import command
 from flows.cli.shipped import check_config_exists
 from flows.distill_settings import DistillSettings
 from flows.settings import (
+    CalibrateCommandSettings,
     CompareSettings,
     CurateSettings,
     DemoSettings,
+    DoctorCommandSettings,
     EvaluateSettings,
+    ExportCommandSettings,
     GenerateSettings,
     JudgeSettings,
     NightlySettings,
     PipelineSettings,
     PreprocessSettings,
+    ReportCommandSettings,
     RerunSettings,
     ServeSettings,
     StagedSettings,
@@ -45,7 +47,7 @@ from flows.work.dispatch import run_flow
 from flows.work.jobs import run_job
 from flows.work.notifications import run_and_notify
 from flows.work.stages import summary_if_up_to_date
-from tasks.settings import JobSettings
+from tasks.settings import JobSettings, NotifySettings
 from tasks.ui.progress import Bar, TerminalExecutor
 from tasks.ui.terminal import console
 
@@ -61,13 +63,13 @@ def demo(*, settings: DemoSettings) -> Summary:
 
 
 @command
-def doctor(*, settings: DoctorSettings) -> Summary:
+def doctor(*, settings: DoctorCommandSettings) -> Summary:
     """Check this machine, a model and a storage location before a real run, and benchmark the kernel variants."""
     with imports_without_gc():
         from fastvideo_core.preflight.doctor import diagnose
 
     with Bar("doctor") as bar:
-        diagnosis = diagnose(settings, bar.meter.tick)
+        diagnosis = diagnose(DoctorSettings.extract_from(settings), bar.meter.tick)
     if failed := [check.name for check in diagnosis.checks if not check.passed]:
         raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis)
     return diagnosis
@@ -183,7 +185,7 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
 
 
 @command
-def calibrate(*, settings: CalibrationSettings) -> Summary:
+def calibrate(*, settings: CalibrateCommandSettings) -> Summary:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.preprocess.screened_input import resolve_request
     from flows.checks import check_inputs_exist
@@ -194,7 +196,7 @@ def calibrate(*, settings: CalibrationSettings) -> Summary:
         from fastvideo_core.preflight.calibrate import calibrate
 
     with Bar("calibrate") as bar:
-        return calibrate(settings, bar.meter.tick)
+        return calibrate(CalibrationSettings.extract_from(settings), bar.meter.tick)
 
 
 @command
@@ -253,7 +255,7 @@ def verify(output_dir: str, /, *, settings: JobSettings) -> Summary:
 
 
 @command
-def gc(output_dir: str, /, *, force: bool = False) -> Summary:
+def gc(output_dir: str, /, *, settings: NotifySettings, force: bool = False) -> Summary:
     """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
 
     Args:
@@ -336,7 +338,7 @@ def ssim(first: str, second: str, /) -> Summary:
 
 
 @command
-def report(output_dir: str, /, *, settings: ReportSettings) -> Summary:
+def report(output_dir: str, /, *, settings: ReportCommandSettings) -> Summary:
     """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
 
     Args:
@@ -348,7 +350,7 @@ def report(output_dir: str, /, *, settings: ReportSettings) -> Summary:
 
 
 @command
-def export(run: str, /, *, settings: ExportSettings) -> Summary:
+def export(run: str, /, *, settings: ExportCommandSettings) -> Summary:
     """Write one step of a run as 16-bit files to share, with samples, a model card and a ComfyUI workflow.
 
     Args:

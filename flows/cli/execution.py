@@ -15,7 +15,7 @@ from flows.cli import commands
 from flows.cli.registry import COMMANDS, HELP_FLAGS, parse_arguments
 from flows.work.notifications import run_and_notify
 from tasks.runtime.processes import turn_off_telemetry
-from tasks.settings import JobSettings
+from tasks.settings import NotifySettings
 from tasks.ui.progress import Bar
 from tasks.ui.terminal import console, plain_lines
 
@@ -94,7 +94,7 @@ def _run_command(tokens: list[str], *, verbose: bool) -> Summary | None:
     try:
         with redirect_stdout(sys.stderr), nullcontext() if call.func is commands.serve else Bar(tokens[0]):
             settings = call.keywords.get("settings")
-            if isinstance(settings, JobSettings):  # its flow notifies too, but a refusal may come before the flow
+            if isinstance(settings, NotifySettings):  # a flow notifies too, but a refusal may come before the flow
                 return run_and_notify(tokens[0], settings, call)
             summary: Summary = call()
     except Exception as error:

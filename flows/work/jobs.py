@@ -9,10 +9,12 @@ from fastvideo_core.summary import Summary
 from flows.work.notifications import run_and_notify
 from tasks.runtime.accounts import Account, open_account
 from tasks.settings import JobSettings
+from tasks.ui.page import show_costs
+from tasks.ui.runs import watched_runs
 
 
 def run_job(name: str, settings: JobSettings, work: Callable[[], Summary]) -> Summary:
-    """Do a job's work. Its summary, or that of its error, gets the costs as its footer."""
+    """Do a job's work. Its summary, or that of its error, gets the costs as its footer. Any page shows them too."""
 
     def work_with_costs() -> Summary:
         with open_account(name, settings.job_folder) as account:
@@ -22,6 +24,9 @@ def run_job(name: str, settings: JobSettings, work: Callable[[], Summary]) -> Su
                 if error.result:
                     error.result.set_footer(_costs(name, account, settings))
                 raise
+            finally:
+                if watched_runs():
+                    show_costs(_costs(name, account, settings))
         summary.set_footer(_costs(name, account, settings))
         return summary
 

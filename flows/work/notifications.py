@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -19,13 +19,14 @@ from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.summary import Summary
 from tasks.runtime.prefect_server import configured_server, logged_in
 from tasks.runtime.signals import signal_errors
-from tasks.settings import JobSettings
-from tasks.ui.runs import run_url, watched_runs
+from tasks.settings import JobSettings, NotifySettings
+from tasks.ui.runs import run_url, watched_runs, worded_for_page
 from tasks.ui.terminal import plain_lines
 
 log = logging.getLogger("fastvideo_core.notify")
 
-_MAX_SUMMARY_CHARACTERS = 1000  # Discord takes 2,000 in a whole message
+_MAX_BODY_CHARACTERS = 1900  # Discord takes 2,000, with the subject
+_MIN_DETAILS_CHARACTERS = 200
 
 Send = Callable[[str, str], None]  # takes a subject and a body, and raises if they were not delivered
 
@@ -49,29 +50,32 @@ class _Notification:
         elif error:
             outcome = "was stopped" if isinstance(error, StoppedError) else "failed"
             cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
+        if cause and watched_runs():
+            cause = worded_for_page(cause)
         subject = f"fvflow {self.command} {outcome}"
         duration = timedelta(seconds=round(time.monotonic() - self.started))
-        lines = [f"{subject} after {duration}, on {socket.gethostname()}.", cause]
-        if summary and not error:
-            lines.append(shorten("\n".join(plain_lines(summary.describe())), _MAX_SUMMARY_CHARACTERS))
-        if summary and summary.footer:
-            lines += plain_lines(summary.footer.describe())
+        headline = f"{subject} after {duration}, on {socket.gethostname()}."
+        details = "\n".join(plain_lines(summary.describe())) if summary and not error else cause or ""
+        closing = list(plain_lines(summary.footer.describe())) if summary and summary.footer else []
         if self.folder:
-            lines.append(f"Folder: {self.folder}")
-        lines.append(self.page_url)
-        return subject, "\n".join(filter(None, lines))
+            closing.append(f"Folder: {self.folder}")
+        if self.page_url:
+            closing.append(self.page_url)
+        room = max(_MAX_BODY_CHARACTERS - len("\n".join([headline, *closing])), _MIN_DETAILS_CHARACTERS)
+        return subject, "\n".join(filter(None, [headline, shorten(details, room), *closing]))
 
 
 _pending: dict[str, _Notification] = {}  # by the value of --notify
 
 
-def run_and_notify(command: str, settings: JobSettings, work: Callable[[], Summary]) -> Summary:
+def run_and_notify(command: str, settings: NotifySettings, work: Callable[[], Summary]) -> Summary:
     """Do the work, and send a message on how it ended. A job within another that notifies the same place sends none."""
     target = settings.notify
     if not target:
         return work()
     notification = _pending.get(target) or _Notification(command, time.monotonic())
-    notification.folder = notification.folder or settings.job_folder
+    if isinstance(settings, JobSettings):
+        notification.folder = notification.folder or settings.job_folder
     notification.page_url = notification.page_url or run_url()
     if target in _pending:
         return work()
@@ -90,6 +94,16 @@ def run_and_notify(command: str, settings: JobSettings, work: Callable[[], Summa
     if settings.notifies_of_success:
         _try_sending(send, target, *notification.subject_and_body(summary, None))
     return summary
+
+
+def notify_of_refusal(command: str, target: Any, refusal: RequestError) -> None:
+    """Tell `target`, if it is a valid --notify, that the job's other settings were refused."""
+
+    def refuse() -> Summary:
+        raise refusal
+
+    with suppress(RequestError):
+        run_and_notify(command, NotifySettings.parse({"notify": target}), refuse)
 
 
 def _try_sending(send: Send, target: str, subject: str, body: str) -> None:

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 _LABEL = "fvflow.failure"  # banner.html reads it
 _MAX_CAUSE_LENGTH = 2000
-_MAX_NAMED_SHARDS = 20
 _WORK_IS_KEPT = "Finished work is kept, and only what is missing is done."
 
 
@@ -56,11 +55,8 @@ def show_failure(run: "FlowRun", error: BaseException) -> None:
     was_stopped = isinstance(error, (StoppedError, *signal_errors()))
     title = "This run was stopped" if was_stopped else "This run failed"
     cause = printable(storable(shorten(worded_for_page(_cause(error)), _MAX_CAUSE_LENGTH)))
-    remedy = _remedy(run, error, advice)
-    if advice.dataset:
-        explanation = _with_repair(title, cause, remedy, advice.dataset, advice.shards)
-    else:
-        explanation = _Explanation(title, cause, remedy)
+    remedy = _remedy(run, error, advice, was_stopped=was_stopped)
+    explanation = _with_repair(title, cause, remedy, advice) if advice.dataset else _Explanation(title, cause, remedy)
     level = logging.WARNING if was_stopped else logging.ERROR
     log_line("\n".join([f"{title}. {cause}", explanation.remedy, *explanation.commands]), level, only_here=True)
     Artifact("markdown", "how-to-rerun", only_here=True).publish(explanation.as_markdown(), escape_markdown(cause))
@@ -77,28 +73,30 @@ def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, FvflowError) else describe_error(error)
 
 
-def _remedy(run: "FlowRun", error: BaseException, advice: RerunAdvice) -> str:
+def _remedy(run: "FlowRun", error: BaseException, advice: RerunAdvice, *, was_stopped: bool) -> str:
     if run.parent_task_run_id:
         return "This is one stage of a job. The page of its parent run says how to go on."
-    if isinstance(error, RequestError) and run.deployment_id:
-        return (
-            'To correct the form, choose "Copy to new run" in the menu at the top right of this run. '
-            'If you have mended a file instead, choose "Retry" there.'
-        )
-    if isinstance(error, RequestError):
-        return "Correct the command or the files that it names, and run it again."
     if advice.text:
         return worded_for_page(advice.text)
-    if run.deployment_id:
-        return f'Choose "Retry" in the menu at the top right of this run. {_WORK_IS_KEPT}'
-    return f"Run the same command again. {_WORK_IS_KEPT}"
+    if was_stopped and run.deployment_id:
+        return f'Choose "Retry" at the top right of this run. {_WORK_IS_KEPT}'
+    if was_stopped:
+        return f"Run the same command again. {_WORK_IS_KEPT}"
+    if run.deployment_id:  # Retry alone would repeat a wrong setting, and a gate would fail again
+        remedy = (
+            'To change the form, choose "Copy to new run" in the menu at the top right of this run. '
+            'If you have mended something else, choose "Retry" there.'
+        )
+    else:
+        remedy = "Correct the command or what else was at fault, and run it again."
+    return remedy if isinstance(error, RequestError) else f"{remedy} {_WORK_IS_KEPT}"
 
 
-def _with_repair(title: str, cause: str, remedy: str, dataset: str, shards: Sequence[str]) -> _Explanation:
-    settings: dict[str, object] = {"output_dir": dataset}
-    if 0 < len(shards) <= _MAX_NAMED_SHARDS:
-        settings["shard"] = shards
-    commands = [shlex.join(["fvflow", "rerun", dataset])]
+def _with_repair(title: str, cause: str, remedy: str, advice: RerunAdvice) -> _Explanation:
+    settings: dict[str, object] = {"output_dir": advice.dataset}
+    if advice.named_shards:
+        settings["shard"] = advice.named_shards
+    commands = [advice.command]
     url = deployment_url("rerun/rerun")
     if not url:
         return _Explanation(title, cause, remedy, commands=commands)

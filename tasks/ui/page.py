@@ -1,4 +1,4 @@
-"""Fills a flow run's page in Prefect: its summary, its warnings and the loss curve."""
+"""Fills a flow run's page in Prefect: its summary, its costs, its warnings and the loss curve."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.markdown import escape_markdown
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.report.costs import CostSummary
 from fastvideo_core.summary import DataTable, Panel, ReportLink, StagedSummary, Summary
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.runtime.prefect_server import REPORTS_FOLDER
@@ -35,8 +36,6 @@ def show_summary(summary: Summary) -> None:
             text = _stages_markdown(summary, watched_runs()[0])
         else:
             text = as_markdown(blocks[:_MAX_ROWS], _report_url)
-        if summary.footer and (costs := list(summary.footer.describe())):
-            text += "\n\n" + as_markdown(costs, _report_url)
         first_line = next((block for block in blocks if isinstance(block, str)), "")
         Artifact("markdown", summary.panel_name, only_here=True).publish(text, escape_markdown(first_line))
         for panel in summary.panels():
@@ -52,6 +51,12 @@ def show_panel(panel: Panel) -> None:
             description += f" The first {_MAX_ROWS} are listed."
         blocks = [DataTable(blocks.rows[:_MAX_ROWS])]
     Artifact("markdown", panel.name).publish(as_markdown(blocks, _report_url), as_markdown([description], _report_url))
+
+
+def show_costs(costs: CostSummary) -> None:
+    """Show the hours of the current run and of its stages, however it has ended."""
+    if table := list(costs.describe()):
+        Artifact("markdown", "costs", only_here=True).publish(as_markdown(table, _report_url), costs.headline)
 
 
 def show_warnings() -> None:

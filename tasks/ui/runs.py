@@ -49,7 +49,8 @@ def publish_to_page(name: str, id: UUID, *, shows_stages: bool, wording: FormWor
     """Within the block, artifacts, progress and the library's warnings go to this run's page."""
     if _open_runs:
         _open_runs[-1].stages[name] = id
-        wording = _open_runs[-1].wording
+        of_job = _open_runs[-1].wording
+        wording = of_job.for_stage(name) if of_job else None
     run = WatchedRun(id, shows_stages, wording)
     _open_runs.append(run)
     logging.getLogger("fastvideo_core").addHandler(_FORWARDER)

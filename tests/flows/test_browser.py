@@ -28,7 +28,8 @@ from tests.support.footage import curate, film, shot
 from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 from tests.support.s3 import wait_until
-from tests.support.training import trained
+from tests.support.training import QUICK, trained
+from tests.support.webhooks import create_webhook_block, webhook_receiver
 
 pytestmark = pytest.mark.browser
 
@@ -227,7 +228,7 @@ def test_damaged_shards_are_found_and_repaired_from_the_ui_alone(page, server, t
         assert cause.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
     open_artifact(page, server, run, "verification")
     for _ in at_both_widths(page, "verification", tmp_path):
-        expect(page.get_by_test_id("markdown-display")).to_contain_text('Run "fvflow rerun".')
+        expect(page.get_by_test_id("markdown-display")).to_contain_text(f"fvflow rerun '{out}'")
     page.goto(Path(write_report(str(out), ModelFreeReportSettings()).report).as_uri())
     assert_fits_a_phone(page, "damaged-report-phone", tmp_path)
 
@@ -235,7 +236,8 @@ def test_damaged_shards_are_found_and_repaired_from_the_ui_alone(page, server, t
     for version, root in enumerate((server.url.removesuffix("/api"), server.ui), 1):
         page.goto(f"{root}/runs/flow-run/{run}")
         assert_first_screen_says(page, "shard-00000 is damaged: .*checksum", f"first-screen-{version}", tmp_path)
-        assert shlex.split(page.locator("#fvflow-banner pre").inner_text()) == ["fvflow", "rerun", str(out)]
+        command = shlex.split(page.locator("#fvflow-banner pre").inner_text())
+        assert command == ["fvflow", "rerun", str(out), "--shard", "shard-00000,shard-00002"]
         page.get_by_role("link", name="Open the rerun form").click()
         is_filled_in = "text => [...document.querySelectorAll('textarea, input')].some(it => it.value === text)"
         page.wait_for_function(is_filled_in, arg=str(out))
@@ -248,6 +250,7 @@ def test_damaged_shards_are_found_and_repaired_from_the_ui_alone(page, server, t
     for _ in at_both_widths(page, "repaired", tmp_path):
         expect(page.get_by_text("3 of 3 shards are done. Samples: 2 written, 1 reused")).to_be_visible()
         expect(page.locator("#fvflow-banner")).to_have_count(0)
+        expect(page.get_by_text("variance")).to_have_count(0)  # three clips are too few to be called unusual
     assert verify_dataset(str(out)).problems == []
     assert_same_rows(out, intact_copy)
 
@@ -291,6 +294,89 @@ def test_a_wrong_setting_is_explained_in_the_forms_words_without_a_traceback(pag
     expect(page.get_by_label("Output Dir")).to_have_value(str(tmp_path))
 
 
+def test_fields_that_contradict_each_other_are_named_on_the_first_screen_and_in_the_alert(page, server, tmp_path):
+    values = {"model_path": "tiny", "output_dir": tmp_path, "preprocess": {"input": ["/in"]}}
+    values |= {"train": {"more": {"base_precision": "fp8"}}, "more": {"notify": "custom-webhook/forms"}}
+    with webhook_receiver() as webhook:
+        create_webhook_block(server, "forms", webhook.port)
+        run = server.start("pipeline", values)
+        assert server.ended(run)["type"] == "FAILED"
+    cause = '"Base Precision" is for frozen weights. Give "Lora Rank", .* is under train / More settings\\.'
+    page.goto(f"{server.ui}/runs/flow-run/{run}")
+    assert_first_screen_says(page, f"{cause}.*Copy to new run", "contradiction", tmp_path)
+    (message,) = webhook.messages
+    assert re.search(cause, message["text"])
+
+
+def test_a_long_cause_leaves_its_remedy_on_the_first_screen(page, server, tmp_path):
+    run = server.start("verify", {"output_dir": tmp_path.joinpath(*["a very long name " * 8 + "x"] * 13)})
+    assert server.ended(run)["type"] == "FAILED"
+    page.goto(f"{server.ui}/runs/flow-run/{run}")
+    assert_first_screen_says(page, "is not an fvflow dataset.*Copy to new run", "long-cause", tmp_path)
+
+
+def test_a_fields_help_names_other_fields_by_their_labels(page, server, tmp_path):
+    open_form(page, server, "train")
+    for _ in at_both_widths(page, "help", tmp_path):
+        description = page.locator("form").get_by_text('the rank of "Init Lora"')
+        description.scroll_into_view_if_needed()
+        expect(description).to_be_in_viewport()
+    page.get_by_role("tab", name="Show").click()
+    expect(page.get_by_text("Gpu Memory (Optional)")).to_be_visible()
+    assert "`" not in page.locator("form").first.inner_text()
+
+
+def test_a_plan_gives_every_size_in_binary_units(page, server, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
+    run = server.start("train", QUICK | {"data_path": tmp_path / "data", "output_dir": tmp_path / "o", "dry_run": True})
+    assert server.ended(run)["type"] == "COMPLETED"
+    open_artifact(page, server, run, "summary")
+    plan = page.get_by_test_id("markdown-display")
+    for _ in at_both_widths(page, "plan", tmp_path):
+        expect(plan).to_contain_text("Memory on each GPU")
+        assert set(re.findall(r"\d [kKMGT](i?B)\b", plan.inner_text())) == {"iB"}
+
+
+def test_a_pairs_progress_and_loss_name_each_expert(page, server, two_experts, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data", model_path=two_experts)
+    settings = {"model_path": two_experts, "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
+    run = server.start("train", QUICK | settings | {"lora_rank": 2})
+    assert server.ended(run)["type"] == "COMPLETED"
+    page.goto(f"{server.ui}/runs/flow-run/{run}?tab=Artifacts")
+    for _ in at_both_widths(page, "pair", tmp_path):
+        for expert in ("high", "low"):
+            expect(page.get_by_text(f"train {expert}-noise expert: 3/3")).to_be_visible()
+            expect(page.get_by_text(f"loss-{expert}-noise-expert")).to_be_visible()
+
+
+def test_generated_videos_are_counted_shown_and_priced(page, server, tmp_path):
+    out = tmp_path / "videos"
+    settings = {"model_path": "tiny", "output_dir": out, "prompt": ["a red disc"], "num_videos": 5}
+    settings |= {"height": 64, "width": 64, "num_frames": 9}
+    run = server.start("generate", settings | {"num_inference_steps": 1, "gpu_hour_price": 1000})
+    assert server.ended(run)["type"] == "COMPLETED"
+    hours = json.loads((out / ".fvflow-hours.json").read_text())["gpu_hours"]
+    assert hours > 0  # the worker has held the one GPU that the suite's Ray declares
+    page.goto(f"{server.ui}/runs/flow-run/{run}?tab=Artifacts")
+    for _ in at_both_widths(page, "generated", tmp_path):
+        expect(page.get_by_text(f"GPU-hours now: {hours:.3g}. Cost now: {1000 * hours:.2f}.")).to_be_visible()
+        expect(page.get_by_text(f"Generated 5 videos, in {out}. Here are previews of 4.")).to_be_visible()
+
+    open_artifact(page, server, run, "videos")
+    previews = page.locator("img[src^='data:image/webp']")
+    for _ in at_both_widths(page, "videos", tmp_path):
+        expect(previews).to_have_count(4)
+        wait_until(lambda: previews.evaluate_all("all => all.every(it => it.naturalWidth > 0)"), 30)
+
+    open_artifact(page, server, run, "costs")
+    for _ in at_both_widths(page, "costs", tmp_path):
+        cells = page.get_by_role("row").filter(has_text="generate").get_by_role("cell")
+        expect(cells).to_have_text(["generate", *[f"{hours:.3g}", f"{1000 * hours:.2f}"] * 2])
+        cells.first.scroll_into_view_if_needed()
+        expect(cells.first).to_be_in_viewport(ratio=1)
+        expect(cells.last).to_be_in_viewport(ratio=1)
+
+
 def test_a_cancelled_training_says_what_it_saved_and_its_retry_goes_on_from_there(page, server, tmp_path):
     def cancel_after_step(step, attempt):
         wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > step, 600, 0.5)
@@ -303,12 +389,13 @@ def test_a_cancelled_training_says_what_it_saved_and_its_retry_goes_on_from_ther
     build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
     metrics = tmp_path / "run/metrics.jsonl"
     settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
-    run = server.start("train", settings | {"max_train_steps": 10**6, "wandb_mode": "disabled"})
+    run = server.start("train", settings | {"max_train_steps": 10**6, "wandb_mode": "disabled", "gpu_hour_price": 2})
     page.goto(f"{server.ui}/runs/flow-run/{run}")
     saved = cancel_after_step(1, attempt=1)
     assert_first_screen_says(page, f'stopped.*checkpoint at step {saved}. "Retry" goes on', "cancelled", tmp_path)
     assert server.artifacts(run)["loss"]["description"].endswith(f"at step {saved:,}.")
     assert server.artifacts(run)["progress-train"]["description"].startswith(f"train: {saved}/")
+    assert [row["Stage"] for row in server.table(run, "costs")] == ["train"]
     wait_until(lambda: server.task_states(run)["train"] == "CANCELLED", 60, 0.5)
     assert [line for line in server.logs(run) if "Crash" in line] == []
 

@@ -142,7 +142,7 @@ def test_status_verify_and_gc_report_a_damaged_shard_and_advise_a_rerun(cli, tmp
     next((tmp_path / "out").rglob("*.parquet")).write_bytes(b"x")
     assert "shard-00000 is damaged" in cli("verify", "out", status=1).out
     assert f"fvflow rerun {tmp_path}/out" in cli("status", "out").out
-    assert "Run `fvflow rerun` first" in cli("gc", "out").err
+    assert f"Run `fvflow rerun {tmp_path}/out` first" in cli("gc", "out").err
 
 
 def test_pipeline_config_passes_paths_and_shared_settings_to_its_stages(tmp_path):

@@ -4,14 +4,13 @@ import json
 import urllib.error
 
 import pytest
-import yaml
 
+from fastvideo_core.errors import WorkError
 from fastvideo_core.executor import LocalExecutor
 from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.summary import StagedSummary
 from flows.cli import main
 from flows.cli.execution import COMMANDS
-from flows.cli.shipped import shipped_folder
 from flows.settings import DemoSettings, NightlySettings, PreprocessSettings
 from flows.work.jobs import run_job
 from tests.support.commands import printed_by
@@ -45,10 +44,23 @@ def nothing():
     return StagedSummary(output_dir="/out")
 
 
-def test_every_command_with_a_deployment_takes_notify():
-    deployments = yaml.safe_load((shipped_folder() / "prefect.yaml").read_text())["deployments"]
-    commands = [entry["name"].replace("pipeline", "run") for entry in deployments]
-    assert [name for name in commands if "notify" not in COMMANDS[name].flags] == []
+def test_every_command_that_may_work_for_minutes_takes_notify():
+    without = {name for name, command in COMMANDS.items() if "notify" not in command.flags}
+    assert without == {"init", "status", "ssim", "serve"}
+
+
+@pytest.mark.parametrize("command", [("gc",), ("report", "--previews", "0")])
+def test_command_without_workers_sends_its_summary(dataset, webhook, capsys, command):
+    assert main([*command, str(dataset), *NOTIFY]) == 0
+    (message,) = webhook.messages
+    assert message["title"] == f"fvflow {command[0]} finished"
+    assert capsys.readouterr().out.strip() in message["message"]
+
+
+def test_export_that_fails_sends_its_error(tmp_path, webhook):
+    error = printed_by("export", tmp_path, *NOTIFY, status=2)["error"]
+    (message,) = webhook.messages
+    assert error in message["message"]
 
 
 def test_finished_job_sends_its_summary_without_a_prefect_server(dataset, webhook, capsys):
@@ -88,6 +100,16 @@ def test_interrupted_job_says_what_was_saved(tmp_path, webhook):
     (message,) = webhook.messages
     assert message["title"] == "fvflow train was stopped"
     assert "checkpoint at step 7" in message["message"]
+
+
+def test_long_error_is_shortened_to_what_discord_takes(tmp_path, webhook):
+    def work():
+        raise WorkError("Many clips failed: " + "clip.mp4, " * 1000)
+
+    with pytest.raises(WorkError):
+        run_job("curate", DemoSettings(output_dir=tmp_path, notify="ALERT_URL"), work)
+    (message,) = webhook.messages
+    assert len(message["title"] + message["message"]) < 2000
 
 
 def test_stages_of_a_job_send_no_messages_of_their_own(tmp_path, webhook):

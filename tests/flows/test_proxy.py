@@ -3,15 +3,19 @@
 import json
 import shutil
 import subprocess
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from flows.cli.serve import _listening
 from flows.settings import ServeSettings
+from tests.flows.test_browser import assert_first_screen_says, at_both_widths, log_in, page  # noqa: F401 - a fixture
 from tests.support.commands import printed_by
 from tests.support.deployments import Server, fvflow_serve
+from tests.support.footage import curate, film, rows_of, shot
 from tests.support.manual import code_below
 from tests.support.processes import EMBEDDED, marked
 from tests.support.s3 import free_port, wait_until
@@ -21,6 +25,7 @@ from tests.support.webhooks import create_webhook_block, webhook_receiver
 HOST = "127.0.0.2"  # on loopback, and yet not the default
 NGINX_CONFIG = """
 daemon off;
+user root;  # ignored for other users. In a user namespace, its default of nobody does not exist
 master_process off;
 pid nginx.pid;
 events {}
@@ -87,6 +92,33 @@ def test_notification_of_a_deployment_links_to_the_public_address(proxied, tmp_p
         assert proxied.ended(run)["type"] == "FAILED"
     (message,) = webhook.messages
     assert message["text"].endswith(f"{proxied.public_url}/runs/flow-run/{run}")
+
+
+@pytest.mark.browser
+def test_browser_watches_a_run_and_judges_clips_through_the_proxy_alone(page, proxied, tmp_path):  # noqa: F811
+    addresses = set()
+    page.on("request", lambda request: addresses.add(urlsplit(request.url).netloc))
+    proxied.ui = f"{proxied.public_url}/v2"
+    proxied.state = proxied.direct.state
+    log_in(page, proxied)
+
+    run = proxied.start("verify", {"output_dir": tmp_path})
+    assert proxied.ended(run)["type"] == "FAILED"
+    page.goto(f"{proxied.public_url}/runs/flow-run/{run}")  # as a notification has it
+    assert_first_screen_says(page, "is not an fvflow dataset", "proxy-failed", tmp_path)
+
+    film(tmp_path / "in/a.mp4", shot(1), shot(2))
+    curate(tmp_path / "in", tmp_path / "out")
+    page.goto(f"{proxied.public_url}/pages")  # which is redirected
+    page.get_by_label("Folder").fill(str(tmp_path / "out"))
+    page.get_by_role("button", name="Open").click()
+    page.get_by_role("link", name="Kept 2").click()
+    for number, _ in enumerate(at_both_widths(page, "proxy-sheet", tmp_path)):
+        card = page.locator(".judged").nth(number)
+        card.get_by_role("button", name="Drop").click()
+        expect(card.locator(".badge")).to_have_text("dropped by you")
+    assert [row["keep"] for row in rows_of(tmp_path / "out")] == ["false", "false"]
+    assert addresses - {""} == {urlsplit(proxied.public_url).netloc}
 
 
 @pytest.mark.parametrize("host", [None, "127.0.0.1"])

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import secrets
 import sys
 
@@ -68,7 +69,8 @@ def scraped(tmp_path_factory, pytestconfig):
     pytest.importorskip("opencensus", reason="ray[default] is not installed")
     folder = tmp_path_factory.mktemp("counters")
     (folder / "encoder.py").write_text(WORKER)
-    env = EMBEDDED | {"FVFLOW_RAY_METRICS_PORT": str(free_port()), "PYTHONPATH": f"{folder}:{pytestconfig.rootpath}"}
+    path = os.pathsep.join(filter(None, [str(folder), str(pytestconfig.rootpath), os.environ.get("PYTHONPATH")]))
+    env = EMBEDDED | {"FVFLOW_RAY_METRICS_PORT": str(free_port()), "PYTHONPATH": path}
     env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     output = fvflow(program=(sys.executable, "-c", DRIVER), env=env).stdout
     return json.loads(output.splitlines()[-1])  # Ray prints a line on the dead worker

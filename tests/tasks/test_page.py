@@ -1,5 +1,6 @@
 """Tests the artifacts on a flow run's page for each kind of result. tests/flows checks them on a real server."""
 
+from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -57,6 +58,20 @@ def test_a_failed_verification_names_the_shard_to_rerun(build_summary, artifacts
     assert "NOT sound" in artifacts["verification"]
     assert "did not pass verification. shard-00000 is damaged" in artifacts["how-to-rerun"]
     assert '"shard": ["shard-00000"]' in artifacts["how-to-rerun"]
+
+
+def test_a_file_that_is_not_ours_gets_no_advice_to_rerun(build_summary, artifacts):
+    Path(live_files(build_summary.output_dir)[0]).with_name("mine.parquet").write_text("mine")
+    with pytest.raises(WorkError) as raised:
+        verify_dataset(build_summary.output_dir).checked()
+    show_failure(FLOW_RUN, raised.value)
+    assert "Move it away" in artifacts["how-to-rerun"]
+    assert "rerun" not in artifacts["how-to-rerun"].replace(build_summary.output_dir, "")
+
+
+def test_a_failed_form_is_told_how_to_change_its_settings(artifacts):
+    show_failure(SimpleNamespace(parent_task_run_id=None, deployment_id=uuid4()), WorkError("The gate did not pass."))
+    assert "Copy to new run" in artifacts["how-to-rerun"]
 
 
 def test_failed_training_does_not_suggest_rerunning_the_shards_that_were_tolerated(build_summary, artifacts, tmp_path):

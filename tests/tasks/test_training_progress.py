@@ -2,10 +2,11 @@
 
 import pytest
 
+from fastvideo_core.errors import StoppedError
 from fastvideo_core.training.messages import RankMessage
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
-from tasks.training import _RankMonitor
+from tasks.training import _RankMonitor, report_checkpoint_on_signal
 from tasks.ui.runs import Artifact
 
 
@@ -45,3 +46,9 @@ def test_a_restarted_run_counts_from_its_first_step(saved_at_300, published):
 def test_progress_names_the_expert(tmp_path, published):
     follow(tmp_path, [1], expert="low")
     assert published[-1].startswith("train low-noise expert: 1/400")
+
+
+def test_a_stopped_pair_says_whose_checkpoint_it_has(saved_at_300):
+    settings = TrainSettings(model_path="tiny", data_path="/data", output_dir=saved_at_300, expert="low")
+    with pytest.raises(StoppedError, match=r"low-noise expert.* step 300"), report_checkpoint_on_signal(settings):
+        raise StoppedError("Interrupted.")

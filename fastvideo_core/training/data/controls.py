@@ -7,6 +7,7 @@ from fastvideo_core.dataset.reader import Dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.control import CONTROL_LATENT, ControlFormat, common_format
 from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.summary import format_command
 from fastvideo_core.training.settings import TrainSettings
 
 
@@ -38,7 +39,8 @@ def longest_control(datasets: Sequence[Dataset], settings: TrainSettings) -> int
     for dataset in datasets:
         shapes = dataset.shapes(CONTROL_LATENT, settings.cache)
         if not all(shapes):
-            raise RequestError(f"Some rows of {dataset.root} have no control yet. Finish it with `fvflow rerun`.")
+            rerun = format_command("rerun", dataset.root)
+            raise RequestError(f"Some rows of {dataset.root} have no control yet. Finish it with {rerun}.")
         for _, frames, *sides in shapes:
             longest = max(longest, min(frames, settings.num_latent_t or frames) * math.prod(sides))
     return longest

@@ -24,6 +24,7 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import AUDIO_LATENT, Shape
 from fastvideo_core.models.model import Model
+from fastvideo_core.summary import format_command
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data import held_out
 from fastvideo_core.training.data.controls import longest_control, run_control_format
@@ -298,7 +299,7 @@ def _open_for_run(
         if damaged := [current for stored, current in listed if current != stored]:
             raise RequestError(
                 f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "
-                "`fvflow rerun` makes them again."
+                f"{format_command('rerun', storage.root)} makes them again."
             )
     return open_dataset(location)
 
@@ -321,12 +322,13 @@ def _check_dataset(location: str, dataset: Dataset, settings: TrainSettings, mod
         )
     if not len(dataset):
         raise RequestError(f"{location} has no rows to train on.")
+    rerun = format_command("rerun", dataset.root)
     if dataset.has_lost_repeats:
-        raise RequestError(f"{location} has lost an index, which says how often rows are used. Run `fvflow rerun`.")
+        raise RequestError(f"{location} has lost an index, which says how often rows are used. Run {rerun}.")
     if dataset.manifest and not dataset.manifest.is_whole and not settings.allow_failed_shards:
         names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
         what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
-        raise RequestError(f"{location} has {what}. Finish it with `fvflow rerun`, or give --allow-failed-shards.")
+        raise RequestError(f"{location} has {what}. Finish it with {rerun}, or give --allow-failed-shards.")
     if not settings.dry_run or model.has_weights:
         check_encoders(location, dataset, model)
 

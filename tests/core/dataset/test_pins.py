@@ -58,7 +58,7 @@ def test_gc_warning_names_the_pin_file_to_delete_even_when_metadata_is_damaged(u
         next(Path(output, "_fvflow").glob(pattern)).write_text("{")
     (warning,) = collect_garbage(output, force=True).warnings
     assert len(Storage(output).children("_fvflow/retired")) == 2
-    Path(re.search(r"delete (\S+) and run `fvflow gc` again", warning)[1]).unlink()
+    Path(re.search(r"delete (\S+) and run `fvflow gc /\S+` again", warning)[1]).unlink()
     collect_garbage(output)
     assert Storage(output).children("_fvflow/retired") == []
 

@@ -136,7 +136,7 @@ def test_status_and_verify_detect_missing_metadata_that_rerun_repairs(dataset, l
     METADATA_LOSSES[loss](dataset)
     status = dataset_status(str(dataset))
     assert status.state == "incomplete"
-    assert "Run `fvflow rerun`" in status.warnings[0]
+    assert f"Run `fvflow rerun '{dataset}'`" in status.warnings[0]
     assert not verify_dataset(str(dataset)).passed
     assert rerun(dataset)["encoded"] == NOTHING
     assert verify_dataset(str(dataset)).passed
@@ -217,7 +217,7 @@ def test_losing_the_manifest_of_an_update_does_not_restore_the_old_rows(tmp_path
     Storage(output).delete(f"_fvflow/manifests/{version:08d}.json")
     summary = collect_garbage(output, force=True)
     assert summary.removed_files == 0
-    assert "Run `fvflow rerun`" in summary.warnings[0]
+    assert f"Run `fvflow rerun {output}`" in summary.warnings[0]
     assert rerun(output)["encoded"] == NOTHING
     collect_garbage(output)
     assert words_in(open_dataset(output)) == ["new"] * 4
@@ -244,7 +244,7 @@ def test_gc_keeps_the_retired_file_of_a_lost_shard_for_rerun_to_reuse(intact, da
     Path(live_files(dataset)[0]).unlink()
     summary = collect_garbage(str(dataset), force=True)
     assert summary.removed_files == 0
-    assert "Run `fvflow rerun` first" in summary.warnings[0]
+    assert f"Run `fvflow rerun '{dataset}'`" in summary.warnings[0]
     assert rerun(dataset)["encoded"] == NOTHING | {"text": 1}
     assert collect_garbage(str(dataset)).removed_files > 0
 

@@ -108,6 +108,16 @@ def test_missing_shard_index_is_rebuilt(intact, dataset):
     assert verify_dataset(str(dataset)).passed
 
 
+def test_advised_rerun_names_the_failed_shards_as_well_as_the_damaged_ones(dataset):
+    def add_failed_shard(manifest):
+        manifest["shards"].append({"name": "shard-00009", "state": "failed", "error": "a timeout"})
+
+    flip_a_bit(Path(live_files(dataset)[0]))
+    edit_manifest(dataset, add_failed_shard)
+    command = verify_dataset(str(dataset)).rerun_advice().command
+    assert command == f"fvflow rerun {dataset} --shard shard-00000,shard-00009"
+
+
 def test_stray_file_is_reported_but_never_modified(intact, dataset):
     stray = dataset / "combined_parquet_dataset/.hidden/mine.parquet"
     stray.parent.mkdir()

@@ -97,5 +97,5 @@ def test_shard_deleted_or_damaged_after_a_dry_run_is_refused_by_name(tmp_path, h
     settings = settings_for(tmp_path / "data", tmp_path / "run", dry_run=True)
     assert forecast(settings)["samples"] == 3
     harm(sorted(tmp_path.glob("data/combined_parquet_dataset/**/*.parquet"))[-1])
-    with pytest.raises(RequestError, match=r"such as shard-00002: .*`fvflow rerun`"):
+    with pytest.raises(RequestError, match=r"such as shard-00002: .*`fvflow rerun /\S+`"):
         forecast(settings)
