@@ -24,7 +24,7 @@ from fastvideo_core.report.page import render_page, render_section, render_templ
 from fastvideo_core.report.sections import MARKERS, Section, find_folders, find_sections
 from fastvideo_core.report.settings import ServedReportSettings
 
-_REDRAW_FACTOR = 8  # a running section is redrawn after this many times as long as it took to draw
+_REDRAW_FACTOR = 8  # a running section is redrawn after this many times the CPU time that drawing it took
 _LISTING_SECONDS = 15  # for which the list of folders trusts what it knows of one that is not running
 
 served_sheet = lru_cache(4)(ServedSheet)
@@ -133,20 +133,20 @@ def _last_drawing(url: str, kind: str) -> list[_Drawing]:
 
 def _draw(section: Section, url: str) -> Markup:
     """Render a section, unless it has not changed. Charts and videos are slow, and the server has other work."""
-    started = time.monotonic()
+    cpu_time_before = time.thread_time()
     drawings = _last_drawing(url, section.kind)
     try:
         version = _version_of(section)
         for last in drawings:
-            is_fresh = last.state == section.state == "running" and started < last.fresh_until
+            is_fresh = last.state == section.state == "running" and time.monotonic() < last.fresh_until
             if is_fresh or last.version == version:
                 return last.html
         html = render_section(section, ServedReportSettings(), url)
     except storage_errors(FvflowError, ValueError, KeyError) as error:
         cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
         return render_template("unreadable.html", section=section, cause=cause)
-    ended = time.monotonic()
-    drawings[:] = [_Drawing(version, section.state, html, ended + _REDRAW_FACTOR * (ended - started))]
+    fresh_until = time.monotonic() + _REDRAW_FACTOR * (time.thread_time() - cpu_time_before)
+    drawings[:] = [_Drawing(version, section.state, html, fresh_until)]
     return html
 
 
