@@ -27,6 +27,7 @@ from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
 from fastvideo_core.inputs.file_lookup import FileAddresses
+from fastvideo_core.inputs.samples.masks import with_stray_masks_unused
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.tables.table import CURATED_DIGEST
 from fastvideo_core.media.probe import Crop, Probe
@@ -48,7 +49,7 @@ class SourceVideo:
 
 def _list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
     """Read the input, and group what it lists by video. Also return the files that are not used."""
-    entries = read_entries(settings, settings.cache)
+    entries = with_stray_masks_unused(read_entries(settings, settings.cache))
     addresses = FileAddresses(settings.cache)
     if prompt := next((entry for entry in entries if entry.is_prompt), None):
         raise RequestError(

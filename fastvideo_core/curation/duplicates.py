@@ -47,6 +47,7 @@ _MIRROR_BITS = np.uint64(0x5555555555555555)
 _MIRROR_ERROR_BITS = 8
 _NEAREST_EMBEDDINGS = 8  # how many clips are tried as a clip's crop, or as the whole of it
 _MAX_RECORDINGS = 32  # the most look-alike clips whose miniatures are compared with those of one clip
+_CLIPS_IN_MEMORY = 1024  # in the search for crops. Ten seconds of miniatures take 170 kB
 _ALL_PAIRS_UP_TO = 20_000  # embeddings
 _EMBEDDINGS_PER_BLOCK = 512
 
@@ -104,12 +105,13 @@ def _find_crops(
     cached = settings.cache.recall(pairs.values())
     new = {}
     wholes = dict[int, int]()
+    read_planes = lru_cache(_CLIPS_IN_MEMORY)(lambda rank: folder.read_planes(clips[rank]))
     for (part, whole), key in pairs.items():
         if part in wholes or _leads_to(wholes, whole, part):
             continue
         if key not in cached:
-            part_planes = folder.read_planes(clips[part])
-            whole_planes = folder.read_planes(clips[whole])
+            part_planes = read_planes(part)
+            whole_planes = read_planes(whole)
             if len(part_planes) == len(whole_planes) > 0:
                 new[key] = all(map(crops.is_crop_of, part_planes, whole_planes))
         if cached.get(key) or new.get(key):

@@ -45,6 +45,11 @@ class StoredDataset:
     def shards(self) -> list[IndexedShard]:
         return [*self.committed, *self.recovered, *self.spares]
 
+    @property
+    def committed_request(self) -> StoredRequest | None:
+        """The request of the committed rows, if there are any. `request` may be of a trial that was abandoned."""
+        return self.request if self.unrecorded else self.manifest.request or self.request
+
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     """Read the indexes, receipts and input metadata of a dataset whose newest manifest is `manifest`."""

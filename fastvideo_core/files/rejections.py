@@ -36,6 +36,7 @@ class Reason(StrEnum):
     BAD_CROP = "bad_crop"
     BAD_MASK = "bad_mask"
     BAD_CONTROL = "bad_control"
+    BAD_SOUND = "bad_sound"
     TOO_SHORT = "too_short"
     TOO_LONG = "too_long"
     STILL = "still"

@@ -11,10 +11,12 @@ import signal
 import sys
 import threading
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from fractions import Fraction
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -117,6 +119,11 @@ def _select_frames(
     """Yield each frame of the window, and how often it is shown; without a window, every frame once."""
     if "fps" not in request:
         return ((frame, 1) for _, _, frame in frames(Fraction(0)))
+    if times := request["source_times"]:
+        position = partial(bisect_left, times)  # counts the output frames before a time
+        timed = frames(Fraction(times[0]))
+        placed = ((Fraction(position(time)), position(time + length), frame) for time, length, frame in timed)
+        return on_screen(((start, stop - start, frame) for start, stop, frame in placed), Fraction(1), 0, len(times))
     fps = exact_rate(request["fps"])
     origin = Fraction(request["origin"])
     start = request["start"]

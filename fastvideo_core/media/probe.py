@@ -83,6 +83,7 @@ class Window:
     origin: Fraction | int = 0  # the second of the source at which output frame 0 lies
     crop: Crop | None = None
     corrections: tuple[str, ...] = ()  # `Correction` values beyond those of the clip's `Probe`
+    source_times: tuple[float, ...] = ()  # the second that each output frame shows, if not those of `fps`
 
     @property
     def start_seconds(self) -> float:

@@ -97,12 +97,12 @@ def _decode(packets: Iterable[_TimedPacket], start: Fraction, end: Fraction) -> 
         if packet_end < start - _MARGIN_SECONDS:
             continue
         if track.codec_context is None:
-            raise RejectedError(Reason.UNSUPPORTED, f"FFmpeg has no decoder for its sound. {_REMEDY}")
+            raise RejectedError(Reason.BAD_SOUND, f"FFmpeg has no decoder for its sound. {_REMEDY}")
         try:
             frames = packet.decode()
         except av.FFmpegError as error:
             if start < packet_start < end:
-                raise RejectedError(Reason.CORRUPT, f"Its sound is damaged ({error.strerror}). {_REMEDY}") from None
+                raise RejectedError(Reason.BAD_SOUND, f"Its sound is damaged ({error.strerror}). {_REMEDY}") from None
             continue
         time = packet_start
         for frame in frames:

@@ -8,6 +8,7 @@ from typing import Any
 from fastvideo_core.dataset.cleanup import committed_part_keys, find_leftovers
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, Manifest, Shard, Timing
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, write_input_metadata, write_metadata_file
+from fastvideo_core.files.rejections import Reason
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan, training_shards
@@ -15,6 +16,7 @@ from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_ou
 from fastvideo_core.summary import format_count
 
 _MIN_ROWS_OF_VARIED_DATASET = 200
+_CLIP_IS_NOT_AT_FAULT = ("failed", Reason.BAD_MASK, Reason.BAD_CONTROL, Reason.BAD_SOUND)  # reasons of verdicts
 
 
 def final_manifest(
@@ -42,16 +44,17 @@ def final_manifest(
     if left_out:
         verdicts_file = write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
     timing = Timing(stages=dict(stage_seconds), models=dict(stats.seconds), encoded=dict(stats.encoded))
+    spares = _spare_files(storage, plan, shards, stats)
     update = {
         "unfinished": None,
         "partial": False,
         "stands_in_from": None,
-        "spares": _spare_files(storage, plan, shards),
+        "spares": spares,
         "counts": counts,
         "timing": timing if stats.encoded else previous.timing,
         "verdicts": verdicts_file,
         # After a failure, keep unused input metadata, so that an unreadable file is still recognised by its size.
-        **_common_fields(storage, previous, plan, shards, keep_unused_metadata=counts.failed > 0),
+        **_common_fields(storage, previous, plan, shards, keep_unused_metadata=bool(counts.failed or spares)),
     }
     manifest = previous.model_copy(update=update)
     leftovers = find_leftovers(storage, manifest, plan.stored.unrecorded, committed_part_keys(storage, shards))
@@ -136,14 +139,14 @@ def _common_fields(
     }
 
 
-def _spare_files(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> list[Shard]:
-    """List the files that this version drops, but that hold parts of failed samples."""
+def _spare_files(storage: Storage, plan: Plan, shards: Sequence[IndexedShard], stats: ShardStats) -> list[Shard]:
+    """List the files that this version drops, but that hold parts of samples which are likely to come back."""
     failed_shards = {indexed.shard.name for indexed in shards if indexed.shard.failed}
     failed_jobs = (job for job in (*plan.jobs, *plan.skipped) if job.name in failed_shards)
     files = {part.file for job in failed_jobs for part in job.reusable_parts.values()}
-    unreadable_ids = {verdict.id for verdict in plan.input.screened.left_out if verdict.verdict == "failed"}
+    awaited_ids = {verdict.id for verdict in stats.left_out if verdict.reason in _CLIP_IS_NOT_AT_FAULT}
     for indexed in plan.stored.shards:
-        if unreadable_ids and indexed.shard.file and any(row.id in unreadable_ids for row in indexed.index.rows):
+        if awaited_ids and indexed.shard.file and any(row.id in awaited_ids for row in indexed.index.rows):
             files.add(indexed.shard.file)
     files -= {indexed.shard.file for indexed in shards}
     return [_with_index_file(storage, indexed).shard for indexed in plan.stored.shards if indexed.shard.file in files]

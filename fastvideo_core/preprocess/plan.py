@@ -119,8 +119,8 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
 
     A row stays in its shard until that shard is merged, and new samples form new shards.
     """
-    if stored.request:
-        recipe = recipe.with_defaults_of(stored.request.recipe)
+    if stored.committed_request:
+        recipe = recipe.with_defaults_of(stored.committed_request.recipe)
     if input.settings.negative_prompt is None and _keeps_english_negative_prompt(recipe, stored):
         input = input.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
         recipe = recipe.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
@@ -155,7 +155,7 @@ def _with_stored_solver(recipe: Recipe, stored: StoredDataset, samples: Sequence
 
 def _keeps_english_negative_prompt(recipe: Recipe, stored: StoredDataset) -> bool:
     """Say whether the stored rollouts or validation rows used the English negative prompt, Wan's former default."""
-    request = stored.request
+    request = stored.committed_request
     if request is None or recipe.model.family.name != DEFAULT_FAMILY.name:
         return False
     if recipe.settings.negative_prompt == ENGLISH_NEGATIVE_PROMPT:

@@ -71,8 +71,7 @@ def _lost_rows_refusal(plan: Plan) -> str | None:
 
 def _describe_changes(plan: Plan) -> str:
     """List the settings in which the plan's recipe differs from the stored one."""
-    stored = plan.stored
-    request = stored.request if stored.unrecorded else stored.manifest.request or stored.request
+    request = plan.stored.committed_request
     previous = request.recipe if request else {}
     changes = []
     for name, value in plan.recipe.as_stored.items():

@@ -178,7 +178,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         for sample in screened.samples:
             fill_trigger_placeholder(sample.caption, None)  # raises if the caption has a placeholder
     check_validation_controls(rows, screened.control)
-    stored_request = listed.stored.request
+    stored_request = listed.stored.committed_request
     with_audio = sound_choice(settings.with_audio, stored_request.recipe if stored_request else None, model)
     screened = with_sound(screened, model, settings.with_audio, file_info, on_file, is_stored=with_audio)
     recipe = make_recipe(settings, model, framing, screened)

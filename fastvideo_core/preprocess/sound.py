@@ -20,7 +20,8 @@ def sound_choice(wanted: bool | None, stored_recipe: Mapping[str, Any] | None, m
         return model.with_audio(wanted).uses_audio
     if stored_recipe and has_extra_column(stored_recipe, AUDIO_LATENT) and model.family.audio_components:
         model.with_audio(True)  # raises if the model has lost a component, which must not cost the rows their sound
-    is_begun_without = stored_recipe is not None and not stored_recipe.get("with_audio")
+    stored = stored_recipe or {}
+    is_begun_without = stored.get("family") == model.family.name and not stored.get("with_audio")
     return model.geometry.audio is not None and not is_begun_without
 
 

@@ -13,9 +13,9 @@ from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.file_lookup import video_from_frames
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.paired import PairedKind, paired_window
+from fastvideo_core.inputs.samples.paired import PairedKind, frames_to_time, paired_window
 from fastvideo_core.inputs.samples.sample import Clip, InputSample, PairedClip
-from fastvideo_core.inputs.samples.validation_set import usable_probe
+from fastvideo_core.inputs.samples.validation_set import frame_times_of, usable_probe
 from fastvideo_core.inputs.samples.windows import Framing, with_frame_folder_rate
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.control_parts import CONTROL_PARTS
@@ -159,11 +159,12 @@ class ControlPlanner:
         assert source.file
         return with_frame_folder_rate(usable_probe(row, source, self.file_info), source.file, fps)
 
-    @staticmethod
-    def _window_beside(row: ValidationRow, window: Window, clip: Probe, control: Probe) -> Window:
+    def _window_beside(self, row: ValidationRow, window: Window, clip: Probe, control: Probe) -> Window:
         """Cut the control as the row's reference video is cut."""
+        assert row.video_path
+        times = frame_times_of(row, row.video_path, frames_to_time(clip, control), self.file_info)
         try:
-            return paired_window(PairedKind.CONTROL, window, clip, control)
+            return paired_window(PairedKind.CONTROL, window, clip, control, times)
         except RejectedError as error:
             raise RequestError(f"{row.where}: its video does not match its control. {error.rejection.detail}") from None
 

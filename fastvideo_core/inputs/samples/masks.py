@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
@@ -15,6 +15,7 @@ from fastvideo_core.inputs.file_lookup import video_from_frames
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
 
 _USUAL_FOLDER = re.compile(r"(?:^|[/_ -])masks?/", re.IGNORECASE)
+_USUAL_ENDING = re.compile(r"[-_.]mask(label)?(?=\.\w+$)", re.IGNORECASE)  # OneTrainer writes a-masklabel.png
 
 
 class _MaskFolder:
@@ -62,10 +63,7 @@ class Masks:
         """Drop the files of each `mask_path`, and mark those that look like masks of no `mask_path` as unused."""
         if self._folders:
             entries = [entry for entry in entries if not self._folder_holding(entry)]
-        strays = set(map(id, stray_masks(entries)))
-        if not strays:
-            return entries
-        return [replace(entry, problem=Unused("mask")) if id(entry) in strays else entry for entry in entries]
+        return with_stray_masks_unused(entries)
 
     def check(self, entries: Sequence[Entry]) -> None:
         """Refuse a `mask_path` that is missing, has a mask for none of its clips, or has one that two clips take."""
@@ -100,22 +98,49 @@ class Masks:
         return next((location for location in self._folders if url.startswith(f"{location}/")), None)
 
 
+def with_stray_masks_unused(entries: Sequence[Entry]) -> Sequence[Entry]:
+    strays = set(map(id, stray_masks(entries)))
+    if not strays:
+        return entries
+    return [replace(entry, problem=Unused("mask")) if id(entry) in strays else entry for entry in entries]
+
+
 def stray_masks(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yield the uncaptioned files in a folder such as masks/ that have the name of a clip in another folder."""
-    suspects = [entry for entry in entries if not entry.captions and _USUAL_FOLDER.search(entry.file_name)]
-    if suspects:
-        stems = _stems(entry for entry in entries if not entry.is_unused and not _USUAL_FOLDER.search(entry.file_name))
-        yield from (entry for entry in suspects if not entry.is_unused and _stems([entry]) <= stems)
+    """Yield the uncaptioned files that are a clip's mask by their names: masks/a.png, masks/a/1.png or a_mask.png.
+
+    If half of a folder's files are such masks, so are the others, whose clips were removed or renamed.
+    """
+    suspects = [entry for entry in entries if not entry.captions and _may_be_mask(entry) and not entry.is_unused]
+    if not suspects:
+        return
+    clips = (entry for entry in entries if not entry.is_unused and (entry.captions or not _may_be_mask(entry)))
+    stems = {_stem(clip.file_name) for clip in clips}
+
+    def is_named_for_a_clip(entry: Entry) -> bool:
+        return (
+            _stem(_USUAL_ENDING.sub("", entry.file_name)) in stems or _stem(posixpath.dirname(entry.file_name)) in stems
+        )
+
+    by_folder = defaultdict[str | None, list[Entry]](list)
+    for entry in suspects:
+        by_folder[folder_of_stray_mask(entry.file_name)].append(entry)
+    for folder, files in by_folder.items():
+        named = list(filter(is_named_for_a_clip, files))
+        yield from files if folder and 2 * len(named) >= len(files) else named
 
 
-def folder_of_stray_mask(url: str) -> str:
-    """Return the folder such as masks/ that holds a file, perhaps in a subfolder."""
-    *_, innermost = _USUAL_FOLDER.finditer(url)
-    return url[: innermost.end() - 1]
+def folder_of_stray_mask(path: str) -> str | None:
+    """Return the innermost folder such as masks/ that holds a file, perhaps in a subfolder."""
+    ends = [match.end() for match in _USUAL_FOLDER.finditer(path)]
+    return path[: ends[-1] - 1] if ends else None
 
 
-def _stems(entries: Iterable[Entry]) -> set[str]:
-    return {posixpath.basename(_without_suffix(entry.file_name)) for entry in entries}
+def _may_be_mask(entry: Entry) -> bool:
+    return bool(_USUAL_FOLDER.search(entry.file_name) or _USUAL_ENDING.search(entry.file_name))
+
+
+def _stem(name: str) -> str:
+    return posixpath.basename(_without_suffix(name))
 
 
 def _without_suffix(name: str) -> str:

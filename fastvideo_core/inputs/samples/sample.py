@@ -53,7 +53,7 @@ class Clip:
         """The content key of the first frame. Empty extras are left out, to keep the keys of stored rows valid."""
         assert self.digest is not None
         window = self.window
-        extras = filter(None, (window.crop, self.corrections, self.file.pictures and window.fps))
+        extras = filter(None, (window.crop, self.corrections, self.file.pictures and window.fps, window.source_times))
         return key_of(PIXELS_VERSION, self.digest, window.start_seconds, window.height, window.width, *extras)
 
     @property

@@ -22,7 +22,7 @@ from fastvideo_core.inputs.samples.controls import control_file_of, dataset_cont
 from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
 from fastvideo_core.inputs.samples.masks import Masks
-from fastvideo_core.inputs.samples.paired import PairedKind, paired_window
+from fastvideo_core.inputs.samples.paired import PairedKind, frames_to_time, paired_window
 from fastvideo_core.inputs.samples.sample import (
     Clip,
     InputSample,
@@ -168,8 +168,8 @@ class _Screener:
         if self._untagged and not self._settings.untagged_hd:
             untagged = count_with_examples(list(self._untagged))
             yield (
-                f"HD videos without a colour tag ({untagged}) are read as BT.601, as FastVideo reads "
-                "them. Players take BT.709: for that, give --untagged-hd bt709. --untagged-hd bt601 ends this notice."
+                f"HD videos without a colour tag ({untagged}) are read as BT.601, as FFmpeg writes and reads "
+                "them. If they come from a camera, give --untagged-hd bt709. --untagged-hd bt601 ends this notice."
             )
         if self._cut_already:
             cut_already = count_with_examples(self._cut_already)
@@ -289,11 +289,14 @@ class _Screener:
         probes = self._file_info.probes([item.file for item in listed], self._on_file)
         paired_files = self._read_paired(listed)
         frame_numbers = defaultdict[File, set[int]](set)
-        for (_, file, entry, _, _), probe in zip(listed, probes, strict=True):
+        for (_, file, entry, _, pairs), probe in zip(listed, probes, strict=True):
             span = entry.details.span
             # At a variable frame rate, only the file itself can tell when a numbered frame begins.
             if span and span.in_frames and isinstance(probe, Probe) and not probe.is_steady:
                 frame_numbers[file].update(int(number) for number in (span.start, span.end) if number is not None)
+            for second in map(paired_files.get, pairs.items()):
+                if isinstance(probe, Probe) and isinstance(second, _PairedFile) and frames_to_time(probe, second.probe):
+                    frame_numbers[file].update(frames_to_time(probe, second.probe))
         times_by_file = self._file_info.frame_times(frame_numbers, self._on_file)
         groups = []
         for item, probe in zip(listed, probes, strict=True):
@@ -322,7 +325,7 @@ class _Screener:
             windows = framing.windows(region.probe, sample.id, region.origin, region.crop)
             if windows[-1].frames == 1 and framing.needs_video(self._settings.preprocess_task):
                 windows = [window for window in windows if window.frames > 1]
-            paired_clips = [_paired_clips(treatment, paired, probe, window) for window in windows]
+            paired_clips = [_paired_clips(treatment, paired, probe, window, times) for window in windows]
         except RejectedError as error:
             self._keep_or_report(sample, error.rejection)
             return None
@@ -384,12 +387,14 @@ def _first_problem(outcomes: Iterable[object]) -> Rejection | Failure | None:
     return next((outcome for outcome in outcomes if isinstance(outcome, Rejection | Failure)), None)
 
 
-def _paired_clips(treatment: Treatment, paired: _PairedFiles, probe: Probe, window: Window) -> dict[str, Any]:
+def _paired_clips(
+    treatment: Treatment, paired: _PairedFiles, probe: Probe, window: Window, times: Mapping[int, Fraction]
+) -> dict[str, Any]:
     """Cut a clip's mask and control to one of its windows. Return them under the names of `InputSample`'s fields."""
     settings = treatment.settings
     fields = dict[str, PairedClip]()
     for kind, second in paired.items():
-        matching = paired_window(kind, window, probe, second.probe)
+        matching = paired_window(kind, window, probe, second.probe, times)
         if kind == PairedKind.MASK:
             clip = Clip(second.file, second.probe, matching, second.digest)
             fields["mask"] = Mask(kind, clip, from_top=probe.is_image, min_value=settings.mask_min_value or 0.0)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import TypeVar
 
 from fastvideo_core.errors import RequestError, WorkError
@@ -42,6 +43,15 @@ def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> 
     assert entry.file is not None
     (probe,) = file_info.probes([entry.file], on_file=lambda _: None)
     return _value_or_raise(probe, row, entry)
+
+
+def frame_times_of(row: ValidationRow, entry: Entry, numbers: range, file_info: FileInfoCache) -> dict[int, Fraction]:
+    """Return when each of these frames of one of a row's videos begins."""
+    assert entry.file is not None
+    if not numbers:
+        return {}
+    (times,) = file_info.frame_times({entry.file: numbers}, on_file=lambda _: None).values()
+    return _value_or_raise(times, row, entry)
 
 
 def _value_or_raise(outcome: Value | Rejection | Failure, row: ValidationRow, entry: Entry) -> Value:

@@ -38,6 +38,7 @@ _REFUSED_NAMES = frozenset(
 _SOUND_FILES = ("audio", "audio_path", "audio_file")  # columns that get a notice, since they are not read
 _CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|masks?|vace|reference|ref_media)(_|$)")
 
+_SECOND_FILE_COLUMN = re.compile(r"(control|masks?|reference)_(video|image|path|dir|folder)(_path)?")
 _TIME = re.compile(r"\d[\d:;.,hmsf]*+")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # eight digits match 20240131 and a Unix time
 
@@ -64,7 +65,8 @@ def find_control_columns(rows: Sequence[TableRow], settings: SourceSettings) -> 
 
 def _names_control(column: str, cell: Any) -> bool:
     """A column such as `reference` may hold anything. One such as `reference_video` may name a folder of frames."""
-    return _names_media(cell) or ("video" in column and isinstance(cell, str) and "/" in cell and "://" not in cell)
+    is_local_path = isinstance(cell, str) and "/" in cell and "://" not in cell and cell.lower() != "n/a"
+    return _names_media(cell) or (is_local_path and column not in ("reference", "control"))
 
 
 def rows_to_read(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
@@ -174,6 +176,9 @@ class RowReader:
                 unused.append((name, why))
             elif self._has_clips and name in _SOUND_FILES:
                 unused.append((name, "sound is read only from a clip's own track"))
+            elif self._has_clips and _SECOND_FILE_COLUMN.fullmatch(name) and name not in self._kept_columns:
+                why = "masks are read from --mask-path, and a control's path needs a suffix or a /, as in depth/a"
+                unused.append((name, why))
             elif splits.may_name_a_split(name) and name not in splits.VAGUE_SPLIT_COLUMNS:
                 unused.append((name, "only a column `split` with train, validation or test holds rows out"))
         return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in unused]

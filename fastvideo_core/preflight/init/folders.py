@@ -21,8 +21,9 @@ _MIN_GAIN = 1.5  # photos get a size of their own only if it has this many times
 
 def find_mask_path(entries: Sequence[Entry]) -> str | None:
     """Return the input's one folder of masks, if it has such a folder."""
-    files = (entry.file for entry in stray_masks(entries))
-    folders = {folder_of_stray_mask(file.url) for file in files if file and file.offset is None and not file.archive}
+    files = (entry.file for entry in stray_masks(entries) if folder_of_stray_mask(entry.file_name))
+    urls = (file.url for file in files if file and file.offset is None and not file.archive)
+    folders = set(filter(None, map(folder_of_stray_mask, urls)))
     outermost = min(folders, key=len, default=None)
     return outermost if all(f"{folder}/".startswith(f"{outermost}/") for folder in folders) else None
 

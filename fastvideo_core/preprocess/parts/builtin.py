@@ -219,6 +219,9 @@ class _ControlLatent(Part):
     encoder = "vae"
     cost = 4
 
+    def needs_of(self, sample: InputSample) -> tuple[str, ...]:
+        return (CONTROL_FRAMES,) if sample.control else ("frames",)
+
     def shared_key(self, recipe: Recipe) -> list[Any]:
         assert recipe.control
         return recipe.control.key
@@ -240,7 +243,8 @@ class _ControlLatent(Part):
         for item in batch:  # one by one, since pictures and videos may be among the controls
             recipe = item.recipe
             assert recipe.control
-            frames = item[CONTROL_FRAMES if item.sample.control else "frames"]
+            (source,) = self.needs_of(item.sample)
+            frames = item[source]
             yield encode_clean(recipe.control.pixels(frames)[None], models.vae, recipe.geometry)[0]
 
 

@@ -112,6 +112,10 @@ class Part(ABC):
     def needs_pixels(self) -> bool:
         return not PIXEL_NEEDS.isdisjoint(self.needs) or MASK_FRAMES in self.needs or SOUND in self.needs
 
+    def needs_of(self, sample: InputSample) -> tuple[str, ...]:
+        """Return those of `needs` that are used for this sample."""
+        return self.needs
+
     def applies_to(self, sample: InputSample) -> bool:
         """Say whether the sample's row has this part."""
         return sample.clip is not None or not self.needs_pixels

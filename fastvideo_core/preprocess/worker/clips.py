@@ -1,7 +1,7 @@
 """Fetching, hashing and decoding a shard's clips ahead of the models."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,9 +23,11 @@ from fastvideo_core.inputs.samples.paired import PairedKind, with_one_picture_pe
 from fastvideo_core.inputs.samples.sample import InputSample, PairedClip
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_sound, read_window
+from fastvideo_core.preprocess.parts.recipe import PAIRED_NEEDS, PIXEL_NEEDS, SOUND
 from fastvideo_core.process.prefetch import prefetch_map
 
 _WINDOWS_PER_READ = 8
+_ALL_NEEDS = PIXEL_NEEDS | {SOUND, *PAIRED_NEEDS}
 _BLACK = 16  # a mask with no 8-bit level above this is black. Compression noise stays below it
 
 
@@ -79,15 +81,15 @@ class LocalCopies:
 
 @dataclass(frozen=True)
 class DecodedSample:
-    """A sample after its clip was read. It holds one of `frames`, `rejection` and `error`."""
+    """A sample after its clip was read. It holds the tensors that were needed, a `rejection` or an `error`."""
 
     sample: InputSample  # with its digest and measures
     frames: Tensor | None = None  # uint8 [T, 3, H, W]
     rejection: Rejection | None = None
     error: str | None = None
-    sound: Tensor | None = field(default=None, kw_only=True)  # beside `frames`, float32 [2, N]
+    sound: Tensor | None = field(default=None, kw_only=True)  # float32 [2, N]
     input_metadata: dict[str, Any] = field(default_factory=dict)
-    paired: dict[PairedKind, Tensor] = field(default_factory=dict)  # beside `frames`, each uint8 [T or 1, 3, H, W]
+    paired: dict[PairedKind, Tensor] = field(default_factory=dict)  # each uint8 [T or 1, 3, H, W]
 
 
 class ClipReader:
@@ -104,61 +106,67 @@ class ClipReader:
         for copies in (self._copies, *self._paired_copies.values()):
             copies.close()
 
-    def read(self, samples: Sequence[InputSample]) -> Iterator[DecodedSample]:
-        """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls."""
+    def read(
+        self, samples: Sequence[InputSample], needs: Mapping[str, Set[str]] | None = None
+    ) -> Iterator[DecodedSample]:
+        """Yield the decoded samples in order. Consecutive windows of one file share one download, even across calls.
+
+        `needs` says by a sample's id what to decode of it, in the words of `Part.needs`. By default, that is all.
+        """
+        read_file = partial(self._read_file, needs or {})
         reads: list[list[InputSample]] = []
         for _, same_file in groupby(samples, key=lambda sample: sample.clip and sample.clip.file):
             reads += in_batches(same_file, _WINDOWS_PER_READ)
         with (
             _reader_thread_initializer() as setup,
-            closing(prefetch_map(self._read_file, reads, self._ahead, initializer=setup)) as results,
+            closing(prefetch_map(read_file, reads, self._ahead, initializer=setup)) as results,
         ):
             for decoded in results:
                 yield from decoded
 
-    def _read_file(self, samples: list[InputSample]) -> list[DecodedSample]:
+    def _read_file(self, needs: Mapping[str, Set[str]], samples: list[InputSample]) -> list[DecodedSample]:
         clip = samples[0].clip
         assert clip is not None
         has_more_windows = clip.is_excerpt or clip.window.start > 0 or len(samples) > 1
         try:
             with self._copies.open(clip.file, keep=has_more_windows) as (local, digest):
-                decoded = [self._with_sound(self._decode(sample, local, digest), local) for sample in samples]
+                decoded = [self._decode(sample, local, digest, needs.get(sample.id, _ALL_NEEDS)) for sample in samples]
             if clip.digest not in (None, digest) or _has_changed(clip.file):
                 raise OSError("the file changed after it was listed; run again")
         except storage_errors() as error:
             return [DecodedSample(sample, error=describe_error(error)) for sample in samples]
         return decoded
 
-    def _with_sound(self, decoded: DecodedSample, local: File) -> DecodedSample:
-        """Add the sound, if the clip's is read. Its rejection is not cached, since the picture alone stays usable."""
-        clip = decoded.sample.clip
-        if decoded.frames is None or not (clip and clip.sample_rate):
-            return decoded
-        try:
-            return replace(decoded, sound=read_sound(self._decoders, local, clip.window, clip.sample_rate))
-        except RejectedError as error:
-            return replace(decoded, frames=None, rejection=error.rejection)
-
-    def _decode(self, sample: InputSample, local: File, digest: str) -> DecodedSample:
+    def _decode(self, sample: InputSample, local: File, digest: str, needs: Set[str]) -> DecodedSample:
         assert sample.clip is not None
         clip = replace(sample.clip, digest=digest)
         input_metadata = digest_metadata(clip.file, digest)
-        try:
-            frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
-        except RejectedError as error:
-            input_metadata |= window_metadata(clip, error.rejection)
-            return DecodedSample(sample, rejection=error.rejection, input_metadata=input_metadata)
-        measures = measure(frames)
-        sample = replace(sample, clip=replace(clip, measures=measures))
-        input_metadata |= window_metadata(clip, measures)
+        frames = None
+        if not PIXEL_NEEDS.isdisjoint(needs):
+            try:
+                frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
+            except RejectedError as error:
+                input_metadata |= window_metadata(clip, error.rejection)
+                return DecodedSample(sample, rejection=error.rejection, input_metadata=input_metadata)
+            measures = measure(frames)
+            clip = replace(clip, measures=measures)
+            input_metadata |= window_metadata(clip, measures)
+        decoded = DecodedSample(replace(sample, clip=clip), input_metadata=input_metadata)
+        needed_kinds = [kind for need, kind in PAIRED_NEEDS.items() if need in needs]
         paired_frames = {}
-        for paired in sample.paired:
+        for paired in (paired for paired in sample.paired if paired.kind in needed_kinds):
             outcome = self._read_paired(paired)
             if isinstance(outcome, Rejection):
-                input_metadata |= paired_metadata(paired, outcome)
-                return DecodedSample(sample, rejection=outcome, input_metadata=input_metadata)
+                input_metadata = input_metadata | paired_metadata(paired, outcome)
+                return replace(decoded, rejection=outcome, input_metadata=input_metadata)
             paired_frames[paired.kind] = outcome
-        return DecodedSample(sample, frames, input_metadata=input_metadata, paired=paired_frames)
+        sound = None
+        if SOUND in needs and clip.sample_rate:
+            try:
+                sound = read_sound(self._decoders, local, clip.window, clip.sample_rate)
+            except RejectedError as error:  # not cached, since the picture alone stays usable
+                return replace(decoded, rejection=error.rejection)
+        return replace(decoded, frames=frames, paired=paired_frames, sound=sound)
 
     def _read_paired(self, paired: PairedClip) -> Tensor | Rejection:
         clip = paired.clip

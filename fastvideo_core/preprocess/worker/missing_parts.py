@@ -35,7 +35,7 @@ from fastvideo_core.models.encoders import AudioCodec, ImageEncoder, TextEncoder
 from fastvideo_core.models.precision_check import Fp16Findings
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardStats
-from fastvideo_core.preprocess.parts.builtin import TEXT
+from fastvideo_core.preprocess.parts.builtin import AUDIO_TEXT_EMBEDDING, TEXT
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PAIRED_NEEDS, SOUND, Part, PartInput, Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
@@ -244,6 +244,7 @@ def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, 
     for _ in range(worker.settings.retries + 1):
         shard.errors.clear()
         shard.compute_from_pixels([part for part in parts if part.needs_pixels])
+        shard.compute_captions_with_sound()
         for part in current_parts:
             if not part.needs_pixels:
                 shard.compute_without_pixels(part)
@@ -295,20 +296,32 @@ class _ShardEncoder:
         )
 
     def compute_from_pixels(self, parts: Sequence[Part]) -> None:
-        """Decode each clip once for all these parts. A clip without `measures` is always decoded, for the filters."""
-        to_decode = [
-            sample
-            for sample in self._samples.values()
-            if sample.clip and (sample.clip.measures is None or any(self._is_missing(sample, part) for part in parts))
-        ]
+        """Decode each clip once for all these parts. Of its frames, sound, mask and control, read only those needed."""
+        needs = {id: self._needs(sample, parts) for id, sample in self._samples.items()}
+        to_decode = [sample for id, sample in self._samples.items() if needs[id]]
         waiting = list[DecodedSample]()
         batcher = self._worker.video_batcher
-        for decoded in filter(self._accept, self._worker.clips.read(to_decode)):
+        for decoded in filter(self._accept, self._worker.clips.read(to_decode, needs)):
             if waiting and (len(waiting) >= batcher.size or _shape(waiting[0]) != _shape(decoded)):
                 self._compute_parts(parts, waiting)
                 waiting = []
             waiting.append(decoded)
         self._compute_parts(parts, waiting)
+
+    def _needs(self, sample: InputSample, parts: Sequence[Part]) -> set[str]:
+        """Return what the sample's missing parts are made from. The filters need frames that were never measured."""
+        if sample.clip is None:
+            return set()
+        missing = (part for part in parts if not sample.is_hashed or self._is_missing(sample, part))
+        needs = {need for part in missing for need in part.needs_of(sample)}
+        return needs if sample.clip.measures else needs | {"frames"}
+
+    def compute_captions_with_sound(self) -> None:
+        """Compute both embeddings of a caption in turn, so that one pass of the text encoder serves both."""
+        for sample in self.usable_samples():
+            if sample.has_sound:
+                self.compute_captions(TEXT, [sample])
+                self.compute_captions(AUDIO_TEXT_EMBEDDING, [sample])
 
     def compute_without_pixels(self, part: Part) -> None:
         """Compute one part for all samples."""

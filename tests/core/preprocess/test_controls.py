@@ -68,11 +68,12 @@ def test_picture_is_a_control_of_one_frame(tmp_path, ltx2, latents_of):
     assert_close(stored_control(tmp_path, **ltx2), latents_of(picture))
 
 
-def test_folder_of_frames_is_a_control(tmp_path, ltx2, latents_of):
+@pytest.mark.parametrize("column", ["control_video", "control_path"])
+def test_folder_of_frames_is_a_control(tmp_path, ltx2, latents_of, column):
     control = textured(1, 9, 64, 64)
     for number, frame in enumerate(control):
         write_picture(tmp_path / f"in/depth/0/{number}.png", frame)
-    write_table(paired_folder(tmp_path / "in", 1), [ROW | {"control_video": "depth/0"}])
+    write_table(paired_folder(tmp_path / "in", 1), [ROW | {column: "depth/0"}])
     assert_close(stored_control(tmp_path, **ltx2), latents_of(control))
 
 
@@ -227,3 +228,10 @@ def test_control_that_cannot_take_effect_is_refused(tmp_path, ltx2, options, mes
 def test_other_model_can_read_the_table_without_its_controls(tmp_path, ignored):
     recipe = screened(paired_folder(tmp_path / "in", 1), tmp_path / "out", ignore_columns=ignored).recipe
     assert list(recipe.versions) == ["text", "latent"]
+
+
+@pytest.mark.parametrize(("column", "cell"), [("control_video", "depth"), ("mask_path", "masks/0")])
+def test_column_whose_files_are_not_read_gets_a_notice(tmp_path, ltx2, column, cell):
+    write_table(paired_folder(tmp_path, 1), [ROW | {column: cell}])
+    warnings = screened(tmp_path, "/nowhere", **ltx2).screened.warnings
+    assert any(f"the column '{column}' is not used" in warning for warning in warnings)

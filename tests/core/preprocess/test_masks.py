@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from fastvideo_core import open_dataset
+from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.errors import RequestError
 from tests.support.datasets import NOTHING, build, raw_rows, screened, verdicts_of
 from tests.support.folders import left_half, write_photo, write_picture
+from tests.support.footage import curate
 from tests.support.media import write_sample, write_video
 
 
@@ -59,6 +61,21 @@ def test_moving_mask_gets_the_window_of_its_clip(tmp_path, form):
     torch.testing.assert_close(weights.mean((1, 2)), torch.tensor([1, 0.25, 0.75]), atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("form", ["same duration", "other duration", "folder of frames"])
+def test_mask_follows_a_clip_of_variable_rate_frame_by_frame(tmp_path, form):
+    """At 16 fps, the clip shows its frames 0, 3, 6, 8, 8, 8, 9, 10 and 11."""
+    times = [number / 50 for number in (*range(9), 18, 21, 24, 30)]
+    write_video(tmp_path / "data/a.mp4", white_in(12, [0]), fps=50, times=times, options={"bf": "0"})
+    (tmp_path / "data/a.txt").write_text("a")
+    video = white_in(12, [0, 3, 9, 10])
+    if form == "folder of frames":
+        for number, frame in enumerate(video):
+            write_picture(tmp_path / f"masks/a/{number}.png", frame)
+    else:
+        write_video(tmp_path / "masks/a.mp4", video, fps=20 if form == "same duration" else 30)
+    torch.testing.assert_close(stored_mask(tmp_path).mean((1, 2)), torch.tensor([1, 0.25, 0.5]), atol=0.02, rtol=0)
+
+
 def test_first_frame_rows_take_masks_and_skip_the_length_of_one_frame(tmp_path):
     write_sample(tmp_path / "data", "a.mp4", "a")
     write_video(tmp_path / "masks/a.mp4", white_in(9, [0, 1]))
@@ -101,6 +118,30 @@ def test_masks_are_not_photos_even_with_a_default_caption(photos, is_given):
     assert ("(1: b.png) are trained on in full" if is_given else "give --mask-path") in warning
 
 
+@pytest.mark.parametrize(
+    "names",
+    [["masks/b/0.png", "masks/b/1.png"], ["masks/b_mask.png"], ["b-masklabel.png"], ["masks/of_a_deleted_clip.png"]],
+    ids=lambda names: names[0],
+)
+def test_masks_under_other_usual_names_are_not_photos(photos, names):
+    for name in names:
+        write_picture(photos / name, 255 - left_half())
+    samples = screened(photos, "/nowhere", default_caption="any").screened.samples
+    assert [sample.file_name for sample in samples] == ["a.png", "b.png"]
+
+
+def test_photos_of_masks_are_photos(tmp_path):
+    names = ["a.png", "carnival masks/c.png", "carnival masks/d.png", "gas_mask.png"]
+    for name in names:
+        write_photo(tmp_path, name, None)
+    samples = screened(tmp_path, "/nowhere", default_caption="any").screened.samples
+    assert [sample.file_name for sample in samples] == names
+
+
+def test_curation_does_not_list_masks_as_photos(photos, tmp_path):
+    assert curate(photos, tmp_path / "curated").videos == 2
+
+
 def test_regularisation_does_not_take_the_subjects_masks(photos):
     write_photo(photos / "dogs", "a.png", "a dog")
     options = {"mask_path": photos / "masks", "folders": [{"path": "dogs", "is_reg": True}]}
@@ -134,6 +175,17 @@ def test_clip_with_a_black_mask_is_rejected_until_the_mask_is_painted(photos, tm
     assert "is black" in verdicts_of(*arguments, mask_path=photos / "masks")["b.png"]["detail"]
     write_picture(photos / "masks/b.png", left_half())
     assert build(*arguments, mask_path=photos / "masks")["rows"] == 2
+
+
+@pytest.mark.parametrize("wrong", [np.ones((64, 64)), left_half(32, 64)], ids=["black", "other shape"])
+def test_wrong_mask_does_not_cost_a_clip_its_stored_latents(photos, tmp_path, wrong):
+    arguments = photos, tmp_path / "out"
+    build(*arguments)
+    write_picture(photos / "masks/b.png", wrong)
+    assert build(*arguments, mask_path=photos / "masks")["rows"] == 1
+    collect_garbage(str(tmp_path / "out"))
+    write_picture(photos / "masks/b.png", left_half())
+    assert build(*arguments, mask_path=photos / "masks").items() >= {"rows": 2, "encoded": NOTHING}.items()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class GemmaEncoder:
         self._model = model
         self._precision = precision
         self._device = device
+        self._last: dict[str, tuple[Tensor, Tensor]] = {}  # of one caption, whose audio embedding may be asked for next
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -60,8 +61,14 @@ class GemmaEncoder:
         lacks_start = is_2_5(self._model) and tokens[:1] != start  # Lightricks adds it for Gemma 4's tokenizer
         return start + tokens if lacks_start else tokens
 
-    @torch.inference_mode()
     def _encode_caption(self, caption: str) -> tuple[Tensor, Tensor]:
+        last = self._last
+        if caption not in last:
+            self._last = last = {caption: self._run_gemma(caption)}
+        return last[caption]
+
+    @torch.inference_mode()
+    def _run_gemma(self, caption: str) -> tuple[Tensor, Tensor]:
         """Encode one caption. The pipeline pads on the left and masks that, but only the connectors need padding."""
         gemma, connectors = self._modules
         positions = torch.arange(TEXT_LENGTH, device=self._device)[None]

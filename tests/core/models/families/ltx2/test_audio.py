@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from fastvideo_core import compare_snapshots, generate_from_prompts, open_datase
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.validation import plan_validation
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.audio_codec import log_mel_spectrogram
+from fastvideo_core.models.families.ltx2.encoders import GemmaEncoder
 from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
 from fastvideo_core.preflight.init.config import write_first_config
@@ -24,7 +27,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
-from tests.support.datasets import build, screened
+from tests.support.datasets import begun, build, screened
 from tests.support.ltx2 import write_ltx2
 from tests.support.media import write_sample
 from tests.support.sharing import Exported
@@ -96,8 +99,37 @@ def test_a_clip_without_a_track_stores_nothing_for_sound(root):
     assert row["audio_text_embedding"] is None
 
 
-def test_a_dataset_gains_sound_without_encoding_its_pictures_again(root, tmp_path):
+def test_one_pass_of_gemma_gives_both_embeddings_of_a_caption(root, tmp_path):
+    with mock.patch.object(GemmaEncoder, "_run_gemma", autospec=True, side_effect=GemmaEncoder._run_gemma) as passes:
+        built(root, tmp_path)
+    assert sorted(call.args[1] for call in passes.call_args_list) == ["a blue disc", "a red disc"]
+
+
+def test_an_abandoned_run_without_sound_does_not_cost_a_dataset_its_sound(root, tmp_path):
+    data = shutil.copytree(root / "data", tmp_path / "data")
+    with begun(root / "in", data, model_path=root / "model", with_audio=False, **SIZE):
+        pass
+    built(root, data)
+    assert rows_of(data)["early"].get("audio_latent") is not None
+
+
+def test_a_dataset_that_switches_from_a_model_without_sound_stores_sound(root, tmp_path):
+    build(root / "in", tmp_path)
+    assert built(root, tmp_path, force=True)["encoded"].get("audio") == 3
+
+
+def test_unreadable_sound_does_not_cost_a_clip_its_stored_latents(root, tmp_path):
+    path = write_clip(tmp_path / "in/clip.mkv", 1.5, codec="ac3", caption="a disc")
+    path.write_bytes(path.read_bytes().replace(b"A_AC3", b"A_XYZ"))
+    arguments = root, tmp_path / "data", tmp_path / "in"
+    built(*arguments, with_audio=False)
+    assert built(*arguments, with_audio=True)["rejections"] == {"bad_sound": 1}
+    assert built(*arguments, with_audio=False)["encoded"]["vae"] == 0
+
+
+def test_a_dataset_gains_sound_without_decoding_or_encoding_its_pictures_again(root, tmp_path, monkeypatch):
     built(root, tmp_path, with_audio=False)
+    monkeypatch.delattr(Decoders, "decode")
     encoded = built(root, tmp_path, with_audio=True)["encoded"]
     assert encoded["vae"] == 0
     assert encoded["audio"] == 3
