@@ -16,7 +16,8 @@ from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.common_settings import LayoutSettings
-from flows.settings import JudgeSettings, PreprocessSettings, Sections, StagedSettings, TrainFlowSettings
+from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
+from flows.staged_settings import Sections, StagedSettings
 from tasks.settings import JobSettings
 
 _PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"

@@ -8,6 +8,7 @@ import json
 import math
 import mmap
 import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -82,6 +83,20 @@ def read_header(path: Path) -> Header:
         raise _damaged(path, error.strerror or str(error)) from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, struct.error):
         raise _damaged(path, "it has no whole header of a safetensors or GGUF file") from None
+
+
+def encode_header(tensors: Mapping[str, tuple[str, Sequence[int]]], metadata: Mapping[str, str]) -> bytes:
+    """Return all that precedes the values in a safetensors file. Each tensor has its number format and its shape."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, (dtype, shape) in tensors.items():
+        _, value_bytes = NUMBER_FORMATS[dtype]
+        end = start + value_bytes * math.prod(shape)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns the first tensor
+    return len(text).to_bytes(8, "little") + text
 
 
 def _damaged(path: Path, reason: str) -> RequestError:

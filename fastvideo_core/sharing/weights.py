@@ -1,8 +1,6 @@
 """Writes a snapshot as one 16-bit safetensors file, under the names that the model's authors and ComfyUI use."""
 
 import hashlib
-import json
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
+from fastvideo_core.models.headers import encode_header
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.lora.weights import read_lora
 from fastvideo_core.sharing.selection import Selection, Snapshot
@@ -19,7 +18,6 @@ from fastvideo_core.sharing.selection import Selection, Snapshot
 Readers = Mapping[str, Callable[[], Tensor]]  # by name. A whole transformer is never held in memory
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
-_ALIGNMENT = 8  # of the first tensor, in bytes
 
 
 def write_weights(selection: Selection, snapshot: Snapshot, header: Mapping[str, str], path: Path) -> None:
@@ -68,13 +66,13 @@ def save_in_16_bits(readers: Readers, metadata: Mapping[str, str], path: Path) -
 
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        file.write(_encode_header(shapes, label, metadata, digest.hexdigest()))  # only its length matters so far
+        file.write(_header_with_hash(shapes, label, metadata, digest.hexdigest()))  # only its length matters so far
         for name in shapes:
             data = readers[name]().to(_DTYPES[label]).contiguous().view(torch.int16).numpy().tobytes()
             digest.update(data)
             file.write(data)
         file.seek(0)
-        file.write(_encode_header(shapes, label, metadata, digest.hexdigest()))
+        file.write(_header_with_hash(shapes, label, metadata, digest.hexdigest()))
 
 
 def _squared_relative_error(tensor: Tensor, dtype: torch.dtype) -> float:
@@ -82,14 +80,6 @@ def _squared_relative_error(tensor: Tensor, dtype: torch.dtype) -> float:
     return (float((tensor.to(dtype).float() - tensor).norm()) / norm) ** 2 if norm else 0.0
 
 
-def _encode_header(shapes: Mapping[str, list[int]], dtype: str, metadata: Mapping[str, str], digest: str) -> bytes:
+def _header_with_hash(shapes: Mapping[str, list[int]], dtype: str, metadata: Mapping[str, str], digest: str) -> bytes:
     hashes = {"modelspec.hash_sha256": f"0x{digest}", "sshs_model_hash": digest}
-    entries: dict[str, object] = {"__metadata__": {**metadata, **hashes}}
-    start = 0
-    for name, shape in shapes.items():
-        end = start + 2 * math.prod(shape)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text
+    return encode_header({name: (dtype, shape) for name, shape in shapes.items()}, {**metadata, **hashes})

@@ -39,10 +39,10 @@ from flows.settings import (
     ReportCommandSettings,
     RerunSettings,
     ServeSettings,
-    StagedSettings,
     TrainFlowSettings,
     ValidateSettings,
 )
+from flows.staged_settings import StagedSettings
 from flows.work.dispatch import run_flow
 from flows.work.jobs import run_job
 from flows.work.notifications import run_and_notify

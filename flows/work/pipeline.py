@@ -5,7 +5,8 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.summary import StagedSummary
 from flows.checks import check_prompt_files, check_stages
-from flows.settings import PipelineSettings, PreprocessSettings, StagedSettings
+from flows.settings import PipelineSettings, PreprocessSettings
+from flows.staged_settings import StagedSettings
 from flows.work.dispatch import run_subflow
 from flows.work.stages import summary_if_up_to_date
 from tasks.executor import ray_executor

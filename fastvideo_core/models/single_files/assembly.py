@@ -21,7 +21,13 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository
 from fastvideo_core.models.single_files import layout
-from fastvideo_core.models.single_files.components import announce, contents_of, existing_file, find_near, open_files
+from fastvideo_core.models.single_files.components import (
+    announce,
+    contents_of,
+    find_near,
+    local_weight_file,
+    open_files,
+)
 from fastvideo_core.models.single_files.formats import Config, SingleFileFormats, Tensors
 from fastvideo_core.models.single_files.repository import AssembledRepository, Component, DerivedFiles
 from fastvideo_core.models.stored_files import unused_weight_files
@@ -56,7 +62,7 @@ class Assembly:
 
     def from_transformer_file(self) -> Model:
         """Open the model whose main location is a single file."""
-        path = existing_file(self._location.main)
+        path = local_weight_file(self._location.main)
         for family in self._families:
             self._family = family
             if transformer := open_files(self._formats, "transformer", [path], self._cache):
@@ -170,7 +176,7 @@ class Assembly:
             elif component not in self._family.weighted:
                 raise RequestError(f"{self._family.name} has no {component}. Leave out {flag(f'{component}_path')}.")
             elif is_single_file(location):
-                self._components[component] = self._open_file(component, existing_file(location))
+                self._components[component] = self._open_file(component, local_weight_file(location))
             elif os.path.isfile(os.path.join(location, "config.json")):
                 self._components[component] = self._open_folder(component, location)
             else:

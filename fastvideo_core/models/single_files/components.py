@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
-def existing_file(location: str) -> Path:
+def local_weight_file(location: str) -> Path:
     """Refuse a location that cannot be a single file of weights."""
     if not is_local(location):
         raise RequestError(f"{location} is a single file, which must be on this machine. Download it first.")

@@ -24,7 +24,7 @@ Published = Literal[
 ]
 
 _HEADS_OF_1_3B = 12
-_HEADS_OF_14B = 40
+HEADS_OF_14B = 40
 # As in FastVideo, Wan2.1 trains at shift 3, and its T2V models sample rollouts (a teacher's trajectories) at shift 5.
 _DEFAULTS: dict[Published | None, Defaults] = {
     # sampling shift, guidance, low-noise guidance, training shift
@@ -45,7 +45,7 @@ _NATIVE_OF_FLF2V = 720, 1280, 81, 16.0
 _FULL_WIDTH = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
 _UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _ENCODERS = {"vae": {"base_dim": 96}, "text_encoder": _UMT5_XXL}
-_14B = _FULL_WIDTH | {"num_attention_heads": _HEADS_OF_14B, "ffn_dim": 13824, "num_layers": 40}
+_14B = _FULL_WIDTH | {"num_attention_heads": HEADS_OF_14B, "ffn_dim": 13824, "num_layers": 40}
 _1_3B = _FULL_WIDTH | {"num_attention_heads": _HEADS_OF_1_3B, "ffn_dim": 8960, "num_layers": 30}
 _TWO_EXPERTS = {"transformer": _14B, "transformer_2": _14B, "model_index": {"boundary_ratio": 0.875}}
 SUGGESTED: dict[str, dict[str, Any]] = {
@@ -138,7 +138,7 @@ def published_as(model: Model) -> Published | None:
     if conditions.CLEAN_FIRST_FRAME in declared:
         return "2.2 TI2V 5B"
     heads = model.configs["transformer"]["num_attention_heads"]
-    if heads == _HEADS_OF_14B:
+    if heads == HEADS_OF_14B:
         return "2.1 I2V 14B" if is_i2v else "2.1 T2V 14B"
     return "2.1 T2V 1.3B" if heads == _HEADS_OF_1_3B else None
 
@@ -217,7 +217,7 @@ def published_student(model: Model) -> dict[str, Any] | None:
 def published_sparsity(model: Model) -> float:
     """Return the sparsity in FastVideo's scripts: 0.8 for FastWan's students under 14B, and 0.9 for all others."""
     is_student = model.index.get("_class_name") in _DMD
-    return 0.8 if is_student and model.configs["transformer"]["num_attention_heads"] < _HEADS_OF_14B else 0.9
+    return 0.8 if is_student and model.configs["transformer"]["num_attention_heads"] < HEADS_OF_14B else 0.9
 
 
 def negative_prompt(model: Model) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families.wan import names, single_vae
+from fastvideo_core.models.families.wan.configs import HEADS_OF_14B
 from fastvideo_core.models.headers import read_header
 from fastvideo_core.models.single_files.components import announce
 from fastvideo_core.models.single_files.formats import Config, Format, SingleFileFormats, Tensors, renamer
@@ -18,7 +19,6 @@ from fastvideo_core.models.single_files.formats import Config, Format, SingleFil
 _HEAD_WIDTH = 128  # in every published model. No tensor shows it, and ComfyUI assumes it too
 _CLIP_HEAD_WIDTH = 80  # of ViT-H
 _HEADS_OF_1_3B_AND_5B = (12, 24)
-_HEADS_OF_14B = 40
 _TEXT_WIDTH = 4096
 _TI2V_CHANNELS = 48
 _ADVICE = "VACE, Animate, S2V and the Fun control models are not supported. Use a T2V, I2V, TI2V or FLF2V model."
@@ -223,7 +223,7 @@ class WanFiles(SingleFileFormats):
     def says_expert(self, file_name: str, transformer: Config) -> bool:
         if re.search(r"wan[\W_]?2[\W_]?2|a14b", file_name, re.IGNORECASE):
             return True
-        if transformer["num_attention_heads"] == _HEADS_OF_14B and not re.search(r"2[\W_]?1", file_name):
+        if transformer["num_attention_heads"] == HEADS_OF_14B and not re.search(r"2[\W_]?1", file_name):
             announce(
                 f"{file_name} is taken for Wan2.1. If it is an expert of Wan2.2, whose tensors look the same, give the "
                 "high-noise expert as --model-path, and the low-noise one as --transformer-2-path.",
