@@ -73,7 +73,7 @@ class PipelineForecast(Summary):
         yield from self.train.describe()
         stages = ", ".join(f"{stage} {format_hours(hours)}" for stage, hours in self.stage_hours.items())
         yield f"In all: {format_bytes(self.disk_bytes)}, and roughly {format_hours(self.hours)} hours ({stages})."
-        yield f"The hours leave out downloads and loading, and go by {self.hours_basis}."
+        yield f"The hours leave out downloads and loading, and are estimated from {self.hours_basis}."
 
 
 class DistillationForecast(Summary):
@@ -103,7 +103,7 @@ def _device_speed(*, plans_for_a_gpu: bool) -> tuple[float, str]:
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])
         seconds.append(time.perf_counter() - started)
-    return _SHARE_OF_MATMUL * 2 * side**3 / min(seconds), f"a matrix product on this {name}"
+    return _SHARE_OF_MATMUL * 2 * side**3 / min(seconds), f"a speed test of this {name}"
 
 
 @dataclass(frozen=True)
@@ -245,7 +245,7 @@ def forecast_pipeline(
         fits=run.fits,
         hours=sum(hours.values()),
         stage_hours=hours,
-        hours_basis=f"{basis}, and steps that were timed" if is_timed else basis,
+        hours_basis=f"{basis}, and from the timed steps of this run" if is_timed else basis,
         warnings=warnings,
     )
 

@@ -88,7 +88,7 @@ class ScreeningSummary(_SampleCounts):
         yield f"{format_count(self.inputs, 'sample')}: {self.kept:,} kept, {self.rejected:,} rejected."
         yield from self._describe_left_out()
         if self.provisional:
-            yield f"{self.provisional:,} are kept on their headers alone, and decoding may still reject some."
+            yield f"Only the headers of {format_count(self.provisional, 'sample')} were read. Decoding may reject more."
         if self.buckets:
             yield f"Buckets (width x height x frames): {format_counts(self.buckets)}"
 

@@ -80,8 +80,7 @@ def init(folder: str, /, *, settings: InitSettings) -> Summary:
     """Look at a folder of clips and at the GPUs, and write a short config for a LoRA or a student that fits them.
 
     Args:
-        folder: The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is
-            followed.
+        folder: The clips, as for --input. Another trainer's dataset file, here or at the folder's top, is followed.
     """
     from fastvideo_core.preflight.init.config import write_first_config
 
