@@ -36,6 +36,15 @@ def test_command_starts_with_the_project_on_the_import_path(project, environment
     assert "Get started" in fvflow("--help", program=["fvflow"], cwd=project, env=environment).stdout
 
 
+def test_children_find_our_packages_without_site_packages_being_moved_forward(project, environment):
+    """A Prefect worker removes site-packages, which PROJECT stands for here, from the PYTHONPATH of its runs."""
+    program = "import os, fastvideo_core.launcher as ours; ours.prefer_own_packages(); print(os.environ['PYTHONPATH'])"
+    inherited = fvflow(program=[sys.executable, "-c", program], cwd=project, env=environment).stdout.strip()
+    kept = [folder for folder in inherited.split(":") if folder != str(PROJECT)]
+    child = [sys.executable, "-P", "-c", "import flows.settings, tasks.settings"]
+    fvflow(program=child, env={"PYTHONPATH": ":".join([*kept, str(PROJECT)])})
+
+
 def test_python_entries_leave_the_projects_modules_alone(project, environment):
     program = "from fastvideo_core import build_dataset, train_model; import tasks; print(tasks.OWNER)"
     assert fvflow(program=[sys.executable, "-c", program], cwd=project, env=environment).stdout == "the user\n"
