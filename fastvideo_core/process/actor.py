@@ -7,10 +7,10 @@ from collections import deque
 from typing import Any
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.launcher import prefer_own_packages
 from fastvideo_core.process.hardware import has_cuda, machine_has_gpu
 from fastvideo_core.process.identity import this_process
 from fastvideo_core.process.lifetime import imports_without_gc, never_collect_imports
+from fastvideo_core.startup import prefer_own_packages
 from fastvideo_core.version import package_version
 
 

@@ -38,7 +38,7 @@ def test_command_starts_with_the_project_on_the_import_path(project, environment
 
 def test_children_find_our_packages_without_site_packages_being_moved_forward(project, environment):
     """A Prefect worker removes site-packages, which PROJECT stands for here, from the PYTHONPATH of its runs."""
-    program = "import os, fastvideo_core.launcher as ours; ours.prefer_own_packages(); print(os.environ['PYTHONPATH'])"
+    program = "import os, fastvideo_core.startup as ours; ours.prefer_own_packages(); print(os.environ['PYTHONPATH'])"
     inherited = fvflow(program=[sys.executable, "-c", program], cwd=project, env=environment).stdout.strip()
     kept = [folder for folder in inherited.split(":") if folder != str(PROJECT)]
     child = [sys.executable, "-P", "-c", "import flows.settings, tasks.settings"]
