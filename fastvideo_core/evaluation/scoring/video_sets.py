@@ -14,7 +14,7 @@ from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.sample import Clip
-from fastvideo_core.inputs.samples.windows import ClipRegion, clip_region, with_frame_folder_rate
+from fastvideo_core.inputs.samples.windows import ClipRegion, clip_region, numbered_frames, with_frame_folder_rate
 from fastvideo_core.inputs.settings import ReadingSettings, SourceSettings
 from fastvideo_core.media.probe import Probe, Window
 
@@ -102,12 +102,11 @@ def set_of_entries(name: str, entries: Sequence[Entry], settings: EvaluationSett
     probes = dict(zip(files, file_info.probes(files, lambda _: None), strict=True))
     is_readable = [isinstance(probe, Probe) for probe in probes.values()]
     digests = dict(zip(files, file_info.digests(files, is_readable, lambda _: None), strict=True))
-    frame_numbers = defaultdict[File, set[int]](set)  # at a variable rate, only the file knows when these begin
+    frame_numbers = defaultdict[File, set[int]](set)
     for entry in entries:
-        span = entry.details.span
         probe = probes.get(entry.file) if entry.file else None
-        if entry.file and span and span.in_frames and isinstance(probe, Probe) and not probe.is_steady:
-            frame_numbers[entry.file].update(int(number) for number in (span.start, span.end) if number is not None)
+        if entry.file and isinstance(probe, Probe) and (numbers := numbered_frames(entry.details.span, probe)):
+            frame_numbers[entry.file].update(numbers)
     frame_times = file_info.frame_times(frame_numbers, lambda _: None)
 
     def video_of(entry: Entry) -> Video:

@@ -34,7 +34,13 @@ from fastvideo_core.inputs.samples.sample import (
     window_id,
 )
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
-from fastvideo_core.inputs.samples.windows import ClipRegion, Framing, clip_region, with_frame_folder_rate
+from fastvideo_core.inputs.samples.windows import (
+    ClipRegion,
+    Framing,
+    clip_region,
+    numbered_frames,
+    with_frame_folder_rate,
+)
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction, Probe, Window
 from fastvideo_core.models.control import ControlFormat
@@ -249,13 +255,10 @@ class _Screener:
                 occurrences[name] += 1
                 caption = self._caption(entry, id, treatment)
                 repeats = treatment.settings.num_repeats or 1
-                sample = InputSample(
-                    id, name, caption, kept=self._kept.values(entry), repeats=repeats, is_reg=treatment.is_reg
-                )
-                if (
-                    not self._keep_or_report(sample, entry.problem or _caption_problem(caption, entry))
-                    or not entry.file
-                ):
+                kept = self._kept.values(entry)
+                sample = InputSample(id, name, caption, kept=kept, repeats=repeats, is_reg=treatment.is_reg)
+                problem = entry.problem or _caption_problem(caption, entry)
+                if not self._keep_or_report(sample, problem) or not entry.file:
                     continue
                 mask = self._masks.of(entry, treatment)
                 if treatment.settings.mask_path and not mask:
@@ -290,13 +293,14 @@ class _Screener:
         paired_files = self._read_paired(listed)
         frame_numbers = defaultdict[File, set[int]](set)
         for (_, file, entry, _, pairs), probe in zip(listed, probes, strict=True):
-            span = entry.details.span
-            # At a variable frame rate, only the file itself can tell when a numbered frame begins.
-            if span and span.in_frames and isinstance(probe, Probe) and not probe.is_steady:
-                frame_numbers[file].update(int(number) for number in (span.start, span.end) if number is not None)
+            if not isinstance(probe, Probe):
+                continue
+            numbers = numbered_frames(entry.details.span, probe)
             for second in map(paired_files.get, pairs.items()):
-                if isinstance(probe, Probe) and isinstance(second, _PairedFile) and frames_to_time(probe, second.probe):
-                    frame_numbers[file].update(frames_to_time(probe, second.probe))
+                if isinstance(second, _PairedFile):
+                    numbers += frames_to_time(probe, second.probe)
+            if numbers:
+                frame_numbers[file].update(numbers)
         times_by_file = self._file_info.frame_times(frame_numbers, self._on_file)
         groups = []
         for item, probe in zip(listed, probes, strict=True):

@@ -181,6 +181,13 @@ def with_frame_folder_rate(probe: Probe, file: File, fps: float) -> Probe:
     return replace(probe, duration=probe.frames / fps, fps=fps) if file.pictures else probe
 
 
+def numbered_frames(span: Span | None, probe: Probe) -> list[int]:
+    """List the frames whose times `clip_region` needs. At a variable rate, only the file knows when they begin."""
+    if not span or not span.in_frames or probe.is_steady:
+        return []
+    return [int(number) for number in (span.start, span.end) if number is not None]
+
+
 def clip_region(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]) -> ClipRegion:
     """Apply a row's range and crop to a clip. `times` has frames' start times, for a video of variable frame rate."""
     region = _time_region(probe, details.span, times) if details.span and not probe.is_image else ClipRegion(probe)

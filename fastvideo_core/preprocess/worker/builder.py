@@ -32,13 +32,8 @@ from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.plan_checks import scratch_needed
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.preprocess.worker.missing_parts import (
-    PartCache,
-    WorkerState,
-    checksum,
-    compute_missing_parts,
-    stored_inputs,
-)
+from fastvideo_core.preprocess.worker.missing_parts import WorkerState, compute_missing_parts, stored_inputs
+from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.preprocess.worker.solver_trials import SolverTrials
 from fastvideo_core.process.scratch import ScratchFolder
