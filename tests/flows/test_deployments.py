@@ -228,7 +228,9 @@ def test_retried_pipeline_continues_and_cancelling_it_checkpoints_and_stops_torc
     (tmp_path / "out/train/metrics.jsonl").write_text("someone else's, so the first attempt fails after preprocess")
     shared = {"model_path": "tiny", "output_dir": tmp_path / "out", "ray_address": head.address}
     run = served.start("pipeline", shared | stages)
-    assert served.ended(run)["type"] == "FAILED"
+    state = served.ended(run)
+    assert state["type"] == "FAILED"
+    assert '"Output Dir"' in state["message"]
 
     # Remove the file and retry. The three processes are torchrun and its two ranks.
     (tmp_path / "out/train/metrics.jsonl").unlink()
