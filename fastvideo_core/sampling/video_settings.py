@@ -141,7 +141,7 @@ class PromptSettings(SamplingSettings):
     heading = "Prompts"
 
     prompt: Prompts = ()
-    """A text prompt, in quotes. [trigger] stands for the model's trigger word. May be repeated."""
+    """A text prompt. [trigger] stands for the model's trigger word. May be repeated."""
     prompt_file: Location | None = None
     """A file of prompts: lines, a table, JSON, YAML or TOML. Each may have its own size, seed, guidance and images."""
     image: Location | None = None

@@ -79,7 +79,7 @@ def _remedy(run: "FlowRun", error: BaseException, advice: RerunAdvice, *, was_st
     if advice.text:
         return worded_for_page(advice.text)
     if was_stopped and run.deployment_id:
-        return f'Choose "Retry" at the top right of this run. {_WORK_IS_KEPT}'
+        return f'Choose "Retry" in the menu at the top right of this run. {_WORK_IS_KEPT}'
     if was_stopped:
         return f"Run the same command again. {_WORK_IS_KEPT}"
     if run.deployment_id:  # Retry alone would repeat a wrong setting, and a gate would fail again
