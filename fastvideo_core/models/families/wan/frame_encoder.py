@@ -63,6 +63,8 @@ class FrameEncoder:
         scratch: dict[Any, Tensor] = {}
 
         def convolution(layer: Any, norm: Any = None) -> _Convolution:
+            if length == 1:  # a photo: two thirds of each kernel would only see the zeros before it
+                return _DirectConvolution(layer.weight[:, :, -1:], layer.bias, norm, self._activate)
             if winograd := self._winograd.get(layer):
                 return _WinogradConvolution(norm, winograd, scratch)
             return _DirectConvolution(self._weights[layer], layer.bias, norm, self._activate)
@@ -130,14 +132,15 @@ class _DirectConvolution:
         self._previous_frames: Tensor | None = None
 
     def __call__(self, chunk: Tensor, pending_bias: Tensor | None = None) -> Tensor:
-        inputs = chunk.new_empty(2 + len(chunk), *chunk.shape[1:])
-        inputs[:2] = 0 if self._previous_frames is None else self._previous_frames
+        earlier = self._weight.shape[2] - 1  # how many frames before the chunk the kernel sees
+        inputs = chunk.new_empty(earlier + len(chunk), *chunk.shape[1:])
+        inputs[:earlier] = 0 if self._previous_frames is None else self._previous_frames
         if self._gain is None:
-            inputs[2:] = chunk
+            inputs[earlier:] = chunk
         else:
             bias = torch.zeros_like(self._gain) if pending_bias is None else pending_bias.detach()
-            self._activate(chunk.flatten(0, 2), inputs[2:].flatten(0, 2), bias, self._gain)
-        self._previous_frames = inputs[-2:].clone()
+            self._activate(chunk.flatten(0, 2), inputs[earlier:].flatten(0, 2), bias, self._gain)
+        self._previous_frames = inputs[len(chunk) :].clone()
         return F.conv3d(inputs[None].permute(0, 4, 1, 2, 3), self._weight, padding=(0, 1, 1))[0].permute(1, 2, 3, 0)
 
 

@@ -234,7 +234,7 @@ class WanVae:
     @torch.inference_mode()
     @without_tf32()
     def _matches_stock(self, variant: str) -> bool:
-        """Tell whether a variant gives stock's latents with these weights, both for a clip and for a condition."""
+        """Tell whether a variant gives stock's latents with these weights, for a clip, a condition and a photo."""
         if not _uses_frame_encoder(variant):
             return True
         random = torch.Generator().manual_seed(0)
@@ -244,8 +244,10 @@ class WanVae:
         expected = self._encode_stock(torch.stack([clip, first_frame_only]).transpose(1, 2))
         encoded_clip = self._encoder(variant).encode(clip, length)
         actual = torch.stack([encoded_clip, self._encode_image(variant, clip[0], length)])
+        photo = self._encoder(variant).encode(clip[:1], 1)  # a causal VAE gives it the clip's first latent frame
+        differences = torch.cat([*(actual - expected), photo - expected[0, :, :1]], dim=1)
         means = slice(self._model.geometry.channels)
-        error = float((actual - expected)[:, means].abs().max())
+        error = float(differences[means].abs().max())
         if self.module.dtype != torch.float32:  # in 16 bits, the last bit of a large latent is already a large error
             error /= max(1, float(expected[:, means].abs().max()))
         if error <= _TOLERANCE[self.module.dtype]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
@@ -54,6 +55,15 @@ def test_streamed_encoding_matches_the_diffusers_posterior(deep_vae, winograd, f
     video = random_clip(frames, 24, 40) / 127.5 - 1
     expected = deep_vae.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
     reference.assert_close(FrameEncoder(deep_vae, winograd=winograd).encode(video, frames), expected)
+
+
+def test_photo_takes_under_half_of_the_operations_of_diffusers(deep_vae):
+    photo = random_clip(1) / 127.5 - 1
+    with FlopCounterMode(display=False) as theirs:
+        deep_vae.encode(photo.transpose(0, 1)[None])
+    with FlopCounterMode(display=False) as ours:
+        FrameEncoder(deep_vae).encode(photo, 1)
+    assert ours.get_total_flops() < theirs.get_total_flops() / 2
 
 
 @pytest.mark.parametrize("winograd", [0, 64])
