@@ -269,6 +269,12 @@ class ClipFinder:
             if digest := digests.get(fingerprint) or cached.get(CURATED_DIGEST + fingerprint):
                 self.digests[fingerprint] = digest
         self._clips: dict[str, list[CuratedClip]] = {}
+        self._last_measured: dict[str, ScannedVideo | None] = {}  # one video, since edits come video by video
+
+    @property
+    def has_new_files(self) -> bool:
+        """Whether some file is sure to need a scan. Unlike `unscanned`, this reads nothing."""
+        return any(video.file and video.file.fingerprint not in self.digests for video in self.videos.values())
 
     def add_digests(self, digests: Mapping[File, str]) -> None:
         self.digests.update({file.fingerprint: digest for file, digest in digests.items()})
@@ -296,7 +302,8 @@ class ClipFinder:
         return {address: self._clips.get(address) or [placeholder(video)] for address, video in self.videos.items()}
 
     def measure(self, range: TimeRange | None, crop: Crop | None, template: CuratedClip) -> CuratedClip:
-        scanned = self._load_scan(self.videos[template.file_name])
+        scanned = self._last_measured.get(template.file_name) or self._load_scan(self.videos[template.file_name])
+        self._last_measured = {template.file_name: scanned}
         return scanned.measure(range, crop, template) if scanned else replace(template, range=range, crop=crop)
 
     def with_hashes(self, clip: CuratedClip) -> CuratedClip:

@@ -158,13 +158,13 @@ def _may_drop_for(copy: CuratedClip, original: CuratedClip) -> bool:
 
 def _mark_copies_of_unwanted(clips: Sequence[CuratedClip]) -> list[CuratedClip]:
     """Drop unwanted footage from every byte-identical file too, even when the duplicates stage is off."""
-    unwanted = defaultdict[str, list[CuratedClip]](list)
+    unwanted = defaultdict[str, dict[str, list[CuratedClip]]](dict)  # by digest, and then by file
     for clip in clips:
         if clip.digest and _is_unwanted(clip):
-            unwanted[clip.digest].append(clip)
+            unwanted[clip.digest].setdefault(clip.file_name, []).append(clip)
     marked = []
     for clip in clips:
-        others = (other for other in unwanted.get(clip.digest, ()) if other.file_name != clip.file_name)
+        others = (other for name, rows in unwanted[clip.digest].items() if name != clip.file_name for other in rows)
         original = next((other for other in others if other.overlaps(clip.range)), None) if clip.keep else None
         marked.append(_as_duplicate(clip, original) if original and _may_drop_for(clip, original) else clip)
     return marked

@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, TimeRange, subtract_ranges
 from fastvideo_core.curation.table import SavedRow, SavedTable, WrittenRow, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
@@ -24,6 +27,24 @@ MeasureRange = Callable[[TimeRange | None, Crop | None, CuratedClip], CuratedCli
 
 _NOT_IN_INPUT_DETAIL = "The input no longer has this footage. The row stays, so that your edits apply if it comes back."
 _RANGE_TOLERANCE = 50  # milliseconds
+
+
+class _Timeline:
+    """One video's clips or rows, to be searched by their ranges. A film has thousands."""
+
+    def __init__(self, clips: Clips) -> None:
+        self._clips = clips
+        self._starts, self._ends = np.array([clip.range or WHOLE_VIDEO for clip in clips], float).reshape(-1, 2).T
+
+    def most_overlapping(self, span: TimeRange) -> CuratedClip:
+        return self._clips[int(self._overlaps(span).argmax())]
+
+    def overlapping(self, span: TimeRange | None) -> list[CuratedClip]:
+        return [self._clips[index] for index in np.flatnonzero(self._overlaps(span or WHOLE_VIDEO))]
+
+    def _overlaps(self, span: TimeRange) -> NDArray[np.float64]:
+        lengths = np.minimum(self._ends, float(span.end)) - np.maximum(self._starts, float(span.start))
+        return np.maximum(0, lengths)
 
 
 def apply_edits(found: ClipsByFile, table: SavedTable, measure: MeasureRange) -> list[CuratedClip]:
@@ -46,6 +67,8 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
     rows = [shot for row in rows for shot in _expand_placeholder(row, found)]
     unedited_rows = _by_origin([row for row in rows if not row.edits])
     unedited_clips = _by_origin(found)  # the loop below removes each clip that an edited row replaces
+    found_timeline = _Timeline(found)
+    row_timeline = _Timeline(rows)
     edited = []
     orphaned_ranges = list[TimeRange]()  # the original ranges of edited rows that match no clip any more
     for row in filter(lambda row: row.edits, rows):
@@ -53,8 +76,7 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
         same_clips = unedited_clips.get(row.origin, [])
         # A row without a digest only stood for the video while it could not be read.
         same_rows = [other for other in unedited_rows.get(row.origin, []) if other.digest]
-        span = row.origin or row.range or WHOLE_VIDEO
-        template = max(found, key=lambda clip: span.overlap(clip.range or WHOLE_VIDEO))
+        template = found_timeline.most_overlapping(row.origin or row.range or WHOLE_VIDEO)
         if len(same_clips) > len(same_rows):  # a clip has no unedited row, so the user edited its row in place
             # An input may list the same seconds with several crops.
             other_crops = [other.crop for other in same_rows]
@@ -73,7 +95,9 @@ def _apply_to_video(found: Clips, rows: Clips, measure: MeasureRange) -> list[Cu
     for clip in chain.from_iterable(unedited_clips.values()):
         for remainder in _trim(clip, orphaned_ranges + dropped, measure):
             same_rows = [row for row in unedited_rows.get(remainder.origin, ()) if row.crop == remainder.crop]
-            clips.append(_copy_from_rows(remainder, same_rows or unedited_rows.get(remainder.origin, []), rows))
+            same_rows = same_rows or unedited_rows.get(remainder.origin, [])
+            source_rows = same_rows[:1] or row_timeline.overlapping(remainder.range)
+            clips.append(_copy_from_rows(remainder, same_rows, source_rows))
     for clip in edited:
         is_pinned = "range" in clip.edits or "keep" in clip.edits
         clips += [clip] if is_pinned else _trim(clip, dropped, measure)
@@ -121,13 +145,12 @@ def _trim(clip: CuratedClip, removed: Sequence[TimeRange], measure: MeasureRange
             yield replace(remainder, origin=span)
 
 
-def _copy_from_rows(clip: CuratedClip, same_rows: Clips, rows: Clips) -> CuratedClip:
-    """Give a clip what the table had for its range: the user's own columns, and a model's caption."""
+def _copy_from_rows(clip: CuratedClip, same_rows: Clips, source_rows: Clips) -> CuratedClip:
+    """Give a clip the user's own columns from `source_rows`, and a model's caption from a row of the same range."""
     if same_rows and not clip.caption and same_rows[0].caption_by.startswith("model:"):
         caption = caption_or_none(same_rows[0].caption)  # release 0.2.0 wrote any reply into the table
         if caption:
             clip = replace(clip, caption=caption, caption_by=same_rows[0].caption_by)
-    source_rows = same_rows[:1] or [row for row in rows if row.overlaps(clip.range)]
     cells = defaultdict[str, dict[str, None]](dict)
     for row in source_rows:
         for column, cell in row.other_cells.items():

@@ -55,7 +55,7 @@ def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSu
 def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
     """Update the table without workers, as after an edit or a changed threshold. Return None if workers are needed."""
     with Curation(CurationSettings.extract_from(settings)).under_lease() as curation:
-        return None if any(map(curation.pending, STEPS)) else curation.write_table().checked()
+        return None if curation.needs_workers() else curation.write_table().checked()
 
 
 def _run_step(curation: "Curation", step: Step, executor: Executor) -> None:
@@ -122,7 +122,6 @@ class Curation:
         our_columns = {*OWN_COLUMNS, *BUILTIN_SCORES, *settings.content_thresholds}
         if clashes := {column_key(name) for name in settings.scorer_bounds} & our_columns:
             raise RequestError(f"The table has a column '{min(clashes)}' already. Rename the scorer's entry point.")
-        self._table.rows(folder.table())  # refuse an unreadable table now, and not after hours of work
         self._finder = ClipFinder(settings, folder, self._table.record.digests)
         self._results = results = ModelResults(settings, folder, self._finder.videos)
         self.models = results.models
@@ -149,10 +148,16 @@ class Curation:
         files = [*islice(videos, 1), *islice(pictures, 1)]
         return [self.settings.output_dir, *((file.archive or file).url for file in files)]
 
+    def needs_workers(self) -> bool:
+        return self._finder.has_new_files or any(map(self.pending, STEPS))
+
     def pending(self, step: Step) -> list[list[WorkItem]]:
         """Return the step's remaining work, in batches. Clips with the same content, range and crop are one item."""
         if step == "scan":
-            return _make_batches(WorkItem(file) for file in self._finder.unscanned())
+            files = self._finder.unscanned()
+            if files:
+                self._table.rows(self._folder.table())  # refuse an unreadable table now, and not after hours of work
+            return _make_batches(map(WorkItem, files))
         items: Iterable[WorkItem] = ()
         if step == "embed" and self.models.keys() - {"caption"}:
             items = self._content.items_to_embed(self._edited_clips(self._folder.table()))

@@ -4,6 +4,7 @@ No user threshold affects a scan, so a video is never scanned twice. Here a "sam
 that are measured in detail, and a "miniature" is a tiny grey copy of a frame, for finding duplicates.
 """
 
+import bisect
 import io
 import json
 import zipfile
@@ -76,7 +77,7 @@ class Scan:
 
     def frame_at(self, seconds: float) -> int:
         """Return the first frame that begins at or after this time."""
-        return int(np.searchsorted(self.frames["start"], seconds - 1e-6))
+        return bisect.bisect_left(self.frames["start"], seconds - 1e-6)  # numpy's search would copy the whole field
 
     def frames_within(self, milliseconds: tuple[int, int] | None) -> tuple[int, int]:
         """Return the first frame of a range and the one after its last. No range stands for the whole video."""
@@ -87,7 +88,7 @@ class Scan:
 
     def samples_within(self, first: int, stop: int) -> slice:
         """Return the samples among these frames. A range too short to contain a sample gets the last one before it."""
-        low, high = map(int, np.searchsorted(self.samples["frame"], (first, stop)))
+        low, high = (bisect.bisect_left(self.samples["frame"], frame) for frame in (first, stop))
         return slice(low, high) if low < high else slice(max(0, low - 1), low)
 
     def as_bytes(self) -> bytes:

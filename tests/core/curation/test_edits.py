@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core import open_dataset
+from fastvideo_core.curation.scan import Scan
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.tables.columns import escape_cell, unescape_cell
 from tests.support.datasets import build, screened
@@ -200,3 +201,13 @@ def test_leading_apostrophe_is_kept_in_a_table_that_curation_did_not_write(tmp_p
     film(tmp_path / "a.mp4", shot(1))
     Path(tmp_path / "t.csv").write_text("path,caption\na.mp4,'90\n")
     assert screened(tmp_path / "t.csv", tmp_path / "data", **SIZE).screened.samples[0].caption == "'90"
+
+
+def test_scan_is_read_once_for_all_edited_ranges_of_a_video(out, monkeypatch):
+    edit(out, 0, end="1.25")
+    edit(out, 1, end="2.75")
+    reads = []
+    read_scan = Scan.from_bytes
+    monkeypatch.setattr(Scan, "from_bytes", lambda data: reads.append(data) or read_scan(data))
+    curate_again(out)
+    assert len(reads) == 2  # one finds the shots, and one measures the edits
