@@ -1,26 +1,34 @@
-"""Checks of a training request that need only the model's config files, so they run before any weights are loaded."""
+"""Checks of a training request that read only configs and metadata, so they run before any slow import."""
 
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
+from fastvideo_core.dataset.integrity import mark_missing_or_resized
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
-from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa import GATE
+from fastvideo_core.summary import format_command
 from fastvideo_core.training.audio import check_audio
 from fastvideo_core.training.common_settings import SparsitySettings, mesh_shape
 from fastvideo_core.training.experts import split_into_runs
+from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.monitoring.extra_loras import open_extra_loras
 from fastvideo_core.training.monitoring.sample_sizes import check_listed_prompts
 from fastvideo_core.training.network.sparsity import check_sparse_training
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from fastvideo_core.dataset.reader import Dataset
 
 _DEFAULT_DECAY = SparsitySettings().VSA_decay_rate, SparsitySettings().VSA_decay_interval_steps
 
@@ -51,15 +59,72 @@ def check_before_loading(settings: TrainSettings) -> None:
         trained_component(run, model)  # called for its checks
     check_listed_prompts(settings, model.geometry)
     if not (settings.dry_run and settings.gpu_memory):  # such a dry run may plan for a dataset that does not exist yet
-        check_datasets_exist(settings)
+        check_datasets(settings, model)
 
 
-def check_datasets_exist(settings: TrainSettings) -> None:
+def check_datasets(settings: TrainSettings, model: Model) -> None:
+    """Refuse a missing dataset, and an unsuitable one if the run is new. Other runs may read an earlier version."""
     from fastvideo_core.dataset.reader import find_files  # which imports pyarrow
 
+    is_new = not (settings.expert or settings.resume_from_checkpoint or Storage(settings.output_dir).children())
     for location, _ in settings.datasets:
-        if not read_manifest(Storage(root_of(location))).version:  # with one, the run decides which version it reads
+        if is_new and not settings.dry_run:
+            check_dataset(location, open_newest(location), settings, model)
+        elif not read_manifest(Storage(root_of(location))).version:
             find_files(location)
+
+
+def open_newest(location: str) -> "Dataset":
+    """Open a dataset's newest version, unless files of it are missing or cut short."""
+    from fastvideo_core.dataset.reader import open_dataset  # which imports pyarrow
+
+    storage = Storage(root_of(location))
+    manifest = read_manifest(storage)
+    if manifest.version:
+        listed = zip(manifest.shards, mark_missing_or_resized(storage, manifest).shards, strict=True)
+        if damaged := [current for stored, current in listed if current != stored]:
+            raise RequestError(
+                f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "
+                f"{format_command('rerun', storage.root)} makes them again."
+            )
+    return open_dataset(location)
+
+
+def check_dataset(location: str, dataset: "Dataset", settings: TrainSettings, model: Model) -> None:
+    """Refuse a dataset that is empty, unfinished, or made for another model or method."""
+    family = dataset.recipe.get("family", DEFAULT_FAMILY.name)
+    if "weights" in dataset.recipe and family != model.family.name:
+        raise RequestError(
+            f"{location} was made for {family}, and {model.name} is of the family {model.family.name}. Preprocess its "
+            "input with this model, into another --output-dir."
+        )
+    wanted = settings.method.schemas(model.geometry)
+    found = dataset.schema.name
+    if found not in wanted:
+        task = task_for(settings, model.geometry)
+        raise RequestError(
+            f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
+            f"with --preprocess-task {task}, or train with {_suitable_objective(found, model)}."
+        )
+    if not len(dataset):
+        raise RequestError(f"{location} has no rows to train on.")
+    rerun = format_command("rerun", dataset.root)
+    if dataset.has_lost_repeats:
+        raise RequestError(f"{location} has lost an index, which says how often rows are used. Run {rerun}.")
+    if dataset.manifest and not dataset.manifest.is_whole and not settings.allow_failed_shards:
+        names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
+        what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
+        raise RequestError(f"{location} has {what}. Finish it with {rerun}, or give --allow-failed-shards.")
+
+
+def _suitable_objective(schema: str, model: Model) -> str:
+    """Suggest an `--objective` that accepts rows of this schema, for an error message."""
+    # Try flow_matching and ode_init first.
+    for name in sorted(METHODS.names, key=lambda name: name not in ("flow_matching", "ode_init")):
+        with suppress(RequestError):  # someone's broken package
+            if schema in METHODS.load(name).schemas(model.geometry):
+                return f"--objective {name}"
+    return "a model and an --objective that suit them"
 
 
 def check_ineffective_settings(settings: TrainSettings) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import tenacity
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease, LeaseHolder, current_holder, refuse_if_held
@@ -63,11 +64,11 @@ Result = TypeVar("Result")
 
 def parse_metrics_line(line: bytes) -> dict[str, Any] | None:
     """Parse a line of metrics.jsonl, or return None if it is damaged."""
-    with suppress(ValueError):
-        values = json.loads(line)
-        if isinstance(values, dict) and isinstance(values.get("step"), int):
-            return values
-    return None
+    try:
+        values = from_json(line)  # several times as fast as `json`, and a run may have a million lines
+    except ValueError:
+        return None
+    return values if isinstance(values, dict) and isinstance(values.get("step"), int) else None
 
 
 class MetricSeries(NamedTuple):

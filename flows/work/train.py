@@ -4,7 +4,7 @@ import logging
 
 from fastvideo_core.errors import TrainingMemoryError
 from fastvideo_core.models.families import open_model
-from fastvideo_core.training.checks import check_datasets_exist, check_request
+from fastvideo_core.training.checks import check_datasets, check_request
 from fastvideo_core.training.experts import combine_runs, split_into_runs
 from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults
 from fastvideo_core.training.summaries import Forecast, TrainSummary
@@ -26,7 +26,7 @@ def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
             from fastvideo_core.api import forecast_training
 
             return executor.step("forecast training", lambda: forecast_training(resolved))
-        executor.step("find datasets", lambda: check_datasets_exist(settings))
+        executor.step("find datasets", lambda: check_datasets(settings, model))
         summaries = [_launch_run(run, executor, settings.retries) for run in split_into_runs(resolved, model)]
     return combine_runs(resolved, summaries)
 

@@ -109,7 +109,7 @@ def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, servic
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
-        ({"model_path": "tiny-i2v"}, 2, "holds t2v rows"),
+        ({"pack_tokens": 1}, 2, "are over --pack-tokens 1"),
         ({"learning_rate": 1e18, "nproc_per_node": 2}, 1, "not finite at step 2"),
     ],
 )

@@ -3,14 +3,12 @@
 import logging
 import math
 from collections.abc import Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.dataset.integrity import mark_missing_or_resized
 from fastvideo_core.dataset.lease import pin, unpin
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.metadata_files import footage_of, join_keys
@@ -21,15 +19,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.exports import ExportMetadata
-from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import AUDIO_LATENT, Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.summary import format_command
-from fastvideo_core.training.checks import task_for
+from fastvideo_core.training.checks import check_dataset, open_newest
 from fastvideo_core.training.data import held_out
 from fastvideo_core.training.data.controls import longest_control, run_control_format
 from fastvideo_core.training.data.held_out import RowPosition, RowsByPosition, excluded_rows, identify_rows
-from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.objective import Objective
 from fastvideo_core.training.saving.history import CheckpointMetadata
 from fastvideo_core.training.settings import TrainSettings
@@ -89,7 +84,9 @@ class TrainingData:
         datasets = []
         for number, (location, _) in enumerate(settings.datasets):
             datasets.append(_open_for_run(location, number, earlier, settings, model))
-            _check_dataset(location, datasets[-1], settings, model)
+            check_dataset(location, datasets[-1], settings, model)
+            if not settings.dry_run or model.has_weights:
+                check_encoders(location, datasets[-1], model)
         has_sound = any(has_extra_column(dataset.newest_recipe, AUDIO_LATENT) for dataset in datasets)
         if model.uses_audio and not has_sound:
             raise RequestError(
@@ -292,55 +289,7 @@ def _open_for_run(
             log.warning("%s has new rows, and the run stays on its version %d.%s", location, version, remedy)
         if recorded_rows <= newest_rows:
             return recorded
-    storage = Storage(root_of(location))
-    manifest = read_manifest(storage)
-    if manifest.version:
-        listed = zip(manifest.shards, mark_missing_or_resized(storage, manifest).shards, strict=True)
-        if damaged := [current for stored, current in listed if current != stored]:
-            raise RequestError(
-                f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "
-                f"{format_command('rerun', storage.root)} makes them again."
-            )
-    return open_dataset(location)
-
-
-def _check_dataset(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> None:
-    """Refuse a dataset that is empty, unfinished, or made for another model or method."""
-    family = dataset.recipe.get("family", DEFAULT_FAMILY.name)
-    if "weights" in dataset.recipe and family != model.family.name:
-        raise RequestError(
-            f"{location} was made for {family}, and {model.name} is of the family {model.family.name}. Preprocess its "
-            "input with this model, into another --output-dir."
-        )
-    wanted = settings.method.schemas(model.geometry)
-    found = dataset.schema.name
-    if found not in wanted:
-        task = task_for(settings, model.geometry)
-        raise RequestError(
-            f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
-            f"with --preprocess-task {task}, or train with {_suitable_objective(found, model)}."
-        )
-    if not len(dataset):
-        raise RequestError(f"{location} has no rows to train on.")
-    rerun = format_command("rerun", dataset.root)
-    if dataset.has_lost_repeats:
-        raise RequestError(f"{location} has lost an index, which says how often rows are used. Run {rerun}.")
-    if dataset.manifest and not dataset.manifest.is_whole and not settings.allow_failed_shards:
-        names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
-        what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
-        raise RequestError(f"{location} has {what}. Finish it with {rerun}, or give --allow-failed-shards.")
-    if not settings.dry_run or model.has_weights:
-        check_encoders(location, dataset, model)
-
-
-def _suitable_objective(schema: str, model: Model) -> str:
-    """Suggest an `--objective` that accepts rows of this schema, for an error message."""
-    # Try flow_matching and ode_init first.
-    for name in sorted(METHODS.names, key=lambda name: name not in ("flow_matching", "ode_init")):
-        with suppress(RequestError):  # someone's broken package
-            if schema in METHODS.load(name).schemas(model.geometry):
-                return f"--objective {name}"
-    return "a model and an --objective that suit them"
+    return open_newest(location)
 
 
 def _latent_shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
