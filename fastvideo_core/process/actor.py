@@ -3,6 +3,7 @@
 import logging
 import os
 import pkgutil
+import sys
 from collections import deque
 from typing import Any
 
@@ -46,9 +47,11 @@ class WorkerActor:
         logging.getLogger("fastvideo_core").addHandler(self._notices)
         never_collect_imports()
         with imports_without_gc():
-            import torch
-
             self.hold(worker_class)
+            if not has_gpu and "torch" not in sys.modules:  # a worker that only decodes never needs it
+                os.environ["OMP_NUM_THREADS"] = str(threads)  # torch reads this, if it is imported after all
+                return False
+            import torch
         torch.set_num_threads(threads)
         return has_cuda(granted=has_gpu)
 

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import socket
+import sys
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -34,11 +35,21 @@ _LOCAL_API = re.compile(r"http://(?:127\.0\.0\.1|localhost):(\d+)/api/?")
 
 def configured_server() -> str | None:
     """Return the URL of the user's Prefect server, from the environment, a profile or any other source of Prefect's."""
+    if not _may_have_settings():
+        return None
     with imports_without_gc():
         from prefect.settings import PREFECT_API_URL
 
     url: str | None = PREFECT_API_URL.value()
     return url
+
+
+def _may_have_settings() -> bool:
+    """Say whether any source of Prefect's settings exists. Importing Prefect to ask it takes most of a second."""
+    has_variable = any(name.upper().startswith(("PREFECT_API", "PREFECT_PROFILE")) for name in os.environ)
+    home = os.path.expanduser(os.environ.get("PREFECT_HOME") or "~/.prefect")
+    files = (".env", "prefect.toml", "pyproject.toml", f"{home}/profiles.toml")
+    return "prefect" in sys.modules or has_variable or any(map(os.path.exists, files))
 
 
 @contextmanager

@@ -25,6 +25,17 @@ def _wait_for_the_end() -> None:
         pass
 
 
+def _leave_out_unused_services() -> None:
+    """Start no autoscaler, no forwarding of logs and no usage reporter, for which `ray.init` has no options.
+
+    Each is a Python process that imports Ray, and Ray waits for the reporter. If Ray renames one, it just starts again.
+    """
+    from ray._private.node import Node
+
+    for method in ("start_monitor", "start_log_monitor", "start_api_server"):
+        setattr(Node, method, lambda *_, **__: None)
+
+
 def main(folder: Path, metrics_port: int) -> None:
     # Without this file Ray asks cloud metadata addresses where it is, even with usage statistics off.
     assert (Path.home() / "ray_bootstrap_config.yaml").exists()
@@ -36,6 +47,7 @@ def main(folder: Path, metrics_port: int) -> None:
         import ray
 
     try:
+        _leave_out_unused_services()
         ray.init(
             address="local", include_dashboard=False, log_to_driver=False, _metrics_export_port=metrics_port or None
         )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from cachetools import LRUCache
@@ -32,7 +32,9 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
 from fastvideo_core.preprocess.worker.part_cache import PartCache
 from fastvideo_core.process.meter import timed
-from fastvideo_core.sampling.teacher import Teacher
+
+if TYPE_CHECKING:
+    from fastvideo_core.sampling.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +84,9 @@ class LoadedModels:
         return self._model.family.audio_codec(self._model, self.device)
 
     @cached_property
-    def teacher(self) -> Teacher:
+    def teacher(self) -> "Teacher":
+        from fastvideo_core.sampling.teacher import Teacher  # diffusers' solvers import much of scipy
+
         calls = self._samples * self._recipe.schedule.steps
         geometry = self._recipe.geometry
         framing = self._recipe.framing
