@@ -1,9 +1,9 @@
 """Times every command and Python entry from start to exit, as wall time and as the CPU time of all its processes.
 
-`python -m benchmarks.waiting [--against CHECKOUT_OR_COMMIT] [WORD]...`
+`python -m benchmarks.waiting [--large] [--against CHECKOUT_OR_COMMIT] [WORD]...`
 
 With words, only the cases whose names have one of them run, such as `report` or `refused`. `demo`, `nightly` and
-`serve` work for minutes or for ever, so only their refusals are timed.
+`serve` work for minutes or for ever, so only their refusals are timed. `--large` times other cases, on large inputs.
 """
 
 import argparse
@@ -19,11 +19,18 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import large_cases
 from benchmarks.waiting_cases import PREPARE, REFUSALS, WORK, Case, write_inputs
 
 _PROJECT = Path(__file__).parent.parent
 _PACKAGES = ("fastvideo_core", "flows", "tasks")
 _SAMPLE_SECONDS = 0.2
+# Another checkout runs this one's script, with its own library.
+_PREPARE_LARGE = f"""
+import runpy, sys, fastvideo_core
+sys.path.insert(0, {str(_PROJECT.resolve())!r})
+runpy.run_module("benchmarks.large_cases", run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Timing:
 class Checkout:
     """One version of the project, with a working folder and a cache of its own."""
 
-    def __init__(self, source: Path, folder: Path) -> None:
+    def __init__(self, source: Path, folder: Path, *, is_large: bool) -> None:
         self._folder = folder / "work"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "RAY_"))}
         self._environment = inherited | {
@@ -52,6 +59,8 @@ class Checkout:
         (self._folder / "out").mkdir(parents=True)
         write_inputs(self._folder)
         self.time(Case("preparing", ("-c", PREPARE)))
+        if is_large:
+            self.time(Case("preparing large inputs", ("-c", _PREPARE_LARGE)))
 
     def time(self, case: Case) -> Timing:
         cpu_before = _cpu_of_waited_children()
@@ -103,14 +112,17 @@ def _print_row(name: str, ours: Timing, theirs: Timing | None = None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", help="another checkout or a commit, which runs each case straight after this one")
+    parser.add_argument("--large", action="store_true", help="time the cases of benchmarks.large_cases")
     parser.add_argument("words", nargs="*", default=[""])
     options = parser.parse_args()
-    cases = [case for case in (*WORK, *REFUSALS) if any(word in case.name for word in options.words)]
+    all_cases = large_cases.CASES if options.large else [*WORK, *REFUSALS]
+    cases = [case for case in all_cases if any(word in case.name for word in options.words)]
     with tempfile.TemporaryDirectory() as scratch:
-        checkouts = [Checkout(_PROJECT.resolve(), Path(scratch, "ours"))]
+        checkouts = [Checkout(_PROJECT.resolve(), Path(scratch, "ours"), is_large=options.large)]
         headings = ["wall", "CPU"]
         if options.against:
-            checkouts.append(Checkout(_source_of(options.against, Path(scratch, "source")), Path(scratch, "theirs")))
+            source = _source_of(options.against, Path(scratch, "source"))
+            checkouts.append(Checkout(source, Path(scratch, "theirs"), is_large=options.large))
             headings += ["other", "its CPU", "faster", "in CPU"]
         print(f"{'seconds':<36}" + "".join(f"{heading:>8}" for heading in headings))
         for case in cases:
