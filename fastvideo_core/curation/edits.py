@@ -40,11 +40,12 @@ class _Timeline:
         return self._clips[int(self._overlaps(span).argmax())]
 
     def overlapping(self, span: TimeRange | None) -> list[CuratedClip]:
-        return [self._clips[index] for index in np.flatnonzero(self._overlaps(span or WHOLE_VIDEO))]
+        return [self._clips[int(index)] for index in np.flatnonzero(self._overlaps(span or WHOLE_VIDEO))]
 
     def _overlaps(self, span: TimeRange) -> NDArray[np.float64]:
-        lengths = np.minimum(self._ends, float(span.end)) - np.maximum(self._starts, float(span.start))
-        return np.maximum(0, lengths)
+        starts: NDArray[np.float64] = np.maximum(self._starts, float(span.start))
+        ends: NDArray[np.float64] = np.minimum(self._ends, float(span.end))
+        return (ends - starts).clip(0)
 
 
 def apply_edits(found: ClipsByFile, table: SavedTable, measure: MeasureRange) -> list[CuratedClip]:

@@ -124,6 +124,9 @@ def _dissolve_frames(frames: Frames, is_passing: NDArray[np.bool_]) -> NDArray[n
         span, blend_error, likeness = (
             frames[name][2 * lag :, column].astype(np.float32) for name in ("span", "off_blend", "span_likeness")
         )
+        is_blend = blend_error <= _MAX_BLEND_ERROR * span
+        if not is_blend.any():  # as in most shots
+            continue
         before = contrast[: len(span)]
         middle = contrast[lag : lag + len(span)]
         after = contrast[2 * lag :]
@@ -134,7 +137,7 @@ def _dissolve_frames(frames: Frames, is_passing: NDArray[np.bool_]) -> NDArray[n
         changes_brightness = (span >= 10 * lag + 20) & (abs(luma[2 * lag :] - luma[: len(span)]) >= span / 2)
         passing = passing_change[2 * lag :] - passing_change[: len(span)]
         is_transition = (loses_contrast & (passing < 0.75 * span)) | (changes_brightness & (passing == 0))
-        for first in np.flatnonzero(is_transition & (blend_error <= _MAX_BLEND_ERROR * span)).tolist():
+        for first in np.flatnonzero(is_transition & is_blend).tolist():
             marked[first : first + 2 * lag + 1] = True
     for first, stop in _runs(marked):  # unmark the still frames at both ends, which a long lag includes
         change = frames["change"][first:stop].astype(np.float32)
