@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,8 @@ HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos ha
 
 _SUMMARY_FIELDS = {"generated", "reused", "report"}
 BASE_FOLDER = "base"  # the subfolder for the videos of the base model
-_PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos until ssim.json does
+_PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos, each with its prompt, until ssim.json does
+_GENERATED_NAME = re.compile(r".+-\d+(-draft)?-[0-9a-f]{8}\.mp4")  # the prompt's first words, the seed and the key
 _VIDEO_NAME = re.compile(r"video_\d+(_beside_reference|_beside_control)?\.mp4")
 
 
@@ -65,6 +66,17 @@ def write_scores(location: str, scores: dict[str, Any]) -> None:
     storage.delete(_PLAN_FILE)
 
 
+def planned_prompts(location: str) -> dict[str, str]:
+    """Return the prompts of an unfinished validation, by the file name of each one's video."""
+    return {name: prompt for name, prompt in read_json_object(location, _PLAN_FILE).items() if "_beside_" not in name}
+
+
+def generated_videos(names: Sequence[str]) -> list[str]:
+    """Select the videos of `generate` from a folder's file names. Each has a .json of its settings."""
+    present = set(names)
+    return [name for name in names if _GENERATED_NAME.fullmatch(name) and name.replace(".mp4", ".json") in present]
+
+
 def video_digest(storage: Storage, name: str) -> str:
     return hashlib.sha256(storage.read(name)).hexdigest()
 
@@ -79,13 +91,19 @@ def refusing_unwritable(location: str) -> Iterator[None]:
         ) from None
 
 
-def _video_names(cases: Sequence[Case]) -> list[str]:
-    names = [f"video_{case.number}.mp4" for case in cases]
-    names += [f"video_{case.number}_beside_control.mp4" for case in cases if case.has_control]
-    return names + [f"video_{case.number}_beside_reference.mp4" for case in cases if case.reference or case.rollout]
+def _video_names(cases: Sequence[Case]) -> dict[str, str]:
+    """Name the cases' videos, each with its prompt."""
+    names = {}
+    for case in cases:
+        names[f"video_{case.number}.mp4"] = case.caption
+        if case.has_control:
+            names[f"video_{case.number}_beside_control.mp4"] = case.caption
+        if case.reference or case.rollout:
+            names[f"video_{case.number}_beside_reference.mp4"] = case.caption
+    return names
 
 
-def _check_free(folder: str, planned: list[str], our_files: set[str], inputs: set[str]) -> None:
+def _check_free(folder: str, planned: Collection[str], our_files: set[str], inputs: set[str]) -> None:
     """Refuse to overwrite a file that is not ours, or to remove an earlier video that is now an input."""
     conflicts = {*planned, SCORES_FILE}.intersection(Storage(folder).children()) - our_files
     if planned and conflicts:

@@ -87,6 +87,13 @@ class Storage:
         names = (path[len(prefix) :].strip("/") for path in paths if path.startswith(prefix))
         return sorted(filter(None, names))
 
+    @with_backoff
+    def newest_first(self) -> list[str]:
+        """Name the files that lie directly in the root, from the one that was written last."""
+        files = [info for info in self._fs.ls(self._path(""), detail=True) if info["type"] == "file"]
+        files.sort(key=lambda info: info.get("LastModified") or info.get("mtime") or 0, reverse=True)
+        return [info["name"].rpartition("/")[2] for info in files]
+
     def check_is_ours(self, command: str, is_ours: Callable[[list[str]], bool], flag: str = "--output-dir") -> None:
         """Refuse a root that is a file, or a folder with files that `is_ours` does not recognise by their names."""
         if self.local and os.path.isfile(self.root):

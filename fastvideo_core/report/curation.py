@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from fastvideo_core.curation.clip import CAPTION_FIT, FAILED, CuratedClip
+from fastvideo_core.curation.clip import CAPTION_FIT, CuratedClip
 from fastvideo_core.curation.folder import TABLE, CurationFolder, CurationRecord
 from fastvideo_core.curation.previews import Previews
 from fastvideo_core.curation.settings import ClipFilterSettings, ContentSettings
@@ -96,7 +96,6 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     else:  # the groups are links to the served sheet
         groups = _grouped(clips, (_written_verdict(row, filters) for row in rows))
     return _counts(clips) | {
-        "has_failures": FAILED in verdicts,
         "warnings": record.summary.get("warnings", []),
         "histograms": _histograms(clips, filters),
         "groups": {name: len(group) for name, group in groups.items()},

@@ -1,9 +1,10 @@
-"""Gathers the values for the report's sections on `fvflow validate`, `compare` and `judge`."""
+"""Gathers the values for the report's sections on `fvflow validate`, `generate`, `compare` and `judge`."""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -14,9 +15,12 @@ from fastvideo_core.evaluation import output_folders
 from fastvideo_core.evaluation.comparison_summary import GridCell, StepChoice, headline
 from fastvideo_core.evaluation.judging import JudgingSummary
 from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.file import File
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
+from fastvideo_core.models.exports import read_json_object
 from fastvideo_core.report import charts
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.report.settings import ReportSettings
@@ -49,7 +53,33 @@ class StoredScores(BaseModel):
 
 def validation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     scores = StoredScores.read(location)
-    return dict(scores, count=len(scores.videos), previews=scores.previews(location, settings.previews))
+    if scores.videos:
+        return dict(scores, count=len(scores.videos), previews=scores.previews(location, settings.previews))
+    prompts = output_folders.planned_prompts(location)
+    videos = [name for name in Storage(location).newest_first() if name in prompts]
+    return _videos_so_far(location, videos, prompts.__getitem__, settings.previews)
+
+
+def generation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    def prompt_of(video: str) -> str:
+        return str(read_json_object(location, video.replace(".mp4", ".json")).get("prompt", ""))
+
+    videos = output_folders.generated_videos(Storage(location).newest_first())
+    return _videos_so_far(location, videos, prompt_of, settings.previews)
+
+
+def _videos_so_far(location: str, names: list[str], prompt_of: Callable[[str], str], limit: int) -> dict[str, Any]:
+    """Count the videos that a job has written, and preview the first `limit` of them."""
+    files = {name: stat(join(location, name)) for name in names[:limit]}
+    previews = [_preview(file, prompt_of(name)) for name, file in files.items() if file]
+    return {"count": len(names), "previews": previews}
+
+
+@lru_cache(8)
+def _preview(video: File, prompt: str) -> Preview:
+    """Load a video's preview. It is kept, since a served page is redrawn for each new video."""
+    is_draft = name_of(video.url).split("-")[-2:-1] == ["draft"]
+    return ScoredVideo(caption=prompt, video=video.url, draft=is_draft).preview(parent(video.url))
 
 
 def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:

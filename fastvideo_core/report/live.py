@@ -17,6 +17,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_within, join
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.report.curation import ServedSheet
@@ -151,12 +152,14 @@ def _draw(section: Section, url: str) -> Markup:
 
 
 def _version_of(section: Section) -> list[Any]:
-    version: list[Any] = [section.state, section.outdated]
+    version: list[Any] = [section.badge, section.outdated]
     version += [stat(join(section.location, name)) for name in (MARKERS[section.kind], TABLE, "report.html")]
     if section.status:
         version.append(section.status.model_dump(exclude={"activity", *Costs.model_fields}))
     if section.activity:
         version.append(section.activity.step)
+    if section.kind in ("validation", "generation"):
+        version.append(Storage(section.location).children())
     if section.kind == "comparison":
         run = ComparedRun(section.location)
         version += [run.outdated, run.choosable, run.chosen]

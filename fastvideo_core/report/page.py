@@ -26,7 +26,12 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.report import charts
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
-from fastvideo_core.report.evaluation import comparison_section, judgement_section, validation_section
+from fastvideo_core.report.evaluation import (
+    comparison_section,
+    generation_section,
+    judgement_section,
+    validation_section,
+)
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.scoring import evaluation_section
 from fastvideo_core.report.sections import Section, find_sections, nothing_found
@@ -50,6 +55,7 @@ _GATHER_VALUES: dict[str, Callable[[str, ReportSettings], dict[str, Any]]] = {
     "comparison": comparison_section,
     "judgement": judgement_section,
     "evaluation": evaluation_section,
+    "generation": generation_section,
 }
 
 

@@ -5,14 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.curation.folder import RECORD, curation_status
+from fastvideo_core.curation.folder import RECORD, CurationStatus, curation_status
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity, FolderStatus
 from fastvideo_core.dataset.lease import current_holder
-from fastvideo_core.dataset.status import dataset_status
+from fastvideo_core.dataset.status import DatasetStatus, dataset_status
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.folder import MARKER_FILE
-from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, EVALUATION_FILE, JUDGEMENT_FILE, SCORES_FILE
+from fastvideo_core.evaluation.nightly.folder import MARKER_FILE, NightlyFolder
+from fastvideo_core.evaluation.output_folders import (
+    COMPARISON_FILE,
+    EVALUATION_FILE,
+    JUDGEMENT_FILE,
+    SCORES_FILE,
+    generated_videos,
+)
 from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -31,6 +37,7 @@ MARKERS = {
     "comparison": COMPARISON_FILE,
     "judgement": JUDGEMENT_FILE,
     "evaluation": EVALUATION_FILE,
+    "generation": "*.mp4",  # stands for any video of `generate`
 }
 
 _MAX_FOLDERS_SEARCHED = 50
@@ -48,6 +55,7 @@ class Section:
     kind: str
     location: str
     state: str  # running, complete or incomplete
+    badge: str  # the word that pages show for it, which also tells how it ended. It may be empty
     status: FolderStatus | None = None  # of the kinds that `fvflow status` knows
     activity: Activity | None = None  # for an expert of a pair, that of both experts
     outdated: str = ""  # why its results are not those of the run as it is now
@@ -80,7 +88,7 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
         if activity and kind == "training" and folder != location and name_of(folder) in EXPERTS:
             activity = pair_status(parent(folder)).activity
         scores = read_json_object(folder, SCORES_FILE) if kind == "validation" else None
-        is_finished = kind not in _READ_STATUS and scores != {}
+        is_finished = kind not in (*_READ_STATUS, "generation") and scores != {}
         state = status.state if status else ("complete" if is_finished else "incomplete")
         runs = [section for section in sections if section.kind == "training" and _is_the_run_of(location, section)]
         outdated = _why_outdated(runs, scores or {}) if is_finished and kind in _RESULTS_OF_A_RUN else ""
@@ -88,15 +96,47 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
             state = "running"
             if is_finished and kind != "nightly":
                 outdated = "A job is at work on this folder, so these results may be replaced."
-        sections.append(Section(kind, folder, state, status, activity, outdated))
+        badge: str = state
+        if state != "running":
+            badge = "outdated" if outdated else _outcome(kind, folder, state, status, scores or {})
+        sections.append(Section(kind, folder, state, badge, status, activity, outdated))
     return sections
 
 
 def nothing_found(location: str) -> RequestError:
     return RequestError(
         f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
-        "compare, judge, evaluate, run, distill or nightly."
+        "generate, compare, judge, evaluate, run, distill or nightly."
     )
+
+
+def _outcome(kind: str, folder: str, state: str, status: FolderStatus | None, scores: dict[str, Any]) -> str:
+    """Say in one word how the work in a folder has ended."""
+    if kind == "generation":  # its folder gathers the videos of any number of requests, and records no end
+        return ""
+    if kind == "nightly":
+        return _outcome_of_nightly(folder)
+    if kind == "judgement":
+        return "passed" if read_json_object(folder, JUDGEMENT_FILE).get("passed") else "failed"
+    if scores.get("min_ssim") is not None:
+        return "passed" if scores.get("passed") else "failed"
+    if kind == "training" and status and state == "incomplete":
+        return "stopped"
+    if isinstance(status, CurationStatus) and status.failed:
+        return "failed"
+    if isinstance(status, DatasetStatus) and any(shard.state == "failed" for shard in status.shards):
+        return "failed"
+    return state
+
+
+def _outcome_of_nightly(folder: str) -> str:
+    try:
+        history = NightlyFolder(folder).history(1)
+    except RequestError:  # showing its section gives the cause
+        return "damaged"
+    if not history:
+        return "incomplete"
+    return "accepted" if history[0].accepted else history[0].status
 
 
 def _is_the_run_of(location: str, run: Section) -> bool:
@@ -125,6 +165,8 @@ def _kinds_of(location: str) -> set[str]:
         names.append(paths.MANIFESTS)
     if RECORDS_FOLDER in names and storage.size(RECORD):
         names.append(RECORD)
+    if generated_videos(names):
+        names.append(MARKERS["generation"])
     kinds = {kind for kind, marker in MARKERS.items() if marker in names}
     if not kinds and RECORDS_FOLDER in names and current_holder(storage)[1].is_active:
         return {"dataset"}  # before its first manifest

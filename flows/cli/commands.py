@@ -338,7 +338,7 @@ def ssim(first: str, second: str, /) -> Summary:
 
 @command
 def report(output_dir: str, /, *, settings: ReportCommandSettings) -> Summary:
-    """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
+    """Write report.html for a curation, a dataset, a training run, generated videos, a whole run or a nightly.
 
     Args:
         output_dir: The --output-dir of the command to report on.

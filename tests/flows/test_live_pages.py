@@ -148,7 +148,7 @@ def test_list_shows_each_folders_state_as_it_changes(browser, out, tmp_path):
         row = browser.tab.locator(".folder").filter(has_text=str(run))
         expect(row.locator(".badge")).to_have_text("running")
         browser.check_and_screenshot("list")
-    expect(row.locator(".badge")).to_have_text("incomplete")
+    expect(row.locator(".badge")).to_have_text("stopped")
 
 
 def test_runs_page_follows_it_without_a_reload(browser, tmp_path):

@@ -3,21 +3,28 @@
 import base64
 import html
 import json
+import os
 import re
 import shutil
+import time
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
-from fastvideo_core import compare_snapshots, export_run, generate_videos
+from fastvideo_core import compare_snapshots, export_run, generate_from_prompts, generate_videos
+from fastvideo_core.curation.folder import RECORD, CurationFolder
+from fastvideo_core.evaluation.nightly.evidence import NightlyResult
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ModelFreeReportSettings
+from fastvideo_core.report.status import folder_status
 from fastvideo_core.training.chosen_step import read_chosen_step
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
 from tests.support.footage import curate, film, rows_of, shot
-from tests.support.media import sidecar_folder, textured
+from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.pages import PUBLIC_URL, at_work, pages_client, plan_steps, text_of, write_snapshot
 from tests.support.runs import write_training, write_validation
 from tests.support.training import trained
@@ -123,9 +130,67 @@ def test_list_has_each_folder_once_with_its_state_and_latest_job(tmp_path):
     url_of(client, tmp_path / "tom", run=job["id"])
     with at_work(tmp_path / "rex/train"):
         text = text_of(client.get("/pages/").text).replace(str(tmp_path), "")
-    assert "tom /tom Training incomplete step 3 of 10 Latest job: bold-fox cancelled" in text
+    assert "tom /tom Training stopped step 3 of 10 Latest job: bold-fox cancelled" in text
     assert "rex /rex Training running train 3 of 10 3.50 s left" in text
     assert text.count("Training") == 2
+
+
+def listed(client, folder):
+    """Return what the list says of a folder's stages."""
+    url_of(client, folder)
+    return text_of(client.get("/pages/").text).partition(str(folder))[2].strip()
+
+
+@pytest.mark.parametrize(
+    ("min_ssim", "passed", "badge"), [(0.9, False, "failed"), (0.5, True, "passed"), (None, True, "complete")]
+)
+def test_list_has_the_outcome_of_a_validations_gate(client, tmp_path, min_ssim, passed, badge):
+    write_validation(tmp_path, textured(1), min_ssim=min_ssim, passed=passed)
+    assert listed(client, tmp_path) == f"Validation {badge}"
+
+
+@pytest.mark.parametrize(("passed", "badge"), [(False, "failed"), (True, "passed")])
+def test_list_has_the_outcome_of_a_students_gate(client, tmp_path, passed, badge):
+    (tmp_path / "judgement.json").write_text(json.dumps({"passed": passed}))
+    assert listed(client, tmp_path) == f"Judgement {badge}"
+
+
+@pytest.mark.parametrize(
+    ("statuses", "accepted", "badge"),
+    [
+        (["passed", "regressed"], False, "regressed"),
+        (["regressed", "passed"], False, "passed"),
+        (["regressed"], True, "accepted"),
+        ([], False, "incomplete"),
+    ],
+)
+def test_list_has_the_outcome_of_the_newest_nightly(client, tmp_path, statuses, accepted, badge):
+    folder = NightlyFolder(str(tmp_path / "nightly"))
+    folder.claim()
+    for day, status in enumerate(statuses, 1):
+        result = NightlyResult(run=f"2026010{day}-000000-000abc", status=status, checks=[], accepted=accepted)
+        folder.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
+    assert listed(client, tmp_path / "nightly") == f"Nightly {badge}"
+
+
+def test_dataset_with_a_failed_shard_is_listed_as_failed(client, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", samples_per_file=1, failing=["shard-00001"])
+    assert listed(client, tmp_path / "data") == "Dataset failed 1 rows and 1 failed"
+
+
+def test_curation_with_a_failed_clip_is_listed_as_failed(client, curated, tmp_path):
+    folder = CurationFolder(str(shutil.copytree(curated, tmp_path / "out")))
+    record = json.loads(folder.storage.read(RECORD))
+    record["summary"]["failed"] = 1
+    folder.storage.write(RECORD, json.dumps(record).encode())
+    assert listed(client, tmp_path / "out") == "Curation failed 2 clips and 1 failed"
+
+
+def test_training_that_ended_early_is_stopped_on_its_page_and_incomplete_in_json(client, tmp_path):
+    write_training(tmp_path, [1.0] * 3)
+    plan_steps(tmp_path, 10)
+    assert "Training stopped" in text_of(client.get(url_of(client, tmp_path)).text)
+    assert folder_status(str(tmp_path)).model_dump()["state"] == "incomplete"
 
 
 def test_validation_is_running_while_its_job_is(tmp_path):
@@ -251,6 +316,48 @@ def test_validation_records_the_weights_that_it_is_of(run):
     generate_videos({"model_path": run, "output_dir": run / "videos", "num_inference_steps": 1, "max_samples": 1})
     exported = json.loads((run / "export/fvflow.json").read_text())
     assert json.loads((run / "videos/ssim.json").read_text())["weights_checksum"] == exported["weights_checksum"]
+
+
+def captions_of_videos(page):
+    return re.findall(r'<video src="data:video/mp4.*?class="caption"[^>]*>([^<]*)', page, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("generate", "flag"), [(generate_from_prompts, "prompt_file"), (generate_videos, "validation_dataset_file")]
+)
+def test_videos_appear_with_their_prompts_as_they_are_made(client, compared, tmp_path, generate, flag):
+    def look(stage, done, total):
+        shown[done] = captions_of_videos(client.get(url).text)
+
+    shown = {}
+    url = url_of(client, tmp_path / "out", run=str(uuid4()))
+    (tmp_path / "prompts.txt").write_text("a disc\na <b>square\n")
+    settings = {name: value for name, value in QUICK.items() if name != "prompt"}
+    settings |= {"model_path": compared, flag: tmp_path / "prompts.txt", "output_dir": tmp_path / "out"}
+    generate(settings, on_progress=look)
+    assert shown[1] == ["a disc"]
+    assert shown[2] == ["a &lt;b&gt;square", "a disc"]
+
+
+def test_generation_shows_its_newest_videos_and_no_others(client, tmp_path):
+    for seed in range(8):
+        video = write_video(tmp_path / f"disc-{seed}-0123abcd.mp4", textured(1))
+        os.utime(video, (0, 100 - seed))
+        video.with_suffix(".json").write_text(json.dumps({"prompt": f"disc {seed}"}))
+    write_video(tmp_path / "holiday.mp4", textured(1))
+    page = client.get(url_of(client, tmp_path)).text
+    assert captions_of_videos(page) == [f"disc {seed}" for seed in range(6)]
+    assert "the newest 6 of 8 videos" in page
+
+
+@pytest.mark.slow
+def test_files_in_an_object_store_are_listed_from_the_newest(bucket):
+    storage = Storage(bucket)
+    storage.write("a", b"older")
+    time.sleep(1.1)  # S3 records whole seconds
+    storage.write("b", b"newer")
+    storage.write("folder/c", b"below")
+    assert storage.newest_first() == ["b", "a"]
 
 
 def test_report_shows_the_choice_and_has_no_controls_to_change_it(client, run):
