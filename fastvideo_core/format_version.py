@@ -4,7 +4,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECIPE_KEY = "fvflow"  # the key, in a parquet file's metadata, of its build settings and format version
 
 

@@ -23,20 +23,21 @@ from tests.support.datasets import NOTHING, assert_same_rows, build
 from tests.support.footage import endpoint, rows_of
 from tests.support.ltx2 import write_ltx2
 from tests.support.published import write_published
-from tests.support.training import column, metrics, trained
+from tests.support.training import column, metrics, slow, trained
 
 
-@pytest.fixture(params=range(2, FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+@pytest.fixture(params=[*range(2, FORMAT_VERSION), slow(FORMAT_VERSION)], ids="format-{}".format, autouse=True)
 def stored(request, tmp_path, monkeypatch):
     """Run each test inside a copy of the stored files of one released format."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}-jobs"), tmp_path / "stored"))
+    return request.param
 
 
-def test_released_curation_keeps_its_captions_and_edits():
-    """The video is scanned again, because the release mistook brief changes of the picture for cuts."""
+def test_released_curation_keeps_its_captions_and_edits(stored):
+    """A video of format 2 is scanned again, because that release mistook brief changes of the picture for cuts."""
     with endpoint() as server:
         summary = curate_clips(CURATION | {"captioner": server.url})
-    assert summary.decoded == 1
+    assert summary.decoded == (1 if stored == 2 else 0)
     assert server.asked == []
     kept = [(row["caption"], row["keep"]) for row in rows_of("curated")]
     assert kept == [("my own words", "true"), ("a pan", "false"), ("a pan", "true")]
@@ -80,10 +81,10 @@ def test_a_stored_video_is_reused_only_for_the_settings_that_it_was_sampled_with
     assert (plan_generation(settings).pending == []) == is_reused
 
 
-def test_released_flf2v_rows_are_not_encoded_again():
+def test_released_flf2v_rows_are_not_encoded_again(stored):
     write_published(Path("flf2v"), "2.1-flf2v")
     assert build("input", "ends", **ENDS)["encoded"] == NOTHING
-    build("input", "fresh", **ENDS, encode_like="fastvideo")
+    build("input", "fresh", **ENDS, encode_like="fastvideo" if stored == 2 else "makers")
     assert_same_rows(*(Path(name).resolve() for name in ("ends", "fresh")))
 
 

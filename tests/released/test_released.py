@@ -26,10 +26,10 @@ from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_sa
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build
 from tests.support.media import write_sample
-from tests.support.training import column, metrics, trained
+from tests.support.training import column, metrics, slow, trained
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+@pytest.fixture(params=[*range(1, FORMAT_VERSION), slow(FORMAT_VERSION)], ids="format-{}".format, autouse=True)
 def stored(request, tmp_path, monkeypatch):
     """Run each test inside a copy of the stored files of one released format."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), tmp_path / "stored"))
