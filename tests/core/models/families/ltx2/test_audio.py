@@ -245,7 +245,9 @@ def test_a_comparisons_page_offers_the_sound(lora_run):
     write_report(str(lora_run), ReportSettings())
     videos = (lora_run / "report.html").read_text().split("<video ")[1:]
     assert len(videos) >= 3
-    assert all(" controls" in video.partition(">")[0] for video in videos)
+    for video in videos:
+        tag, _, after = video.partition("</video>")
+        assert " controls" in tag or after.lstrip().startswith('<button type="button" class="sound"')
 
 
 @pytest.fixture(scope="module")
