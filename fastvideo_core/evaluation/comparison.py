@@ -19,7 +19,7 @@ from fastvideo_core.evaluation.comparison_plan import ComparisonPlan, GridReques
 from fastvideo_core.evaluation.comparison_summary import ComparisonSummary, GridCell, StepChoice, choice_of_pair
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, SOME_STEPS
 from fastvideo_core.evaluation.snapshots import Column, as_steps, with_step
-from fastvideo_core.evaluation.training_clips import TrainingClips, VideoTraits, reference_rows
+from fastvideo_core.evaluation.training_clips import CLIP_FEATURES, TrainingClips, VideoTraits, reference_rows
 from fastvideo_core.evaluation.video_features import add_features, model_locations
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.backoff import storage_errors
@@ -27,6 +27,7 @@ from fastvideo_core.files.fetch import concurrently, filter_concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import read_json_object, read_metadata
+from fastvideo_core.models.lora.adding import other_base_warnings
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.sampling.draft_requests import Drafts
 from fastvideo_core.sampling.record import SamplingRecord
@@ -111,7 +112,9 @@ def _steps_to_show(plan: ComparisonPlan, losses: Sequence[Losses]) -> tuple[list
 def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> None:
     """Store the training clips' outlines and features, and each snapshot's held-out losses, unless they are there."""
     run = plan.run
-    unmeasured = filter_concurrently(lambda row: plan.features.missing(row.key), reference_rows(run.trained))
+    unmeasured = filter_concurrently(
+        lambda row: plan.features.missing(row.key, CLIP_FEATURES), reference_rows(run.trained)
+    )
     stored = set(plan.store.storage.children())
     lacks_outlines = bool(plan.outlines_key) and f"{plan.outlines_key}.json" not in stored
 
@@ -195,8 +198,10 @@ def _finish_comparison(
     earlier = read_json_object(plan.output_dir, COMPARISON_FILE)
     is_excerpt = bool(plan.settings.steps and earlier and earlier.get("has_all_steps", True))
     folder = join(plan.output_dir, SOME_STEPS) if is_excerpt else plan.output_dir
+    choice = choice_of_pair(*choices) if run.is_pair else choices[0]
+    warnings = [*other_base_warnings(run.model(run.untrained), plan.settings.cache), *choice.warnings]
     summary = ComparisonSummary(
-        **dict(choice_of_pair(*choices) if run.is_pair else choices[0]),
+        **dict(choice, warnings=warnings),
         experts=dict(zip(EXPERTS, choices, strict=True)) if run.is_pair else {},
         best_snapshots=snapshots,
         command=f"{command} {sampling}" if run.extra_loras else command,

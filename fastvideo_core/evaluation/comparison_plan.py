@@ -132,7 +132,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         steps = (0, *series.models) if run.held_out else ()
         weights = {step: run.model_for_loss(number, step).weights_key() for step in steps}
         loss_keys.append({step: _key_of_losses(settings, run, weights[step], sigmas[number]) for step in steps})
-    outlines_key = key_of(_CACHE_VERSION, [row.key for row in run.trained]) if run.trained else None
+    outlines_key = key_of(_CACHE_VERSION, outline.name, [row.key for row in run.trained]) if run.trained else None
     features = open_features(store.root, settings, run.base, settings.cache)
     return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outline, outlines_key, features)
 

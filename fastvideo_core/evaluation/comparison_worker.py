@@ -10,6 +10,7 @@ from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.copies import Outline
 from fastvideo_core.evaluation.measuring_worker import MeasuringWorker
+from fastvideo_core.evaluation.training_clips import CLIP_FEATURES
 from fastvideo_core.keys import seed_of
 from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.media.pixels import as_pixels
@@ -70,7 +71,7 @@ class ComparisonWorker(MeasuringWorker):
         renderer = self.sampler(settings, model).renderer()
         for address, (row, fps) in zip(rows, _read_rows(rows), strict=True):
             frames, _ = renderer.decode(normalized_latents(row, model.geometry), tiled=settings.vae_tiling)
-            extractor.add_frames(address.key, as_pixels(frames), fps or model.geometry.native_fps)
+            extractor.add_frames(address.key, as_pixels(frames), fps or model.geometry.native_fps, CLIP_FEATURES)
 
 
 def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[tuple[Row, float | None]]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.measures.scores import NearestReference
+from fastvideo_core.measures.scores import NearestReference, copying
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 
 if TYPE_CHECKING:  # torch is imported only where workers need it, so that planning a comparison is quick
@@ -22,7 +22,7 @@ _OUTLINE_SHAPE = (3, 8, 8)  # latent frames, rows and columns
 _SAME_CLIP = 0.98  # rows that correlate this much are one clip, at two sizes or with two captions
 _SAME_TAKE = 0.65  # clips that correlate this much may be cut from one take, and would hide its copies
 _MIN_USUAL = 0.3  # a new video may correlate this much with some clip, however unlike each other the clips are
-_MIN_ROOM = 0.2  # between the usual correlation and a full copy's. With less, a little noise would make a copy
+_MIN_ROOM = 0.2  # between the usual correlation and a full copy's
 
 
 @dataclass
@@ -80,5 +80,4 @@ class ClipOutlines:
         index = int(correlations.argmax())
         correlation = float(correlations[index])
         usual = max(self._usual, float((self._outlines @ _decode_outline(base_outline)).max()))
-        copying = (correlation - usual) / max(1 - usual, _MIN_ROOM)
-        return NearestReference(index, correlation, float(np.clip(copying, 0, 1)))
+        return NearestReference(index, correlation, copying(1 - correlation, 1 - usual, _MIN_ROOM))

@@ -13,11 +13,11 @@ from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import GenerationSettings
-from fastvideo_core.evaluation.output_folders import HIDDEN_STORE, refusing_unwritable
+from fastvideo_core.evaluation.output_folders import HIDDEN_STORE, KEY_IN_NAME, prune_hidden_store, refusing_unwritable
 from fastvideo_core.executor import Executor
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.lora.adding import with_loras
+from fastvideo_core.models.lora.adding import other_base_warnings, with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.vsa.sparsity import at_sparsity
@@ -55,6 +55,7 @@ class GenerationSummary(Summary):
     output_dir: str
     metrics: dict[str, float] = {}  # the mean of each of --metrics
     drafts: list[DraftMeasurement] = []  # with --draft, one for each kind of video
+    warnings: list[str] = []
 
     def describe(self) -> Iterator[Block]:
         for video in self.videos:
@@ -103,9 +104,14 @@ def generate_planned(plan: GenerationPlan, executor: Executor) -> GenerationSumm
             plan = _plan_files(plan.settings, plan.model, plan.store, plan.drafts, plan.full_requests)
         make_videos(pool, plan.pending, "generate", write_settings)
     videos = [_generated_video(plan, request) for request in plan.requests]
-    metrics = mean_metrics(video.metrics for video in videos)
-    output_dir = plan.settings.output_dir
-    return GenerationSummary(videos=videos, output_dir=output_dir, metrics=metrics, drafts=plan.drafts.measurements)
+    prune_hidden_store(plan.settings.output_dir, [*plan.requests, *plan.full_requests])
+    return GenerationSummary(
+        videos=videos,
+        output_dir=plan.settings.output_dir,
+        metrics=mean_metrics(video.metrics for video in videos),
+        drafts=plan.drafts.measurements,
+        warnings=other_base_warnings(plan.model, plan.settings.cache),
+    )
 
 
 def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVideo:
@@ -153,7 +159,8 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
 
 def _point_out_chosen_step(run: str) -> None:
     """A run's folder stands for its last step. Say so if `compare` or the user chose another, which `export` takes."""
-    chosen = read_chosen_step(run, by_user=True, warns=False) or read_chosen_step(run, warns=False)
+    chosen = read_chosen_step(run, by_user=True, must_be_current=False)
+    chosen = chosen or read_chosen_step(run, must_be_current=False)
     if not chosen:
         return
     experts = list(zip(map(exports_by_step, run_folders(run)), chosen, strict=False))
@@ -173,7 +180,7 @@ def _plan_files(
     requests = []
     for request in map(drafts.applied_to, full_requests):
         stem = f"{request.label}-draft" if request.draft_steps else request.label
-        name = f"{stem}-{request.key[:8]}"
+        name = f"{stem}-{request.key[:KEY_IN_NAME]}"
         requests.append(replace(request, label=name, mp4=join(settings.output_dir, f"{name}.mp4")))
     with refusing_unwritable(settings.output_dir):
         existing_files = frozenset(Storage(settings.output_dir).children())

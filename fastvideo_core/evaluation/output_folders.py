@@ -3,16 +3,19 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
+from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import read_json_object
 from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.video_store import VideoRequest
 
 SCORES_FILE = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT_FILE = "judgement.json"  # a student's scores
@@ -25,6 +28,9 @@ COMPARISON_STORE = "cells"
 JUDGEMENT_STORE = "samples"
 EVALUATION_STORE = "store"
 HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos have names of their own
+KEY_IN_NAME = 8  # `generate` ends a video's name with this many digits of its key
+_UNUSED_VIDEO_SECONDS = 7 * 24 * 3600  # how long the hidden store keeps a video that nothing needs
+_STORED_FILE = re.compile(r"([0-9a-f]{24})(\.json|\.safetensors|(-beside-[\w-]+)?\.mp4)")
 
 _SUMMARY_FIELDS = {"generated", "reused", "report"}
 BASE_FOLDER = "base"  # the subfolder for the videos of the base model
@@ -58,6 +64,30 @@ def check_result_folder(location: str, command: str, store_name: str, summary_fi
         return is_finished or (store_name in names and summary_file not in names and "report.html" not in names)
 
     Storage(location).check_is_ours(command, is_ours)
+
+
+def prune_hidden_store(location: str, requests: Sequence[VideoRequest]) -> None:
+    """Delete the old videos of an output folder's hidden store that neither the requests nor the folder have.
+
+    Newer ones stay, since the user may go back to them, and another command may be at work in the folder.
+    """
+    store = Storage(join(location, HIDDEN_STORE))
+    requested = {request.key for request in requests}
+    files_by_key = defaultdict[str, list[str]](list)
+
+    def delete_if_old(names: list[str]) -> None:
+        if min(map(store.age, names)) > _UNUSED_VIDEO_SECONDS:
+            for name in names:
+                store.delete(name)
+
+    with suppress(*storage_errors()):  # the command's results are complete, and the next one tries again
+        videos = (name.removesuffix(".mp4") for name in Storage(location).children() if name.endswith(".mp4"))
+        in_folder = {name[-KEY_IN_NAME:] for name in videos}
+        for match in filter(None, map(_STORED_FILE.fullmatch, store.children())):
+            key = match[1]
+            if key not in requested and key[:KEY_IN_NAME] not in in_folder:
+                files_by_key[key].append(match[0])
+        concurrently(delete_if_old, list(files_by_key.values()))
 
 
 def write_scores(location: str, scores: dict[str, Any]) -> None:

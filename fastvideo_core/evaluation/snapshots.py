@@ -26,7 +26,7 @@ from fastvideo_core.models.vsa.sparsity import at_sparsity
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins, loras_of
 from fastvideo_core.training.chosen_step import Exports, Steps, exports_by_step, run_folders, training_location
-from fastvideo_core.training.data.held_out import unseen_rows
+from fastvideo_core.training.data.held_out import group_by_source_video, identify_rows, unseen_rows
 from fastvideo_core.training.run_folder import INITIAL_METADATA, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
@@ -168,15 +168,21 @@ def _sample_rows(
     except RequestError as error:
         log.warning("The run's rows cannot be read, so there is no held-out loss and no check for copies. %s", error)
         return [], []
-    unseen = unseen_rows(folders, [dataset for _, dataset in found], cache)
+    datasets = [dataset for _, dataset in found]
+    unseen = unseen_rows(folders, datasets, cache)
+    identities = identify_rows(datasets, cache)
+    videos = group_by_source_video(identities, list(identities))
+    takes = {position: number for number, positions in enumerate(videos) for position in positions}
     held_out: list[DatasetRow] = []
     trained: list[DatasetRow] = []
     for source, (location, dataset) in enumerate(found):
         content = dataset.content_key()
-        for position, row in enumerate(dataset.identities(cache)):
+        for position in range(len(dataset)):
+            row = identities[source, position]
             if not row.is_reg:
                 rows = held_out if (source, position) in unseen else trained
-                rows.append(DatasetRow(location, dataset.version, position, key_of(content, row.id)))
+                key = key_of(content, row.id)
+                rows.append(DatasetRow(location, dataset.version, position, key, takes[source, position]))
     return evenly_spaced(held_out, _MAX_HELD_OUT_ROWS), evenly_spaced(trained, _MAX_TRAINED_ROWS)
 
 

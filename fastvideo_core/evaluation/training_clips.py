@@ -7,11 +7,13 @@ from typing import Any
 
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.evaluation.copies import ClipOutlines
+from fastvideo_core.evaluation.scoring.groups import MIN_GROUPS
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.measures.features import FeatureStore, VideoFeatures
-from fastvideo_core.measures.scores import NearestReference, References, text_alignment
+from fastvideo_core.measures.features import FeatureStore, Kind, VideoFeatures
+from fastvideo_core.measures.scores import References, text_alignment
 from fastvideo_core.sampling.cases import Case, DatasetRow
 
+CLIP_FEATURES: tuple[Kind, ...] = ("movement", "pictures")  # no clip is compared with a text
 _MAX_REFERENCES = 32  # each costs a pass of the VAE's decoder
 _FROZEN_SHARE = 0.2  # of the expected motion
 _MIN_EXPECTED_MOTION = 1  # in percent of the shorter side per second. A fifth of it is about the noise of the flow
@@ -38,7 +40,10 @@ class TrainingClips:
         clips = concurrently(lambda row: features.read(row.key), references)
         self._positions = [rows.index(row) for row in references]
         self._outlines = ClipOutlines(outlines) if outlines else None
-        self._references = References(clips) if clips and "picture_model" in features.models else None
+        takes = [row.take for row in references]
+        if len(set(takes)) < MIN_GROUPS:  # as in `evaluate`, each clip then counts by itself
+            takes = list(range(len(references)))
+        self._references = References(clips, takes) if clips and "picture_model" in features.models else None
         motions = [clip.movement.motion for clip in clips if clip.movement]
         self._usual_motions = [median(motions)] if motions else []
 
@@ -58,14 +63,9 @@ class TrainingClips:
             nearest = self._outlines.nearest(video.outline, of_base.outline)
             # A video that starts from a clip's frame rightly looks like that clip, so only its course can show a copy.
             if self._references and not case.has_pictures:
-                by_content = self._nearest_by_content(self._references, video, of_base)
+                by_content = self._references.nearest(video.features, of_base.features)
+                by_content = replace(by_content, index=self._positions[by_content.index])
                 nearest = max(nearest, by_content, key=lambda clip: clip.copying)
             measures["copying"] = nearest.copying
             fields |= {"nearest_clip": self._outlines.names[nearest.index], "is_copy": nearest.is_copy}
         return fields | {"measures": {name: value for name, value in measures.items() if value is not None}}
-
-    def _nearest_by_content(self, references: References, video: VideoTraits, of_base: VideoTraits) -> NearestReference:
-        """Count only the copying that training has added. The index is one among all rows."""
-        nearest = references.nearest(video.features)
-        added = nearest.copying - references.nearest(of_base.features).copying
-        return replace(nearest, index=self._positions[nearest.index], copying=max(0, added))

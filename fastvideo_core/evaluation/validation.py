@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.output_folders import BASE_FOLDER, HIDDEN_STORE, claim_folder, video_digest, write_scores
+from fastvideo_core.evaluation.output_folders import (
+    BASE_FOLDER,
+    HIDDEN_STORE,
+    claim_folder,
+    prune_hidden_store,
+    video_digest,
+    write_scores,
+)
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
@@ -42,6 +49,7 @@ def validate_model(settings: ValidationSettings, executor: Executor) -> Validati
     plan = executor.step("plan validation", lambda: plan_validation(settings, model))
     with executor.pool(video_workers(plan.store, plan.pending)) as pool:
         videos, base_videos = score_videos(plan, pool)
+    prune_hidden_store(settings.output_dir, [*plan.requests, *plan.base_requests])
     checksum = model.metadata.weights_checksum
     return executor.step("gate", lambda: finish_validation(settings, videos, base_videos, checksum))
 

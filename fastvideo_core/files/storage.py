@@ -68,6 +68,12 @@ class Storage:
         return size
 
     @with_backoff
+    def age(self, name: str) -> float:
+        """Return the seconds since the file was written."""
+        written: float = self._fs.modified(self._path(name)).timestamp()
+        return time.time() - written
+
+    @with_backoff
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the size of every file below the folder, by its name within it."""
         prefix = self._path(folder).rstrip("/") + "/"

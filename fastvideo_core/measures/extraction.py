@@ -38,9 +38,9 @@ class FeatureExtractor:
     def __init__(self, store: FeatureStore) -> None:
         self._store = store
 
-    def add_frames(self, key: str, frames: Pixels, fps: float) -> None:
-        """Store the missing features of RGB frames [T, H, W, 3] that are in memory."""
-        video = FrameCollector(key, self._store.missing(key), len(frames), fps)
+    def add_frames(self, key: str, frames: Pixels, fps: float, kinds: Sequence[Kind] = ()) -> None:
+        """Store the missing features of RGB frames [T, H, W, 3] that are in memory: all, or those of these `kinds`."""
+        video = FrameCollector(key, self._store.missing(key, kinds), len(frames), fps)
         for frame in frames:
             video.add(frame)
         self.add_collected([video])
@@ -63,7 +63,7 @@ class FeatureExtractor:
         if not videos:
             return
         encoder = self._picture_encoder if kind == "pictures" else self._text_encoder
-        vectors = encoder.embed([picture for video in videos for picture in video.pictures])
+        vectors = encoder.embed([picture for video in videos for picture in video.pictures], whole=True)
         ends = np.cumsum([len(video.pictures) for video in videos])
         for video, own_vectors in zip(videos, np.split(vectors, ends[:-1]), strict=True):
             self._store.write_pictures(kind, video.key, own_vectors)

@@ -5,6 +5,7 @@ another caption therefore costs only itself.
 """
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Literal, Self
@@ -28,7 +29,7 @@ from fastvideo_core.models.vision import Vectors, VisionModel
 log = logging.getLogger(__name__)
 
 EMBEDDED_FRAMES = 8  # evenly spaced over the video
-_EMBEDDING_VERSION = 1  # raise it when the same model would give other vectors
+_EMBEDDING_VERSION = 2  # raise it when the same model would give other vectors
 
 Kind = Literal["movement", "pictures", "pictures_for_text", "caption"]
 ModelSetting = Literal["picture_model", "text_model"]
@@ -86,8 +87,10 @@ class FeatureStore:
     def model(self, kind: Kind) -> VisionModel:
         return self.models[_MODEL_OF_KIND[kind]]
 
-    def missing(self, key: str) -> list[Kind]:
-        return [kind for kind in self.kinds if self._load(kind, key) is None]
+    def missing(self, key: str, kinds: Sequence[Kind] = ()) -> list[Kind]:
+        """List the kinds of feature that a video lacks. If `kinds` are given, only those are needed."""
+        needed = [kind for kind in self.kinds if not kinds or kind in kinds]
+        return [kind for kind in needed if self._load(kind, key) is None]
 
     def lacks_caption(self, caption: str) -> bool:
         return bool(caption) and "text_model" in self.models and self._load("caption", key_of(caption)) is None

@@ -59,6 +59,14 @@ class NearestReference:
         return self.copying >= COPY_THRESHOLD
 
 
+def copying(distance: float, usual_distance: float, min_room: float) -> float:
+    """Score a video's distance to its nearest reference: 1 at no distance, and 0 from that of a new video on.
+
+    The scale spans at least `min_room`. With less, a little noise would make a copy.
+    """
+    return float(np.clip((usual_distance - distance) / max(usual_distance, min_room), 0, 1))
+
+
 class References:
     """The clips or still pictures that videos are compared with. They and the videos must have `pictures`."""
 
@@ -74,9 +82,13 @@ class References:
         """Return the mean similarity between the video's frames and those of all references."""
         return float(_frames(video).mean(axis=0) @ self._mean)
 
-    def nearest(self, video: VideoFeatures) -> NearestReference:
+    def nearest(self, video: VideoFeatures, of_base: VideoFeatures | None = None) -> NearestReference:
+        """Find the most similar reference. `of_base`, the base model's video of the same prompt, is a new video too."""
         index, similarity = self._most_similar(video)
-        return NearestReference(index, similarity, float(np.clip(1 - (1 - similarity) / self._spacing, 0, 1)))
+        usual_distance = self._spacing
+        if of_base:
+            usual_distance = min(usual_distance, 1 - self._most_similar(of_base)[1])
+        return NearestReference(index, similarity, copying(1 - similarity, usual_distance, _SPACING_LIMITS[0]))
 
     @functools.cached_property
     def _spacing(self) -> float:

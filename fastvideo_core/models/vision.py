@@ -91,11 +91,17 @@ class PictureEncoder:
         if self._network.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
             self._network.to(torch.bfloat16)
 
-    def embed(self, pictures: Sequence[Image]) -> Vectors:
-        """Return a unit vector for each picture. The model's own processor resizes and crops them."""
+    def embed(self, pictures: Sequence[Image], *, whole: bool = False) -> Vectors:
+        """Return a unit vector for each picture. The model's own processor resizes and crops them.
+
+        With `whole`, a picture is squeezed to the model's size instead. A crop would lose half of a wide frame.
+        """
+        options = {}
+        if whole and getattr(self._processor, "do_center_crop", False):
+            options = {"do_center_crop": False, "size": dict(self._processor.crop_size)}
 
         def forward(batch: list[Image]) -> Any:
-            pixels = self._processor(images=batch, return_tensors="pt")["pixel_values"]
+            pixels = self._processor(images=batch, return_tensors="pt", **options)["pixel_values"]
             return self._encode_pixels(pixels.to(self._network.device, self._network.dtype))
 
         return self._in_batches(forward, pictures)

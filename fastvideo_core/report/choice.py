@@ -38,7 +38,7 @@ class ComparedRun:
             expert: sorted({cell.step for cell in summary.cells if cell.expert == expert and self._is_current(cell)})
             for expert in summary.choices
         }
-        steps = read_chosen_step(self.location, by_user=True, warns=False)
+        steps = read_chosen_step(self.location, by_user=True, must_be_current=False)
         self.chosen = dict(zip(summary.choices, steps or (), strict=False))
 
     @property

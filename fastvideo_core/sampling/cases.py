@@ -25,6 +25,7 @@ class DatasetRow(NamedTuple):
     version: int | None
     position: int
     key: str  # a hash of the dataset's content and the row's id
+    take: int | None = None  # if known, a number that it shares with the rows of the same source video
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Loads what a video is generated from and compared with: its encoded prompt and images, its noise, its reference."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import local_copy_of
+from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.samples.paired import with_one_picture_per_frame
@@ -32,6 +34,8 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.sampling.cases import Case, DatasetRow
 from fastvideo_core.sampling.controls import ControlClip
+
+ControlReader = Callable[[ControlClip], Tensor]
 
 
 def student_random_for(case: Case, model: Model, seed: int) -> torch.Generator:
@@ -67,31 +71,39 @@ def read_trajectory(location: str, row: int) -> Tensor:
     return states.float()
 
 
-def read_clip(clip: Clip, cache: Cache) -> Tensor:
-    """Decode a reference or a first frame to uint8 [T, 3, H, W]."""
+@contextmanager
+def _opened(clip: Clip, role: str, cache: Cache) -> Iterator[tuple[Decoders, File]]:
+    """Yield decoders and the clip's local file. `role` names the clip if it cannot be decoded."""
     try:
         with Decoders() as decoders, local_copy_of(clip.file, cache) as file:
-            return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
+            yield decoders, file
     except RejectedError as error:
-        raise RequestError(f"Cannot use the reference {redact_url(clip.file.url)}. {error.rejection.detail}") from None
+        raise RequestError(f"Cannot use the {role} {redact_url(clip.file.url)}. {error.rejection.detail}") from None
+
+
+def read_clip(clip: Clip, cache: Cache) -> Tensor:
+    """Decode a reference or a first frame to uint8 [T, 3, H, W]."""
+    with _opened(clip, "reference", cache) as (decoders, file):
+        return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
 
 
 def read_control(control: ControlClip, cache: Cache) -> Tensor:
     """Decode a control, and compute it if its file is footage, to uint8 [T or 1, 3, H, W] of the control's size."""
-    try:
-        with Decoders() as decoders, local_copy_of(control.clip.file, cache) as local:
-            file, window = with_one_picture_per_frame(local, control.clip.window)
-            frames = read_window(decoders, file, window, is_image=control.from_top)
-    except RejectedError as error:
-        location = redact_url(control.clip.file.url)
-        raise RequestError(f"Cannot use the control {location}. {error.rejection.detail}") from None
+    with _opened(control.clip, "control", cache) as (decoders, local):
+        file, window = with_one_picture_per_frame(local, control.clip.window)
+        frames = read_window(decoders, file, window, is_image=control.from_top)
     return control.format.pixels(frames)
 
 
-def control_to_show(case: Case, vae: Vae, cache: Cache, *, tiled: bool) -> Tensor | None:
+def control_reader(cache: Cache) -> ControlReader:
+    """Return a `read_control` that keeps its last result, since a control is sampled with and then shown."""
+    return lru_cache(maxsize=1)(partial(read_control, cache=cache))
+
+
+def control_to_show(case: Case, vae: Vae, read: ControlReader, *, tiled: bool) -> Tensor | None:
     """Return any control as the model is given it, stretched to the frames [T, 3, H, W] of its video."""
     if case.control:
-        frames = read_control(case.control, cache)
+        frames = read(case.control)
     elif case.control_row:
         frames = vae.decode(_read_row(case.control_row)[CONTROL_LATENT].float(), tiled=tiled)
     else:
@@ -112,6 +124,7 @@ class ConditionEncoder:
         self._model = model
         self._device = device
         self._cache = cache
+        self.read_control = control_reader(cache)
 
     @cached_property
     def vae(self) -> Vae:
@@ -200,5 +213,5 @@ class ConditionEncoder:
     def _control(self, case: Case) -> tuple[CleanLatents, ...]:
         if not case.control:
             return row_control(_read_row(case.control_row)) if case.control_row else ()
-        (latents,) = encode_clean(read_control(case.control, self._cache)[None], self.vae, self._model.geometry)
+        (latents,) = encode_clean(self.read_control(case.control)[None], self.vae, self._model.geometry)
         return (CleanLatents(latents, scale=case.control.format.downscale),)

@@ -32,6 +32,7 @@ from fastvideo_core.models.velocities import SmallVelocities, load_velocity_mode
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import (
     ConditionEncoder,
+    ControlReader,
     control_to_show,
     noise_for,
     read_clip,
@@ -106,7 +107,14 @@ class Sampler:
             return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping, draft_steps)
 
     def renderer(self) -> "VideoRenderer":
-        return VideoRenderer(self._decoder, self._model.geometry, self._settings.cache, self._unload, self._audio_codec)
+        return VideoRenderer(
+            self._decoder,
+            self._model.geometry,
+            self._settings.cache,
+            self.encoder.read_control,
+            self._unload,
+            self._audio_codec,
+        )
 
     @cached_property
     def _decoder(self) -> Vae:
@@ -189,6 +197,7 @@ class VideoRenderer:
     vae: Vae
     geometry: Geometry
     cache: Cache
+    read_control: ControlReader
     make_room: Callable[[], None] | None = None  # frees the device's other networks if decoding runs out of memory
     audio_codec: AudioCodec | None = None
 
@@ -203,7 +212,7 @@ class VideoRenderer:
             reference = self.vae.decode(reference_latents, tiled=tiled)
         elif case.reference:
             reference = read_clip(case.reference, self.cache)
-        control = control_to_show(case, self.vae, self.cache, tiled=tiled)
+        control = control_to_show(case, self.vae, self.read_control, tiled=tiled)
         video = MeasuredVideo(
             frames=as_pixels(frames),
             caption=case.caption,

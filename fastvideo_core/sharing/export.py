@@ -18,7 +18,7 @@ from fastvideo_core.sharing import hub
 from fastvideo_core.sharing.card import CARD_FILE, model_card, workflow_file
 from fastvideo_core.sharing.folder import SharedFolder
 from fastvideo_core.sharing.header import file_header
-from fastvideo_core.sharing.samples import SharedSample, find_samples
+from fastvideo_core.sharing.samples import SharedSample, find_samples, sample_files
 from fastvideo_core.sharing.selection import Selection, Snapshot, select_step
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.sharing.workflow import build_workflow
@@ -75,6 +75,8 @@ def export_step(settings: ExportSettings) -> ExportSummary:
         outcomes[name] = folder.write(name, source_key, partial(_write_weights, selection, snapshot, header))
     for name, content in contents.items():
         outcomes[name] = folder.write_bytes(name, content)
+    for name in set(sample_files(selection)).difference(contents):  # they may be of other weights, or private by now
+        folder.remove_unless_edited(name)
 
     warnings = list(_warnings(selection, samples, graph))
     for name, outcome in outcomes.items():

@@ -50,6 +50,12 @@ class SharedFolder:
             RunFolder(root).write_json(_RECORD_FILE, self._written)
         return "written"
 
+    def remove_unless_edited(self, name: str) -> None:
+        """Delete a file if it is as fvflow wrote it."""
+        is_ours = name in self._written and self.storage.size(name) is not None
+        if is_ours and _content_key(self.storage, name) in self._written[name]:
+            self.storage.delete(name)
+
     def write_bytes(self, name: str, content: bytes) -> Outcome:
         return self.write(name, hashlib.sha256(content).hexdigest(), lambda path: path.write_bytes(content))
 

@@ -50,6 +50,12 @@ class _StoredVideo(NamedTuple):
     locations: tuple[str, ...]  # where it may be, since the run may have moved
     record: SamplingRecord
     may_be_shared: bool  # whether it is of the shared weights, and copies no training clip
+    shows_copying: bool = False  # whether it copies a training clip, at the shared step or an earlier one
+
+
+def sample_files(selection: Selection) -> list[str]:
+    """List every name that a sample of these weights may have."""
+    return [f"samples/{selection.stem}_{number + 1}.mp4" for number in range(_MAX_SAMPLES)]
 
 
 def find_samples(selection: Selection) -> tuple[list[SharedSample], SamplingRecord]:
@@ -60,7 +66,10 @@ def find_samples(selection: Selection) -> tuple[list[SharedSample], SamplingReco
     """
     compared = _videos_of_comparison(selection)
     validated = _videos_of_training(selection)
-    samples = _shareable(selection, compared) or _shareable(selection, validated)
+    samples = _shareable(selection, compared)
+    # Training's videos are not checked for copies. They are often the very videos that `compare` found to be some.
+    if not samples and not any(video.shows_copying for video in compared):
+        samples = _shareable(selection, validated)
     if samples:
         return samples, samples[0].record
     others = compared or validated
@@ -92,7 +101,9 @@ def _videos_of_comparison(selection: Selection) -> list[_StoredVideo]:
                 if cell.sampling:
                     in_own_store = join(folder, COMPARISON_STORE, name_of(cell.video))
                     may_be_shared = cell.sampling.snapshots == shared and cell.strength == 1 and not cell.is_copy
-                    videos.append(_StoredVideo((in_own_store, cell.video), cell.sampling, may_be_shared))
+                    shared_step = selection.steps.low if cell.expert == "low" else selection.steps.high
+                    shows_copying = cell.is_copy and cell.step <= shared_step
+                    videos.append(_StoredVideo((in_own_store, cell.video), cell.sampling, may_be_shared, shows_copying))
     return list(dict.fromkeys(videos))  # the grids of a pair's experts have a column in common
 
 
@@ -119,14 +130,14 @@ def _shareable(selection: Selection, videos: list[_StoredVideo]) -> list[SharedS
     captions = _captions(selection)
     private_words = {_words(caption, trigger_word) for caption in captions}
     samples = list[SharedSample]()
-    for locations, record, _ in videos:
+    for locations, record, *_ in videos:
         mp4 = _read_video(locations) if len(samples) < _MAX_SAMPLES else None
         if mp4:
             words = _words(record.prompt, trigger_word)
             # `init` takes its prompts from the captions, so without the dataset any prompt may be one.
             if words and (record.prompt_source == "dataset" or words in private_words or not captions):
                 record = _without_prompt(record)
-            samples.append(SharedSample(f"samples/{selection.stem}_{len(samples) + 1}.mp4", mp4, record))
+            samples.append(SharedSample(sample_files(selection)[len(samples)], mp4, record))
     return samples
 
 

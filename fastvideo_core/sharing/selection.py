@@ -22,7 +22,7 @@ from fastvideo_core.sampling.row_checks import whole_student_of
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.training.chosen_step import Steps, exports_by_step, read_chosen_step, run_folders, training_location
-from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.run_folder import EXPORT, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,14 @@ def _choose_steps(settings: ExportSettings, location: str, folders: list[RunFold
         return chosen, "which `fvflow compare` chose"
     if not all(folder.has_summary() for folder in folders):
         log.warning("The run is unfinished, so its newest snapshot is exported.")
-    return Steps(available[0][-1], available[-1][-1]), "the newest"
+    newest = [_newest_step(folder, steps) for folder, steps in zip(folders, available, strict=True)]
+    return Steps(newest[0], newest[-1]), "the newest"
+
+
+def _newest_step(folder: RunFolder, steps: list[int]) -> int:
+    """A finished run ends at its export. A later snapshot is from an attempt that crashed and was given up."""
+    final = folder.export_metadata(EXPORT).steps if folder.has_summary() else None
+    return final or steps[-1]
 
 
 def _open_snapshot(settings: ExportSettings, folder: RunFolder, step: int) -> Snapshot:

@@ -40,7 +40,7 @@ from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter, diffusers_sampling
 from fastvideo_core.training.saving.history import CheckpointMetadata, History
-from fastvideo_core.training.saving.publishing import check_unchanged, recover_exports
+from fastvideo_core.training.saving.publishing import check_unchanged, keep_as_snapshot, recover_exports
 from fastvideo_core.training.saving.resume import ResumeRequest, has_same_order, restore
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.status import AttemptTiming
@@ -287,6 +287,8 @@ class Attempt:
                     self._save()
                 self.stop.check_together()
                 self._validate_and_export(step)
+        if settings.snapshot_interval:  # an extended run's former last step may turn out to be its best
+            self._world.once(lambda: keep_as_snapshot(self._folder, settings.max_train_steps))
         self._export(EXPORT, settings.max_train_steps)
         summary = self._world.once(lambda: self._write_summary(self._summary(first_step)))
         self._world.once(lambda: self._data.unpin(settings.output_dir))

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import ExportMetadata
@@ -91,8 +92,11 @@ def forget_users_step(location: str) -> None:
     Storage(training_location(location)).delete(_USERS_STEP_FILE)
 
 
-def read_chosen_step(location: str, *, by_user: bool = False, warns: bool = True) -> Steps | None:
-    """Return the last choice of `compare` or of the user, or None if those snapshots are gone or were trained anew."""
+def read_chosen_step(location: str, *, by_user: bool = False, must_be_current: bool = True) -> Steps | None:
+    """Return the last choice of `compare` or of the user, or None if those snapshots are gone or were trained anew.
+
+    With `must_be_current`, refuse a choice that was made before the run's latest snapshots. One of those may be better.
+    """
     try:
         choice = _StoredChoice.model_validate(RunFolder(training_location(location)).read_json(_choice_file(by_user)))
     except ValidationError:
@@ -100,12 +104,15 @@ def read_chosen_step(location: str, *, by_user: bool = False, warns: bool = True
     steps = Steps.parse(choice.step)
     exports = [exports_by_step(folder) for folder in run_folders(location)]
     if len(choice.checksums) != len(exports) or _checksums(exports, steps) != choice.checksums:
-        if warns and by_user:
+        if must_be_current and by_user:
             log.warning("You chose step %s, whose snapshot has since been deleted or trained anew.", steps)
         return None
-    if warns and any(max(by_step) > last for by_step, last in zip(exports, choice.last_steps, strict=False)):
-        remedy = "Compare it again, and choose anew on that page" if by_user else "Compare it again to include them"
-        log.warning("The run has later snapshots than when its step was chosen. %s.", remedy)
+    if must_be_current and any(max(by_step) > last for by_step, last in zip(exports, choice.last_steps, strict=False)):
+        again = "compare it again, and choose again on that page" if by_user else "run `fvflow compare` again"
+        raise RequestError(
+            f"The run has been trained on since step {steps} was chosen. To include its later snapshots, {again}. "
+            f"Or name the step, as in --step {steps}."
+        )
     return steps
 
 

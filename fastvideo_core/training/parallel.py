@@ -56,6 +56,9 @@ class World:
         """Return this world with a mesh even for one GPU, since it is FSDP that moves the weights."""
         if self.mesh or self.device.type != "cuda":
             return self
+        if not dist.is_initialized():  # a pair's second run finds the first one's group
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            _form_group(HashStore(), self.rank, self.size, self.device)
         return replace(self, mesh=init_device_mesh("cuda", (1,), mesh_dim_names=("shard",)))
 
     @property
@@ -136,32 +139,34 @@ def launched_ranks() -> tuple[int, int, int]:
 
 @contextmanager
 def join_world(settings: LayoutSettings) -> Iterator[World]:
-    """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
+    """Join the group that torchrun or srun describes. A single rank forms none, since a group listens on a port."""
     rank, size, local_rank = launched_ranks()
     device = _select_device(local_rank)
-    method = os.environ.get(INIT_METHOD, "env://")
     if size == 1:
-        store: Store = HashStore()
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        mesh_shape(settings, size)  # raises if the parallel layout needs more ranks
+        try:
+            yield World(rank, size, device)
+        finally:
+            if dist.is_initialized():  # by `World.offloading`
+                dist.destroy_process_group()
+        return
+    method = os.environ.get(INIT_METHOD, "env://")
+    if method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
-    else:  # each process group gets its own key prefix, so that it cannot read an earlier group's addresses
-        store = PrefixStore(f"fvflow-{next(_group_numbers)}", _rendezvous_store(method, rank, size))
+    # Each process group gets its own key prefix, so that it cannot read an earlier group's addresses.
+    store = PrefixStore(f"fvflow-{next(_group_numbers)}", _rendezvous_store(method, rank, size))
+    _form_group(store, rank, size, device)
+    world = World.arranged(settings, device)
+    for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
+        group.set_timeout(_COLLECTIVE_TIMEOUT)
+    yield world  # after an error the other ranks may be in a collective, so the group is left for their launcher to end
+    time.sleep(0.25)  # for gloo's thread to free its last tensor. If Python exits first, the rank aborts
+    dist.destroy_process_group()
+
+
+def _form_group(store: Store, rank: int, size: int, device: torch.device) -> None:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
     dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store)
-    # After an error the other ranks may be in a collective, so the group is left for their launcher to end.
-    should_destroy_group = size == 1
-    try:
-        world = World.arranged(settings, device)
-        for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
-            group.set_timeout(_COLLECTIVE_TIMEOUT)
-        yield world
-        # Give gloo's thread time to free its last tensor. If Python exits first, the rank aborts.
-        time.sleep(0.25 if size > 1 else 0)
-        should_destroy_group = True
-    finally:
-        if should_destroy_group:
-            dist.destroy_process_group()
 
 
 @cache

@@ -74,7 +74,7 @@ def _jobs(
         return VideoJob(video, store.missing(video.key), metrics)
 
     def reference_job(video: Video) -> VideoJob:
-        return VideoJob(video, [kind for kind in store.missing(video.key) if kind == "pictures"])
+        return VideoJob(video, store.missing(video.key, ["pictures"]))
 
     distinct = list({(video.key, video.caption): video for video in videos}.values())
     other_references = {video.key: video for video in references}

@@ -27,6 +27,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.measures.features import FeatureStore
+from fastvideo_core.models.lora.adding import other_base_warnings
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_settings import PromptSettings
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
@@ -44,6 +45,7 @@ class EvaluationPlan:
     user_metrics: list[str]
     videos: VideoStore
     features: FeatureStore
+    warnings: list[str]
 
 
 def evaluate_sets(settings: EvaluationSettings, executor: Executor) -> EvaluationSummary:
@@ -71,7 +73,7 @@ def evaluate_sets(settings: EvaluationSettings, executor: Executor) -> Evaluatio
         generated=generated,
         reused=len({request.key for request in requests}) - generated,
         decoded=decoded,
-        warnings=results.warnings,
+        warnings=[*plan.warnings, *results.warnings],
         features=plan.features.root,
         output_dir=settings.output_dir,
         report=join(settings.output_dir, "report.html"),
@@ -103,7 +105,9 @@ def _plan(settings: EvaluationSettings) -> EvaluationPlan:
         Storage(store).write("features/README.txt", b"Features of videos, by their content. This is a cache.\n")
     features = FeatureStore.open(join(store, "features"), settings, settings.cache)
     names = [source.name for source in sources]
-    return EvaluationPlan(names, inputs, requests, references, user_metrics, VideoStore(store, {}, {}), features)
+    warnings = [warning for model in models.values() for warning in other_base_warnings(model, settings.cache)]
+    videos = VideoStore(store, {}, {})
+    return EvaluationPlan(names, inputs, requests, references, user_metrics, videos, features, warnings)
 
 
 def _check_needs_no_model(settings: EvaluationSettings) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.evaluation.output_folders import BASE_FOLDER, KEY_IN_NAME
 from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
+from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles, count_with_examples
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.inputs.samples.windows import ClipRegion, clip_region, numbered_frames, with_frame_folder_rate
@@ -20,6 +21,10 @@ from fastvideo_core.media.probe import Probe, Window
 
 _FRAME_FOLDER_FPS = 16  # for a folder of frames, which has no rate of its own
 _SCENE = re.compile(r"(.+)-Scene-\d+\.\w+")  # how PySceneDetect names the clips that it cuts from one video
+# The names of what `validate`, `generate` and training write beside a model's videos.
+_SIDE_BY_SIDE = re.compile(r".*(video_\d+(_draft)?_beside_(reference|control)|-beside-control)\.mp4")
+_OF_BASE_MODEL = re.compile(rf"(.*/)?{BASE_FOLDER}/(video_\d+\.mp4)")
+_GENERATED = re.compile(rf"(?P<prompt_and_seed>.+-\d+)(?P<draft>-draft)?-[0-9a-f]{{{KEY_IN_NAME}}}\.mp4")
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,28 @@ def read_input_set(name: str, locations: Sequence[str], settings: EvaluationSett
         entry for entry in entries if isinstance(entry.problem, Unused) and entry.problem.kind in ("unlisted", "notice")
     )
     listed = [entry for entry in entries if not entry.is_unused and not entry.is_prompt]
+    extras = _extra_videos({entry.file_name for entry in listed})
+    listed = [entry for entry in listed if entry.file_name not in extras]
     found = set_of_entries(name, sorted(listed, key=lambda entry: entry.file_name), settings)
-    return replace(found, warnings=UnusedFiles.of(worth_a_warning).warnings)
+    warnings = list(UnusedFiles.of(worth_a_warning).warnings)
+    if extras:
+        warnings.append(
+            f"Left out of {name}: side-by-side videos, drafts of full videos, and the base model's videos "
+            f"({count_with_examples(sorted(extras))}). To measure such videos, give them as a set of their own."
+        )
+    return replace(found, warnings=warnings)
+
+
+def _extra_videos(names: set[str]) -> set[str]:
+    """Find the videos that fvflow's commands write beside a main one. They would count as videos of the model."""
+    extras = set(filter(_SIDE_BY_SIDE.fullmatch, names))
+    for match in filter(None, map(_OF_BASE_MODEL.fullmatch, names)):
+        if match.expand(r"\1\2") in names:
+            extras.add(match[0])
+    generated = list(filter(None, map(_GENERATED.fullmatch, names)))
+    in_full = {match["prompt_and_seed"] for match in generated if not match["draft"]}
+    extras |= {match[0] for match in generated if match["draft"] and match["prompt_and_seed"] in in_full}
+    return set() if extras == names else extras
 
 
 def set_of_entries(name: str, entries: Sequence[Entry], settings: EvaluationSettings) -> VideoSet:

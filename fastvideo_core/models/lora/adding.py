@@ -12,7 +12,7 @@ from fastvideo_core.models.exports import is_export_folder, read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraFile, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import has_weights
+from fastvideo_core.models.places import shared_name, transformer_keys
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,43 @@ def distinct_loras(model: Model, loras: Sequence[LoraFile], cache: Cache) -> lis
             )
         duplicate = next((other for other in distinct if _are_same(other, lora, model, cache)), None)
         if duplicate is None:
-            base_hashes = lora.metadata.base_weights
-            if base_hashes and model.has_weights and not has_weights(model, base_hashes, cache):
-                # This is no error: LoRAs are often used on a fine-tune.
-                log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
+            if warning := _check_base(lora, model, cache):
+                log.warning("%s", warning)
             distinct.append(lora)
         elif (duplicate.strength, duplicate.expert) != (lora.strength, lora.expert):
             raise RequestError(f"{duplicate.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
     return distinct
+
+
+def other_base_warnings(model: Model, cache: Cache) -> list[str]:
+    """Name the model's LoRAs that were trained on other weights, for the summary of a command that samples it."""
+    return list(filter(None, (_check_base(lora, model, cache) for lora in model.loras)))
+
+
+def _check_base(lora: LoraFile, model: Model, cache: Cache) -> str | None:
+    """Return a warning if the LoRA records other base weights. Refuse a model whose experts are exchanged.
+
+    Other weights are no error. A hash cannot tell a wrong model from a fine-tune or an fp8 copy, where LoRAs work.
+    """
+    trained_on = set(lora.metadata.base_weights.values())
+    if not (trained_on and model.has_weights):
+        return None
+    changed = lora.components(model.transformers)
+    if trained_on.issuperset(transformer_keys(model, changed, cache).values()):
+        return None
+    if trained_on.issuperset(map(model.metadata.base_weights.get, changed)):  # the model was trained from those weights
+        return None
+    unchanged = set(model.transformers).difference(changed)
+    if lora.expert == lora.metadata.expert and trained_on.intersection(map(model.identity, unchanged)):
+        raise RequestError(
+            f"{lora.name} was trained on the {lora.expert}-noise expert, and {model.name} has those weights as its "
+            "other expert. Exchange the files of its two transformers."
+        )
+    name = shared_name(lora.metadata.base_model or "its base model")
+    return (
+        f"{lora.name} was trained on '{name}', and is applied to other weights in {model.name}. That works on a "
+        "fine-tune or a quantised copy of that model. On any other model or expert, the result is wrong."
+    )
 
 
 def _is_merged(lora: LoraFile, model: Model, cache: Cache) -> bool:

@@ -45,7 +45,7 @@ def choose_held_out(
     def is_new(position: RowPosition) -> bool:
         return (position[0], rows[position].id) not in held_before and rows[position].content not in rows_before
 
-    videos = _group_by_source_video(rows, _shuffle_by_id(rows, seed))
+    videos = group_by_source_video(rows, _shuffle_by_id(rows, seed))
     videos.sort(key=lambda video: all(map(is_new, video)))
     max_rows = max(count, len(rows) // 2)
     chosen: list[RowPosition] = []
@@ -72,7 +72,7 @@ def _shuffle_by_id(rows: RowsByPosition, seed: int) -> list[RowPosition]:
     return sorted(rows, key=lambda position: (uniform(seed, rows[position].id, "held out"), position))
 
 
-def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
+def group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
     """Group the windows, captions and copies of each video, in the order of each group's first row."""
     from scipy.cluster.hierarchy import DisjointSet  # only on demand, to start quickly
 

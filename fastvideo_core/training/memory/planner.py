@@ -210,10 +210,7 @@ class Planner:
     def _host_bytes(self, plan: MemoryPlan) -> int:
         """Estimate the host memory that each node cannot give back. Mapped files are not part of it."""
         settings = self.settings
-        memory = self._memory(plan)
-        node_ranks = self.work.ranks // (settings.nnodes or 1)
-        process = _PROCESS_BYTES if self.hardware.on_cuda else _CPU_PROCESS_BYTES
-        training = node_ranks * (memory.offloaded if self.hardware.on_cuda else memory.allocated)
+        processes, training = self._step_host_bytes(plan)
 
         size = self.model.family.transformer_size(self.model)
         exported = size.layers * size.lora_block(settings.lora_rank) if settings.lora_training else 0
@@ -221,26 +218,33 @@ class Planner:
             exported += min(FILE_BYTES // 4, size.total)
         exporting = 2 * 4 * exported  # rank 0 holds a file twice: as tensors, and serialised
         # At other times, each rank holds the extra LoRAs of its samples: in float32 as it reads them, and in 16 bits.
-        exporting = max(exporting, node_ranks * 3 * self.work.extra_lora_bytes)
+        exporting = max(exporting, self._node_ranks * 3 * self.work.extra_lora_bytes)
 
         text_encoder = 0
         is_on_gpu = self.hardware.on_cuda and text_encoder_fits(self.model, 2, self.hardware.gpu or sys.maxsize)
         if self.work.encodes_text and not is_on_gpu:
             text_encoder = self.work.value_bytes * self.model.family.text_encoder_weights(self.model)
         if settings.expert:  # the second run of a pair encodes its prompts while torch keeps the first's pinned memory
-            return node_ranks * process + training + max(exporting, text_encoder)
-        return node_ranks * process + max(training + exporting, text_encoder)
+            return processes + training + max(exporting, text_encoder)
+        return processes + max(training + exporting, text_encoder)
+
+    @property
+    def _node_ranks(self) -> int:
+        return self.work.ranks // (self.settings.nnodes or 1)
+
+    def _step_host_bytes(self, plan: MemoryPlan) -> tuple[int, int]:
+        """Return the host memory of a node's ranks during a step: of their processes, and of their tensors."""
+        memory = self._memory(plan)
+        if self.hardware.on_cuda:
+            return self._node_ranks * _PROCESS_BYTES, self._node_ranks * memory.offloaded
+        return self._node_ranks * _CPU_PROCESS_BYTES, self._node_ranks * memory.allocated
 
     def _reread_bytes(self, plan: MemoryPlan) -> int:
         """Count the bytes of streamed blocks for which the host has no room during a step."""
         if not self.hardware.host:
             return 0
-        memory = self._memory(plan)
-        rank_bytes = (
-            _PROCESS_BYTES + memory.offloaded if self.hardware.on_cuda else _CPU_PROCESS_BYTES + memory.allocated
-        )
-        room = self.hardware.host - rank_bytes * self.work.ranks // (self.settings.nnodes or 1)
-        return max(0, memory.mapped - max(0, room))
+        room = self.hardware.host - sum(self._step_host_bytes(plan))
+        return max(0, self._memory(plan).mapped - max(0, room))
 
     def _is_host_limited(self, plan: MemoryPlan) -> bool:
         """A plan that puts nothing in host memory is tried on any GPU machine, unless the user has named a limit."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fastvideo_core.models.geometry import TransformerSize
+from fastvideo_core.models.geometry import BlockActivations, TransformerSize
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import MatrixSize, matrix_size, spread_evenly
 from fastvideo_core.summary import format_count
@@ -126,7 +126,8 @@ class StepCounter:
         kept, working, on_host = self._activations(network, self.work.tokens)
         # In a step's only pass, the gradients grow as the activations are freed. Inputs from the host keep coming.
         if self.settings.gradient_accumulation_steps == 1 and not on_host:
-            kept = max(0, kept - int(self.share * self.trained_bytes[network]))
+            gradients = int(self.share * self.trained_bytes[network])
+            kept = max(kept - gradients, self._last_block_bytes(network))
         return kept + working, on_host
 
     def cached_training_bytes(self, network: str) -> tuple[int, int]:
@@ -148,8 +149,22 @@ class StepCounter:
         size = self.sizes[network]
         return int(2 * size.layers * (self.work.tokens / self.settings.sp_size) * size.width * self.work.value_bytes)
 
-    def _activations(self, network: str, tokens: int) -> tuple[int, int, int]:
-        """Return the bytes kept for the backward pass, one block's further working bytes, and the bytes on the host."""
+    def _last_block_bytes(self, network: str) -> int:
+        """Count what the end of a backward pass holds beside all gradients, as far as `working` leaves it out."""
+        size = self.sizes[network]
+        if len(self.plan.recomputed(size.layers)) == size.layers:
+            return 0
+        later_gradients = 0 if self.settings.lora_training else int(4 * self.share * size.outside_blocks)
+        _, full_block, _ = self._block_bytes(network, self.work.tokens)
+        return max(0, full_block - later_gradients)
+
+    @property
+    def _autocast_copies_weights(self) -> bool:
+        """Whether each layer keeps a bf16 copy of its float32 weights for the backward pass."""
+        return self.work.bf16 and not self.is_sharded and not self.settings.lora_training
+
+    def _block_bytes(self, network: str, tokens: int) -> tuple[BlockActivations, int, int]:
+        """Return a block's activations, all that it keeps if it is not recomputed, and a pass's temporary bytes."""
         size = self.sizes[network]
         is_lora = self.settings.lora_training
         context = self.work.videos * (self.model.geometry.text_length + self.model.geometry.image_tokens)
@@ -160,15 +175,22 @@ class StepCounter:
             in_each_block, once = size.token_modulation_bytes(rank_tokens, self.work.value_bytes)
         full_block = block.whole + in_each_block
         is_widened = is_lora and self.work.matrix_size(self.settings, network).is_quantised
-        if is_widened or (self.work.bf16 and not self.is_sharded and not is_lora):
+        if is_widened or self._autocast_copies_weights:
             full_block += self.work.value_bytes * size.block  # copies of the weights
+        return block, full_block, block.working + once
+
+    def _activations(self, network: str, tokens: int) -> tuple[int, int, int]:
+        """Return the bytes kept for the backward pass, one block's further working bytes, and the bytes on the host."""
+        size = self.sizes[network]
+        block, full_block, working = self._block_bytes(network, tokens)
         kept_outputs = {"attention": block.hidden, "ops": block.products}
         kept_per_block = block.hidden + kept_outputs.get(self.plan.checkpointing or "", 0)
         recomputed = len(self.plan.recomputed(size.layers))
         # Two inputs stay on the GPU: one is in use, and one is being copied.
         on_host = max(0, recomputed - 2) * block.hidden if self.plan.inputs_on_host else 0
         kept = recomputed * kept_per_block - on_host + (size.layers - recomputed) * full_block
-        working = block.working + once
+        if self._autocast_copies_weights:
+            kept += self.work.value_bytes * size.outside_blocks
         if recomputed == size.layers:  # otherwise recomputation reuses the memory that a kept block has freed
             working += full_block + block.hidden - kept_per_block
         if on_host:  # the last piece of each input is rounded up, and the newest inputs have their copies too

@@ -26,7 +26,7 @@ from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.draft import psnr_of
 from fastvideo_core.sampling.draft_requests import key_of_kind
-from fastvideo_core.sampling.inputs import student_random_for
+from fastvideo_core.sampling.inputs import control_reader, student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.record import SamplingRecord
@@ -191,7 +191,8 @@ class TrainingValidator:
         model = self._model
         vae = load_vae(model, "auto", self._world.device, self._video_settings.cache)
         audio_codec = model.family.audio_codec(model, self._world.device) if model.uses_audio else None
-        return VideoRenderer(vae, model.geometry, self._video_settings.cache, audio_codec=audio_codec)
+        cache = self._video_settings.cache
+        return VideoRenderer(vae, model.geometry, cache, control_reader(cache), audio_codec=audio_codec)
 
     def _publish(
         self,

@@ -11,8 +11,9 @@ from pathlib import Path
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import INDEX, METADATA_FILE, changed_files, file_key, read_metadata
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, retry_during_outage
+from fastvideo_core.training.run_folder import EXPORT, EXPORT_NAME, RunFolder, retry_during_outage
 
 _PARTIAL = ".export.partial"  # the folder in which a new export is staged
 _MOVES = ".export.moves.json"  # exists in an object store while a complete export is moved out of _PARTIAL
@@ -52,6 +53,19 @@ def publish_export(folder: RunFolder, name: str, check_stop: Callable[[], None])
         new.rename(final)
     finally:
         recover_exports(folder)  # deletes the previous export, or puts it back after a failure
+
+
+def keep_as_snapshot(folder: RunFolder, before_step: int) -> None:
+    """Copy the LoRA of an earlier final export to its step's snapshot, unless there is one, before it is replaced."""
+    metadata = folder.export_metadata(EXPORT)
+    name = f"{EXPORT}-{metadata.steps}"
+    lora_files = {DIFFUSERS_FILE, COMFYUI_FILE}.intersection(metadata.files or (), folder.storage.children(EXPORT))
+    if DIFFUSERS_FILE not in lora_files or (metadata.steps or 0) >= before_step or folder.storage.children(name):
+        return
+    with publish_export(folder, name, check_stop=lambda: None) as target:
+        for file in lora_files:
+            (target / file).write_bytes(folder.storage.read(f"{EXPORT}/{file}"))
+        metadata.replace(adapter_only=True).write(target)
 
 
 def check_unchanged(folder: RunFolder, name: str) -> None:

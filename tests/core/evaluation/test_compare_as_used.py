@@ -18,6 +18,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings
 from fastvideo_core.evaluation.comparison_plan import plan_comparison
 from fastvideo_core.evaluation.generation import plan_generation
+from fastvideo_core.evaluation.snapshots import open_run
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import seed_of
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.training.chosen_step import read_chosen_step
@@ -52,6 +54,14 @@ def train_single(root, run, **options):
     extra = f"{root}/lightning/high_noise_model.safetensors:0.5"
     trained(root / "data", run, **RUN | FOUR_STEPS | {"max_train_steps": 1, "validation_lora": extra} | options)
     return run
+
+
+def test_rows_of_one_clip_count_as_one_take(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 2)
+    build(clips, tmp_path / "small", num_frames=1)
+    build(clips, tmp_path / "long", num_frames=5)
+    trained(f"{tmp_path}/small,{tmp_path}/long", tmp_path / "run", lora_rank=2, max_train_steps=1, variants="stock")
+    assert sorted(row.take for row in open_run(str(tmp_path / "run"), Cache(), None).trained) == [0, 0, 1, 1]
 
 
 @pytest.fixture(scope="module")

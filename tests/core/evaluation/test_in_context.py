@@ -207,6 +207,15 @@ def test_control_sets_the_aspect_ratio_and_limits_the_length(root, tmp_path):
     assert (case.control.clip.window.height, case.control.clip.window.width) == (192, 544)
 
 
+def test_control_is_computed_once_for_sampling_and_showing(root, tmp_path, monkeypatch):
+    computed = []
+    monkeypatch.setattr("fastvideo_core.models.control.compute_control", lambda _, frames: computed.append(1) or frames)
+    settings = {"model_path": root / "run", "prompt": "a", "output_dir": tmp_path, "height": 128, "width": 128}
+    control = {"control": root / "in/videos/0.mkv", "compute_control": "edges"}
+    assert generate_from_prompts(settings | control | QUICK).videos[0].beside_control
+    assert computed == [1]
+
+
 def test_folder_of_frames_gives_a_picture_to_each_frame(root, tmp_path):
     frames = textured(0, 9, 64, 64)
     for number, frame in enumerate(frames):

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly import inspector
 from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import distance
-from fastvideo_core.evaluation.nightly.evidence import Tolerances
+from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, EvidenceVideo, Tolerances
 from fastvideo_core.evaluation.nightly.folder import (
     NightlyFolder,
     NightlySummary,
@@ -23,7 +23,10 @@ from fastvideo_core.evaluation.nightly.folder import (
     new_run,
 )
 from fastvideo_core.evaluation.nightly.inspector import Inspector
+from fastvideo_core.evaluation.nightly.video_measures import VideoMeasurer
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.measures.features import FeatureStore
 from fastvideo_core.measures.settings import MeasureSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -196,6 +199,20 @@ def test_a_video_is_measured_against_its_reference(run_nightly, models):
     measures = run_nightly(models=models).evidence.cases["t2v"].measures
     assert measures.keys() >= {"motion", "smoothness", "flicker", "subject_consistency", "text_alignment", "likeness"}
     assert measures["copying"] > 0.9  # the video is its own reference
+
+
+def test_frozen_videos_are_further_from_the_distribution_of_the_references(tmp_path, models):
+    videos = []
+    for number in range(3):
+        write_video(tmp_path / f"video_{number}_beside_reference.mp4", np.dstack([textured(9), textured(number)]))
+        write_video(tmp_path / f"same/{number}.mp4", textured(number))
+        write_video(tmp_path / f"frozen/{number}.mp4", textured(number)[[0] * 9])
+        videos.append(EvidenceVideo(caption="a", file=f"{number}.mp4"))
+    store = FeatureStore.open(str(tmp_path / "features"), MeasureSettings(**models), Cache())
+    measurer = VideoMeasurer(store, Storage(str(tmp_path)))
+    case = CaseEvidence(settings={}, rows=3, tensors={}, videos=videos)
+    same, frozen = (measurer.means(case, Storage(str(tmp_path / name))) for name in ("same", "frozen"))
+    assert same["distribution_distance"] < frozen["distribution_distance"]
 
 
 def test_a_baseline_without_measures_has_its_videos_measured(run_nightly):

@@ -44,6 +44,15 @@ def test_pictures_are_the_models_vectors_of_evenly_spaced_frames(store, models):
     assert np.allclose(store.read("video").pictures, torch.nn.functional.normalize(expected).detach(), atol=0.02)
 
 
+def test_subject_at_the_side_of_a_wide_frame_is_seen(store):
+    wide = FRAMES.repeat(3, axis=2)
+    changed = wide.copy()
+    changed[:, :, :24] = 255 - wide[:, :, :24]
+    for key, frames in (("wide", wide), ("changed", changed)):
+        FeatureExtractor(store).add_frames(key, frames, 16, ["pictures"])
+    assert not np.allclose(store.read("wide").pictures, store.read("changed").pictures, atol=0.02)
+
+
 def test_caption_and_frames_are_in_the_space_of_the_models_own_forward_pass(store, models):
     folder = models["text_model"]
     pixels = transformers.AutoImageProcessor.from_pretrained(folder)(list(FRAMES[1::2]), return_tensors="pt")

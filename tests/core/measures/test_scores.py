@@ -35,6 +35,13 @@ def test_part_of_a_reference_played_backwards_is_a_copy_of_it():
     assert nearest.copying == pytest.approx(1, abs=1e-4)
 
 
+def test_exact_copy_is_one_although_the_base_models_video_is_near_that_reference_too():
+    references = as_videos(stills(5, 0))
+    (of_base,) = as_videos(unit_length(stills(5, 0)[:1] + 0.5 * stills(1, 1)))
+    assert scores.References(references).nearest(references[0], of_base).copying == pytest.approx(1, abs=1e-4)
+    assert scores.References(references).nearest(of_base, of_base).copying == 0
+
+
 def test_references_from_one_take_do_not_hide_a_blurred_copy():
     takes = stills(5, 0)
     references = scores.References(as_videos(takes.repeat(2, axis=0)), np.arange(5).repeat(2).tolist())

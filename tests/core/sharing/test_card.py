@@ -74,6 +74,27 @@ def test_copy_of_a_training_clip_is_no_sample(run):
     assert [item["text"] for item in Exported(run).card.data.widget] == ["ohwx dots"]
 
 
+def compare_and_find_only_copies(run):
+    compare(run, prompt="ohwx a red disc")
+    stored = json.loads((run / "comparison/comparison.json").read_text())
+    for cell in stored["cells"]:
+        cell["is_copy"] = cell["step"] == 2
+    (run / "comparison/comparison.json").write_text(json.dumps(stored))
+
+
+def test_videos_of_training_do_not_stand_in_for_copies(run):
+    compare_and_find_only_copies(run)
+    assert Exported(run, step=2).summary.samples == []
+
+
+def test_sample_that_may_no_longer_be_shared_leaves_the_folder(run):
+    earlier = Exported(run, step=2)
+    edited, _ = earlier.summary.samples
+    (earlier.folder / edited).write_bytes(b"my own cut")
+    compare_and_find_only_copies(run)
+    assert [name for name in Exported(run, step=2).contents() if name.startswith("samples/")] == [edited]
+
+
 def test_pair_has_no_samples_that_were_made_with_another_step_of_the_other_expert(pair_run):
     assert Exported(pair_run, step="high=2,low=1").summary.samples
     assert not Exported(pair_run, step="high=1,low=2").summary.samples

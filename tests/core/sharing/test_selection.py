@@ -29,6 +29,19 @@ def test_step_that_compare_chose_is_the_default(run):
     assert Exported(run).summary.weights == ["cat_step1.safetensors"]
 
 
+def test_snapshot_of_an_abandoned_attempt_is_not_the_newest(run):
+    abandoned = shutil.copytree(run / "export-1", run / "export-3") / "fvflow.json"
+    abandoned.write_text(json.dumps(json.loads(abandoned.read_text()) | {"steps": 3}))
+    assert Exported(run).summary.step == "2"
+
+
+def test_former_last_step_of_an_extended_run_can_still_be_exported(home, tmp_path):
+    trained(home / "holiday-rows", tmp_path / "run", lora_rank=2, max_train_steps=1)
+    before = Exported(tmp_path / "run", output_dir=tmp_path / "before").contents()
+    trained(home / "holiday-rows", tmp_path / "run", lora_rank=2, max_train_steps=2)
+    assert Exported(tmp_path / "run", step=1, output_dir=tmp_path / "after").contents() == before
+
+
 def test_given_step_outranks_the_chosen_one(run):
     write_chosen_step(str(run), Steps(1, 1))
     assert Exported(run, step=2).summary.step == "2"

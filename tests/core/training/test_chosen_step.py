@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.training.chosen_step import Steps, read_chosen_step, write_chosen_step
 
 
@@ -53,7 +54,7 @@ def test_the_choice_is_void_once_its_snapshot_is_deleted(pipeline):
     assert read_chosen_step(str(pipeline)) is None
 
 
-def test_later_snapshots_are_pointed_out(pipeline, caplog):
+def test_a_choice_from_before_the_latest_snapshots_is_refused(pipeline):
     write_snapshot(pipeline / "train/low", 3, checksum=3)
-    assert read_chosen_step(str(pipeline)) == (1, 2)
-    assert "Compare it again" in caplog.text
+    with pytest.raises(RequestError, match="as in --step high=1,low=2"):
+        read_chosen_step(str(pipeline))

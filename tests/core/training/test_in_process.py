@@ -50,6 +50,16 @@ def test_train_model_reports_progress_and_returns_the_stored_summary(train_optio
     assert not capsys.readouterr().out
 
 
+def test_single_rank_listens_on_no_port(train_options):
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+    before = listening()
+    opened = []
+    train_model(train_options | {"max_train_steps": 1}, on_progress=lambda *_: opened.append(listening() - before))
+    assert opened == [set()]
+
+
 def test_train_model_restores_process_state_after_success_and_failure(train_options, tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))

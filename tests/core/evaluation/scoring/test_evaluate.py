@@ -37,6 +37,26 @@ def compared(tmp_path_factory, encoders):
     return settings, evaluate_videos(settings)
 
 
+@pytest.mark.parametrize(
+    ("measured", "extras"),
+    [
+        (["video_0.mp4"], ["video_0_beside_reference.mp4", "base/video_0.mp4", "base/video_0_beside_reference.mp4"]),
+        (
+            ["a-cat-42-0123abcd.mp4", "a-dog-42-draft-89abcdef.mp4"],
+            ["a-cat-42-draft-4567abcd.mp4", "a-dog-42-draft-89abcdef-beside-control.mp4"],
+        ),
+    ],
+    ids=["validate", "generate"],
+)
+def test_only_the_models_own_videos_count_in_a_folder_that_fvflow_wrote(tmp_path, evaluate, measured, extras):
+    (tmp_path / "in/base").mkdir(parents=True)
+    for number, name in enumerate([*measured, *extras]):
+        write_video(tmp_path / "in" / name, textured(number))
+    summary = evaluate(tmp_path / "in")
+    assert [row["video"] for row in rows_of(summary)] == measured
+    assert min(extras) in " ".join(summary.warnings)
+
+
 def test_json_has_nine_metrics_with_their_means_inside_their_intervals(compared):
     metrics = compared[1].as_dict()["metrics"]
     assert list(metrics) == WITHOUT_MODELS + WITH_MODELS

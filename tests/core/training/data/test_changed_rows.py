@@ -141,7 +141,7 @@ def test_new_trigger_word_is_recorded_only_in_snapshots_trained_with_it(job):
     job.train(1, snapshot_steps=0)
     job.build(trigger_word="ohwx")
     job.train(2, snapshot_steps=1, on_change="continue")
-    assert not (job.run / "export-1").exists()
+    assert "trigger_word" not in job.note("export-1")
     assert job.note("export-2")["trigger_word"] == "ohwx"
 
 

@@ -334,6 +334,8 @@ def cudas_autocast(monkeypatch):
         slow("LTX-2.3", 4, 1, LORA | {"with_audio": True}, MemoryPlan("attention", 2), 0.05),
         slow("LTX-2", 4, 1, LORA | {"with_audio": True}, MemoryPlan("ops"), 0.05),
         slow("LTX-2", 12, 8, {"with_audio": True}, MemoryPlan(), 0.1),
+        slow("LTX-2", 2, 1, {"with_audio": True}, MemoryPlan(), 0.02),
+        slow("LTX-2.3", 4, 1, {"with_audio": True}, MemoryPlan("attention", 2), 0.02),
     ],
 )
 def test_ltx2_memory_estimate_matches_the_torch_tracker(
