@@ -126,18 +126,17 @@ def _write_long_run() -> None:
 
 
 def _write_deep_model() -> None:
-    """Write a single file and a LoRA that are as narrow as the tiny model, and have as many tensors as real ones."""
+    """Write a single file and a LoRA that are one head wide, and have as many tensors as real ones."""
     import torch
-    from safetensors.torch import load_file, save_file
+    from diffusers import WanTransformer3DModel
+    from safetensors.torch import save_file
 
     from fastvideo_core.models.families.wan.names import original_name
 
-    weights = {}
-    for name, weight in load_file(TINY / "t2v/transformer/diffusion_pytorch_model.safetensors").items():
-        if name.startswith("blocks.0."):
-            weights |= {original_name(name.replace("0", str(block), 1)): weight.clone() for block in range(BLOCKS)}
-        elif not name.startswith("blocks."):
-            weights[original_name(name)] = weight
+    config = json.loads((TINY / "t2v/transformer/config.json").read_text())
+    config |= {"num_attention_heads": 1, "attention_head_dim": 128, "num_layers": BLOCKS}
+    transformer = WanTransformer3DModel.from_config(config)
+    weights = {original_name(name): weight for name, weight in transformer.state_dict().items()}
     save_file(weights, "deep.safetensors")
     lora = {}
     for name, weight in weights.items():
