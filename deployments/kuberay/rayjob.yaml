@@ -44,7 +44,7 @@ spec:
             fsGroup: 1000  # lets the image's user write to /runs, if the volume's driver sets ownership
           containers:
             - name: ray
-              image: fastvideo-flows:0.2.0
+              image: fastvideo-flows:0.3.0
               envFrom:
                 - secretRef:
                     name: fvflow
