@@ -1,5 +1,8 @@
 """Defines what a source of a packed dataset yields: a `Sample`, which is an ordered list of text and visual segments.
 Each class checks its arguments, since users construct them.
+
+A split is one segment, or several joined segments, with one attention mode: causal, full or noise. `pack.py` defines
+the modes. Positions restart at 0 in each sample. The sizes below are those of the default `GeometrySettings`.
 """
 
 import numbers
@@ -28,11 +31,11 @@ class Lazy:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Segment:
     droppable: bool = False
-    """Whether the segment is a condition that dropout may remove."""
+    """Whether the segment is a condition that dropout may remove. If that would empty the sample, nothing is."""
     joins_previous: bool = False
-    """Whether the segment shares an attention split with the segment before it."""
+    """Whether the segment shares an attention split with the one before it. A split has its first visual's mode."""
     closing_label: int | None = None
-    """The token that the segment's closing marker learns to predict."""
+    """The token that the segment's closing marker learns to predict, with a loss weight of 1."""
 
     def __post_init__(self) -> None:
         _check_count("closing_label", self.closing_label)
@@ -40,11 +43,15 @@ class _Segment:
 
 @dataclass(frozen=True, eq=False)
 class Text(_Segment):
-    """A text segment: token ids, by default between a begin and an end marker."""
+    """A text segment: token ids, by default between a begin and an end marker.
+
+    Its attention is causal, and each token has its own position.
+    """
 
     ids: Sequence[int]
     _: KW_ONLY
     loss: bool = False
+    """Whether each token predicts the next, up to the end marker. Each of n predictions has the weight 1 / sqrt(n)."""
     begin_marker: bool = True
     end_marker: bool = True
 
@@ -59,11 +66,19 @@ class Text(_Segment):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VaeVideo(_Segment):
-    """A clip for the VAE, as pixels or as a latent. A still is a clip of one frame."""
+    """A clip for the VAE, as pixels or as a latent. A still is a clip of one frame.
+
+    It has two markers and t x h x w tokens. For pixels, those are (T - 1) // 4 + 1, H // 16 and W // 16. For a latent,
+    they are its axes divided by the patch. All its tokens share one position.
+
+    A target has noise attention, and does not advance the position, unless it has a `frame_delta`. Otherwise the
+    attention is full, and the position advances by `frame_delta`, or by 1.
+    """
 
     pixels: Tensor | Lazy | None = None  # [C, T, H, W]
     latent: Tensor | Lazy | None = None  # [C, t, h, w]
     role: Role = "reference"
+    """A target is denoised. A reference and an edit source are clean inputs."""
     frame_delta: int | None = None
     """How far the sequence position moves on after this segment. If set, later segments can attend to a target."""
     frame_condition_idx: Sequence[int] = ()
@@ -83,7 +98,11 @@ class VaeVideo(_Segment):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VitVideo(_Segment):
-    """A clip or a still as a ViT sees it: its pixels, or stored features."""
+    """A clip or a still as a ViT sees it: its pixels, or stored features.
+
+    It has two markers, and a token for each feature, or for each 2 frames of 28x28 pixels. Its attention is full.
+    All its tokens share one position, which then advances by 1, even if dropout removes the segment.
+    """
 
     pixels: Tensor | Lazy | None = None  # [C, T, H, W]
     features: Tensor | Lazy | None = None  # [tokens, D]
@@ -102,7 +121,11 @@ Visual = VaeVideo | VitVideo
 
 @dataclass(frozen=True, eq=False)
 class TextTemplate:
-    """Rendered chat ids. Each run of placeholders in them is filled by the next of `visuals`."""
+    """Rendered chat ids. Each run of placeholders in them is filled by the next of `visuals`.
+
+    The text is causal, and has a position for each token. A visual keeps its own attention mode, and advances the
+    position by at least 1.
+    """
 
     ids: Sequence[int]
     visuals: Sequence[Visual] = ()

@@ -112,6 +112,7 @@ class GroupSettings(Settings):
     mandatory: bool = False
     """Whether every pack must have a sample of this group."""
     kind: Kind = "generation"
+    """`generation` learns visuals from text, and `understanding` learns text from visuals."""
 
     @model_validator(mode="after")
     def _check_datasets(self) -> Self:

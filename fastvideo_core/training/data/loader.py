@@ -1,4 +1,8 @@
-"""The order of a run's samples, which all ranks agree on, and the loader that prefetches this rank's batches."""
+"""The order of a run's samples, which all ranks agree on, and the loader that prefetches this rank's batches.
+
+A sample's noise, timestep and caption dropout are drawn from the seed, its id, its dataset's number and the epoch.
+So the number of ranks does not change them.
+"""
 
 import copy
 import math
