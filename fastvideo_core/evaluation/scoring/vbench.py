@@ -1,7 +1,8 @@
 """Hands videos to VBench's own tool, and reads its scores back. Nothing here computes a VBench score.
 
 The tool looks for PROMPT-N.mp4, with N from 0, in a folder that holds nothing else. It writes NAME_eval_results.json,
-which maps each dimension to its score and a list of each video's result.
+which maps each dimension to its score and a list of each video's result. The names and this format follow VBench's
+source at commit 45e79ec.
 """
 
 import json
