@@ -4,6 +4,9 @@
 
 Where copying begins is found without anything of `compare`: from the pixels of videos with other seeds. The clips are
 drawn by a program, so we know how near to a training clip a new clip of the same subject can come by chance.
+
+The threshold for a copy was set on the run whose held-out clips share takes with its training clips. The tiny model
+looks like its clips only once it copies them, so likeness decides neither pick.
 """
 
 import json

@@ -2,6 +2,9 @@
 
 FVFLOW_TEST_FOOTAGE names a folder with sintel-30s.mp4 of cosmos-curate and testvideo.mp4 of PySceneDetect, and
 FVFLOW_TEST_CLIPS that of FastVideo's crush-smol example. PySceneDetect is taken from .venv/peers.
+
+Whole processes are timed, on looped videos. The analysis costs about the same for any video, so a video that decodes
+faster has a higher ratio to the plain decode.
 """
 
 import json

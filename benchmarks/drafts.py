@@ -145,7 +145,11 @@ def draft(root: Path, scale: Scale) -> None:
 
 
 def step_caches(_: Path, scale: Scale) -> None:
-    """Compare ways to run a quarter to a half of the transformer's blocks, by their distance from the full video."""
+    """Compare ways to run a quarter to a half of the transformer's blocks, by their distance from the full video.
+
+    Each cache is tried at one setting, and all are further from the full video than our draft. Reusing guidance between
+    steps also lost: at equal cost, its drafts were 3 to 24 dB worse. fvflow therefore has none of these.
+    """
     videos = _Videos(_folder_of(scale.trained_model), _SIZE, _captions(3, seed=1))
     numbers = range(3)
     transformer = videos.pipeline.transformer

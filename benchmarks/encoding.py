@@ -1,4 +1,8 @@
-"""Times our preprocessing and text encoding against plain loops over diffusers' modules."""
+"""Times our preprocessing and text encoding against plain loops over diffusers' modules.
+
+Preprocessing is timed from mp4 to parquet, and text at the default batch size. On any device, I2V gains from encoding
+only the distinct frames of its conditioning video.
+"""
 
 import io
 from collections.abc import Sequence

@@ -1,6 +1,9 @@
 """Times the `preprocess` command against FastVideo 0.2.1's script, on the same clips, model, flags and cores.
 
 `python -m benchmarks.fastvideo_preprocess [WIDTHxHEIGHT [FRAMES]]`
+
+Both programs run in batches of one. Their times include their startup, but not our one-time hashing of the weights.
+tests/core/dataset/test_fastvideo_parity.py compares their output.
 """
 
 import os

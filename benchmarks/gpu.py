@@ -1,6 +1,10 @@
 """Runs the GPU tests and benchmarks, and writes one JSON file: `python -m benchmarks.gpu [PART]...`.
 
 Each part is a process of its own, and is ended after 8 minutes. A later call adds its parts to the same file.
+
+It builds the full-size models with seeded weights, and needs no network, Prefect, Ray or S3. Besides torch,
+transformers, pyarrow and pytest, it needs diffusers, peft, av, pydantic, platformdirs, tenacity, torchdata and
+pytorch-msssim.
 """
 
 import argparse

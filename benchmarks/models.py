@@ -1,6 +1,9 @@
 """Times the library against plain loops, on CUDA if available: `python -m benchmarks.models [CASE]...`.
 
 It needs only `fastvideo_core`. A GPU gets the full models and frames, and a CPU fewer layers and smaller frames.
+
+fvflow's worker code and the plain loop take turns, and the medians are reported. Timing starts after a warm-up and the
+choice of kernel variants.
 """
 
 import argparse

@@ -1,6 +1,12 @@
 """Times dataset commands on a store with 20 ms of latency: `python -m benchmarks.object_store [PART]...`.
 
 The baseline is the first release, taken from this repository's history.
+
+That release also builds the datasets. Their shards' indexes lack the rows' file names, so training's startup makes one
+request for each row. Datasets of later releases need no such requests.
+
+The local server shares the cores with the command. A first plan is limited by the CPU: each clip costs two requests in
+botocore, and a look at its header. If anything has changed, the command holds every sample in memory.
 """
 
 import os

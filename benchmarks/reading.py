@@ -60,6 +60,10 @@ def rows(root: Path, _: Scale) -> None:
     """Time random reads of 480p, 77-frame rows from the page cache, against FastVideo's reader.
 
     FastVideo writes each file as one zstd-compressed row group.
+
+    Its reader decompresses the whole file for each row, so our lead grows with the rows in a file. Our read has little
+    left to cut: the tensor shares Arrow's buffer, and most of Arrow's time goes to the checksums that catch damaged
+    rows.
     """
     if not Path(sys.prefix, "oracle", "fastvideo").is_dir():
         return print("random row reads: skipped, since FastVideo's reader is not installed. `make bench` installs it.")

@@ -1,4 +1,8 @@
-"""The executor that flows use. Its workers are Ray actors, and on a Prefect server each step and job is a task run."""
+"""The executor that flows use. Its workers are Ray actors, and on a Prefect server each step and job is a task run.
+
+prefect-ray does not serve, since it has no actors to keep a model loaded. Ray Data would give no task run for each
+shard.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

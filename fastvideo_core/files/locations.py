@@ -72,7 +72,7 @@ def absolute(location: str) -> str:
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
         location = path_of_file_url(location)
-    if redact_url(location) != location:
+    if redact_url(location) != location:  # any query is refused, since no list of secrets' names would be complete
         raise RequestError(
             f"{redact_url(location)} was given with a query, a fragment or a user part. That may be a credential, and "
             "settings are recorded with the run. If the URL works without that part, leave it out. Otherwise download "

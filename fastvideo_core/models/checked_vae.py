@@ -2,6 +2,8 @@
 
 fp16 has TF32's mantissa, in which diffusers convolves on CUDA, but a far smaller range. So its rounding error is
 measured once, on the user's weights and video, and its range is checked on every result.
+
+A content key holds `checked-fp16`, and never the outcome of the check, which may differ between machines.
 """
 
 import logging

@@ -280,7 +280,10 @@ class NextVersion(AbstractContextManager["NextVersion"]):
 
 
 class RunUsage:
-    """Adds up the time for which a run holds workers, busy or not. The lease's heartbeat thread reads it too."""
+    """Adds up the time for which a run holds workers, busy or not. The lease's heartbeat thread reads it too.
+
+    The time saved by reuse is the number of reused tensors, times the mean time that earlier runs took to compute one.
+    """
 
     def __init__(self, plan: Plan, previous: Manifest) -> None:
         usage = previous.usage  # release 0.1.0 stored none; its `timing` has the last run's figures

@@ -3,6 +3,8 @@
 A smaller share makes a step cheaper and its gradient noisier. The steps that a run needs to reach a given loss grow in
 proportion to the gradient's mean square (McCandlish and others, arXiv 1812.06162). So the best share has the lowest
 cost of a step, times one plus its added variance relative to that mean square.
+
+That cost is counted in FLOPs. It never depends on a timer or on the memory plan, or a resumed run would differ.
 """
 
 import bisect

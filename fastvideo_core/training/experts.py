@@ -1,6 +1,9 @@
 """Training a LoRA or a student for each of a model's two experts.
 
 The request becomes a pair of runs, in the subfolders high/ and low/. Their weights are then combined into one export.
+
+Each student is scored at its own noise levels. A single run for both would hold six transformers, where the larger of
+the two runs holds four.
 """
 
 import shutil

@@ -3,6 +3,16 @@
 Each way fine-tunes the proving model on clips of new textures. For each seed, the target is the lowest held-out loss of
 dense training with the exact backward pass. The ways of one seed see the same samples and noise in the same order.
 FOLDER keeps the clips and the finished runs, so that a later call trains only what is missing.
+
+The clips are 384x256x41, and 6 of the 32 are held out. The target has a slack of 5% of the fall in the loss. Times
+include the measurements of variance, which take a tenth of such short runs. VSA also needs fewer steps here, most
+likely because the clips' textures are local.
+
+These shortcuts lost, and fvflow does not have them:
+- Training 100 steps at half the height and width first raised the held-out loss at the full size. It reached the target
+  later than the default with all three seeds.
+- Also sampling a quarter of the feed-forward layers' rows saved 3% of a step, and added 7% to the variance.
+- Also sampling the rows of attention to the text saved 1% of 1.3B's arithmetic, and added 3.5% to the variance.
 """
 
 import json

@@ -1,6 +1,9 @@
 """Decides which settings each clip of an input gets: those of its item of `folders`, or else the dataset's.
 
 A `Treatment` is one folder at one size. A clip gives samples under each of its treatments.
+
+A clip at several sizes is several rows, but a repeat adds no row. A shard's index records each row's repeats and its
+mark for regularisation. Changing these rewrites the shard from its stored tensors, and encodes nothing.
 """
 
 import posixpath

@@ -14,6 +14,7 @@ function showMessage(place, text) {
 
 // Returns the server's answer, or throws its refusal: an object with an `error`.
 // The password is the one that Prefect's UI has stored. It travels in a header, which no other site can send for us.
+// A cookie would also go to every other port of the host.
 async function ask(url, headers, options = {}) {
   headers.Authorization = `Basic ${localStorage.getItem("prefect-password")}`;
   const response = await fetch(url, {headers, ...options}).catch(() => null);
@@ -43,6 +44,7 @@ async function refresh() {
 }
 
 // Changes only what differs, so that videos play on, and the focus and unsaved text stay.
+// The maintained PyPI packages that we found with htmx or idiomorph each require a whole web framework.
 function patch(shown, fresh) {
   if (shown.matches(`[data-own], ${IN_USE}`)) return;
   if (fresh.dataset.digest && fresh.dataset.digest === shown.dataset.digest) return;

@@ -39,7 +39,10 @@ class GrowingFile:
 
 
 class TensorBoardLog:
-    """One attempt's file of events. TensorBoard joins the files of a run's attempts into one curve."""
+    """One attempt's file of events. TensorBoard joins the files of a run's attempts into one curve.
+
+    A resumed run continues its curves, without the steps that were lost. A restart replaces them.
+    """
 
     def __init__(self, storage: Storage, step: int) -> None:
         """Start logging after `step`."""
