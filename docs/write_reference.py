@@ -1,8 +1,10 @@
 """Writes reference/flags.md from the code: `make docs`. A test fails while the page is out of date."""
 
+import ast
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +12,9 @@ from pydantic import BaseModel
 
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
+from fastvideo_core.dataset.schemas import SCHEMAS, Column, TensorColumn
+from fastvideo_core.files.rejections import Reason
+from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.models.families import FAMILIES
 from fastvideo_core.models.model import Feature
 from flows.cli.execution import COMMANDS
@@ -31,7 +36,7 @@ PAGE = Path(__file__).parent / "reference/flags.md"
 
 _INTRODUCTION = """# Flags and public names
 
-Every flag and every public Python name. `make docs` writes this page from the code.
+Every flag, reason code, schema and public Python name. `make docs` writes this page from the code.
 
 `fvflow COMMAND --help` shows a command's main options, and `--help-all` the same groups as this page.
 A flag is also a key of a config and a field of Prefect's form, with underscores. Every command also takes `--json` and
@@ -44,7 +49,7 @@ wrong request raises a `ValueError` that names what is at fault. For examples, s
 [extending it](../guides/extending.md), [formats](formats.md#reading-and-writing-rows) and
 [packing](packing.md#the-packed-dataset).
 """
-_CONSTANTS = {"SCHEMAS": "The [schemas](formats.md#schemas) by name. Each has its `name`, and its fields' `names`."}
+_CONSTANTS = {"SCHEMAS": "The [schemas](#schemas) by name. Each has its `name`, and its fields' `names`."}
 _EXTENDS = {"plan": "preprocess", "calibrate": "preprocess"}
 _LONGEST_DEFAULT = 40
 
@@ -161,9 +166,50 @@ def _families() -> Iterator[str]:
     yield ""
 
 
+def _table(heading: str, introduction: str, columns: tuple[str, str], cells: Mapping[str, str | None]) -> str:
+    rows = [f"| `{name}` | {cell} |" for name, cell in cells.items()]
+    return "\n".join([f"## {heading}\n", f"{introduction}\n", f"| {' | '.join(columns)} |", "|---|---|", *rows, ""])
+
+
+def _folder_keys() -> str:
+    meanings = {name: field.description for name, field in FolderSettings.model_fields.items()}
+    return _table("Keys of a folder", "An item of [`folders`](folders.md) takes these.", ("Key", "Meaning"), meanings)
+
+
+def _reason_codes() -> str:
+    """Python discards the docstrings of an enum's members, so they are read from the source."""
+    (definition,) = ast.parse(inspect.getsource(Reason)).body
+    assert isinstance(definition, ast.ClassDef)
+    meanings = {
+        ast.literal_eval(member.value): ast.literal_eval(docstring.value)
+        for member, docstring in pairwise(definition.body)
+        if isinstance(member, ast.Assign) and isinstance(docstring, ast.Expr)
+    }
+    introduction = "A sample that is rejected from an [input](inputs.md) gets one of these codes."
+    return _table("Reason codes", introduction, ("Code", "Meaning"), meanings)
+
+
+def _column(column: Column) -> str:
+    if isinstance(column, TensorColumn):
+        shape = ", ".join(map(str, column.dims or ()))
+        return f"`{column.name}` [{shape}]{'?' if column.optional else ''}"
+    kind = column.kind.__name__
+    return f"`{column.name}` {f'list of {kind}' if column.is_list else kind}"
+
+
+def _schemas() -> str:
+    introduction = (
+        "These are the columns of each kind of row, in order. [Formats](formats.md#schemas) explains them.\n"
+        "A tensor has its shape in brackets, and a question mark if it may be absent."
+    )
+    columns = {name: ", ".join(map(_column, schema.columns)) for name, schema in SCHEMAS.items()}
+    return _table("Schemas", introduction, ("Schema", "Columns"), columns)
+
+
 def page() -> str:
     commands = [part for name in COMMANDS for part in _command(name)]
-    return "\n".join([_INTRODUCTION, *commands, *_families(), _API, _library(), *_flows(), ""])
+    data = [_folder_keys(), _reason_codes(), _schemas()]
+    return "\n".join([_INTRODUCTION, *commands, *_families(), *data, _API, _library(), *_flows(), ""])
 
 
 if __name__ == "__main__":

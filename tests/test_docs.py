@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.dataset.schemas import SCHEMAS
 from fastvideo_core.evaluation.nightly.evidence import Tolerances
 from fastvideo_core.files.rejections import Reason
 from flows.cli.execution import COMMANDS
@@ -22,11 +21,8 @@ MANUAL = "\n".join(path.read_text() for path in sorted(FILES))
 
 
 def test_every_reason_code_is_documented():
-    assert set(re.findall(r"^\| `(\w+)` \|", PAGES["inputs.md"], re.MULTILINE)) == set(Reason)
-
-
-def test_every_schema_is_documented():
-    assert [name for name in SCHEMAS if f"| `{name}` |" not in PAGES["formats.md"]] == []
+    section = PAGES["flags.md"].partition("## Reason codes")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \| \w", section, re.MULTILINE)) == set(Reason)
 
 
 def test_every_test_cited_in_the_manual_exists():

@@ -37,7 +37,7 @@ Colours = NDArray[np.float64]
 # The two HDR transfer functions, as H.273 numbers them.
 PQ = 16
 HLG = 18
-_PEAK_NITS = 1000.0  # anything brighter is clipped
+_PEAK_NITS = 1000.0  # anything brighter is clipped, whatever peak the file's metadata gives
 _WHITE_NITS = 203.0  # the level of SDR's white
 # BT.2100's constants for PQ, and then for HLG.
 _M1 = 2610 / 16384

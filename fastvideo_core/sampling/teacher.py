@@ -1,4 +1,7 @@
-"""Records a teacher's trajectories from noise to a clean sample, which a student learns from."""
+"""Records a teacher's trajectories from noise to a clean sample, which a student learns from.
+
+As in CausVid, a trajectory follows the guided velocity: v_negative + guidance * (v_prompt - v_negative).
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -171,6 +171,7 @@ class FileInfoCache:
         """Decode windows that release 0.1.0 read, and return the correction that each needs, if any.
 
         Some containers join streams or change them midway. Only decoding tells whether that release misread a window.
+        An mp4, mov or avi is not decoded for this, so a stored one whose aspect ratio changes midway goes unnoticed.
         """
 
         def read(decoders: Decoders, file: File, window: Window) -> dict[str, Any]:
