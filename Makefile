@@ -42,6 +42,7 @@ bytecode: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/fvflow demo
+	$(BIN)/fvflow report fvflow-demo
 
 test: bytecode $(ORACLE)
 	$(PYTEST) -m "not slow and not browser" --ignore tests/peers

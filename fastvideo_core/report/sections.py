@@ -1,5 +1,6 @@
 """Finds the datasets, runs and evaluations in a folder, with their states. Each is a section of a page."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,11 +60,16 @@ class Section:
     status: FolderStatus | None = None  # of the kinds that `fvflow status` knows
     activity: Activity | None = None  # for an expert of a pair, that of both experts
     outdated: str = ""  # why its results are not those of the run as it is now
+    is_one_of_several: bool = False  # the page has another section of this kind
 
     @property
     def title(self) -> str:
         name = name_of(self.location)
-        return f"Training, {name} noise" if self.kind == "training" and name in EXPERTS else self.kind.capitalize()
+        if self.kind == "training" and name in EXPERTS:
+            return f"Training, {name} noise"
+        if self.is_one_of_several and name not in (self.kind, "train"):
+            return f"{self.kind.capitalize()}, {name}"
+        return self.kind.capitalize()
 
 
 def find_folders(location: str) -> list[tuple[str, str]]:
@@ -80,7 +86,9 @@ def find_folders(location: str) -> list[tuple[str, str]]:
 def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Section]:
     """Describe what the folder holds. A job is known to be at work on each of `busy_folders`."""
     sections = list[Section]()
-    for kind, folder in find_folders(location):
+    folders = find_folders(location)
+    counts = Counter(kind for kind, _ in folders)
+    for kind, folder in folders:
         status = None
         with suppress(ValueError, KeyError):  # a damaged folder. Showing its section gives the cause
             status = _READ_STATUS[kind](folder) if kind in _READ_STATUS else None
@@ -99,7 +107,7 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
         badge: str = state
         if state != "running":
             badge = "outdated" if outdated else _outcome(kind, folder, state, status, scores or {})
-        sections.append(Section(kind, folder, state, badge, status, activity, outdated))
+        sections.append(Section(kind, folder, state, badge, status, activity, outdated, counts[kind] > 1))
     return sections
 
 

@@ -51,7 +51,7 @@ def demo(settings: DemoSettings) -> DemoSummary:
         stages = PipelineSettings.parse(tiny.config(clips) | settings.model_dump())
         pipeline = run_subflow("pipeline", stages)
         result = pipeline.as_dict()
-        changes = {"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")}
+        changes = {"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained"), "min_ssim": None}
         untrained = ValidationSettings.extract_from(stages.validation).model_copy(update=changes)
         controls = _score_controls(untrained, [video["video"] for video in result["videos"]], executor)
 

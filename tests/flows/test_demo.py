@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fastvideo_core.report.sections import find_sections
 from tests.support import reference
 from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow, preprocess
 
@@ -98,3 +99,6 @@ def test_demo_installed_from_a_wheel_learns_its_clips_offline(tmp_path, tmp_path
     assert scores["passed"]
     assert scores["ssim_mean"] >= max(scores["ssim_untrained"], scores["ssim_wrong_clip"]) + 0.2
     assert scores["ssim_reconstruction"] > scores["ssim_mean"] > scores["ssim_flat"] + 0.2
+    badges = {section.title: section.badge for section in find_sections(str(tmp_path / "fvflow-demo"))}
+    assert badges["Validation"] == "passed"
+    assert badges["Validation, untrained"] == "complete"  # a control has no gate to fail
