@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.exports import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata, read_json_object
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 
@@ -98,7 +98,7 @@ def read_chosen_step(location: str, *, by_user: bool = False, must_be_current: b
     With `must_be_current`, refuse a choice that was made before the run's latest snapshots. One of those may be better.
     """
     try:
-        choice = _StoredChoice.model_validate(RunFolder(training_location(location)).read_json(_choice_file(by_user)))
+        choice = _StoredChoice.model_validate(read_json_object(training_location(location), _choice_file(by_user)))
     except ValidationError:
         return None
     steps = Steps.parse(choice.step)

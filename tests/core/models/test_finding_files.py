@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.command_settings import GenerationSettings
+from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
@@ -145,6 +147,14 @@ def test_a_students_expert_is_refused_beside_its_teachers(comfy):
     header = {"fvflow": '{"student": {"timesteps": [1000, 500], "flow_shift": 5}}'}
     student = comfy.write("unet/cat_high.safetensors", comfyui.random_weights(comfyui.SHAPES["t2v"]), metadata=header)
     assert "not experts of the same" in refusal(student, transformer_2_path=comfy.transformer(comfyui.LOW))
+
+
+def test_a_shared_students_file_is_generated_from_at_its_own_steps(comfy, tmp_path):
+    header = {"fvflow": '{"student": {"timesteps": [1000, 500], "flow_shift": 5}}'}
+    student = comfy.write("unet/cat.safetensors", comfyui.random_weights(comfyui.SHAPES["t2v"]), metadata=header)
+    settings = GenerationSettings.parse({"model_path": student, "prompt": "a cat", "output_dir": tmp_path / "videos"})
+    (request,) = plan_generation(settings).requests
+    assert request.case.steps == 2
 
 
 def test_two_files_of_unusual_names_are_not_guessed_between(comfy):
