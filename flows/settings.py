@@ -25,13 +25,7 @@ from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.training.settings import TrainSettings
 from flows.staged_settings import Sections, StagedSettings
-from tasks.settings import (
-    NOTIFY_PATTERN,
-    ClusterSettings,
-    JobSettings,
-    NotifySettings,
-    RaySettings,
-)
+from tasks.settings import NOTIFY_PATTERN, ClusterSettings, JobSettings, NotifySettings, RaySettings
 
 
 class PreprocessSettings(ClusterSettings, DatasetSettings):

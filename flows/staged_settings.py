@@ -9,14 +9,7 @@ from pydantic import GetJsonSchemaHandler
 from fastvideo_core.config.settings import REPORTING_KEYS, Location, Settings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.models.families.settings import ModelSettings, with_components_in_model_path
-from tasks.settings import (
-    ClusterSettings,
-    JobSettings,
-    allow_single_values,
-    fields_of,
-    fold_form,
-    unfold_form,
-)
+from tasks.settings import ClusterSettings, JobSettings, allow_single_values, fields_of, fold_form, unfold_form
 
 
 class StagedSettings(ClusterSettings, ModelSettings):

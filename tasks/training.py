@@ -45,6 +45,11 @@ def _with_expert(name: str, settings: TrainSettings) -> str:
     return f"{name} {settings.expert}-noise expert" if settings.expert else name
 
 
+def _planned_steps(settings: TrainSettings) -> int | None:
+    """Return None for a length in epochs, which only the ranks turn into steps."""
+    return None if settings.max_train_epochs else settings.max_train_steps
+
+
 def _has_crashed(error: BaseException) -> bool:
     return isinstance(error, CrashError)
 
@@ -55,7 +60,7 @@ def _run_ranks(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     statuses: list[int | None] = [None]  # each torchrun's exit status, or None while it runs
     with (
         _RankMonitor(folder, settings) as monitor,
-        folder.launching(None if settings.max_train_epochs else settings.max_train_steps),
+        folder.launching(_planned_steps(settings)),
         ExitStack() as cleanup,
     ):
         cleanup.push(lambda _, error, __: monitor.wait_for_ranks(error))
@@ -99,8 +104,7 @@ class _RankMonitor:
 
     def __init__(self, folder: RunFolder, settings: TrainSettings) -> None:
         self._folder = folder
-        steps = None if settings.max_train_epochs else settings.max_train_steps
-        self._bar = Bar(_with_expert("train", settings), steps)
+        self._bar = Bar(_with_expert("train", settings), _planned_steps(settings))
         self._last_step = folder.saved_step()
         self._bar.meter.start_at(self._last_step)
         self._loss = LossCurve(folder, _with_expert("loss", settings))

@@ -17,10 +17,7 @@ from fastvideo_core.curation.duplicates import mark_duplicates
 from fastvideo_core.curation.edits import apply_edits
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.results import ModelResults
-from fastvideo_core.curation.settings import (
-    BUILTIN_SCORES,
-    CurationSettings,
-)
+from fastvideo_core.curation.settings import BUILTIN_SCORES, CurationSettings
 from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
 from fastvideo_core.curation.worker import Annotator, Step, WorkItem, WorkResult
 from fastvideo_core.dataset import paths

@@ -124,17 +124,16 @@ class Dataset(Sequence[Row]):
         return self._starts[-1]
 
     def __getitem__(self, position: Any) -> Any:
-        positions = range(len(self))[position]  # one int, or a range for a slice; raises IndexError as a list does
-        if isinstance(positions, range):
-            return [self[index] for index in positions]
-        file_index = bisect.bisect_right(self._starts, positions) - 1
+        if isinstance(position, slice):
+            return [self[index] for index in range(len(self))[position]]
+        file, index = self._locate(position)
 
         def read(rows: ParquetRows) -> Row:
             normalized = rows.recipe.get("latents_normalized", False)
-            return rows[positions - self._starts[file_index]] | {"latents_normalized": normalized}
+            return rows[index] | {"latents_normalized": normalized}
 
-        row: Row = self._read(self._files[file_index], read)
-        return row | {"id": self._ids[positions]} if self._ids else row
+        row: Row = self._read(file, read)
+        return row | {"id": self._ids[position]} if self._ids else row
 
     def column(self, name: str) -> list[Any]:
         """Read one parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
@@ -148,8 +147,8 @@ class Dataset(Sequence[Row]):
 
     def cell(self, position: int, name: str) -> Any:
         """Read one parquet column of one row, without reading any tensor."""
-        file_index = bisect.bisect_right(self._starts, position) - 1
-        return self._read(self._files[file_index], lambda rows: rows.column(name))[position - self._starts[file_index]]
+        file, index = self._locate(position)
+        return self._read(file, lambda rows: rows.column(name))[index]
 
     def ids(self) -> list[str]:
         """Return the rows' ids. In a dataset without a manifest, repeated ids get #2, #3 and so on."""
@@ -264,6 +263,12 @@ class Dataset(Sequence[Row]):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_indexes"}
         return state | {"_open_files": OpenFiles(_MAX_OPEN_FILES), "_identities": None}
+
+    def _locate(self, position: int) -> tuple[str, int]:
+        """Return a row's file, and its index in that file."""
+        position = range(len(self))[position]  # counts from the end, or raises IndexError, as a list does
+        number = bisect.bisect_right(self._starts, position) - 1
+        return self._files[number], position - self._starts[number]
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
         @paths.retry_if_moved

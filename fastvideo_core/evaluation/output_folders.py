@@ -29,13 +29,13 @@ JUDGEMENT_STORE = "samples"
 EVALUATION_STORE = "store"
 HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos have names of their own
 KEY_IN_NAME = 8  # `generate` ends a video's name with this many digits of its key
+GENERATED_NAME = re.compile(rf"(?P<prompt_and_seed>.+-\d+)(?P<draft>-draft)?-[0-9a-f]{{{KEY_IN_NAME}}}\.mp4")
 _UNUSED_VIDEO_SECONDS = 7 * 24 * 3600  # how long the hidden store keeps a video that nothing needs
 _STORED_FILE = re.compile(r"([0-9a-f]{24})(\.json|\.safetensors|(-beside-[\w-]+)?\.mp4)")
 
 _SUMMARY_FIELDS = {"generated", "reused", "report"}
 BASE_FOLDER = "base"  # the subfolder for the videos of the base model
 _PLAN_FILE = ".fvflow-planned.json"  # lists a validation's videos, each with its prompt, until ssim.json does
-_GENERATED_NAME = re.compile(r".+-\d+(-draft)?-[0-9a-f]{8}\.mp4")  # the prompt's first words, the seed and the key
 _VIDEO_NAME = re.compile(r"video_\d+(_beside_reference|_beside_control)?\.mp4")
 
 
@@ -104,7 +104,7 @@ def planned_prompts(location: str) -> dict[str, str]:
 def generated_videos(names: Sequence[str]) -> list[str]:
     """Select the videos of `generate` from a folder's file names. Each has a .json of its settings."""
     present = set(names)
-    return [name for name in names if _GENERATED_NAME.fullmatch(name) and name.replace(".mp4", ".json") in present]
+    return [name for name in names if GENERATED_NAME.fullmatch(name) and name.replace(".mp4", ".json") in present]
 
 
 def video_digest(storage: Storage, name: str) -> str:

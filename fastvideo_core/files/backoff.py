@@ -9,6 +9,7 @@ from typing import Any
 
 import tenacity
 
+from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.locations import redact
 
 # The packages whose exceptions count as storage errors. They are matched by name, since importing them is slow.
@@ -51,6 +52,11 @@ def _is_temporary(error: BaseException) -> bool:
 def describe_error(error: BaseException) -> str:
     """Describe an error in one line, with the secrets of any URL removed."""
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
+
+
+def message_of(error: BaseException) -> str:
+    """Return the message of one of our own errors, which is written for the user. Describe any other error."""
+    return str(error) if isinstance(error, FvflowError) else describe_error(error)
 
 
 @contextmanager

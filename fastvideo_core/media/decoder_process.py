@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from fractions import Fraction
-from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -120,15 +119,19 @@ def _select_frames(
     if "fps" not in request:
         return ((frame, 1) for _, _, frame in frames(Fraction(0)))
     if times := request["source_times"]:
-        position = partial(bisect_left, times)  # counts the output frames before a time
-        timed = frames(Fraction(times[0]))
-        placed = ((Fraction(position(time)), position(time + length), frame) for time, length, frame in timed)
-        return on_screen(((start, stop - start, frame) for start, stop, frame in placed), Fraction(1), 0, len(times))
+        return on_screen(_on_output_clock(frames(Fraction(times[0])), times), Fraction(1), 0, len(times))
     fps = exact_rate(request["fps"])
     origin = Fraction(request["origin"])
     start = request["start"]
     shifted = ((time - origin, length, frame) for time, length, frame in frames(origin + start / fps))
     return on_screen(shifted, fps, start, request["frames"])
+
+
+def _on_output_clock(frames: Iterator[TimedFrame], times: list[float]) -> Iterator[TimedFrame]:
+    """Count each frame's start and duration in output frames. `times` has the second that each output frame shows."""
+    for time, length, frame in frames:
+        first = bisect_left(times, time)
+        yield Fraction(first), Fraction(bisect_left(times, time + length) - first), frame
 
 
 def _find_correction(reader: VideoReader, request: dict[str, Any]) -> str | None:

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor
 
-from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.files.backoff import describe_error
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.backoff import message_of
 from fastvideo_core.models.attention import use_attention_kernel
 from fastvideo_core.models.checked_vae import load_vae
 from fastvideo_core.models.defaults import resolve_precision
@@ -109,8 +109,7 @@ def _run_check(name: str, check: Callable[[], str]) -> DoctorCheck:
     try:
         return DoctorCheck(name=name, passed=True, detail=check())
     except Exception as error:  # noqa: BLE001 - whatever a driver or a library raises is the finding
-        detail = str(error) if isinstance(error, FvflowError) else describe_error(error)
-        return DoctorCheck(name=name, passed=False, detail=detail)
+        return DoctorCheck(name=name, passed=False, detail=message_of(error))
 
 
 def drawn_clip(frames: int, height: int, width: int) -> Tensor:

@@ -21,6 +21,7 @@ from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.exports import read_json_object
+from fastvideo_core.models.lora.experts import Expert
 from fastvideo_core.report import charts
 from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.report.settings import ReportSettings
@@ -78,7 +79,8 @@ def _videos_so_far(location: str, names: list[str], prompt_of: Callable[[str], s
 @lru_cache(8)
 def _preview(video: File, prompt: str) -> Preview:
     """Load a video's preview. It is kept, since a served page is redrawn for each new video."""
-    is_draft = name_of(video.url).split("-")[-2:-1] == ["draft"]
+    name = output_folders.GENERATED_NAME.fullmatch(name_of(video.url))
+    is_draft = bool(name and name["draft"])
     return ScoredVideo(caption=prompt, video=video.url, draft=is_draft).preview(parent(video.url))
 
 
@@ -95,28 +97,40 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
         return None
 
     previews = concurrently(preview, summary.cells)
-    grids = []
-    for expert, choice in summary.choices.items():
-        cells = defaultdict[tuple[int, float], list[dict[str, Any]]](list)
-        for cell, video in zip(summary.cells, previews, strict=True):
-            if cell.expert == expert:
-                cells[cell.prompt, cell.strength].append(dict(cell, preview=video))
-        rows = [
-            {"prompt": summary.prompts[prompt], "strength": strength, "cells": cells[prompt, strength]}
-            for prompt, strength in sorted(cells)
-        ]
-        drawn = {
-            title: _chart_by_step(series, label, choice.best_step)
-            for title, label, series in _comparison_series(choice)
-        }
-        shown: dict[str, Any] = {"headline": headline(expert, choice), "trade_off": choice.trade_off(), "charts": drawn}
-        shown |= {"choosable": run.choosable[expert], "chosen": run.chosen.get(expert)}
-        grids.append(dict(choice, expert=expert, rows=rows, **shown))
-    has_strengths = any(cell.strength != 1 for cell in summary.cells)
-    present: dict[str, Any] = {"run": run.location, "outdated": run.outdated}
-    present["command"] = run.with_present_paths(summary.command)
-    present["export_command"] = run.with_present_paths(summary.export_command or "")
-    return dict(summary, grids=grids, has_strengths=has_strengths, **present)
+    cells = [dict(cell, preview=video) for cell, video in zip(summary.cells, previews, strict=True)]
+    return dict(
+        summary,
+        grids=[_grid(run, expert, cells) for expert in summary.choices],
+        has_strengths=any(cell.strength != 1 for cell in summary.cells),
+        run=run.location,
+        outdated=run.outdated,
+        command=run.with_present_paths(summary.command),
+        export_command=run.with_present_paths(summary.export_command or ""),
+    )
+
+
+def _grid(run: ComparedRun, expert: Expert | None, cells: list[dict[str, Any]]) -> dict[str, Any]:
+    """Gather one expert's videos, in a row for each prompt and strength, and the charts of its steps."""
+    choice = run.summary.choices[expert]
+    by_row = defaultdict[tuple[int, float], list[dict[str, Any]]](list)
+    for cell in cells:
+        if cell["expert"] == expert:
+            by_row[cell["prompt"], cell["strength"]].append(cell)
+    rows = [
+        {"prompt": run.summary.prompts[prompt], "strength": strength, "cells": by_row[prompt, strength]}
+        for prompt, strength in sorted(by_row)
+    ]
+    series = _comparison_series(choice)
+    return dict(
+        choice,
+        expert=expert,
+        rows=rows,
+        headline=headline(expert, choice),
+        trade_off=choice.trade_off(),
+        charts={title: _chart_by_step(lines, label, choice.best_step) for title, label, lines in series},
+        choosable=run.choosable[expert],
+        chosen=run.chosen.get(expert),
+    )
 
 
 def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:

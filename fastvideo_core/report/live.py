@@ -3,17 +3,19 @@
 A browser asks for its page every few seconds, and names the digests of the parts that it has. Those are not sent again.
 """
 
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
 from markupsafe import Markup
 
 from fastvideo_core.curation.folder import TABLE, curation_status
 from fastvideo_core.dataset.activity import Activity, Costs
 from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.files.backoff import describe_error, storage_errors
+from fastvideo_core.files.backoff import describe_error, message_of, storage_errors
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_within, join
@@ -45,6 +47,10 @@ class _Drawing(NamedTuple):
     state: str
     html: Markup
     fresh_until: float
+
+
+_last_drawings = LRUCache[tuple[str, str], _Drawing](32)  # by a section's address and kind
+_drawings_lock = threading.Lock()
 
 
 def login_page() -> str:
@@ -126,28 +132,23 @@ def _recent_sections(location: str, busy: frozenset[str], period: float) -> Sequ
     return find_sections(location, busy)
 
 
-@lru_cache(32)
-def _last_drawing(url: str, kind: str) -> list[_Drawing]:
-    """Return the list that holds a section's last drawing, if it has one."""
-    return []
-
-
 def _draw(section: Section, url: str) -> Markup:
     """Render a section, unless it has not changed. Charts and videos are slow, and the server has other work."""
     cpu_time_before = time.thread_time()
-    drawings = _last_drawing(url, section.kind)
+    with _drawings_lock:
+        last = _last_drawings.get((url, section.kind))
     try:
         version = _version_of(section)
-        for last in drawings:
+        if last:
             is_fresh = last.state == section.state == "running" and time.monotonic() < last.fresh_until
             if is_fresh or last.version == version:
                 return last.html
         html = render_section(section, ServedReportSettings(), url)
     except storage_errors(FvflowError, ValueError, KeyError) as error:
-        cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
-        return render_template("unreadable.html", section=section, cause=cause)
+        return render_template("unreadable.html", section=section, cause=message_of(error))
     fresh_until = time.monotonic() + _REDRAW_FACTOR * (time.thread_time() - cpu_time_before)
-    drawings[:] = [_Drawing(version, section.state, html, fresh_until)]
+    with _drawings_lock:
+        _last_drawings[url, section.kind] = _Drawing(version, section.state, html, fresh_until)
     return html
 
 

@@ -15,9 +15,7 @@ from markupsafe import Markup
 
 from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.output_folders import (
-    SOME_STEPS,
-)
+from fastvideo_core.evaluation.output_folders import SOME_STEPS
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.text import storable

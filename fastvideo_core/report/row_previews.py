@@ -18,7 +18,6 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
@@ -147,7 +146,7 @@ def _source_samples(settings: ScreeningSettings, model: Model, file_names: set[s
     try:
         settings = settings.model_copy(update={"keep_columns": ()})
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
-        file_info = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=settings.decode_timeout, retries=0)
+        file_info = FileInfoCache(settings.cache, decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
         return {sample.id: sample for sample in screen(entries, settings, framing, file_info).samples}
     except (FvflowError, OSError):  # no error: each preview then notes that its source is missing

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastvideo_core.curation.folder import RECORD, CurationStatus, curation_status
@@ -49,6 +48,7 @@ _READ_STATUS: dict[str, Callable[[str], FolderStatus]] = {
     "training": training_status,
 }
 _RESULTS_OF_A_RUN = ("validation", "judgement", "evaluation")  # a comparison knows itself which snapshots it shows
+_BEING_REPLACED = "A job is at work on this folder, so these results may be replaced."
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Section:
     kind: str
     location: str
     state: str  # running, complete or incomplete
-    badge: str  # the word that pages show for it, which also tells how it ended. It may be empty
     status: FolderStatus | None = None  # of the kinds that `fvflow status` knows
     activity: Activity | None = None  # for an expert of a pair, that of both experts
     outdated: str = ""  # why its results are not those of the run as it is now
+    badge: str = ""  # the word that pages show for it, which also tells how it ended. It may be empty
     is_one_of_several: bool = False  # the page has another section of this kind
 
     @property
@@ -89,26 +89,30 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
     folders = find_folders(location)
     counts = Counter(kind for kind, _ in folders)
     for kind, folder in folders:
-        status = None
-        with suppress(ValueError, KeyError):  # a damaged folder. Showing its section gives the cause
-            status = _READ_STATUS[kind](folder) if kind in _READ_STATUS else None
-        activity = status.activity if status else None
-        if activity and kind == "training" and folder != location and name_of(folder) in EXPERTS:
-            activity = pair_status(parent(folder)).activity
-        scores = read_json_object(folder, SCORES_FILE) if kind == "validation" else None
-        is_finished = kind not in (*_READ_STATUS, "generation") and scores != {}
-        state = status.state if status else ("complete" if is_finished else "incomplete")
-        runs = [section for section in sections if section.kind == "training" and _is_the_run_of(location, section)]
-        outdated = _why_outdated(runs, scores or {}) if is_finished and kind in _RESULTS_OF_A_RUN else ""
+        section = _section(kind, folder, location)
+        has_results = section.state == "complete" and kind not in _READ_STATUS
         if folder in busy_folders:
-            state = "running"
-            if is_finished and kind != "nightly":
-                outdated = "A job is at work on this folder, so these results may be replaced."
-        badge: str = state
-        if state != "running":
-            badge = "outdated" if outdated else _outcome(kind, folder, state, status, scores or {})
-        sections.append(Section(kind, folder, state, badge, status, activity, outdated, counts[kind] > 1))
+            outdated = _BEING_REPLACED if has_results and kind != "nightly" else ""
+            section = replace(section, state="running", outdated=outdated)
+        elif has_results and kind in _RESULTS_OF_A_RUN:
+            runs = [other for other in sections if other.kind == "training" and _is_the_run_of(location, other)]
+            section = replace(section, outdated=_why_outdated(section, runs))
+        sections.append(replace(section, badge=_badge(section), is_one_of_several=counts[kind] > 1))
     return sections
+
+
+def _section(kind: str, folder: str, page_folder: str) -> Section:
+    """Describe a folder from its own files alone."""
+    if kind not in _READ_STATUS:
+        is_unfinished = kind == "generation" or (kind == "validation" and not read_json_object(folder, SCORES_FILE))
+        return Section(kind, folder, "incomplete" if is_unfinished else "complete")
+    try:
+        status = _READ_STATUS[kind](folder)
+    except (ValueError, KeyError):  # a damaged folder. Showing its section gives the cause
+        return Section(kind, folder, "incomplete")
+    is_expert = kind == "training" and folder != page_folder and name_of(folder) in EXPERTS
+    activity = pair_status(parent(folder)).activity if status.activity and is_expert else status.activity
+    return Section(kind, folder, status.state, status, activity)
 
 
 def nothing_found(location: str) -> RequestError:
@@ -118,23 +122,33 @@ def nothing_found(location: str) -> RequestError:
     )
 
 
-def _outcome(kind: str, folder: str, state: str, status: FolderStatus | None, scores: dict[str, Any]) -> str:
-    """Say in one word how the work in a folder has ended."""
-    if kind == "generation":  # its folder gathers the videos of any number of requests, and records no end
+def _badge(section: Section) -> str:
+    """Say in one word that the work in a folder goes on, or how it has ended."""
+    status = section.status
+    if section.state == "running":
+        return "running"
+    if section.outdated:
+        return "outdated"
+    if section.kind == "generation":  # its folder gathers the videos of any number of requests, and records no end
         return ""
-    if kind == "nightly":
-        return _outcome_of_nightly(folder)
-    if kind == "judgement":
-        return "passed" if read_json_object(folder, JUDGEMENT_FILE).get("passed") else "failed"
-    if scores.get("min_ssim") is not None:
-        return "passed" if scores.get("passed") else "failed"
-    if kind == "training" and status and state == "incomplete":
+    if section.kind == "nightly":
+        return _outcome_of_nightly(section.location)
+    results = _results(section)
+    if section.kind == "judgement" or results.get("min_ssim") is not None:
+        return "passed" if results.get("passed") else "failed"
+    if section.kind == "training" and status and section.state == "incomplete":
         return "stopped"
     if isinstance(status, CurationStatus) and status.failed:
         return "failed"
     if isinstance(status, DatasetStatus) and any(shard.state == "failed" for shard in status.shards):
         return "failed"
-    return state
+    return section.state
+
+
+def _results(section: Section) -> dict[str, Any]:
+    """Read the results of a validation or a judgement. Other kinds pass no gate, and give none."""
+    has_gate = section.kind in ("validation", "judgement")
+    return read_json_object(section.location, MARKERS[section.kind]) if has_gate else {}
 
 
 def _outcome_of_nightly(folder: str) -> str:
@@ -152,12 +166,12 @@ def _is_the_run_of(location: str, run: Section) -> bool:
     return all(name in ("", "train", *EXPERTS) for name in run.location.removeprefix(location).split("/"))
 
 
-def _why_outdated(runs: list[Section], scores: dict[str, Any]) -> str:
+def _why_outdated(section: Section, runs: list[Section]) -> str:
     if any(run.state != "complete" for run in runs):
         return "These results are of earlier weights, since the training has not reached its end."
     folders = {folder for run in runs for folder in (run.location, parent(run.location))}  # a pair's is one level up
     checksums = [read_metadata(join(folder, EXPORT)).weights_checksum for folder in folders]
-    if runs and scores.get("weights_checksum") not in (None, *checksums):
+    if runs and _results(section).get("weights_checksum") not in (None, *checksums):
         return "These results are of other weights than the run has now. Validate it again."
     return ""
 

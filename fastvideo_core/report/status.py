@@ -12,7 +12,7 @@ from fastvideo_core.report.costs import CostSummary, read_ledger
 from fastvideo_core.training.run_folder import LAUNCH, SETTINGS
 from fastvideo_core.training.status import TrainingStatus, holds_run, pair_status, training_status
 
-FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
+AnyStatus = CurationStatus | DatasetStatus | TrainingStatus
 
 # The stages after dataset/ in `fvflow run` or `distill`: each folder, and the entries that show the stage has started.
 _LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS, LAUNCH}, "train": {SETTINGS, LAUNCH, *EXPERTS}}
@@ -31,7 +31,7 @@ STAGE_FOLDERS = {
 _STAGE_OF_KIND = {"curation": "curate", "dataset": "preprocess", "training": "train"}
 
 
-def folder_status(location: str) -> FolderStatus:
+def folder_status(location: str) -> AnyStatus:
     """Describe a curation, a dataset or a training run. For a pipeline, describe the stage that it has reached."""
     status = _status_of_stage(location)
     if isinstance(status, Costs):
@@ -39,7 +39,7 @@ def folder_status(location: str) -> FolderStatus:
     return status
 
 
-def folder_costs(location: str, status: FolderStatus, gpu_hour_price: float | None) -> CostSummary:
+def folder_costs(location: str, status: AnyStatus, gpu_hour_price: float | None) -> CostSummary:
     """Return the hours of the folder that has this status, and of the stages' folders within it."""
     names = Storage(location).children()
     folders = {stage: join(location, name) for stage, name in STAGE_FOLDERS.items() if name in names}
@@ -76,7 +76,7 @@ def _training_status(location: str, names: list[str]) -> TrainingStatus | None:
     return None
 
 
-def _status_of_stage(location: str) -> FolderStatus:
+def _status_of_stage(location: str) -> AnyStatus:
     storage = Storage(location)
     names = storage.children()
     if training := _training_status(location, names):
@@ -89,7 +89,7 @@ def _status_of_stage(location: str) -> FolderStatus:
             return curation
     if "dataset" not in names:
         return dataset_status(location)
-    status: FolderStatus = dataset_status(join(location, "dataset"))
+    status: AnyStatus = dataset_status(join(location, "dataset"))
     for stage, markers in _LATER_STAGES.items():
         folder = join(location, stage)
         if status.state == "complete" and markers.intersection(Storage(folder).children()):

@@ -27,10 +27,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import BasePrecision
 from fastvideo_core.process.cards import GpuMemory
 from fastvideo_core.sampling.settings import Sigmas, Timestep
-from fastvideo_core.training.data.data_path import (
-    DataPath,
-    parse_data_path,
-)
+from fastvideo_core.training.data.data_path import DataPath, parse_data_path
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
-from fastvideo_core.files.backoff import describe_error
+from fastvideo_core.files.backoff import message_of
 from fastvideo_core.summary import Summary
 from tasks.runtime.prefect_server import configured_server, logged_in
 from tasks.runtime.signals import signal_errors
@@ -49,7 +49,7 @@ class _Notification:
             cause = "\n".join(getattr(error, "__notes__", []))  # training's note names its checkpoint
         elif error:
             outcome = "was stopped" if isinstance(error, StoppedError) else "failed"
-            cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
+            cause = message_of(error)
         if cause and watched_runs():
             cause = worded_for_page(cause)
         subject = f"fvflow {self.command} {outcome}"

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
-from fastvideo_core.files.backoff import describe_error
+from fastvideo_core.files.backoff import message_of
 from fastvideo_core.files.markdown import command_block, escape_markdown
 from fastvideo_core.files.text import printable, storable
 from fastvideo_core.summary import RerunAdvice
@@ -70,7 +70,7 @@ def forget_failure() -> None:
 def _cause(error: BaseException) -> str:
     if isinstance(error, signal_errors()):  # training adds a note that names its checkpoint
         return str(getattr(error, "__notes__", ["It was cancelled, or got a signal."])[-1])
-    return str(error) if isinstance(error, FvflowError) else describe_error(error)
+    return message_of(error)
 
 
 def _remedy(run: "FlowRun", error: BaseException, advice: RerunAdvice, *, was_stopped: bool) -> str:

@@ -17,7 +17,7 @@ from fastvideo_core.summary import DataTable, Panel, ReportLink, StagedSummary, 
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.runtime.prefect_server import REPORTS_FOLDER
 from tasks.ui.markdown import as_markdown
-from tasks.ui.runs import Artifact, WatchedRun, warn, watched_runs
+from tasks.ui.runs import Artifact, WatchedRun, current_run, warn, watched_runs
 
 log = logging.getLogger("fastvideo_core.report")
 
@@ -26,14 +26,15 @@ _MAX_ROWS = 500
 
 def show_summary(summary: Summary) -> None:
     """Show a flow's result on its run's page, if a Prefect UI is in use, and log the result's warnings."""
-    if not watched_runs():
+    run = current_run()
+    if not run:
         return
     for warning in summary.all_warnings():
         warn(warning)
     with _log_failure("The run's page is incomplete"):
         blocks = list(summary.describe())
         if isinstance(summary, StagedSummary):
-            text = _stages_markdown(summary, watched_runs()[0])
+            text = _stages_markdown(summary, run)
         else:
             text = as_markdown(blocks[:_MAX_ROWS], _report_url)
         first_line = next((block for block in blocks if isinstance(block, str)), "")
@@ -60,11 +61,12 @@ def show_costs(costs: CostSummary) -> None:
 
 
 def show_warnings() -> None:
-    for run in watched_runs()[:1]:  # the current run, if it has a page
-        if warnings := list(run.warnings):
-            text = "\n".join(f"- {escape_markdown(warning)}" for warning in warnings[:_MAX_ROWS])
-            description = f"{len(warnings):,} in all. The first: {escape_markdown(shorten(warnings[0], 200))}"
-            Artifact("markdown", "warnings", only_here=True).publish(text, description)
+    run = current_run()
+    if run and run.warnings:
+        warnings = list(run.warnings)
+        text = "\n".join(f"- {escape_markdown(warning)}" for warning in warnings[:_MAX_ROWS])
+        description = f"{len(warnings):,} in all. The first: {escape_markdown(shorten(warnings[0], 200))}"
+        Artifact("markdown", "warnings", only_here=True).publish(text, description)
 
 
 class LossCurve:

@@ -31,6 +31,7 @@ class WatchedRun:
     warnings: dict[str, None] = field(default_factory=dict)
     stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
     kept: dict[str, UUID] = field(default_factory=dict)  # the artifacts of an earlier attempt, by their key
+    has_live_page: bool = False  # whether `fvflow serve` shows its folder, and takes its progress
 
 
 _open_runs: list[WatchedRun] = []
@@ -62,9 +63,14 @@ def publish_to_page(name: str, id: UUID, *, shows_stages: bool, wording: FormWor
             logging.getLogger("fastvideo_core").removeHandler(_FORWARDER)
 
 
-def watched_runs() -> list[WatchedRun]:
-    """Return the current run, followed by the enclosing runs that show their stages. Without a server, none."""
-    return [*_open_runs[-1:], *(run for run in _open_runs[:-1] if run.shows_stages)]
+def current_run() -> WatchedRun | None:
+    """Return the innermost flow run, or None if no server shows it."""
+    return _open_runs[-1] if _open_runs else None
+
+
+def watched_runs(*, only_here: bool = False) -> list[WatchedRun]:
+    """Return the current run, and unless `only_here`, the enclosing runs that show their stages."""
+    return [*_open_runs[-1:], *(run for run in _open_runs[:-1] if run.shows_stages and not only_here)]
 
 
 def worded_for_page(message: str) -> str:
@@ -83,7 +89,7 @@ def warn(text: str) -> None:
 
 
 def log_line(text: str, level: int = logging.INFO, *, only_here: bool = False) -> None:
-    for run in watched_runs()[:1] if only_here else watched_runs():
+    for run in watched_runs(only_here=only_here):
         _log(run, text, level)
 
 
@@ -103,7 +109,7 @@ class Artifact:
         """Unless `only_here` is set, the artifact of a stage also appears on the page of its pipeline."""
         self._kind = kind
         self._key = "-".join(re.findall(r"[a-z0-9]+", key.lower()))
-        runs = watched_runs()[:1] if only_here else watched_runs()
+        runs = watched_runs(only_here=only_here)
         self._ids: dict[UUID, UUID | None] = {run.id: run.kept.pop(self._key, None) for run in runs}  # in each run
 
     def publish(self, data: Any, description: str) -> None:
@@ -146,14 +152,14 @@ def deployment_url(name: str) -> str | None:
 
 
 def set_label(name: str, value: str) -> None:
-    for run in watched_runs()[:1]:
+    if run := current_run():
         with _client() as client:
             client.update_flow_run_labels(run.id, {name: value})
 
 
 def clear_artifacts() -> None:
     """Remove an earlier attempt's artifacts. Previews stay until they are replaced, since only new rows get any."""
-    for run in watched_runs()[:1]:  # the current run, if it has a page
+    if run := current_run():
         from prefect.client.schemas.filters import ArtifactFilter
 
         with _client() as client:

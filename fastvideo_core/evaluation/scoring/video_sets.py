@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.output_folders import BASE_FOLDER, KEY_IN_NAME
+from fastvideo_core.evaluation.output_folders import BASE_FOLDER, GENERATED_NAME
 from fastvideo_core.evaluation.scoring.settings import EvaluationSettings
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import name_of
@@ -24,7 +24,6 @@ _SCENE = re.compile(r"(.+)-Scene-\d+\.\w+")  # how PySceneDetect names the clips
 # The names of what `validate`, `generate` and training write beside a model's videos.
 _SIDE_BY_SIDE = re.compile(r".*(video_\d+(_draft)?_beside_(reference|control)|-beside-control)\.mp4")
 _OF_BASE_MODEL = re.compile(rf"(.*/)?{BASE_FOLDER}/(video_\d+\.mp4)")
-_GENERATED = re.compile(rf"(?P<prompt_and_seed>.+-\d+)(?P<draft>-draft)?-[0-9a-f]{{{KEY_IN_NAME}}}\.mp4")
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def _extra_videos(names: set[str]) -> set[str]:
     for match in filter(None, map(_OF_BASE_MODEL.fullmatch, names)):
         if match.expand(r"\1\2") in names:
             extras.add(match[0])
-    generated = list(filter(None, map(_GENERATED.fullmatch, names)))
+    generated = list(filter(None, map(GENERATED_NAME.fullmatch, names)))
     in_full = {match["prompt_and_seed"] for match in generated if not match["draft"]}
     extras |= {match[0] for match in generated if match["draft"] and match["prompt_and_seed"] in in_full}
     return set() if extras == names else extras

@@ -1,4 +1,4 @@
-"""A `InputSample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
+"""An `InputSample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
 
 A content key identifies what goes into a row, such as its pixels, wherever the file lies. Ids and content keys are
 stored with the rows, and decide which rows a later run can reuse.

@@ -5,9 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from fastvideo_core.inputs.samples.windows import COMMON_SHAPES
-from fastvideo_core.inputs.trainers.keys import (
-    DatasetOptions,
-)
+from fastvideo_core.inputs.trainers.keys import DatasetOptions
 from fastvideo_core.models.geometry import Geometry
 
 Values = dict[str, Any]

@@ -14,9 +14,11 @@ from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 
 TABLE_KEYS = ("video_jsonl_file", "image_jsonl_file", "metadata_file", "dataset_file")
 FOLDER_KEYS = ("video_directory", "image_directory", "image_dir", "path", "folder_path", "data_root")
+
 Count = Annotated[int, Field(gt=0, le=100_000)]
 Pair = tuple[Count, Count]
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
+
 # `layouts.trainer_configs` applies these keys as it lists the clips.
 _LISTING_KEYS = {
     *TABLE_KEYS,

@@ -6,12 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fastvideo_core.models.headers import (
-    NUMBER_FORMATS,
-    StoredTensor,
-    encode_header,
-    unquantised_format,
-)
+from fastvideo_core.models.headers import NUMBER_FORMATS, StoredTensor, encode_header, unquantised_format
 from fastvideo_core.models.stored_weights import read_weight
 
 

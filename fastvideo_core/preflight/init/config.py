@@ -38,10 +38,7 @@ from fastvideo_core.preflight.init.sizes import (
     short_frame_buckets,
     short_side,
 )
-from fastvideo_core.preflight.init.survey import (
-    Survey,
-    survey_clips,
-)
+from fastvideo_core.preflight.init.survey import Survey, survey_clips
 from fastvideo_core.preflight.settings import InitSettings
 from fastvideo_core.summary import Block, ShellCommand, Summary, format_count
 from fastvideo_core.training.common_settings import LORA_LEARNING_RATE

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from fastvideo_core.files.locations import is_within
 from fastvideo_core.inputs.entry import Entry, is_image
 from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.inputs.samples.folders import Treatments
@@ -25,7 +26,7 @@ def find_mask_path(entries: Sequence[Entry]) -> str | None:
     urls = (file.url for file in files if file and file.offset is None and not file.archive)
     folders = set(filter(None, map(folder_of_stray_mask, urls)))
     outermost = min(folders, key=len, default=None)
-    return outermost if all(f"{folder}/".startswith(f"{outermost}/") for folder in folders) else None
+    return outermost if outermost and all(is_within(folder, outermost) for folder in folders) else None
 
 
 def split_clips(entries: Sequence[Entry], reading: ScreeningSettings) -> tuple[list[Entry], list[Entry]]:

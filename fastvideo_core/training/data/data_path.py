@@ -5,9 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-)
+from pydantic import BeforeValidator
 
 from fastvideo_core.config.settings import as_text
 from fastvideo_core.files.locations import absolute, is_local, trim_location

@@ -1,5 +1,6 @@
 """Estimates a rank's memory under one memory plan, from the model's configs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -96,28 +97,11 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         frozen.append(other)
     weights = sum(trained_bytes.values()) + sum(base.sharded for base in frozen)
     whole_weights = sum(base.whole for base in frozen)
-    optimiser = trained_bytes[EXPORTED] if settings.ema_decay else 0
-    whole_optimiser = 0  # each rank has all of the 8-bit moments
-    if settings.optimizer == "adamw8bit":
-        whole_optimiser = sum(trained_bytes.values()) // 2
-    else:
-        optimiser += 2 * sum(trained_bytes.values())
+    optimiser, whole_optimiser = _optimiser_bytes(settings, trained_bytes)
     share = 0 if plan.cpu_offload else 1 / shards  # the fraction of the weights that each GPU holds
     counter = StepCounter(settings, model, work, plan, sizes, trained_bytes, share)
     gradients, activations, activations_on_host = method.step_memory(settings, counter)
-
-    gathered = 0
-    if counter.is_sharded:
-        for name, network_size in sizes.items():
-            # Two blocks are gathered, one computing and one prefetched. The previous block's gradients go in float32.
-            needed = 2 * value_bytes * (network_size.block + adapters[name])
-            if name in trained_bytes:
-                needed += (value_bytes + 4) * (adapters[name] or network_size.block)
-            trains_base = name in trained_bytes and not settings.lora_training
-            needed += network_size.outside_blocks * (4 if trains_base else value_bytes)
-            gathered = max(gathered, needed)
-        if plan.whole_gradients:
-            gathered += int((1 - share) * gradients)
+    gathered = _gathered_bytes(counter, adapters, gradients) if counter.is_sharded else 0
 
     weights_on_gpu = share * weights + whole_weights
     optimiser_on_gpu = 0 if plan.cpu_offload else share * optimiser + whole_optimiser
@@ -146,3 +130,26 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         offloaded=offloaded,
         mapped=sum(base.mapped for base in frozen),
     )
+
+
+def _optimiser_bytes(settings: TrainSettings, trained_bytes: Mapping[str, int]) -> tuple[int, int]:
+    """Count the moments and the moving average: the bytes that the ranks divide, and those that each holds whole."""
+    average = trained_bytes[EXPORTED] if settings.ema_decay else 0
+    if settings.optimizer == "adamw8bit":
+        return average, sum(trained_bytes.values()) // 2
+    return average + 2 * sum(trained_bytes.values()), 0
+
+
+def _gathered_bytes(counter: StepCounter, adapters: Mapping[str, int], gradients: int) -> int:
+    """Count what a rank holds unsharded at one time. `adapters` has the LoRA weights in a block of each network."""
+    value_bytes = counter.work.value_bytes
+    largest = 0
+    for name, size in counter.sizes.items():
+        is_trained = name in counter.trained_bytes
+        needed = 2 * value_bytes * (size.block + adapters[name])  # one block computes, and the next is prefetched
+        if is_trained:  # the previous block's gradients, which are exchanged in float32
+            needed += (value_bytes + 4) * (adapters[name] or size.block)
+        trains_base = is_trained and not counter.settings.lora_training
+        needed += size.outside_blocks * (4 if trains_base else value_bytes)
+        largest = max(largest, needed)
+    return largest + (int((1 - counter.share) * gradients) if counter.plan.whole_gradients else 0)

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from fastvideo_core.errors import RequestError, TrainingMemoryError
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
-from fastvideo_core.models.geometry import FILE_BYTES
+from fastvideo_core.models.geometry import FILE_BYTES, TransformerSize
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading.sizes import HELD_BLOCKS, BasePrecision, text_encoder_fits
 from fastvideo_core.summary import format_bytes
@@ -81,15 +81,16 @@ class Planner:
 
     @property
     def reason(self) -> str:
-        need = f"needs about {format_bytes(self._gpu_bytes(self.plan))}"
+        on_gpu = format_bytes(self._gpu_bytes(self.plan))
         gpu = self.hardware.gpu
         if not self._is_limited:
-            return f"It {need}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
-        needs = [f"{format_bytes(self._gpu_bytes(self.plan))} of each GPU's {format_bytes(gpu)}"] if gpu else []
-        if self.hardware.host and self._is_host_limited(self.plan):
-            needs.append(
-                f"{format_bytes(self._host_bytes(self.plan))} of the node's {format_bytes(self.hardware.host)}"
+            return (
+                f"It needs about {on_gpu}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
             )
+        needs = [f"{on_gpu} of each GPU's {format_bytes(gpu)}"] if gpu else []
+        if self.hardware.host and self._is_host_limited(self.plan):
+            on_host = format_bytes(self._host_bytes(self.plan))
+            needs.append(f"{on_host} of the node's {format_bytes(self.hardware.host)}")
         need = f"needs about {' and '.join(needs)}"
         if reread := self._reread_bytes(self.plan):
             need += f", which leaves {format_bytes(reread)} of the streamed blocks to be read from disk for each pass"
@@ -155,7 +156,7 @@ class Planner:
     def _plans(self) -> Iterator[MemoryPlan]:
         """Yield the plans, fastest first. Keeping attention's output saves the most time for the least memory."""
         yield MemoryPlan()
-        layers = self.model.family.transformer_size(self.model).layers
+        layers = self._size.layers
         yield from (MemoryPlan("attention", kept_blocks=kept) for kept in reversed(range(layers)))
         yield MemoryPlan("full")
         on_cuda = self.hardware.on_cuda
@@ -177,8 +178,7 @@ class Planner:
         plan = MemoryPlan.from_flags(self.settings)
         is_quantised = self.settings.lora_training and self.work.matrix_size(self.settings, EXPORTED).is_quantised
         if plan.cpu_offload and is_quantised:
-            layers = self.model.family.transformer_size(self.model).layers
-            return replace(plan, checkpointing="full", streamed_blocks=layers)
+            return replace(plan, checkpointing="full", streamed_blocks=self._size.layers)
         return plan
 
     def _with_other_expert(self, plan: MemoryPlan) -> MemoryPlan:
@@ -201,6 +201,10 @@ class Planner:
         return self._estimates[plan]
 
     @cached_property
+    def _size(self) -> TransformerSize:
+        return self.model.family.transformer_size(self.model)
+
+    @cached_property
     def _estimates(self) -> dict[MemoryPlan, MemoryEstimate]:
         return {}
 
@@ -212,7 +216,7 @@ class Planner:
         settings = self.settings
         processes, training = self._step_host_bytes(plan)
 
-        size = self.model.family.transformer_size(self.model)
+        size = self._size
         exported = size.layers * size.lora_block(settings.lora_rank) if settings.lora_training else 0
         if not (settings.lora_training and settings.export_adapter_only):
             exported += min(FILE_BYTES // 4, size.total)
@@ -309,7 +313,7 @@ class Planner:
                 if frames % block == 0 and fits(replace(work, tokens=work.tokens * frames // work.latent_frames)):
                     yield f"--num-latent-t {frames}"
                     break
-        heads = self.model.family.transformer_size(self.model).heads
+        heads = self._size.heads
         sp_sizes = (1, 2, 4, 8) if "sequence parallelism" in self.model.family.supports else (1,)
         layouts = [(ranks, sp) for ranks in (2, 4, 8, 16, 32, 64) for sp in sp_sizes if ranks % sp == heads % sp == 0]
         for ranks, sp in layouts:

@@ -23,9 +23,7 @@ class MemoryPlan:
     cpu_offload: bool = False
     inputs_on_host: bool = False  # the inputs of recomputed blocks wait in host memory
     whole_gradients: bool = False  # sharded ranks add up a step's passes by themselves, and exchange only the sum
-    streamed_blocks: int = (
-        0  # the frozen matrices of this many blocks stay in mapped files, and are fetched for each use
-    )
+    streamed_blocks: int = 0  # this many blocks keep their frozen matrices in mapped files, and fetch them for use
     streams_other_expert: bool = False  # all blocks of the expert that is not trained are streamed
 
     @classmethod
