@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.models.location import ModelLocation
 from fastvideo_core.process.actor import WorkerActor
@@ -151,7 +151,7 @@ class _Node(Torchrun):
     def address(self) -> tuple[str, int]:
         import ray
 
-        with listen_on() as listener:  # to find a free port
+        with listen_on(remedy="Free some ports on that node.") as listener:  # to find a free port
             return ray.util.get_node_ip_address(), listener.getsockname()[1]
 
 
@@ -200,7 +200,7 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
         try:
             _wait_for_results([_call(node, "close") for node in nodes], cluster)
             closed_cleanly = cluster.head_answers()
-        except (ray.exceptions.RayError, CrashError):
+        except (ray.exceptions.RayError, FvflowError):
             closed_cleanly = False
         finally:
             charges.close()
@@ -212,16 +212,14 @@ def _start_on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scr
 
 def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | None) -> None:
     """Start each node's torchrun. They open a TCP store only if they are on several machines."""
-    import ray
-
     if shared_folder or len(nodes) == 1:
-        ray.get([_call(node, "start", settings, ranks, len(nodes), shared_folder) for node in nodes])
+        _results([_call(node, "start", settings, ranks, len(nodes), shared_folder) for node in nodes])
     else:
-        addresses = ray.get([_call(node, "address") for node in nodes])
+        addresses = _results([_call(node, "address") for node in nodes])
         starts = []
         for number, (host, _) in enumerate(addresses):
             starts.append(_call(nodes[number], "start", settings, ranks, len(nodes), addresses[0], number, host))
-        ray.get(starts)
+        _results(starts)
 
 
 def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:
@@ -231,7 +229,17 @@ def _wait_for_results(calls: list[Any], cluster: Cluster) -> list[Any]:
     while calls and ray.wait(calls, num_returns=len(calls), timeout=1)[1]:  # [1] lists the unfinished calls
         if not cluster.head_answers():
             raise CrashError("The Ray cluster's head has ended. The run's checkpoints are kept.")
+    return _results(calls)
+
+
+def _results(calls: list[Any]) -> list[Any]:
+    """Return the results of `_call`s. An actor returns an expected error as its result, so raise that."""
+    import ray
+
     results: list[Any] = ray.get(calls)
+    for result in results:
+        if isinstance(result, FvflowError):
+            raise result
     return results
 
 

@@ -1,13 +1,30 @@
-"""Tests how a node's torchrun reports the death of a rank."""
+"""Tests how a node's torchrun reports its errors, and the death of a rank."""
+
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from fastvideo_core.errors import RequestError
+from fastvideo_core.process.actor import WorkerActor
 from tasks.runtime import torchrun
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
 from tests.support.processes import mark_environment, marked
 from tests.support.s3 import wait_until
 from tests.support.training import settings_for
+
+
+@pytest.mark.parametrize(("method", "count"), [("address", 2), ("start", 2), ("start", 1)])
+def test_error_on_a_node_is_raised(monkeypatch, method, count):
+    monkeypatch.setattr("ray.get", lambda results: results)
+    monkeypatch.setattr(torchrun._Node, "address", lambda self: ("127.0.0.1", 1))
+    monkeypatch.setattr(torchrun._Node, method, mock.Mock(side_effect=RequestError("no room")))
+    actor = WorkerActor(None)
+    actor.hold("tasks.runtime.torchrun:_Node")
+    node = SimpleNamespace(call=SimpleNamespace(remote=actor.call))
+    with pytest.raises(RequestError, match="no room"):
+        torchrun._start([node] * count, "{}", 1, None)
 
 
 @pytest.mark.slow
