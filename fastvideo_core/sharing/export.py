@@ -18,7 +18,7 @@ from fastvideo_core.sharing import hub
 from fastvideo_core.sharing.card import CARD_FILE, model_card, workflow_file
 from fastvideo_core.sharing.folder import SharedFolder
 from fastvideo_core.sharing.header import file_header
-from fastvideo_core.sharing.samples import SharedSample, find_samples, sample_files
+from fastvideo_core.sharing.samples import SharedSample, find_samples, remember_samples, sample_files
 from fastvideo_core.sharing.selection import Selection, Snapshot, select_step
 from fastvideo_core.sharing.settings import ExportSettings
 from fastvideo_core.sharing.workflow import build_workflow
@@ -57,16 +57,16 @@ def export_step(settings: ExportSettings) -> ExportSummary:
     selection = select_step(settings)
     if settings.push_to:
         hub.check_can_push(settings.push_to, may_be_public=settings.public)
-    samples, record = find_samples(selection)
+    folder = SharedFolder(settings.output_dir or join(settings.run, "share", selection.stem))
+    samples, record = find_samples(selection, folder)
     graph = build_workflow(selection, record)
 
     weights = {selection.file_name(snapshot): snapshot for snapshot in selection.snapshots}
-    contents = {sample.file: sample.mp4 for sample in samples}
+    contents = {sample.file: sample.mp4 for sample in samples if not sample.is_kept}
     if graph:
         contents[workflow_file(selection)] = json.dumps(graph.as_json(), indent=2).encode()
     contents[CARD_FILE] = model_card(selection, record, samples, graph).encode()
 
-    folder = SharedFolder(settings.output_dir or join(settings.run, "share", selection.stem))
     folder.check_free([*weights, *contents])
     outcomes = {}
     for name, snapshot in weights.items():
@@ -75,8 +75,9 @@ def export_step(settings: ExportSettings) -> ExportSummary:
         outcomes[name] = folder.write(name, source_key, partial(_write_weights, selection, snapshot, header))
     for name, content in contents.items():
         outcomes[name] = folder.write_bytes(name, content)
-    for name in set(sample_files(selection)).difference(contents):  # they may be of other weights, or private by now
-        folder.remove_unless_edited(name)
+    remember_samples(selection, folder, samples)
+    for name in set(sample_files(selection)) - {sample.file for sample in samples}:
+        folder.remove_unless_edited(name)  # it may be of other weights, or private by now
 
     warnings = list(_warnings(selection, samples, graph))
     for name, outcome in outcomes.items():

@@ -1,16 +1,20 @@
 """Finds the videos that `compare` or training made with the shared step, and keeps the dataset out of them."""
 
 import io
+import json
 import logging
+import posixpath
 import re
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import av
 from av.bitstream import BitStreamFilterContext
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
@@ -23,12 +27,13 @@ from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.exports import read_json_object
-from fastvideo_core.models.places import relocate_with_run
+from fastvideo_core.models.places import relocate_with_run, shared_name
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.record import SamplingRecord, snapshot_keys
 from fastvideo_core.sampling.results import GateResult
 from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import SamplingSettings
+from fastvideo_core.sharing.folder import SharedFolder
 from fastvideo_core.sharing.selection import Selection
 from fastvideo_core.training.data.data_path import stored_locations
 from fastvideo_core.training.run_folder import VALIDATION
@@ -44,6 +49,19 @@ class SharedSample:
     file: str  # its name among the shared files
     mp4: bytes
     record: SamplingRecord  # its prompt is empty if it may be a caption of the dataset
+    original: str  # the video that it is a copy of, relative to the folder of the run or of its pipeline
+    is_kept: bool = False  # whether an earlier export wrote it, and it stays as it is
+
+    @property
+    def is_of_comparison(self) -> bool:
+        return name_of(posixpath.dirname(self.original)) == COMPARISON_STORE
+
+
+class _SampleList(BaseModel):
+    """What a shared folder remembers of its samples, since their originals may be deleted. It holds nothing private."""
+
+    weights: tuple[str, ...]  # as `snapshot_keys` gives them
+    samples: dict[str, tuple[SamplingRecord, str]]  # each file's record and original
 
 
 class _StoredVideo(NamedTuple):
@@ -58,22 +76,70 @@ def sample_files(selection: Selection) -> list[str]:
     return [f"samples/{selection.stem}_{number + 1}.mp4" for number in range(_MAX_SAMPLES)]
 
 
-def find_samples(selection: Selection) -> tuple[list[SharedSample], SamplingRecord]:
+def find_samples(selection: Selection, folder: SharedFolder) -> tuple[list[SharedSample], SamplingRecord]:
     """Return some videos of exactly the shared weights, and the settings for the card and the workflow.
 
-    The videos of `compare` are preferred to those of training. The settings are the first sample's, or else those of
-    a video that cannot be shared, or else the model's own.
+    The videos of `compare` are preferred to those of training. A sample that `folder` already has gives way to them
+    only while its original exists. The settings are the first sample's, or else those of a video that cannot be
+    shared, or else the model's own.
     """
     compared = _videos_of_comparison(selection)
     validated = _videos_of_training(selection)
-    samples = _shareable(selection, compared)
+    copies = {name_of(video.locations[0]) for video in compared if video.shows_copying}
     # Training's videos are not checked for copies. They are often the very videos that `compare` found to be some.
-    if not samples and not any(video.shows_copying for video in compared):
-        samples = _shareable(selection, validated)
+    earlier = [sample for sample in _earlier_samples(selection, folder) if sample.is_of_comparison or not copies]
+    earlier = [sample for sample in earlier if name_of(sample.original) not in copies]
+    top = _run_folders(selection)[-1]
+    only_copies = [sample for sample in earlier if not _read_video([join(top, sample.original)])]
+
+    samples = _shareable(selection, compared, only_copies)
+    if not samples and not copies and not any(sample.is_of_comparison for sample in earlier):
+        samples = _shareable(selection, validated, only_copies)
+    samples = sorted([*samples, *only_copies], key=attrgetter("file")) if samples else earlier
     if samples:
+        samples = _without_captions(selection, samples)
         return samples, samples[0].record
     others = compared or validated
     return [], _without_prompt(others[0].record) if others else _default_record(selection)
+
+
+def remember_samples(selection: Selection, folder: SharedFolder, samples: list[SharedSample]) -> None:
+    listed = {}
+    for sample in samples:
+        loras = tuple(lora.model_copy(update={"name": shared_name(lora.name)}) for lora in sample.record.extra_loras)
+        listed[sample.file] = sample.record.model_copy(update={"extra_loras": loras}), sample.original
+    content = _SampleList(weights=_shared_weights(selection), samples=listed).model_dump(mode="json")
+    folder.write_bytes(_list_file(selection), json.dumps(content).encode())
+
+
+def _list_file(selection: Selection) -> str:
+    return f".fvflow-samples-{selection.stem}.json"
+
+
+def _shared_weights(selection: Selection) -> tuple[str, ...]:
+    return snapshot_keys(snapshot.metadata for snapshot in selection.snapshots)
+
+
+def _run_folders(selection: Selection) -> list[str]:
+    """Return the run's folder, and then that of its pipeline, if it has one."""
+    return [selection.run, parent(selection.run)] if name_of(selection.run) == "train" else [selection.run]
+
+
+def _earlier_samples(selection: Selection, folder: SharedFolder) -> list[SharedSample]:
+    """Read the samples that an export of the same weights left in the folder."""
+    storage = folder.storage
+    try:
+        listed = _SampleList.model_validate(read_json_object(storage.root, _list_file(selection)))
+    except ValidationError:
+        return []
+    samples = []
+    for file in sample_files(selection) if listed.weights == _shared_weights(selection) else ():
+        if file in listed.samples and storage.size(file):
+            mp4 = storage.read(file)
+            with suppress(av.FFmpegError, IndexError):
+                _without_metadata(mp4)  # only a check: raises if the file is no video any more
+                samples.append(SharedSample(file, mp4, *listed.samples[file], is_kept=True))
+    return samples
 
 
 def _default_record(selection: Selection) -> SamplingRecord:
@@ -91,10 +157,9 @@ def _default_record(selection: Selection) -> SamplingRecord:
 
 def _videos_of_comparison(selection: Selection) -> list[_StoredVideo]:
     """Read the comparison in the run's folder, and that in the folder of its pipeline."""
-    shared = snapshot_keys(snapshot.metadata for snapshot in selection.snapshots)
-    runs = [selection.run, parent(selection.run)] if name_of(selection.run) == "train" else [selection.run]
+    shared = _shared_weights(selection)
     videos = []
-    folders = [join(run, "comparison") for run in runs]
+    folders = [join(run, "comparison") for run in _run_folders(selection)]
     for folder, name in product(folders, (f"{SOME_STEPS}/{COMPARISON_FILE}", COMPARISON_FILE)):
         with suppress(ValidationError):
             for cell in ComparisonSummary.model_validate(read_json_object(folder, name)).cells:
@@ -121,24 +186,35 @@ def _videos_of_training(selection: Selection) -> list[_StoredVideo]:
     return videos
 
 
-def _shareable(selection: Selection, videos: list[_StoredVideo]) -> list[SharedSample]:
-    """Leave out the videos that follow a frame or a control of the dataset, and the prompts that are its captions."""
-    videos = [video for video in videos if video.may_be_shared and not video.record.shows_dataset]
-    if not videos:
-        return []
+def _shareable(selection: Selection, videos: list[_StoredVideo], kept: list[SharedSample]) -> list[SharedSample]:
+    """Fill the names that `kept` leaves free. Leave out the videos that follow a frame or a control of the dataset."""
+    free_names = [name for name in sample_files(selection) if all(name != sample.file for sample in kept)]
+    samples = []
+    for video in videos:
+        if free_names and video.may_be_shared and not video.record.shows_dataset:
+            mp4 = _read_video(video.locations)
+            original = posixpath.relpath(video.locations[0], _run_folders(selection)[-1])
+            if mp4 and all(mp4 != sample.mp4 for sample in kept):
+                samples.append(SharedSample(free_names.pop(0), mp4, video.record, original))
+            elif not mp4 and all(original != sample.original for sample in kept):
+                log.warning("The sample %s is gone or cannot be read, and is left out.", video.locations[-1])
+    return samples
+
+
+def _without_captions(selection: Selection, samples: list[SharedSample]) -> list[SharedSample]:
+    """Withhold the prompts that may be captions of the dataset."""
     trigger_word = selection.metadata.trigger_word
     captions = _captions(selection)
     private_words = {_words(caption, trigger_word) for caption in captions}
-    samples = list[SharedSample]()
-    for locations, record, *_ in videos:
-        mp4 = _read_video(locations) if len(samples) < _MAX_SAMPLES else None
-        if mp4:
-            words = _words(record.prompt, trigger_word)
-            # `init` takes its prompts from the captions, so without the dataset any prompt may be one.
-            if words and (record.prompt_source == "dataset" or words in private_words or not captions):
-                record = _without_prompt(record)
-            samples.append(SharedSample(sample_files(selection)[len(samples)], mp4, record))
-    return samples
+    shown = []
+    for sample in samples:
+        record = sample.record
+        words = _words(record.prompt, trigger_word)
+        # `init` takes its prompts from the captions, so without the dataset any prompt may be one.
+        if words and (record.prompt_source == "dataset" or words in private_words or not captions):
+            record = _without_prompt(record)
+        shown.append(replace(sample, record=record))
+    return shown
 
 
 def _without_prompt(record: SamplingRecord) -> SamplingRecord:
@@ -168,11 +244,10 @@ def _captions(selection: Selection) -> list[str]:
     return captions
 
 
-def _read_video(locations: tuple[str, ...]) -> bytes | None:
+def _read_video(locations: Sequence[str]) -> bytes | None:
     for location in locations:
         with suppress(OSError, av.FFmpegError, IndexError):
             return _without_metadata(Storage(parent(location)).read(name_of(location)))
-    log.warning("The sample %s is gone or cannot be read, and is left out.", locations[-1])
     return None
 
 

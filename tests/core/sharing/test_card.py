@@ -95,6 +95,45 @@ def test_sample_that_may_no_longer_be_shared_leaves_the_folder(run):
     assert [name for name in Exported(run, step=2).contents() if name.startswith("samples/")] == [edited]
 
 
+@pytest.mark.parametrize("deleted", ["*", "*.mp4", "*video_0.mp4", "*.json"])
+def test_export_is_unchanged_after_the_videos_of_training_are_deleted(run, deleted):
+    before = Exported(run).contents()
+    for path in list(run.glob(f"validation/{deleted}")):
+        path.unlink()
+    assert Exported(run).contents() == before
+
+
+def test_videos_of_training_do_not_replace_those_of_a_deleted_comparison(run):
+    compare(run, prompt="ohwx rings")
+    before = Exported(run, step=2).contents()
+    shutil.rmtree(run / "comparison")
+    assert Exported(run, step=2).contents() == before
+
+
+@pytest.mark.parametrize("is_only_copy", [True, False])
+def test_new_comparison_replaces_a_sample_unless_that_is_the_only_copy(run, is_only_copy):
+    Exported(run, step=2)
+    if is_only_copy:
+        shutil.rmtree(run / "validation")
+    compare(run, prompt="ohwx rings")
+    kept = ["ohwx a red disc", "-"] if is_only_copy else []
+    assert [item["text"] for item in Exported(run, step=2).card.data.widget] == [*kept, "ohwx rings"]
+
+
+def test_only_copy_leaves_the_folder_once_the_step_is_known_to_copy(run):
+    Exported(run, step=2)
+    shutil.rmtree(run / "validation")
+    compare_and_find_only_copies(run)
+    assert not list(Exported(run, step=2).folder.glob("samples/*"))
+
+
+def test_only_copy_leaves_the_folder_if_the_step_is_trained_anew(home, run):
+    Exported(run, step=1)
+    shutil.rmtree(run / "validation")
+    trained(home / "holiday-rows", run, lora_rank=2, max_train_steps=1, on_change="restart")
+    assert not list(Exported(run, step=1).folder.glob("samples/*"))
+
+
 def test_pair_has_no_samples_that_were_made_with_another_step_of_the_other_expert(pair_run):
     assert Exported(pair_run, step="high=2,low=1").summary.samples
     assert not Exported(pair_run, step="high=1,low=2").summary.samples
