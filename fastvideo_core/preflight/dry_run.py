@@ -211,7 +211,10 @@ def forecast_pipeline(
         uses = {full_shape: shapes.total() * (dataset.num_repeats or 1)}
         control = dataset.control_format if dataset.compute_control else None
     repeats = sum(uses.values()) / shapes.total()
-    run = _forecast_with_repeats(train, model, shapes, repeats, dataset.preprocess_task, control)
+    planned = train
+    if not (train.validation_prompts or train.validation_dataset_file):  # training then samples the dataset's prompts
+        planned = train.model_copy(update=dataset.model_dump(include={"validation_dataset_file", "charset"}))
+    run = _forecast_with_repeats(planned, model, shapes, repeats, dataset.preprocess_task, control)
     disk_bytes = run.disk_bytes + (plan.disk_bytes if plan else 0)
     if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
         warnings.append("The disk has less room than the job needs.")

@@ -25,7 +25,7 @@ from fastvideo_core.training.memory.estimate import GIB
 from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import OTHER_EXPERT, Workload
 from fastvideo_core.training.method import EXPORTED
-from fastvideo_core.training.monitoring.sample_sizes import largest_sample_tokens
+from fastvideo_core.training.monitoring.prompts import largest_sample_tokens
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.network.sparsity import as_trained
 from fastvideo_core.training.parallel import World
@@ -182,7 +182,7 @@ def _largest_workload(
     extra_lora_bytes = 0
     encodes_text = False
     if settings.log_validation:
-        validation_tokens = largest_sample_tokens(settings, geometry, shape)
+        validation_tokens = largest_sample_tokens(settings, model, data, shape)
         validation_tokens += control.tokens(validation_tokens) if control else 0
         manifest = data and data.sources[0].dataset.manifest
         has_encoded_prompts = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,9 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
 from fastvideo_core.inputs.prompts.options import PromptOptions
-from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_listed_prompts
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_listed_prompts, read_validation_file
+from fastvideo_core.inputs.samples.settings import WindowSettings
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.pixels import crop_and_resize, to_bytes
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
@@ -23,6 +26,7 @@ from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import DEFAULT_FAMILY
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.lora.weights import read_loras
 from fastvideo_core.models.model import Model
@@ -33,7 +37,9 @@ from fastvideo_core.sampling.controls import with_control_of
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, with_audio_noise
 from fastvideo_core.sampling.prompts import prompt_cases, with_seeds
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import PromptSettings, SamplingSettings, ValidationSettings
+from fastvideo_core.training.common_settings import video_shape
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION, RunFolder
 from fastvideo_core.training.settings import TrainSettings
@@ -42,6 +48,8 @@ log = logging.getLogger(__name__)
 
 # The settings that have the same name in training and in `fvflow validate`.
 _SHARED_SETTINGS = {"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames", "vae_tiling"}
+
+_Size = tuple[int | None, int | None, int | None]  # the frames, height and width that a prompt gives
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,51 @@ def prepare_prompts(
     del encoder
     release_memory()
     return prompts
+
+
+def largest_sample_tokens(settings: TrainSettings, model: Model, data: TrainingData | None, largest: Shape) -> int:
+    """Return the tokens of the largest video, for the memory plan. `largest` is the largest training sample's shape."""
+    geometry = model.geometry
+    dataset = SourceDataset.find(None, data.origin, None) if data and data.sources[0].dataset.manifest else None
+    default = largest
+    if data and not data.origin.size:  # a prompt gets the size that the dataset asks for, even if it has only photos
+        framing = Framing(dataset.settings if dataset else WindowSettings(), geometry, seed=0)
+        default = geometry.latent_shape(framing.frames, framing.height, framing.width)
+
+    sizes = [(row.num_frames, row.height, row.width) for row in read_listed_prompts(settings.validation_prompts)]
+    shapes = []
+    if not settings.lists_all_prompts:
+        shapes.append(video_shape(settings, geometry, largest))
+        with suppress(RequestError):  # `prepare_prompts` reports a faulty file. A finished run needs none
+            sizes += _sizes_in_file(settings, model, data, dataset)
+    for frames, height, width in sizes:
+        size = {
+            "num_frames": settings.num_frames or frames,
+            "num_height": settings.num_height or height,
+            "num_width": settings.num_width or width,
+        }
+        with suppress(RequestError):  # a size that the model cannot take is reported with its row
+            shapes.append(video_shape(settings.model_copy(update=size), geometry, default))
+    return max(map(geometry.tokens, shapes or [video_shape(settings, geometry, default)]))
+
+
+def _sizes_in_file(
+    settings: TrainSettings, model: Model, data: TrainingData | None, dataset: SourceDataset | None
+) -> list[_Size]:
+    """Read the sizes in the validation parquet, or else in the file of prompts.
+
+    With a dataset of fvflow's, a row that has a reference video is left out, since it gets a training sample's size.
+    """
+    keeps_all = bool(data and not dataset)
+    parquet = _open_validation_parquet(settings, data, model) if data else None
+    if parquet:
+        columns = zip(*map(parquet.column, ("media_type", "num_frames", "height", "width")), strict=True)
+        _, *stored = columns  # the first row is the negative prompt
+        return [(frames, height, width) for kind, frames, height, width in stored if keeps_all or kind != "video"]
+    file = settings.validation_dataset_file
+    charset = settings.charset or (dataset.settings.charset if dataset else None)
+    rows = read_validation_file(file, settings.cache, charset) if file else []
+    return [(row.num_frames, row.height, row.width) for row in rows if keeps_all or not row.video_path]
 
 
 def _listed_cases(

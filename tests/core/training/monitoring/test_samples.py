@@ -21,14 +21,16 @@ from fastvideo_core.models.lora.weights import read_loras
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.sampling.side_loras import add_side_loras
 from fastvideo_core.sampling.ssim import read_video_file
+from fastvideo_core.training import forecast
 from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.memory.planner import Planner
 from fastvideo_core.training.memory.step import MemoryPlan
-from fastvideo_core.training.monitoring.sample_sizes import largest_sample_tokens
+from fastvideo_core.training.monitoring.prompts import largest_sample_tokens
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
 from tests.support import reference
 from tests.support.datasets import build
+from tests.support.folders import write_photo
 from tests.support.loras import (
     assert_same_frames,
     differ,
@@ -38,7 +40,7 @@ from tests.support.loras import (
     write_lora,
 )
 from tests.support.ltx2 import write_ltx2
-from tests.support.media import sidecar_folder
+from tests.support.media import sidecar_folder, write_sample
 from tests.support.training import CPU, assert_identical, on_ranks, settings_for, slow, trained
 
 SMALL = "a red disc --w 16 --h 16 --f 1"
@@ -240,8 +242,33 @@ def test_prompts_in_a_config_keep_their_text_and_get_absolute_paths(tmp_path, mo
 
 def test_the_memory_plan_counts_the_largest_prompt(tmp_path):
     settings = settings_for(tmp_path, tmp_path / "run", validation_prompts=["small", "large --w 64 --h 48 --f 9"])
-    geometry = open_model("tiny", settings.cache).geometry
-    assert largest_sample_tokens(settings, geometry, (16, 1, 2, 2)) == 4 * 3 * 3
+    assert largest_sample_tokens(settings, open_model("tiny", settings.cache), None, (16, 1, 2, 2)) == 4 * 3 * 3
+
+
+def planned_tokens(tmp_path, **options):
+    """Return the tokens that a dry run plans to sample. A token is 16x16 pixels of one latent frame."""
+    settings = settings_for(tmp_path / "data", tmp_path / "run", validation_steps=1, **options)
+    with mock.patch.object(forecast, "Planner", wraps=Planner) as planner:
+        forecast.forecast_training(settings)
+    return planner.call_args.args[2].validation_tokens
+
+
+@pytest.mark.parametrize("given_to", ["training", "preprocessing"])
+@pytest.mark.parametrize(
+    ("row", "tokens"), [({}, 5 * 4 * 6), ({"video_path": "in/a.mp4"}, 3 * 2 * 2)], ids=["prompt", "reference"]
+)
+def test_the_memory_plan_counts_the_sizes_in_a_file_of_prompts(tmp_path, given_to, row, tokens):
+    write_sample(tmp_path / "in", "a.mp4", "a")
+    (tmp_path / "p.json").write_text(json.dumps([{"caption": "a", "width": 96, "height": 64, "num_frames": 17} | row]))
+    file = {"validation_dataset_file": tmp_path / "p.json"}
+    build(tmp_path / "in", tmp_path / "data", **file if given_to == "preprocessing" else {})
+    assert planned_tokens(tmp_path, **file if given_to == "training" else {}) == tokens
+
+
+def test_the_memory_plan_counts_whole_videos_for_a_dataset_of_photos(tmp_path):
+    write_photo(tmp_path / "in", "a.png", "a")
+    build(tmp_path / "in", tmp_path / "data")
+    assert planned_tokens(tmp_path, validation_prompts="a cat") == 3 * 2 * 2
 
 
 @pytest.mark.parametrize(
