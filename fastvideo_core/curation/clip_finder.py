@@ -27,6 +27,7 @@ from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
 from fastvideo_core.inputs.file_lookup import FileAddresses
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.masks import with_stray_masks_unused
 from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.tables.table import CURATED_DIGEST
@@ -49,7 +50,8 @@ class SourceVideo:
 
 def _list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
     """Read the input, and group what it lists by video. Also return the files that are not used."""
-    entries = with_stray_masks_unused(read_entries(settings, settings.cache))
+    file_info = FileInfoCache(settings.cache, decode_timeout=settings.decode_timeout, retries=settings.retries)
+    entries = with_stray_masks_unused(read_entries(settings, settings.cache), file_info)
     addresses = FileAddresses(settings.cache)
     if prompt := next((entry for entry in entries if entry.is_prompt), None):
         raise RequestError(

@@ -55,7 +55,10 @@ _WARNINGS = {
     "thumbnail": "pictures that share a video's caption, as thumbnails do ({}). To train on one, caption it apart.",
     "other_column": "files in a second media column ({}). To train on those instead, give --path-column.",
     "not_kept": "rows whose keep is false ({}). To train on one, make that true.",
-    "mask": "files that look like masks of the clips ({}). To use them, give --mask-path, under the clips' names.",
+    "mask": (
+        "files that look like masks of the clips ({}). To use them, put them in a folder under the clips' names, and "
+        "give that to `fvflow preprocess` as --mask-path. If one is footage, caption or rename it."
+    ),
     "excluded": "what --exclude names ({}).",
     "held_out": "samples of the {splits} split ({}). To train on them too, give --splits train,{splits_flag}.",
 }

@@ -86,6 +86,9 @@ class Decoders(AbstractContextManager["Decoders"]):
     def has_sound(self, file: File) -> bool:
         return bool(self._request(file, {"ask": "has_sound"}))
 
+    def could_be_mask(self, file: File) -> bool:
+        return bool(self._request(file, {"ask": "could_be_mask"}))
+
     def decode_sound(self, file: File, window: Window, rate: int) -> bytearray:
         """Return the window's sound as float32 [2, N], at `rate` samples a second. The file must have a sound track."""
         received: list[bytearray] = []

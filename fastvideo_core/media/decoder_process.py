@@ -23,7 +23,7 @@ import numpy as np
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media.frames import FrameReader, TimedFrame, is_picture
+from fastvideo_core.media.frames import FrameReader, Pixels, TimedFrame, could_be_mask, is_picture
 from fastvideo_core.media.probe import Correction, exact_rate, on_screen
 from fastvideo_core.media.video_reader import VideoReader, open_video
 
@@ -65,12 +65,26 @@ def _handle_request(request: dict[str, Any], output: BinaryIO) -> Any:
             return _find_correction(reader, request)
         if request["ask"] == "has_sound":
             return isinstance(reader, VideoReader) and reader.has_sound
+        if request["ask"] == "could_be_mask":
+            return all(map(could_be_mask, _some_frames(reader, request)))
         if request["ask"] == "sound":
             assert isinstance(reader, VideoReader)
             return _send_sound(reader, request, output)
         if request["ask"] == "scan":
             return _scan(reader, request, output)
         return _send_frames(reader, request, output)
+
+
+def _some_frames(reader: FrameReader, request: dict[str, Any]) -> Iterator[Pixels]:
+    """Yield a picture, or three frames from within a video, since footage may begin or end in black."""
+    probe = reader.probe()
+    if probe.is_image:
+        yield from (reader.rgb(frame) for frame, _ in _select_frames(reader.frames, request))
+        return
+    for quarter in (1, 2, 3):
+        window = {"fps": probe.fps, "origin": 0, "start": probe.frames * quarter // 4, "frames": 1, "source_times": ()}
+        with _open_reader(request) as unread:  # a reader gives its frames only once
+            yield from (unread.rgb(frame) for frame, _ in _select_frames(unread.frames, window))
 
 
 def _send_frames(reader: FrameReader, request: dict[str, Any], output: BinaryIO) -> None:

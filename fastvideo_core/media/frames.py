@@ -20,6 +20,12 @@ Samples = NDArray[np.float32]  # stereo sound [2, N], from -1 to 1
 TimedFrame = tuple[Fraction, Fraction, Any]  # start time and duration in seconds, and the reader's own frame object
 
 _MAX_STRETCH = 1.03  # between frames' aspect ratios. A video call may lower its resolution and round each side
+_MASK_GRID = 64  # about this many pixels along the longer side tell a mask from footage
+_MAX_MASK_COLOURS = 8  # as many as a ramp from black to white has
+_NOISE_LEVELS = 2
+_RINGING_LEVELS = 24  # how far compression moves the black and the white beside an edge
+_MAX_STRAY_SHARE = 0.01  # of a mask's pixels may have further colours, or texture
+_MAX_SOFT_DETAIL_SHARE = 0.04  # for texture, if most pixels are black or white. Small blurred shapes look like it
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
 _IMAGE = re.compile(
@@ -91,6 +97,25 @@ def over_black(rgba: Pixels) -> Pixels:
     """Blend RGBA over black. Transparent pixels often hide leftover colour, which a player does not show."""
     blended: Pixels = ((rgba[..., :3].astype(np.uint16) * rgba[..., 3:] + 127) // 255).astype(np.uint8)
     return blended
+
+
+def could_be_mask(frame: Pixels) -> bool:
+    """Say whether a frame [H, W, 3] has few colours and no texture. A mask may be soft, and need not be grey."""
+    step = max(1, max(frame.shape) // _MASK_GRID)
+    pixels = frame[::step, ::step].astype(np.int16)
+    colours = np.bincount((pixels // 32 @ [64, 8, 1]).ravel())  # counts the pixels of each of 8 x 8 x 8 colours
+    if np.sort(colours)[:-_MAX_MASK_COLOURS].sum() > _MAX_STRAY_SHARE * colours.sum():
+        return False
+    # Across a mask's edge the level only rises or only falls, whereas texture has peaks and dips.
+    levels = pixels.max(axis=2)
+    slopes = np.diff(levels)
+    directions = np.sign(slopes) * (abs(slopes) > _NOISE_LEVELS)
+    is_texture = directions[:, 1:] * directions[:, :-1] < 0
+    from_black_or_white = np.minimum(levels, 255 - levels)
+    if np.median(from_black_or_white) > _NOISE_LEVELS:
+        return bool(is_texture.sum() <= _MAX_STRAY_SHARE * levels.size)
+    is_texture &= from_black_or_white[:, 1:-1] > _RINGING_LEVELS
+    return bool(is_texture.sum() <= _MAX_SOFT_DETAIL_SHARE * levels.size)
 
 
 def is_picture(stream: BinaryIO, size: int) -> bool:

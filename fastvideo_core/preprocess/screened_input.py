@@ -166,7 +166,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         for exclude_file in filter(is_list_file, settings.exclude):
             stat(exclude_file)  # adds the file to the recorded listings, so that a change to it is noticed
         treatments = Treatments(settings, model.geometry)
-        masks = Masks(treatments)
+        masks = Masks(treatments, file_info)
     masks.check(entries)
     treatments.check_all_apply(entries)
     rows = [replace(row, caption=fill_trigger_placeholder(row.caption, settings.trigger_word)) for row in rows]

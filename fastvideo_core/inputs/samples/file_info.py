@@ -100,6 +100,15 @@ class FileInfoCache:
         queries = ((f"sound:{file.fingerprint}", file, read) for file in files)
         return dict(zip(files, self._query_decoders(queries, itemgetter("has_sound"), on_file), strict=True))
 
+    def could_be_masks(self, files: Sequence[File]) -> list[bool | Rejection | Failure]:
+        """Tell from a few of its frames whether each file is as plain as a mask."""
+
+        def read(decoders: Decoders, file: File) -> dict[str, Any]:
+            return {"could_be_mask": decoders.could_be_mask(file)}
+
+        queries = ((f"plain:{file.fingerprint}", file, read) for file in files)
+        return self._query_decoders(queries, itemgetter("could_be_mask"), lambda _: None)
+
     def frame_times(
         self, numbers: Mapping[File, Collection[int]], on_file: OnFile
     ) -> dict[File, dict[int, Fraction] | Rejection | Failure]:

@@ -9,10 +9,13 @@ from dataclasses import replace
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import Folder, case_folded
-from fastvideo_core.files.rejections import Reason, Rejection
+from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.inputs.entry import Entry, Unused, is_image, is_media
 from fastvideo_core.inputs.file_lookup import video_from_frames
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.folders import Treatment, Treatments
+
+STRAY_MASK = Unused("mask")
 
 _USUAL_FOLDER = re.compile(r"(?:^|[/_ -])masks?/", re.IGNORECASE)
 _USUAL_ENDING = re.compile(r"[-_.]mask(label)?(?=\.\w+$)", re.IGNORECASE)  # OneTrainer writes a-masklabel.png
@@ -50,7 +53,8 @@ class _MaskFolder:
 class Masks:
     """The masks of a dataset's clips. Making this lists every `mask_path`."""
 
-    def __init__(self, treatments: Treatments) -> None:
+    def __init__(self, treatments: Treatments, file_info: FileInfoCache) -> None:
+        self._file_info = file_info
         self._treatments = treatments
         locations = dict.fromkeys(treatment.settings.mask_path for treatment in treatments)
         self._folders = {location: _MaskFolder(location) for location in locations if location}
@@ -63,7 +67,7 @@ class Masks:
         """Drop the files of each `mask_path`, and mark those that look like masks of no `mask_path` as unused."""
         if self._folders:
             entries = [entry for entry in entries if not self._folder_holding(entry)]
-        return with_stray_masks_unused(entries)
+        return with_stray_masks_unused(entries, self._file_info)
 
     def check(self, entries: Sequence[Entry]) -> None:
         """Refuse a `mask_path` that is missing, has a mask for none of its clips, or has one that two clips take."""
@@ -98,23 +102,34 @@ class Masks:
         return next((location for location in self._folders if url.startswith(f"{location}/")), None)
 
 
-def with_stray_masks_unused(entries: Sequence[Entry]) -> Sequence[Entry]:
-    strays = set(map(id, stray_masks(entries)))
-    if not strays:
-        return entries
-    return [replace(entry, problem=Unused("mask")) if id(entry) in strays else entry for entry in entries]
+def with_stray_masks_unused(entries: Sequence[Entry], file_info: FileInfoCache) -> Sequence[Entry]:
+    """Mark the uncaptioned files that are masks by both their names and their pixels.
 
-
-def stray_masks(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yield the uncaptioned files that are a clip's mask by their names: masks/a.png, masks/a/1.png or a_mask.png.
-
-    If half of a folder's files are such masks, so are the others, whose clips were removed or renamed.
+    Names alone do not tell, since face_masks/1.mp4 beside hats/1.mp4 may be footage.
     """
-    suspects = [entry for entry in entries if not entry.captions and _may_be_mask(entry) and not entry.is_unused]
+    suspects = [entry for entry in entries if _may_be_mask(entry)]
     if not suspects:
-        return
-    clips = (entry for entry in entries if not entry.is_unused and (entry.captions or not _may_be_mask(entry)))
-    stems = {_stem(clip.file_name) for clip in clips}
+        return entries
+    outcomes = file_info.could_be_masks([entry.file for entry in suspects if entry.file])
+    changed = dict[int, Entry]()
+    plain = []
+    for entry, outcome in zip(suspects, outcomes, strict=True):
+        if isinstance(outcome, Failure):  # it may be a mask, so it must wait until it can be read
+            changed[id(entry)] = replace(entry, file=None, problem=outcome)
+        elif outcome is True:
+            plain.append(entry)
+    for entry in _masks_of_clips(plain, entries):
+        changed[id(entry)] = replace(entry, problem=STRAY_MASK)
+    return [changed.get(id(entry), entry) for entry in entries]
+
+
+def _masks_of_clips(suspects: Sequence[Entry], entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Yield the suspects that are named for a clip: masks/a.png, masks/a/1.png or a_mask.png.
+
+    If half of a folder's suspects are such masks, so are the others, whose clips were removed or renamed.
+    """
+    suspect_ids = set(map(id, suspects))
+    stems = {_stem(entry.file_name) for entry in entries if not entry.is_unused and id(entry) not in suspect_ids}
 
     def is_named_for_a_clip(entry: Entry) -> bool:
         return (
@@ -136,6 +151,8 @@ def folder_of_stray_mask(path: str) -> str | None:
 
 
 def _may_be_mask(entry: Entry) -> bool:
+    if entry.captions or entry.is_unused or not entry.file:
+        return False
     return bool(_USUAL_FOLDER.search(entry.file_name) or _USUAL_ENDING.search(entry.file_name))
 
 

@@ -89,7 +89,7 @@ def screen(
 ) -> ScreeningResult:
     """Turn entries into samples, using their files' headers and the measures that `file_info` has cached."""
     treatments = Treatments(settings, framing.geometry)
-    masks = Masks(treatments)
+    masks = Masks(treatments, file_info)
     entries = selection.without_excluded(masks.without_masks(entries), settings)
     if unused := [entry for entry in entries if entry.problem and entry.is_unused]:
         entries = [entry for entry in entries if not entry.is_unused]

@@ -7,9 +7,10 @@ from typing import Any
 
 from fastvideo_core.files.locations import is_within
 from fastvideo_core.inputs.entry import Entry, is_image
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.folder_settings import FolderSettings
 from fastvideo_core.inputs.samples.folders import Treatments
-from fastvideo_core.inputs.samples.masks import Masks, folder_of_stray_mask, stray_masks
+from fastvideo_core.inputs.samples.masks import STRAY_MASK, Masks, folder_of_stray_mask, with_stray_masks_unused
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.media.probe import Probe
@@ -20,20 +21,24 @@ _MAX_PHOTO_SIDE = 1024  # of the square with the same area
 _MIN_GAIN = 1.5  # photos get a size of their own only if it has this many times the videos' area
 
 
-def find_mask_path(entries: Sequence[Entry]) -> str | None:
-    """Return the input's one folder of masks, if it has such a folder."""
-    files = (entry.file for entry in stray_masks(entries) if folder_of_stray_mask(entry.file_name))
+def find_mask_path(entries: Sequence[Entry], file_info: FileInfoCache) -> str | None:
+    """Return the input's one folder of masks, if it has such a folder. One that also holds a clip is none."""
+    entries = with_stray_masks_unused(entries, file_info)
+    files = (entry.file for entry in entries if entry.problem == STRAY_MASK and folder_of_stray_mask(entry.file_name))
     urls = (file.url for file in files if file and file.offset is None and not file.archive)
     folders = set(filter(None, map(folder_of_stray_mask, urls)))
     outermost = min(folders, key=len, default=None)
-    return outermost if outermost and all(is_within(folder, outermost) for folder in folders) else None
+    if not outermost or not all(is_within(folder, outermost) for folder in folders):
+        return None
+    holds_clips = any(is_within(entry.file.url, outermost) for entry in entries if entry.file and not entry.problem)
+    return None if holds_clips else outermost
 
 
 def split_clips(entries: Sequence[Entry], reading: ScreeningSettings) -> tuple[list[Entry], list[Entry]]:
     """Return the usable clips, without any masks, and those of them that are not for regularisation."""
     geometry = open_model(reading.model_path, reading.cache).geometry  # any model serves, since no size is used
     treatments = Treatments(TrainerSettings.of(entries, reading, geometry).applied_to(reading), geometry)
-    masks = Masks(treatments)
+    masks = Masks(treatments, FileInfoCache(reading.cache))
     masks.check(entries)
     clips = [entry for entry in masks.without_masks(entries) if entry.file and not entry.problem]
     return clips, [clip for clip in clips if not treatments.of(clip)[0].is_reg]

@@ -62,7 +62,8 @@ def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
     if dataset_file:
         return survey_clips(dataset_file, cache, settings)
 
-    if mask_path := None if configs else find_mask_path(entries):
+    file_info = FileInfoCache(cache)
+    if mask_path := None if configs else find_mask_path(entries, file_info):
         reading = reading.model_copy(update={"mask_path": mask_path})
     clips, subject_clips = split_clips(entries, reading)
     photos = [entry for entry in clips if suffix_of(entry.file_name) in IMAGE_SUFFIXES]
@@ -70,7 +71,6 @@ def survey_clips(location: str, cache: Cache, settings: InitSettings) -> Survey:
     to_probe = [
         (entry, entry.file) for entry in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if entry.file
     ]
-    file_info = FileInfoCache(cache)
     headers = file_info.probes([file for _, file in to_probe], lambda _: None)
     probed = []
     for (entry, _), probe in zip(to_probe, headers, strict=True):

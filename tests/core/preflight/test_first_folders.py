@@ -84,6 +84,12 @@ def test_a_clip_does_not_take_the_mask_of_a_photo_with_its_name(tmp_path):
     ]
 
 
+def test_folder_of_footage_is_no_mask_path(tmp_path):
+    write_photo(tmp_path / "data/face_masks", "1.png", "a face mask")
+    write_picture(tmp_path / "data/face_masks/1-masklabel.png", left_half())
+    assert [caption for caption, *_ in samples_under(init(tmp_path / "data", tmp_path))] == ["a face mask"]
+
+
 def test_plain_folder_gets_large_photos_and_its_masks(tmp_path):
     write_sample(tmp_path / "data", "a.mp4", "a clip", count=17, height=64, width=64)
     write_photo(tmp_path / "data", "b.png", "a photo", 128, 128)

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError
 from tests.support.datasets import NOTHING, build, raw_rows, screened, verdicts_of
 from tests.support.folders import left_half, write_photo, write_picture
 from tests.support.footage import curate
-from tests.support.media import write_sample, write_video
+from tests.support.media import textured, write_sample, write_video
 
 
 def stored_mask(root, **options):
@@ -115,7 +115,7 @@ def test_masks_are_not_photos_even_with_a_default_caption(photos, is_given):
     result = screened(photos, "/nowhere", default_caption="any", **options).screened
     assert [sample.file_name for sample in result.samples] == ["a.png", "b.png"]
     (warning,) = result.warnings
-    assert ("(1: b.png) are trained on in full" if is_given else "give --mask-path") in warning
+    assert ("(1: b.png) are trained on in full" if is_given else "as --mask-path") in warning
 
 
 @pytest.mark.parametrize(
@@ -140,6 +140,50 @@ def test_photos_of_masks_are_photos(tmp_path):
 
 def test_curation_does_not_list_masks_as_photos(photos, tmp_path):
     assert curate(photos, tmp_path / "curated").videos == 2
+
+
+@pytest.mark.parametrize("name", ["face_masks/001.mp4", "masks/001.mp4", "hats/001_mask.mp4"])
+def test_footage_that_is_named_like_a_mask_is_footage(tmp_path, name):
+    write_video(tmp_path / "hats/001.mp4", textured(0))
+    fading_in = textured(1)
+    fading_in[:3] = 0
+    write_video(tmp_path / name, fading_in)
+    samples = screened(tmp_path, "/nowhere", default_caption="any").screened.samples
+    assert {sample.file_name for sample in samples} == {"hats/001.mp4", name}
+
+
+def test_curation_lists_footage_that_is_named_like_a_mask(tmp_path):
+    write_video(tmp_path / "in/hats/001.mp4", textured(0))
+    write_video(tmp_path / "in/face_masks/001.mp4", textured(1))
+    assert curate(tmp_path / "in", tmp_path / "curated").videos == 2
+
+
+def test_grey_photo_that_is_named_like_a_mask_is_a_photo(photos):
+    write_picture(photos / "masks/b.png", np.random.default_rng(0).integers(90, 160, (64, 64)))
+    samples = screened(photos, "/nowhere", default_caption="any").screened.samples
+    assert "masks/b.png" in [sample.file_name for sample in samples]
+
+
+def test_masks_of_every_usual_look_are_left_out(tmp_path):
+    disc = np.hypot(*np.ogrid[-32:32, -32:32])
+    write_video(tmp_path / "face_masks/a.mp4", textured(0))
+    write_picture(tmp_path / "face_masks/a-masklabel.png", left_half())
+    write_picture(tmp_path / "soft_mask/a.jpg", np.clip(400 - 16 * disc, 0, 255))
+    write_picture(tmp_path / "red_mask/a.png", (disc < 20)[..., None] * [255, 0, 0])
+    write_video(tmp_path / "video_masks/a.mp4", white_in(9, [0, 4]))
+    result = screened(tmp_path, "/nowhere", default_caption="any").screened
+    assert [sample.file_name for sample in result.samples] == ["face_masks/a.mp4"]
+    assert "masks of the clips (4: " in " ".join(result.warnings)
+
+
+def test_masks_that_curation_left_out_serve_in_preprocessing(photos, tmp_path):
+    write_video(photos / "c.mp4", textured(0, 48, 64, 64))
+    (photos / "c.txt").write_text("c")
+    write_picture(photos / "masks/c.png", left_half())
+    warnings = " ".join(curate(photos, tmp_path / "curated").warnings)
+    assert "`fvflow preprocess` as --mask-path" in warnings
+    samples = screened(tmp_path / "curated", "/nowhere", mask_path=photos / "masks").screened.samples
+    assert {sample.caption for sample in samples if sample.mask} == {"a", "c"}
 
 
 def test_regularisation_does_not_take_the_subjects_masks(photos):
