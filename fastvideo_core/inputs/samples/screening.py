@@ -130,7 +130,7 @@ class _Listed(NamedTuple):
     file: File
     entry: Entry
     treatment: Treatment
-    paired: Mapping[PairedKind, File]  # its mask and its control, where it has them
+    paired: Mapping[PairedKind, File | Rejection | Failure]  # its mask and its control, or why one is unusable
 
 
 class _PairedFile(NamedTuple):
@@ -265,13 +265,13 @@ class _Screener:
                     self._unmasked[name] = None
                 control = control_file_of(entry, self._control)
                 found = {PairedKind.MASK: mask, PairedKind.CONTROL: control}
-                if self._keep_or_report(sample, _first_problem(found.values())):
-                    paired = {kind: file for kind, file in found.items() if isinstance(file, File)}
-                    yield _Listed(sample, entry.file, entry, treatment, paired)
+                paired = {kind: file for kind, file in found.items() if file is not None}
+                yield _Listed(sample, entry.file, entry, treatment, paired)
 
     def _read_paired(self, listed: Sequence[_Listed]) -> dict[tuple[PairedKind, File], Any]:
         """Probe and hash each mask and control. Each result is a `_PairedFile`, a `Rejection` or a `Failure`."""
-        pairs = list(dict.fromkeys(pair for item in listed for pair in item.paired.items()))
+        found = (pair for item in listed for pair in item.paired.items())
+        pairs = list(dict.fromkeys((kind, file) for kind, file in found if isinstance(file, File)))
         if not pairs:
             return {}
         files = [file for _, file in pairs]
@@ -296,7 +296,7 @@ class _Screener:
             if not isinstance(probe, Probe):
                 continue
             numbers = numbered_frames(entry.details.span, probe)
-            for second in map(paired_files.get, pairs.items()):
+            for second in _looked_up(pairs, paired_files).values():
                 if isinstance(second, _PairedFile):
                     numbers += frames_to_time(probe, second.probe)
             if numbers:
@@ -305,13 +305,11 @@ class _Screener:
         groups = []
         for item, probe in zip(listed, probes, strict=True):
             times = times_by_file.get(item.file, {}) if times_by_file else {}
-            paired = {kind: paired_files[kind, file] for kind, file in item.paired.items()}
+            paired = _looked_up(item.paired, paired_files)
             if not isinstance(probe, Probe):
                 self._keep_or_report(item.sample, probe)
             elif not isinstance(times, dict):
                 self._keep_or_report(item.sample, times)
-            elif problem := _first_problem(paired.values()):
-                self._keep_or_report(item.sample, problem)
             elif group := self._entry_samples(item, probe, times, paired):
                 groups.append(group)
         return groups
@@ -326,6 +324,9 @@ class _Screener:
         try:
             region = clip_region(probe, entry.details, times)
             sample = self._with_region_id(item, region)
+            # Only now does the sample have its stored row's id, by which that row's tensors are kept for its return.
+            if not self._keep_or_report(sample, _first_problem(paired.values())):
+                return None
             windows = framing.windows(region.probe, sample.id, region.origin, region.crop)
             if windows[-1].frames == 1 and framing.needs_video(self._settings.preprocess_task):
                 windows = [window for window in windows if window.frames > 1]
@@ -385,6 +386,11 @@ class _Screener:
             for sample in windows:
                 if self._keep_or_report(sample, problem):
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))
+
+
+def _looked_up(paired: Mapping[PairedKind, Any], read: Mapping[tuple[PairedKind, File], Any]) -> dict[PairedKind, Any]:
+    """Replace each of a clip's mask and control files by the result of reading it."""
+    return {kind: read[kind, file] if isinstance(file, File) else file for kind, file in paired.items()}
 
 
 def _first_problem(outcomes: Iterable[object]) -> Rejection | Failure | None:

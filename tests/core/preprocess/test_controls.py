@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from fastvideo_core import open_dataset
+from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.errors import RequestError
 from fastvideo_core.media.control_parts import compute_control
 from tests.core.inputs.inputs import parquet
@@ -235,3 +236,17 @@ def test_column_whose_files_are_not_read_gets_a_notice(tmp_path, ltx2, column, c
     write_table(paired_folder(tmp_path, 1), [ROW | {column: cell}])
     warnings = screened(tmp_path, "/nowhere", **ltx2).screened.warnings
     assert any(f"the column '{column}' is not used" in warning for warning in warnings)
+
+
+def test_missing_control_does_not_cost_a_range_its_stored_latents(tmp_path, ltx2):
+    for number, name in enumerate(("a", "b", "depth-a", "depth-b")):
+        write_lossless(tmp_path / f"in/{name}.mkv", textured(number, 36, 64, 64), fps=32)
+    rows = [{"video": f"{name}.mkv", "reference_video": f"depth-{name}.mkv", "caption": name} for name in "ab"]
+    write_table(tmp_path / "in", [row | {"start": 0.5, "end": 1.1} for row in rows])
+    arguments = tmp_path / "in", tmp_path / "out"
+    build(*arguments, **ltx2)
+    moved = (tmp_path / "in/depth-a.mkv").rename(tmp_path / "moved.mkv")
+    assert build(*arguments, **ltx2)["rows"] == 1
+    collect_garbage(str(tmp_path / "out"))
+    moved.rename(tmp_path / "in/depth-a.mkv")
+    assert build(*arguments, **ltx2).items() >= {"rows": 2, "encoded": NOTHING}.items()

@@ -239,3 +239,15 @@ def test_wrong_mask_path_is_refused(photos, tmp_path, folder, message):
     write_picture(tmp_path / "other/a_mask.png", left_half())
     with pytest.raises(RequestError, match=message):
         screened(photos, "/nowhere", mask_path=tmp_path / folder)
+
+
+def test_unreadable_mask_does_not_cost_a_range_its_stored_latents(tmp_path):
+    write_sample(tmp_path / "data", "a.mp4", "a", count=24).with_suffix(".txt").unlink()
+    write_sample(tmp_path / "data", "b.mp4", "b").with_suffix(".txt").unlink()
+    (tmp_path / "data/metadata.csv").write_text("file_name,caption,start,end\na.mp4,a,0.5,1.25\nb.mp4,b,,")
+    arguments = tmp_path / "data", tmp_path / "out"
+    build(*arguments)
+    write_picture(tmp_path / "masks/a.png", left_half()).write_bytes(b"not a picture")
+    assert build(*arguments, mask_path=tmp_path / "masks")["rows"] == 1
+    collect_garbage(str(tmp_path / "out"))
+    assert build(*arguments).items() >= {"rows": 2, "encoded": NOTHING}.items()
