@@ -144,6 +144,8 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
         if number := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
         raise
+    if len(metadata) > 1:
+        _sort_metadata(path)
     if path.stat().st_mode != mode:  # only if needed, since some mounts refuse chmod
         path.chmod(mode)
 
@@ -217,3 +219,15 @@ def _concatenate(first: LoraMatrices | None, second: LoraMatrices) -> LoraMatric
         return second
     ups = [first.scale * first.up, second.scale * second.up]
     return LoraMatrices(torch.cat([first.down, second.down]), torch.cat(ups, dim=1), 1.0)
+
+
+def _sort_metadata(path: Path) -> None:
+    """Undo the random order in which the library writes metadata, so that equal files have equal digests."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= length  # the library writes JSON as compactly, and pads it with spaces
+        file.seek(8)
+        file.write(text.ljust(length))

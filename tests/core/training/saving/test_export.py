@@ -1,5 +1,6 @@
 """Tests of the model and LoRA files that a training run exports."""
 
+import filecmp
 import os
 import shutil
 
@@ -140,3 +141,11 @@ def test_adapter_only_export_can_be_merged_later(data, tmp_path):
     torch.testing.assert_close(
         adapter_files, {name: load_file(tmp_path / "export" / name) for name in adapter_files}, atol=0, rtol=0
     )
+
+
+def test_training_a_lora_again_gives_the_same_bytes(data, tmp_path):
+    """The keys of its stored videos hold the file's digest."""
+    for run in ("a", "b"):
+        trained(data / "t2v", tmp_path / run, lora_rank=2, export_adapter_only=True, max_train_steps=1)
+    for name in ("pytorch_lora_weights.safetensors", "comfyui_lora.safetensors"):
+        assert filecmp.cmp(tmp_path / "a/export" / name, tmp_path / "b/export" / name, shallow=False)
