@@ -36,6 +36,7 @@ class Defaults:
     steps: int = 50
     caption_dropout: float = 0.1
     solver: SamplingSolver = "scheduler"  # "scheduler" runs the model's scheduler file, as diffusers does
+    sigmas: tuple[float, ...] = ()  # the noise level before each of `steps`, if the model was distilled for fixed ones
 
 
 FORMAT_1 = Defaults(sampling_shift=5.0, guidance=6.0, low_noise_guidance=6.0, training_shift=3.0)

@@ -212,7 +212,7 @@ class Stepping:
     solver: SamplingSolver
     steps: int
     flow_shift: float | None = None  # None if `sigmas` are given, or if the model's scheduler file decides
-    sigmas: tuple[float, ...] = ()  # the user's own levels
+    sigmas: tuple[float, ...] = ()  # the user's own levels, or those that the model was distilled for
 
     def levels(self, model: Model) -> list[float]:
         """Return the noise level before each step. The solver "scheduler" has levels of its own instead."""

@@ -119,6 +119,8 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
             return Stepping(solver, len(self.sigmas), sigmas=self.sigmas)
         if solver == "scheduler":
             return Stepping(solver, steps, self.flow_shift)
+        if steps == len(model.defaults.sigmas) and not self.flow_shift:
+            return Stepping(solver, steps, sigmas=model.defaults.sigmas)
         return Stepping(solver, steps, self.flow_shift or model.family.flow_shift(model, height, width))
 
     def adjusted(self, student: Student) -> Student:

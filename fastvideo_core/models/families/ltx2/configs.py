@@ -5,18 +5,21 @@ This module also translates diffusers' layer names to those of Lightricks, the m
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME, KEYFRAMES, ConditionSet
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.geometry import BlockActivations, Geometry, TransformerSize
 from fastvideo_core.models.model import Model, pipeline_class
+from fastvideo_core.models.single_files.components import announce
 
 TEXT_LENGTH = 1024
 ADVICE = "Use LTX-2, LTX-2.3 or LTX-2.5."
 GEMMA_3 = "Gemma3ForConditionalGeneration"
 GEMMA_4 = "Gemma4UnifiedForConditionalGeneration"  # the text encoder of LTX-2.5
+_DISTILLED_NAME = re.compile(r"(?<!un)(?<!de)(?<!non)(?<!non[-_])distill", re.IGNORECASE)
+_DISTILLED_SIGMAS = (1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875)  # of Lightricks' pipeline
 # Published with the model by Lightricks.
 NEGATIVE_PROMPT = (
     "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, grainy "
@@ -130,7 +133,8 @@ def geometry(model: Model) -> Geometry:
 
 
 def defaults(model: Model) -> Defaults:
-    return Defaults(
+    """A distilled model's file has the tensors and the metadata of the full model, so only its name shows it."""
+    full = Defaults(
         sampling_shift=math.exp(log_shift(_SAMPLING_TOKENS)),
         guidance=3.0,
         low_noise_guidance=3.0,
@@ -139,6 +143,15 @@ def defaults(model: Model) -> Defaults:
         caption_dropout=0.0,
         solver="euler",
     )
+    files = model.single_files.get("transformer")
+    if not files or not _DISTILLED_NAME.search(files[0].name):
+        return full
+    steps = len(_DISTILLED_SIGMAS)
+    announce(
+        f"By its name, {files[0].name} is a distilled model, so by default it is sampled in Lightricks' {steps} steps, "
+        "without guidance. To train, use the model with dev in its name."
+    )
+    return replace(full, guidance=1.0, low_noise_guidance=1.0, steps=steps, sigmas=_DISTILLED_SIGMAS)
 
 
 def noise_levels(model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:

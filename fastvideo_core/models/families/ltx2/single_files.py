@@ -4,7 +4,6 @@ Lightricks' checkpoints hold all but the text encoder. Repackaged files have one
 """
 
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -14,15 +13,12 @@ from typing import Any
 from fastvideo_core.models.families.ltx2 import audio_files
 from fastvideo_core.models.families.ltx2.configs import ADVICE, CONNECTOR_NAMES, GEMMA_3, GEMMA_4, TRANSFORMER_NAMES
 from fastvideo_core.models.headers import read_header
-from fastvideo_core.models.single_files.components import announce
 from fastvideo_core.models.single_files.formats import Config, Format, SingleFileFormats, Tensors, renamer
 
 # No tensor of LTX-2 shows these two, so they hold unless the file's metadata gives others.
 _HEADS = 32
 _CONNECTOR_HEAD_WIDTH = 128
 _WIDTH = 4096
-
-_DISTILLED_SIGMAS = "1,0.99375,0.9875,0.98125,0.975,0.909375,0.725,0.421875"  # of Lightricks' distilled pipeline
 
 _FIRST_FRAME_MARK = "keyframes_abs_pos_embedding"
 _OTHER_COMPONENT = re.compile(r"(audio_vae|vae|vocoder|text_embedding_projection|\w*embeddings_connector)\.")
@@ -318,12 +314,6 @@ class Ltx2Files(SingleFileFormats):
         return {"_class_name": "LTX2Pipeline"}
 
     def small_components(self, configs: Mapping[str, Config], file_name: str) -> dict[str, tuple[str, Config]]:
-        if "distill" in file_name.lower():  # its tensors and its metadata are those of the full model
-            announce(
-                f"By its name, {file_name} is a distilled model, whose videos the default guidance spoils. Sample it "
-                f"with --guidance-scale 1 --sigmas {_DISTILLED_SIGMAS}. To train, use the model with dev in its name.",
-                logging.WARNING,
-            )
         name = "FlowMatchEulerDiscreteScheduler"
         scheduler = {"_class_name": name, "use_dynamic_shifting": True, "base_shift": 0.95, "max_shift": 2.05}
         scheduler |= {"base_image_seq_len": 1024, "max_image_seq_len": 4096, "shift_terminal": 0.1}

@@ -13,12 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.command_settings import GenerationSettings
+from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.ltx2.configs import original_name
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.location import ModelLocation
+from fastvideo_core.sampling.record import SamplingRecord
 from tests.support.comfyui import write_gguf
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2
@@ -153,11 +156,31 @@ def test_a_gguf_file_has_the_mark_without_its_first_dimension(folder, model, tra
     assert_close(*(load_module(each, "transformer", "fp32", CPU).state_dict() for each in (found, model)))
 
 
-def test_a_distilled_file_is_announced_with_lightricks_noise_levels(folder, transformer_file, caplog):
-    path = transformer_file.rename(transformer_file.with_name("ltx-2.5-22b-distilled-transformer-bf16.safetensors"))
-    open_model(str(ModelLocation(str(path), {"vae": str(folder / "vae")})), Cache())
-    sigmas = re.search(r"--sigmas ([\d.,]+\d)", caplog.text)[1]
-    assert list(map(float, sigmas.split(","))) == diffusers.pipelines.ltx2.utils.DISTILLED_SIGMA_VALUES
+def sampling_under_name(name, folder, transformer_file, **options):
+    """Return how a prompt is sampled once the transformer's file has this name."""
+    path = transformer_file.rename(transformer_file.with_name(f"{name}.safetensors"))
+    options |= {"model_path": path, "vae_path": folder / "vae", "prompt": "a disc", "with_audio": False}
+    (request,) = plan_generation(GenerationSettings.parse(options | {"output_dir": path.parent / "out"})).requests
+    return SamplingRecord.of(request.settings, request.model, request.case, None)
+
+
+def test_a_distilled_file_takes_lightricks_noise_levels_without_guidance(folder, transformer_file, caplog):
+    caplog.set_level("INFO")
+    sampling = sampling_under_name("ltx-2.5-22b-distilled-transformer-bf16", folder, transformer_file)
+    assert list(sampling.sigmas) == diffusers.pipelines.ltx2.utils.DISTILLED_SIGMA_VALUES
+    assert sampling.guidance == 1
+    assert "is a distilled model" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"num_inference_steps": 4}, {"flow_shift": 3}], ids=["steps", "shift"])
+def test_flags_replace_the_noise_levels_of_a_distilled_file(folder, transformer_file, options):
+    sampling = sampling_under_name("ltx-distilled", folder, transformer_file, **options)
+    assert not sampling.sigmas
+    assert sampling.steps == options.get("num_inference_steps", 8)
+
+
+def test_an_undistilled_file_keeps_its_guidance(folder, transformer_file):
+    assert sampling_under_name("ltx-undistilled", folder, transformer_file).guidance == 3
 
 
 def test_the_text_encoder_of_an_earlier_version_is_refused(folder, tmp_path):
