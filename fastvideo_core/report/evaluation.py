@@ -103,7 +103,6 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
         grids=[_grid(run, expert, cells) for expert in summary.choices],
         has_strengths=any(cell.strength != 1 for cell in summary.cells),
         run=run.location,
-        outdated=run.outdated,
         command=run.with_present_paths(summary.command),
         export_command=run.with_present_paths(summary.export_command or ""),
     )

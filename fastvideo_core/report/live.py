@@ -163,7 +163,7 @@ def _version_of(section: Section) -> list[Any]:
         version.append(Storage(section.location).children())
     if section.kind == "comparison":
         run = ComparedRun(section.location)
-        version += [run.outdated, run.choosable, run.chosen]
+        version += [run.choosable, run.chosen]
     return version
 
 

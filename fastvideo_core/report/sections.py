@@ -10,7 +10,7 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity, FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.status import DatasetStatus, dataset_status
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.evaluation.nightly.folder import MARKER_FILE, NightlyFolder
 from fastvideo_core.evaluation.output_folders import (
     COMPARISON_FILE,
@@ -19,11 +19,13 @@ from fastvideo_core.evaluation.output_folders import (
     SCORES_FILE,
     generated_videos,
 )
+from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import EXPORT, read_json_object, read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.report.choice import ComparedRun
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import holds_run, pair_status, training_status
 
@@ -97,6 +99,8 @@ def find_sections(location: str, busy_folders: Collection[str] = ()) -> list[Sec
         elif has_results and kind in _RESULTS_OF_A_RUN:
             runs = [other for other in sections if other.kind == "training" and _is_the_run_of(location, other)]
             section = replace(section, outdated=_why_outdated(section, runs))
+        elif kind == "comparison":
+            section = replace(section, outdated=_why_comparison_is_outdated(folder))
         sections.append(replace(section, badge=_badge(section), is_one_of_several=counts[kind] > 1))
     return sections
 
@@ -174,6 +178,13 @@ def _why_outdated(section: Section, runs: list[Section]) -> str:
     if runs and _results(section).get("weights_checksum") not in (None, *checksums):
         return "These results are of other weights than the run has now. Validate it again."
     return ""
+
+
+def _why_comparison_is_outdated(folder: str) -> str:
+    try:
+        return ComparedRun(folder).outdated
+    except storage_errors(FvflowError, ValueError, KeyError):  # showing its section gives the cause
+        return ""
 
 
 def _kinds_of(location: str) -> set[str]:

@@ -17,6 +17,7 @@ from fastvideo_core.curation.folder import RECORD, CurationFolder
 from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.report.live import index_page
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ModelFreeReportSettings
 from fastvideo_core.report.status import folder_status
@@ -310,6 +311,12 @@ def test_comparison_is_outdated_once_the_run_has_gone_on(run):
     assert "Comparison outdated" not in text_of(report_of(run / "comparison"))
     write_snapshot(run, 4, checksum=4)
     assert "Comparison outdated" in text_of(report_of(run / "comparison"))
+
+
+def test_list_of_folders_calls_an_outdated_comparison_outdated(run):
+    write_snapshot(run, 4, checksum=4)
+    folder = str(run / "comparison")
+    assert "outdated" in text_of(index_page({folder: None}, {folder: "page"})).split()
 
 
 def test_validation_records_the_weights_that_it_is_of(run):
