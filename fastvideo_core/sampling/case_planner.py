@@ -23,6 +23,7 @@ from fastvideo_core.sampling.source_dataset import SourceDataset
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 
 DEFAULT_CLIPS = 4
+_TINY_SIZE = WindowSettings(max_height=64, max_width=64, num_frames=21)  # at which the tiny models were trained
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
@@ -47,7 +48,7 @@ def planned_like(model: Model, trained: Model, trigger_word: str | None) -> Mode
     fields = {"trigger_word": trigger_word}
     inputs_of = attrgetter("spatial", "temporal", "patch", "conditions")
     if trained.metadata and inputs_of(model.geometry) == inputs_of(trained.geometry):
-        names = {"data_path", "data_version", "data_key", "held_out", "size"}
+        names = {"base_model", "data_path", "data_version", "data_key", "held_out", "size"}
         if not model.metadata.student:  # a student takes only the frames that it has learned with
             names |= {"first_frame_rate", "has_keyframes"}
         fields |= trained.metadata.model_dump(include=names)
@@ -88,7 +89,8 @@ class CasePlanner:
         if self._dataset:
             self._framing = Framing(self._dataset.settings, model.geometry, self._dataset.settings.seed)
         else:
-            self._framing = Framing(WindowSettings(), model.geometry, settings.seed)
+            is_tiny = (model.metadata.base_model or model.name) in model.family.tiny_models
+            self._framing = Framing(_TINY_SIZE if is_tiny else WindowSettings(), model.geometry, settings.seed)
         self._file_info = FileInfoCache(settings.cache)
         self._controls = ControlPlanner(model, settings.compute_control, self._framing, self._file_info)
         self.geometry = model.geometry.with_control_downscale(self._controls.downscale)

@@ -77,7 +77,7 @@ def test_i2v_scoring_excludes_the_conditioning_frame(tmp_path):
     [
         (None, {}, "nothing to generate"),
         ([{"caption": "a"}], {"min_ssim": 0.5}, "needs references"),
-        ([{"caption": "a", "video_path": "a.mp4"}], {}, "gives 9 frames at 16 fps, and 81 are to be generated"),
+        ([{"caption": "a", "video_path": "a.mp4"}], {}, "gives 9 frames at 16 fps, and 21 are to be generated"),
         ([{"caption": "a", "num_frames": 80}], {}, "row 1: num_frames is 80"),
     ],
 )

@@ -1,6 +1,7 @@
 """Tests of `generate_from_prompts`: output files, reuse of existing videos and invalid requests."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -12,7 +13,11 @@ from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.evaluation.generation import plan_generation
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.encoders import Umt5Encoder
+from fastvideo_core.sampling.case_planner import CasePlanner, planned_like
 from fastvideo_core.sampling.video_worker import VideoWorker
 from tests.support.loras import SIZE
 from tests.support.web import serve
@@ -65,8 +70,23 @@ def test_input_image_determines_the_video_content_and_aspect_ratio(tmp_path):
     (second,) = generate(tmp_path, **sized, image=picture)
     assert Path(first.video).read_bytes() != Path(second.video).read_bytes()
     plan = plan_generation(GenerationSettings.parse(sized | {"image": picture, "output_dir": tmp_path}))
-    assert plan.requests[0].case.window.height == 896
-    assert plan.requests[0].case.window.width == 448  # the area of 480x832
+    assert plan.requests[0].case.window.height == 96
+    assert plan.requests[0].case.window.width == 48  # about the area of 64x64
+
+
+def test_tiny_model_is_planned_at_the_size_of_the_export_that_it_is_compared_with():
+    tiny = open_model("tiny", Cache())
+    export = replace(tiny, metadata=tiny.metadata.replace(base_model="/runs/earlier/export"))
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": "a disc", "output_dir": "/nowhere"})
+    row = ValidationRow("row 1", "a disc")
+    sizes = {CasePlanner(settings, model).case(0, row).window for model in (export, planned_like(tiny, export, None))}
+    assert len(sizes) == 1
+
+
+def test_tiny_model_samples_at_the_size_that_it_was_trained_at(tmp_path):
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": "a disc", "output_dir": tmp_path})
+    window = plan_generation(settings).requests[0].case.window
+    assert (window.width, window.height, window.frames) == (64, 64, 21)
 
 
 @pytest.mark.parametrize(

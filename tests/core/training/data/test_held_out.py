@@ -87,7 +87,7 @@ def test_base_model_validation_honours_charset_and_reports_its_size_source(tmp_p
         settings_dict | {"charset": "gbk", "height": 32, "width": 32, "num_inference_steps": 1}
     ).videos
     assert video.caption == "一只猫在河边跑步"
-    assert video.size == "32x32x81"
+    assert video.size == "32x32x21"
     assert video.size_origin == "the flags' and the model's own; for a dataset's, give --data-path"
 
 
