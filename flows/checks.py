@@ -4,7 +4,7 @@ The checks and the dry runs here need neither Prefect, Ray nor any weights.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
@@ -13,12 +13,14 @@ from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_listed_prompts, read_validation_file
 from fastvideo_core.inputs.samples.controls import check_validation_controls, dataset_control_format
 from fastvideo_core.inputs.samples.folders import Treatments
 from fastvideo_core.inputs.samples.screening import uses_clips
-from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
+from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder, has_placeholder
 from fastvideo_core.inputs.samples.windows import Framing
+from fastvideo_core.inputs.trainers.settings import TrainerSettings
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.lora.files import open_loras
@@ -33,6 +35,7 @@ from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.summary import Summary
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.common_settings import video_shape
+from fastvideo_core.training.settings import with_defaults
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -66,10 +69,14 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
 
 
 def _check_input_suits_task(dataset: DatasetSettings) -> None:
-    """Check the input only if it is a few small lists. Listing a large one would take long."""
+    uses_clips(_entries_of_small_lists(dataset), dataset)  # raises if it finds prompts and needs clips
+
+
+def _entries_of_small_lists(dataset: DatasetSettings) -> Sequence[Entry]:
+    """Read the input only if it is a few small lists. Listing a large one would take long."""
     files = [stat(location) for location in dataset.input]
-    if all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files):
-        uses_clips(read_entries(dataset, dataset.cache), dataset)  # raises if it finds prompts and needs clips
+    are_small = all(file and 0 <= file.size <= _SMALL_LIST_BYTES and not is_archive(file.url) for file in files)
+    return read_entries(dataset, dataset.cache) if are_small else []
 
 
 def check_distillation(settings: DistillSettings, model: Model) -> DistillSettings:
@@ -137,8 +144,12 @@ def forecast_distillation(settings: DistillSettings) -> Summary:
         from fastvideo_core.training.forecast import forecast_for
 
     shapes = _dataset_shapes(settings, model)
+    dataset = settings.preprocess
+    from_file = TrainerSettings.of(_entries_of_small_lists(dataset), dataset, model.geometry).train
     runs = {}
     for name, run in settings.runs_for_preflight.items():
+        if dataset.output_dir in dict(run.datasets):
+            run = with_defaults(run, from_file)
         samples = max(1, len(settings.prompts)) + run.held_out_samples
         start = open_model(run.model_path, run.cache)  # the initial model stands in for `ode_init`'s future export
         runs[name] = forecast_for(run, start, {shapes[name]: samples}, warns=not settings.ode_init)
@@ -178,12 +189,15 @@ def check_prompt_files(settings: PipelineSettings, model: Model) -> None:
     is_student = train.method.makes_student
     learns_first_frames = train.first_frame_rate or dataset.preprocess_task == "i2v"
     trains_only_on_dataset = dict(train.datasets).keys() == {dataset.output_dir}
+    word = dataset.trigger_word or trigger_word_of(model)
+    if not word and not settings.curate and any(has_placeholder(row.caption) for row in rows):
+        from_file = TrainerSettings.of(read_entries(dataset, dataset.cache), dataset, model.geometry)
+        word = from_file.preprocess.get("trigger_word")
     for row in rows:
         check_row(row, model, is_student=is_student and not learns_first_frames)
         if is_student:
             check_unguided(row)
         if trains_only_on_dataset:
-            word = dataset.trigger_word or trigger_word_of(model)
             fill_trigger_placeholder(
                 row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
             )

@@ -28,7 +28,7 @@ from fastvideo_core.inputs.samples.settings import is_list_file
 from fastvideo_core.inputs.samples.validation_set import validation_samples
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainers.keys import without_configs
-from fastvideo_core.inputs.trainers.settings import TrainerSettings
+from fastvideo_core.inputs.trainers.settings import TrainerSettings, override_notices
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.choosing import check_preprocess_task, make_recipe
 from fastvideo_core.preprocess.parts.recipe import Recipe
@@ -150,7 +150,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     framing = request.framing
     trainer = TrainerSettings.of(entries, settings, model.geometry)
     if trainer.datasets:
-        entries = [*without_configs(entries), *trainer.notices]
+        entries = [*without_configs(entries), *trainer.notices, *override_notices(entries, settings, model.geometry)]
         settings = trainer.applied_to(settings)
         framing = Framing(settings, model.geometry, settings.seed)
     file_info = FileInfoCache(

@@ -21,6 +21,7 @@ from fastvideo_core.inputs.trainers.buckets import (
 )
 from fastvideo_core.inputs.trainers.keys import DatasetOptions, TrainerConfig, TrainerDataset
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.summary import format_list
 
 AnySettings = TypeVar("AnySettings", bound=ScreeningSettings)
 
@@ -70,6 +71,30 @@ class TrainerSettings:
 
     def applied_to(self, settings: AnySettings) -> AnySettings:
         return settings.model_copy(update=self.preprocess) if self.preprocess else settings
+
+
+def override_notices(entries: Sequence[Entry], settings: ScreeningSettings, geometry: Geometry) -> list[Entry]:
+    """Name the given settings that differ from the dataset files', since an edit of those keys has no effect."""
+    given = [name for name in _SETTINGS_FROM_FILES if settings.is_given(name)]
+    without_given = settings.model_copy(update={name: ScreeningSettings.model_fields[name].default for name in given})
+    without_given.model_fields_set.difference_update(given)
+    try:
+        files = TrainerSettings.of(entries, without_given, geometry)
+    except RequestError:  # the given settings stand in for keys that cannot be translated
+        return []
+    names = [name for name in given if name in files.preprocess and files.preprocess[name] != getattr(settings, name)]
+    if "folders" in names and not _overrides_a_folder(settings.folders, files.preprocess["folders"]):
+        names.remove("folders")
+    if not names:
+        return []
+    notice = f"the flags or the config override what it says of {format_list(names)}. Remove theirs to use the file's."
+    return [Entry.notice(files.datasets[0].config_name, notice)]
+
+
+def _overrides_a_folder(given: Sequence[FolderSettings], from_files: Sequence[FolderSettings]) -> bool:
+    merged = [folder.model_dump() for folder in _with_given_folders(from_files, given)]
+    wanted = (folder.model_dump(exclude_none=True) for folder in from_files)
+    return not all(any(keys.items() <= folder.items() for folder in merged) for keys in wanted)
 
 
 def _default(name: str) -> Any:

@@ -17,7 +17,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.entry import suffix_of
+from fastvideo_core.inputs.entry import is_image, suffix_of
 from fastvideo_core.inputs.layouts.trainer_configs import DATASET_FILE_SUFFIXES
 from fastvideo_core.inputs.samples.controls import dataset_control_format
 from fastvideo_core.inputs.trainers.settings import TrainerSettings
@@ -50,7 +50,8 @@ _SNAPSHOTS = 8
 _STUDENT_STEPS = 4000  # as FastVideo distils Wan
 _FIRST_FRAME_RATE = 0.5  # as in Lightricks' recipe
 _MAX_CROP = 1.1  # the largest factor between the aspect ratios of a clip and of its bucket
-_FROM_FILE = "from the dataset file"
+_FROM_FILE = "from the dataset file"  # such a key is written as a comment, so that later edits to that file count
+_OVER_FILE = "overrides the dataset file, so change it here"
 _SIZE_KEYS = {"frames": "num_frames", "height": "max_height", "width": "max_width"}  # a dataset file may fix these
 
 Section = dict[str, tuple[Any, str]]  # a section of the config: each key's value, and the comment to write beside it
@@ -61,7 +62,8 @@ class InitSummary(Summary):
     """What `init` saw, and where it wrote its config."""
 
     config: str
-    clips: int
+    clips: int  # with the photos
+    photos: int
     without_captions: int
     too_small: int  # how many of the probed clips are left out for their size
     gpus: int
@@ -72,11 +74,16 @@ class InitSummary(Summary):
     def describe(self) -> Iterator[Block]:
         uncaptioned = f", {self.without_captions:,} without a caption" if self.without_captions else ""
         gpus = format_count(self.gpus, "GPU") if self.gpus else "no GPU"
-        yield f"Found {format_count(self.clips, 'clip')}{uncaptioned}, and {gpus}."
+        yield f"Found {_clips_and_photos(self.clips, self.photos)}{uncaptioned}, and {gpus}."
         if self.too_small:
-            yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'clip')}."
+            yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'file')}."
         yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
         yield ShellCommand("Next", f"fvflow {self.command} {shlex.quote(self.config)} --dry-run")
+
+
+def _clips_and_photos(total: int, photos: int) -> str:
+    counts = {"clip": total - photos, "photo": photos}
+    return " and ".join(format_count(count, noun) for noun, count in counts.items() if count)
 
 
 @dataclass(frozen=True)
@@ -132,8 +139,9 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
             *_yaml_lines(_validation_section(sampling)),
         ]
         ending = [*few_step_hint(sampling), "", *validation, "", compare]
+    photos = sum(is_image(clip.file_name) for clip in survey.clips)
     lines = [
-        f"# A LoRA from {len(survey.clips):,} clips, fitted to {machine.description}.",
+        f"# A LoRA from {_clips_and_photos(len(survey.clips), photos)}, fitted to {machine.description}.",
         usage,
         *_yaml_lines({key: (path, "") for key, path in places.items()}, ""),
         *_data_sections(survey, choice, trigger_word),
@@ -149,6 +157,7 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
     return InitSummary(
         config=settings.output_file,
         clips=len(survey.clips),
+        photos=photos,
         without_captions=sum(not clip.captions for clip in survey.clips),
         too_small=len(small_clips) if "min_resolution" in choice.framing else 0,
         gpus=machine.gpus,
@@ -205,10 +214,25 @@ def _data_sections(survey: Survey, choice: _ModelChoice, trigger_word: str | Non
         preprocess["compute_control"] = (survey.reading.compute_control, "the LoRA learns to follow this control")
     if choice.geometry.conditions.required:
         preprocess["preprocess_task"] = (choice.geometry.task, "")
-    lines += ["", "preprocess:", *_yaml_lines(preprocess | choice.framing)]
+    lines += ["", "preprocess:", *_yaml_lines(preprocess | _with_needed_overrides(survey, choice))]
     if choice.planned["with_audio"] and "with_audio" not in choice.framing:
         lines.append("  # The clips' sound is trained too. with_audio: false leaves it out, and takes less memory.")
     return lines
+
+
+def _with_needed_overrides(survey: Survey, choice: _ModelChoice) -> Section:
+    """Return the framing's keys. Mark those of the dataset file that the config must hold, and cannot leave to it.
+
+    A key of ours may hide related keys of the file. And `distill` takes its student's size from the config alone.
+    """
+    ours = {key: value for key, (value, comment) in choice.framing.items() if comment != _FROM_FILE}
+    left_to_file = TrainerSettings.of(survey.configs, survey.reading.model_copy(update=ours), choice.geometry)
+    framing = dict(choice.framing)
+    for key in framing.keys() - ours.keys():
+        is_hidden = left_to_file.preprocess.get(key) != choice.trainer.preprocess[key]
+        if is_hidden or (choice.planned["objective"] == "dmd" and key in _SIZE_KEYS.values()):
+            framing[key] = (framing[key][0], _OVER_FILE)
+    return framing
 
 
 def _train_section(survey: Survey, choice: _ModelChoice, settings: InitSettings) -> Section:
@@ -333,9 +357,11 @@ def _framing_keys(survey: Survey, size: ClipSize, geometry: Geometry, trainer: T
             lines["aspect_buckets"] = ("auto", "for any other shapes among the clips that were not looked at")
 
     if not from_file.keys() & {"drop_short_ratio", "all_frame_buckets"}:
-        lengths = from_file.get("frame_buckets", ())
-        if shorter := short_frame_buckets(probes, min(lengths, default=size.frames), geometry):
-            lines["frame_buckets"] = ([*shorter, *lengths], "for the shorter clips")
+        shorter = short_frame_buckets(probes, min(from_file.get("frame_buckets", [size.frames])), geometry)
+        if shorter and "num_frames" in from_file:  # our frame_buckets would override the file's lengths
+            lines["drop_short_ratio"] = (0, "the shorter clips are kept, each at its own length")
+        elif shorter:
+            lines["frame_buckets"] = (shorter, "for the shorter clips")
     return lines | folders
 
 
@@ -343,15 +369,16 @@ def _yaml_lines(lines: Section, indent: str = "  ") -> Sequence[str]:
     """Format keys as YAML. Values are written as JSON, so that YAML cannot misread a user's text."""
     written = []
     for key, (value, comment) in lines.items():
+        start = f"{indent}# " if comment == _FROM_FILE else indent
         is_table = isinstance(value, list) and value and (isinstance(value[0], dict) or key.endswith("prompts"))
-        line = f"{indent}{key}:" if is_table else f"{indent}{key}: {_as_json(value)}"
+        line = f"{start}{key}:" if is_table else f"{start}{key}: {_as_json(value)}"
         written.append(f"{line}  # {comment}" if comment else line)
         for item in value if is_table else ():
             if isinstance(item, str):
-                written.append(f"{indent}  - {_as_json(item)}")
+                written.append(f"{start}  - {_as_json(item)}")
                 continue
-            first, *others = _yaml_lines({name: (cell, "") for name, cell in item.items()}, f"{indent}    ")
-            written += [f"{indent}  - {first.lstrip()}", *others]
+            first, *others = _yaml_lines({name: (cell, "") for name, cell in item.items()}, "")
+            written += [f"{start}  - {first}", *(f"{start}    {other}" for other in others)]
     return written
 
 
