@@ -190,3 +190,11 @@ def format_bytes(size: float) -> str:
 
 def format_hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def format_duration(seconds: float) -> str:
+    """Return, for example, "45 s", "8.8 min" or "3.1 h"."""
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"

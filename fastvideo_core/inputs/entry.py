@@ -134,6 +134,7 @@ class Unused:
         "notice",
     ]
     detail: str = ""  # for held_out, the split; for notice, the warning's text
+    is_reported: bool = field(default=False, kw_only=True)  # by curation, so that it needs no warning
 
 
 @dataclass(frozen=True, slots=True)
@@ -348,6 +349,7 @@ class UnusedFiles:
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "UnusedFiles":
         names = defaultdict[str, list[str]](list)
+        unreported = defaultdict[str, list[str]](list)
         splits = set()
         notices = []
         for entry in entries:
@@ -357,9 +359,12 @@ class UnusedFiles:
             elif isinstance(unused, Unused):
                 names[unused.kind].append(entry.file_name)
                 splits.add(unused.detail)
+                if not unused.is_reported:
+                    unreported[unused.kind].append(entry.file_name)
         held_out = sorted(splits - {""})
         fields = {"splits": " or ".join(held_out), "splits_flag": ",".join(held_out)}
-        warnings = ["Left out: " + _WARNINGS[kind].format(count_with_examples(names[kind]), **fields) for kind in names]
+        examples = {kind: count_with_examples(files) for kind, files in unreported.items()}
+        warnings = ["Left out: " + _WARNINGS[kind].format(examples[kind], **fields) for kind in examples]
         return cls(dict(names), [*warnings, *notices[:20]])
 
     @property

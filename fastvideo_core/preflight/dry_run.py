@@ -36,7 +36,7 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
 from fastvideo_core.sampling.case_planner import DEFAULT_CLIPS
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
-from fastvideo_core.summary import Block, Heading, Summary, format_bytes, format_hours
+from fastvideo_core.summary import Block, Heading, Summary, format_bytes, format_duration
 from fastvideo_core.training.audio import with_audio_default
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
@@ -71,9 +71,9 @@ class PipelineForecast(Summary):
         if self.plan:
             yield from self.plan.describe()
         yield from self.train.describe()
-        stages = ", ".join(f"{stage} {format_hours(hours)}" for stage, hours in self.stage_hours.items())
-        yield f"In all: {format_bytes(self.disk_bytes)}, and roughly {format_hours(self.hours)} hours ({stages})."
-        yield f"The hours leave out downloads and loading, and are estimated from {self.hours_basis}."
+        stages = ", ".join(f"{stage} {format_duration(3600 * hours)}" for stage, hours in self.stage_hours.items())
+        yield f"In all: {format_bytes(self.disk_bytes)}, and roughly {format_duration(3600 * self.hours)} ({stages})."
+        yield f"The times leave out downloads and loading, and are estimated from {self.hours_basis}."
 
 
 class DistillationForecast(Summary):

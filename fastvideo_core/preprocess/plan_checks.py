@@ -20,7 +20,7 @@ from fastvideo_core.preprocess.legacy_rows import CORRECTION_REASONS
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
-from fastvideo_core.summary import format_bytes
+from fastvideo_core.summary import format_bytes, format_command
 
 
 def plan_warnings(plan: Plan) -> Iterator[str]:
@@ -100,7 +100,8 @@ def _disk_refusal(plan: Plan) -> str | None:
         return None
     return (
         f"This run needs about {format_bytes(_disk_needed(plan))} and the disk of {location} has {format_bytes(free)} "
-        "free. Free some space (`fvflow gc` may help), choose another --output-dir, or use --storage-dtype bfloat16."
+        f"free. Free some space ({format_command('gc', location)} may help), choose another --output-dir, or use "
+        "--storage-dtype bfloat16."
     )
 
 

@@ -27,6 +27,7 @@ from fastvideo_core.summary import (
     format_bytes,
     format_count,
     format_counts,
+    format_duration,
 )
 
 MAX_FILES_LISTED = 300
@@ -123,7 +124,7 @@ class PlanSummary(ScreeningSummary):
         free = "" if self.free_bytes is None else f", with {format_bytes(self.free_bytes)} free"
         yield f"Space needed: about {format_bytes(self.disk_bytes)}{free}."
         if self.hours is not None:
-            yield f"Time in the models: about {self.hours:.3g} hours for one worker ({self.hours_on})."
+            yield f"Time in the models: about {format_duration(3600 * self.hours)} for one worker ({self.hours_on})."
 
 
 class BuildSummary(_SampleCounts):

@@ -37,7 +37,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.status import STAGE_FOLDERS
 from fastvideo_core.report.training import training_section
 from fastvideo_core.sampling.results import Preview
-from fastvideo_core.summary import Block, Summary, format_bytes
+from fastvideo_core.summary import Block, Summary, format_bytes, format_duration
 from fastvideo_core.version import __version__
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
@@ -152,12 +152,7 @@ def _number(value: float | None) -> str:
 
 
 def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "–"
-    for unit, length in (("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return "–" if seconds is None else format_duration(seconds)
 
 
 def _ssim_chart(preview: Preview) -> str:

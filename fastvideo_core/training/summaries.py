@@ -90,7 +90,8 @@ class Forecast(_Summary):
         if self.fits is False:
             yield f"It does not fit. What would: {'; or '.join(self.would_fit)}."
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.memory.items() if size)
-        yield f"Memory on each GPU: about {format_bytes(self.memory_bytes)} ({parts})."
+        subject = "Memory on each GPU:" if self.gpu_bytes else "No GPU was found. On one, a rank would take"
+        yield f"{subject} about {format_bytes(self.memory_bytes)} ({parts})."
         mapped = (
             f", and {format_bytes(self.mapped_bytes)} of mapped files as far as there is room"
             if self.mapped_bytes

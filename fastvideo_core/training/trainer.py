@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.errors import WorkError
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.vsa.sparsity import with_stored_gates
+from fastvideo_core.summary import format_command, format_list
 from fastvideo_core.training.backward_share import SampledBackward
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.step import MemoryPlan
@@ -136,9 +138,10 @@ class Trainer:
             gathered = self.world.gather(list(zip(losses.names, losses.by_example.tolist(), strict=True)))
             named = [name_and_loss for rank_losses in gathered for name_and_loss in rank_losses]
             culprits = {name for name, value in named if not math.isfinite(value)} or {name for name, _ in named}
+            checks = [format_command("verify", root_of(location)) for location, _ in self.settings.datasets]
             raise WorkError(
                 f"The loss or its gradient is not finite at step {step}, on {', '.join(sorted(culprits))}. The "
-                "checkpoints are kept. Lower --learning-rate, or check the data with `fvflow verify`."
+                f"checkpoints are kept. Lower --learning-rate, or check the data with {format_list(checks)}."
             )
         return {"train_loss": loss, "learning_rate": rate, "grad_norm": norm}
 

@@ -333,7 +333,7 @@ def test_a_plan_gives_every_size_in_binary_units(page, server, tmp_path):
     open_artifact(page, server, run, "summary")
     plan = page.get_by_test_id("markdown-display")
     for _ in at_both_widths(page, "plan", tmp_path):
-        expect(plan).to_contain_text("Memory on each GPU")
+        expect(plan).to_contain_text("Host memory on each node")
         assert set(re.findall(r"\d [kKMGT](i?B)\b", plan.inner_text())) == {"iB"}
 
 

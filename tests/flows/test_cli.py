@@ -290,7 +290,7 @@ def test_init_dry_run_and_single_prompt_generate_need_neither_prefect_nor_ray(cl
     sidecar_folder(tmp_path / "in", 2)
     assert "Next: fvflow run" in cli("init", "in", "--model-path", "tiny").out
     output = cli("run", "fvflow.yaml", "--dry-run").out
-    assert all(words in output for words in ("2 kept", "Memory on each GPU", "8 snapshots", "hours (preprocess"))
+    assert all(words in output for words in ("2 kept", "Memory plan", "8 snapshots", "(preprocess "))
     assert {unit[1:] for unit in re.findall(r"\d ([kKMGT]i?B)\b", output)} == {"iB"}  # no GB beside GiB
 
     # The prompt looks like JSON, but must stay a string.

@@ -74,7 +74,7 @@ def test_reference_examples_write_verdicts_and_calibrate_rollouts(tmp_path):
     (tmp_path / "prompts.txt").write_text("a red disc\n")
     printed = run_shell("".join(shell_blocks("docs/reference/formats.md", {WAN: SMALL})), tmp_path).stdout
     assert "adams" in printed
-    assert "hours" in printed
+    assert "for one worker" in printed
 
 
 def test_reference_examples_plan_memory_train_an_fp8_lora_and_pack_samples(tmp_path, services):

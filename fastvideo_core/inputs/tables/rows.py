@@ -136,7 +136,7 @@ class RowReader:
         if not self._has_details:
             return [ListedClip(path, captions)]
         if self._has_keep and not is_kept(row.get(KEEP), self._table):
-            return [ListedClip(path, captions, problem=Unused("not_kept"))]
+            return [ListedClip(path, captions, problem=Unused("not_kept", is_reported=_was_written_as_dropped(row)))]
         if problem := _curated_caption_problem(row, cell):
             return [ListedClip(path, captions, problem=problem)]
         split = self._splits.split(row) if self._splits else None
@@ -281,6 +281,11 @@ def _times_in(cell: Any) -> list[str]:
 def checksum(caption: str) -> str:
     """Return a short hash of a caption that ignores white space and Unicode normalisation."""
     return key_of(unicodedata.normalize("NFC", caption).split())[:8]
+
+
+def _was_written_as_dropped(row: Mapping[str, Any]) -> bool:
+    """Tell whether `curate` wrote the row with keep false. Field 3 of the cell is its mark for that."""
+    return str(row.get(AS_WRITTEN, "")).split("/")[3:4] == ["0"]
 
 
 def _curated_caption_problem(row: Mapping[str, Any], caption: Any) -> Rejection | None:

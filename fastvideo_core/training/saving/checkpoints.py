@@ -31,8 +31,6 @@ from fastvideo_core.training.run_folder import (
 )
 from fastvideo_core.training.saving.history import DAMAGED_METADATA, CheckpointMetadata, complete_checkpoints
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")
-
 _TRIAL = f"{CHECKPOINTS}/.trial"
 _TORCH_FILE = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 
@@ -103,6 +101,7 @@ class DamagedCheckpointError(WorkError):
 
 def load_checkpoint(checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], world: World) -> None:
     """Fill the tensors, however they were sharded when they were saved. Every rank calls this."""
+    _hide_single_rank_warning()
     try:
         dcp.load(tensors, storage_reader=_CheckpointReader(checkpoint.location))  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
@@ -127,11 +126,17 @@ def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
 
 def _write(tensors: dict[str, Tensor], location: str, retry: Callable[[Callable[[], Any]], Any]) -> None:
     """Save the tensors. If any rank fails, all raise its error."""
+    _hide_single_rank_warning()
     with full_disk_errors(location):
         try:
             dcp.save(tensors, storage_writer=_CheckpointWriter(location, retry))  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             raise _cause(error) from None
+
+
+def _hide_single_rank_warning() -> None:
+    """torch warns that a single rank has no process group. A filter that was set on import could be gone by now."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
 def _cause(error: Any) -> BaseException:

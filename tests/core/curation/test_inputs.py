@@ -179,3 +179,12 @@ def test_edited_row_outlives_its_video_and_its_scorer(footage, tmp_path):
     (footage / "gone.mp4").unlink()
     curate(footage, out)
     assert "my own words" in [row["caption"] for row in rows_of(out)]
+
+
+def test_preprocessing_does_not_warn_of_the_rows_that_curation_dropped(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    (tmp_path / "in/copy.mp4").write_bytes((tmp_path / "in/a.mp4").read_bytes())
+    curate(tmp_path / "in", tmp_path / "out")
+    result = screened(tmp_path / "out/clips.csv", tmp_path / "data", default_caption="any").screened
+    assert result.unused_files.counts == {"not_kept": 1}
+    assert not result.warnings

@@ -1,5 +1,6 @@
 """Tests of the starter config that `fvflow init` writes, and of its dry run."""
 
+import re
 import shutil
 
 import pytest
@@ -196,10 +197,13 @@ num_repeats = 10
 
 
 @pytest.mark.parametrize("given", ["clips", "clips/dataset.toml"])
-def test_dataset_toml_settings_are_carried_into_the_config(tmp_path, given):
+def test_dataset_toml_settings_are_shown_in_the_config_as_comments(tmp_path, given):
     clips = sidecar_folder(tmp_path / "clips", 2, height=96, width=128)
     (clips / "dataset.toml").write_text(DATASET_FILE.replace('"."', f"'{clips}'"))
     config = init(tmp_path / given, model_path="tiny")
+    assert config["preprocess"] == {"input": str(clips / "dataset.toml")}
+    (file,) = tmp_path.rglob("*.yaml")
+    config = yaml.safe_load(re.sub(r"# (.*# from the dataset file)", r"\1", file.read_text()))
     assert config["preprocess"] == {
         "input": str(clips / "dataset.toml"),
         "max_width": 64,
@@ -253,3 +257,20 @@ def test_dry_run_counts_a_snapshot_for_each_epoch_whatever_the_repeats(tmp_path)
         return dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["disk_bytes"]
 
     assert disk_bytes({"num_repeats": 10}) == disk_bytes({})
+
+
+@pytest.mark.parametrize(("gpu_memory", "words"), [(None, "No GPU was found"), (24, "Memory on each GPU")])
+def test_dry_run_speaks_of_each_gpu_only_if_it_plans_for_one(tmp_path, monkeypatch, gpu_memory, words):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    preprocess = {"input": sidecar_folder(tmp_path / "clips", 1), "max_height": 32, "max_width": 48, "num_frames": 5}
+    config = {"model_path": "tiny", "output_dir": tmp_path / "out", "preprocess": preprocess}
+    forecast = dry_run(PipelineSettings.parse(config | {"train": {"gpu_memory": gpu_memory}}), lambda _: None)
+    assert any(line.startswith(words) for line in forecast.train.describe())
+
+
+def test_dry_run_gives_each_time_in_a_fitting_unit(tmp_path):
+    forecast = dry_run(
+        PipelineSettings.parse(init(sidecar_folder(tmp_path / "in", 1), model_path="tiny")), lambda _: None
+    )
+    timed = forecast.model_copy(update={"hours": 3.1, "stage_hours": {"preprocess": 0.15, "train": 3}})
+    assert any("roughly 3.1 h (preprocess 9.0 min, train 3.0 h)" in str(line) for line in timed.describe())

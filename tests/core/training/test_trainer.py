@@ -211,3 +211,15 @@ def test_checkpoints_not_written_by_fvflow_are_never_overwritten(data, tmp_path)
     (tmp_path / "checkpoints/checkpoint-5").mkdir(parents=True)
     with pytest.raises(RequestError, match="not written by fvflow"):
         trained(data / "t2v", tmp_path)
+
+
+def test_a_single_rank_saves_and_resumes_without_torchs_warning(data, tmp_path, recwarn):
+    for steps in (1, 2):
+        trained(data / "t2v", tmp_path, max_train_steps=steps)
+    assert not [warning for warning in recwarn if "torch.distributed" in str(warning.message)]
+
+
+def test_non_finite_loss_gives_the_command_that_checks_its_dataset(data, tmp_path):
+    with pytest.raises(WorkError, match="not finite") as raised:
+        trained(data / "t2v", tmp_path, learning_rate=1e18)
+    assert f"`fvflow verify {data / 't2v'}`" in str(raised.value)
