@@ -111,6 +111,8 @@ def _summary(thing: Any) -> str:
 
 
 def _fields(model: type[BaseModel]) -> str:
+    if not model.model_fields:
+        return ""
     for name, command in COMMANDS.items():
         if name not in _EXTENDS and issubclass(command.settings, model):
             return f"Its fields are {_flags_of(name, model.model_fields)}."
@@ -121,7 +123,7 @@ def _public(name: str, thing: Any) -> str:
     if name in _CONSTANTS:
         return f"| `{name}` | {_CONSTANTS[name]} |"
     if inspect.isclass(thing) and issubclass(thing, BaseModel):
-        return f"| `{name}` | {_summary(thing)} {_fields(thing)} |"
+        return f"| `{name}` | {f'{_summary(thing)} {_fields(thing)}'.strip()} |"
     if dataclasses.is_dataclass(thing):
         return f"| `{name}({', '.join(field.name for field in dataclasses.fields(thing))})` | {_summary(thing)} |"
     bare = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
