@@ -242,6 +242,7 @@ def test_the_workflow_has_the_frames_of_the_compared_videos(root, run, tmp_path)
     assert exported.widgets("LTXVCropGuides") == [[]]
     assert exported.widgets("LTXVImgToVideo") == []
     shutil.rmtree(run / "comparison")
+    shutil.rmtree(run / "share")  # its samples would outlive the comparison
 
 
 def test_the_workflow_of_a_run_without_samples_has_the_frames_of_its_training(run):
