@@ -1,69 +1,35 @@
-"""Tests the Prefect UI of `fvflow serve` and the HTML reports in headless Chromium.
-
-Set FVFLOW_TEST_SCREENSHOTS to a folder to keep the screenshots.
-"""
+"""Tests the Prefect UI of `fvflow serve` in headless Chromium."""
 
 import json
-import os
 import re
 import shlex
 import shutil
-from base64 import b64decode
-from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from fastvideo_core import compare_snapshots, judge_student
 from fastvideo_core.dataset.verify import verify_dataset
-from fastvideo_core.errors import WorkError
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import ModelFreeReportSettings, ReportSettings
+from fastvideo_core.report.settings import ModelFreeReportSettings
 from fastvideo_core.report.status import folder_status
+from tests.support.browser import (
+    assert_first_screen_says,
+    assert_fits_a_phone,
+    at_both_widths,
+    check_and_screenshot,
+    log_in,
+)
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import HOSTILE, clips_with_faults, fvflow_serve
-from tests.support.footage import curate, film, shot
 from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 from tests.support.s3 import wait_until
-from tests.support.training import QUICK, trained
+from tests.support.training import QUICK
 from tests.support.webhooks import create_webhook_block, webhook_receiver
 
 pytestmark = pytest.mark.browser
-
-OFFLINE_CHROMIUM_FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-
-@pytest.fixture
-def page():
-    """Yield a browser page, and check afterwards that it requested nothing outside loopback."""
-    chromium = os.environ.get("FVFLOW_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "Install Chromium, or name it in FVFLOW_TEST_CHROMIUM."
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
-        requested = set()
-        page.on("request", lambda request: requested.add(urlsplit(request.url).hostname))
-        yield page
-        browser.close()
-    assert requested - {None} == {"127.0.0.1"}
-
-
-def check_and_screenshot(page, name, tmp_path):
-    """Assert that no caption or file name was interpreted as HTML or Markdown, and save a screenshot."""
-    assert page.evaluate("window.hacked") is None
-    assert page.locator("img[src=x], a[href=x], strong:text-is('bold'), b:has-text('empty')").count() == 0
-    page.screenshot(path=Path(os.environ.get("FVFLOW_TEST_SCREENSHOTS", tmp_path), f"{name}.png"), full_page=True)
 
 
 @pytest.fixture(scope="module")
@@ -78,13 +44,6 @@ def server(running_server, page):
     """The server, with the page logged in to its UI."""
     log_in(page, running_server)
     return running_server
-
-
-def log_in(page, server):
-    page.goto(server.ui + "/")
-    page.locator("input[type=password]").fill((server.state / "password").read_text().strip())
-    page.keyboard.press("Enter")
-    page.wait_for_url("**/dashboard*")
 
 
 def click_menu_action(page, action, confirmation):
@@ -106,15 +65,6 @@ def open_form(page, server, name):
 
 def open_artifact(page, server, run, key):
     page.goto(f"{server.ui}/artifacts/artifact/{server.artifacts(run)[key]['id']}")
-
-
-def assert_fits_a_phone(page, name, tmp_path):
-    """Assert that nothing overflows horizontally in a phone-sized window."""
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.locator("details").evaluate_all("all => all.forEach(it => it.open = true)")
-    too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.innerText.slice(0, 60))"
-    assert page.locator("html, .card, .tile").evaluate_all(too_wide) == []
-    check_and_screenshot(page, name, tmp_path)
 
 
 def test_a_report_opens_only_after_logging_in_to_the_ui(page, running_server):
@@ -189,22 +139,6 @@ def test_ui_retry_redoes_only_the_failed_shard_and_captions_are_escaped(page, se
     assert page.locator("script").count() == 0
     check_and_screenshot(page, "report", tmp_path)
     assert_fits_a_phone(page, "report-phone", tmp_path)
-
-
-def at_both_widths(page, name, tmp_path):
-    """Yield once at a laptop's size and once at a phone's, and take a screenshot of what was checked at each."""
-    for device, (width, height) in {"phone": (390, 800), "laptop": (1280, 720)}.items():
-        page.set_viewport_size({"width": width, "height": height})
-        yield
-        check_and_screenshot(page, f"{name}-{device}", tmp_path)
-
-
-def assert_first_screen_says(page, pattern, name, tmp_path):
-    """Assert that the open run's banner has this text, and can be read to its end without scrolling."""
-    banner = page.locator("#fvflow-banner")
-    for _ in at_both_widths(page, name, tmp_path):
-        expect(banner).to_contain_text(re.compile(pattern))
-        expect(banner).to_be_in_viewport(ratio=1)
 
 
 def test_damaged_shards_are_found_and_repaired_from_the_ui_alone(page, server, tmp_path):
@@ -408,80 +342,6 @@ def test_a_cancelled_training_says_what_it_saved_and_its_retry_goes_on_from_ther
     assert int(re.match(r"train: (\d+)/", progress["description"])[1]) >= saved
     assert "previews" in server.artifacts(run)
     assert cancel_after_step(saved, attempt=2) > saved
-
-
-def test_contact_sheet_animates_clips_and_escapes_captions(page, tmp_path):
-    film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
-    film(tmp_path / "in/b.mp4", shot(2)[2:])
-    (tmp_path / "in/a.txt").write_text(HOSTILE)
-    curate(tmp_path / "in", tmp_path / "out")
-    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=tmp_path / "out/report.html"))
-    write_report(str(tmp_path / "out"), ModelFreeReportSettings())
-    page.goto("http://127.0.0.1/report.html")
-    expect(page.locator(".caption").first).to_have_text(HOSTILE)
-
-    # The preview is animated.
-    (preview := page.get_by_alt_text("preview").first).scroll_into_view_if_needed()
-    first = preview.screenshot()
-    wait_until(lambda: preview.screenshot() != first, 30)
-
-    # A duplicate is shown beside its original.
-    copy, original = (each.bounding_box() for each in page.locator(".pairs figure").all())
-    assert copy["y"] == original["y"]
-    assert copy["x"] < original["x"]
-    check_and_screenshot(page, "contact-sheet", tmp_path)
-    assert_fits_a_phone(page, "contact-sheet-phone", tmp_path)
-
-
-def test_comparison_videos_play_in_sync_and_follow_the_slider(page, tmp_path):
-    build(sidecar_folder(tmp_path / "in", 3), tmp_path / "data")
-    trained(tmp_path / "data", run := tmp_path / "run", lora_rank=2, snapshot_steps=1, held_out_samples=1)
-    options = {"prompt": [HOSTILE, "a red disc"], "strengths": "0.5,1", "num_inference_steps": 1, "fps": 3}
-    comparison = compare_snapshots({"run": run, "width": 48, **options})
-    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=comparison.report))
-    page.goto("http://127.0.0.1/report.html")
-    expect(page.get_by_role("heading", name=f"The best step is {comparison.best_step}")).to_be_visible()
-    expect(page.locator(".cells .caption span").first).to_have_text(HOSTILE)
-    expect(page.get_by_alt_text("Held-out loss by noise level")).to_be_visible()
-    assert [each.split("\n")[0] for each in page.locator(".cells figcaption").all_inner_texts()] == 4 * [
-        "base model",
-        *(f"step {step}" for step in (1, 2, 3)),
-    ]
-
-    def first_row():
-        return page.evaluate("[...document.querySelectorAll('video')].slice(0, 4).map(each => each.currentTime)")
-
-    # A video that is out of sync is brought back in line with its row.
-    page.locator("video").first.scroll_into_view_if_needed()
-    page.evaluate("document.querySelectorAll('video')[1].currentTime = 2")  # simulates a stalled video
-    for start, end in ((1, 2), (0.1, 1)):  # the second range is after the videos have looped
-        wait_until(lambda: start < min(at := first_row()) and max(at) < min(end, min(at) + 0.1), 60)  # noqa: B023
-
-    # Moving the slider pauses the videos at that position.
-    page.get_by_label("Position").fill("0.5")
-    wait_until(lambda: first_row() == pytest.approx([1.5] * 4, abs=0.01), 30)  # of 9 frames at 3 a second
-    expect(page.get_by_role("button", name="Play")).to_be_visible()
-    check_and_screenshot(page, "comparison", tmp_path)
-    assert_fits_a_phone(page, "comparison-phone", tmp_path)
-
-
-@pytest.mark.slow
-def test_student_report_plots_student_and_critic_and_plays_videos_scrolled_into_view(page, tmp_path):
-    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
-    trained(tmp_path / "data", run := tmp_path / "train", objective="dmd", student_every=1)
-    with suppress(WorkError):  # after so few steps, the verdict is chance
-        judge_student({"model_path": run, "output_dir": run / "judgement", "num_videos": 2, "num_inference_steps": 6})
-    report = write_report(str(run), ReportSettings()).report
-    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=report))
-    page.goto("http://127.0.0.1/report.html")
-    for title in ("Loss", "Gradient norm", "Learning rate"):
-        chart = b64decode(page.get_by_alt_text(title, exact=True).get_attribute("src").partition(",")[2])
-        assert b"critic" in chart
-        assert b"student" in chart
-    (last := page.locator(".cells .best video").last).scroll_into_view_if_needed()
-    wait_until(lambda: last.evaluate("video => video.getVideoPlaybackQuality().totalVideoFrames") > 9, 60)
-    check_and_screenshot(page, "student", tmp_path)
-    assert_fits_a_phone(page, "student-phone", tmp_path)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from fastvideo_core.media.frames import Sound
 from tasks.ui.live_link import show_live_link
 from tasks.ui.progress import show_progress
 from tasks.ui.runs import publish_to_page
-from tests.flows.test_browser import at_both_widths, check_and_screenshot, log_in, page  # noqa: F401 - a fixture
+from tests.support.browser import at_both_widths, check_and_screenshot, log_in
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
 from tests.support.footage import curate, edit, film, rows_of, save, shot
@@ -77,13 +77,13 @@ class Browser:
 
 
 @pytest.fixture(params=["laptop", "phone"])
-def device(request, page):  # noqa: F811
+def device(request, page):
     page.set_viewport_size({"width": 1280 if request.param == "laptop" else 390, "height": 800})
     return request.param
 
 
 @pytest.fixture
-def browser(page, device, served, tmp_path):  # noqa: F811
+def browser(page, device, served, tmp_path):
     page.add_init_script(f"localStorage.setItem('prefect-password', btoa({json.dumps(served.password)}))")
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
@@ -115,7 +115,7 @@ def cards(browser, out):
     return browser.tab.locator(".judged").all()
 
 
-def test_page_opens_once_the_user_has_logged_in_to_prefect(page, device, served, tmp_path):  # noqa: F811
+def test_page_opens_once_the_user_has_logged_in_to_prefect(page, device, served, tmp_path):
     root = served.url.removesuffix("/api")
     page.goto(f"{root}/pages/")
     expect(page.get_by_role("link", name="Log in")).to_be_in_viewport()

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 
 from flows.cli.serve import _listening
 from flows.settings import ServeSettings
-from tests.flows.test_browser import assert_first_screen_says, at_both_widths, log_in, page  # noqa: F401 - a fixture
+from tests.support.browser import assert_first_screen_says, at_both_widths, log_in
 from tests.support.commands import printed_by
 from tests.support.deployments import Server, fvflow_serve
 from tests.support.footage import curate, film, rows_of, shot
@@ -95,7 +95,7 @@ def test_notification_of_a_deployment_links_to_the_public_address(proxied, tmp_p
 
 
 @pytest.mark.browser
-def test_browser_watches_a_run_and_judges_clips_through_the_proxy_alone(page, proxied, tmp_path):  # noqa: F811
+def test_browser_watches_a_run_and_judges_clips_through_the_proxy_alone(page, proxied, tmp_path):
     addresses = set()
     page.on("request", lambda request: addresses.add(urlsplit(request.url).netloc))
     proxied.ui = f"{proxied.public_url}/v2"

@@ -1,4 +1,4 @@
-"""Tests of report.html, read with an HTML parser and a video decoder. tests/flows/test_browser.py uses Chromium."""
+"""Tests of report.html, read with an HTML parser and a video decoder. test_browser_reports.py uses Chromium."""
 
 import base64
 import io
